@@ -1,0 +1,19 @@
+# Defines fsdpc_torch: the CPU part of the LibTorch inside Python's torch package. That package's own
+# CMake files would ask for a CUDA toolkit and link torch_cuda.
+
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python3_EXECUTABLE} -c
+    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE torch_missing ERROR_QUIET)
+if(torch_missing)
+  message(FATAL_ERROR "${Python3_EXECUTABLE} has no torch; run tools/dev build")
+endif()
+
+# The runtime reaches LibTorch through this link, so that it holds no absolute path.
+file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+file(CREATE_LINK ${TORCH_ROOT}/lib ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/torch SYMBOLIC)
+
+add_library(fsdpc_torch INTERFACE)
+target_include_directories(fsdpc_torch SYSTEM INTERFACE ${TORCH_ROOT}/include)
+target_link_libraries(fsdpc_torch INTERFACE ${TORCH_ROOT}/lib/libtorch_cpu.so ${TORCH_ROOT}/lib/libc10.so)

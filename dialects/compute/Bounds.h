@@ -1,0 +1,33 @@
+#pragma once
+
+#include "dialects/compute/Compute.h"
+
+#include <optional>
+
+namespace fsdpc::compute {
+
+/// What a module's `compute.dim` ops say about its sizes.
+class Bounds {
+public:
+  /// No dimensions: only constant sizes are bounded.
+  Bounds() = default;
+  explicit Bounds(mlir::ModuleOp module);
+
+  /// The most bytes from a tensor's first element to its last, over all batches. Empty if the type
+  /// uses an undeclared dimension, may divide by zero or overflows.
+  std::optional<int64_t> getMaxBytes(TensorType type) const;
+
+  /// The same bounds, with every dimension held at its largest size.
+  Bounds atLargestBatch() const;
+
+  struct Interval {
+    int64_t low = 0;
+    int64_t high = 0;
+  };
+  std::optional<Interval> getInterval(mlir::AffineExpr size) const;
+
+private:
+  llvm::SmallVector<Interval> dims;
+};
+
+} // namespace fsdpc::compute

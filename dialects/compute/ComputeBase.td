@@ -1,0 +1,81 @@
+#ifndef FSDPC_COMPUTE_BASE_TD
+#define FSDPC_COMPUTE_BASE_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/OpBase.td"
+
+def Compute_Dialect : Dialect {
+  let name = "compute";
+  let cppNamespace = "::fsdpc::compute";
+  let summary = "ATen calls on strided tensors whose sizes are bounded";
+  let description = [{
+    The dialect knows no operator by name. A call lists its arguments in the
+    order of the operator's ATen schema and states the layout of its results,
+    so a new operator needs no new code in the compiler or the runtime.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+  let extraClassDeclaration = [{
+    ::mlir::Type parseType(::mlir::DialectAsmParser &parser) const override;
+    void printType(::mlir::Type type, ::mlir::DialectAsmPrinter &printer) const override;
+    void registerTypesAndAttributes();
+  }];
+}
+
+def Compute_Tensor : TypeDef<Compute_Dialect, "Tensor"> {
+  let mnemonic = "tensor";
+  let summary = "strided tensor";
+  let description = [{
+    Sizes and strides, in elements, are affine expressions over the batch
+    dimensions `s0`, `s1`, ... Row-major strides are left out.
+
+    ```mlir
+    f32[s0 * 256, 512]
+    f32[512, 1408] strides [1, 512]
+    ```
+  }];
+  let parameters = (ins
+    "::mlir::Type":$elementType,
+    ArrayRefParameter<"::mlir::AffineExpr">:$sizes,
+    ArrayRefParameter<"::mlir::AffineExpr", "empty when row-major">:$customStrides);
+  let builders = [
+    TypeBuilderWithInferredContext<(ins "::mlir::Type":$elementType, "::llvm::ArrayRef<int64_t>":$shape)>
+  ];
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    ::llvm::SmallVector<::mlir::AffineExpr> getStrides() const;
+    bool isRowMajor() const { return getCustomStrides().empty(); }
+    /// Whether no size or stride depends on the batch.
+    bool isStatic() const;
+    /// Only for static types.
+    ::llvm::SmallVector<int64_t> getShape() const;
+    /// Only for static types.
+    int64_t getNumElements() const;
+    int64_t getElementBytes() const;
+  }];
+}
+
+def Compute_DenseTensor : Type<
+    And<[Compute_Tensor.predicate,
+         CPred<"::llvm::cast<::fsdpc::compute::TensorType>($_self).isStatic()">,
+         CPred<"::llvm::cast<::fsdpc::compute::TensorType>($_self).isRowMajor()">]>,
+    "row-major tensor of constant shape", "::fsdpc::compute::TensorType">;
+
+def Compute_Number : Type<
+    CPred<"$_self == ::fsdpc::compute::getNumberType($_self.getContext())">,
+    "f64[]", "::fsdpc::compute::TensorType">,
+    BuildableType<"::fsdpc::compute::getNumberType($_builder.getContext())">;
+
+def Compute_SizeAttr : AttrDef<Compute_Dialect, "Size"> {
+  let mnemonic = "size";
+  let summary = "an integer that may depend on the batch dimensions";
+  let parameters = (ins "::mlir::AffineExpr":$expr);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def Compute_OperandAttr : AttrDef<Compute_Dialect, "Operand"> {
+  let mnemonic = "operand";
+  let summary = "marks the place of a call's next tensor among its arguments";
+}
+
+#endif

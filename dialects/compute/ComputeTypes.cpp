@@ -1,0 +1,169 @@
+#include "dialects/compute/Compute.h"
+
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+#define GET_TYPEDEF_CLASSES
+#include "dialects/compute/ComputeTypes.cpp.inc"
+#define GET_ATTRDEF_CLASSES
+#include "dialects/compute/ComputeAttrs.cpp.inc"
+
+namespace fsdpc::compute {
+namespace {
+
+constexpr unsigned kMaxDims = 16;
+
+ParseResult parseSizes(AsmParser &parser, SmallVectorImpl<AffineExpr> &sizes) {
+  return parser.parseCommaSeparatedList(AsmParser::Delimiter::Square,
+                                        [&] { return parseSize(parser, sizes.emplace_back()); });
+}
+
+void printSizes(AsmPrinter &printer, ArrayRef<AffineExpr> sizes) {
+  printer << '[';
+  llvm::interleaveComma(sizes, printer.getStream());
+  printer << ']';
+}
+
+} // namespace
+
+void ComputeDialect::registerTypesAndAttributes() {
+  addTypes<TensorType>();
+  addAttributes<SizeAttr, OperandAttr>();
+}
+
+// Ops print tensor types bare, so the angle brackets of the full form are the dialect's.
+Type ComputeDialect::parseType(DialectAsmParser &parser) const {
+  if (parser.parseKeyword(TensorType::getMnemonic()) || parser.parseLess())
+    return {};
+  const Type type = TensorType::parse(parser);
+  return type && succeeded(parser.parseGreater()) ? type : Type();
+}
+
+void ComputeDialect::printType(Type type, DialectAsmPrinter &printer) const {
+  printer << TensorType::getMnemonic() << '<';
+  cast<TensorType>(type).print(printer);
+  printer << '>';
+}
+
+ParseResult parseSize(AsmParser &parser, AffineExpr &size) {
+  static const auto names =
+      llvm::map_to_vector(llvm::seq(kMaxDims), [](unsigned n) { return "s" + std::to_string(n); });
+  SmallVector<std::pair<StringRef, AffineExpr>, kMaxDims> symbols;
+  for (auto [number, name] : llvm::enumerate(names))
+    symbols.emplace_back(name, getAffineSymbolExpr(number, parser.getContext()));
+  return parser.parseAffineExpr(symbols, size);
+}
+
+ParseResult parseTensors(AsmParser &parser, SmallVectorImpl<Type> &types) {
+  return parser.parseCommaSeparatedList([&] { return failure(!types.emplace_back(TensorType::parse(parser))); });
+}
+
+void printTensors(AsmPrinter &printer, TypeRange types) {
+  llvm::interleaveComma(types, printer, [&](Type type) { cast<TensorType>(type).print(printer); });
+}
+
+StringRef getDtypeName(Type elementType) {
+  if (auto complex = dyn_cast<ComplexType>(elementType)) {
+    const Type part = complex.getElementType();
+    if (part.isF32())
+      return "complex64";
+    return part.isF64() ? "complex128" : "";
+  }
+  const std::pair<bool, StringRef> names[] = {
+      {elementType.isF32(), "float32"},
+      {elementType.isF64(), "float64"},
+      {elementType.isF16(), "float16"},
+      {elementType.isBF16(), "bfloat16"},
+      {elementType.isSignlessInteger(1), "bool"},
+      {elementType.isUnsignedInteger(8), "uint8"},
+      {elementType.isSignlessInteger(8), "int8"},
+      {elementType.isSignlessInteger(16), "int16"},
+      {elementType.isSignlessInteger(32), "int32"},
+      {elementType.isSignlessInteger(64), "int64"},
+  };
+  for (auto [matches, name] : names)
+    if (matches)
+      return name;
+  return "";
+}
+
+TensorType getNumberType(MLIRContext *context) {
+  return TensorType::get(Float64Type::get(context), ArrayRef<int64_t>());
+}
+
+TensorType TensorType::get(Type elementType, ArrayRef<int64_t> shape) {
+  return get(elementType.getContext(), elementType, getAffineConstantExprs(shape, elementType.getContext()), {});
+}
+
+LogicalResult TensorType::verify(function_ref<InFlightDiagnostic()> emitError, Type elementType,
+                                 ArrayRef<AffineExpr> sizes, ArrayRef<AffineExpr> customStrides) {
+  if (getDtypeName(elementType).empty())
+    return emitError() << "tensors cannot hold " << elementType;
+  if (!customStrides.empty() && customStrides.size() != sizes.size())
+    return emitError() << "tensor has " << sizes.size() << " sizes but " << customStrides.size() << " strides";
+  for (const AffineExpr expr : llvm::concat<const AffineExpr>(sizes, customStrides))
+    if (auto constant = dyn_cast<AffineConstantExpr>(expr); constant && constant.getValue() < 0)
+      return emitError() << "tensor has the negative size or stride " << constant.getValue();
+  return success();
+}
+
+Type TensorType::parse(AsmParser &parser) {
+  const SMLoc start = parser.getCurrentLocation();
+  Type elementType;
+  SmallVector<AffineExpr> sizes;
+  SmallVector<AffineExpr> strides;
+  if (parser.parseType(elementType) || parseSizes(parser, sizes))
+    return {};
+  if (succeeded(parser.parseOptionalKeyword("strides")) && parseSizes(parser, strides))
+    return {};
+  return parser.getChecked<TensorType>(start, parser.getContext(), elementType, ArrayRef(sizes), ArrayRef(strides));
+}
+
+void TensorType::print(AsmPrinter &printer) const {
+  printer << getElementType();
+  printSizes(printer, getSizes());
+  if (!isRowMajor())
+    printSizes(printer << " strides ", getCustomStrides());
+}
+
+SmallVector<AffineExpr> TensorType::getStrides() const {
+  if (!isRowMajor())
+    return llvm::to_vector(getCustomStrides());
+  SmallVector<AffineExpr> strides(getSizes().size());
+  AffineExpr stride = getAffineConstantExpr(1, getContext());
+  for (size_t axis = strides.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride = stride * getSizes()[axis];
+  }
+  return strides;
+}
+
+bool TensorType::isStatic() const {
+  return llvm::all_of(llvm::concat<const AffineExpr>(getSizes(), getCustomStrides()),
+                      llvm::IsaPred<AffineConstantExpr>);
+}
+
+SmallVector<int64_t> TensorType::getShape() const {
+  return llvm::map_to_vector(getSizes(), [](AffineExpr size) { return cast<AffineConstantExpr>(size).getValue(); });
+}
+
+int64_t TensorType::getNumElements() const { return llvm::product_of(getShape()); }
+
+int64_t TensorType::getElementBytes() const {
+  if (auto complex = dyn_cast<ComplexType>(getElementType()))
+    return complex.getElementType().getIntOrFloatBitWidth() / 4;
+  return (getElementType().getIntOrFloatBitWidth() + 7) / 8;
+}
+
+Attribute SizeAttr::parse(AsmParser &parser, Type /*type*/) {
+  AffineExpr expr;
+  if (parser.parseLess() || parseSize(parser, expr) || parser.parseGreater())
+    return {};
+  return get(parser.getContext(), expr);
+}
+
+void SizeAttr::print(AsmPrinter &printer) const { printer.getStream() << '<' << getExpr() << '>'; }
+
+} // namespace fsdpc::compute

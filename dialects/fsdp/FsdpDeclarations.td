@@ -1,0 +1,173 @@
+#ifndef FSDPC_FSDP_DECLARATIONS_TD
+#define FSDPC_FSDP_DECLARATIONS_TD
+
+include "dialects/fsdp/FsdpBase.td"
+
+class Fsdp_Declaration<string mnemonic, list<Trait> traits = []>
+    : Fsdp_Op<mnemonic, !listconcat([HasParent<"::mlir::ModuleOp">], traits)> {
+  let hasVerifier = 1;
+}
+
+def Fsdp_FormatOp : Fsdp_Declaration<"format"> {
+  let summary = "States the version of the format in which a model was exported";
+  let description = [{
+    It comes first, and is checked as it is parsed, so that a newer file is
+    refused for its version and not for its syntax.
+  }];
+  let arguments = (ins I64Attr:$version);
+  let assemblyFormat = "`version` custom<Version>($version) attr-dict";
+  let hasVerifier = 0;
+}
+
+def Fsdp_InputOp : Fsdp_Declaration<"input"> {
+  let summary = "Declares a key of the batch";
+  let description = [{
+    ```mlir
+    fsdp.input "labels" : i64[s0, 256] indexes 50257 ignoring -100 from tokens
+    ```
+
+    `indexes` says that values must lie below that number, or be the ignored one.
+    `from` says how a token file fills the key.
+
+    Constraints: keys are unique, tensors are row-major, each size is a constant
+    or one dimension, and only integers index.
+  }];
+  let arguments = (ins
+    StrAttr:$key,
+    TypeAttrOf<Compute_Tensor>:$type,
+    OptionalAttr<I64Attr>:$indexLimit,
+    OptionalAttr<I64Attr>:$ignoredIndex,
+    OptionalAttr<Fsdp_TokenRole>:$role);
+  let assemblyFormat = [{
+    $key `:` custom<Tensor>($type) (`indexes` $indexLimit^)? (`ignoring` $ignoredIndex^)?
+    (`from` $role^)? attr-dict
+  }];
+}
+
+def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
+  let summary = "Declares one of the model's parameters";
+  let description = [{
+    ```mlir
+    fsdp.parameter @wte.weight : f32[50257, 768] also ["lm_head.weight"] group 0
+    fsdp.parameter @h.0.ln.bias : f32[768] in "h.0" group 1 frozen starts_frozen
+    ```
+
+    `also` lists tied names, `in` the block, and `group` the optimizer's group.
+    `frozen` holds for this program. `starts_frozen` decides the layout, and so
+    stays the same in every program that trains the same storage.
+
+    Constraints: a parameter that is not frozen is f32 and has a group, and the
+    optimizer has that group.
+  }];
+  let arguments = (ins
+    SymbolNameAttr:$sym_name,
+    TypeAttrOf<Compute_DenseTensor>:$type,
+    OptionalAttr<StrArrayAttr>:$aliases,
+    OptionalAttr<StrAttr>:$block,
+    OptionalAttr<I64Attr>:$group,
+    UnitAttr:$frozen,
+    UnitAttr:$startsFrozen);
+  let assemblyFormat = [{
+    $sym_name `:` custom<Tensor>($type) (`also` $aliases^)? (`in` $block^)? (`group` $group^)?
+    (`frozen` $frozen^)? (`starts_frozen` $startsFrozen^)? attr-dict
+  }];
+}
+
+def Fsdp_BufferOp : Fsdp_Declaration<"buffer", [Symbol]> {
+  let summary = "Declares a tensor of which each rank has its own copy";
+  let description = [{
+    ```mlir
+    fsdp.buffer @bn.running_mean : f32[64]
+    fsdp.buffer @rotary.inv_freq : f32[2] = "0x0000803FCDCCCC3D"
+    ```
+
+    A buffer without a value is part of the state dict, and is read from the
+    weights. A `constant` is a tensor that the trace met, and no part of the model.
+
+    Constraints: the value is the tensor's bytes in hexadecimal, and a constant
+    has one.
+  }];
+  let arguments = (ins
+    SymbolNameAttr:$sym_name,
+    TypeAttrOf<Compute_DenseTensor>:$type,
+    OptionalAttr<StrArrayAttr>:$aliases,
+    UnitAttr:$constant,
+    OptionalAttr<StrAttr>:$value);
+  let assemblyFormat = [{
+    $sym_name `:` custom<Tensor>($type) (`also` $aliases^)? (`constant` $constant^)? (`=` $value^)?
+    attr-dict
+  }];
+}
+
+def Fsdp_OptimizerOp : Fsdp_Declaration<"optimizer"> {
+  let summary = "Declares the optimizer, with each group's first settings";
+  let description = [{
+    The settings are inputs at run time; these are an executable's defaults.
+
+    ```mlir
+    fsdp.optimizer adamw [ {lr = 1.0e-3, beta1 = 0.9, beta2 = 0.999, eps = 1.0e-8, weight_decay = 0.01} ]
+    ```
+
+    Constraints: a module has one optimizer, and each group has these five numbers.
+  }];
+  let arguments = (ins DictArrayAttr:$groups);
+  let assemblyFormat = "`adamw` $groups attr-dict";
+}
+
+def Fsdp_MeshOp : Fsdp_Declaration<"mesh"> {
+  let summary = "States how many ranks run the program";
+  let description = [{
+    ```mlir
+    fsdp.mesh ranks 4
+    ```
+
+    Constraints: a module has at most one mesh, of at least one rank.
+  }];
+  let arguments = (ins I64Attr:$ranks);
+  let assemblyFormat = "`ranks` $ranks attr-dict";
+}
+
+def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
+    Symbol, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Declares the contiguous storage of some parameters";
+  let description = [{
+    Offsets count elements. Once padded, a segment splits into `shards` equal
+    parts, and a rank stores one of them.
+
+    ```mlir
+    fsdp.segment @h.0 : f32[64] holds [@w, @b] at [0, 48] shards 2
+    ```
+
+    Constraints: a segment is one-dimensional and divides by its shards. Its
+    parameters have its dtype, lie inside it in order and do not overlap.
+  }];
+  let arguments = (ins
+    SymbolNameAttr:$sym_name,
+    TypeAttrOf<Compute_DenseTensor>:$type,
+    FlatSymbolRefArrayAttr:$parameters,
+    DenseI64ArrayAttr:$parameterOffsets,
+    OptionalAttr<I64Attr>:$shards);
+  let assemblyFormat = [{
+    $sym_name `:` custom<Tensor>($type) `holds` $parameters `at` $parameterOffsets
+    (`shards` $shards^)? attr-dict
+  }];
+}
+
+def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, NoRegionArguments, SingleBlock]> {
+  let summary = "A function that the runtime calls by name";
+  let description = [{
+    `micro_batch` runs forward and backward and reduces the gradients, `update`
+    ends a step, and `gather_weights` hands out the whole parameters. The name
+    is no symbol, so that it cannot collide with a parameter's. `arena` is the
+    planned memory in bytes.
+
+    Constraints: names are unique, sizes use declared dimensions only, and a view
+    stays inside its source.
+  }];
+  let arguments = (ins StrAttr:$name, OptionalAttr<I64Attr>:$arenaBytes);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "$name (`arena` $arenaBytes^)? attr-dict-with-keyword $region";
+  let hasRegionVerifier = 1;
+}
+
+#endif

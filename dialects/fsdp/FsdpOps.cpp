@@ -1,0 +1,156 @@
+// Verifiers of the ops that stand in a function. What depends on their order is checked by the
+// schedule verifier.
+
+#include "dialects/fsdp/Fsdp.h"
+
+using namespace mlir;
+
+namespace fsdpc::fsdp {
+namespace {
+
+/// The declaration that `name` refers to, or null after an error.
+template <typename DeclarationT>
+DeclarationT resolve(Operation *user, FlatSymbolRefAttr name, SymbolTableCollection &symbols) {
+  auto declaration = symbols.lookupNearestSymbolFrom<DeclarationT>(user, name);
+  if (!declaration)
+    user->emitOpError("refers to ") << name << ", which is no " << DeclarationT::getOperationName();
+  return declaration;
+}
+
+template <typename DeclarationT>
+LogicalResult verifyTypeOf(Operation *user, FlatSymbolRefAttr name, Type type, SymbolTableCollection &symbols) {
+  auto declaration = resolve<DeclarationT>(user, name, symbols);
+  if (declaration && declaration.getType() != type)
+    return user->emitOpError("has the type ") << type << ", but " << name << " is " << declaration.getType();
+  return success(declaration != nullptr);
+}
+
+LogicalResult verifySegmentList(Operation *user, ArrayAttr names, SymbolTableCollection &symbols) {
+  DenseSet<Attribute> seen;
+  for (auto name : names.getAsRange<FlatSymbolRefAttr>()) {
+    auto segment = resolve<SegmentOp>(user, name, symbols);
+    if (!segment)
+      return failure();
+    if (!segment.getShards())
+      return user->emitOpError("uses ") << name << ", which is not padded yet";
+    if (!seen.insert(name).second)
+      return user->emitOpError("lists ") << name << " twice";
+  }
+  return success();
+}
+
+LogicalResult verifyBucket(Operation *user, ArrayAttr names, TypeRange types, SymbolTableCollection &symbols) {
+  if (names.empty() || names.size() != types.size())
+    return user->emitOpError("has ") << names.size() << " segments and " << types.size() << " tensors";
+  for (auto [name, type] : llvm::zip_equal(names.getAsRange<FlatSymbolRefAttr>(), types))
+    if (failed(verifyTypeOf<SegmentOp>(user, name, type, symbols)))
+      return failure();
+  return verifySegmentList(user, names, symbols);
+}
+
+} // namespace
+
+AllGatherOp getGatherOf(Value whole) {
+  auto wait = whole.getDefiningOp<WaitOp>();
+  return wait ? wait.getPending().getDefiningOp<AllGatherOp>() : AllGatherOp();
+}
+
+FlatSymbolRefAttr getSegmentOf(Value whole) {
+  if (auto buffer = whole.getDefiningOp<GradientBufferOp>())
+    return buffer.getSegmentAttr();
+  auto gather = getGatherOf(whole);
+  const unsigned index = gather ? cast<OpResult>(whole).getResultNumber() : 0;
+  return gather && index < gather.getSegments().size() ? cast<FlatSymbolRefAttr>(gather.getSegments()[index]) : nullptr;
+}
+
+LogicalResult ReadBatchOp::verify() {
+  for (auto input : (*this)->getParentOfType<ModuleOp>().getOps<InputOp>()) {
+    if (input.getKey() != getKey())
+      continue;
+    if (input.getType() != getType())
+      return emitOpError("has the type ") << getType() << ", but the key is " << input.getType();
+    return success();
+  }
+  return emitOpError("reads the undeclared key ") << getKeyAttr();
+}
+
+LogicalResult ReadParameterOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols);
+}
+
+LogicalResult ReadBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyTypeOf<BufferOp>(*this, getBufferAttr(), getType(), symbols);
+}
+
+LogicalResult WriteBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  if (failed(verifyTypeOf<BufferOp>(*this, getBufferAttr(), getValue().getType(), symbols)))
+    return failure();
+  if (resolve<BufferOp>(*this, getBufferAttr(), symbols).getConstant())
+    return emitOpError("writes the constant ") << getBufferAttr();
+  return success();
+}
+
+LogicalResult GradientOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto type = getValue().getType();
+  auto rowMajor = compute::TensorType::get(getContext(), type.getElementType(), type.getSizes(), {});
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), rowMajor, symbols);
+}
+
+LogicalResult TotalsOp::verify() {
+  int64_t tallies = 0;
+  for (auto function : (*this)->getParentOfType<ModuleOp>().getOps<FuncOp>())
+    tallies += llvm::range_size(function.getOps<TallyOp>());
+  if (getType() != compute::TensorType::get(Float64Type::get(getContext()), {2 * tallies}))
+    return emitOpError("must yield f64[") << 2 * tallies << "]: a sum and a count for each tally";
+  return success();
+}
+
+LogicalResult OptimizerStepOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return getSegmentsAttr() ? verifySegmentList(*this, getSegmentsAttr(), symbols) : success();
+}
+
+LogicalResult EmitOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getValue().getType(), symbols);
+}
+
+LogicalResult AllGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyBucket(*this, getSegments(), getType().getTypes(), symbols);
+}
+
+LogicalResult ReduceScatterOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyBucket(*this, getSegments(), getBuffers().getTypes(), symbols);
+}
+
+LogicalResult AllReduceOp::verify() {
+  if (!getValue().getType().isRowMajor() || !getValue().getType().getElementType().isF64())
+    return emitOpError("sums row-major f64 tensors only");
+  return success();
+}
+
+LogicalResult WaitOp::verify() {
+  if (!llvm::equal(getResultTypes(), getPending().getType().getTypes()))
+    return emitOpError("must yield the tensors of ") << getPending().getType();
+  return success();
+}
+
+LogicalResult ReshardOp::verify() {
+  return getGatherOf(getGathered()) ? success() : emitOpError("takes the result of an all-gather's wait");
+}
+
+LogicalResult GradientBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyTypeOf<SegmentOp>(*this, getSegmentAttr(), getType(), symbols);
+}
+
+LogicalResult ParameterViewOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  const FlatSymbolRefAttr name = getSegmentOf(getSource());
+  if (!name)
+    return emitOpError("must view a gathered segment or a gradient buffer");
+  auto segment = resolve<SegmentOp>(*this, name, symbols);
+  if (!segment)
+    return failure();
+  if (!llvm::is_contained(segment.getParameters(), getParameterAttr()))
+    return emitOpError("views ") << name << ", which does not hold " << getParameterAttr();
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols);
+}
+
+} // namespace fsdpc::fsdp

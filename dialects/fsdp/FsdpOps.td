@@ -1,0 +1,217 @@
+#ifndef FSDPC_FSDP_OPS_TD
+#define FSDPC_FSDP_OPS_TD
+
+include "dialects/fsdp/FsdpDeclarations.td"
+
+defvar UsesSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
+
+//===----------------------------------------------------------------------===//
+// What capture writes
+//===----------------------------------------------------------------------===//
+
+def Fsdp_ReadBatchOp : Fsdp_Op<"read_batch", [Pure]> {
+  let summary = "Yields a tensor of this rank's micro-batch";
+  let description = [{ Constraints: the key is declared, with this type. }];
+  let arguments = (ins StrAttr:$key);
+  let results = (outs Compute_Tensor:$result);
+  let assemblyFormat = "$key attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Fsdp_ReadParameterOp : Fsdp_Op<"read_parameter", [Pure, UsesSymbols]> {
+  let summary = "Yields a whole parameter, before sharding";
+  let description = [{ Constraints: the type is the parameter's. }];
+  let arguments = (ins FlatSymbolRefAttr:$parameter);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$parameter attr-dict `:` type($result)";
+}
+
+def Fsdp_ReadBufferOp : Fsdp_Op<"read_buffer", [MemoryEffects<[MemRead]>, UsesSymbols]> {
+  let summary = "Yields this rank's copy of a buffer";
+  let description = [{ Constraints: the type is the buffer's. }];
+  let arguments = (ins FlatSymbolRefAttr:$buffer);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$buffer attr-dict `:` type($result)";
+}
+
+def Fsdp_WriteBufferOp : Fsdp_Op<"write_buffer", [UsesSymbols]> {
+  let summary = "Replaces this rank's copy of a buffer";
+  let description = [{ Constraints: the type is the buffer's, and it is no constant. }];
+  let arguments = (ins Compute_DenseTensor:$value, FlatSymbolRefAttr:$buffer);
+  let assemblyFormat = "$value `to` $buffer attr-dict `:` type($value)";
+}
+
+def Fsdp_BackwardOp : Fsdp_Op<"backward"> {
+  let summary = "Marks where the forward pass ends and the backward pass begins";
+  let assemblyFormat = "attr-dict";
+}
+
+def Fsdp_GradientOp : Fsdp_Op<"gradient", [UsesSymbols]> {
+  let summary = "States that a tensor is a parameter's gradient for this micro-batch";
+  let description = [{
+    It moves no data. Once reductions are inserted, the tensor lies at the
+    parameter's place in a gradient buffer.
+
+    Constraints: the shape and dtype are the parameter's.
+  }];
+  let arguments = (ins Compute_Tensor:$value, FlatSymbolRefAttr:$parameter);
+  let assemblyFormat = "$value `of` $parameter attr-dict `:` type($value)";
+}
+
+def Fsdp_TallyOp : Fsdp_Op<"tally"> {
+  let summary = "Adds a micro-batch's sum and count to the step's totals";
+  let arguments = (ins StrAttr:$name, Compute_Number:$sum, Compute_Number:$count);
+  let assemblyFormat = "$name `sum` $sum `count` $count attr-dict";
+}
+
+def Fsdp_TotalsOp : Fsdp_Op<"totals"> {
+  let summary = "Yields the sum and the count of each tally, in the order of the tallies";
+  let description = [{
+    They cover the global batch or, with `local`, this rank's micro-batches.
+
+    Constraints: the result holds two f64 for each tally in the module.
+  }];
+  let arguments = (ins UnitAttr:$local, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "(`local` $local^)? (`at` $offsets^)? attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Fsdp_OptimizerStepOp : Fsdp_Op<"optimizer_step", [UsesSymbols]> {
+  let summary = "Updates the parameters that have a gradient";
+  let description = [{
+    Gradients are sums; the step divides them by `count`. It yields the sum of
+    the squares of the divided gradients. With `of`, it covers only this rank's
+    shards of those segments.
+
+    ```mlir
+    %squares = fsdp.optimizer_step of [@root, @h.0] count %count
+    ```
+  }];
+  let arguments = (ins
+    OptionalAttr<FlatSymbolRefArrayAttr>:$segments,
+    Compute_Number:$count,
+    OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Compute_Number:$squares);
+  let assemblyFormat = "(`of` $segments^)? `count` $count (`at` $offsets^)? attr-dict";
+}
+
+def Fsdp_ReportOp : Fsdp_Op<"report"> {
+  let summary = "Hands a number to the caller of the step";
+  let arguments = (ins Compute_Number:$value, StrAttr:$name);
+  let assemblyFormat = "$value `as` $name attr-dict";
+}
+
+def Fsdp_EmitOp : Fsdp_Op<"emit", [UsesSymbols]> {
+  let summary = "Hands a whole parameter to the caller, who copies or writes it at once";
+  let description = [{ Constraints: the type is the parameter's. }];
+  let arguments = (ins Compute_DenseTensor:$value, FlatSymbolRefAttr:$parameter);
+  let assemblyFormat = "$value `as` $parameter attr-dict `:` type($value)";
+}
+
+//===----------------------------------------------------------------------===//
+// What the passes insert
+//===----------------------------------------------------------------------===//
+
+defvar OnStream = DefaultValuedAttr<Fsdp_Stream, "::fsdpc::fsdp::Stream::Compute">;
+
+def Fsdp_AllGatherOp : Fsdp_Op<"all_gather", [Fsdp_Collective, UsesSymbols]> {
+  let summary = "Starts to gather whole segments from their shards";
+  let description = [{
+    ```mlir
+    %pending = fsdp.all_gather [@h.0] on gather : <f32[64]>
+    %whole = fsdp.wait %pending : <f32[64]>
+    ```
+
+    Constraints: the segments are padded and distinct, and the result lists their types.
+  }];
+  let arguments = (ins
+    FlatSymbolRefArrayAttr:$segments, OnStream:$stream, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Fsdp_Pending:$pending);
+  let assemblyFormat = "$segments (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($pending)";
+}
+
+def Fsdp_ReduceScatterOp : Fsdp_Op<"reduce_scatter", [Fsdp_Collective, UsesSymbols]> {
+  let summary = "Starts to sum gradient buffers over the ranks, into the gradient shards";
+  let description = [{
+    A step's first micro-batch overwrites the shards; later ones add to them.
+
+    ```mlir
+    %pending = fsdp.reduce_scatter %buffer to [@h.0] on reduce : f32[64]
+    ```
+
+    Constraints: the segments are padded and distinct, and each has a buffer of its type.
+  }];
+  let arguments = (ins
+    Variadic<Compute_DenseTensor>:$buffers, FlatSymbolRefArrayAttr:$segments, OnStream:$stream);
+  let results = (outs Fsdp_EmptyPending:$pending);
+  let assemblyFormat = [{
+    $buffers `to` $segments (`on` $stream^)? attr-dict `:` custom<TensorList>(type($buffers))
+  }];
+}
+
+def Fsdp_AllReduceOp : Fsdp_Op<"all_reduce", [
+    Fsdp_Collective,
+    TypesMatchWith<"it yields the type of its operand", "value", "pending",
+                   "::fsdpc::fsdp::PendingType::get($_self.getContext(), {$_self})">]> {
+  let summary = "Starts to sum a tensor over the ranks";
+  let description = [{ Constraints: the tensor is row-major f64. }];
+  let arguments = (ins Compute_Tensor:$value, OnStream:$stream, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Fsdp_Pending:$pending);
+  let assemblyFormat = "$value (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($value)";
+  let hasVerifier = 1;
+}
+
+def Fsdp_WaitOp : Fsdp_Op<"wait"> {
+  let summary = "Holds the compute stream until a collective has finished";
+  let description = [{
+    A collective that failed reports its error here.
+
+    Constraints: the results are the pending value's tensors.
+  }];
+  let arguments = (ins Fsdp_Pending:$pending);
+  let results = (outs Variadic<Compute_Tensor>:$values);
+  let builders = [OpBuilder<(ins "::mlir::Value":$pending), [{
+    build($_builder, $_state, ::llvm::cast<PendingType>(pending.getType()).getTypes(), pending);
+  }]>];
+  let assemblyFormat = "$pending attr-dict `:` custom<Awaited>(type($pending), type($values))";
+  let hasVerifier = 1;
+}
+
+def Fsdp_ReshardOp : Fsdp_Op<"reshard"> {
+  let summary = "Gives up a gathered segment, leaving only the shard";
+  let description = [{ Constraints: the operand comes from an all-gather's wait. }];
+  let arguments = (ins Compute_DenseTensor:$gathered);
+  let assemblyFormat = "$gathered attr-dict `:` type($gathered)";
+  let hasVerifier = 1;
+}
+
+def Fsdp_GradientBufferOp : Fsdp_Op<"gradient_buffer", [UsesSymbols]> {
+  let summary = "Provides the unsharded storage into which a segment's gradients are written";
+  let description = [{
+    Its contents start undefined. Padding, and the places of parameters without
+    a gradient, are reduced like the rest and never read.
+
+    Constraints: the type is the segment's.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$segment, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$segment (`at` $offsets^)? attr-dict `:` type($result)";
+}
+
+def Fsdp_ParameterViewOp : Fsdp_Op<"parameter_view", [Pure, UsesSymbols]> {
+  let summary = "Sees a parameter's place in a whole segment or in its gradient buffer";
+  let description = [{
+    ```mlir
+    %w = fsdp.parameter_view @w in %whole : f32[64] -> f32[6, 8]
+    ```
+
+    Constraints: the source is the segment that holds the parameter, and the
+    result has the parameter's type.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$parameter, Compute_DenseTensor:$source);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$parameter `in` $source attr-dict `:` type($source) `->` type($result)";
+}
+
+#endif
