@@ -1,0 +1,24 @@
+set(LLVM_TARGET_DEFINITIONS Passes.td)
+mlir_tablegen(Passes.h.inc -gen-pass-decls -name Fsdp)
+add_public_tablegen_target(fsdpc_passes_generated)
+
+add_library(fsdpc_passes STATIC
+  analysis/Aliases.cpp
+  analysis/Layout.cpp
+  analysis/Liveness.cpp
+  lowering/LlvmBuilder.cpp
+  lowering/Manifest.cpp
+  BucketCollectives.cpp
+  InsertAllGather.cpp
+  InsertReduceScatter.cpp
+  LayoutSegments.cpp
+  LowerToLlvm.cpp
+  PadSegments.cpp
+  PlaceReshards.cpp
+  PlanMemory.cpp
+  PruneGradients.cpp
+  ScheduleStreams.cpp
+  VerifySchedule.cpp)
+add_dependencies(fsdpc_passes fsdpc_passes_generated)
+target_include_directories(fsdpc_passes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
+target_link_libraries(fsdpc_passes PUBLIC fsdpc_dialects)

@@ -1,0 +1,23 @@
+#pragma once
+
+// Builders of collectives in their serial form: each followed at once by its wait.
+
+#include "dialects/fsdp/Fsdp.h"
+
+namespace fsdpc {
+
+inline fsdp::WaitOp createGather(mlir::OpBuilder &builder, mlir::Location loc, llvm::ArrayRef<mlir::Attribute> segments,
+                                 llvm::ArrayRef<mlir::Type> types) {
+  auto gather = fsdp::AllGatherOp::create(builder, loc, builder.getType<fsdp::PendingType>(types),
+                                          builder.getArrayAttr(segments), fsdp::Stream::Compute, nullptr);
+  return fsdp::WaitOp::create(builder, loc, gather.getPending());
+}
+
+inline void createReduceScatter(mlir::OpBuilder &builder, mlir::Location loc, llvm::ArrayRef<mlir::Attribute> segments,
+                                mlir::ValueRange buffers) {
+  auto reduce = fsdp::ReduceScatterOp::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), buffers,
+                                              builder.getArrayAttr(segments), fsdp::Stream::Compute);
+  fsdp::WaitOp::create(builder, loc, reduce.getPending());
+}
+
+} // namespace fsdpc

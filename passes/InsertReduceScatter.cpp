@@ -1,0 +1,146 @@
+#include "passes/Collectives.h"
+#include "passes/Passes.h"
+#include "passes/analysis/Aliases.h"
+#include "passes/analysis/Layout.h"
+#include "llvm/ADT/MapVector.h"
+
+using namespace mlir;
+
+namespace fsdpc {
+
+#define GEN_PASS_DEF_INSERTREDUCESCATTER
+#include "passes/Passes.h.inc"
+
+namespace {
+
+/// The result of a call that is `gradient`, byte for byte, and serves nothing else; or null.
+OpResult findWritableProducer(Value gradient) {
+  const compute::TensorType type = compute::typeOf(gradient);
+  Value tensor = gradient;
+  while (auto view = tensor.getDefiningOp<compute::ViewOp>()) {
+    if (view.getOffsetElements() != 0)
+      return nullptr;
+    tensor = view.getSource();
+  }
+  const compute::TensorType produced = compute::typeOf(tensor);
+  const bool fits = type.isRowMajor() && produced.isRowMajor() && produced.isStatic() &&
+                    produced.getElementType() == type.getElementType() &&
+                    produced.getNumElements() == type.getNumElements();
+  if (!fits || !tensor.getDefiningOp<compute::CallOp>() || getStorage(tensor) != tensor ||
+      getConsumers(tensor).size() != 1)
+    return nullptr;
+  return cast<OpResult>(tensor);
+}
+
+/// Has the gradient written to its place in `buffer`, and moves `gradient` to just after that.
+void writeInto(fsdp::GradientOp gradient, Value buffer, compute::TensorType parameterType) {
+  const Location loc = gradient.getValue().getLoc();
+  const Value value = gradient.getValue();
+  const OpResult producer = findWritableProducer(value);
+  OpBuilder builder(gradient.getContext());
+  if (producer)
+    builder.setInsertionPoint(producer.getOwner());
+  else
+    builder.setInsertionPointAfterValue(value);
+  const Value place = fsdp::ParameterViewOp::create(builder, loc, parameterType, gradient.getParameterAttr(), buffer);
+
+  Operation *writer = nullptr;
+  if (producer) {
+    const Value destination = producer.getType() == parameterType
+                                  ? place
+                                  : compute::ViewOp::create(builder, loc, producer.getType(), place, nullptr);
+    writer = producer.getOwner();
+    cast<compute::CallOp>(writer).setDestination(producer.getResultNumber(), destination);
+  } else {
+    auto copy = compute::CallOp::create(builder, loc, "aten.clone", value, parameterType);
+    copy.setDestination(0, place);
+    writer = copy;
+  }
+  gradient->moveAfter(writer);
+  gradient.getValueMutable().set(place);
+}
+
+/// Moves a view of a whole source, with the views that it rests on, up to where that source is made.
+void hoistViews(Value tensor) {
+  Operation *view = tensor.getDefiningOp();
+  if (!isView(view))
+    return;
+  hoistViews(view->getOperand(0));
+  view->moveAfter(view->getOperand(0).getDefiningOp());
+}
+
+void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients, const SymbolTable &symbols) {
+  Block *body = gradients.front()->getBlock();
+  auto builder = OpBuilder::atBlockBegin(body);
+  const auto name = FlatSymbolRefAttr::get(segment);
+  auto buffer = fsdp::GradientBufferOp::create(builder, segment.getLoc(), segment.getType(), name, nullptr);
+  for (auto gradient : gradients) {
+    hoistViews(gradient.getValue());
+    writeInto(gradient, buffer, symbols.lookup<fsdp::ParameterOp>(gradient.getParameter()).getType());
+  }
+
+  const auto isEarlier = [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); };
+  buffer->moveBefore(*llvm::min_element(buffer->getUsers(), isEarlier));
+  Operation *last = *llvm::max_element(gradients, isEarlier);
+  builder.setInsertionPointAfter(last);
+  createReduceScatter(builder, last->getLoc(), {name}, buffer.getResult());
+}
+
+/// Makes every use of `local` see its sum over the ranks.
+void sumOverRanks(Value local) {
+  OpBuilder builder(local.getContext());
+  builder.setInsertionPointAfterValue(local);
+  auto reduce = fsdp::AllReduceOp::create(builder, local.getLoc(), builder.getType<fsdp::PendingType>(local.getType()),
+                                          local, fsdp::Stream::Compute, nullptr);
+  local.replaceAllUsesExcept(fsdp::WaitOp::create(builder, local.getLoc(), reduce.getPending()).getResult(0), reduce);
+}
+
+void shardUpdate(fsdp::FuncOp function, ArrayAttr reducedSegments) {
+  for (auto totals : function.getOps<fsdp::TotalsOp>()) {
+    if (!totals.getLocal()) {
+      totals.setLocal(true);
+      sumOverRanks(totals);
+    }
+  }
+  for (auto step : function.getOps<fsdp::OptimizerStepOp>()) {
+    if (!step.getSegmentsAttr()) {
+      step.setSegmentsAttr(reducedSegments);
+      sumOverRanks(step);
+    }
+  }
+}
+
+struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatterPass> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    const Layout layout(module);
+    if (failed(layout.verifyComplete())) {
+      signalPassFailure();
+      return;
+    }
+    const SymbolTable symbols(module);
+    DenseSet<fsdp::SegmentOp> reduced;
+    for (auto function : module.getOps<fsdp::FuncOp>()) {
+      llvm::MapVector<fsdp::SegmentOp, SmallVector<fsdp::GradientOp>> gradients;
+      for (auto gradient : function.getOps<fsdp::GradientOp>()) {
+        const fsdp::SegmentOp segment = layout.lookup(gradient.getParameterAttr()).segment;
+        reduced.insert(segment);
+        if (!getStorage(gradient.getValue()).getDefiningOp<fsdp::GradientBufferOp>())
+          gradients[segment].push_back(gradient);
+      }
+      for (auto &[segment, ofSegment] : gradients)
+        reduceSegment(segment, ofSegment, symbols);
+      eraseDeadOps(function);
+    }
+
+    SmallVector<Attribute> names;
+    for (auto segment : module.getOps<fsdp::SegmentOp>())
+      if (reduced.contains(segment))
+        names.push_back(FlatSymbolRefAttr::get(segment));
+    for (auto function : module.getOps<fsdp::FuncOp>())
+      shardUpdate(function, ArrayAttr::get(&getContext(), names));
+  }
+};
+
+} // namespace
+} // namespace fsdpc

@@ -1,0 +1,57 @@
+#include "passes/Passes.h"
+#include "passes/analysis/Layout.h"
+#include "llvm/ADT/MapVector.h"
+
+using namespace mlir;
+
+namespace fsdpc {
+
+#define GEN_PASS_DEF_LAYOUTSEGMENTS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+std::string nameFor(fsdp::ParameterOp first) {
+  std::string name = first.getBlock().value_or("root").str();
+  if (const Type dtype = first.getType().getElementType(); !dtype.isF32())
+    name += "." + compute::getDtypeName(dtype).str();
+  return first.getStartsFrozen() ? name + ".frozen" : name;
+}
+
+fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> parameters) {
+  const compute::TensorType firstType = parameters.front().getType();
+  SmallVector<Attribute> names;
+  SmallVector<int64_t> offsets;
+  int64_t end = 0;
+  for (auto parameter : parameters) {
+    names.push_back(FlatSymbolRefAttr::get(parameter));
+    offsets.push_back(static_cast<int64_t>(llvm::alignTo(end, kAlignmentBytes / firstType.getElementBytes())));
+    end = offsets.back() + parameter.getType().getNumElements();
+  }
+  return fsdp::SegmentOp::create(builder, parameters.front().getLoc(), nameFor(parameters.front()),
+                                 compute::TensorType::get(firstType.getElementType(), {end}),
+                                 builder.getArrayAttr(names), offsets, nullptr);
+}
+
+struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    const Layout layout(module);
+    using Key = std::tuple<Attribute, Type, int>;
+    llvm::MapVector<Key, SmallVector<fsdp::ParameterOp>> members;
+    for (auto parameter : module.getOps<fsdp::ParameterOp>())
+      if (!layout.lookup(parameter.getSymNameAttr()).segment)
+        members[{parameter.getBlockAttr(), parameter.getType().getElementType(), parameter.getStartsFrozen()}]
+            .push_back(parameter);
+
+    SymbolTable symbols(module);
+    OpBuilder detached(&getContext());
+    auto firstFunction = fsdp::findDeclaration<fsdp::FuncOp>(module);
+    // Inserting renames a segment whose name a parameter has.
+    for (auto &[key, parameters] : members)
+      symbols.insert(pack(detached, parameters), firstFunction ? firstFunction->getIterator() : module.end());
+  }
+};
+
+} // namespace
+} // namespace fsdpc

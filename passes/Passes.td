@@ -1,0 +1,137 @@
+#ifndef FSDPC_PASSES_TD
+#define FSDPC_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+class Fsdp_Pass<string name> : Pass<"fsdp-" # name, "::mlir::ModuleOp"> {
+  let dependentDialects = ["::fsdpc::fsdp::FsdpDialect"];
+}
+
+def PruneGradients : Fsdp_Pass<"prune-gradients"> {
+  let summary = "Drops the gradients of frozen parameters, and the compute that only they need";
+  let description = [{
+    Capture records a gradient for every floating-point parameter. Afterwards
+    only parameters that are not `frozen` have one, and no dead call remains.
+  }];
+}
+
+def LayoutSegments : Fsdp_Pass<"layout-segments"> {
+  let summary = "Packs parameters into segments";
+  let description = [{
+    Parameters of one block and one dtype share a segment, each at a multiple of
+    64 bytes; those that start frozen get segments of their own. The layout
+    depends on nothing that changes during training. Parameters that a segment
+    already holds stay where they are.
+
+    ```mlir
+    fsdp.parameter @w : f32[3, 5] in "h.0" group 0
+    fsdp.parameter @b : f32[3] in "h.0" group 0
+    // adds
+    fsdp.segment @h.0 : f32[19] holds [@w, @b] at [0, 16]
+    ```
+  }];
+}
+
+def PadSegments : Fsdp_Pass<"pad-segments"> {
+  let summary = "Pads segments so that they split evenly over the ranks";
+  let description = [{
+    Declares the mesh, and makes each shard a multiple of 64 bytes. Running it
+    again changes nothing; another world size is an error.
+
+    ```mlir
+    fsdp.segment @h.0 : f32[19] holds [@w, @b] at [0, 16]
+    // becomes, for 3 ranks
+    fsdp.segment @h.0 : f32[48] holds [@w, @b] at [0, 16] shards 3
+    ```
+  }];
+  let options = [Option<"worldSize", "world-size", "int64_t", "1", "The number of ranks">];
+}
+
+def InsertAllGather : Fsdp_Pass<"insert-all-gather"> {
+  let summary = "Gathers each segment before its first use";
+  let description = [{
+    Needs padded segments. Every `fsdp.read_parameter` becomes a view of the
+    gathered segment, so nothing is copied after the gather.
+  }];
+}
+
+def InsertReduceScatter : Fsdp_Pass<"insert-reduce-scatter"> {
+  let summary = "Reduces each segment's gradients as soon as the last is computed";
+  let description = [{
+    Needs padded segments. The call that computes a gradient writes it straight
+    into the segment's gradient buffer. It is copied there only if its layout is
+    not the parameter's, or if something else uses it too.
+
+    The update is sharded as well: the optimizer steps over the reduced shards,
+    and the totals and the gradient's norm are summed over the ranks.
+  }];
+}
+
+def PlaceReshards : Fsdp_Pass<"place-reshards"> {
+  let summary = "Gives up each gathered segment after its last use";
+  let description = [{
+    A segment that both passes use is also resharded after its last use in
+    forward, and gathered again for backward, if another segment is gathered in
+    between. Otherwise that would free memory that nothing needs, so the root
+    and the last block stay gathered.
+  }];
+  let options = [
+    Option<"reshardAfterForward", "reshard-after-forward", "bool", "true",
+           "Reshard between forward and backward">
+  ];
+}
+
+def BucketCollectives : Fsdp_Pass<"bucket-collectives"> {
+  let summary = "Merges neighbouring small collectives into grouped ones";
+  let description = [{
+    Needs the serial schedule, where each wait follows its collective. Gathers
+    join the first of their bucket, and reductions the last. No bucket spans the
+    start of backward. Segments stay where they are: a bucket packs nothing.
+  }];
+  let options = [
+    Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes",
+           "The most bytes in a bucket of several segments">
+  ];
+}
+
+def ScheduleStreams : Fsdp_Pass<"schedule-streams"> {
+  let summary = "Moves collectives onto their streams, and lets them overlap compute";
+  let description = [{
+    A gather starts `prefetch` buckets before it is needed. A reduction is waited
+    for only when the next one starts, so that two gradient buckets at most are
+    alive. Collectives keep their order, and results do not change.
+  }];
+  let options = [Option<"prefetch", "prefetch", "unsigned", "1", "How many buckets to gather ahead">];
+}
+
+def PlanMemory : Fsdp_Pass<"plan-memory"> {
+  let summary = "Gives every buffer its place in one arena";
+  let description = [{
+    Buffers are sized for the largest batch. The largest are placed first, each
+    in the lowest gap among those that are alive at the same time on any stream.
+  }];
+}
+
+def VerifySchedule : Fsdp_Pass<"verify-schedule"> {
+  let summary = "Proves that a scheduled and planned program is safe to run";
+  let description = [{
+    Changes nothing. It rejects
+
+    - a collective without exactly one wait, or whose data is touched before it;
+    - a use after reshard, and a gathered segment not resharded exactly once;
+    - buffers that overlap while both are alive on any stream;
+    - a gradient that is not reduced exactly once, or not applied exactly once;
+    - an order of collectives that could differ between ranks.
+  }];
+}
+
+def LowerToLlvm : Fsdp_Pass<"lower-to-llvm"> {
+  let summary = "Lowers a planned program to calls into the runtime's C interface";
+  let description = [{
+    Views become address arithmetic, and the declarations a JSON manifest. The
+    result defines `fsdpc_compiled_program`, as `fsdpc/program_abi.h` describes.
+  }];
+  let dependentDialects = ["::mlir::LLVM::LLVMDialect"];
+}
+
+#endif

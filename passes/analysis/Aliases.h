@@ -1,0 +1,24 @@
+#pragma once
+
+#include "dialects/fsdp/Fsdp.h"
+
+namespace fsdpc {
+
+bool isView(mlir::Operation *op);
+
+/// The tensor whose storage `tensor` lies in, through any views and destinations.
+mlir::Value getStorage(mlir::Value tensor);
+
+/// The uses of `tensor` and of its views by ops that are not views, in program order.
+llvm::SmallVector<mlir::OpOperand *> getConsumers(mlir::Value tensor);
+
+/// Makes `use`, which sees `from` through some views, see `to` through the same views.
+void rebase(mlir::OpOperand &use, mlir::Value from, mlir::Value to);
+
+/// Erases the ops in `function` that have neither a use nor an effect.
+void eraseDeadOps(fsdp::FuncOp function);
+
+/// The wait of a collective, or null unless there is exactly one.
+fsdp::WaitOp getWait(mlir::Operation *collective);
+
+} // namespace fsdpc

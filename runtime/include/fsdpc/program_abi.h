@@ -1,0 +1,66 @@
+/* What a compiled program provides, and the runtime functions that its code calls.
+ *
+ * No function here throws or returns an error. A failure is kept in the context: later compute is
+ * skipped, collectives go on so that the other ranks do not wait for ever, and the runtime
+ * reports it once the program's function has returned.
+ */
+#ifndef FSDPC_PROGRAM_ABI_H
+#define FSDPC_PROGRAM_ABI_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Rises when a program built for an older runtime could no longer run. */
+#define FSDPC_ABI_VERSION 1
+
+typedef struct fsdpc_context fsdpc_context;
+
+enum fsdpc_stream { FSDPC_STREAM_COMPUTE = 0, FSDPC_STREAM_GATHER = 1, FSDPC_STREAM_REDUCE = 2 };
+
+/* `sizes` is the table that `evaluate_sizes` filled for the current batch. */
+typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes);
+
+/* Each program exports one of these, named `fsdpc_compiled_program`. */
+typedef struct fsdpc_program {
+  int64_t abi_version;
+  /* JSON: the declarations, the storage layout and the operator of each call site. */
+  const char *manifest;
+  /* The values of buffers, at the offsets that the manifest gives. */
+  const char *constants;
+  /* Computes, from the batch dimensions, every size that depends on them. */
+  void (*evaluate_sizes)(const int64_t *dims, int64_t *sizes);
+  /* In the order of the manifest's "functions". */
+  fsdpc_function *const *functions;
+} fsdpc_program;
+
+/* Inputs, buffers, parameters, segments, tallies and reports are numbered as in the manifest. */
+void *fsdpc_read_batch(fsdpc_context *context, int64_t input);
+void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer);
+void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
+
+/* `tensors` holds the addresses of the inputs, then those of the results. */
+void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors);
+
+/* A collective returns the ticket that `fsdpc_wait` takes. */
+int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
+                         void *const *wholes);
+int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
+                             void *const *wholes);
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t count, double *values, double *sums);
+void fsdpc_wait(fsdpc_context *context, int64_t ticket);
+
+void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count);
+void fsdpc_totals(fsdpc_context *context, double *totals);
+void fsdpc_optimizer_step(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
+                          double *squares);
+void fsdpc_report(fsdpc_context *context, int64_t report, const double *value);
+void fsdpc_emit(fsdpc_context *context, int64_t parameter, void *value);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

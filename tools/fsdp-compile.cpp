@@ -1,0 +1,55 @@
+#include "compiler/Compile.h"
+
+#include "llvm/Support/CommandLine.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/WithColor.h"
+
+namespace cl = llvm::cl;
+
+namespace {
+
+/// The `lib` folder beside the one that holds this program.
+std::string findRuntimeFolder(const char *argv0) {
+  static int anchor = 0;
+  const std::string self = llvm::sys::fs::getMainExecutable(argv0, &anchor);
+  return (llvm::sys::path::parent_path(llvm::sys::path::parent_path(self)) + "/lib").str();
+}
+
+} // namespace
+
+int main(int argc, char **argv) {
+  const llvm::InitLLVM init(argc, argv);
+  cl::OptionCategory category("Options");
+  const cl::cat shown(category);
+  const cl::opt<std::string> input(cl::Positional, cl::Required, cl::desc("<model.mlir>"), shown);
+  const cl::opt<std::string> output("o", cl::init("train"), cl::desc("What to write (default: train)"),
+                                    cl::value_desc("file"), shown);
+  const cl::opt<int64_t> worldSize("world-size", cl::init(1), cl::desc("The number of ranks (default: 1)"), shown);
+  const cl::opt<int64_t> bucketBytes("bucket-bytes", cl::init(fsdpc::kDefaultBucketBytes),
+                                     cl::desc("The most bytes in a bucket of several segments (default: 16 MiB)"),
+                                     shown);
+  const cl::opt<unsigned> prefetch("prefetch", cl::init(1), cl::desc("How many buckets to gather ahead (default: 1)"),
+                                   shown);
+  const cl::opt<fsdpc::OutputKind> kind(
+      "emit", cl::init(fsdpc::OutputKind::Executable), cl::desc("The kind of output"), shown,
+      cl::values(clEnumValN(fsdpc::OutputKind::Executable, "executable", "A training executable (default)"),
+                 clEnumValN(fsdpc::OutputKind::Library, "library", "A shared library for the runtime to load"),
+                 clEnumValN(fsdpc::OutputKind::Object, "object", "An object file")));
+  cl::HideUnrelatedOptions(category);
+  cl::SetVersionPrinter([](llvm::raw_ostream &out) { out << "fsdp-compile " FSDPC_VERSION "\n"; });
+  cl::ParseCommandLineOptions(argc, argv,
+                              "Compiles an exported model into a training executable.\n\n"
+                              "  fsdp-compile model.mlir --world-size 2 -o train\n");
+
+  fsdpc::PipelineOptions options;
+  options.worldSize = worldSize.getValue();
+  options.bucketBytes = bucketBytes.getValue();
+  options.prefetch = prefetch.getValue();
+  if (llvm::Error error = fsdpc::compile(input, options, kind, findRuntimeFolder(argv[0]), output)) {
+    llvm::WithColor::error(llvm::errs(), "fsdp-compile") << llvm::toString(std::move(error)) << '\n';
+    return 1;
+  }
+  return 0;
+}
