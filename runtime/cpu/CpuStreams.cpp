@@ -1,0 +1,74 @@
+#include "runtime/cpu/CpuStreams.h"
+
+#include <pthread.h>
+
+namespace fsdpc {
+
+void InlineStream::wait(Event event) {
+  if (event.stream != nullptr)
+    event.stream->synchronize(event.mark);
+}
+
+ThreadStream::ThreadStream(const char *name) : thread_([this] { serve(); }) {
+  ::pthread_setname_np(thread_.native_handle(), name);
+}
+
+ThreadStream::~ThreadStream() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void ThreadStream::runOnHost(std::function<void()> work) {
+  {
+    const std::scoped_lock lock(mutex_);
+    queue_.push_back(std::move(work));
+    ++given_;
+  }
+  changed_.notify_all();
+}
+
+Event ThreadStream::record() {
+  const std::scoped_lock lock(mutex_);
+  return {this, given_};
+}
+
+void ThreadStream::wait(Event event) {
+  if (event.stream != nullptr && event.stream != this)
+    runOnHost([event] { event.stream->synchronize(event.mark); });
+}
+
+void ThreadStream::synchronize(uint64_t mark) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return finished_ >= mark; });
+  if (failure_)
+    std::rethrow_exception(failure_);
+}
+
+void ThreadStream::serve() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    if (queue_.empty())
+      return;
+    const std::function<void()> work = std::move(queue_.front());
+    queue_.pop_front();
+    std::exception_ptr failure = failure_;
+    lock.unlock();
+    try {
+      if (!failure)
+        work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    failure_ = failure;
+    ++finished_;
+    changed_.notify_all();
+  }
+}
+
+} // namespace fsdpc

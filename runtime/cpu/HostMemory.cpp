@@ -1,0 +1,74 @@
+#include "runtime/cpu/HostMemory.h"
+
+#include "runtime/support/Error.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <memory>
+
+namespace fsdpc {
+namespace {
+
+constexpr int64_t kHugePageBytes = int64_t{2} << 20;
+// MADV_COLLAPSE, which Linux has had since 6.1 and glibc's headers since 2.37.
+constexpr int kCollapseAdvice = 25;
+
+File createAnonymousFile(int64_t bytes) {
+  File file(::memfd_create("fsdpc", MFD_CLOEXEC), "shared memory");
+  if (file.descriptor() < 0 || ::ftruncate(file.descriptor(), std::max<int64_t>(bytes, 1)) != 0)
+    throwSystemError("cannot create ", bytes, " bytes of shared memory");
+  return file;
+}
+
+/// The kernel would go on allocating until it kills a process, so a hopeless request stops here.
+void checkFitsMachine(int64_t bytes) {
+  struct sysinfo machine = {};
+  if (::sysinfo(&machine) != 0)
+    return;
+  const auto total = static_cast<int64_t>((machine.totalram + machine.totalswap) * machine.mem_unit);
+  if (bytes > total)
+    throw Error("the program needs ", bytes >> 20, " MiB in one piece, but this machine has ", total >> 20, " MiB");
+}
+
+} // namespace
+
+HostMemory::HostMemory(int64_t bytes) : HostMemory(createAnonymousFile(bytes)) {}
+
+HostMemory::HostMemory(File file) : file_(std::move(file)) {
+  const auto size = static_cast<size_t>(file_.size());
+  // Huge pages need an aligned address, so the file goes inside a larger reservation.
+  size_t room = size + kHugePageBytes;
+  void *start = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED)
+    throwSystemError("cannot reserve ", size, " bytes of addresses");
+  reservation_ = {static_cast<std::byte *>(start), room};
+  std::align(kHugePageBytes, size, start, room);
+  if (::mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_.descriptor(), 0) == MAP_FAILED) {
+    ::munmap(reservation_.data(), reservation_.size());
+    throwSystemError("cannot map ", size, " bytes of shared memory");
+  }
+  bytes_ = {static_cast<std::byte *>(start), size};
+}
+
+HostMemory::~HostMemory() { ::munmap(reservation_.data(), reservation_.size()); }
+
+void HostMemory::commit(int64_t offset, int64_t size) {
+  if (size == 0)
+    return;
+  checkFitsMachine(size);
+  // Huge pages speed up both GEMM and the peers' reads. Most systems give shared memory none unless
+  // asked in this way, which needs one small page in each. If it fails, small pages do.
+  const int64_t firstHuge = (offset + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+  for (int64_t page = firstHuge; page + kHugePageBytes <= offset + size; page += kHugePageBytes)
+    if (::fallocate(file_.descriptor(), 0, page, 1) != 0 ||
+        ::madvise(bytes_.data() + page, kHugePageBytes, kCollapseAdvice) != 0)
+      break;
+  while (::fallocate(file_.descriptor(), 0, offset, size) != 0)
+    if (errno != EINTR)
+      throwSystemError("cannot allocate ", size >> 20, " MiB");
+}
+
+} // namespace fsdpc

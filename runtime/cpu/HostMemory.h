@@ -1,0 +1,29 @@
+#pragma once
+
+#include "runtime/device/Memory.h"
+#include "runtime/support/File.h"
+
+namespace fsdpc {
+
+/// Host memory in an anonymous file. It has no name, so nothing is left behind and no other user
+/// can open it, and the size of /dev/shm does not limit it.
+class HostMemory final : public Memory {
+public:
+  explicit HostMemory(int64_t bytes);
+  /// Maps the memory that another process made.
+  explicit HostMemory(File file);
+  HostMemory(const HostMemory &) = delete;
+  HostMemory &operator=(const HostMemory &) = delete;
+  ~HostMemory() override;
+
+  std::span<std::byte> bytes() const override { return bytes_; }
+  void commit(int64_t offset, int64_t size) override;
+  int descriptor() const override { return file_.descriptor(); }
+
+private:
+  File file_;
+  std::span<std::byte> reservation_;
+  std::span<std::byte> bytes_;
+};
+
+} // namespace fsdpc

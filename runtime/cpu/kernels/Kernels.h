@@ -1,0 +1,36 @@
+#pragma once
+
+// The operators that the CPU device runs itself: those that ATen runs slowly, or only into a
+// temporary. Each is a `Kernel`, and takes the arguments of the operator of that name.
+
+#include "runtime/cpu/kernels/Gemm.h"
+#include "runtime/device/Device.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+namespace fsdpc::cpu {
+
+/// `mm` and `bmm`.
+bool matmul(Gemm gemm, const KernelCall &call);
+/// `addmm` and `baddbmm`.
+bool addMatmul(Gemm gemm, const KernelCall &call);
+
+/// (query, key, value, mask, dropout, causal, scale) -> (out, logsumexp, seed), on tensors of
+/// [batch, heads, tokens, width]. Several query heads may share a head of keys and values.
+bool attention(Gemm gemm, const KernelCall &call);
+/// (grad, query, key, value, out, logsumexp, seed, mask, dropout, causal, scale) -> three gradients.
+bool attentionBackward(Gemm gemm, const KernelCall &call);
+
+bool dropout(const KernelCall &call);
+bool dropoutBackward(const KernelCall &call);
+
+/// `clone` and `_to_copy`.
+bool copy(const KernelCall &call);
+bool sliceBackward(const KernelCall &call);
+bool embeddingBackward(const KernelCall &call);
+
+/// One pass over weights, gradients and both averages. Returns the sum of the squares of the divided gradients.
+double adamW(std::span<const AdamWRange> ranges, double divisor);
+
+} // namespace fsdpc::cpu

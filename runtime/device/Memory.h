@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace fsdpc {
+
+/// A range of a device's addresses that never moves. It takes memory only where it is committed.
+class Memory {
+public:
+  virtual ~Memory() = default;
+
+  virtual std::span<std::byte> bytes() const = 0;
+  /// Backs a range with zeroed memory. What is committed already keeps its contents.
+  virtual void commit(int64_t offset, int64_t size) = 0;
+  /// A file descriptor through which other processes on this host can reach the memory.
+  virtual int descriptor() const = 0;
+};
+
+} // namespace fsdpc

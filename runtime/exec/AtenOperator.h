@@ -1,0 +1,38 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace fsdpc {
+
+/// Calls any ATen operator by its schema, and has its results land in given tensors.
+class AtenOperator {
+public:
+  /// `name` is such as "aten.sum.dim_IntList". Empty if LibTorch has no such operator.
+  static std::optional<AtenOperator> find(std::string_view name);
+
+  const c10::FunctionSchema &schema() const { return functional_.schema(); }
+
+  /// `results` holds first the new contents of each argument that the operator writes, which is
+  /// itself left alone, and then the operator's own results.
+  void call(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);
+
+private:
+  /// The overload that writes into given tensors.
+  struct OutOverload {
+    c10::OperatorHandle handle;
+    /// For each of its arguments, the number of an argument; or -1 - n for result n.
+    std::vector<int> sources;
+  };
+
+  explicit AtenOperator(const c10::OperatorHandle &functional);
+  bool tryOutOverload(const OutOverload &overload, std::span<const c10::IValue> arguments,
+                      std::span<const at::Tensor> results);
+  void callAndCopy(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);
+
+  c10::OperatorHandle functional_;
+  std::optional<OutOverload> out_;
+  bool isPointwise_;
+  std::vector<c10::IValue> stack_;
+};
+
+} // namespace fsdpc

@@ -1,0 +1,135 @@
+#include "runtime/exec/CallSite.h"
+
+#include "runtime/support/Error.h"
+#include "runtime/support/Hash.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/core/jit_type.h>
+#include <ATen/ops/from_blob.h>
+
+namespace fsdpc {
+namespace {
+
+/// Turns the manifest's arguments into what a schema takes.
+class ArgumentBuilder {
+public:
+  ArgumentBuilder(std::span<const at::Tensor> inputs, std::span<const int64_t> sizes, c10::Device device)
+      : inputs_(inputs), sizes_(sizes), device_(device) {}
+
+  c10::IValue build(const Argument &argument, const c10::TypePtr &declared) {
+    const auto *optional = declared->castRaw<c10::OptionalType>();
+    const c10::TypePtr type = optional != nullptr ? optional->getElementType() : declared;
+    if (const auto *items = std::get_if<std::vector<Argument>>(&argument.value))
+      return buildList(*items, type);
+
+    c10::IValue value = std::visit([&](const auto &held) { return plain(held); }, argument.value);
+    const c10::TypeKind kind = type->kind();
+    if (kind == c10::TypeKind::DeviceObjType)
+      return device_;
+    if (kind == c10::TypeKind::TensorType && value.isScalar())
+      return at::native::wrapped_scalar_tensor(value.toScalar());
+    if (kind == c10::TypeKind::TensorType && value.isNone() && optional == nullptr)
+      return at::Tensor();
+    if (kind == c10::TypeKind::FloatType && value.isScalar())
+      return value.toScalar().toDouble();
+    if (kind == c10::TypeKind::BoolType && value.isInt())
+      return value.toInt() != 0;
+    return value;
+  }
+
+private:
+  c10::IValue buildList(const std::vector<Argument> &items, const c10::TypePtr &type) {
+    const auto *listType = type->castRaw<c10::ListType>();
+    const c10::TypePtr element = listType != nullptr ? listType->getElementType() : c10::TypePtr(c10::AnyType::get());
+    c10::impl::GenericList list(element);
+    for (const Argument &item : items)
+      list.push_back(build(item, element));
+    return list;
+  }
+
+  c10::IValue plain(Argument::Input /*input*/) { return inputs_[nextInput_++]; }
+  c10::IValue plain(Size size) const { return size.in(sizes_); }
+  static c10::IValue plain(Argument::None /*none*/) { return {}; }
+  static c10::IValue plain(const std::vector<Argument> & /*list*/) { return {}; }
+  template <typename Value> static c10::IValue plain(const Value &value) { return value; }
+
+  std::span<const at::Tensor> inputs_;
+  size_t nextInput_ = 0;
+  std::span<const int64_t> sizes_;
+  c10::Device device_;
+};
+
+} // namespace
+
+CallSite::CallSite(const SiteInfo &info, const Manifest &manifest, Device &device)
+    : info_(info), manifest_(manifest), device_(device), kernel_(device.findKernel(info.op)),
+      aten_(AtenOperator::find(info.op)), addresses_(info.inputs.size() + info.results.size()) {
+  if (!kernel_ && !aten_)
+    throw Error(info.origin, ": this LibTorch has no operator ", info.op);
+  if (aten_ && info.arguments.size() > aten_->schema().arguments().size())
+    throw Error(info.origin, ": ", info.op, " has ", info.arguments.size(), " arguments, but this LibTorch's is ",
+                aten_->schema());
+  if (info.results.empty())
+    kernel_ = nullptr;
+}
+
+void CallSite::bind(std::span<const int64_t> sizes) {
+  size_t next = 0;
+  const auto wrap = [&](const std::vector<size_t> &types) {
+    std::vector<at::Tensor> tensors;
+    for (const size_t number : types) {
+      const TensorType &type = manifest_.types[number];
+      tensors.push_back(at::for_blob(addresses_[next++], evaluate(type.sizes, sizes))
+                            .strides(evaluate(type.strides, sizes))
+                            .options(at::TensorOptions(type.dtype).device(device_.torchDevice()))
+                            .target_device(device_.torchDevice())
+                            .make_tensor());
+    }
+    return tensors;
+  };
+  const std::vector<at::Tensor> inputs = wrap(info_.inputs);
+  results_ = wrap(info_.results);
+
+  ArgumentBuilder builder(inputs, sizes, device_.torchDevice());
+  arguments_.clear();
+  if (!aten_) {
+    for (const Argument &argument : info_.arguments)
+      arguments_.push_back(builder.build(argument, c10::AnyType::get()));
+    return;
+  }
+  for (const c10::Argument &declared : aten_->schema().arguments()) {
+    const std::optional<c10::IValue> &fallback = declared.default_value();
+    if (arguments_.size() < info_.arguments.size())
+      arguments_.push_back(builder.build(info_.arguments[arguments_.size()], declared.type()));
+    else if (fallback)
+      arguments_.push_back(fallback->isNone() ? builder.build({}, declared.type()) : *fallback);
+    else
+      throw Error("it lacks the argument '", declared.name(), "'");
+  }
+}
+
+void CallSite::run(void *const *addresses, std::span<const int64_t> sizes, uint64_t sizesVersion,
+                   uint64_t microBatchSeed) {
+  try {
+    if (sizesVersion_ != sizesVersion || !std::equal(addresses_.begin(), addresses_.end(), addresses)) {
+      std::copy_n(addresses, addresses_.size(), addresses_.begin());
+      sizesVersion_.reset();
+      bind(sizes);
+      sizesVersion_ = sizesVersion;
+    }
+    const uint64_t seed = mix({microBatchSeed, static_cast<uint64_t>(info_.randomKey.value_or(0))});
+    if (kernel_ && kernel_({arguments_, results_, seed}))
+      return;
+    if (!aten_)
+      throw Error("the device has no kernel for these arguments");
+    const auto callAten = [&] { aten_->call(arguments_, results_); };
+    if (info_.randomKey)
+      device_.runSeeded(seed, callAten);
+    else
+      callAten();
+  } catch (const std::exception &error) {
+    throw Error(info_.origin, ": ", info_.op, " failed: ", messageOf(error));
+  }
+}
+
+} // namespace fsdpc

@@ -1,0 +1,193 @@
+#include "runtime/exec/Executor.h"
+
+#include "runtime/exec/CallSite.h"
+#include "runtime/support/Error.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+
+namespace fsdpc {
+
+Executor::Executor(std::shared_ptr<const Program> program, State &state, Device &device, Communicator &communicator)
+    : program_(std::move(program)), state_(state), device_(device), communicator_(communicator) {
+  state.checkLayout(manifest());
+  sites_.reserve(manifest().sites.size());
+  for (const SiteInfo &site : manifest().sites)
+    sites_.emplace_back(site, manifest(), device);
+  for (const BufferInfo &info : manifest().buffers) {
+    const auto kept = std::ranges::find_if(state.buffers(), [&](const State::Buffer &buffer) {
+      return static_cast<const TensorInfo &>(buffer.info) == info;
+    });
+    if (!info.constant && kept == state.buffers().end())
+      throw Error("the buffer '", info.name(), "' was not in the model when training began");
+    buffers_.push_back(info.constant ? makeBuffer(*program_, info, device) : kept->tensor);
+  }
+  const auto doubles = at::TensorOptions(Dtype::Double).device(device.torchDevice());
+  totals_ = at::zeros({manifest().tallyCount, 2}, doubles);
+  reports_ = at::zeros({std::ssize(manifest().reports)}, doubles);
+  for (const DimInfo &dim : manifest().dims)
+    dims_.push_back(dim.high);
+  sizes_ = program_->evaluateSizes(dims_);
+}
+
+Executor::~Executor() = default;
+
+void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, uint64_t seed) {
+  if (batch != nullptr && batch->dims != dims_) {
+    dims_ = batch->dims;
+    sizes_ = program_->evaluateSizes(dims_);
+    ++sizesVersion_;
+  }
+  if (isFirst)
+    std::ignore = totals_.zero_();
+  batch_ = batch;
+  isIdle_ = batch == nullptr;
+  accumulates_ = !isFirst;
+  seed_ = seed;
+  run("micro_batch", arena);
+}
+
+std::map<std::string, double> Executor::runUpdate(const Memory &arena, std::span<const GroupSettings> groups) {
+  groups_ = groups;
+  run("update", arena);
+  const at::Tensor values = reports_.cpu();
+  std::map<std::string, double> reports;
+  for (size_t number = 0; number < manifest().reports.size(); ++number)
+    reports[manifest().reports[number]] = values.const_data_ptr<double>()[number];
+  return reports;
+}
+
+void Executor::runGatherWeights(const Memory &arena, const TensorSink &sink) {
+  sink_ = &sink;
+  run("gather_weights", arena);
+}
+
+void Executor::run(std::string_view function, const Memory &arena) {
+  fsdpc_function &code = program_->function(function);
+  // The program is the whole computation: neither autograd nor the caller's autocast may add to it.
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
+  device_.runProgram([&] {
+    code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()), sizes_.data());
+  });
+  tickets_.clear();
+  batch_ = nullptr;
+  isIdle_ = false;
+  sink_ = nullptr;
+  groups_ = {};
+  if (failure_)
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+template <typename Work> void Executor::compute(Work work) noexcept {
+  if (!isIdle_ && !failure_)
+    communicate(work);
+}
+
+template <typename Work> void Executor::communicate(Work work) noexcept {
+  try {
+    work();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+template <typename Issue> int64_t Executor::start(fsdpc_stream kind, Issue issue) noexcept {
+  Stream &stream = device_.stream(kind);
+  communicate([&] {
+    stream.wait(device_.stream(FSDPC_STREAM_COMPUTE).record());
+    issue(stream);
+  });
+  tickets_.push_back(stream.record());
+  return std::ssize(tickets_) - 1;
+}
+
+at::Tensor Executor::wrap(const void *data, at::IntArrayRef shape, Dtype dtype) const {
+  return at::from_blob(const_cast<void *>(data), shape, at::TensorOptions(dtype).device(device_.torchDevice()));
+}
+
+std::vector<Transfer> Executor::transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const {
+  std::vector<Transfer> transfers;
+  transfers.reserve(segments.size());
+  for (const int64_t segment : segments)
+    transfers.push_back(
+        {state_.shard(store, segment), static_cast<std::byte *>(*wholes++), state_.segments()[segment].shardBytes()});
+  return transfers;
+}
+
+void Executor::writeBuffer(int64_t buffer, const void *value) {
+  const at::Tensor &target = buffers_[buffer];
+  compute([&] { target.copy_(wrap(value, target.sizes(), target.scalar_type())); });
+}
+
+void Executor::call(int64_t site, void *const *tensors) {
+  compute([&] { sites_[site].run(tensors, sizes_, sizesVersion_, seed_); });
+}
+
+int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
+  return start(stream, [&](Stream &on) { communicator_.allGather(on, transfersOf(Store::Weights, segments, wholes)); });
+}
+
+int64_t Executor::reduceScatter(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
+  for (size_t index = 0; isIdle_ && index < segments.size(); ++index)
+    communicate([&] { wrap(wholes[index], {state_.segments()[segments[index]].elements}, Dtype::Float).zero_(); });
+  return start(stream, [&](Stream &on) {
+    communicator_.reduceScatter(on, transfersOf(Store::Gradients, segments, wholes), accumulates_);
+  });
+}
+
+int64_t Executor::allReduce(fsdpc_stream stream, std::span<const double> values, double *sums) {
+  return start(stream, [&](Stream &on) { communicator_.allReduce(on, values, sums); });
+}
+
+void Executor::wait(int64_t ticket) {
+  communicate([&] { device_.stream(FSDPC_STREAM_COMPUTE).wait(tickets_[ticket]); });
+}
+
+void Executor::tally(int64_t number, const double *sum, const double *count) {
+  compute([&] {
+    totals_[number][0].add_(wrap(sum, {}, Dtype::Double));
+    totals_[number][1].add_(wrap(count, {}, Dtype::Double));
+  });
+}
+
+void Executor::totals(double *out) {
+  compute([&] { wrap(out, totals_.sizes(), Dtype::Double).copy_(totals_); });
+}
+
+void Executor::optimizerStep(std::span<const int64_t> segments, const double *divisor, double *squares) {
+  compute([&] {
+    std::vector<bool> isStepped(state_.segments().size());
+    for (const int64_t segment : segments)
+      isStepped[segment] = true;
+    std::vector<AdamWRange> ranges;
+    for (size_t number = 0; number < manifest().parameters.size(); ++number) {
+      const ParameterInfo &parameter = manifest().parameters[number];
+      if (!parameter.trained || !parameter.group || !isStepped[parameter.segment])
+        continue;
+      const GroupSettings &group = groups_[*parameter.group];
+      const auto floats = [&](Store store) { return reinterpret_cast<float *>(state_.bytesOf(store, number).data()); };
+      ranges.push_back({floats(Store::Weights), floats(Store::Gradients), floats(Store::Averages),
+                        floats(Store::AverageSquares), state_.partOf(number).elements,
+                        AdamWCoefficients::at(++state_.stepsOf(number), group.lr, group.beta1, group.beta2, group.eps,
+                                              group.weightDecay)});
+    }
+    device_.adamW(ranges, divisor, squares);
+  });
+}
+
+void Executor::report(int64_t number, const double *value) {
+  compute([&] { reports_[number].copy_(wrap(value, {}, Dtype::Double)); });
+}
+
+void Executor::emit(int64_t parameter, const void *value) {
+  const ParameterInfo &info = manifest().parameters[parameter];
+  compute([&] {
+    if (sink_ == nullptr)
+      throw Error("the program hands out '", info.name(), "' where nothing takes it");
+    (*sink_)(info, bytesOf(wrap(value, info.shape, info.dtype).cpu()));
+  });
+}
+
+} // namespace fsdpc

@@ -1,0 +1,123 @@
+#include "runtime/exec/Trainer.h"
+
+#include "runtime/support/Error.h"
+#include "runtime/support/Hash.h"
+
+#include <iomanip>
+
+namespace fsdpc {
+namespace {
+
+std::string describe(const GroupSettings &group) {
+  return concat(std::setprecision(12), "lr=", group.lr, " betas=(", group.beta1, ", ", group.beta2, ") eps=", group.eps,
+                " weight_decay=", group.weightDecay);
+}
+
+} // namespace
+
+Trainer::Trainer(std::unique_ptr<Communicator> communicator, std::unique_ptr<Device> device, uint64_t seed)
+    : communicator_(std::move(communicator)), device_(std::move(device)), seed_(seed) {}
+
+Executor &Trainer::executor() {
+  if (executor_ == nullptr)
+    throw Error("the trainer has no program yet");
+  return *executor_;
+}
+
+State &Trainer::state() {
+  executor();
+  return *state_;
+}
+
+const Manifest &Trainer::manifest() { return executor().manifest(); }
+
+void Trainer::use(const std::shared_ptr<const Program> &program) {
+  const Manifest &manifest = program->manifest();
+  if (manifest.worldSize != communicator_->size())
+    throw Error("the program was compiled for ", manifest.worldSize, " ranks, but the job has ", communicator_->size());
+  if (!state_)
+    state_ = std::make_unique<State>(*program, *device_, communicator_->rank());
+  std::unique_ptr<Executor> &executor = executors_[manifest.hash];
+  if (!executor)
+    executor = std::make_unique<Executor>(program, *state_, *device_, *communicator_);
+  executor_ = executor.get();
+}
+
+int64_t Trainer::begin(Intent intent, const std::function<void()> &prepare) {
+  if (intent.error.empty())
+    intent.error = errorOf([&] {
+      intent.facts["the program (the model, its mode, what is frozen, the batch's shape or an option)"] =
+          manifest().hash;
+      prepare();
+    });
+  const int64_t count = agree(*communicator_, intent);
+
+  // Only now is it sure that all ranks run this program, and so take the same branches below.
+  if (!std::exchange(isStateRegistered_, true))
+    communicator_->registerMemory(state_->memory(Store::Weights));
+  if (const int64_t bytes = manifest().arenaBytes; !arena_ || std::ssize(arena_->bytes()) < bytes) {
+    if (arena_)
+      communicator_->unregisterMemory(*arena_);
+    arena_.reset();
+    std::unique_ptr<Memory> arena;
+    runTogether(*communicator_, "allocating the arena", [&] {
+      arena = device_->reserve(bytes);
+      arena->commit(0, bytes);
+    });
+    arena_ = std::move(arena);
+    communicator_->registerMemory(*arena_);
+  }
+  return count;
+}
+
+std::map<std::string, double> Trainer::step(std::span<const Batch> batches, std::span<const GroupSettings> groups,
+                                            const std::string &refusal) {
+  Intent intent{.call = "step", .error = refusal, .count = std::ssize(batches)};
+  for (size_t number = 0; number < groups.size(); ++number)
+    intent.facts[concat("the settings of optimizer group ", number)] = describe(groups[number]);
+  std::vector<BoundBatch> bound;
+  const int64_t microBatches = begin(std::move(intent), [&] {
+    if (groups.size() != manifest().groups.size())
+      throw Error("the program has ", manifest().groups.size(), " optimizer groups, but the step has settings for ",
+                  groups.size());
+    for (const Batch &batch : batches)
+      bound.push_back(bind(manifest(), batch));
+    for (const ParameterInfo &parameter : manifest().parameters)
+      if (parameter.trained)
+        state_->makeTrainable(parameter.segment);
+  });
+  if (microBatches == 0)
+    throw AgreedError("no rank has a batch for this step");
+
+  // A rank whose compute fails still takes part in every collective, and tells the others before the update.
+  std::string error;
+  for (int64_t number = 0; number < microBatches; ++number) {
+    const bool hasBatch = error.empty() && number < std::ssize(bound);
+    const uint64_t seed = mix({seed_, static_cast<uint64_t>(state_->step), static_cast<uint64_t>(communicator_->rank()),
+                               static_cast<uint64_t>(number)});
+    error +=
+        errorOf([&] { executor_->runMicroBatch(*arena_, hasBatch ? &bound[number] : nullptr, number == 0, seed); });
+  }
+  agree(*communicator_, {.call = "the update", .error = error});
+  std::map<std::string, double> reports = executor_->runUpdate(*arena_, groups);
+  ++state_->step;
+  return reports;
+}
+
+void Trainer::gatherWeights(const TensorSink &sink) {
+  begin({.call = "state_dict"}, [] {});
+  std::string error = errorOf([&] { executor_->runGatherWeights(*arena_, sink); });
+  for (const State::Buffer &buffer : state_->buffers()) {
+    if (buffer.info.valueOffset)
+      continue;
+    const at::Tensor own = buffer.tensor.cpu();
+    const std::string sent(static_cast<const char *>(own.const_data_ptr()),
+                           communicator_->rank() == 0 ? own.nbytes() : 0);
+    const std::string value = communicator_->exchange(sent).front();
+    if (error.empty())
+      error = errorOf([&] { sink(buffer.info, std::as_bytes(std::span(value))); });
+  }
+  agree(*communicator_, {.call = "the end of state_dict", .error = error});
+}
+
+} // namespace fsdpc

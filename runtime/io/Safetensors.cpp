@@ -1,0 +1,118 @@
+#include "runtime/io/Safetensors.h"
+
+#include "runtime/support/Error.h"
+
+#include <c10/util/safe_numerics.h>
+#include <nlohmann/json.hpp>
+
+#include <bit>
+
+using nlohmann::json;
+
+namespace fsdpc {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr int64_t kLengthBytes = sizeof(uint64_t);
+// The limit of the format's own reader.
+constexpr uint64_t kMostHeaderBytes = 100'000'000;
+constexpr const char *kMetadata = "__metadata__";
+
+bool isCountList(const json &list) {
+  return list.is_array() &&
+         std::ranges::all_of(list, [](const json &n) { return n.is_number_unsigned() && n.get<int64_t>() >= 0; });
+}
+
+std::optional<uint64_t> checkedBytes(Dtype dtype, const Shape &shape) {
+  auto bytes = static_cast<uint64_t>(bytesOf(dtype));
+  for (const int64_t size : shape)
+    if (c10::mul_overflows(bytes, static_cast<uint64_t>(size), &bytes))
+      return std::nullopt;
+  return bytes;
+}
+
+SafetensorsReader::Entry readEntry(const std::string &name, const json &fields, const File &file, int64_t dataStart) {
+  const auto refuse = [&](const auto &...reason) { throw Error(file.name(), ": the tensor '", name, "' ", reason...); };
+  const bool isWellFormed =
+      fields.is_object() && fields.contains("dtype") && fields["dtype"].is_string() && fields.contains("shape") &&
+      isCountList(fields["shape"]) && fields.contains("data_offsets") && isCountList(fields["data_offsets"]) &&
+      fields["data_offsets"].size() == 2 && fields["data_offsets"][0] <= fields["data_offsets"][1];
+  if (!isWellFormed)
+    refuse("has no valid dtype, shape and data_offsets");
+  const int64_t begin = fields["data_offsets"][0];
+  const int64_t end = fields["data_offsets"][1];
+  if (const int64_t present = file.size() - dataStart; end > present)
+    refuse("ends ", end - present, " bytes after the file does; the file is cut short");
+  SafetensorsReader::Entry entry{fields["dtype"], std::nullopt, fields["shape"], dataStart + begin};
+  entry.dtype = dtypeInSafetensors(entry.dtypeName);
+  if (entry.dtype && checkedBytes(*entry.dtype, entry.shape) != static_cast<uint64_t>(end - begin))
+    refuse("has ", end - begin, " bytes, which is not the size of ", entry.dtypeName, " ", formatShape(entry.shape));
+  return entry;
+}
+
+} // namespace
+
+bool SafetensorsReader::recognises(const File &file) {
+  std::array<std::byte, kLengthBytes + 1> start = {};
+  if (file.size() < std::ssize(start))
+    return false;
+  file.readAt(0, start);
+  uint64_t headerBytes = 0;
+  std::memcpy(&headerBytes, start.data(), sizeof(headerBytes));
+  return headerBytes >= 2 && headerBytes <= kMostHeaderBytes && start.back() == std::byte{'{'};
+}
+
+SafetensorsReader::SafetensorsReader(const std::filesystem::path &path) : file_(File::openForReading(path)) {
+  if (!recognises(file_))
+    throw Error(file_.name(), " is not a safetensors file");
+  int64_t headerBytes = 0;
+  file_.readAt(0, std::as_writable_bytes(std::span(&headerBytes, 1)));
+  if (kLengthBytes + headerBytes > file_.size())
+    throw Error(file_.name(), " is cut short: its header needs ", kLengthBytes + headerBytes, " bytes, and it has ",
+                file_.size());
+  std::string text(headerBytes, '\0');
+  file_.readAt(kLengthBytes, std::as_writable_bytes(std::span(text)));
+  const json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object())
+    throw Error(file_.name(), " is damaged: its header is not valid JSON");
+  for (const auto &[name, fields] : header.items())
+    if (name != kMetadata)
+      entries_[name] = readEntry(name, fields, file_, kLengthBytes + headerBytes);
+}
+
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path &path, std::vector<TensorInfo> tensors)
+    : output_(path) {
+  // Widest elements first, so that every tensor is aligned with no gaps, which the format forbids.
+  std::ranges::stable_sort(tensors, std::greater<>(), [](const TensorInfo &tensor) { return bytesOf(tensor.dtype); });
+  json header = {{kMetadata, {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const TensorInfo &tensor : tensors) {
+    header[tensor.name()] = {{"dtype", safetensorsNameOf(tensor.dtype)},
+                             {"shape", tensor.shape},
+                             {"data_offsets", {offset, offset + tensor.bytes()}}};
+    places_[tensor.name()] = {offset, tensor.bytes()};
+    offset += tensor.bytes();
+  }
+  std::string text = header.dump();
+  text.append(-text.size() % kLengthBytes, ' ');
+  const uint64_t headerBytes = text.size();
+  output_.file().writeAt(0, std::as_bytes(std::span(&headerBytes, 1)));
+  output_.file().writeAt(kLengthBytes, std::as_bytes(std::span(text)));
+  dataStart_ = kLengthBytes + std::ssize(text);
+}
+
+void SafetensorsWriter::write(const std::string &name, std::span<const std::byte> bytes) {
+  const auto place = places_.extract(name);
+  if (!place || place.mapped().bytes != std::ssize(bytes))
+    throw Error(output_.file().name(), " has no place for ", bytes.size(), " bytes of '", name, "'");
+  output_.file().writeAt(dataStart_ + place.mapped().offsetBytes, bytes);
+}
+
+void SafetensorsWriter::commit() {
+  if (!places_.empty())
+    throw Error(output_.file().name(), " would lack '", places_.begin()->first, "'");
+  output_.commit();
+}
+
+} // namespace fsdpc

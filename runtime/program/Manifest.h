@@ -1,0 +1,147 @@
+#pragma once
+
+// What the compiler says about a program. The runtime follows it, and decides nothing.
+
+#include "runtime/support/Dtype.h"
+
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace fsdpc {
+
+using Shape = std::vector<int64_t>;
+
+int64_t elementsIn(std::span<const int64_t> shape);
+
+/// A constant, or an entry of the table of sizes that depend on the batch.
+struct Size {
+  int64_t encoded = 0;
+
+  static Size ofEntry(int64_t entry) { return {-1 - entry}; }
+  bool isConstant() const { return encoded >= 0; }
+  /// The batch dimensions are the table's first entries.
+  size_t entry() const { return -1 - encoded; }
+  int64_t in(std::span<const int64_t> table) const { return isConstant() ? encoded : table[entry()]; }
+  bool operator==(const Size &) const = default;
+};
+
+Shape evaluate(std::span<const Size> sizes, std::span<const int64_t> table);
+
+struct DimInfo {
+  int64_t low = 1;
+  int64_t high = 1;
+  /// Why `low` is above 1, if it is.
+  std::string reason;
+};
+
+/// How a token file fills a batch key.
+enum class TokenRole : uint8_t { None, Tokens, NextTokens, Ones };
+
+struct InputInfo {
+  std::string key;
+  Dtype dtype = Dtype::Float;
+  std::vector<Size> sizes;
+  std::optional<int64_t> indexLimit;
+  std::optional<int64_t> ignoredIndex;
+  TokenRole role = TokenRole::None;
+};
+
+struct TensorInfo {
+  /// Tied tensors have several.
+  std::vector<std::string> names;
+  Dtype dtype = Dtype::Float;
+  Shape shape;
+
+  const std::string &name() const { return names.front(); }
+  int64_t elements() const { return elementsIn(shape); }
+  int64_t bytes() const { return bytesOf(dtype, elements()); }
+  bool operator==(const TensorInfo &) const = default;
+};
+
+struct ParameterInfo : TensorInfo {
+  size_t segment = 0;
+  int64_t offsetElements = 0;
+  std::optional<int64_t> group;
+  /// Whether this program computes its gradient.
+  bool trained = false;
+};
+
+struct BufferInfo : TensorInfo {
+  bool constant = false;
+  /// Into the program's constants. A buffer without it is part of the state dict.
+  std::optional<int64_t> valueOffset;
+};
+
+struct SegmentInfo {
+  std::string name;
+  Dtype dtype = Dtype::Float;
+  int64_t elements = 0;
+  int64_t shards = 1;
+
+  int64_t shardElements() const { return elements / shards; }
+  int64_t shardBytes() const { return bytesOf(dtype, shardElements()); }
+  bool operator==(const SegmentInfo &) const = default;
+};
+
+/// AdamW's hyperparameters for one group.
+struct GroupSettings {
+  double lr = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  double weightDecay = 0;
+};
+
+struct TensorType {
+  Dtype dtype = Dtype::Float;
+  std::vector<Size> sizes;
+  std::vector<Size> strides;
+};
+
+struct Argument {
+  struct None {};
+  /// The call's next input.
+  struct Input {};
+  std::variant<None, Input, bool, int64_t, double, std::string, Dtype, Size, std::vector<Argument>> value;
+};
+
+struct SiteInfo {
+  /// Such as "aten.sum.dim_IntList".
+  std::string op;
+  std::vector<Argument> arguments;
+  /// Numbers of `Manifest::types`.
+  std::vector<size_t> inputs;
+  std::vector<size_t> results;
+  std::optional<int64_t> randomKey;
+  /// The model's file, line and module.
+  std::string origin;
+};
+
+struct Manifest {
+  static Manifest parse(std::string_view json);
+
+  /// The values that a size of an input may take.
+  DimInfo rangeOf(Size size) const {
+    return size.isConstant() ? DimInfo{size.encoded, size.encoded, ""} : dims[size.entry()];
+  }
+
+  std::string hash;
+  int64_t worldSize = 1;
+  int64_t arenaBytes = 0;
+  size_t sizeCount = 0;
+  int64_t tallyCount = 0;
+  std::vector<DimInfo> dims;
+  std::vector<InputInfo> inputs;
+  std::vector<ParameterInfo> parameters;
+  std::vector<BufferInfo> buffers;
+  std::vector<SegmentInfo> segments;
+  std::vector<GroupSettings> groups;
+  std::vector<TensorType> types;
+  std::vector<SiteInfo> sites;
+  std::vector<std::string> reports;
+  std::vector<std::string> functions;
+};
+
+} // namespace fsdpc

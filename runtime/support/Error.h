@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cerrno>
+#include <cstdint>
+#include <span>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+namespace fsdpc {
+
+template <typename... Parts> std::string concat(const Parts &...parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+/// "[2, 3]"
+inline std::string formatShape(std::span<const int64_t> shape) {
+  std::string text;
+  for (const int64_t size : shape)
+    text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+/// Indented lines, of which the first few stand for a long list.
+inline std::string formatList(std::span<const std::string> items) {
+  constexpr size_t kMostShown = 12;
+  std::string text;
+  for (const std::string &item : items.first(std::min(items.size(), kMostShown)))
+    text += "\n  " + item;
+  return items.size() > kMostShown ? concat(text, "\n  and ", items.size() - kMostShown, " more") : text;
+}
+
+/// A failure on this rank. The message is for the user, and names the cause.
+class Error : public std::runtime_error {
+public:
+  template <typename... Parts>
+  explicit Error(const std::string &first, const Parts &...rest) : std::runtime_error(concat(first, rest...)) {}
+};
+
+/// A failure that every rank throws at the same point, so that they stay in step.
+class AgreedError : public Error {
+public:
+  using Error::Error;
+};
+
+/// A rank died, left, or fell out of step. The communicator is of no further use.
+class CommunicationError : public Error {
+public:
+  using Error::Error;
+};
+
+/// Throws for a failed system call, adding the meaning of `errno`.
+template <typename... Parts> [[noreturn]] void throwSystemError(const Parts &...parts) {
+  const std::error_code code(errno, std::generic_category());
+  throw Error(concat(parts...), ": ", code.message());
+}
+
+/// The message of an exception, without the C++ stack that ATen appends.
+std::string messageOf(const std::exception &error);
+
+} // namespace fsdpc

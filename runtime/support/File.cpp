@@ -1,0 +1,130 @@
+#include "runtime/support/File.h"
+
+#include "runtime/support/Error.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+namespace fs = std::filesystem;
+
+namespace fsdpc {
+namespace {
+
+constexpr mode_t kNewFileMode = 0666;
+
+File openFile(const fs::path &path, int flags, const char *purpose, const fs::path &shownPath) {
+  const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC, kNewFileMode);
+  if (descriptor < 0)
+    throwSystemError("cannot ", purpose, " ", shownPath.string());
+  return {descriptor, shownPath.string()};
+}
+
+struct stat statusOf(const File &file) {
+  struct stat status = {};
+  if (::fstat(file.descriptor(), &status) != 0)
+    throwSystemError("cannot read ", file.name());
+  return status;
+}
+
+/// Calls `transfer(bytesDone)` until `total` bytes have moved.
+template <typename Transfer>
+void transferAll(size_t total, const char *verb, const std::string &name, Transfer transfer) {
+  for (size_t done = 0; done < total;) {
+    const ssize_t moved = transfer(done);
+    if (moved < 0 && errno != EINTR)
+      throwSystemError("cannot ", verb, " ", name);
+    if (moved == 0)
+      throw Error("cannot ", verb, " ", name, ": it ends too early");
+    done += std::max<ssize_t>(moved, 0);
+  }
+}
+
+} // namespace
+
+File &File::operator=(File &&other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  std::swap(name_, other.name_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0)
+    ::close(descriptor_);
+}
+
+File File::openForReading(const fs::path &path) {
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  File file = openFile(path, O_RDONLY | O_NONBLOCK, "read", path);
+  if (!S_ISREG(statusOf(file).st_mode))
+    throw Error("cannot read ", path.string(), ": it is not a regular file");
+  return file;
+}
+
+File File::openForAppending(const fs::path &path) {
+  return openFile(path, O_WRONLY | O_CREAT | O_APPEND, "write", path);
+}
+
+int64_t File::size() const { return statusOf(*this).st_size; }
+
+void File::readAt(int64_t offset, std::span<std::byte> bytes) const {
+  transferAll(bytes.size(), "read", name_, [&](size_t done) {
+    return ::pread(descriptor_, bytes.data() + done, bytes.size() - done, offset + static_cast<off_t>(done));
+  });
+}
+
+void File::writeAt(int64_t offset, std::span<const std::byte> bytes) const {
+  transferAll(bytes.size(), "write", name_, [&](size_t done) {
+    return ::pwrite(descriptor_, bytes.data() + done, bytes.size() - done, offset + static_cast<off_t>(done));
+  });
+}
+
+void File::append(std::string_view text) const {
+  transferAll(text.size(), "write", name_,
+              [&](size_t done) { return ::write(descriptor_, text.data() + done, text.size() - done); });
+}
+
+MappedFile::MappedFile(const File &file) {
+  const auto size = static_cast<size_t>(file.size());
+  if (size == 0)
+    return;
+  void *start = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (start == MAP_FAILED)
+    throwSystemError("cannot map ", file.name());
+  bytes_ = {static_cast<std::byte *>(start), size};
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty())
+    ::munmap(bytes_.data(), bytes_.size());
+}
+
+AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
+  std::error_code ignored;
+  if (fs::exists(path_, ignored) && !fs::is_regular_file(path_, ignored))
+    throw Error("cannot write ", path_.string(), ": it exists and is not a regular file");
+  partial_ = path_.parent_path() / concat(".", path_.filename().string(), ".", ::getpid(), ".partial");
+  file_ = openFile(partial_, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, "write", path_);
+}
+
+AtomicFile::~AtomicFile() {
+  if (!partial_.empty())
+    ::unlink(partial_.c_str());
+}
+
+void AtomicFile::commit() {
+  if (::fsync(file_.descriptor()) != 0 || ::rename(partial_.c_str(), path_.c_str()) != 0)
+    throwSystemError("cannot write ", path_.string());
+  partial_.clear();
+  syncFolder(fs::absolute(path_).parent_path());
+}
+
+void syncFolder(const fs::path &folder) {
+  const File entries = openFile(folder, O_RDONLY | O_DIRECTORY, "open", folder);
+  // Some file systems cannot sync a folder, and say so with EINVAL.
+  if (::fsync(entries.descriptor()) != 0 && errno != EINVAL)
+    throwSystemError("cannot write ", folder.string());
+}
+
+} // namespace fsdpc

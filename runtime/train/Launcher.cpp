@@ -1,0 +1,78 @@
+#include "runtime/train/Launcher.h"
+
+#include "runtime/support/Error.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstring>
+#include <iostream>
+#include <map>
+#include <random>
+#include <thread>
+
+namespace fsdpc {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// How long the other ranks get to stop by themselves, with their own message, after one has failed.
+constexpr std::chrono::seconds kGracePeriod(5);
+
+[[noreturn]] void becomeRank(const Job &job, pid_t launcher, const std::function<int(const Job &)> &rankMain) {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const int status = ::getppid() == launcher ? rankMain(job) : 1;
+  std::cout.flush();
+  // The exit handlers belong to the launcher.
+  ::_exit(status);
+}
+
+int supervise(std::map<pid_t, int> running) {
+  int result = 0;
+  Clock::time_point deadline;
+  while (!running.empty()) {
+    int status = 0;
+    const pid_t ended = ::waitpid(-1, &status, result == 0 ? 0 : WNOHANG);
+    if (ended < 0 && errno != EINTR)
+      throwSystemError("cannot wait for the ranks");
+    const auto rank = running.extract(ended);
+    if (!rank) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      for (const auto &[process, number] : running)
+        if (result != 0 && Clock::now() > deadline)
+          ::kill(process, SIGKILL);
+    } else if (status != 0 && result == 0) {
+      if (WIFSIGNALED(status))
+        std::cerr << concat("error: rank ", rank.mapped(), " was ended by signal ", WTERMSIG(status), " (",
+                            ::strsignal(WTERMSIG(status)), ")\n");
+      result = WIFSIGNALED(status) ? 1 : WEXITSTATUS(status);
+      deadline = Clock::now() + kGracePeriod;
+    }
+  }
+  return result;
+}
+
+} // namespace
+
+int launchRanks(int ranks, const std::function<int(const Job &)> &rankMain) {
+  const pid_t launcher = ::getpid();
+  std::random_device entropy;
+  const std::string name = concat(launcher, "/", entropy(), "/", entropy());
+  // An ignored SIGCHLD is inherited, and would discard the ranks' exit statuses.
+  std::ignore = std::signal(SIGCHLD, SIG_DFL);
+  std::cout.flush();
+  std::map<pid_t, int> running;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const pid_t process = ::fork();
+    if (process < 0)
+      throwSystemError("cannot start rank ", rank);
+    if (process == 0)
+      becomeRank({.rank = rank, .size = ranks, .name = name}, launcher, rankMain);
+    running[process] = rank;
+  }
+  return supervise(std::move(running));
+}
+
+} // namespace fsdpc

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "runtime/support/File.h"
+
+#include <optional>
+
+namespace fsdpc {
+
+struct StepRecord {
+  int64_t step = 0;
+  double loss = 0;
+  double gradNorm = 0;
+  double lr = 0;
+  double seconds = 0;
+  int64_t tokens = 0;
+  int64_t peakBytes = 0;
+};
+
+/// The most memory that this process has had resident.
+int64_t peakResidentBytes();
+
+/// Appends the record to a file of JSON lines. A number that is not finite is null.
+void appendMetrics(const File &file, const StepRecord &record);
+
+/// Shows training on stdout: one line that updates itself on a terminal, and plain lines elsewhere.
+class Progress {
+public:
+  Progress(int64_t lastStep, int64_t logEvery);
+  Progress(const Progress &) = delete;
+  Progress &operator=(const Progress &) = delete;
+  ~Progress();
+
+  void show(const StepRecord &record);
+
+private:
+  int64_t lastStep_;
+  int64_t logEvery_;
+  bool isTerminal_;
+  bool isLineOpen_ = false;
+  int64_t shown_ = 0;
+  double typicalSeconds_ = 0;
+};
+
+} // namespace fsdpc
