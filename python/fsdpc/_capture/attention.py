@@ -1,0 +1,95 @@
+"""The device-neutral operator pair that stands for scaled dot-product attention.
+
+Left alone, attention would be traced as a CPU-only operator or, with dropout, as
+a plain softmax. These operators have shapes here and kernels in the runtime.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_OPTIONS = "Tensor? mask, float dropout, bool causal, float scale"
+
+torch.library.define(
+    "fsdpc::attention",
+    f"(Tensor query, Tensor key, Tensor value, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+torch.library.define(
+    "fsdpc::attention_backward",
+    "(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp, "
+    f"Tensor seed, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+)
+
+
+def _token_major(like: Tensor, width: int) -> Tensor:
+    """[batch, heads, tokens, width] with heads adjacent, so that merging them copies nothing."""
+    batch, heads, tokens, _ = like.shape
+    return like.new_empty(batch, tokens, heads, width).transpose(1, 2)
+
+
+@torch.library.register_fake("fsdpc::attention")
+def _forward_shapes(query: Tensor, _key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, ...]:
+    seed = query.new_empty((), dtype=torch.int64)
+    return _token_major(query, value.shape[3]), query.new_empty(query.shape[:3]), seed
+
+
+@torch.library.register_fake("fsdpc::attention_backward")
+def _backward_shapes(_grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tuple(_token_major(tensor, tensor.shape[3]) for tensor in (query, key, value))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: object) -> Any:
+        out, logsumexp, seed = torch.ops.fsdpc.attention(query, key, value, mask, *options)
+        ctx.save_for_backward(query, key, value, out, logsumexp, seed, mask)
+        ctx.options = options
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        gradients = torch.ops.fsdpc.attention_backward(*grads, *ctx.saved_tensors, *ctx.options)
+        return *gradients, None, *(None for _ in ctx.options)
+
+
+def _fits_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+    if any(t.dim() != 4 or t.dtype != torch.float32 for t in (query, key, value)):
+        return False
+    if mask is not None and (mask.requires_grad or mask.dtype not in (torch.bool, torch.float32)):
+        return False
+    heads_fit = query.shape[1] % key.shape[1] == 0 if grouped else query.shape[1] == key.shape[1]
+    return bool(
+        heads_fit
+        and key.shape[:3] == value.shape[:3]
+        and query.shape[0] == key.shape[0]
+        and query.shape[3] == key.shape[3]
+    )
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """PyTorch's function of this name. What the kernel does not cover becomes plain operators."""
+    if not _fits_kernel(query, key, value, attn_mask, enable_gqa):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+    if attn_mask is not None:
+        attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
+    if scale is None:
+        scale = 1 / math.sqrt(query.shape[3])
+    options = float(dropout_p), bool(is_causal), float(scale)
+    return _Attention.apply(query, key, value, attn_mask, *options)  # type: ignore[no-untyped-call]

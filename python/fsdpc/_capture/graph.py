@@ -1,0 +1,101 @@
+"""The traced graph: ATen calls and strided views, in single-assignment form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import sympy
+import torch
+
+Size = int | sympy.Expr
+
+
+def to_size(value: int | torch.SymInt) -> Size:
+    """Unwraps a size without making the trace depend on its example value."""
+    if isinstance(value, torch.SymInt):
+        expr = value.node.expr
+        return int(expr) if expr.is_number else expr
+    return value
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an operator came from: a module's path, and a line of its source."""
+
+    module: str = ""
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else "the model"
+        return f"{place} (in {self.module})" if self.module else place
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: torch.dtype
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorType:
+        return TensorType(
+            tensor.dtype,
+            tuple(to_size(size) for size in tensor.shape),
+            tuple(to_size(stride) for stride in tensor.stride()),
+        )
+
+
+@dataclass(eq=False)
+class Value:
+    type: TensorType
+
+
+@dataclass(eq=False)
+class Read:
+    """Names a parameter, a buffer or a tensor of the batch."""
+
+    kind: str
+    name: str
+    result: Value
+
+
+@dataclass(eq=False)
+class View:
+    source: Value
+    offset: Size
+    result: Value
+    origin: Origin
+
+
+@dataclass(eq=False)
+class Call:
+    """An operator. `arguments` follows its schema, with a `Value` for each tensor."""
+
+    operator: str
+    arguments: list[object]
+    results: list[Value]
+    origin: Origin
+    random_key: int | None = None
+
+    def operands(self) -> list[Value]:
+        flat = [x for a in self.arguments for x in (a if isinstance(a, list) else [a])]
+        return [x for x in flat if isinstance(x, Value)]
+
+
+class BackwardStart:
+    """Separates the forward pass from the backward pass."""
+
+
+Node = Read | View | Call | BackwardStart
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    inputs: dict[str, Value] = field(default_factory=dict)
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    gradients: dict[str, Value] = field(default_factory=dict)
+    buffer_updates: dict[str, Value] = field(default_factory=dict)
+    # Name -> (sum, count). "loss" comes first.
+    tallies: dict[str, tuple[Value, Value]] = field(default_factory=dict)

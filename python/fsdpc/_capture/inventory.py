@@ -1,0 +1,140 @@
+"""Lists a model's parameters and buffers, with their tied names and their blocks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from .._released import ReleasedParameter
+from ..errors import CaptureError
+
+
+@dataclass
+class Entry:
+    """One tensor of the model. Tied parameters are one entry with several names."""
+
+    names: list[str]
+    tensor: torch.Tensor
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def hooks(self) -> list[Callable[..., object]]:
+        """What the user registered to change this tensor's gradient."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return list((self.tensor._backward_hooks or {}).values())
+
+
+def _entries(named: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
+    entries: dict[int, Entry] = {}
+    for name, tensor in named:
+        entries.setdefault(id(tensor), Entry([], tensor)).names.append(name)
+    return list(entries.values())
+
+
+def _check_plain(entry: Entry) -> None:
+    tensor = entry.tensor
+    if isinstance(tensor, ReleasedParameter):
+        raise CaptureError(f"'{entry.name}' already belongs to a Trainer; build the model anew")
+    if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
+        raise CaptureError(
+            f"'{entry.name}' is a {type(tensor).__name__} with layout {tensor.layout}; "
+            "only plain dense tensors can be sharded"
+        )
+    if tensor.device.type != "cpu":
+        raise CaptureError(f"'{entry.name}' is on {tensor.device}; the model must be on the CPU")
+
+
+def _check_disjoint(parameters: list[Entry]) -> None:
+    """Two parameters over the same memory would silently part once sharded."""
+    dense = [e for e in parameters if e.tensor.numel() and e.tensor.is_contiguous()]
+    dense.sort(key=lambda entry: entry.tensor.data_ptr())
+    for first, second in zip(dense, dense[1:], strict=False):
+        if first.tensor.data_ptr() + first.tensor.nbytes > second.tensor.data_ptr():
+            raise CaptureError(
+                f"'{first.name}' and '{second.name}' are different parameters that share memory; "
+                "tie them by assigning one Parameter to both"
+            )
+
+
+class Inventory:
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"the model must be an nn.Module, not a {type(model).__name__}")
+        self.model = model
+        self.parameters = _entries(model.named_parameters(remove_duplicate=False))
+        self.buffers = _entries(model.named_buffers(remove_duplicate=False))
+        for entry in self.parameters + self.buffers:
+            _check_plain(entry)
+        _check_disjoint(self.parameters)
+        self.state_keys = self._state_keys()
+
+    def _state_keys(self) -> list[str]:
+        """The keys of the model's state dict, in its order."""
+        known = {name for entry in self.parameters + self.buffers for name in entry.names}
+        keys = list(self.model.state_dict(keep_vars=True))
+        for key in keys:
+            if key not in known:
+                raise CaptureError(f"the state dict's key '{key}' is neither a parameter nor a buffer")
+        return keys
+
+    def block_of(self, entry: Entry) -> str:
+        """The outermost child of a module list that holds the parameter, or "" for the root."""
+        blocks = {self._block_of_name(name) for name in entry.names}
+        return blocks.pop() if len(blocks) == 1 else ""
+
+    def _block_of_name(self, name: str) -> str:
+        path = name.split(".")[:-1]
+        for depth in range(len(path)):
+            parent = self.model.get_submodule(".".join(path[:depth]))
+            if isinstance(parent, nn.ModuleList | nn.Sequential):
+                return ".".join(path[: depth + 1])
+        return ""
+
+    def current_buffer(self, entry: Entry) -> torch.Tensor:
+        """The tensor now registered under the buffer's name; a step may assign another."""
+        return self.model.get_buffer(entry.name)
+
+    def refresh_buffers(self) -> None:
+        """Follows buffers that the user assigned anew, and makes each one contiguous."""
+        for entry in self.buffers:
+            entry.tensor = self.current_buffer(entry)
+            _check_plain(entry)
+            if not entry.tensor.is_contiguous():
+                entry.tensor.data = entry.tensor.contiguous()
+
+    def saved(self) -> list[Entry]:
+        """The parameters, and the buffers that are part of the state dict."""
+        keys = set(self.state_keys)
+        return self.parameters + [entry for entry in self.buffers if keys.intersection(entry.names)]
+
+    @contextlib.contextmanager
+    def substituted(
+        self, fakes: Mapping[int, torch.Tensor], was_read: Callable[[torch.Tensor], bool]
+    ) -> Iterator[None]:
+        """Puts fake tensors, keyed by the id of the real ones, in place, and undoes the trace."""
+        saved = [(path, module, dict(vars(module))) for path, module in self.model.named_modules()]
+        try:
+            for _, module, attributes in saved:
+                for table in ("_parameters", "_buffers"):
+                    vars(module)[table] = {k: fakes.get(id(t), t) for k, t in attributes[table].items()}
+            yield
+            for path, module, attributes in saved:
+                for key, before in attributes.items():
+                    replaced = isinstance(before, torch.Tensor) and vars(module).get(key) is not before
+                    if replaced and was_read(before):
+                        name = f"{path}.{key}".lstrip(".")
+                        raise CaptureError(
+                            f"the step reads and then replaces '{name}', a plain attribute; "
+                            "register it as a buffer to carry it from step to step"
+                        )
+        finally:
+            for _, module, attributes in saved:
+                vars(module).clear()
+                vars(module).update(attributes)

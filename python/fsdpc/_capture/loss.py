@@ -1,0 +1,55 @@
+"""Brings each form of loss to a sum and a count, whose ratio is taken over the global batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CaptureError
+from .rewrites import Rewrites
+
+LossFn = Callable[[Any, Any], Any]
+
+
+def default_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
+    output = model(**batch)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise CaptureError(
+            f"model(**batch) returned a {type(output).__name__} without a loss; "
+            "add labels to the batch, or pass loss_fn"
+        )
+    return loss
+
+
+def _scalar(value: object, what: str) -> Tensor:
+    if isinstance(value, int | float | torch.SymInt):
+        return torch.scalar_tensor(value, dtype=torch.float64)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
+        raise CaptureError(f"{what} must be one number, but has {found}")
+    return value.reshape(()).double()
+
+
+def tallies_of(result: object, batch: Mapping[str, Tensor], rewrites: Rewrites) -> dict[str, tuple[Tensor, Tensor]]:
+    """Name -> (sum, count) for what a loss function returned, with "loss" first."""
+    named = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if "loss" not in named:
+        raise CaptureError(f"the loss function returned the keys {list(named)}, but no 'loss'")
+    samples = next((tensor.shape[0] for tensor in batch.values() if tensor.dim()), 1)
+    tallies = {}
+    for name, value in {"loss": None, **named}.items():
+        parts = rewrites.sum_and_count(value) if isinstance(value, Tensor) else None
+        if isinstance(value, tuple | list) and len(value) == 2:
+            parts = value[0], value[1]
+        if parts is None:
+            total, count = _scalar(value, f"'{name}'") * samples, _scalar(samples, "the batch size")
+        else:
+            total, count = _scalar(parts[0], f"the sum of '{name}'"), _scalar(parts[1], f"the count of '{name}'")
+        if count.requires_grad and name == "loss":
+            raise CaptureError("the count of 'loss' depends on the parameters; detach it, or return the mean")
+        tallies[str(name)] = total, count
+    return tallies

@@ -1,0 +1,71 @@
+"""Finds the module and the source line behind each traced operator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+import torch
+from torch import nn
+
+from .graph import Origin
+
+_FRAMEWORK_FOLDERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    contextlib.__file__,
+)
+
+
+def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
+    for frame, line in frames:
+        if not frame.f_code.co_filename.startswith(_FRAMEWORK_FOLDERS):
+            return frame.f_code.co_filename, line
+    return "", 0
+
+
+@functools.cache
+def portable_path(file: str) -> str:
+    """Shortens a path to its importable part, so that an export names no local folder."""
+    folders = [os.path.abspath(entry) + os.sep for entry in sys.path]
+    holders = [folder for folder in folders if file.startswith(folder)]
+    return file.removeprefix(max(holders, key=len)) if holders else os.path.basename(file)
+
+
+class OriginTracker:
+    """Follows the module stack. A backward operator takes its forward operator's origin."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._stack = [""]
+        self._by_autograd_node: dict[int, Origin] = {}
+
+    @contextlib.contextmanager
+    def following_modules(self) -> Iterator[None]:
+        def enter(module: nn.Module, *_: object) -> None:
+            self._stack.append(self._paths.get(id(module), self._stack[-1]))
+
+        def leave(*_: object) -> None:
+            self._stack.pop()
+
+        hooks = nn.modules.module
+        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
+            yield
+
+    def current(self) -> Origin:
+        node = torch._C._current_autograd_node()
+        if node is not None and not torch.is_grad_enabled():
+            return self._by_autograd_node.get(node._sequence_nr(), Origin())
+        origin = Origin(self._stack[-1], *_first_user_line(traceback.walk_stack(sys._getframe())))
+        # Autograd numbers an operator's node just before the operator runs.
+        self._by_autograd_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
+        return origin
+
+    def of_exception(self, error: BaseException) -> Origin:
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        return Origin(self._stack[-1], *_first_user_line(frames))

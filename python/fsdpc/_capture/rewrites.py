@@ -1,0 +1,66 @@
+"""Intercepts, above autograd, the few functions whose meaning is lost below it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from .attention import scaled_dot_product_attention
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """One operator on every device, where the CPU's own dropout would be four."""
+    if not training or not 0 < p < 1 or inplace:
+        return functional.dropout(input, p, training, inplace)
+    return torch.native_dropout(input, p, True)[0]
+
+
+class Rewrites(TorchFunctionMode):
+    """Replaces attention and dropout, and remembers which tensors are means over labels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._label_means: list[tuple[Tensor, int, Tensor, Tensor]] = []
+
+    def sum_and_count(self, loss: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The two parts of `loss`, if it is a classification loss's mean over its labels."""
+        for mean, version, total, count in self._label_means:
+            if mean is loss and version == loss._version:
+                return total, count
+        return None
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            return scaled_dot_product_attention(*args, **kwargs)
+        if func is functional.dropout:
+            return _dropout(*args, **kwargs)
+        if func in (functional.cross_entropy, functional.nll_loss):
+            return self._classification_loss(func, inspect.signature(func).bind(*args, **kwargs))
+        return func(*args, **kwargs)
+
+    def _classification_loss(self, func: Callable[..., Tensor], call: inspect.BoundArguments) -> Tensor:
+        call.apply_defaults()
+        given = call.arguments
+        target, weight = given["target"], given["weight"]
+        legacy = given["size_average"] is not None or given["reduce"] is not None
+        if given["reduction"] != "mean" or legacy or target.is_floating_point():
+            return func(**given)
+        total = func(**{**given, "reduction": "sum"})
+        counted = target != given["ignore_index"]
+        count = counted.sum() if weight is None else (weight.take(target * counted) * counted).sum()
+        mean = total / count
+        self._label_means.append((mean, mean._version, total, count))
+        return mean

@@ -1,0 +1,60 @@
+"""MLIR's spelling of strings, numbers, dtypes and locations."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+import torch
+
+from ..errors import CaptureError
+from .graph import Origin
+from .origins import portable_path
+
+_ELEMENT_TYPES = {
+    torch.bool: "i1",
+    torch.uint8: "ui8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.complex64: "complex<f32>",
+    torch.complex128: "complex<f64>",
+}
+
+
+def quoted(text: str) -> str:
+    """A string literal. Whatever a user put into a name stays text."""
+    encoded = text.encode(errors="replace")
+    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in encoded) + '"'
+
+
+def symbol(name: str) -> str:
+    return "@" + quoted(name)
+
+
+def real(number: float) -> str:
+    if not math.isfinite(number):
+        return f"0x{struct.pack('>d', number).hex().upper()} : f64"
+    digits, _, exponent = repr(float(number)).partition("e")
+    return (digits if "." in digits else digits + ".0") + (f"e{exponent}" if exponent else "")
+
+
+def element_type(dtype: torch.dtype) -> str:
+    if dtype not in _ELEMENT_TYPES:
+        raise CaptureError(f"tensors of {dtype} are not supported")
+    return _ELEMENT_TYPES[dtype]
+
+
+def tensor_bytes(tensor: torch.Tensor) -> str:
+    flat = tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
+    return '"0x' + (flat.view(torch.uint8).numpy().tobytes().hex().upper() if flat.numel() else "") + '"'
+
+
+def location(origin: Origin) -> str:
+    line = f"{quoted(portable_path(origin.file))}:{origin.line}:0" if origin.file else "unknown"
+    return f"loc({quoted(origin.module)}({line}))" if origin.module else f"loc({line})"

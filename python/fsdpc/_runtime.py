@@ -1,0 +1,152 @@
+"""Binds the runtime's C interface, `fsdpc/trainer.h`."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _install
+from .errors import CommunicationError, Error, StepError
+
+NamedTensors = Mapping[str, torch.Tensor]
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (("rank", c_int64), ("size", c_int64), ("name", c_char_p), ("timeout_seconds", c_double))
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("data", c_void_p),
+    )
+
+
+class _Tensors(ctypes.Structure):
+    _fields_ = (("count", c_int64), ("items", POINTER(_Tensor)))
+
+
+class _Group(ctypes.Structure):
+    _fields_ = tuple((name, c_double) for name in ("lr", "beta1", "beta2", "eps", "weight_decay"))
+
+
+_Report = ctypes.CFUNCTYPE(None, c_char_p, c_double)
+
+# Name -> the result, and the arguments after the trainer.
+_METHODS: dict[str, tuple[Any, list[Any]]] = {
+    "destroy": (None, []),
+    "rank": (c_int64, []),
+    "size": (c_int64, []),
+    "threads": (c_int64, []),
+    "agree": (c_int, [c_char_p, c_char_p]),
+    "use": (c_int, [c_char_p]),
+    "set_weights": (c_int, [POINTER(_Tensors)]),
+    "share_buffers": (c_int, [POINTER(_Tensors)]),
+    "get_weights": (c_int, [POINTER(_Tensors)]),
+    "step": (c_int, [c_int64, POINTER(_Tensors), c_int64, POINTER(_Group), c_char_p, _Report]),
+}
+_ERRORS = {2: StepError, 3: CommunicationError}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_install.runtime_library()))
+    library.fsdpc_last_error.restype = c_char_p
+    library.fsdpc_trainer_create.argtypes = [POINTER(_Job), c_uint64, c_char_p, POINTER(c_void_p)]
+    for name, (result, arguments) in _METHODS.items():
+        function = getattr(library, f"fsdpc_trainer_{name}")
+        function.restype, function.argtypes = result, [c_void_p, *arguments]
+    return library
+
+
+def _check(status: int) -> None:
+    if status != 0:
+        raise _ERRORS.get(status, Error)(_library().fsdpc_last_error().decode(errors="replace"))
+
+
+def _text(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _describe(tensors: NamedTensors) -> _Tensors:
+    """Points at contiguous CPU tensors, which the caller keeps alive."""
+    items = [
+        _Tensor(
+            _text(name),
+            _text(str(tensor.dtype).removeprefix("torch.")),
+            tensor.dim(),
+            (c_int64 * tensor.dim())(*tensor.shape),
+            tensor.data_ptr(),
+        )
+        for name, tensor in tensors.items()
+    ]
+    return _Tensors(len(items), (_Tensor * len(items))(*items))
+
+
+def _destroy(handle: c_void_p, owner: int) -> None:
+    # A forked child, such as a data loader's worker, has none of the trainer's threads to join.
+    if os.getpid() == owner:
+        _library().fsdpc_trainer_destroy(handle)
+
+
+def return_freed_memory() -> None:
+    """Has glibc give back to the system what it has kept of freed tensors."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(0)
+
+
+class NativeTrainer:
+    """One rank's trainer in the runtime. Creating it waits for the other ranks."""
+
+    def __init__(self, place: tuple[int, int, str] | None, timeout: float, seed: int, gemm: str) -> None:
+        """`place` is the rank, the size and the job's name; without it, the launcher's are used."""
+        rank, size, name = place or (0, 0, "")
+        self._handle = c_void_p()
+        job = _Job(rank, size, _text(name), timeout)
+        _check(_library().fsdpc_trainer_create(job, seed, _text(gemm), ctypes.byref(self._handle)))
+        weakref.finalize(self, _destroy, self._handle, os.getpid())
+        self.rank: int = self._call("rank")
+        self.size: int = self._call("size")
+        self.threads: int = self._call("threads")
+        self._buffers: NamedTensors = {}
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        return getattr(_library(), f"fsdpc_trainer_{name}")(self._handle, *arguments)
+
+    def agree(self, call: str, error: str) -> None:
+        _check(self._call("agree", _text(call), _text(error)))
+
+    def use(self, library: Path) -> None:
+        _check(self._call("use", os.fsencode(library)))
+
+    def set_weights(self, tensors: NamedTensors) -> None:
+        _check(self._call("set_weights", _describe(tensors)))
+
+    def share_buffers(self, tensors: NamedTensors) -> None:
+        _check(self._call("share_buffers", _describe(tensors)))
+        self._buffers = {name: tensor.detach() for name, tensor in tensors.items()}
+
+    def get_weights(self, tensors: NamedTensors) -> None:
+        _check(self._call("get_weights", _describe(tensors)))
+
+    def step(
+        self, batches: Sequence[NamedTensors], groups: Sequence[Mapping[str, float]], refusal: str
+    ) -> dict[str, float]:
+        reports: dict[str, float] = {}
+        report = _Report(lambda name, value: reports.update({name.decode(): value}))
+        described = (_Tensors * len(batches))(*map(_describe, batches))
+        settings = (_Group * len(groups))(*(_Group(**group) for group in groups))
+        _check(self._call("step", len(batches), described, len(groups), settings, _text(refusal), report))
+        return reports

@@ -1,0 +1,21 @@
+"""The exceptions that fsdpc raises."""
+
+
+class Error(RuntimeError):
+    """Base of every error that fsdpc raises on purpose."""
+
+
+class CaptureError(Error):
+    """The model, its loss or its optimizer cannot be compiled with its meaning intact."""
+
+
+class CompileError(Error):
+    """`fsdp-compile` failed or is missing."""
+
+
+class StepError(Error):
+    """A call was refused on every rank. Nothing changed, and the trainer still works."""
+
+
+class CommunicationError(Error):
+    """A rank died, left or fell out of step. The job cannot go on."""

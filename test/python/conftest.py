@@ -1,0 +1,25 @@
+import functools
+import os
+
+import pytest
+
+import fsdpc
+from models import BATCH, CASES
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["FSDPC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """Case name -> the folder into which it has been exported."""
+
+    @functools.cache
+    def export(name):
+        case, folder = CASES[name], tmp_path_factory.mktemp(name)
+        fsdpc.export(*case.build(), case.data(BATCH), folder, case.loss_fn)
+        return folder
+
+    return export

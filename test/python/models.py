@@ -1,0 +1,129 @@
+"""Small models whose sizes divide by neither 2 nor 3, their data, and the single-process oracle."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+
+VOCABULARY = 101
+LENGTH = 13
+BATCH = 2
+
+
+def gpt2(dropout=0.0, **options):
+    config = transformers.GPT2Config(
+        vocab_size=VOCABULARY,
+        n_positions=2 * LENGTH,
+        n_embd=35,
+        n_layer=3,
+        n_head=5,
+        bos_token_id=0,
+        eos_token_id=0,
+        attn_pdrop=dropout,
+        embd_pdrop=dropout,
+        resid_pdrop=dropout,
+        **options,
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def llama(**options):
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=40,
+        intermediate_size=53,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        **options,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 11), nn.LayerNorm(11), nn.GELU(), nn.Linear(11, 1))
+
+
+def tokens(samples, length=LENGTH):
+    ids = torch.randint(VOCABULARY, (samples, length))
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+def points(samples):
+    x = torch.randn(samples, 7)
+    return {"x": x, "y": x.sum(1, keepdim=True).sin()}
+
+
+def squared_error(model, batch):
+    return F.mse_loss(model(batch["x"]), batch["y"])
+
+
+def adamw(model):
+    # With AdamW's usual eps, a gradient that is zero but for rounding (that of attention's key
+    # bias) takes full steps in directions that differ even between two runs of PyTorch.
+    matrices = [p for p in model.parameters() if p.dim() > 1]
+    others = [p for p in model.parameters() if p.dim() <= 1]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0, "lr": 2e-3}]
+    return torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=1e-5)
+
+
+@dataclass(frozen=True)
+class Case:
+    make_model: Callable
+    make_data: Callable
+    loss_fn: Callable | None = None
+
+    def build(self):
+        torch.manual_seed(0)
+        model = self.make_model().train()
+        return model, adamw(model)
+
+    def data(self, samples):
+        torch.manual_seed(1)
+        return self.make_data(samples)
+
+    def loss(self, model, batch):
+        return self.loss_fn(model, batch) if self.loss_fn else model(**batch).loss
+
+
+CASES = {"gpt2": Case(gpt2, tokens), "llama": Case(llama, tokens), "mlp": Case(mlp, points, squared_error)}
+
+
+def rows(data, first, count):
+    return {key: tensor[first : first + count] for key, tensor in data.items()}
+
+
+def oracle_step(model, optimizer, loss):
+    """One step of plain PyTorch. Returns the loss and the gradient's norm."""
+    optimizer.zero_grad()
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+    optimizer.step()
+    return loss.item(), norm.item()
+
+
+def oracle(case, data, steps, global_batch):
+    """Each step's (loss, gradient norm), and the final state dict."""
+    model, optimizer = case.build()
+    batches = [rows(data, step * global_batch, global_batch) for step in range(steps)]
+    return [oracle_step(model, optimizer, case.loss(model, batch)) for batch in batches], model.state_dict()
+
+
+def numbers(result):
+    return result.loss.item(), result.grad_norm.item()
+
+
+def assert_same_curve(actual, expected):
+    torch.testing.assert_close(torch.tensor(actual), torch.tensor(expected), rtol=2e-5, atol=1e-6)
+
+
+def assert_same_weights(actual, expected):
+    assert list(actual) == list(expected)
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=5e-6)
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
