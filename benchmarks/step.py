@@ -1,0 +1,108 @@
+"""Measures a training step of fsdpc beside FSDP2 and DDP, and prints the tables of docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import statistics
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from torch import distributed
+
+from gemm_rate import gemm_rates
+from harness import describe_machine, memory_bytes, on_ranks
+from systems import SYSTEMS
+from workloads import RANKS, WORKLOADS
+
+WARM_UP_STEPS = 2
+
+
+@dataclass
+class Measurement:
+    seconds: list[float]
+    peak_bytes: int
+    last_loss: float
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def measure_rank(rank: int, workload_name: str, system: str, steps: int) -> Measurement:
+    idle = memory_bytes("VmRSS")
+    workload = WORKLOADS[workload_name]
+    step = SYSTEMS[system](workload.model(), workload.batch(0, rank))
+    seconds, loss = [], math.nan
+    for number in range(WARM_UP_STEPS + steps):
+        batch = workload.batch(number, rank)
+        distributed.barrier()
+        start = time.perf_counter()
+        loss = step(batch)
+        seconds.append(time.perf_counter() - start)
+    return Measurement(seconds[WARM_UP_STEPS:], memory_bytes("VmHWM") - idle, loss)
+
+
+def measure(workload: str, systems: list[str], steps: int, rounds: int) -> dict[str, Measurement]:
+    """The systems take turns, so that a slow spell of the machine does not fall on one alone."""
+    results = {system: Measurement([], 0, math.nan) for system in systems}
+    for _ in range(rounds):
+        for system, result in results.items():
+            ranks = on_ranks(RANKS, measure_rank, workload, system, steps)
+            result.seconds += map(max, zip(*(rank.seconds for rank in ranks), strict=True))
+            result.peak_bytes = max(result.peak_bytes, *(rank.peak_bytes for rank in ranks))
+            result.last_loss = statistics.mean(rank.last_loss for rank in ranks)
+            print(f"{workload} {system}: {result.step_seconds:.3f} s", file=sys.stderr)
+    losses = {system: result.last_loss for system, result in results.items()}
+    if not all(math.isclose(loss, losses[systems[0]], rel_tol=1e-4) for loss in losses.values()):
+        sys.exit(f"the systems did not train the same model on {workload}; their last losses are {losses}")
+    return results
+
+
+def table(results: dict[str, Measurement], floor_seconds: float) -> str:
+    fsdp2 = [result for system, result in results.items() if system.startswith("fsdp2")]
+    best_seconds = min((result.step_seconds for result in fsdp2), default=math.nan)
+    least_bytes = min((result.peak_bytes for result in fsdp2), default=math.nan)
+    ddp_seconds = results["ddp"].step_seconds if "ddp" in results else math.nan
+    lines = [
+        "| System | Step (s) | Speed vs best FSDP2 | Speed vs DDP | Floor / step | Memory (MiB) | Memory vs FSDP2 |",
+        "|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    for system, result in results.items():
+        seconds = result.step_seconds
+        lines.append(
+            f"| {system} | {seconds:.3f} | {best_seconds / seconds:.2f} | {ddp_seconds / seconds:.2f} "
+            f"| {floor_seconds / seconds:.2f} | {result.peak_bytes >> 20} | {result.peak_bytes / least_bytes:.2f} |"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--steps", type=int, default=6, help="timed steps in each round (default: 6)")
+    parser.add_argument("--rounds", type=int, default=2, help="turns that each system gets (default: 2)")
+    parser.add_argument("--json", type=Path, help="also write every measurement here")
+    options = parser.parse_args()
+    if options.steps < 1 or options.rounds < 1:
+        parser.error("--steps and --rounds must be at least 1")
+
+    rates = on_ranks(1, gemm_rates)[0]
+    print(describe_machine())
+    print("GEMM on one thread:", ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
+    everything = {}
+    for workload in options.workloads:
+        results = measure(workload, options.systems, options.steps, options.rounds)
+        floor_seconds = WORKLOADS[workload].matmul_flops() / max(rates.values())
+        print(f"\n`{workload}` (matmul floor {floor_seconds:.3f} s)\n\n{table(results, floor_seconds)}", flush=True)
+        everything[workload] = {system: asdict(result) for system, result in results.items()}
+    if options.json:
+        options.json.write_text(json.dumps({"gemm_flops": rates, "workloads": everything}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

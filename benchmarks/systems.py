@@ -1,0 +1,66 @@
+"""fsdpc and its peers, each set up as its documentation advises."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fsdpc
+from workloads import RANKS
+
+Batch = dict[str, torch.Tensor]
+# Trains on a batch, and returns this rank's loss or the mean over the ranks.
+Step = Callable[[Batch], float]
+
+
+def adamw(model: nn.Module) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def eager_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
+    def step(batch: Batch) -> float:
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss.detach())
+
+    return step
+
+
+def shard_with_fsdp2(model: nn.Module, compiled: bool) -> None:
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for block in next(module for module in model.modules() if isinstance(module, nn.ModuleList)):
+        if compiled:
+            block.compile()
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+
+def with_fsdp2(model: nn.Module, _example: Batch, compiled: bool) -> Step:
+    shard_with_fsdp2(model, compiled)
+    return eager_step(model, adamw(model))
+
+
+def with_ddp(model: nn.Module, _example: Batch) -> Step:
+    return eager_step(DistributedDataParallel(model, gradient_as_bucket_view=True), adamw(model))
+
+
+def with_fsdpc(model: nn.Module, example: Batch, gemm: str) -> Step:
+    trainer = fsdpc.Trainer(model, adamw(model), example, gemm=gemm)
+    return lambda batch: float(trainer.step(batch).loss)
+
+
+SYSTEMS: dict[str, Callable[[nn.Module, Batch], Step]] = {
+    "fsdpc": functools.partial(with_fsdpc, gemm="onednn"),
+    "fsdpc-aten-gemm": functools.partial(with_fsdpc, gemm="aten"),
+    "fsdp2": functools.partial(with_fsdp2, compiled=False),
+    "fsdp2-compiled": functools.partial(with_fsdp2, compiled=True),
+    "ddp": with_ddp,
+}
