@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import ctypes.util
+import os
 import time
 from collections.abc import Callable
 from ctypes import c_char, c_float, c_int64, c_void_p
+from typing import Any
 
 import torch
 
@@ -18,8 +20,8 @@ Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
 
 
 def _onednn() -> Multiply:
-    sgemm = ctypes.CDLL(ctypes.util.find_library("dnnl")).dnnl_sgemm
-    matrix = [c_void_p, c_int64]
+    sgemm = ctypes.CDLL(ctypes.util.find_library("dnnl"), os.RTLD_DEEPBIND).dnnl_sgemm
+    matrix: list[Any] = [c_void_p, c_int64]
     sgemm.argtypes = [c_char, c_char, c_int64, c_int64, c_int64, c_float, *matrix, *matrix, c_float, *matrix]
 
     def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:

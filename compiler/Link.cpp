@@ -53,7 +53,8 @@ Error link(StringRef object, OutputKind kind, StringRef runtimeFolder, StringRef
     return error;
 
   SmallString<256> partial(output);
-  sys::fs::make_absolute(partial);
+  if (const std::error_code error = sys::fs::make_absolute(partial))
+    return createFileError(output, error);
   const std::string target = partial.str().str();
   partial += ("." + Twine(sys::Process::getProcessId()) + ".partial").str();
   const FileRemover removePartial(partial);

@@ -2,8 +2,7 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
-# oneDNN's own CMake package asks for OpenCL's headers, which a CPU build does not need.
-find_library(ONEDNN_LIBRARY dnnl REQUIRED)
+# Only oneDNN's headers: the library is loaded at run time, and OneDnnGemm.cpp says why.
 find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h REQUIRED)
 
 add_library(fsdpc_onednn OBJECT cpu/kernels/OneDnnGemm.cpp)
@@ -51,7 +50,7 @@ target_include_directories(fsdpc_runtime PUBLIC include)
 target_compile_options(fsdpc_runtime PRIVATE -fno-math-errno -fno-trapping-math)
 target_link_libraries(fsdpc_runtime
   PUBLIC fsdpc_torch OpenMP::OpenMP_CXX
-  PRIVATE ${ONEDNN_LIBRARY} CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(fsdpc_runtime PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/torch")
 
 add_library(fsdpc_main STATIC train/Main.cpp)

@@ -202,7 +202,8 @@ LogicalResult CallOp::verify() {
   if (results.size() != getDestinations().size())
     return emitOpError("has ") << getDestinations().size() << " destinations for " << results.size() << " results";
   for (auto [result, destination] : llvm::zip_equal(results, getDestinations()))
-    if (result < 0 || result >= getNumResults() || getResult(result).getType() != destination.getType())
+    if (result < 0 || std::cmp_greater_equal(result, getNumResults()) ||
+        getResult(result).getType() != destination.getType())
       return emitOpError("has no result ") << result << " of its destination's type";
   return success();
 }

@@ -48,7 +48,7 @@ template <typename Index> void checkIndices(const InputInfo &input, const BatchT
 
 } // namespace
 
-BoundBatch bind(const Manifest &manifest, const Batch &batch) {
+BoundBatch bindBatch(const Manifest &manifest, const Batch &batch) {
   for (const BatchTensor &tensor : batch)
     if (std::ranges::find(manifest.inputs, tensor.key, &InputInfo::key) == manifest.inputs.end())
       throw Error("the batch has the key '", tensor.key, "', which the example batch did not have");

@@ -23,7 +23,7 @@ struct BoundBatch {
 };
 
 /// Checks keys, dtypes, shapes and indices. The error names the key.
-BoundBatch bind(const Manifest &manifest, const Batch &batch);
+BoundBatch bindBatch(const Manifest &manifest, const Batch &batch);
 
 /// Whether a value of an input that indexes a table lies inside it.
 inline bool isValidIndex(const InputInfo &input, int64_t value) {

@@ -81,7 +81,7 @@ std::map<std::string, double> Trainer::step(std::span<const Batch> batches, std:
       throw Error("the program has ", manifest().groups.size(), " optimizer groups, but the step has settings for ",
                   groups.size());
     for (const Batch &batch : batches)
-      bound.push_back(bind(manifest(), batch));
+      bound.push_back(bindBatch(manifest(), batch));
     for (const ParameterInfo &parameter : manifest().parameters)
       if (parameter.trained)
         state_->makeTrainable(parameter.segment);
