@@ -32,15 +32,17 @@ def _token_major(like: Tensor, width: int) -> Tensor:
     return like.new_empty(batch, tokens, heads, width).transpose(1, 2)
 
 
-@torch.library.register_fake("fsdpc::attention")
 def _forward_shapes(query: Tensor, _key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, ...]:
     seed = query.new_empty((), dtype=torch.int64)
     return _token_major(query, value.shape[3]), query.new_empty(query.shape[:3]), seed
 
 
-@torch.library.register_fake("fsdpc::attention_backward")
 def _backward_shapes(_grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, ...]:
     return tuple(_token_major(tensor, tensor.shape[3]) for tensor in (query, key, value))
+
+
+torch.library.register_fake("fsdpc::attention", _forward_shapes)
+torch.library.register_fake("fsdpc::attention_backward", _backward_shapes)
 
 
 class _Attention(torch.autograd.Function):
@@ -92,4 +94,4 @@ def scaled_dot_product_attention(
     if scale is None:
         scale = 1 / math.sqrt(query.shape[3])
     options = float(dropout_p), bool(is_causal), float(scale)
-    return _Attention.apply(query, key, value, attn_mask, *options)  # type: ignore[no-untyped-call]
+    return _Attention.apply(query, key, value, attn_mask, *options)

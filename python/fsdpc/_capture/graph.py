@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import sympy
 import torch
 
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 
 
 def to_size(value: int | torch.SymInt) -> Size:
@@ -93,6 +94,8 @@ Node = Read | View | Call | BackwardStart
 @dataclass
 class Graph:
     nodes: list[Node] = field(default_factory=list)
+    # The torch functions that the forward pass called, each with its arguments other than tensors.
+    python_calls: list[list[object]] = field(default_factory=list)
     inputs: dict[str, Value] = field(default_factory=dict)
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: dict[str, Value] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -47,6 +48,8 @@ def _check_plain(entry: Entry) -> None:
             f"'{entry.name}' is a {type(tensor).__name__} with layout {tensor.layout}; "
             "only plain dense tensors can be sharded"
         )
+    if tensor._post_accumulate_grad_hooks:
+        raise CaptureError(f"'{entry.name}' has a post-accumulate hook, which would never run")
     if tensor.device.type != "cpu":
         raise CaptureError(f"'{entry.name}' is on {tensor.device}; the model must be on the CPU")
 
@@ -55,7 +58,7 @@ def _check_disjoint(parameters: list[Entry]) -> None:
     """Two parameters over the same memory would silently part once sharded."""
     dense = [e for e in parameters if e.tensor.numel() and e.tensor.is_contiguous()]
     dense.sort(key=lambda entry: entry.tensor.data_ptr())
-    for first, second in zip(dense, dense[1:], strict=False):
+    for first, second in itertools.pairwise(dense):
         if first.tensor.data_ptr() + first.tensor.nbytes > second.tensor.data_ptr():
             raise CaptureError(
                 f"'{first.name}' and '{second.name}' are different parameters that share memory; "

@@ -69,6 +69,7 @@ class Recorder(TorchDispatchMode):
         self._graph = graph
         self._origins = origins
         self._taken_names = taken_names
+        self._held: list[object] = []
         self._storages: dict[int, _Storage] = {}
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -78,6 +79,10 @@ class Recorder(TorchDispatchMode):
         self._storages[_storage_key(tensor)].read_only = read_only
         self._graph.nodes.append(Read(kind, name, value))
         return value
+
+    def hold(self, thing: object) -> None:
+        """Keeps `thing` alive for as long as the trace."""
+        self._held.append(thing)
 
     def has_read(self, real: torch.Tensor) -> bool:
         """Whether the trace took this real tensor as a constant."""

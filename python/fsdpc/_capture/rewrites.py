@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from .attention import scaled_dot_product_attention
+from .graph import to_size
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -21,11 +23,20 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return torch.native_dropout(input, p, True)[0]
 
 
+def _without_tensors(argument: object) -> object:
+    if isinstance(argument, slice):
+        return [_without_tensors(part) for part in (argument.start, argument.stop, argument.step)]
+    if isinstance(argument, torch.SymInt):
+        return to_size(argument)
+    return argument if isinstance(argument, int | float | str | torch.dtype | None) else type(argument).__name__
+
+
 class Rewrites(TorchFunctionMode):
     """Replaces attention and dropout, and remembers which tensors are means over labels."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.calls: list[list[object]] = []
         self._label_means: list[tuple[Tensor, int, Tensor, Tensor]] = []
 
     def sum_and_count(self, loss: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -43,6 +54,7 @@ class Rewrites(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        self.calls.append([func, *map(_without_tensors, tree_leaves((args, kwargs)))])
         if func is functional.scaled_dot_product_attention:
             return scaled_dot_product_attention(*args, **kwargs)
         if func is functional.dropout:
@@ -61,6 +73,6 @@ class Rewrites(TorchFunctionMode):
         total = func(**{**given, "reduction": "sum"})
         counted = target != given["ignore_index"]
         count = counted.sum() if weight is None else (weight.take(target * counted) * counted).sum()
-        mean = total / count
+        mean: Tensor = total / count
         self._label_means.append((mean, mean._version, total, count))
         return mean

@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-import sympy
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
@@ -16,10 +15,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 from ..errors import CaptureError
 from .dims import BatchShapes, MaxShapes, Point, Symbols
-from .graph import BackwardStart, Call, Graph, Origin, Value
+from .graph import BackwardStart, Graph, Origin, Value
 from .inventory import Inventory
 from .loss import LossFn, default_loss, tallies_of
 from .origins import OriginTracker
+from .outline import computes_the_same
 from .recorder import Recorder
 from .rewrites import Rewrites
 
@@ -87,7 +87,9 @@ class Tracer:
 
     def _trace_over_ranges(self, hints: list[int]) -> tuple[Graph, Symbols]:
         symbols = Symbols(self._shapes.dims, hints)
-        with shape_config.patch(backed_size_oblivious=True), enable_python_dispatcher():
+        # Otherwise PyTorch assumes, without a guard, that no symbolic size is 1.
+        oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+        with oblivious, enable_python_dispatcher():
             graph = self._run(symbols.sizes, symbols.env if hints else None, backward=True)
         verdicts: dict[tuple[int, ...], bool] = {}
 
@@ -97,7 +99,7 @@ class Tracer:
                 verdicts[sizes] = False
                 with contextlib.suppress(CaptureError), enable_python_dispatcher():
                     there = self._run(sizes, None, backward=False)
-                    verdicts[sizes] = _outline(there, symbols, point) == _outline(graph, symbols, point)
+                    verdicts[sizes] = computes_the_same(graph, there, symbols, point)
             return verdicts[sizes]
 
         symbols.narrow(is_same_at)
@@ -127,6 +129,7 @@ class Tracer:
                     total, count = (recorder.value_of(part, Origin()) for part in parts)
                     graph.tallies[name] = total, count
                 graph.nodes.append(BackwardStart())
+                graph.python_calls = list(rewrites.calls)
                 if backward:
                     _run_backward(tallies["loss"][0])
                     graph.gradients = {name: recorder.value_of(g, Origin()) for name, g in gradients.items()}
@@ -138,16 +141,20 @@ class Tracer:
         fakes: dict[int, Tensor] = {}
         gradients: dict[str, Tensor] = {}
 
-        def collect(name: str, gradient: Tensor) -> None:
-            gradients[name] = gradients[name] + gradient if name in gradients else gradient
+        def collect(name: str, incoming: tuple[Tensor | None]) -> None:
+            if incoming[0] is not None:
+                gradients[name] = gradients[name] + incoming[0] if name in gradients else incoming[0]
 
         for entry in self._inventory.parameters:
             fake = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype)
             fake = torch.nn.Parameter(fake, requires_grad=fake.is_floating_point())
             if fake.requires_grad:
                 for hook in entry.hooks:
-                    fake.register_hook(hook)  # type: ignore[no-untyped-call]
-                fake.register_hook(functools.partial(collect, entry.name))  # type: ignore[no-untyped-call]
+                    fake.register_hook(hook)
+                # The accumulator's own hooks run after all of the tensor's. It lives while it is held.
+                accumulator = torch.autograd.graph.get_gradient_edge(fake).node
+                accumulator.register_prehook(functools.partial(collect, entry.name))
+                recorder.hold(accumulator)
             recorder.declare("parameter", entry.name, fake, f"the parameter '{entry.name}'")
             fakes[id(entry.tensor)] = fake
         for entry in self._inventory.buffers:
@@ -174,24 +181,3 @@ def _run_backward(loss: Tensor) -> None:
         raise CaptureError("the loss does not depend on any parameter")
     # `Tensor.backward` would switch `Rewrites` off, and recomputed activations need it.
     torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)])
-
-
-def _outline(graph: Graph, symbols: Symbols, point: Point) -> list[object]:
-    """The arithmetic of the forward pass at `point`, without its copies and layouts."""
-
-    def plain(argument: object) -> object:
-        if isinstance(argument, list):
-            return [plain(item) for item in argument]
-        if isinstance(argument, Value):
-            return argument.type.dtype, [symbols.evaluate(size, point) for size in argument.type.sizes]
-        if isinstance(argument, sympy.Expr):
-            return symbols.evaluate(argument, point)
-        return "nan" if argument != argument else argument
-
-    outline: list[object] = []
-    for node in graph.nodes:
-        if isinstance(node, BackwardStart):
-            break
-        if isinstance(node, Call) and node.operator != "aten.clone":
-            outline.append((node.operator, plain(node.arguments)))
-    return outline

@@ -148,7 +148,8 @@ class ProgramWriter:
         for number, name in enumerate(self._graph.tallies):
             yield f"%sum{number} = compute.view %totals offset {2 * number} : {totals} -> f64[]"
             yield f"%count{number} = compute.view %totals offset {2 * number + 1} : {totals} -> f64[]"
-            yield f'%mean{number} = compute.call "aten.div.Tensor"(%sum{number}, %count{number}) : (f64[], f64[]) -> f64[]'
+            operands = f"(%sum{number}, %count{number}) : (f64[], f64[])"
+            yield f'%mean{number} = compute.call "aten.div.Tensor"{operands} -> f64[]'
             yield f"fsdp.report %mean{number} as {quoted(name if name == 'loss' else 'metrics/' + name)}"
         yield 'fsdp.report %count0 as "count"'
         yield "%squares = fsdp.optimizer_step count %count0"
