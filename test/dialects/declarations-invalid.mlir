@@ -1,0 +1,147 @@
+// RUN: fsdp-opt %s --split-input-file --verify-diagnostics
+
+// expected-error @below {{has format version 99, but this release of fsdpc reads versions 1 to 1}}
+fsdp.format version 99
+fsdp.something_new
+
+// -----
+
+// expected-note @below {{the first is here}}
+fsdp.input "x" : f32[2]
+// expected-error @below {{is declared twice}}
+fsdp.input "x" : f32[3]
+
+// -----
+
+// expected-error @below {{must be row-major}}
+fsdp.input "x" : f32[2, 2] strides [1, 2]
+
+// -----
+
+compute.dim s0 from 1 to 4
+// expected-error @below {{each size a constant or one dimension}}
+fsdp.input "x" : f32[s0 + 1]
+
+// -----
+
+// expected-error @below {{do not bound}}
+fsdp.input "x" : f32[s0]
+
+// -----
+
+// expected-error @below {{indexes a table, but holds 'f32'}}
+fsdp.input "x" : f32[2] indexes 5
+
+// -----
+
+// expected-error @below {{only f32 can be trained}}
+fsdp.parameter @w : f16[2] group 0
+
+// -----
+
+// expected-error @below {{is not frozen, but has no optimizer group}}
+fsdp.parameter @w : f32[2]
+
+// -----
+
+// expected-error @below {{is in group 1, but the optimizer has 1}}
+fsdp.parameter @w : f32[2] group 1
+fsdp.optimizer adamw [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0}]
+
+// -----
+
+// expected-error @below {{group 0 lacks the real number 'beta1'}}
+fsdp.optimizer adamw [{lr = 0.1}]
+
+// -----
+
+// expected-note @below {{the first is here}}
+fsdp.optimizer adamw []
+// expected-error @below {{is declared twice}}
+fsdp.optimizer adamw []
+
+// -----
+
+// expected-error @below {{is a constant without a value}}
+fsdp.buffer @b : f32[1] constant
+
+// -----
+
+// expected-error @below {{8 hexadecimal digits}}
+fsdp.buffer @b : f32[1] = "0x00"
+
+// -----
+
+// expected-error @below {{8 hexadecimal digits}}
+fsdp.buffer @b : f32[1] = "0x0000000G"
+
+// -----
+
+// expected-error @below {{needs at least one rank}}
+fsdp.mesh ranks 0
+
+// -----
+
+// expected-note @below {{the first is here}}
+fsdp.mesh ranks 2
+// expected-error @below {{is declared twice}}
+fsdp.mesh ranks 2
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+// expected-error @below {{must be one-dimensional}}
+fsdp.segment @s : f32[2, 5] holds [@w] at [0]
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+// expected-error @below {{has 1 parameters but 2 offsets}}
+fsdp.segment @s : f32[10] holds [@w] at [0, 5]
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+// expected-error @below {{needs at least one shard}}
+fsdp.segment @s : f32[10] holds [@w] at [0] shards 0
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+// expected-error @below {{holds 10 elements; 4 shards need 12}}
+fsdp.segment @s : f32[10] holds [@w] at [0] shards 4
+
+// -----
+
+// expected-error @below {{holds @w, which is not a parameter}}
+fsdp.segment @s : f32[10] holds [@w] at [0]
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+// expected-error @below {{cannot hold @w, which is 'f32'}}
+fsdp.segment @s : f16[10] holds [@w] at [0]
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.parameter @b : f32[2] group 0
+// expected-error @below {{puts @b at 8, but the elements before 10 are taken}}
+fsdp.segment @s : f32[16] holds [@w, @b] at [0, 8]
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+// expected-error @below {{has 12 elements, but @w ends at 14}}
+fsdp.segment @s : f32[12] holds [@w] at [4]
+
+// -----
+
+// expected-note @below {{the first is here}}
+fsdp.func "f" {
+  fsdp.backward
+}
+// expected-error @below {{is declared twice}}
+fsdp.func "f" {
+  fsdp.backward
+}

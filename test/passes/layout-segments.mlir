@@ -1,0 +1,20 @@
+// RUN: fsdp-opt %s --fsdp-layout-segments | FileCheck %s
+// RUN: fsdp-opt %s --fsdp-layout-segments --fsdp-layout-segments | FileCheck %s
+
+fsdp.parameter @root : f32[5] group 0
+fsdp.parameter @w : f32[3, 5] in "h.0" group 0
+fsdp.parameter @empty : f32[0] in "h.0" group 0
+fsdp.parameter @b : f32[3] in "h.0" group 0
+// Freezing later does not move a parameter; starting frozen, or another dtype, sets it apart.
+fsdp.parameter @paused : f32[] in "h.0" group 0 frozen
+fsdp.parameter @base : f32[7] in "h.0" frozen starts_frozen
+fsdp.parameter @half0 : bf16[3] in "h.0" frozen starts_frozen
+fsdp.parameter @half1 : bf16[3] in "h.0" frozen starts_frozen
+fsdp.parameter @head : f32[2] group 0
+
+// The first name gives way to the parameter that has it.
+// CHECK:      fsdp.segment @root_0 : f32[18] holds [@root, @head] at [0, 16]
+// CHECK-NEXT: fsdp.segment @h.0 : f32[33] holds [@w, @empty, @b, @paused] at [0, 16, 16, 32]
+// CHECK-NEXT: fsdp.segment @h.0.frozen : f32[7] holds [@base] at [0]
+// CHECK-NEXT: fsdp.segment @h.0.bfloat16.frozen : bf16[35] holds [@half0, @half1] at [0, 32]
+// CHECK-NEXT: }

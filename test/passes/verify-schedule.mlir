@@ -1,0 +1,439 @@
+// RUN: fsdp-opt %s --fsdp-verify-schedule --allow-unregistered-dialect --split-input-file --verify-diagnostics
+
+// A correct schedule, of which the cases below each break one rule.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  %whole = fsdp.wait %p : <f32[16]>
+  fsdp.reshard %whole : f32[16]
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  fsdp.gradient %place of @w : f32[16]
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+}
+
+// -----
+
+// The optimizer reads a gradient shard before its reduction's wait.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  fsdp.gradient %place of @w : f32[16]
+  // expected-note @below {{the collective starts here}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-error @below {{reads the shard of @s before its collective's wait}}
+  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  fsdp.wait %r : <>
+}
+
+// -----
+
+// The optimizer changes a shard that other ranks may still be gathering.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  // expected-note @below {{the collective starts here}}
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-error @below {{reads the shard of @s before its collective's wait}}
+  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  %whole = fsdp.wait %p : <f32[16]>
+  fsdp.reshard %whole : f32[16]
+}
+
+// -----
+
+// A buffer is read while its reduction is in flight.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  fsdp.gradient %place of @w : f32[16]
+  // expected-note @below {{the collective starts here}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  // expected-error @below {{touches a collective's buffer before its wait}}
+  %x = compute.call "aten.neg"(%g) at [64] : (f32[16]) -> f32[16]
+  fsdp.wait %r : <>
+}
+
+// -----
+
+// No wait at all.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  // expected-error @below {{must be waited for exactly once}}
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+}
+
+// -----
+
+// Two waits.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  // expected-error @below {{must be waited for exactly once}}
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  %whole = fsdp.wait %p : <f32[16]>
+  %again = fsdp.wait %p : <f32[16]>
+}
+
+// -----
+
+// A use after reshard, through a view that was made before it.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  %whole = fsdp.wait %p : <f32[16]>
+  %w = fsdp.parameter_view @w in %whole : f32[16] -> f32[16]
+  // expected-note @below {{resharded here}}
+  fsdp.reshard %whole : f32[16]
+  // expected-error @below {{uses @s after its reshard}}
+  %x = compute.call "aten.neg"(%w) at [64] : (f32[16]) -> f32[16]
+}
+
+// -----
+
+// Two reshards.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  %whole = fsdp.wait %p : <f32[16]>
+  // expected-note @below {{resharded here}}
+  fsdp.reshard %whole : f32[16]
+  // expected-error @below {{uses @s after its reshard}}
+  fsdp.reshard %whole : f32[16]
+}
+
+// -----
+
+// No reshard.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  // expected-error @below {{gathers @s, which is never resharded}}
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  %whole = fsdp.wait %p : <f32[16]>
+}
+
+// -----
+
+// A result overlaps its input.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  // expected-note @below {{that buffer starts here}}
+  %a = compute.call "aten.ones"([16]) at [0] : () -> f32[16]
+  // expected-error @below {{takes bytes 32 to 96, which overlap the live buffer at 0 to 64}}
+  %b = compute.call "aten.neg"(%a) at [32] : (f32[16]) -> f32[16]
+}
+
+// -----
+
+// Compute uses memory that the gather stream is already filling.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  // expected-note @below {{that buffer starts here}}
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  // expected-error @below {{overlap the live buffer}}
+  %x = compute.call "aten.ones"([16]) at [0] : () -> f32[16]
+  %whole = fsdp.wait %p : <f32[16]>
+  fsdp.reshard %whole : f32[16]
+}
+
+// -----
+
+// Compute uses memory that the reduce stream is still reading.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  // expected-note @below {{that buffer starts here}}
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  fsdp.gradient %place of @w : f32[16]
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  // expected-error @below {{overlap the live buffer}}
+  %x = compute.call "aten.ones"([16]) at [0] : () -> f32[16]
+  fsdp.wait %r : <>
+}
+
+// -----
+
+// The buffers are apart for the smallest batch only.
+compute.dim s0 from 1 to 32
+fsdp.func "f" arena 1024 {
+  // expected-note @below {{that buffer starts here}}
+  %a = compute.call "aten.ones"([size(s0)]) at [0] : () -> f32[s0]
+  // expected-error @below {{overlap the live buffer at 0 to 128}}
+  %b = compute.call "aten.neg"(%a) at [64] : (f32[s0]) -> f32[s0]
+}
+
+// -----
+
+fsdp.func "f" arena 1024 {
+  // expected-error @below {{needs 64 bytes at 1000, outside the arena of 1024}}
+  %a = compute.call "aten.ones"([16]) at [1000] : () -> f32[16]
+}
+
+// -----
+
+// expected-error @below {{has no arena}}
+fsdp.func "f" {
+  fsdp.backward
+}
+
+// -----
+
+// A gradient outside any gradient buffer.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %g = compute.call "aten.ones"([16]) at [0] : () -> f32[16]
+  // expected-error @below {{so it is never reduced}}
+  fsdp.gradient %g of @w : f32[16]
+}
+
+// -----
+
+// A gradient that nothing writes.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  // expected-error @below {{is not computed}}
+  fsdp.gradient %place of @w : f32[16]
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+}
+
+// -----
+
+// A gradient that is not reduced.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  // expected-error @below {{is reduced 0 times}}
+  fsdp.gradient %place of @w : f32[16]
+}
+
+// -----
+
+// A gradient that is reduced twice.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  // expected-error @below {{is reduced 2 times}}
+  fsdp.gradient %place of @w : f32[16]
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+  %r2 = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r2 : <>
+}
+
+// -----
+
+// A gradient that comes too late for its reduction.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  // expected-note @below {{reduced here}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  // expected-error @below {{is computed after its buffer is reduced}}
+  fsdp.gradient %place of @w : f32[16]
+}
+
+// -----
+
+// Two gradients of one parameter.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  // expected-note @below {{the first is here}}
+  fsdp.gradient %place of @w : f32[16]
+  // expected-error @below {{is the second gradient of @w}}
+  fsdp.gradient %place of @w : f32[16]
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+}
+
+// -----
+
+// A second buffer would overwrite the first one's sum.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  fsdp.gradient %place of @w : f32[16]
+  // expected-note @below {{the first is here}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+  %other = fsdp.gradient_buffer @s at [0] : f32[16]
+  // expected-error @below {{reduces @s a second time}}
+  %r2 = fsdp.reduce_scatter %other to [@s] : f32[16]
+  fsdp.wait %r2 : <>
+}
+
+// -----
+
+// Something other than the gradient buffer is reduced.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = compute.call "aten.ones"([16]) at [0] : () -> f32[16]
+  // expected-error @below {{what is not its gradient buffer}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+}
+
+// -----
+
+// A reduced gradient that no step applies.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  fsdp.gradient %place of @w : f32[16]
+  // expected-error @below {{which no optimizer step updates}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+}
+
+// -----
+
+// A step without a gradient.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-error @below {{updates @s, which has no reduced gradient left to apply}}
+  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+}
+
+// -----
+
+// A step that still covers whole parameters.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-error @below {{is not sharded}}
+  %squares = fsdp.optimizer_step count %n at [576]
+}
+
+// -----
+
+// A collective that only some ranks may reach.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-note @below {{ranks may take different paths here}}
+  "test.if"(%n) ({
+    // expected-error @below {{the order of collectives could differ between ranks}}
+    %p = fsdp.all_reduce %n at [0] : f64[]
+    %sum = fsdp.wait %p : <f64[]>
+  }, {}) : (!compute.tensor<f64[]>) -> ()
+}
+
+// -----
+
+// Two streams would reach one communicator in either order.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  // expected-note @below {{this one is still in flight}}
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  // expected-error @below {{their order could differ between ranks}}
+  %q = fsdp.all_gather [@s] on reduce at [64] : <f32[16]>
+  %whole = fsdp.wait %p : <f32[16]>
+  %again = fsdp.wait %q : <f32[16]>
+}
+
+// -----
+
+// Each rank's batch has its own size.
+compute.dim s0 from 1 to 4
+fsdp.func "f" arena 1024 {
+  %x = compute.call "aten.ones"([size(s0)]) at [0] : () -> f64[s0]
+  // expected-error @below {{has a size that depends on the batch}}
+  %p = fsdp.all_reduce %x at [64] : f64[s0]
+  %sum = fsdp.wait %p : <f64[s0]>
+}
+
+// -----
+
+// expected-error @below {{is in no segment}}
+fsdp.parameter @w : f32[16] group 0
+
+// -----
+
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 2
+// expected-error @below {{is not padded for the mesh}}
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 4
+
+// -----
+
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+// expected-error @below {{holds @w, which another segment holds too}}
+fsdp.segment @t : f32[16] holds [@w] at [0] shards 1

@@ -1,0 +1,257 @@
+"""What capture keeps exactly, and what it refuses."""
+
+import copy
+import inspect
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fsdpc
+from models import BATCH, CASES, assert_same_curve, assert_same_weights, gpt2, numbers, oracle_step, tokens
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3)
+
+
+def mean_square(model, batch):
+    return model(batch["x"]).square().mean()
+
+
+def assert_trains_like_pytorch(model, batches, loss_fn=mean_square, **options):
+    reference = copy.deepcopy(model)
+    optimizer = adamw(reference)
+    trainer = fsdpc.Trainer(model, adamw(model), batches[0], loss_fn, **options)
+    expected = [oracle_step(reference, optimizer, loss_fn(reference, batch)) for batch in batches]
+    assert_same_curve([numbers(trainer.step(batch)) for batch in batches], expected)
+    assert_same_weights(trainer.state_dict(), reference.state_dict())
+
+
+def batches_of(*shape, sizes=(5, 3, 1, 5)):
+    return [{"x": torch.randn(size, *shape)} for size in sizes]
+
+
+class Around(nn.Module):
+    """Two linear layers, with a function of the model and the activations between them."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.last, self.function = nn.Linear(6, 6), nn.Linear(6, 6), function
+        self.register_buffer("total", torch.zeros(6))
+        self.register_buffer("table", torch.linspace(1, 2, 6), persistent=False)
+        self.plain = torch.linspace(2, 3, 6)
+
+    def forward(self, x):
+        return self.last(self.function(self, self.first(x)))
+
+
+def write_through_views(_, x):
+    y = x * 2
+    alias = y.t()
+    y[:, 1:4].mul_(x[:, :3])
+    y[:, 5] = 0.5
+    alias += 1
+    return y.relu_()
+
+
+def scatter_in_place(_, x):
+    out = torch.zeros_like(x)
+    out.index_add_(1, torch.tensor([0, 0, 2, 5, 5, 1]), x)
+    return out.masked_fill_(x < -0.5, 0.25).unsqueeze_(0).squeeze(0)
+
+
+def update_buffer_in_place(model, x):
+    model.total.mul_(0.5).add_(x.detach().mean(0))
+    return x + model.total
+
+
+def assign_buffer(model, x):
+    before = model.total
+    model.total = x.detach().sum(0) + before
+    return x * before.cos()
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -2 * gradient
+
+
+FUNCTIONS = {
+    "write_through_views": write_through_views,
+    "scatter_in_place": scatter_in_place,
+    "update_buffer_in_place": update_buffer_in_place,
+    "assign_buffer": assign_buffer,
+    "constants": lambda model, x: x * model.table + model.plain * torch.tensor(0.5).item(),
+    "shared_layer": lambda model, x: model.last(model.first(x)),
+    "custom_gradient": lambda _, x: Reverse.apply(x),
+    "checkpoint": lambda model, x: checkpoint(model.last, x.sin(), use_reentrant=False),
+    "reentrant_checkpoint": lambda model, x: checkpoint(model.last, x.sin(), use_reentrant=True),
+    "batch_size_in_arithmetic": lambda _, x: x.flip(0) / x.shape[0] + x[-1] + torch.arange(x.shape[0])[:, None],
+    "several_results": lambda _, x: x.sort(1).values + x.max(1, keepdim=True)[0] + torch.cat(x.chunk(3, 1)[::-1], 1),
+    "other_dtypes": lambda _, x: (x.double().cumsum(1) * (x > 0).long()).float() + x.argmax(1, keepdim=True),
+    "infinity": lambda _, x: x.masked_fill(torch.arange(6) == 2, -torch.inf).softmax(1),
+    "einsum": lambda _, x: (
+        torch.einsum("bij,bkj->bik", x.view(-1, 2, 3), x.view(-1, 2, 3)).flatten(1).repeat(1, 2)[:, :6]
+    ),
+    "attention_3d": lambda _, x: F.scaled_dot_product_attention(*[x.view(-1, 3, 2)] * 3, is_causal=True).flatten(1),
+}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_keeps_the_meaning_of(name):
+    assert_trains_like_pytorch(Around(FUNCTIONS[name]), batches_of(6))
+
+
+def test_convolution_and_batch_norm_with_its_running_statistics():
+    model = nn.Sequential(
+        nn.Conv2d(3, 5, 3, bias=False),
+        nn.BatchNorm2d(5),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(20, 2),
+    )
+    assert_trains_like_pytorch(model, batches_of(3, 7, 7))
+
+
+def test_pytorchs_own_transformer_layer():
+    layer = nn.TransformerEncoderLayer(6, 2, 11, dropout=0, batch_first=True)
+    assert_trains_like_pytorch(nn.Sequential(layer, nn.Linear(6, 1)), batches_of(4, 6))
+
+
+def test_unused_scalar_and_empty_parameters_and_gradient_hooks():
+    model = Around(lambda model, x: x * model.scale + model.empty.sum())
+    model.scale, model.empty = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.empty(0, 3))
+    model.unused = nn.Parameter(torch.ones(3))
+
+    def loss_fn(model, batch):
+        if not model.scale._backward_hooks:
+            model.scale.register_hook(lambda gradient: gradient * 7)
+        return mean_square(model, batch)
+
+    assert_trains_like_pytorch(model, batches_of(6), loss_fn)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_padded_batches_of_every_shape_run_in_one_program(name):
+    batches = []
+    for samples, length in [(2, 9), (3, 20), (1, 2), (1, 20), (3, 5)]:
+        batch = tokens(samples, length)
+        batch["attention_mask"] = (torch.arange(length) < torch.randint(2, length + 1, (samples, 1))).long()
+        batch["labels"][batch["attention_mask"] == 0] = -100
+        batches.append(batch)
+    bounds = dict.fromkeys(batches[0], (3, 20))
+    assert_trains_like_pytorch(CASES[name].build()[0], batches, CASES[name].loss, max_shapes=bounds)
+
+
+def test_a_models_own_checkpointing_recomputes_the_same_dropout():
+    batch = tokens(BATCH)
+    outcomes = []
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        model = gpt2(dropout=0.2, use_cache=False)
+        for block in model.transformer.h if recompute else []:
+            block.forward = lambda *a, _run=block.forward, **k: checkpoint(_run, *a, use_reentrant=False, **k)
+        trainer = fsdpc.Trainer(model, adamw(model), batch)
+        outcomes.append([numbers(trainer.step(batch)) for _ in range(3)])
+    assert_same_curve(*outcomes)
+
+
+def test_a_branch_on_the_batch_size_is_never_taken_wrongly():
+    model = Around(lambda _, x: x * 2 if x.shape[0] < 3 else x.sin())
+    trainer = fsdpc.Trainer(model, adamw(model), batches_of(6)[0], mean_square)
+    trainer.step({"x": torch.randn(3, 6)})
+    with pytest.raises(fsdpc.StepError, match=r"must be from 3 to 5: the code at .*test_capture.py:\d+"):
+        trainer.step({"x": torch.randn(2, 6)})
+
+
+@torch.library.custom_op("fsdpc_test::double", mutates_args=())
+def python_operator(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+def replace_attribute(model, x):
+    model.plain = model.plain + 1
+    return x * model.plain
+
+
+OUTSIDER = nn.Parameter(torch.ones(6))
+REFUSED = {
+    "data-dependent branch": lambda _, x: x if x.sum() > 0 else -x,
+    "reads a tensor's value": lambda _, x: x * x.max().item(),
+    "depends on the data": lambda _, x: x + x[x > 0].sum(),
+    "is not part of ATen": lambda _, x: python_operator(x),
+    "writes the parameter 'last.bias' in place": lambda model, x: x + model.last.bias.data.clamp_(min=0),
+    "writes a tensor that is not part of the model": lambda model, x: x + model.plain.add_(1),
+    "not registered in the model": lambda _, x: x * OUTSIDER,
+    "cannot be captured: .*numpy": lambda _, x: torch.from_numpy(x.detach().numpy()),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_refuses_with_the_file_and_line(reason, tmp_path):
+    model = Around(REFUSED[reason])
+    before = copy.deepcopy(model.state_dict())
+    line = inspect.getsourcelines(REFUSED[reason])[1]
+    with pytest.raises(fsdpc.CaptureError, match=rf"{re.escape(__file__)}:{line}: .*{reason}"):
+        fsdpc.export(model, adamw(model), batches_of(6)[0], tmp_path / "out", mean_square)
+    assert not (tmp_path / "out").exists()
+    assert_same_weights(model.state_dict(), before)
+    assert torch.equal(model.plain, torch.linspace(2, 3, 6))
+
+
+def test_refuses_state_in_a_plain_attribute(tmp_path):
+    model = Around(replace_attribute)
+    with pytest.raises(fsdpc.CaptureError, match="replaces 'plain'"):
+        fsdpc.export(model, adamw(model), batches_of(6)[0], tmp_path, mean_square)
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "message"),
+    [
+        (lambda model: torch.optim.RMSprop(model.parameters()), "RMSprop is not supported"),
+        (lambda model: torch.optim.AdamW(model.parameters(), amsgrad=True), "amsgrad=True"),
+        (lambda model: torch.optim.AdamW([OUTSIDER]), "not a parameter of the model"),
+        (lambda model: [adamw(model), adamw(model)], "'weight' is in two optimizer groups"),
+        (lambda model: adamw(model.double()), "'weight' is torch.float64"),
+        (lambda model: adamw(model.to("meta")), "'weight' is on meta"),
+    ],
+)
+def test_refuses_by_name(make_optimizer, message, tmp_path):
+    model = nn.Linear(6, 6)
+    with pytest.raises(fsdpc.CaptureError, match=message):
+        fsdpc.export(model, make_optimizer(model), batches_of(6)[0], tmp_path, mean_square)
+
+
+def test_names_stay_text():
+    name = 'a"} mesh\\ ranks\n%0 é $(x)'
+    model = nn.ModuleDict({name: nn.ModuleList([nn.Linear(6, 2)])})
+    batches = [{name: batch["x"]} for batch in batches_of(6)]
+    assert_trains_like_pytorch(model, batches, lambda model, batch: model[name][0](batch[name]).square().mean())
+
+
+def test_export_records_origins_and_leaves_the_model_and_the_generator_alone(tmp_path):
+    model, batch = gpt2(dropout=0.1), tokens(BATCH)
+    before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    fsdpc.export(model, adamw(model), batch, tmp_path)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert_same_weights(model.state_dict(), before)
+
+    text = (tmp_path / "model.mlir").read_text()
+    assert 'fsdp.parameter @"transformer.wte.weight" : f32[101, 35] also ["lm_head.weight"]' in text
+    alias = re.search(r'"fsdpc.attention_backward".*loc\((#loc\d+)\)', text)[1]
+    assert f'{alias} = loc("transformer.h.2.attn"("transformers/integrations/sdpa_attention.py":' in text

@@ -1,0 +1,72 @@
+"""What an earlier release stored still opens. The samples under test/formats are never written again."""
+
+import shutil
+
+import torch
+from safetensors.torch import load_file, load_model, save_file
+from torch import nn
+from torch.nn import functional as F
+
+from models import assert_same_curve, assert_same_weights, oracle_step, rows
+from programs import BIN, ROOT, compile_executable, fail, read_curve, succeed
+
+FORMATS = ROOT / "test" / "formats"
+
+
+class Sample(nn.Module):
+    """The model in the samples. It has one of each thing that a format must hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(11, 4)
+        self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        self.head = nn.Linear(4, 11, bias=False)
+        self.head.weight = self.embed.weight
+        self.blocks[0].bias.requires_grad_(False)
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("positions", torch.linspace(-1, 1, 20).view(5, 4), persistent=False)
+
+    def forward(self, ids):
+        self.calls += 1
+        x = (self.embed(ids) + self.positions * torch.tensor([1.0, 2, 3, 4]))[:, None]
+        for block in self.blocks:
+            x = x + F.scaled_dot_product_attention(block(x), x, x, is_causal=True)
+        return self.head(x[:, 0])
+
+
+def sample_loss(model, batch):
+    return F.cross_entropy(model(batch["ids"]).flatten(0, 1), batch["labels"].flatten())
+
+
+def sample_optimizer(model):
+    groups = [{"params": model.embed.parameters()}, {"params": model.blocks.parameters(), "lr": 0.02}]
+    return torch.optim.AdamW(groups, lr=0.01, eps=1e-4)
+
+
+def sample_data():
+    ids = torch.arange(120).view(24, 5) ** 2 % 11
+    return {"ids": ids, "labels": ids.roll(-1, 1)}
+
+
+def test_a_model_of_version_1_compiles_and_trains(tmp_path):
+    shutil.copytree(FORMATS / "model-v1", tmp_path, dirs_exist_ok=True)
+    save_file(sample_data(), tmp_path / "data")
+    succeed(
+        *(compile_executable(tmp_path, 2), "--weights", tmp_path / "weights.safetensors", "--data", tmp_path / "data"),
+        *("--steps", 4, "--no-shuffle", "--metrics", tmp_path / "metrics", "--save-weights", tmp_path / "out"),
+    )
+    model = Sample()
+    load_model(model, tmp_path / "weights.safetensors")
+    optimizer = sample_optimizer(model)
+    curve = [oracle_step(model, optimizer, sample_loss(model, rows(sample_data(), 6 * step, 6))) for step in range(4)]
+    assert_same_curve(read_curve(tmp_path / "metrics"), curve)
+    saved = load_file(tmp_path / "out")
+    assert set(model.state_dict()) - set(saved) == {"head.weight"}
+    assert_same_weights(saved, {key: model.state_dict()[key] for key in saved})
+
+
+def test_a_newer_model_is_refused_with_both_versions(tmp_path):
+    text = (FORMATS / "model-v1" / "model.mlir").read_text()
+    (tmp_path / "model.mlir").write_text(text.replace("fsdp.format version 1", "fsdp.format version 7"))
+    message = fail(BIN / "fsdp-compile", tmp_path / "model.mlir", "-o", tmp_path / "train")
+    assert "format version 7, but this release of fsdpc reads versions 1 to 1" in message

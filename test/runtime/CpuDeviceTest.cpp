@@ -1,0 +1,101 @@
+#include "runtime/cpu/CpuDevice.h"
+#include "runtime/cpu/CpuStreams.h"
+#include "runtime/cpu/HostMemory.h"
+#include "runtime/cpu/Pool.h"
+#include "test/runtime/Helpers.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/rand.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/stat.h>
+
+#include <future>
+
+namespace fsdpc {
+namespace {
+
+TEST(Streams, AnEventHoldsAnotherStreamBack) {
+  ThreadStream first("first");
+  ThreadStream second("second");
+  std::promise<void> go;
+  std::vector<int> order;
+  first.runOnHost([&] {
+    go.get_future().wait();
+    order.push_back(1);
+  });
+  second.wait(first.record());
+  second.runOnHost([&] { order.push_back(2); });
+  go.set_value();
+  InlineStream().wait(second.record());
+  EXPECT_THAT(order, testing::ElementsAre(1, 2));
+}
+
+TEST(Streams, AFailureSurfacesAtTheWaitAndDropsLaterWork) {
+  ThreadStream stream("failing");
+  bool ran = false;
+  stream.runOnHost([] { throw Error("broken"); });
+  stream.runOnHost([&] { ran = true; });
+  EXPECT_THAT([&] { InlineStream().wait(stream.record()); }, failsWith("broken"));
+  EXPECT_FALSE(ran);
+}
+
+TEST(HostMemory, TakesOnlyWhatIsCommittedAndKeepsItsContents) {
+  constexpr int64_t kMiB = 1 << 20;
+  HostMemory memory(1024 * kMiB);
+  memory.commit(kMiB, 4 * kMiB);
+  memory.bytes()[2 * kMiB] = std::byte{7};
+  memory.commit(0, 8 * kMiB);
+  EXPECT_EQ(memory.bytes()[2 * kMiB], std::byte{7});
+  EXPECT_EQ(memory.bytes()[7 * kMiB], std::byte{0});
+  struct stat status = {};
+  ASSERT_EQ(::fstat(memory.descriptor(), &status), 0);
+  EXPECT_EQ(status.st_blocks * 512, 8 * kMiB);
+}
+
+TEST(HostMemory, RefusesMoreThanTheMachineHas) {
+  constexpr int64_t kBytes = int64_t{32} << 40;
+  HostMemory memory(kBytes);
+  EXPECT_THAT([&] { memory.commit(0, kBytes); }, failsWith("but this machine has"));
+}
+
+TEST(Pool, RecyclesInsideItsScopeOnly) {
+  Pool pool;
+  for (int step = 0; step < 5; ++step) {
+    const Pool::Scope scope(pool);
+    const at::Tensor a = at::empty({1024 - step}, at::kFloat);
+    const at::Tensor b = at::empty({1024}, at::kFloat);
+  }
+  const at::Tensor outside = at::empty({1 << 20}, at::kFloat);
+  EXPECT_EQ(pool.heldBytes(), 2 * 4096);
+}
+
+TEST(Pool, ABlockMayOutliveItAndRawMemoryMayCrossItsScope) {
+  at::Tensor survivor;
+  {
+    Pool pool;
+    void *before = c10::GetCPUAllocator()->raw_allocate(100);
+    const Pool::Scope scope(pool);
+    c10::GetCPUAllocator()->raw_deallocate(before);
+    survivor = at::empty({4}, at::kFloat);
+  }
+  EXPECT_EQ(survivor.fill_(2).sum().item<float>(), 8);
+}
+
+TEST(CpuDevice, SeededCallsRepeatAndLeaveTheUsersGeneratorAlone) {
+  const auto device = makeCpuDevice();
+  const auto draw = [&](uint64_t seed) {
+    at::Tensor numbers;
+    device->runSeeded(seed, [&] { numbers = at::rand({8}); });
+    return numbers;
+  };
+  at::Tensor interrupted;
+  device->runSeeded(1, [&] {
+    EXPECT_FALSE(draw(2).equal(draw(3)));
+    interrupted = at::rand({8});
+  });
+  EXPECT_TRUE(interrupted.equal(draw(1)));
+}
+
+} // namespace
+} // namespace fsdpc

@@ -1,0 +1,118 @@
+#include "runtime/io/Loader.h"
+#include "test/runtime/Helpers.h"
+
+#include <numeric>
+#include <set>
+
+namespace fsdpc {
+namespace {
+
+using testing::ElementsAre;
+
+/// A program that takes up to 2 samples of 3 tokens, and their shifted labels.
+class DataTest : public FolderTest {
+protected:
+  DataTest() {
+    manifest.dims = {{1, 2, ""}};
+    const std::vector<Size> sizes = {Size::ofEntry(0), Size{3}};
+    manifest.inputs = {{"ids", Dtype::Long, sizes, 100, std::nullopt, TokenRole::Tokens},
+                       {"labels", Dtype::Long, sizes, 100, -100, TokenRole::NextTokens}};
+  }
+
+  template <typename Token> static std::string counting(int count) {
+    std::vector<Token> tokens(count);
+    std::iota(tokens.begin(), tokens.end(), 0);
+    return asBytes(tokens);
+  }
+
+  static std::string llmcHeader(int32_t magic, int32_t version, int32_t count) {
+    std::vector<int32_t> words = {magic, version, count};
+    words.resize(256);
+    return asBytes(words);
+  }
+
+  Loader load(const std::string &bytes, Loader::Options options = {}) const {
+    return {Dataset::open(write("data", bytes), manifest), manifest, options};
+  }
+
+  static std::vector<int64_t> valuesOf(const BatchTensor &tensor) {
+    const auto *first = static_cast<const int64_t *>(tensor.data);
+    return {first, first + elementsIn(tensor.shape)};
+  }
+
+  Manifest manifest;
+};
+
+TEST_F(DataTest, ReadsEveryKindOfTokenFileAlike) {
+  for (const std::string &bytes : {counting<uint16_t>(12), llmcHeader(20240520, 1, 12) + counting<uint16_t>(12),
+                                   llmcHeader(20240801, 7, 12) + counting<uint32_t>(12)}) {
+    Loader loader = load(bytes);
+    // The fourth sample would lack its last label.
+    EXPECT_EQ(loader.samples(), 3);
+    const Batch batch = loader.batchesAt(2).at(0);
+    EXPECT_THAT(valuesOf(batch[0]), ElementsAre(6, 7, 8, 0, 1, 2));
+    EXPECT_THAT(valuesOf(batch[1]), ElementsAre(7, 8, 9, 1, 2, 3));
+  }
+}
+
+TEST_F(DataTest, DealsBatchesToTheRanksInTurn) {
+  const auto firstTokens = [&](int rank, int ranks) {
+    Loader loader = load(counting<uint16_t>(100), {.rank = rank, .ranks = ranks, .globalBatch = 5, .shuffleSeed = {}});
+    std::vector<std::pair<int64_t, int64_t>> sizesAndStarts;
+    for (const Batch &batch : loader.batchesAt(10))
+      sizesAndStarts.emplace_back(batch[0].shape[0], valuesOf(batch[0])[0]);
+    return sizesAndStarts;
+  };
+  EXPECT_THAT(firstTokens(0, 2), ElementsAre(std::pair(2, 30), std::pair(1, 42)));
+  EXPECT_THAT(firstTokens(1, 2), ElementsAre(std::pair(2, 36)));
+  EXPECT_THAT(firstTokens(3, 4), testing::IsEmpty());
+}
+
+TEST_F(DataTest, ShufflingPermutesEachPassAnew) {
+  for (const int64_t count : {1, 2, 3, 16, 17, 1000}) {
+    std::set<int64_t> seen;
+    int64_t unmoved = 0;
+    for (int64_t position = 0; position < count; ++position) {
+      seen.insert(shuffledIndex(position, count, 7));
+      unmoved += shuffledIndex(position, count, 7) == shuffledIndex(position, count, 8) ? 1 : 0;
+    }
+    EXPECT_EQ(seen.size(), count);
+    EXPECT_EQ(*seen.rbegin(), count - 1);
+    EXPECT_LT(unmoved, 8);
+  }
+}
+
+TEST_F(DataTest, NamesWhatIsWrongWithAFile) {
+  const auto expectRefused = [&](const std::string &bytes, const std::string &message) {
+    EXPECT_THAT([&] { load(bytes).check(0, 1000); }, failsWith(message));
+  };
+  expectRefused("", "it has 0 tokens, and one sample needs 4");
+  expectRefused(counting<uint16_t>(9) + "x", "an odd number of bytes");
+  expectRefused(counting<uint16_t>(120), "the token at position 100 is 100, outside the model's vocabulary of 100");
+  expectRefused(llmcHeader(20240520, 1, 50) + counting<uint16_t>(12), "announces 50 tokens, but it holds 12");
+  expectRefused(llmcHeader(20240520, 3, 0), "of version 3");
+  expectRefused(llmcHeader(20240520, 1, 0).substr(0, 40), "cut short");
+  expectRefused(counting<int32_t>(90), "32-bit or 64-bit integers");
+  expectRefused(std::string(150, 'a') + "\r\n" + std::string(150, 'b'), "is text");
+  expectRefused("\x93NUMPY\x01\x01", ".npy");
+}
+
+TEST_F(DataTest, BindingNamesTheKey) {
+  std::vector<int64_t> values = {0, 1, 2, 3, 4, -100};
+  const BatchTensor ids = {"ids", "int64", {1, 3}, values.data()};
+  const auto expectRefused = [&](const Batch &batch, const std::string &message) {
+    EXPECT_THAT([&] { bindBatch(manifest, batch); }, failsWith(message));
+  };
+  EXPECT_THAT(bindBatch(manifest, {ids, {"labels", "int64", {1, 3}, &values[3]}}).dims, ElementsAre(1));
+  expectRefused({ids}, "lacks the key 'labels'");
+  expectRefused({ids, {"mask", "int64", {1, 3}, values.data()}}, "has the key 'mask'");
+  expectRefused({ids, {"labels", "int32", {1, 3}, values.data()}}, "'labels' is int32");
+  expectRefused({ids, {"labels", "int64", {3}, values.data()}}, "takes 2 dimensions");
+  expectRefused({ids, {"labels", "int64", {1, 4}, values.data()}}, "dimension 1 must be 3");
+  expectRefused({ids, {"labels", "int64", {2, 3}, values.data()}}, "must be 1, as in 'ids'");
+  expectRefused({{"ids", "int64", {3, 3}, values.data()}}, "must be from 1 to 2");
+  expectRefused({{"ids", "int64", {2, 3}, values.data()}}, "'ids' holds -100 at [1, 2]");
+}
+
+} // namespace
+} // namespace fsdpc

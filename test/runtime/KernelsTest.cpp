@@ -1,0 +1,206 @@
+// The CPU's own kernels against ATen, on seeded random problems of awkward sizes.
+
+#include "runtime/cpu/kernels/Kernels.h"
+#include "runtime/cpu/kernels/Vector.h"
+
+#include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/embedding_dense_backward.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/rand.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+#include <gtest/gtest.h>
+
+#include <random>
+
+namespace fsdpc::cpu {
+namespace {
+
+using Arguments = std::vector<c10::IValue>;
+using Results = std::vector<at::Tensor>;
+
+class KernelsTest : public testing::Test {
+protected:
+  void SetUp() override { at::manual_seed(0); }
+  int64_t draw(int64_t low, int64_t high) { return std::uniform_int_distribution(low, high)(random); }
+
+  /// Row-major, column-major, with gaps between rows, or with gaps everywhere.
+  at::Tensor matrices(int64_t count, int64_t rows, int64_t columns) {
+    switch (draw(0, 3)) {
+    case 0:
+      return at::randn({count, rows, columns});
+    case 1:
+      return at::randn({count, columns, rows}).mT();
+    case 2:
+      return at::randn({count, rows, columns + 3}).slice(2, 3);
+    default:
+      return at::randn({count, rows, columns, 2}).select(3, 1);
+    }
+  }
+
+  std::mt19937_64 random{0}; // NOLINT(bugprone-random-generator-seed): a failure must repeat.
+};
+
+at::Tensor unwritten(at::IntArrayRef shape) { return at::full(shape, NAN, at::kFloat); }
+
+#define EXPECT_CLOSE(actual, expected)                                                                                 \
+  EXPECT_TRUE((actual).to(at::kDouble).allclose((expected).to(at::kDouble), 1e-4, 2e-5))
+
+TEST_F(KernelsTest, ExpIsAccurateAndKeepsSpecialValues) {
+  for (int step = -8690; step < 8800; ++step) {
+    const float x = static_cast<float>(step) * 0.01F;
+    ASSERT_NEAR(vectorExp(x) / std::exp(static_cast<double>(x)), 1, 2.4e-7) << x;
+  }
+  EXPECT_EQ(vectorExp(0), 1);
+  EXPECT_EQ(vectorExp(-INFINITY), 0);
+  EXPECT_EQ(vectorExp(-3e38F), 0);
+  EXPECT_TRUE(std::isnan(vectorExp(NAN)));
+}
+
+TEST_F(KernelsTest, MatrixProductsTakeAnyStrides) {
+  for (int round = 0; round < 200; ++round) {
+    const Gemm gemm = round % 2 == 0 ? oneDnnGemm : atenGemm;
+    const int64_t count = draw(1, 3);
+    const at::Tensor a = matrices(count, draw(1, 9), draw(1, 9));
+    const at::Tensor b = matrices(count, a.size(2), draw(1, 9));
+    const at::Tensor bias = at::randn({b.size(2)});
+    const at::Tensor out = unwritten({count, a.size(1), b.size(2)});
+    ASSERT_TRUE(matmul(gemm, {Arguments{a, b}, Results{out}}));
+    EXPECT_CLOSE(out, a.matmul(b));
+    ASSERT_TRUE(addMatmul(gemm, {Arguments{bias, a[0], b[0], 0.5, 2}, Results{out[0]}}));
+    EXPECT_CLOSE(out[0], (bias * 0.5) + (a[0].mm(b[0]) * 2));
+  }
+}
+
+TEST_F(KernelsTest, MatrixProductsLeaveEmptyAndDoubleToAten) {
+  EXPECT_FALSE(matmul(oneDnnGemm, {Arguments{at::randn({2, 0}), at::randn({0, 2})}, Results{unwritten({2, 2})}}));
+  const at::Tensor doubles = at::ones({2, 2}, at::kDouble);
+  EXPECT_FALSE(matmul(oneDnnGemm, {Arguments{doubles, doubles}, Results{doubles.clone()}}));
+}
+
+TEST_F(KernelsTest, AttentionAndItsGradientsMatchAutograd) {
+  for (int round = 0; round < 48; ++round) {
+    SCOPED_TRACE(round);
+    const int64_t batch = draw(1, 2);
+    const int64_t keyHeads = draw(1, 2);
+    const int64_t group = draw(1, 3);
+    const int64_t heads = keyHeads * group;
+    const int64_t queries = draw(1, 150);
+    const int64_t keys = draw(1, 150);
+    const bool isCausal = round % 2 == 1;
+    const double dropout = round / 2 % 2 == 1 ? 0.3 : 0;
+    const at::Tensor query = at::randn({batch, queries, heads, draw(1, 20)}).transpose(1, 2);
+    const at::Tensor key = at::randn({batch, keyHeads, query.size(3), keys}).mT();
+    const at::Tensor value = at::randn({batch, keyHeads, keys, draw(1, 20)});
+
+    // A Boolean mask hides the last keys from all queries, and all keys from the first.
+    at::Tensor visible = at::ones({batch, 1, queries, keys}, at::kBool);
+    at::Tensor bias = at::full({1, 1, 1, keys}, 0.0F);
+    c10::IValue mask;
+    if (round % 3 == 1) {
+      visible = at::rand({batch, 1, queries, keys}) > 0.3;
+      visible.slice(3, draw(0, keys)).fill_(false);
+      visible.select(2, 0).fill_(false);
+      mask = visible.expand({batch, heads, queries, keys});
+    } else if (round % 3 == 2) {
+      bias = at::randn({1, 1, 1, keys});
+      mask = bias.expand({batch, heads, queries, keys});
+    }
+    const auto forward = [&](const at::Tensor &values, double probability) {
+      const Results results = {unwritten({batch, heads, queries, values.size(3)}), unwritten({batch, heads, queries}),
+                               at::ones({}, at::kLong)};
+      EXPECT_TRUE(
+          attention(oneDnnGemm, {Arguments{query, key, values, mask, probability, isCausal, 0.4}, results, 42}));
+      return results;
+    };
+    const Results out = forward(value, dropout);
+    const at::Tensor incoming = at::randn(out[0].sizes());
+    const Results gradients = {unwritten(query.sizes()), unwritten(key.sizes()), unwritten(value.sizes())};
+    ASSERT_TRUE(attentionBackward(
+        oneDnnGemm,
+        {Arguments{incoming, query, key, value, out[0], out[1], out[2], mask, dropout, isCausal, 0.4}, gradients}));
+
+    // With the identity for values, the output is the probabilities, which shows what was dropped.
+    const at::Tensor kept = forward(at::eye(keys).expand({batch, keyHeads, keys, keys}), dropout)[0] != 0;
+    Results leaves;
+    for (const at::Tensor &tensor : {query, key, value})
+      leaves.push_back(tensor.to(at::kDouble).requires_grad_());
+    const at::Tensor hidden = (isCausal ? visible.tril() : visible).logical_not();
+    const at::Tensor scores = (leaves[0].matmul(leaves[1].repeat_interleave(group, 1).mT()) * 0.4) + bias;
+    const at::Tensor probabilities =
+        scores.masked_fill(hidden, -1e9).softmax(-1).masked_fill(hidden, 0) * kept / (1 - dropout);
+    const at::Tensor expected = probabilities.matmul(leaves[2].repeat_interleave(group, 1));
+    expected.backward(incoming.to(at::kDouble));
+    EXPECT_CLOSE(out[0], expected);
+    for (size_t index = 0; index < leaves.size(); ++index)
+      EXPECT_CLOSE(gradients[index], leaves[index].grad());
+    const auto seen = hidden.logical_not().expand(kept.sizes()).sum().item<double>();
+    EXPECT_NEAR(kept.sum().item<double>(), seen * (1 - dropout),
+                dropout == 0 ? 0 : 5 * std::sqrt(seen * dropout * (1 - dropout)));
+  }
+}
+
+TEST_F(KernelsTest, DropoutHasItsRateAndDependsOnTheSeedAlone) {
+  constexpr int64_t kElements = 200'003;
+  const at::Tensor in = at::randn({kElements});
+  const auto drop = [&](uint64_t seed) {
+    const Results results = {unwritten({kElements}), at::ones({kElements}, at::kBool)};
+    EXPECT_TRUE(dropout({Arguments{in, 0.25, true}, results, seed}));
+    return results;
+  };
+  const auto share = [](const at::Tensor &mask) { return mask.to(at::kDouble).mean().item<double>(); };
+  const Results first = drop(1);
+  const at::Tensor &mask = first[1];
+  EXPECT_CLOSE(first[0], in * mask / 0.75);
+  EXPECT_NEAR(share(mask), 0.75, 0.005);
+  EXPECT_TRUE(drop(1)[1].equal(mask));
+  // Other seeds, neighbouring elements and other chunks are independent.
+  for (const at::Tensor &other : {drop(2)[1], mask.roll(1), mask.roll(1 << 14)})
+    EXPECT_NEAR(share(mask.logical_and(other)), 0.75 * 0.75, 0.005);
+
+  const at::Tensor gradient = unwritten({kElements});
+  ASSERT_TRUE(dropoutBackward({Arguments{in, mask, 1 / 0.75}, Results{gradient}}));
+  EXPECT_CLOSE(gradient, first[0]);
+}
+
+TEST_F(KernelsTest, EmbeddingGradientsAddUpAndSkipPadding) {
+  const at::Tensor indices = at::randint(7, {3, 11}, at::kLong);
+  const at::Tensor incoming = at::randn({11, 3, 5}).transpose(0, 1);
+  const at::Tensor table = unwritten({9, 5});
+  ASSERT_TRUE(embeddingBackward({Arguments{incoming, indices, 9, 2, false}, Results{table}}));
+  EXPECT_CLOSE(table, at::embedding_dense_backward(incoming, indices, 9, 2, false));
+}
+
+TEST_F(KernelsTest, AdamWFollowsItsDefinitionAndStaysInItsRange) {
+  constexpr int64_t kElements = 40'001;
+  const at::Tensor weights = at::randn({kElements + 1});
+  const at::Tensor averages = at::full({kElements}, 0.0F);
+  const at::Tensor squares = averages.clone();
+  const auto beyond = weights[kElements].item<float>();
+  at::Tensor w = weights.slice(0, 0, kElements).to(at::kDouble);
+  at::Tensor m = w * 0;
+  at::Tensor v = w * 0;
+  for (int step = 1; step <= 3; ++step) {
+    const at::Tensor sums = at::randn({kElements});
+    const AdamWRange range{weights.data_ptr<float>(),
+                           sums.data_ptr<float>(),
+                           averages.data_ptr<float>(),
+                           squares.data_ptr<float>(),
+                           kElements,
+                           AdamWCoefficients::at(step, 0.1, 0.8, 0.9, 1e-3, 0.2)};
+    const at::Tensor g = sums.to(at::kDouble) / 4;
+    EXPECT_NEAR(adamW({&range, 1}, 4) / g.square().sum().item<double>(), 1, 1e-5);
+    m = (m * 0.8) + (g * 0.2);
+    v = (v * 0.9) + (g * g * 0.1);
+    w = (w * (1 - (0.1 * 0.2))) -
+        (m / (1 - std::pow(0.8, step)) / ((v / (1 - std::pow(0.9, step))).sqrt() + 1e-3) * 0.1);
+  }
+  EXPECT_CLOSE(weights.slice(0, 0, kElements), w);
+  EXPECT_EQ(weights[kElements].item<float>(), beyond);
+}
+
+} // namespace
+} // namespace fsdpc::cpu
