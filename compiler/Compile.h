@@ -5,8 +5,18 @@
 
 namespace fsdpc {
 
-/// Compiles the exported model at `input` into `output`. Diagnostics about the model go to stderr.
-llvm::Error compile(llvm::StringRef input, const PipelineOptions &options, OutputKind kind,
-                    llvm::StringRef runtimeFolder, llvm::StringRef output);
+struct CompileRequest {
+  /// An exported model.
+  std::string input;
+  std::string output;
+  OutputKind kind = OutputKind::Executable;
+  std::string runtimeFolder;
+  /// As `--fsdp-freeze` takes them. Each step at which one starts gets a program of its own.
+  llvm::SmallVector<std::string> freezeRules;
+  PipelineOptions pipeline;
+};
+
+/// Diagnostics about the model go to stderr.
+llvm::Error compile(const CompileRequest &request);
 
 } // namespace fsdpc

@@ -5,6 +5,7 @@
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
+#include "llvm/Linker/Linker.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
@@ -12,7 +13,7 @@
 
 namespace fsdpc {
 
-llvm::Error emitObject(mlir::ModuleOp module, llvm::raw_pwrite_stream &object) {
+llvm::Error emitObject(llvm::ArrayRef<mlir::OwningOpRef<mlir::ModuleOp>> modules, llvm::raw_pwrite_stream &object) {
   llvm::InitializeNativeTarget();
   llvm::InitializeNativeTargetAsmPrinter();
   const llvm::Triple triple(llvm::sys::getProcessTriple());
@@ -25,19 +26,23 @@ llvm::Error emitObject(mlir::ModuleOp module, llvm::raw_pwrite_stream &object) {
   const std::unique_ptr<llvm::TargetMachine> machine(target->createTargetMachine(
       triple, "generic", "", {}, llvm::Reloc::PIC_, std::nullopt, llvm::CodeGenOptLevel::None));
 
-  mlir::registerBuiltinDialectTranslation(*module.getContext());
-  mlir::registerLLVMDialectTranslation(*module.getContext());
   llvm::LLVMContext context;
-  const std::unique_ptr<llvm::Module> translated = mlir::translateModuleToLLVMIR(module, context, "fsdpc_program");
-  if (!translated)
-    return llvm::createStringError("the program cannot be translated to LLVM IR");
-  translated->setTargetTriple(triple);
-  translated->setDataLayout(machine->createDataLayout());
+  llvm::Module whole("fsdpc_program", context);
+  for (const auto &owned : modules) {
+    mlir::ModuleOp module = *owned;
+    mlir::registerBuiltinDialectTranslation(*module.getContext());
+    mlir::registerLLVMDialectTranslation(*module.getContext());
+    std::unique_ptr<llvm::Module> translated = mlir::translateModuleToLLVMIR(module, context);
+    if (!translated || llvm::Linker::linkModules(whole, std::move(translated)))
+      return llvm::createStringError("the program cannot be translated to LLVM IR");
+  }
+  whole.setTargetTriple(triple);
+  whole.setDataLayout(machine->createDataLayout());
 
   llvm::legacy::PassManager passes;
   if (machine->addPassesToEmitFile(passes, object, nullptr, llvm::CodeGenFileType::ObjectFile))
     return llvm::createStringError("LLVM cannot write objects for " + triple.str());
-  passes.run(*translated);
+  passes.run(whole);
   return llvm::Error::success();
 }
 

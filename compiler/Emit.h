@@ -5,7 +5,7 @@
 
 namespace fsdpc {
 
-/// Writes a module in the LLVM dialect as a position-independent object file.
-llvm::Error emitObject(mlir::ModuleOp module, llvm::raw_pwrite_stream &object);
+/// Writes modules in the LLVM dialect as one position-independent object file.
+llvm::Error emitObject(llvm::ArrayRef<mlir::OwningOpRef<mlir::ModuleOp>> modules, llvm::raw_pwrite_stream &object);
 
 } // namespace fsdpc

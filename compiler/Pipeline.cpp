@@ -4,27 +4,64 @@ using namespace mlir;
 
 namespace fsdpc {
 
-void buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
+llvm::cl::ValuesClass strategyNames() {
+  return llvm::cl::values(
+      clEnumValN(Strategy::FullShard, "full_shard", "Weights, gradients and optimizer state (ZeRO-3; the default)"),
+      clEnumValN(Strategy::ShardGradOp, "shard_grad_op",
+                 "The same, but weights stay gathered from forward to backward"),
+      clEnumValN(Strategy::ShardOptimizer, "shard_optimizer", "Every rank keeps the weights whole (ZeRO-1)"),
+      clEnumValN(Strategy::HybridShard, "hybrid_shard",
+                 "full_shard within groups of shard-size ranks, replicated across them"),
+      clEnumValN(Strategy::NoShard, "no_shard", "Nothing, as in DDP"));
+}
+
+llvm::cl::ValuesClass layoutNames() {
+  return llvm::cl::values(
+      clEnumValN(ParameterLayout::Flat, "flat", "A block's parameters packed together (the default)"),
+      clEnumValN(ParameterLayout::PerParam, "per_param", "Each parameter by itself, split along dimension 0"));
+}
+
+llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
+  const Strategy strategy = options.strategy;
+  if ((strategy == Strategy::HybridShard) != (options.shardSize != 0))
+    return llvm::createStringError("hybrid_shard needs a shard size, and no other strategy takes one");
+  // These three choices are all that a strategy is.
+  const int64_t shardSize = strategy == Strategy::NoShard ? 1 : options.shardSize.getValue();
+  const bool resident = strategy == Strategy::ShardOptimizer || shardSize == 1;
+  const bool reshardAfterForward = strategy != Strategy::ShardGradOp;
+
   // First, so that a parameter that only dead code reads is never gathered.
   passes.addPass(createPruneGradients());
-  passes.addPass(createLayoutSegments());
-  passes.addPass(createPadSegments({.worldSize = options.worldSize}));
+  passes.addPass(createLayoutSegments({.perParam = options.layout == ParameterLayout::PerParam}));
+  passes.addPass(createPadSegments({.worldSize = options.worldSize, .shardSize = shardSize, .resident = resident}));
   passes.addPass(createInsertAllGather());
   passes.addPass(createInsertReduceScatter());
   // Before bucketing, which then sees the gathers of backward too.
-  passes.addPass(createPlaceReshards());
+  passes.addPass(createPlaceReshards({.reshardAfterForward = reshardAfterForward}));
   passes.addPass(createBucketCollectives({.bucketBytes = options.bucketBytes}));
+  passes.addPass(createInsertStateGathers());
+  if (options.fuseStateGathers)
+    passes.addPass(createFuseStateGathers({.bucketBytes = options.bucketBytes}));
   // The schedule has been serial so far. This is the only pass that makes anything concurrent.
   passes.addPass(createScheduleStreams({.prefetch = options.prefetch}));
   // Lifetimes are final only once nothing moves any more.
   passes.addPass(createPlanMemory());
   passes.addPass(createVerifySchedule());
+  return llvm::Error::success();
 }
 
 void registerPassesAndPipeline() {
   registerFsdpPasses();
-  PassPipelineRegistration<PipelineOptions>("fsdp-pipeline", "Shards, schedules, plans and verifies an exported model",
-                                            buildPipeline);
+  const auto build = [](OpPassManager &passes, StringRef flags,
+                        function_ref<LogicalResult(const Twine &)> reportError) {
+    PipelineOptions options;
+    if (failed(options.parseFromString(flags)))
+      return failure();
+    llvm::Error error = buildPipeline(passes, options);
+    return error ? reportError(llvm::toString(std::move(error))) : success();
+  };
+  registerPassPipeline("fsdp-pipeline", "Shards, schedules, plans and verifies an exported model", build,
+                       [](function_ref<void(const detail::PassOptions &)> describe) { describe(PipelineOptions()); });
 }
 
 } // namespace fsdpc

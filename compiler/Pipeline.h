@@ -7,15 +7,30 @@
 
 namespace fsdpc {
 
+enum class Strategy : uint8_t { FullShard, ShardGradOp, ShardOptimizer, HybridShard, NoShard };
+enum class ParameterLayout : uint8_t { Flat, PerParam };
+
+/// The choices' names, for command lines.
+llvm::cl::ValuesClass strategyNames();
+llvm::cl::ValuesClass layoutNames();
+
 struct PipelineOptions : mlir::PassPipelineOptions<PipelineOptions> {
   Option<int64_t> worldSize{*this, "world-size", llvm::cl::desc("The number of ranks"), llvm::cl::init(1)};
+  Option<Strategy> strategy{*this, "strategy", llvm::cl::desc("What is sharded"), llvm::cl::init(Strategy::FullShard),
+                            strategyNames()};
+  Option<int64_t> shardSize{*this, "shard-size", llvm::cl::desc("For hybrid_shard: the ranks that share one replica"),
+                            llvm::cl::init(0)};
+  Option<ParameterLayout> layout{*this, "layout", llvm::cl::desc("How parameters are stored"),
+                                 llvm::cl::init(ParameterLayout::Flat), layoutNames()};
   Option<int64_t> bucketBytes{*this, "bucket-bytes", llvm::cl::desc("The most bytes in a bucket of several segments"),
                               llvm::cl::init(kDefaultBucketBytes)};
   Option<unsigned> prefetch{*this, "prefetch", llvm::cl::desc("How many buckets to gather ahead"), llvm::cl::init(1)};
+  Option<bool> fuseStateGathers{*this, "fuse-state-gathers", llvm::cl::desc("Gather optimizer state in buckets"),
+                                llvm::cl::init(true)};
 };
 
 /// From an exported model to a scheduled, planned and verified program. Lowering is not included.
-void buildPipeline(mlir::OpPassManager &passes, const PipelineOptions &options);
+llvm::Error buildPipeline(mlir::OpPassManager &passes, const PipelineOptions &options);
 
 /// Registers every pass, and the pipeline as `fsdp-pipeline`.
 void registerPassesAndPipeline();

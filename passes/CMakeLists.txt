@@ -4,13 +4,17 @@ add_public_tablegen_target(fsdpc_passes_generated)
 
 add_library(fsdpc_passes STATIC
   analysis/Aliases.cpp
+  analysis/Buckets.cpp
   analysis/Layout.cpp
   analysis/Liveness.cpp
   lowering/LlvmBuilder.cpp
   lowering/Manifest.cpp
   BucketCollectives.cpp
+  Freeze.cpp
+  FuseStateGathers.cpp
   InsertAllGather.cpp
   InsertReduceScatter.cpp
+  InsertStateGathers.cpp
   LayoutSegments.cpp
   LowerToLlvm.cpp
   PadSegments.cpp

@@ -20,4 +20,20 @@ inline void createReduceScatter(mlir::OpBuilder &builder, mlir::Location loc, ll
   fsdp::WaitOp::create(builder, loc, reduce.getPending());
 }
 
+/// For the collectives that work on the stored segments.
+template <typename OpT> void createInPlace(mlir::OpBuilder &builder, mlir::Location loc, mlir::ArrayAttr segments) {
+  auto collective =
+      OpT::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), segments, fsdp::Stream::Compute);
+  fsdp::WaitOp::create(builder, loc, collective.getPending());
+}
+
+inline fsdp::WaitOp createStateGather(mlir::OpBuilder &builder, mlir::Location loc,
+                                      llvm::ArrayRef<mlir::Attribute> parameters,
+                                      llvm::ArrayRef<mlir::Attribute> states, llvm::ArrayRef<mlir::Type> types) {
+  auto gather = fsdp::StateGatherOp::create(builder, loc, builder.getType<fsdp::PendingType>(types),
+                                            builder.getArrayAttr(parameters), builder.getArrayAttr(states),
+                                            fsdp::Stream::Compute, nullptr);
+  return fsdp::WaitOp::create(builder, loc, gather.getPending());
+}
+
 } // namespace fsdpc

@@ -13,7 +13,7 @@ namespace fsdpc {
 
 namespace {
 
-void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> reads) {
+void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> reads, bool isResident) {
   SmallVector<std::pair<fsdp::ReadParameterOp, OpOperand *>> uses;
   Operation *firstUser = nullptr;
   for (auto read : reads) {
@@ -28,8 +28,10 @@ void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> read
     return;
 
   OpBuilder builder(firstUser);
-  const Value whole =
-      createGather(builder, firstUser->getLoc(), {FlatSymbolRefAttr::get(segment)}, segment.getType()).getResult(0);
+  const auto name = FlatSymbolRefAttr::get(segment);
+  const Value whole = isResident
+                          ? Value(fsdp::ResidentOp::create(builder, firstUser->getLoc(), segment.getType(), name))
+                          : createGather(builder, firstUser->getLoc(), {name}, segment.getType()).getResult(0);
   for (auto [read, use] : uses) {
     builder.setInsertionPoint(use->getOwner());
     rebase(*use, read,
@@ -44,12 +46,13 @@ struct InsertAllGatherPass : impl::InsertAllGatherBase<InsertAllGatherPass> {
       signalPassFailure();
       return;
     }
+    const bool isResident = layout.getMesh().getResident();
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       llvm::MapVector<fsdp::SegmentOp, SmallVector<fsdp::ReadParameterOp>> reads;
       for (auto read : function.getOps<fsdp::ReadParameterOp>())
         reads[layout.lookup(read.getParameterAttr()).segment].push_back(read);
       for (auto &[segment, ofSegment] : reads)
-        gatherSegment(segment, ofSegment);
+        gatherSegment(segment, ofSegment, isResident);
       eraseDeadOps(function);
     }
   }

@@ -86,28 +86,38 @@ void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients
   createReduceScatter(builder, last->getLoc(), {name}, buffer.getResult());
 }
 
-/// Makes every use of `local` see its sum over the ranks.
-void sumOverRanks(Value local) {
+/// Makes every use of `local` see its sum over the ranks, or over those of this replica.
+void sumOverRanks(Value local, bool inReplica) {
   OpBuilder builder(local.getContext());
   builder.setInsertionPointAfterValue(local);
   auto reduce = fsdp::AllReduceOp::create(builder, local.getLoc(), builder.getType<fsdp::PendingType>(local.getType()),
-                                          local, fsdp::Stream::Compute, nullptr);
+                                          local, inReplica, fsdp::Stream::Compute, nullptr);
   local.replaceAllUsesExcept(fsdp::WaitOp::create(builder, local.getLoc(), reduce.getPending()).getResult(0), reduce);
 }
 
-void shardUpdate(fsdp::FuncOp function, ArrayAttr reducedSegments) {
+void shardStep(fsdp::OptimizerStepOp step, ArrayAttr segments, fsdp::MeshOp mesh) {
+  step.setSegmentsAttr(segments);
+  OpBuilder builder(step);
+  if (mesh.hasReplicas() && !segments.empty())
+    createInPlace<fsdp::AllReduceReplicasOp>(builder, step.getLoc(), segments);
+  // Each replica has the whole norm, so a rank that is a replica by itself has nothing to add.
+  if (mesh.getShards() > 1 || !mesh.hasReplicas())
+    sumOverRanks(step, mesh.hasReplicas());
+  builder.setInsertionPointAfter(step);
+  if (mesh.needsRefresh() && !segments.empty())
+    createInPlace<fsdp::AllGatherResidentOp>(builder, step.getLoc(), segments);
+}
+
+void shardUpdate(fsdp::FuncOp function, ArrayAttr reducedSegments, fsdp::MeshOp mesh) {
   for (auto totals : function.getOps<fsdp::TotalsOp>()) {
     if (!totals.getLocal()) {
       totals.setLocal(true);
-      sumOverRanks(totals);
+      sumOverRanks(totals, /*inReplica=*/false);
     }
   }
-  for (auto step : function.getOps<fsdp::OptimizerStepOp>()) {
-    if (!step.getSegmentsAttr()) {
-      step.setSegmentsAttr(reducedSegments);
-      sumOverRanks(step);
-    }
-  }
+  for (auto step : function.getOps<fsdp::OptimizerStepOp>())
+    if (!step.getSegmentsAttr())
+      shardStep(step, reducedSegments, mesh);
 }
 
 struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatterPass> {
@@ -138,7 +148,7 @@ struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatt
       if (reduced.contains(segment))
         names.push_back(FlatSymbolRefAttr::get(segment));
     for (auto function : module.getOps<fsdp::FuncOp>())
-      shardUpdate(function, ArrayAttr::get(&getContext(), names));
+      shardUpdate(function, ArrayAttr::get(&getContext(), names), layout.getMesh());
   }
 };
 

@@ -18,7 +18,7 @@ std::string nameFor(fsdp::ParameterOp first) {
   return first.getStartsFrozen() ? name + ".frozen" : name;
 }
 
-fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> parameters) {
+fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> parameters, bool perParam) {
   const compute::TensorType firstType = parameters.front().getType();
   SmallVector<Attribute> names;
   SmallVector<int64_t> offsets;
@@ -28,12 +28,15 @@ fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> para
     offsets.push_back(static_cast<int64_t>(llvm::alignTo(end, kAlignmentBytes / firstType.getElementBytes())));
     end = offsets.back() + parameter.getType().getNumElements();
   }
-  return fsdp::SegmentOp::create(builder, parameters.front().getLoc(), nameFor(parameters.front()),
+  const std::string name = perParam ? (parameters.front().getSymName() + ".rows").str() : nameFor(parameters.front());
+  return fsdp::SegmentOp::create(builder, parameters.front().getLoc(), name,
                                  compute::TensorType::get(firstType.getElementType(), {end}),
-                                 builder.getArrayAttr(names), offsets, nullptr);
+                                 builder.getArrayAttr(names), offsets, perParam, nullptr);
 }
 
 struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
+  using Base::Base;
+
   void runOnOperation() override {
     ModuleOp module = getOperation();
     const Layout layout(module);
@@ -41,7 +44,8 @@ struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
     llvm::MapVector<Key, SmallVector<fsdp::ParameterOp>> members;
     for (auto parameter : module.getOps<fsdp::ParameterOp>())
       if (!layout.lookup(parameter.getSymNameAttr()).segment)
-        members[{parameter.getBlockAttr(), parameter.getType().getElementType(), parameter.getStartsFrozen()}]
+        members[{perParam ? parameter.getSymNameAttr() : parameter.getBlockAttr(), parameter.getType().getElementType(),
+                 parameter.getStartsFrozen()}]
             .push_back(parameter);
 
     SymbolTable symbols(module);
@@ -49,7 +53,7 @@ struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
     auto firstFunction = fsdp::findDeclaration<fsdp::FuncOp>(module);
     // Inserting renames a segment whose name a parameter has.
     for (auto &[key, parameters] : members)
-      symbols.insert(pack(detached, parameters), firstFunction ? firstFunction->getIterator() : module.end());
+      symbols.insert(pack(detached, parameters, perParam), firstFunction ? firstFunction->getIterator() : module.end());
   }
 };
 

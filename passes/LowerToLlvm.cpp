@@ -19,6 +19,9 @@ static_assert(static_cast<int>(fsdp::Stream::Compute) == FSDPC_STREAM_COMPUTE &&
               static_cast<int>(fsdp::Stream::Gather) == FSDPC_STREAM_GATHER &&
               static_cast<int>(fsdp::Stream::Reduce) == FSDPC_STREAM_REDUCE);
 
+static_assert(static_cast<int>(fsdp::State::ExpAvg) == FSDPC_STATE_EXP_AVG &&
+              static_cast<int>(fsdp::State::ExpAvgSq) == FSDPC_STATE_EXP_AVG_SQ);
+
 /// Lowers one function. A tensor is only an address here; its shape is in the manifest.
 class FunctionLowering {
 public:
@@ -35,13 +38,15 @@ public:
 
     size_t longestList = 1;
     for (Operation &op : *function.getBody()) {
-      auto segments = op.getAttrOfType<ArrayAttr>("segments");
-      longestList =
-          std::max({longestList, size_t{op.getNumOperands()} + op.getNumResults(), segments ? segments.size() : 0});
+      longestList = std::max(longestList, size_t{op.getNumOperands()} + op.getNumResults());
+      if (auto segments = op.getAttrOfType<ArrayAttr>("segments"))
+        longestList = std::max(longestList, segments.size());
+      if (auto gather = dyn_cast<fsdp::StateGatherOp>(op))
+        longestList = std::max(longestList, 2 * gather.getParameters().size());
     }
     const Value length = builder.integer(static_cast<int64_t>(longestList));
     addressList = LLVM::AllocaOp::create(builder, builder.pointerType(), builder.pointerType(), length, 8);
-    segmentList = LLVM::AllocaOp::create(builder, builder.pointerType(), builder.getI64Type(), length, 8);
+    numberList = LLVM::AllocaOp::create(builder, builder.pointerType(), builder.getI64Type(), length, 8);
 
     for (Operation &op : *function.getBody()) {
       builder.setLoc(op.getLoc());
@@ -63,11 +68,12 @@ private:
     return llvm::TypeSwitch<Operation *, LogicalResult>(op)
         .Case<compute::CallOp, compute::ViewOp, fsdp::ParameterViewOp, fsdp::ReadBatchOp, fsdp::ReadBufferOp,
               fsdp::WriteBufferOp, fsdp::GradientBufferOp, fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceOp,
-              fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp>(
-            [&](auto known) {
-              lower(known);
-              return success();
-            })
+              fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp,
+              fsdp::AllReduceReplicasOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadStateOp,
+              fsdp::ResidentOp>([&](auto known) {
+          lower(known);
+          return success();
+        })
         // The memory plan and the manifest already hold all that these say.
         .Case<fsdp::ReshardOp, fsdp::GradientOp, fsdp::BackwardOp>([](auto) { return success(); })
         .Default([](Operation *other) { return other->emitOpError("cannot be lowered; is the program sharded?"); });
@@ -92,11 +98,19 @@ private:
     return addressList;
   }
 
+  Value storeNumbers(ArrayRef<int64_t> numbers) {
+    for (auto [index, number] : llvm::enumerate(numbers))
+      LLVM::StoreOp::create(builder, builder.integer(number), builder.entry(numberList, static_cast<int64_t>(index)));
+    return numberList;
+  }
+
   Value storeSegments(ArrayRef<Attribute> segments) {
-    for (auto [index, name] : llvm::enumerate(segments))
-      LLVM::StoreOp::create(builder, numberOf(cast<FlatSymbolRefAttr>(name)),
-                            builder.entry(segmentList, static_cast<int64_t>(index)));
-    return segmentList;
+    return storeNumbers(llvm::map_to_vector(
+        segments, [&](Attribute name) { return manifest.numberOf(cast<FlatSymbolRefAttr>(name)); }));
+  }
+
+  SmallVector<Address> plannedOutputs(Operation *gather) {
+    return llvm::map_to_vector(llvm::seq(countSlots(gather)), [&](unsigned slot) { return planned(gather, slot); });
   }
 
   SmallVector<Address> addressesOf(ValueRange tensors) {
@@ -105,23 +119,30 @@ private:
 
   Value numberOf(FlatSymbolRefAttr symbol) { return builder.integer(manifest.numberOf(symbol)); }
   Value countOf(size_t count) { return builder.integer(static_cast<int64_t>(count)); }
-  Value streamOf(fsdp::Collective op) { return builder.integer(static_cast<int64_t>(op.getStream())); }
 
   void alias(Value view, Value source, AffineExpr offsetElements) {
     const Address start = addresses.lookup(source);
     addresses[view] = {start.base, start.offsetBytes + offsetElements * compute::typeOf(view).getElementBytes()};
   }
 
-  void fetch(Value tensor, StringRef getter, Value number) {
-    addresses[tensor] = {builder.callRuntime(getter, {context, number}, builder.pointerType()),
+  void fetch(Value tensor, StringRef getter, ValueRange numbers) {
+    SmallVector<Value> arguments = {context};
+    llvm::append_range(arguments, numbers);
+    addresses[tensor] = {builder.callRuntime(getter, arguments, builder.pointerType()),
                          builder.getAffineConstantExpr(0)};
   }
 
-  void startBucket(fsdp::Collective op, StringRef callee, ArrayAttr segments, ArrayRef<Address> wholes) {
-    tickets[op] = builder.callRuntime(
-        callee,
-        {context, streamOf(op), countOf(segments.size()), storeSegments(segments.getValue()), storeAddresses(wholes)},
-        builder.getI64Type());
+  void start(fsdp::Collective op, StringRef callee, ArrayRef<Value> rest) {
+    SmallVector<Value> arguments = {context, builder.integer(static_cast<int64_t>(op.getStream()))};
+    llvm::append_range(arguments, rest);
+    tickets[op] = builder.callRuntime(callee, arguments, builder.getI64Type());
+  }
+
+  template <typename OpT> void startOnSegments(OpT op, StringRef callee, ArrayRef<Address> wholes = {}) {
+    SmallVector<Value> arguments = {countOf(op.getSegments().size()), storeSegments(op.getSegments().getValue())};
+    if (!wholes.empty())
+      arguments.push_back(storeAddresses(wholes));
+    start(op, callee, arguments);
   }
 
   void lower(compute::ViewOp op) { alias(op, op.getSource(), op.getOffsetElements()); }
@@ -151,22 +172,31 @@ private:
 
   void lower(fsdp::GradientBufferOp op) { addresses[op] = planned(op, 0); }
 
-  void lower(fsdp::AllGatherOp op) {
-    const auto wholes = llvm::map_to_vector(llvm::seq<unsigned>(op.getSegments().size()),
-                                            [&](unsigned slot) { return planned(op, slot); });
-    startBucket(op, "fsdpc_all_gather", op.getSegments(), wholes);
+  void lower(fsdp::ResidentOp op) { fetch(op, "fsdpc_resident", numberOf(op.getSegmentAttr())); }
+
+  void lower(fsdp::ReadStateOp op) {
+    fetch(op, "fsdpc_read_state",
+          {numberOf(op.getParameterAttr()), builder.integer(static_cast<int64_t>(op.getState()))});
   }
 
-  void lower(fsdp::ReduceScatterOp op) {
-    startBucket(op, "fsdpc_reduce_scatter", op.getSegments(), addressesOf(op.getBuffers()));
+  void lower(fsdp::AllGatherOp op) { startOnSegments(op, "fsdpc_all_gather", plannedOutputs(op)); }
+  void lower(fsdp::ReduceScatterOp op) { startOnSegments(op, "fsdpc_reduce_scatter", addressesOf(op.getBuffers())); }
+  void lower(fsdp::AllReduceReplicasOp op) { startOnSegments(op, "fsdpc_all_reduce_replicas"); }
+  void lower(fsdp::AllGatherResidentOp op) { startOnSegments(op, "fsdpc_all_gather_resident"); }
+
+  void lower(fsdp::StateGatherOp op) {
+    SmallVector<int64_t> pairs;
+    for (auto [name, state] : llvm::zip_equal(op.getParameters(), op.getStates().getAsValueRange<fsdp::StateAttr>()))
+      pairs.append({manifest.numberOf(cast<FlatSymbolRefAttr>(name)), static_cast<int64_t>(state)});
+    start(op, "fsdpc_state_gather",
+          {countOf(op.getParameters().size()), storeNumbers(pairs), storeAddresses(plannedOutputs(op))});
   }
 
   void lower(fsdp::AllReduceOp op) {
     const Value count =
         builder.evaluate(llvm::product_of(op.getValue().getType().getSizes(), builder.getAffineConstantExpr(1)), sizes);
-    tickets[op] = builder.callRuntime(
-        "fsdpc_all_reduce", {context, streamOf(op), count, pointerTo(op.getValue()), materialize(planned(op, 0))},
-        builder.getI64Type());
+    start(op, "fsdpc_all_reduce",
+          {builder.integer(op.getInReplica() ? 1 : 0), count, pointerTo(op.getValue()), materialize(planned(op, 0))});
   }
 
   void lower(fsdp::WaitOp op) {
@@ -199,7 +229,9 @@ private:
   }
 
   void lower(fsdp::EmitOp op) {
-    builder.callRuntime("fsdpc_emit", {context, numberOf(op.getParameterAttr()), pointerTo(op.getValue())});
+    const std::optional<fsdp::State> state = op.getState();
+    const Value kind = builder.integer(state ? static_cast<int64_t>(*state) : int64_t{FSDPC_STATE_WEIGHTS});
+    builder.callRuntime("fsdpc_emit", {context, numberOf(op.getParameterAttr()), kind, pointerTo(op.getValue())});
   }
 
   LlvmBuilder &builder;
@@ -209,7 +241,7 @@ private:
   Value arena;
   Value sizes;
   Value addressList;
-  Value segmentList;
+  Value numberList;
   DenseMap<Value, Address> addresses;
   DenseMap<Operation *, Value> tickets;
 };
@@ -223,8 +255,13 @@ LLVM::LLVMFuncOp buildEvaluateSizes(LlvmBuilder &builder, ArrayRef<AffineExpr> s
   return function;
 }
 
+std::string symbolFor(int64_t firstStep) {
+  return "fsdpc_compiled_program" + (firstStep == 1 ? "" : ".from_step_" + std::to_string(firstStep));
+}
+
 /// Defines the `fsdpc_program` through which the runtime finds everything else.
-void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions) {
+void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions, int64_t firstStep,
+                     int64_t nextStep) {
   auto evaluateSizes = buildEvaluateSizes(builder, manifest.getSizes());
   const Type pointer = builder.pointerType();
   const auto addressOf = [&](auto symbol) -> Value { return LLVM::AddressOfOp::create(builder, symbol); };
@@ -233,25 +270,29 @@ void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LL
   auto table = builder.beginGlobal("functions", tableType, LLVM::Linkage::Private);
   builder.returnAggregate(tableType, llvm::map_to_vector(functions, addressOf));
 
-  const Type programType = LLVM::LLVMStructType::getLiteral(builder.getContext(),
-                                                            {builder.getI64Type(), pointer, pointer, pointer, pointer});
-  builder.beginGlobal("fsdpc_compiled_program", programType, LLVM::Linkage::External);
+  const Type programType = LLVM::LLVMStructType::getLiteral(
+      builder.getContext(), {builder.getI64Type(), pointer, pointer, pointer, pointer, pointer});
+  LLVM::GlobalOp next;
+  if (nextStep != 0) {
+    builder.setInsertionPointAfter(table);
+    next = LLVM::GlobalOp::create(builder, programType, /*isConstant=*/true, LLVM::Linkage::External,
+                                  symbolFor(nextStep), Attribute());
+  }
+  builder.beginGlobal(symbolFor(firstStep), programType, LLVM::Linkage::External);
   builder.returnAggregate(programType,
                           {builder.integer(FSDPC_ABI_VERSION), builder.constantBytes("manifest", manifest.finish()),
                            builder.constantBytes("constants", manifest.getConstants()), addressOf(evaluateSizes),
-                           addressOf(table)});
+                           addressOf(table), next ? addressOf(next) : LLVM::ZeroOp::create(builder, pointer)});
 }
 
-LogicalResult lowerProgram(ModuleOp module) {
+LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, int64_t nextStep) {
   const Layout layout(module);
   if (failed(layout.verifyComplete()))
     return failure();
-  if (!fsdp::findDeclaration<fsdp::MeshOp>(module))
-    return emitError(module.getLoc(), "the program has no mesh; run --fsdp-pad-segments first");
 
   OwningOpRef<ModuleOp> lowered = ModuleOp::create(module.getLoc());
   LlvmBuilder builder(*lowered);
-  Manifest manifest(module);
+  Manifest manifest(module, firstStep);
   SmallVector<LLVM::LLVMFuncOp> functions;
   for (auto function : module.getOps<fsdp::FuncOp>()) {
     const std::optional<LLVM::LLVMFuncOp> result = FunctionLowering(builder, manifest, layout).run(function);
@@ -260,14 +301,16 @@ LogicalResult lowerProgram(ModuleOp module) {
     functions.push_back(*result);
   }
   builder.setLoc(module.getLoc());
-  buildDescriptor(builder, manifest, functions);
+  buildDescriptor(builder, manifest, functions, firstStep, nextStep);
   module.getBodyRegion().takeBody(lowered->getBodyRegion());
   return success();
 }
 
 struct LowerToLlvmPass : impl::LowerToLlvmBase<LowerToLlvmPass> {
+  using Base::Base;
+
   void runOnOperation() override {
-    if (failed(lowerProgram(getOperation())))
+    if (failed(lowerProgram(getOperation(), firstStep, nextStep)))
       signalPassFailure();
   }
 };

@@ -9,41 +9,55 @@ namespace fsdpc {
 
 namespace {
 
+/// The elements that a shard is a multiple of.
+int64_t granuleOf(fsdp::SegmentOp segment, const SymbolTable &symbols) {
+  if (!segment.getByRows())
+    return kAlignmentBytes / segment.getType().getElementBytes();
+  auto parameter = symbols.lookup<fsdp::ParameterOp>(cast<FlatSymbolRefAttr>(segment.getParameters()[0]).getAttr());
+  const SmallVector<int64_t> shape = parameter.getType().getShape();
+  return shape.empty() ? 1 : std::max<int64_t>(llvm::product_of(llvm::drop_begin(shape)), 1);
+}
+
 struct PadSegmentsPass : impl::PadSegmentsBase<PadSegmentsPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (failed(declareMesh())) {
+    const int64_t shards = shardSize != 0 ? shardSize : worldSize;
+    if (failed(declareMesh(shards))) {
       signalPassFailure();
       return;
     }
+    const SymbolTable symbols(getOperation());
     for (auto segment : getOperation().getOps<fsdp::SegmentOp>()) {
       if (segment.getShards())
         continue;
       const compute::TensorType type = segment.getType();
-      const int64_t unit = worldSize * (kAlignmentBytes / type.getElementBytes());
-      const auto padded = static_cast<int64_t>(llvm::alignTo(type.getNumElements(), unit));
+      const auto padded =
+          static_cast<int64_t>(llvm::alignTo(type.getNumElements(), shards * granuleOf(segment, symbols)));
       segment.setType(compute::TensorType::get(type.getElementType(), {padded}));
-      segment.setShards(worldSize);
+      segment.setShards(shards);
     }
   }
 
-  LogicalResult declareMesh() {
+  LogicalResult declareMesh(int64_t shards) {
     constexpr int64_t kMostRanks = int64_t{1} << 20;
     ModuleOp module = getOperation();
-    if (worldSize < 1 || worldSize > kMostRanks)
-      return emitError(module.getLoc()) << "the world size must be from 1 to " << kMostRanks << ", not "
-                                        << worldSize.getValue();
+    const int64_t ranks = worldSize;
+    if (ranks < 1 || ranks > kMostRanks)
+      return emitError(module.getLoc()) << "the world size must be from 1 to " << kMostRanks << ", not " << ranks;
+    if (shards < 1 || ranks % shards != 0)
+      return emitError(module.getLoc()) << "the shard size " << shards << " does not divide the world size " << ranks;
     if (auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module)) {
-      if (mesh.getRanksAttr().getInt() != worldSize)
-        return mesh.emitOpError("has ") << mesh.getRanks() << " ranks, so its segments cannot be padded for "
-                                        << worldSize.getValue();
+      if (mesh.getRanksAttr().getInt() != ranks)
+        return mesh.emitOpError("has ") << mesh.getRanks() << " ranks, so its segments cannot be padded for " << ranks;
+      if (mesh.getShardsAttr().getInt() != shards || mesh.getResident() != resident)
+        return mesh.emitOpError("was padded for another strategy");
       return success();
     }
     auto builder = OpBuilder::atBlockEnd(module.getBody());
     if (auto first = fsdp::findDeclaration<fsdp::SegmentOp>(module))
       builder.setInsertionPoint(first);
-    fsdp::MeshOp::create(builder, module.getLoc(), worldSize);
+    fsdp::MeshOp::create(builder, module.getLoc(), ranks, shards, resident);
     return success();
   }
 };

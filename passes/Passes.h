@@ -2,6 +2,7 @@
 
 #include "dialects/fsdp/Fsdp.h"
 #include "mlir/Pass/Pass.h"
+#include "llvm/Support/Error.h"
 
 namespace fsdpc {
 
@@ -11,6 +12,15 @@ inline constexpr int64_t kAlignmentBytes = 64;
 
 /// Large enough that a collective's fixed cost is lost in its transfer.
 inline constexpr int64_t kDefaultBucketBytes = int64_t{16} << 20;
+
+/// One rule of a freeze schedule, as `--fsdp-freeze` takes them.
+struct FreezeRule {
+  bool freezes = true;
+  std::string pattern;
+  int64_t step = 1;
+
+  static llvm::Expected<FreezeRule> parse(llvm::StringRef text);
+};
 
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION

@@ -7,11 +7,28 @@ class Fsdp_Pass<string name> : Pass<"fsdp-" # name, "::mlir::ModuleOp"> {
   let dependentDialects = ["::fsdpc::fsdp::FsdpDialect"];
 }
 
+def Freeze : Fsdp_Pass<"freeze"> {
+  let summary = "Marks parameters as frozen or not, as a schedule has them at one step";
+  let description = [{
+    A rule is `freeze:PATTERN@STEP` or `unfreeze:PATTERN@STEP`, and holds from
+    that step on; without `@STEP`, from step 1. Rules apply by step, and within a
+    step in the order given. A pattern is a glob, and must match some name.
+
+    What is frozen at step 1 also `starts_frozen`, so every step's program has
+    the same layout.
+  }];
+  let options = [
+    ListOption<"rules", "rules", "std::string", "The schedule">,
+    Option<"step", "step", "int64_t", "1", "The step whose program this is">
+  ];
+}
+
 def PruneGradients : Fsdp_Pass<"prune-gradients"> {
   let summary = "Drops the gradients of frozen parameters, and the compute that only they need";
   let description = [{
     Capture records a gradient for every floating-point parameter. Afterwards
     only parameters that are not `frozen` have one, and no dead call remains.
+    A backward operator with an `output_mask` is asked only for what is used.
   }];
 }
 
@@ -29,14 +46,18 @@ def LayoutSegments : Fsdp_Pass<"layout-segments"> {
     // adds
     fsdp.segment @h.0 : f32[19] holds [@w, @b] at [0, 16]
     ```
+
+    With `per-param`, each parameter is a segment, to be split by rows.
   }];
+  let options = [Option<"perParam", "per-param", "bool", "false", "Give each parameter its own segment">];
 }
 
 def PadSegments : Fsdp_Pass<"pad-segments"> {
   let summary = "Pads segments so that they split evenly over the ranks";
   let description = [{
-    Declares the mesh, and makes each shard a multiple of 64 bytes. Running it
-    again changes nothing; another world size is an error.
+    Declares the mesh, and makes each shard a multiple of 64 bytes or, for a
+    segment `by_rows`, a whole number of rows. Running it again changes nothing;
+    another mesh is an error.
 
     ```mlir
     fsdp.segment @h.0 : f32[19] holds [@w, @b] at [0, 16]
@@ -44,14 +65,19 @@ def PadSegments : Fsdp_Pass<"pad-segments"> {
     fsdp.segment @h.0 : f32[48] holds [@w, @b] at [0, 16] shards 3
     ```
   }];
-  let options = [Option<"worldSize", "world-size", "int64_t", "1", "The number of ranks">];
+  let options = [
+    Option<"worldSize", "world-size", "int64_t", "1", "The number of ranks">,
+    Option<"shardSize", "shard-size", "int64_t", "0", "The ranks that share one replica; 0 for all">,
+    Option<"resident", "resident", "bool", "false", "Keep the weights whole on every rank">
+  ];
 }
 
 def InsertAllGather : Fsdp_Pass<"insert-all-gather"> {
   let summary = "Gathers each segment before its first use";
   let description = [{
     Needs padded segments. Every `fsdp.read_parameter` becomes a view of the
-    gathered segment, so nothing is copied after the gather.
+    gathered segment, so nothing is copied after the gather. A resident mesh
+    gathers nothing: the view is of the stored segment.
   }];
 }
 
@@ -63,7 +89,9 @@ def InsertReduceScatter : Fsdp_Pass<"insert-reduce-scatter"> {
     not the parameter's, or if something else uses it too.
 
     The update is sharded as well: the optimizer steps over the reduced shards,
-    and the totals and the gradient's norm are summed over the ranks.
+    and the totals and the gradient's norm are summed over the ranks. Replicas
+    sum their gradient shards before that step, once for all micro-batches, and
+    resident weights take in the other ranks' shards after it.
   }];
 }
 
@@ -94,6 +122,36 @@ def BucketCollectives : Fsdp_Pass<"bucket-collectives"> {
   ];
 }
 
+def InsertStateGathers : Fsdp_Pass<"insert-state-gathers"> {
+  let summary = "Adds the function that hands out the optimizer's state";
+  let description = [{
+    Needs padded segments. It gathers each state of each parameter that is in
+    the optimizer, frozen or not, since a frozen one keeps what it had. With one
+    shard it gathers nothing, and hands out the storage itself.
+  }];
+}
+
+def FuseStateGathers : Fsdp_Pass<"fuse-state-gathers"> {
+  let summary = "Merges the gathers of optimizer state into one for each bucket";
+  let description = [{
+    Buckets run across states, parameters and blocks, up to a size.
+
+    ```mlir
+    %0 = fsdp.state_gather [exp_avg of @w] : <f32[4]>
+    %1 = fsdp.wait %0 : <f32[4]>
+    %2 = fsdp.state_gather [exp_avg of @b] : <f32[2]>
+    %3 = fsdp.wait %2 : <f32[2]>
+    // becomes
+    %0 = fsdp.state_gather [exp_avg of @w, exp_avg of @b] : <f32[4], f32[2]>
+    %1:2 = fsdp.wait %0 : <f32[4], f32[2]>
+    ```
+  }];
+  let options = [
+    Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes",
+           "The most bytes in a bucket of several tensors">
+  ];
+}
+
 def ScheduleStreams : Fsdp_Pass<"schedule-streams"> {
   let summary = "Moves collectives onto their streams, and lets them overlap compute";
   let description = [{
@@ -121,6 +179,7 @@ def VerifySchedule : Fsdp_Pass<"verify-schedule"> {
     - a use after reshard, and a gathered segment not resharded exactly once;
     - buffers that overlap while both are alive on any stream;
     - a gradient that is not reduced exactly once, or not applied exactly once;
+    - replicas or resident weights that an update would leave behind;
     - an order of collectives that could differ between ranks.
   }];
 }
@@ -130,8 +189,14 @@ def LowerToLlvm : Fsdp_Pass<"lower-to-llvm"> {
   let description = [{
     Views become address arithmetic, and the declarations a JSON manifest. The
     result defines `fsdpc_compiled_program`, as `fsdpc/program_abi.h` describes.
+    A program that starts at a later step has that step in its symbol's name, and
+    the one before it points to it.
   }];
   let dependentDialects = ["::mlir::LLVM::LLVMDialect"];
+  let options = [
+    Option<"firstStep", "first-step", "int64_t", "1", "The step from which this program runs">,
+    Option<"nextStep", "next-step", "int64_t", "0", "The step from which another program does; 0 for none">
+  ];
 }
 
 #endif

@@ -38,7 +38,10 @@ LogicalResult verifyUniform(fsdp::FuncOp function) {
 }
 
 /// Gathers share one communicator, and reductions another.
-bool sharesCommunicator(Operation *a, Operation *b) { return isa<fsdp::AllGatherOp>(a) == isa<fsdp::AllGatherOp>(b); }
+bool sharesCommunicator(Operation *a, Operation *b) {
+  const auto isGather = llvm::IsaPred<fsdp::AllGatherOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp>;
+  return isGather(a) == isGather(b);
+}
 
 LogicalResult verifyBeside(Operation *op, fsdp::Collective inFlight) {
   if (auto other = dyn_cast<fsdp::Collective>(op);
@@ -51,6 +54,11 @@ LogicalResult verifyBeside(Operation *op, fsdp::Collective inFlight) {
       if (getStorage(operand) == getStorage(held))
         return withNote(op->emitOpError("touches a collective's buffer before its wait"), inFlight,
                         "the collective starts here");
+  if (isa<fsdp::AllGatherResidentOp>(inFlight) && llvm::any_of(op->getOperands(), [](Value operand) {
+        return getStorage(operand).getDefiningOp<fsdp::ResidentOp>() != nullptr;
+      }))
+    return withNote(op->emitOpError("reads resident weights before their gather's wait"), inFlight,
+                    "the collective starts here");
   auto step = dyn_cast<fsdp::OptimizerStepOp>(op);
   auto segments = inFlight->getAttrOfType<ArrayAttr>("segments");
   if (step && step.getSegmentsAttr() && segments)
@@ -186,13 +194,42 @@ LogicalResult verifyApplied(ModuleOp module, llvm::MapVector<Attribute, Operatio
   return success();
 }
 
+/// How often collectives of one kind among `ops` list `segment`.
+template <typename OpT> int64_t countListings(llvm::iterator_range<Block::iterator> ops, Attribute segment) {
+  int64_t count = 0;
+  for (Operation &op : ops)
+    if (auto collective = dyn_cast<OpT>(op))
+      count += llvm::count(collective.getSegments(), segment);
+  return count;
+}
+
+/// Checks that every copy of the state that the mesh keeps takes part in each step.
+LogicalResult verifyCopiesFollow(fsdp::FuncOp function, fsdp::MeshOp mesh) {
+  Block *body = function.getBody();
+  for (auto step : function.getOps<fsdp::OptimizerStepOp>()) {
+    for (const Attribute segment : step.getSegments().value_or(ArrayAttr::get(step.getContext(), {}))) {
+      const int64_t sums = countListings<fsdp::AllReduceReplicasOp>({body->begin(), step->getIterator()}, segment);
+      if (mesh.hasReplicas() && sums != 1)
+        return step.emitOpError("updates ")
+               << segment << ", whose gradient is summed over the replicas " << sums << " times, not exactly once";
+      if (mesh.needsRefresh() &&
+          countListings<fsdp::AllGatherResidentOp>({step->getIterator(), body->end()}, segment) == 0)
+        return step.emitOpError("updates a shard of ")
+               << segment << ", which the other ranks' resident weights never get";
+    }
+  }
+  return success();
+}
+
 LogicalResult verifySchedule(ModuleOp module) {
-  if (failed(Layout(module).verifyComplete()))
+  const Layout layout(module);
+  if (failed(layout.verifyComplete()))
     return failure();
   llvm::MapVector<Attribute, Operation *> reduced;
   for (auto function : module.getOps<fsdp::FuncOp>())
     if (failed(verifyUniform(function)) || failed(verifyWaits(function)) || failed(verifyReshards(function)) ||
-        failed(verifyGradients(function, reduced)) || failed(verifyPlacement(function)))
+        failed(verifyGradients(function, reduced)) || failed(verifyCopiesFollow(function, layout.getMesh())) ||
+        failed(verifyPlacement(function)))
       return failure();
   return verifyApplied(module, std::move(reduced));
 }

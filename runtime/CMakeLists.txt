@@ -1,5 +1,6 @@
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 # Only oneDNN's headers: the library is loaded at run time, and OneDnnGemm.cpp says why.
@@ -9,6 +10,12 @@ add_library(fsdpc_onednn OBJECT cpu/kernels/OneDnnGemm.cpp)
 target_include_directories(fsdpc_onednn SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
 
 add_library(fsdpc_runtime SHARED
+  checkpoint/Commands.cpp
+  checkpoint/Index.cpp
+  checkpoint/Reader.cpp
+  checkpoint/Resume.cpp
+  checkpoint/RunFolder.cpp
+  checkpoint/Saver.cpp
   comm/Agreement.cpp
   comm/HostGroup.cpp
   comm/Job.cpp
@@ -43,9 +50,11 @@ add_library(fsdpc_runtime SHARED
   train/Launcher.cpp
   train/Options.cpp
   train/Progress.cpp
+  train/Run.cpp
   train/Train.cpp
   $<TARGET_OBJECTS:fsdpc_onednn>)
 target_include_directories(fsdpc_runtime PUBLIC include)
+target_include_directories(fsdpc_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 # Without these, sqrt and comparisons keep loops from being vectorised. No result changes.
 target_compile_options(fsdpc_runtime PRIVATE -fno-math-errno -fno-trapping-math)
 target_link_libraries(fsdpc_runtime

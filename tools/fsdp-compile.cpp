@@ -27,6 +27,24 @@ int main(int argc, char **argv) {
   const cl::opt<std::string> output("o", cl::init("train"), cl::desc("What to write (default: train)"),
                                     cl::value_desc("file"), shown);
   const cl::opt<int64_t> worldSize("world-size", cl::init(1), cl::desc("The number of ranks (default: 1)"), shown);
+  const cl::opt<fsdpc::Strategy> strategy("strategy", cl::init(fsdpc::Strategy::FullShard), cl::desc("What is sharded"),
+                                          fsdpc::strategyNames(), shown);
+  const cl::opt<int64_t> shardSize("shard-size", cl::init(0),
+                                   cl::desc("For hybrid_shard: the ranks that share one replica"), shown);
+  const cl::opt<fsdpc::ParameterLayout> layout("layout", cl::init(fsdpc::ParameterLayout::Flat),
+                                               cl::desc("How parameters are stored"), fsdpc::layoutNames(), shown);
+  // Both kinds of rule go into one list, because their order matters.
+  fsdpc::CompileRequest request;
+  const auto addRule = [&](const std::string &kind) {
+    return cl::cb<void, const std::string &>(
+        [&request, kind](const std::string &rule) { request.freezeRules.push_back(kind + rule); });
+  };
+  const cl::list<std::string> freeze("freeze", cl::value_desc("PATTERN[@STEP]"), addRule("freeze:"), shown,
+                                     cl::desc("Stop training the parameters that a glob matches, from that step on"));
+  const cl::list<std::string> unfreeze("unfreeze", cl::value_desc("PATTERN[@STEP]"), addRule("unfreeze:"), shown,
+                                       cl::desc("Train the parameters that a glob matches, from that step on"));
+  const cl::opt<bool> fuseStateGathers("fuse-state-gathers", cl::init(true),
+                                       cl::desc("Gather optimizer state in buckets (default: true)"), shown);
   const cl::opt<int64_t> bucketBytes("bucket-bytes", cl::init(fsdpc::kDefaultBucketBytes),
                                      cl::desc("The most bytes in a bucket of several segments (default: 16 MiB)"),
                                      shown);
@@ -43,11 +61,18 @@ int main(int argc, char **argv) {
                               "Compiles an exported model into a training executable.\n\n"
                               "  fsdp-compile model.mlir --world-size 2 -o train\n");
 
-  fsdpc::PipelineOptions options;
-  options.worldSize = worldSize.getValue();
-  options.bucketBytes = bucketBytes.getValue();
-  options.prefetch = prefetch.getValue();
-  if (llvm::Error error = fsdpc::compile(input, options, kind, findRuntimeFolder(argv[0]), output)) {
+  request.input = input;
+  request.output = output;
+  request.kind = kind;
+  request.runtimeFolder = findRuntimeFolder(argv[0]);
+  request.pipeline.worldSize = worldSize.getValue();
+  request.pipeline.strategy = strategy.getValue();
+  request.pipeline.shardSize = shardSize.getValue();
+  request.pipeline.layout = layout.getValue();
+  request.pipeline.bucketBytes = bucketBytes.getValue();
+  request.pipeline.prefetch = prefetch.getValue();
+  request.pipeline.fuseStateGathers = fuseStateGathers.getValue();
+  if (llvm::Error error = fsdpc::compile(request)) {
     llvm::WithColor::error(llvm::errs(), "fsdp-compile") << llvm::toString(std::move(error)) << '\n';
     return 1;
   }

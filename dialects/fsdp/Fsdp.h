@@ -23,7 +23,7 @@ inline constexpr std::array<llvm::StringLiteral, 5> kGroupSettings = {"lr", "bet
 /// The all-gather whose wait yields `whole`, or null.
 AllGatherOp getGatherOf(mlir::Value whole);
 
-/// The segment of which `whole` is the gathered copy or the gradient buffer, or null.
+/// The segment of which `whole` is the gathered copy, the resident copy or the gradient buffer, or null.
 mlir::FlatSymbolRefAttr getSegmentOf(mlir::Value whole);
 
 /// The module's first op of a kind, or null.

@@ -52,6 +52,13 @@ def Fsdp_TokenRole : I32EnumAttr<"TokenRole", "how a token file fills a batch ke
   let cppNamespace = "::fsdpc::fsdp";
 }
 
+// The numbers are those of `fsdpc_state` in the runtime's C interface.
+def Fsdp_State : I32EnumAttr<"State", "a tensor that the optimizer keeps for each parameter", [
+    I32EnumAttrCase<"ExpAvg", 1, "exp_avg">,
+    I32EnumAttrCase<"ExpAvgSq", 2, "exp_avg_sq">]> {
+  let cppNamespace = "::fsdpc::fsdp";
+}
+
 def Fsdp_Collective : OpInterface<"Collective"> {
   let cppNamespace = "::fsdpc::fsdp";
   let description = [{

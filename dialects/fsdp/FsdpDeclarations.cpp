@@ -94,9 +94,15 @@ LogicalResult OptimizerOp::verify() {
   return verifyUnique(*this, [](OptimizerOp) { return 0; });
 }
 
+LogicalResult AttachmentOp::verify() {
+  return verifyUnique(*this, [](AttachmentOp attachment) { return attachment.getName(); });
+}
+
 LogicalResult MeshOp::verify() {
   if (getRanksAttr().getInt() < 1)
     return emitOpError("needs at least one rank");
+  if (getShardsAttr().getInt() < 1 || getRanks() % getShards() != 0)
+    return emitOpError("cannot split ") << getRanks() << " ranks into replicas of " << getShardsAttr().getInt();
   return verifyUnique(*this, [](MeshOp) { return 0; });
 }
 
@@ -106,6 +112,8 @@ LogicalResult SegmentOp::verify() {
   if (getParameters().size() != getParameterOffsets().size())
     return emitOpError("has ") << getParameters().size() << " parameters but " << getParameterOffsets().size()
                                << " offsets";
+  if (getByRows() && getParameterOffsets() != ArrayRef<int64_t>{0})
+    return emitOpError("is split by rows, so it must hold one parameter, from its start");
   const int64_t elements = getType().getNumElements();
   const int64_t shards = getShardsAttr() ? getShardsAttr().getInt() : 1;
   if (shards < 1)

@@ -114,17 +114,45 @@ def Fsdp_OptimizerOp : Fsdp_Declaration<"optimizer"> {
   let assemblyFormat = "`adamw` $groups attr-dict";
 }
 
-def Fsdp_MeshOp : Fsdp_Declaration<"mesh"> {
-  let summary = "States how many ranks run the program";
+def Fsdp_AttachmentOp : Fsdp_Declaration<"attachment"> {
+  let summary = "Holds a file that belongs beside the model's weights";
   let description = [{
+    Checkpoints carry it along, and `fsdp-ckpt export` writes it out.
+
     ```mlir
-    fsdp.mesh ranks 4
+    fsdp.attachment "config.json" = "..."
     ```
 
-    Constraints: a module has at most one mesh, of at least one rank.
+    Constraints: names are unique.
   }];
-  let arguments = (ins I64Attr:$ranks);
-  let assemblyFormat = "`ranks` $ranks attr-dict";
+  let arguments = (ins StrAttr:$name, StrAttr:$contents);
+  let assemblyFormat = "$name `=` $contents attr-dict";
+}
+
+def Fsdp_MeshOp : Fsdp_Declaration<"mesh"> {
+  let summary = "States how many ranks run the program, and how they share the state";
+  let description = [{
+    Each run of `shards` consecutive ranks holds one replica of the state, with
+    a shard on each rank. With `resident`, every rank keeps the weights whole
+    all the same. Every strategy is a choice of these two.
+
+    ```mlir
+    fsdp.mesh ranks 4 shards 4             // full_shard, shard_grad_op
+    fsdp.mesh ranks 4 shards 2             // hybrid_shard
+    fsdp.mesh ranks 4 shards 4 resident    // shard_optimizer
+    fsdp.mesh ranks 4 shards 1 resident    // no_shard
+    ```
+
+    Constraints: a module has at most one mesh, of at least one rank, and the
+    shards divide the ranks.
+  }];
+  let arguments = (ins I64Attr:$ranks, I64Attr:$shards, UnitAttr:$resident);
+  let assemblyFormat = "`ranks` $ranks `shards` $shards (`resident` $resident^)? attr-dict";
+  let extraClassDeclaration = [{
+    bool hasReplicas() { return getRanks() > getShards(); }
+    /// Whether a rank updates only a part of the weights that it keeps whole.
+    bool needsRefresh() { return getResident() && getShards() > 1; }
+  }];
 }
 
 def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
@@ -132,24 +160,27 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
   let summary = "Declares the contiguous storage of some parameters";
   let description = [{
     Offsets count elements. Once padded, a segment splits into `shards` equal
-    parts, and a rank stores one of them.
+    parts, and a rank stores one of them. `by_rows` keeps each row of its one
+    parameter on one rank.
 
     ```mlir
     fsdp.segment @h.0 : f32[64] holds [@w, @b] at [0, 48] shards 2
     ```
 
     Constraints: a segment is one-dimensional and divides by its shards. Its
-    parameters have its dtype, lie inside it in order and do not overlap.
+    parameters have its dtype, lie inside it in order and do not overlap. A
+    segment `by_rows` holds one parameter, from its start.
   }];
   let arguments = (ins
     SymbolNameAttr:$sym_name,
     TypeAttrOf<Compute_DenseTensor>:$type,
     FlatSymbolRefArrayAttr:$parameters,
     DenseI64ArrayAttr:$parameterOffsets,
+    UnitAttr:$byRows,
     OptionalAttr<I64Attr>:$shards);
   let assemblyFormat = [{
     $sym_name `:` custom<Tensor>($type) `holds` $parameters `at` $parameterOffsets
-    (`shards` $shards^)? attr-dict
+    (`by_rows` $byRows^)? (`shards` $shards^)? attr-dict
   }];
 }
 
@@ -157,9 +188,9 @@ def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, NoR
   let summary = "A function that the runtime calls by name";
   let description = [{
     `micro_batch` runs forward and backward and reduces the gradients, `update`
-    ends a step, and `gather_weights` hands out the whole parameters. The name
-    is no symbol, so that it cannot collide with a parameter's. `arena` is the
-    planned memory in bytes.
+    ends a step, and `gather_weights` and `gather_optimizer_state` hand out
+    whole tensors. The name is no symbol, so that it cannot collide with a
+    parameter's. `arena` is the planned memory in bytes.
 
     Constraints: names are unique, sizes use declared dimensions only, and a view
     stays inside its source.

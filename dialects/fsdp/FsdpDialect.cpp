@@ -40,6 +40,33 @@ void printTensorList(OpAsmPrinter &printer, Operation * /*op*/, TypeRange types)
   compute::printTensors(printer, types);
 }
 
+ParseResult parseStateList(OpAsmParser &parser, ArrayAttr &parameters, ArrayAttr &states) {
+  SmallVector<Attribute> names;
+  SmallVector<Attribute> kinds;
+  const auto parseEntry = [&]() -> ParseResult {
+    const std::optional<State> state = FieldParser<State>::parse(parser);
+    FlatSymbolRefAttr name;
+    if (!state || parser.parseKeyword("of") || parser.parseAttribute(name, parser.getBuilder().getNoneType()))
+      return failure();
+    names.push_back(name);
+    kinds.push_back(StateAttr::get(parser.getContext(), *state));
+    return success();
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseEntry))
+    return failure();
+  parameters = parser.getBuilder().getArrayAttr(names);
+  states = parser.getBuilder().getArrayAttr(kinds);
+  return success();
+}
+
+void printStateList(OpAsmPrinter &printer, Operation * /*op*/, ArrayAttr parameters, ArrayAttr states) {
+  printer << '[';
+  llvm::interleaveComma(llvm::zip(parameters, states.getAsValueRange<StateAttr>()), printer, [&](auto entry) {
+    printer << stringifyState(std::get<1>(entry)) << " of " << std::get<0>(entry);
+  });
+  printer << ']';
+}
+
 ParseResult parseAwaited(OpAsmParser &parser, Type &pending, SmallVectorImpl<Type> &values) {
   pending = PendingType::parse(parser);
   if (pending)

@@ -48,6 +48,15 @@ LogicalResult verifyBucket(Operation *user, ArrayAttr names, TypeRange types, Sy
   return verifySegmentList(user, names, symbols);
 }
 
+template <typename Holds> LogicalResult verifyMesh(Operation *user, StringRef wanted, Holds holds) {
+  auto mesh = findDeclaration<MeshOp>(user->getParentOfType<ModuleOp>());
+  return mesh && holds(mesh) ? success() : user->emitOpError("needs a mesh ") << wanted;
+}
+
+LogicalResult verifyResident(Operation *user) {
+  return verifyMesh(user, "that is resident", [](MeshOp mesh) { return mesh.getResident(); });
+}
+
 } // namespace
 
 AllGatherOp getGatherOf(Value whole) {
@@ -58,6 +67,8 @@ AllGatherOp getGatherOf(Value whole) {
 FlatSymbolRefAttr getSegmentOf(Value whole) {
   if (auto buffer = whole.getDefiningOp<GradientBufferOp>())
     return buffer.getSegmentAttr();
+  if (auto resident = whole.getDefiningOp<ResidentOp>())
+    return resident.getSegmentAttr();
   auto gather = getGatherOf(whole);
   const unsigned index = gather ? cast<OpResult>(whole).getResultNumber() : 0;
   return gather && index < gather.getSegments().size() ? cast<FlatSymbolRefAttr>(gather.getSegments()[index]) : nullptr;
@@ -127,6 +138,36 @@ LogicalResult AllReduceOp::verify() {
   return success();
 }
 
+LogicalResult AllReduceReplicasOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifySegmentList(*this, getSegments(), symbols);
+}
+
+LogicalResult AllGatherResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return success(succeeded(verifyResident(*this)) && succeeded(verifySegmentList(*this, getSegments(), symbols)));
+}
+
+LogicalResult StateGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  const ArrayRef<Type> types = getType().getTypes();
+  if (getParameters().size() != getStates().size() || getParameters().size() != types.size())
+    return emitOpError("has ") << getParameters().size() << " parameters, " << getStates().size() << " states and "
+                               << types.size() << " tensors";
+  for (auto [name, type] : llvm::zip_equal(getParameters().getAsRange<FlatSymbolRefAttr>(), types))
+    if (failed(verifyTypeOf<ParameterOp>(*this, name, type, symbols)))
+      return failure();
+  return success();
+}
+
+LogicalResult ReadStateOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  if (failed(verifyMesh(*this, "of one shard", [](MeshOp mesh) { return mesh.getShards() == 1; })))
+    return failure();
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols);
+}
+
+LogicalResult ResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return success(succeeded(verifyResident(*this)) &&
+                 succeeded(verifyTypeOf<SegmentOp>(*this, getSegmentAttr(), getType(), symbols)));
+}
+
 LogicalResult WaitOp::verify() {
   if (!llvm::equal(getResultTypes(), getPending().getType().getTypes()))
     return emitOpError("must yield the tensors of ") << getPending().getType();
@@ -144,7 +185,7 @@ LogicalResult GradientBufferOp::verifySymbolUses(SymbolTableCollection &symbols)
 LogicalResult ParameterViewOp::verifySymbolUses(SymbolTableCollection &symbols) {
   const FlatSymbolRefAttr name = getSegmentOf(getSource());
   if (!name)
-    return emitOpError("must view a gathered segment or a gradient buffer");
+    return emitOpError("must view a whole segment or a gradient buffer");
   auto segment = resolve<SegmentOp>(*this, name, symbols);
   if (!segment)
     return failure();

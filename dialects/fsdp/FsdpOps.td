@@ -103,10 +103,15 @@ def Fsdp_ReportOp : Fsdp_Op<"report"> {
 }
 
 def Fsdp_EmitOp : Fsdp_Op<"emit", [UsesSymbols]> {
-  let summary = "Hands a whole parameter to the caller, who copies or writes it at once";
-  let description = [{ Constraints: the type is the parameter's. }];
-  let arguments = (ins Compute_DenseTensor:$value, FlatSymbolRefAttr:$parameter);
-  let assemblyFormat = "$value `as` $parameter attr-dict `:` type($value)";
+  let summary = "Hands a whole parameter, or its optimizer state, to the caller";
+  let description = [{
+    The caller copies or writes it at once. State is skipped for a parameter
+    that has never been updated, and so has none.
+
+    Constraints: the type is the parameter's.
+  }];
+  let arguments = (ins Compute_DenseTensor:$value, FlatSymbolRefAttr:$parameter, OptionalAttr<Fsdp_State>:$state);
+  let assemblyFormat = "$value `as` ($state^ `of`)? $parameter attr-dict `:` type($value)";
 }
 
 //===----------------------------------------------------------------------===//
@@ -134,7 +139,8 @@ def Fsdp_AllGatherOp : Fsdp_Op<"all_gather", [Fsdp_Collective, UsesSymbols]> {
 def Fsdp_ReduceScatterOp : Fsdp_Op<"reduce_scatter", [Fsdp_Collective, UsesSymbols]> {
   let summary = "Starts to sum gradient buffers over the ranks, into the gradient shards";
   let description = [{
-    A step's first micro-batch overwrites the shards; later ones add to them.
+    The sum is over the ranks of one replica; if that is one rank, nothing is
+    sent. A step's first micro-batch overwrites the shards; later ones add to them.
 
     ```mlir
     %pending = fsdp.reduce_scatter %buffer to [@h.0] on reduce : f32[64]
@@ -155,11 +161,74 @@ def Fsdp_AllReduceOp : Fsdp_Op<"all_reduce", [
     TypesMatchWith<"it yields the type of its operand", "value", "pending",
                    "::fsdpc::fsdp::PendingType::get($_self.getContext(), {$_self})">]> {
   let summary = "Starts to sum a tensor over the ranks";
-  let description = [{ Constraints: the tensor is row-major f64. }];
-  let arguments = (ins Compute_Tensor:$value, OnStream:$stream, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let description = [{
+    With `in_replica`, the sum is over the ranks of this rank's replica only.
+
+    Constraints: the tensor is row-major f64.
+  }];
+  let arguments = (ins
+    Compute_Tensor:$value, UnitAttr:$inReplica, OnStream:$stream, OptionalAttr<DenseI64ArrayAttr>:$offsets);
   let results = (outs Fsdp_Pending:$pending);
-  let assemblyFormat = "$value (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($value)";
+  let assemblyFormat = [{
+    $value (`in_replica` $inReplica^)? (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($value)
+  }];
   let hasVerifier = 1;
+}
+
+/// A collective on the stored segments themselves, which needs no buffer.
+class Fsdp_InPlaceCollective<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_Collective, UsesSymbols]> {
+  let arguments = (ins FlatSymbolRefArrayAttr:$segments, OnStream:$stream);
+  let results = (outs Fsdp_EmptyPending:$pending);
+  let assemblyFormat = "$segments (`on` $stream^)? attr-dict";
+}
+
+def Fsdp_AllReduceReplicasOp : Fsdp_InPlaceCollective<"all_reduce_replicas"> {
+  let summary = "Starts to sum each gradient shard over the replicas, in place";
+  let description = [{ Constraints: the segments are padded and distinct. }];
+}
+
+def Fsdp_AllGatherResidentOp : Fsdp_InPlaceCollective<"all_gather_resident"> {
+  let summary = "Starts to bring the other ranks' updated shards into the resident weights";
+  let description = [{ Constraints: the segments are padded and distinct, and the mesh is resident. }];
+}
+
+def Fsdp_StateGatherOp : Fsdp_Op<"state_gather", [Fsdp_Collective, UsesSymbols]> {
+  let summary = "Starts to gather optimizer state in the parameters' own shapes";
+  let description = [{
+    Each rank sends the part that it owns, which may be nothing. A parameter
+    that has never been updated is left out at run time, alike on all ranks.
+
+    ```mlir
+    %pending = fsdp.state_gather [exp_avg of @w, exp_avg_sq of @w] : <f32[6, 8], f32[6, 8]>
+    ```
+
+    Constraints: each entry has a state, and a tensor of its parameter's type.
+  }];
+  let arguments = (ins
+    FlatSymbolRefArrayAttr:$parameters,
+    TypedArrayAttrBase<Fsdp_State, "optimizer states">:$states,
+    OnStream:$stream,
+    OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Fsdp_Pending:$pending);
+  let assemblyFormat = [{
+    custom<StateList>($parameters, $states) (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($pending)
+  }];
+}
+
+def Fsdp_ReadStateOp : Fsdp_Op<"read_state", [MemoryEffects<[MemRead]>, UsesSymbols]> {
+  let summary = "Yields optimizer state where it is stored, in the parameter's own shape";
+  let description = [{ Constraints: the mesh has one shard, and the type is the parameter's. }];
+  let arguments = (ins Fsdp_State:$state, FlatSymbolRefAttr:$parameter);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$state `of` $parameter attr-dict `:` type($result)";
+}
+
+def Fsdp_ResidentOp : Fsdp_Op<"resident", [MemoryEffects<[MemRead]>, UsesSymbols]> {
+  let summary = "Yields a whole segment where it is stored, in place of a gather";
+  let description = [{ Constraints: the mesh is resident, and the type is the segment's. }];
+  let arguments = (ins FlatSymbolRefAttr:$segment);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$segment attr-dict `:` type($result)";
 }
 
 def Fsdp_WaitOp : Fsdp_Op<"wait"> {

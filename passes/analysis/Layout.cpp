@@ -15,9 +15,11 @@ LogicalResult Layout::verifyComplete() const {
   for (auto parameter : program.getOps<fsdp::ParameterOp>())
     if (!lookup(parameter.getSymNameAttr()).segment)
       return parameter.emitOpError("is in no segment; run --fsdp-layout-segments first");
-  auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(program);
+  auto mesh = getMesh();
+  if (!mesh)
+    return emitError(program.getLoc(), "the program has no mesh; run --fsdp-pad-segments first");
   for (auto segment : program.getOps<fsdp::SegmentOp>()) {
-    if (!mesh || segment.getShards() != mesh.getRanks())
+    if (segment.getShards() != mesh.getShards())
       return segment.emitOpError("is not padded for the mesh; run --fsdp-pad-segments first");
     for (auto name : segment.getParameters().getAsRange<FlatSymbolRefAttr>())
       if (lookup(name).segment != segment)

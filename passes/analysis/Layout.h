@@ -18,7 +18,10 @@ public:
   Place lookup(mlir::StringAttr parameter) const { return places.lookup(parameter); }
   Place lookup(mlir::FlatSymbolRefAttr parameter) const { return lookup(parameter.getAttr()); }
 
-  /// Checks that each parameter is in exactly one segment, padded for the mesh.
+  /// Null until the segments are padded.
+  fsdp::MeshOp getMesh() const { return fsdp::findDeclaration<fsdp::MeshOp>(module); }
+
+  /// Checks that there is a mesh, and that each parameter is in exactly one segment, padded for it.
   mlir::LogicalResult verifyComplete() const;
 
 private:

@@ -52,7 +52,7 @@ Value LlvmBuilder::constantBytes(StringRef name, StringRef bytes) {
   auto atTop = ImplicitLocOpBuilder::atBlockBegin(getLoc(), target.getBody());
   auto global = LLVM::GlobalOp::create(atTop, LLVM::LLVMArrayType::get(getI8Type(), terminated.size()),
                                        /*isConstant=*/true, LLVM::Linkage::Private, name, getStringAttr(terminated));
-  return LLVM::AddressOfOp::create(*this, global);
+  return LLVM::AddressOfOp::create(*this, global).getResult();
 }
 
 Value LlvmBuilder::floorDivide(Value dividend, Value positiveDivisor) {

@@ -58,7 +58,7 @@ std::string hashOf(ModuleOp module) {
 
 } // namespace
 
-Manifest::Manifest(ModuleOp module) {
+Manifest::Manifest(ModuleOp module, int64_t firstStep) {
   json::Array dims;
   for (auto dim : module.getOps<compute::DimOp>()) {
     addSize(getAffineSymbolExpr(dim.getNumber(), module.getContext()));
@@ -82,11 +82,15 @@ Manifest::Manifest(ModuleOp module) {
     functions.push_back(text(function.getName()));
     arenaBytes = std::max(arenaBytes, function.getArenaBytes().value_or(0));
   }
+  json::Object attachments;
+  for (auto attachment : module.getOps<fsdp::AttachmentOp>())
+    attachments[text(attachment.getName())] = text(attachment.getContents());
+  auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module);
   root = json::Object{
-      {"hash", hashOf(module)},           {"world_size", fsdp::findDeclaration<fsdp::MeshOp>(module).getRanks()},
-      {"arena_bytes", arenaBytes},        {"dims", std::move(dims)},
-      {"inputs", std::move(inputs)},      {"groups", describeGroups(module)},
-      {"functions", std::move(functions)}};
+      {"hash", hashOf(module)},           {"first_step", firstStep},          {"world_size", mesh.getRanks()},
+      {"shards", mesh.getShards()},       {"resident", mesh.getResident()},   {"attachments", std::move(attachments)},
+      {"arena_bytes", arenaBytes},        {"dims", std::move(dims)},          {"inputs", std::move(inputs)},
+      {"groups", describeGroups(module)}, {"functions", std::move(functions)}};
   describeStorage(module);
 }
 
@@ -96,8 +100,7 @@ void Manifest::describeStorage(ModuleOp module) {
     symbolNumbers[segment.getSymNameAttr()] = static_cast<int64_t>(segments.size());
     segments.push_back(json::Object{{"name", text(segment.getSymName())},
                                     {"dtype", compute::getDtypeName(segment.getType().getElementType())},
-                                    {"elements", segment.getType().getNumElements()},
-                                    {"shards", segment.getShards().value_or(1)}});
+                                    {"elements", segment.getType().getNumElements()}});
   }
 
   DenseSet<StringAttr> trained;
@@ -115,11 +118,14 @@ void Manifest::describeStorage(ModuleOp module) {
     parameters.push_back(std::move(entry));
   }
 
+  DenseSet<StringAttr> written;
+  module.walk([&](fsdp::WriteBufferOp write) { written.insert(write.getBufferAttr().getAttr()); });
   json::Array buffers;
   for (auto buffer : module.getOps<fsdp::BufferOp>()) {
     symbolNumbers[buffer.getSymNameAttr()] = static_cast<int64_t>(buffers.size());
     json::Object entry = describeTensor(buffer);
     entry["constant"] = buffer.getConstant();
+    entry["written"] = written.contains(buffer.getSymNameAttr());
     entry["value_offset"] = nullptr;
     if (const StringAttr value = buffer.getValueAttr()) {
       entry["value_offset"] = constants.size();

@@ -13,7 +13,7 @@ namespace fsdpc {
 /// the batch dimensions.
 class Manifest {
 public:
-  explicit Manifest(mlir::ModuleOp module);
+  Manifest(mlir::ModuleOp module, int64_t firstStep);
 
   /// The number of a parameter, buffer or segment.
   int64_t numberOf(mlir::FlatSymbolRefAttr symbol) const { return symbolNumbers.lookup(symbol.getAttr()); }

@@ -1,14 +1,19 @@
 """fsdpc compiles fully sharded data-parallel training of PyTorch models."""
 
+from ._checkpoints import Checkpoint
 from ._export import export
 from ._trainer import StepResult, Trainer
-from .errors import CaptureError, CommunicationError, CompileError, Error, StepError
+from ._weights import Shard
+from .errors import CaptureError, CommunicationError, CompileError, Error, StateError, StepError
 
 __all__ = [
     "CaptureError",
+    "Checkpoint",
     "CommunicationError",
     "CompileError",
     "Error",
+    "Shard",
+    "StateError",
     "StepError",
     "StepResult",
     "Trainer",

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ._capture.inventory import Inventory
-from .errors import CaptureError
+from .errors import CaptureError, StateError
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
@@ -25,8 +26,6 @@ class OptimizerView:
         for each in self.optimizers:
             if type(each) is not torch.optim.AdamW:
                 raise CaptureError(f"the optimizer {type(each).__name__} is not supported; use torch.optim.AdamW")
-            if any(each.state.values()):
-                raise CaptureError("the optimizer has already stepped, and its state would be lost; pass a new one")
         self.settings()
 
     def groups(self) -> list[dict[str, Any]]:
@@ -47,9 +46,41 @@ class OptimizerView:
                     raise CaptureError(f"'{name}' is in two optimizer groups, {numbers[name]} and {number}")
         return numbers
 
+    def members(self) -> list[list[str]]:
+        """The names of each group's parameters."""
+        group_of = self.group_of()
+        return [[name for name in group_of if group_of[name] == number] for number in range(len(self.groups()))]
+
+    def described_groups(self) -> list[dict[str, Any]]:
+        """Copies of the groups, with names in place of the parameters."""
+        pairs = zip(self.groups(), self.members(), strict=True)
+        return [copy.deepcopy({**group, "params": names}) for group, names in pairs]
+
+    def update_groups(self, described: Sequence[Mapping[str, Any]]) -> None:
+        for group, new in zip(self.groups(), described, strict=True):
+            group.update({key: copy.deepcopy(value) for key, value in new.items() if key != "params"})
+
+    def present_state(self) -> dict[str, dict[str, Any]]:
+        """What the optimizers hold from steps that they took themselves, by the parameter's name."""
+        return {self._names[id(p)]: state for each in self.optimizers for p, state in each.state.items() if state}
+
+    def hand_over(self) -> None:
+        """From now on the trainer has the state, and the optimizers' own state dicts would be empty."""
+
+        def refuse(*_: object) -> None:
+            raise StateError(
+                "this optimizer's state is sharded; use trainer.optimizer_state_dict() "
+                "and trainer.load_optimizer_state_dict()"
+            )
+
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
+            optimizer.register_state_dict_pre_hook(refuse)
+            optimizer.register_load_state_dict_pre_hook(refuse)
+
     def settings(self) -> list[dict[str, float]]:
         """Each group's hyperparameters, in the order that the runtime takes them."""
-        return [_settings_of(number, group) for number, group in enumerate(self.groups())]
+        return [settings_of(number, group) for number, group in enumerate(self.groups())]
 
     def mark_stepped(self) -> None:
         """Keeps PyTorch's schedulers from warning that the optimizer never stepped."""
@@ -57,7 +88,7 @@ class OptimizerView:
             optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def _settings_of(number: int, group: dict[str, Any]) -> dict[str, float]:
+def settings_of(number: int, group: Mapping[str, Any]) -> dict[str, float]:
     for option in _REFUSED_OPTIONS:
         if group.get(option):
             raise CaptureError(f"AdamW's option {option}=True is not supported")

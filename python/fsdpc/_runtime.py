@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import _install
-from .errors import CommunicationError, Error, StepError
+from .errors import CommunicationError, Error, StateError, StepError
 
 NamedTensors = Mapping[str, torch.Tensor]
 
@@ -41,7 +43,24 @@ class _Group(ctypes.Structure):
     _fields_ = tuple((name, c_double) for name in ("lr", "beta1", "beta2", "eps", "weight_decay"))
 
 
+class _Part(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("first_element", c_int64), ("elements", c_int64), ("steps", c_int64))
+
+
 _Report = ctypes.CFUNCTYPE(None, c_char_p, c_double)
+_Receive = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_int64)
+
+# In the order of `fsdpc_state`.
+STATES = ("weights", "exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a rank holds of a flattened parameter. `view` is the training storage itself."""
+
+    view: torch.Tensor
+    first_element: int
+
 
 # Name -> the result, and the arguments after the trainer.
 _METHODS: dict[str, tuple[Any, list[Any]]] = {
@@ -51,12 +70,18 @@ _METHODS: dict[str, tuple[Any, list[Any]]] = {
     "threads": (c_int64, []),
     "agree": (c_int, [c_char_p, c_char_p]),
     "use": (c_int, [c_char_p]),
-    "set_weights": (c_int, [POINTER(_Tensors)]),
+    "part": (c_int, [c_int64, c_int64, POINTER(_Part)]),
+    "set_steps": (c_int, [c_int64, c_int64]),
+    "get_optimizer_state": (c_int, [POINTER(_Tensors), POINTER(_Tensors)]),
+    "counters": (c_int, [_Report]),
+    "save": (c_int, [c_char_p, c_char_p, POINTER(_Tensors), c_int64, c_int64]),
+    "finish_save": (c_int, []),
+    "find_checkpoint": (c_int, [c_char_p, c_int64, c_char_p, _Receive]),
+    "restore": (c_int, []),
     "share_buffers": (c_int, [POINTER(_Tensors)]),
     "get_weights": (c_int, [POINTER(_Tensors)]),
     "step": (c_int, [c_int64, POINTER(_Tensors), c_int64, POINTER(_Group), c_char_p, _Report]),
 }
-_ERRORS = {2: StepError, 3: CommunicationError}
 
 
 @functools.cache
@@ -70,9 +95,15 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _check(status: int) -> None:
+def _check(status: int, agreed: type[Error] = StateError) -> None:
+    """`agreed` is the class of an error that all ranks raise."""
     if status != 0:
-        raise _ERRORS.get(status, Error)(_library().fsdpc_last_error().decode(errors="replace"))
+        kind = {2: agreed, 3: CommunicationError}.get(status, Error)
+        raise kind(_library().fsdpc_last_error().decode(errors="replace"))
+
+
+def message_of(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
 def _text(text: str) -> bytes:
@@ -125,14 +156,38 @@ class NativeTrainer:
     def _call(self, name: str, *arguments: object) -> Any:
         return getattr(_library(), f"fsdpc_trainer_{name}")(self._handle, *arguments)
 
-    def agree(self, call: str, error: str) -> None:
-        _check(self._call("agree", _text(call), _text(error)))
+    @contextlib.contextmanager
+    def together(self, call: str, agreed: type[Error] = StateError) -> Iterator[None]:
+        """If the block raises on one rank, the others raise `agreed`, and do not wait for it."""
+        try:
+            yield
+        except Exception as error:
+            self._call("agree", _text(call), _text(message_of(error)))
+            raise
+        _check(self._call("agree", _text(call), b""), agreed)
 
     def use(self, library: Path) -> None:
         _check(self._call("use", os.fsencode(library)))
 
-    def set_weights(self, tensors: NamedTensors) -> None:
-        _check(self._call("set_weights", _describe(tensors)))
+    def _part(self, parameter: int, state: str) -> _Part:
+        part = _Part()
+        _check(self._call("part", parameter, STATES.index(state), part))
+        return part
+
+    def part(self, parameter: int, dtype: torch.dtype, state: str = "weights") -> Part:
+        part = self._part(parameter, state)
+        if part.elements == 0:
+            return Part(torch.empty(0, dtype=dtype), part.first_element)
+        memory = (ctypes.c_char * (part.elements * dtype.itemsize)).from_address(part.data)
+        # The view holds `memory`, and through it the trainer, so it never dangles.
+        memory.owner = self
+        return Part(torch.frombuffer(memory, dtype=dtype), part.first_element)
+
+    def steps_of(self, parameter: int) -> int:
+        return int(self._part(parameter, "weights").steps)
+
+    def set_steps(self, parameter: int, steps: int) -> None:
+        _check(self._call("set_steps", parameter, steps))
 
     def share_buffers(self, tensors: NamedTensors) -> None:
         _check(self._call("share_buffers", _describe(tensors)))
@@ -148,5 +203,28 @@ class NativeTrainer:
         report = _Report(lambda name, value: reports.update({name.decode(): value}))
         described = (_Tensors * len(batches))(*map(_describe, batches))
         settings = (_Group * len(groups))(*(_Group(**group) for group in groups))
-        _check(self._call("step", len(batches), described, len(groups), settings, _text(refusal), report))
+        _check(self._call("step", len(batches), described, len(groups), settings, _text(refusal), report), StepError)
         return reports
+
+    def get_optimizer_state(self, exp_avg: NamedTensors, exp_avg_sq: NamedTensors) -> None:
+        _check(self._call("get_optimizer_state", _describe(exp_avg), _describe(exp_avg_sq)))
+
+    def counters(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        _check(self._call("counters", _Report(lambda name, value: counts.update({name.decode(): int(value)}))))
+        return counts
+
+    def save(self, folder: bytes, groups: str, blobs: NamedTensors, keep: int, wait: bool) -> None:
+        _check(self._call("save", folder, _text(groups), _describe(blobs), keep, wait))
+
+    def finish_save(self) -> None:
+        _check(self._call("finish_save"))
+
+    def find_checkpoint(self, folder: bytes, step: int, groups: str) -> list[tuple[str, bytes]]:
+        received: list[tuple[str, bytes]] = []
+        receive = _Receive(lambda name, data, size: received.append((name.decode(), ctypes.string_at(data, size))))
+        _check(self._call("find_checkpoint", folder, step, _text(groups), receive))
+        return received
+
+    def restore(self) -> None:
+        _check(self._call("restore"))

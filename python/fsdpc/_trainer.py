@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -14,13 +15,20 @@ from torch import Tensor, distributed, nn
 from ._capture.dims import MaxShapes
 from ._capture.loss import LossFn
 from ._capture.program import Capture
+from ._checkpoints import Checkpoint, Checkpoints, PathLike
 from ._compile import compile_library
 from ._optimizer import Optimizers
+from ._optimizer_state import OptimizerState
+from ._placement import Placement
 from ._released import release
-from ._runtime import NativeTrainer, return_freed_memory
-from .errors import Error, StepError
+from ._runtime import NativeTrainer, message_of, return_freed_memory
+from ._weights import IncompatibleKeys, Shard, Weights, share_buffers
+from .errors import CaptureError, StepError
 
 Batch = Mapping[str, Tensor]
+
+STRATEGIES = ("full_shard", "shard_grad_op", "shard_optimizer", "hybrid_shard", "no_shard")
+LAYOUTS = ("flat", "per_param")
 
 
 @dataclass(frozen=True)
@@ -59,8 +67,16 @@ def _dense(batch: object) -> Batch:
     return {str(key): value.detach().resolve_conj().resolve_neg().contiguous() for key, value in batch.items()}
 
 
-def _message(error: Exception) -> str:
-    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+def _sharding_flags(strategy: str, layout: str, shard_size: int | None, world_size: int) -> list[str]:
+    for name, value, choices in (("strategy", strategy, STRATEGIES), ("layout", layout, LAYOUTS)):
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    if (strategy == "hybrid_shard") != (shard_size is not None):
+        raise ValueError("hybrid_shard needs a shard_size, and no other strategy takes one")
+    if shard_size is not None and (shard_size < 1 or world_size % shard_size):
+        raise ValueError(f"shard_size={shard_size} does not divide the {world_size} ranks")
+    flags = [f"--world-size={world_size}", f"--strategy={strategy}", f"--layout={layout}"]
+    return flags if shard_size is None else [*flags, f"--shard-size={shard_size}"]
 
 
 class Trainer:
@@ -68,20 +84,24 @@ class Trainer:
 
     All ranks create it, with the same model, and make the same calls. It runs under `torchrun`,
     with or without a process group, and alone as one rank. It takes the parameters' values from
-    the model, after which only `state_dict` gives them.
+    the model, after which only its state dicts give them.
 
     Args:
         model: Any module on the CPU whose step does not branch on its data.
-        optimizer: A `torch.optim.AdamW` that has not stepped, or a list of them.
+        optimizer: A `torch.optim.AdamW`, or a list of them. The trainer takes over its state.
         example_batch: Gives the keys, dtypes and shapes. Dimension 0 may later be smaller.
         loss_fn: `(model, batch) -> loss`; by default `model(**batch).loss`. A loss is a mean, a
             `(sum, count)`, or a dict of those whose "loss" is trained.
+        strategy: What is sharded; one of `STRATEGIES`.
+        shard_size: For "hybrid_shard": how many consecutive ranks share one replica.
+        layout: "flat" packs a block's parameters; "per_param" splits each along dimension 0.
         max_shapes: Key -> the largest shape, for dimensions that vary besides the first.
         seed: Seeds dropout, together with the step and the rank.
         threads: For each rank. By default OMP_NUM_THREADS, or the cores divided among the ranks.
         bucket_bytes: The most bytes of small segments that travel in one collective.
         timeout: Seconds to wait for a rank that is alive but does not answer.
         gemm: "onednn", or "aten" for the library that PyTorch was built with.
+        compiler_flags: Further flags for `fsdp-compile`, such as "--prefetch=2".
     """
 
     def __init__(
@@ -92,6 +112,7 @@ class Trainer:
         loss_fn: LossFn | None = None,
         *,
         strategy: str = "full_shard",
+        shard_size: int | None = None,
         layout: str = "flat",
         precision: str = "fp32",
         max_grad_norm: float | None = None,
@@ -106,10 +127,9 @@ class Trainer:
         bucket_bytes: int | None = None,
         timeout: float = 1800,
         gemm: str = "onednn",
+        compiler_flags: Sequence[str] = (),
     ) -> None:
         _refuse_unsupported(
-            strategy=(strategy, "full_shard"),
-            layout=(layout, "flat"),
             precision=(precision, "fp32"),
             max_grad_norm=(max_grad_norm, None),
             skip_nonfinite=(skip_nonfinite, False),
@@ -122,20 +142,24 @@ class Trainer:
             raise ValueError(f"timeout and threads must be positive, not {timeout} and {threads}")
         self._native = NativeTrainer(_place_in_process_group(), timeout, seed, gemm)
         self._threads = threads or self._native.threads
-        self._compiler_flags = [f"--world-size={self._native.size}"]
-        if bucket_bytes is not None:
-            self._compiler_flags.append(f"--bucket-bytes={bucket_bytes}")
         self._libraries: dict[tuple[object, ...], Path] = {}
         self._library: Path | None = None
 
-        with self._together("Trainer()"):
+        with self._native.together("Trainer()", CaptureError):
+            self._compiler_flags = [*_sharding_flags(strategy, layout, shard_size, self.world_size), *compiler_flags]
+            if bucket_bytes is not None:
+                self._compiler_flags.append(f"--bucket-bytes={bucket_bytes}")
             self._capture = Capture(model, optimizer, example_batch, loss_fn, max_shapes)
             self._follow_model()
-            parameters = self._capture.inventory.parameters
-            for entry in parameters:
-                self._native.set_weights({entry.name: entry.tensor.detach().contiguous()})
-        for entry in parameters:
+            shards = 1 if strategy == "no_shard" else shard_size or self.world_size
+            placement = Placement(self.world_size, shards, strategy == "shard_optimizer", layout == "per_param")
+            self._weights = Weights(self._native, self._capture.inventory, placement)
+            self._weights.take_from_model()
+            self._optimizer_state = OptimizerState(self._native, self._capture.inventory, self._capture.optimizer)
+            self._optimizer_state.take_from_optimizer()
+        for entry in self._capture.inventory.parameters:
             release(entry.tensor)
+        self._capture.optimizer.hand_over()
         return_freed_memory()
 
     @property
@@ -145,6 +169,15 @@ class Trainer:
     @property
     def world_size(self) -> int:
         return self._native.size
+
+    @property
+    def completed_steps(self) -> int:
+        """Those before a load included."""
+        return self._native.counters()["step"]
+
+    def counters(self) -> dict[str, int]:
+        """The collectives issued so far, a bucket counting once: all_gather, reduce_scatter and all_reduce."""
+        return {name: count for name, count in self._native.counters().items() if name != "step"}
 
     def step(self, batch: Batch | Sequence[Batch]) -> StepResult:
         """Trains on this rank's batch, or accumulates over a list of them, which may be empty.
@@ -162,7 +195,7 @@ class Trainer:
         except Exception as error:
             # The other ranks are in this step, so the refusal has to reach them through it.
             try:
-                self._native.step([], [], _message(error))
+                self._native.step([], [], message_of(error))
             except StepError as agreed:
                 raise agreed from error
             raise
@@ -185,16 +218,74 @@ class Trainer:
             rank0_only: The other ranks take part, but get an empty dict and never hold the model.
             trainable_only: Only the parameters that now require a gradient.
         """
-        inventory = self._capture.inventory
-        with self._together("state_dict"):
-            self._share_buffers()
-            entries = [e for e in inventory.saved() if e.tensor.requires_grad or not trainable_only]
-            if rank0_only and self.rank != 0:
-                entries = []
-            wholes = {e.name: torch.empty(e.tensor.shape, dtype=e.tensor.dtype) for e in entries}
-        self._native.get_weights(wholes)
-        by_key = {key: wholes[entry.name] for entry in entries for key in entry.names}
-        return {key: by_key[key] for key in inventory.state_keys if key in by_key}
+        return self._weights.gather(rank0_only, trainable_only)
+
+    def sharded_state_dict(self) -> dict[str, Tensor]:
+        """Live views of this rank's part of each parameter, and this rank's buffers.
+
+        They alias the training storage for the trainer's life. With "flat", a part is one-dimensional,
+        unless every rank keeps the weights whole. With "per_param", it is a DTensor, for which the
+        first call starts a Gloo process group if there is none.
+        """
+        return self._weights.live_views()
+
+    def shard_layout(self) -> dict[str, Shard]:
+        """Where the tensors of `sharded_state_dict` lie in the originals."""
+        return self._weights.layout()
+
+    def load_state_dict(self, state: Mapping[str, Tensor], strict: bool = True) -> IncompatibleKeys:
+        """Copies whole tensors, DTensors or this rank's parts into the storage, in place.
+
+        Raises:
+            StateError: Listing each misshapen key and, if `strict`, each missing or extra one.
+        """
+        return self._weights.load(state, strict)
+
+    def optimizer_state_dict(self, *, rank0_only: bool = False) -> dict[str, Any]:
+        """The optimizer's whole state by parameter name, as `torch.distributed.checkpoint` has it.
+
+        A parameter that has never been updated has no entry.
+        """
+        with self._native.together("optimizer_state_dict"):
+            # A program gathers the state of the parameters that were in the optimizer when it was compiled.
+            if self._capture.optimizer.group_of() != self._compiled_groups:
+                self._follow_model()
+        return self._optimizer_state.gather(rank0_only)
+
+    def load_optimizer_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replaces the optimizer's state and its groups' settings.
+
+        It takes the form of `optimizer_state_dict`, with whole tensors or DTensors, and that of a
+        plain optimizer's `state_dict`.
+        """
+        self._optimizer_state.load(state)
+
+    def save(self, run_dir: PathLike, extra: Any = None, keep: int | None = None, wait: bool = True) -> None:
+        """Writes a checkpoint of this step into `run_dir`. It appears whole or not at all.
+
+        Args:
+            extra: This rank's own, such as a scheduler's and a loader's state: tensors, NumPy arrays,
+                numbers, strings and containers of those.
+            keep: Deletes all but the last so many checkpoints. None deletes nothing.
+            wait: If false, it returns once it has copied the state, and writes in the background.
+                A failure is then raised by the next `save`, `load` or `wait_for_save`.
+        """
+        self._checkpoints().save(run_dir, extra, keep, wait)
+
+    def wait_for_save(self) -> None:
+        """Returns once a save in the background is on disk."""
+        self._native.finish_save()
+
+    def load(self, run_dir: PathLike, step: int | None = None, missing_ok: bool = False) -> Checkpoint:
+        """Loads the checkpoint of a step, or the newest whole one, from any world size, strategy and layout.
+
+        With `missing_ok`, a run without checkpoints gives step 0. Damaged ones are never passed
+        over in silence: there is a warning or, if none is whole, an error.
+        """
+        return self._checkpoints().load(run_dir, step, missing_ok)
+
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self._native, self._capture.optimizer, self._weights)
 
     def _follow_model(self) -> None:
         """Selects the program for the model's present flags, compiling it if they are new."""
@@ -205,24 +296,8 @@ class Trainer:
         if self._library != self._libraries[flags]:
             self._native.use(self._libraries[flags])
             self._library = self._libraries[flags]
-        self._share_buffers()
-
-    def _share_buffers(self) -> None:
-        """The program works on the model's own buffers, so neither side has stale ones."""
-        inventory = self._capture.inventory
-        inventory.refresh_buffers()
-        self._native.share_buffers({entry.name: entry.tensor for entry in inventory.buffers})
-
-    @contextlib.contextmanager
-    def _together(self, call: str) -> Iterator[None]:
-        """If the block raises on one rank, the others raise too, and do not wait for it."""
-        try:
-            yield
-        except Exception as error:
-            with contextlib.suppress(Error):
-                self._native.agree(call, _message(error))
-            raise
-        self._native.agree(call, "")
+        self._compiled_groups = self._capture.optimizer.group_of()
+        share_buffers(self._native, self._capture.inventory)
 
     @contextlib.contextmanager
     def _own_threads(self) -> Iterator[None]:

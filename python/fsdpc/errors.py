@@ -19,3 +19,7 @@ class StepError(Error):
 
 class CommunicationError(Error):
     """A rank died, left or fell out of step. The job cannot go on."""
+
+
+class StateError(Error):
+    """A state dict or a checkpoint cannot be loaded or saved. It is raised on every rank, and nothing changed."""

@@ -8,11 +8,32 @@
 
 namespace fsdpc {
 
-/// One segment of a bucket: this rank's shard, and room for all the shards in rank order.
+/// One segment of a bucket: this rank's shard, and room for all the team's shards in order.
 struct Transfer {
   std::byte *shard = nullptr;
   std::byte *whole = nullptr;
   int64_t shardBytes = 0;
+};
+
+/// Bytes that one rank holds and its team wants.
+struct Piece {
+  /// The holder's index in the team.
+  int owner = 0;
+  /// Where this rank would hold them, if it were the owner.
+  const std::byte *source = nullptr;
+  /// Null if this rank does not want them.
+  std::byte *target = nullptr;
+  int64_t bytes = 0;
+};
+
+/// The ranks that take part in a collective together. All ranks issue it, each with its own team.
+struct Team {
+  int first = 0;
+  int stride = 1;
+  int size = 1;
+
+  int member(int index) const { return first + (index * stride); }
+  int indexOf(int rank) const { return (rank - first) / stride; }
 };
 
 /// Joins the ranks of a job. Every rank makes the same calls.
@@ -35,10 +56,15 @@ public:
   /// Involves no other rank. Memory that is not registered is ignored.
   virtual void unregisterMemory(const Memory &memory) = 0;
 
-  virtual void allGather(Stream &stream, std::vector<Transfer> bucket) = 0;
+  /// A shard may lie at its own place in the whole.
+  virtual void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
+  /// An uneven gather, and ordered with the gathers.
+  virtual void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) = 0;
   /// Sums floats. With `accumulate`, it adds the sum to the shard.
-  virtual void reduceScatter(Stream &stream, std::vector<Transfer> bucket, bool accumulate) = 0;
-  virtual void allReduce(Stream &stream, std::span<const double> values, double *sums) = 0;
+  virtual void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) = 0;
+  virtual void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) = 0;
+  /// Every member ends with the same bits.
+  virtual void allReduceInPlace(Stream &stream, Team team, std::vector<std::span<float>> bucket) = 0;
 };
 
 } // namespace fsdpc

@@ -36,6 +36,7 @@ struct Kind {
 constexpr Kind kAllGather = {"an all-gather", 0, 1};
 constexpr Kind kReduceScatter = {"a reduce-scatter", 1, 2};
 constexpr Kind kAllReduce = {"an all-reduce", 1, 3};
+constexpr Kind kBroadcast = {"a gather of state", 0, 4};
 
 class SharedMemoryCommunicator final : public Communicator {
 public:
@@ -59,35 +60,63 @@ public:
     std::erase_if(regions_, [&](const Region &region) { return region.memory == &memory; });
   }
 
-  void allGather(Stream &stream, std::vector<Transfer> bucket) override {
-    stream.runOnHost([this, bucket = std::move(bucket)] {
-      run(kAllGather, signatureOf(bucket, &Transfer::shard), [&] {
+  void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
+    std::vector<Piece> pieces;
+    for (const Transfer &transfer : bucket) {
+      const bool isInPlace = transfer.shard == transfer.whole + (team.indexOf(rank()) * transfer.shardBytes);
+      for (int index = 0; index < team.size; ++index) {
+        std::byte *place = transfer.whole + (index * transfer.shardBytes);
+        pieces.push_back({index, isInPlace ? place : transfer.shard, place, transfer.shardBytes});
+      }
+    }
+    stream.runOnHost([this, team, pieces = std::move(pieces)] { collect(kAllGather, team, pieces); });
+  }
+
+  void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) override {
+    stream.runOnHost([this, team, bucket = std::move(bucket)] { collect(kBroadcast, team, bucket); });
+  }
+
+  void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
+    stream.runOnHost([this, team, bucket = std::move(bucket), accumulate] {
+      uint64_t signature = 0;
+      for (const Transfer &transfer : bucket)
+        signature = sign(signature, transfer.whole, transfer.shardBytes);
+      run(kReduceScatter, team, signature, [&] {
         for (const Transfer &transfer : bucket) {
-          for (int peer = 0; peer < size(); ++peer) {
-            const std::span<std::byte> place(transfer.whole + (peer * transfer.shardBytes), transfer.shardBytes);
-            if (const std::byte *source = fetch(peer, transfer.shard, place); source != place.data())
-              std::memcpy(place.data(), source, place.size());
-          }
+          const auto *own =
+              reinterpret_cast<const float *>(transfer.whole + (team.indexOf(rank()) * transfer.shardBytes));
+          sum(team, std::span(own, transfer.shardBytes / sizeof(float)), reinterpret_cast<float *>(transfer.shard),
+              accumulate);
         }
       });
     });
   }
 
-  void reduceScatter(Stream &stream, std::vector<Transfer> bucket, bool accumulate) override {
-    stream.runOnHost([this, bucket = std::move(bucket), accumulate] {
-      run(kReduceScatter, signatureOf(bucket, &Transfer::whole), [&] {
-        for (const Transfer &transfer : bucket)
-          sum(std::span(reinterpret_cast<const float *>(transfer.whole + (rank() * transfer.shardBytes)),
-                        transfer.shardBytes / sizeof(float)),
-              reinterpret_cast<float *>(transfer.shard), accumulate);
-      });
+  void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
+    stream.runOnHost([this, team, values, sums] {
+      run(kAllReduce, team, sign(0, std::as_bytes(values).data(), values.size_bytes()),
+          [&] { sum(team, values, sums, /*accumulate=*/false); });
     });
   }
 
-  void allReduce(Stream &stream, std::span<const double> values, double *sums) override {
-    stream.runOnHost([this, values, sums] {
-      run(kAllReduce, signatureOf(std::as_bytes(values).data(), values.size_bytes()),
-          [&] { sum(values, sums, /*accumulate=*/false); });
+  // Each member sums one slice, which no other reads from it meanwhile; then they gather the slices.
+  void allReduceInPlace(Stream &stream, Team team, std::vector<std::span<float>> bucket) override {
+    std::vector<Piece> slices;
+    for (const std::span<float> values : bucket) {
+      for (int index = 0; index < team.size; ++index) {
+        const size_t first = values.size() * index / team.size;
+        const auto slice =
+            std::as_writable_bytes(values.subspan(first, (values.size() * (index + 1) / team.size) - first));
+        slices.push_back({index, slice.data(), slice.data(), std::ssize(slice)});
+      }
+    }
+    stream.runOnHost([this, team, slices = std::move(slices)] {
+      run(kAllReduce, team, sign(slices), [&] {
+        for (const Piece &slice : slices)
+          if (auto *values = reinterpret_cast<float *>(slice.target); team.member(slice.owner) == rank())
+            sum(team, std::span<const float>(values, slice.bytes / sizeof(float)), values, /*accumulate=*/false);
+      });
+      collect(kAllReduce, team, slices);
     });
   }
 
@@ -108,34 +137,48 @@ private:
     throw Error("a collective sends memory that is not registered");
   }
 
-  uint64_t signatureOf(const std::byte *sent, size_t bytes) const {
+  /// Adds what is sent to a collective's signature.
+  uint64_t sign(uint64_t signature, const std::byte *sent, size_t bytes) const {
     const auto [region, offset] = locate(sent, bytes);
-    return mix({region.number, static_cast<uint64_t>(offset), bytes});
+    return mix({signature, region.number, static_cast<uint64_t>(offset), bytes});
   }
 
-  uint64_t signatureOf(const std::vector<Transfer> &bucket, std::byte *Transfer::*sent) const {
+  uint64_t sign(const std::vector<Piece> &pieces) const {
     uint64_t signature = 0;
-    for (const Transfer &transfer : bucket)
-      signature = mix({signature, signatureOf(transfer.*sent, transfer.shardBytes)});
+    for (const Piece &piece : pieces)
+      signature = sign(signature, piece.source, piece.bytes);
     return signature;
   }
 
-  /// Calls `pull` once every rank's input is ready, and returns once no rank reads ours any more.
-  template <typename Pull> void run(const Kind &kind, uint64_t signature, Pull pull) {
+  /// Calls `pull` once every member's input is ready, and returns once none reads ours any more.
+  template <typename Pull> void run(const Kind &kind, Team team, uint64_t signature, Pull pull) {
     HostGroup::Lane &own = group_.lane(rank(), kind.lane);
     const uint32_t number = own.started.load() + 1;
     own.signature.store(mix({kind.code, signature}));
     HostGroup::publish(own.started, number);
-    for (int peer = 0; peer < size(); ++peer) {
-      const HostGroup::Lane &lane = group_.lane(peer, kind.lane);
-      group_.await(peer, lane.started, number, kind.name);
+    for (int index = 0; index < team.size; ++index) {
+      const HostGroup::Lane &lane = group_.lane(team.member(index), kind.lane);
+      group_.await(team.member(index), lane.started, number, kind.name);
       if (lane.signature.load() != own.signature.load())
-        group_.fail(HostGroup::Fault::OutOfStep, peer, kind.name);
+        group_.fail(HostGroup::Fault::OutOfStep, team.member(index), kind.name);
     }
     pull();
     HostGroup::publish(own.finished, number);
-    for (int peer = 0; peer < size(); ++peer)
-      group_.await(peer, group_.lane(peer, kind.lane).finished, number, kind.name);
+    for (int index = 0; index < team.size; ++index)
+      group_.await(team.member(index), group_.lane(team.member(index), kind.lane).finished, number, kind.name);
+  }
+
+  void collect(const Kind &kind, Team team, const std::vector<Piece> &pieces) {
+    run(kind, team, sign(pieces), [&] {
+      for (const Piece &piece : pieces) {
+        if (piece.target == nullptr)
+          continue;
+        const std::byte *source =
+            fetch(team.member(piece.owner), piece.source, {piece.target, static_cast<size_t>(piece.bytes)});
+        if (source != piece.target)
+          std::memcpy(piece.target, source, piece.bytes);
+      }
+    });
   }
 
   /// What `peer` has where this rank has `address`. Another rank's bytes are copied into `room`.
@@ -147,20 +190,20 @@ private:
     return room.data();
   }
 
-  /// Sums every rank's `values` from rank 0 upwards, a chunk at a time.
-  template <typename Number> void sum(std::span<const Number> values, Number *sums, bool accumulate) {
+  /// Sums every member's `values` from the first upwards, a chunk at a time.
+  template <typename Number> void sum(Team team, std::span<const Number> values, Number *sums, bool accumulate) {
     constexpr size_t kChunk = kChunkBytes / sizeof(Number);
     auto *partial = reinterpret_cast<Number *>(scratch_->partial.data());
     for (size_t first = 0; first < values.size(); first += kChunk) {
       const size_t count = std::min(kChunk, values.size() - first);
-      const auto chunkOf = [&](int peer, std::span<std::byte> room) {
+      const auto chunkOf = [&](int index, std::span<std::byte> room) {
         return reinterpret_cast<const Number *>(
-            fetch(peer, std::as_bytes(values.subspan(first)).data(), room.first(count * sizeof(Number))));
+            fetch(team.member(index), std::as_bytes(values.subspan(first)).data(), room.first(count * sizeof(Number))));
       };
       const Number *soFar = chunkOf(0, scratch_->partial);
-      for (int peer = 1; peer < size(); ++peer) {
-        Number *target = peer == size() - 1 && !accumulate ? sums + first : partial;
-        add(target, soFar, chunkOf(peer, scratch_->incoming), count);
+      for (int index = 1; index < team.size; ++index) {
+        Number *target = index == team.size - 1 && !accumulate ? sums + first : partial;
+        add(target, soFar, chunkOf(index, scratch_->incoming), count);
         soFar = target;
       }
       if (accumulate)

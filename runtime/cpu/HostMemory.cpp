@@ -71,4 +71,11 @@ void HostMemory::commit(int64_t offset, int64_t size) {
       throwSystemError("cannot allocate ", size >> 20, " MiB");
 }
 
+void prefault(std::span<std::byte> memory) {
+  const auto pageBytes = static_cast<size_t>(::getpagesize());
+  void *firstPage = memory.data();
+  if (size_t room = memory.size(); std::align(pageBytes, pageBytes, firstPage, room) != nullptr)
+    ::madvise(firstPage, room / pageBytes * pageBytes, MADV_POPULATE_WRITE);
+}
+
 } // namespace fsdpc

@@ -26,4 +26,7 @@ private:
   std::span<std::byte> bytes_;
 };
 
+/// Asks for all the pages of memory that is about to be written, which is faster than a fault for each.
+void prefault(std::span<std::byte> memory);
+
 } // namespace fsdpc

@@ -9,8 +9,9 @@
 
 namespace fsdpc {
 
-Executor::Executor(std::shared_ptr<const Program> program, State &state, Device &device, Communicator &communicator)
-    : program_(std::move(program)), state_(state), device_(device), communicator_(communicator) {
+Executor::Executor(std::shared_ptr<const Program> program, State &state, Device &device, Communicator &communicator,
+                   Counters &counters)
+    : program_(std::move(program)), state_(state), device_(device), communicator_(communicator), counters_(counters) {
   state.checkLayout(manifest());
   sites_.reserve(manifest().sites.size());
   for (const SiteInfo &site : manifest().sites)
@@ -21,6 +22,8 @@ Executor::Executor(std::shared_ptr<const Program> program, State &state, Device 
     });
     if (!info.constant && kept == state.buffers().end())
       throw Error("the buffer '", info.name(), "' was not in the model when training began");
+    if (!info.constant)
+      kept->info.written |= info.written;
     buffers_.push_back(info.constant ? makeBuffer(*program_, info, device) : kept->tensor);
   }
   const auto doubles = at::TensorOptions(Dtype::Double).device(device.torchDevice());
@@ -63,6 +66,11 @@ void Executor::runGatherWeights(const Memory &arena, const TensorSink &sink) {
   run("gather_weights", arena);
 }
 
+void Executor::runGatherOptimizerState(const Memory &arena, const StatePlaces &places) {
+  places_ = &places;
+  run("gather_optimizer_state", arena);
+}
+
 void Executor::run(std::string_view function, const Memory &arena) {
   fsdpc_function &code = program_->function(function);
   // The program is the whole computation: neither autograd nor the caller's autocast may add to it.
@@ -75,6 +83,7 @@ void Executor::run(std::string_view function, const Memory &arena) {
   batch_ = nullptr;
   isIdle_ = false;
   sink_ = nullptr;
+  places_ = nullptr;
   groups_ = {};
   if (failure_)
     std::rethrow_exception(std::exchange(failure_, nullptr));
@@ -103,6 +112,10 @@ template <typename Issue> int64_t Executor::start(fsdpc_stream kind, Issue issue
   return std::ssize(tickets_) - 1;
 }
 
+std::byte *Executor::placeOf(int64_t parameter, Store store) const {
+  return places_ != nullptr ? (*places_)(manifest().parameters[parameter], store) : nullptr;
+}
+
 at::Tensor Executor::wrap(const void *data, at::IntArrayRef shape, Dtype dtype) const {
   return at::from_blob(const_cast<void *>(data), shape, at::TensorOptions(dtype).device(device_.torchDevice()));
 }
@@ -110,9 +123,10 @@ at::Tensor Executor::wrap(const void *data, at::IntArrayRef shape, Dtype dtype) 
 std::vector<Transfer> Executor::transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const {
   std::vector<Transfer> transfers;
   transfers.reserve(segments.size());
-  for (const int64_t segment : segments)
-    transfers.push_back(
-        {state_.shard(store, segment), static_cast<std::byte *>(*wholes++), state_.segments()[segment].shardBytes()});
+  for (const int64_t segment : segments) {
+    const std::span<std::byte> shard = state_.shard(store, segment);
+    transfers.push_back({shard.data(), static_cast<std::byte *>(*wholes++), std::ssize(shard)});
+  }
   return transfers;
 }
 
@@ -126,19 +140,66 @@ void Executor::call(int64_t site, void *const *tensors) {
 }
 
 int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
-  return start(stream, [&](Stream &on) { communicator_.allGather(on, transfersOf(Store::Weights, segments, wholes)); });
+  ++counters_.allGathers;
+  return start(stream, [&](Stream &on) {
+    communicator_.allGather(on, state_.replica(), transfersOf(Store::Weights, segments, wholes));
+  });
+}
+
+int64_t Executor::allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments) {
+  std::vector<void *> wholes(segments.size());
+  std::ranges::transform(segments, wholes.begin(), [&](int64_t segment) { return resident(segment); });
+  return allGather(stream, segments, wholes.data());
+}
+
+int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
+  return start(stream, [&](Stream &on) {
+    std::vector<Piece> pieces;
+    for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
+      const int64_t parameter = entries[2 * entry];
+      const auto store = static_cast<Store>(entries[(2 * entry) + 1]);
+      if (state_.stepsOf(parameter) == 0)
+        continue;
+      std::byte *whole = gathersToCaller() ? placeOf(parameter, store) : static_cast<std::byte *>(wholes[entry]);
+      for (int shard = 0; shard < state_.mesh().shards; ++shard)
+        if (const Part part = state_.partIn(shard, store, parameter); part.elements > 0)
+          pieces.push_back({shard, part.bytes.data(),
+                            whole != nullptr ? whole + bytesOf(Dtype::Float, part.firstElement) : nullptr,
+                            std::ssize(part.bytes)});
+    }
+    if (!pieces.empty()) {
+      ++counters_.allGathers;
+      communicator_.broadcast(on, state_.replica(), std::move(pieces));
+    }
+  });
 }
 
 int64_t Executor::reduceScatter(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
   for (size_t index = 0; isIdle_ && index < segments.size(); ++index)
     communicate([&] { wrap(wholes[index], {state_.segments()[segments[index]].elements}, Dtype::Float).zero_(); });
+  // Where nothing is sharded, this only adds the micro-batch to the rank's own gradients.
+  counters_.reduceScatters += state_.mesh().resident && state_.mesh().shards == 1 ? 0 : 1;
   return start(stream, [&](Stream &on) {
-    communicator_.reduceScatter(on, transfersOf(Store::Gradients, segments, wholes), accumulates_);
+    communicator_.reduceScatter(on, state_.replica(), transfersOf(Store::Gradients, segments, wholes), accumulates_);
   });
 }
 
-int64_t Executor::allReduce(fsdpc_stream stream, std::span<const double> values, double *sums) {
-  return start(stream, [&](Stream &on) { communicator_.allReduce(on, values, sums); });
+int64_t Executor::allReduce(fsdpc_stream stream, bool inReplica, std::span<const double> values, double *sums) {
+  ++counters_.allReduces;
+  const Team team = inReplica ? state_.replica() : Team{0, 1, communicator_.size()};
+  return start(stream, [&](Stream &on) { communicator_.allReduce(on, team, values, sums); });
+}
+
+int64_t Executor::allReduceReplicas(fsdpc_stream stream, std::span<const int64_t> segments) {
+  ++counters_.allReduces;
+  return start(stream, [&](Stream &on) {
+    std::vector<std::span<float>> shards;
+    for (const int64_t segment : segments) {
+      const std::span<std::byte> shard = state_.shard(Store::Gradients, segment);
+      shards.emplace_back(reinterpret_cast<float *>(shard.data()), shard.size() / sizeof(float));
+    }
+    communicator_.allReduceInPlace(on, state_.twins(), std::move(shards));
+  });
 }
 
 void Executor::wait(int64_t ticket) {
@@ -167,10 +228,12 @@ void Executor::optimizerStep(std::span<const int64_t> segments, const double *di
       if (!parameter.trained || !parameter.group || !isStepped[parameter.segment])
         continue;
       const GroupSettings &group = groups_[*parameter.group];
-      const auto floats = [&](Store store) { return reinterpret_cast<float *>(state_.bytesOf(store, number).data()); };
+      const auto floats = [&](Store store) {
+        return reinterpret_cast<float *>(state_.owned(store, number).bytes.data());
+      };
       ranges.push_back({floats(Store::Weights), floats(Store::Gradients), floats(Store::Averages),
-                        floats(Store::AverageSquares), state_.partOf(number).elements,
-                        AdamWCoefficients::at(++state_.stepsOf(number), group.lr, group.beta1, group.beta2, group.eps,
+                        floats(Store::AverageSquares), state_.owned(Store::Weights, number).elements,
+                        AdamWCoefficients::at(state_.countStep(number), group.lr, group.beta1, group.beta2, group.eps,
                                               group.weightDecay)});
     }
     device_.adamW(ranges, divisor, squares);
@@ -181,12 +244,15 @@ void Executor::report(int64_t number, const double *value) {
   compute([&] { reports_[number].copy_(wrap(value, {}, Dtype::Double)); });
 }
 
-void Executor::emit(int64_t parameter, const void *value) {
+void Executor::emit(int64_t parameter, Store store, const void *value) {
   const ParameterInfo &info = manifest().parameters[parameter];
   compute([&] {
-    if (sink_ == nullptr)
-      throw Error("the program hands out '", info.name(), "' where nothing takes it");
-    (*sink_)(info, bytesOf(wrap(value, info.shape, info.dtype).cpu()));
+    if (store == Store::Weights && sink_ != nullptr)
+      (*sink_)(info, bytesOf(wrap(value, info.shape, info.dtype).cpu()));
+    if (store == Store::Weights || state_.stepsOf(parameter) == 0 || gathersToCaller())
+      return;
+    if (std::byte *place = placeOf(parameter, store))
+      at::from_blob(place, info.shape, info.dtype).copy_(wrap(value, info.shape, info.dtype));
   });
 }
 

@@ -11,11 +11,22 @@ class CallSite;
 
 /// Takes a whole tensor, whose bytes last only for the call.
 using TensorSink = std::function<void(const TensorInfo &, std::span<const std::byte>)>;
+/// The host memory into which a parameter's whole optimizer state goes, or null if this rank does not want it.
+using StatePlaces = std::function<std::byte *(const TensorInfo &, Store)>;
+
+/// Collectives issued so far. A bucket counts once.
+struct Counters {
+  /// Of weights and of optimizer state.
+  int64_t allGathers = 0;
+  int64_t reduceScatters = 0;
+  int64_t allReduces = 0;
+};
 
 /// Runs one program's functions, and does what their code asks for through the C interface.
 class Executor {
 public:
-  Executor(std::shared_ptr<const Program> program, State &state, Device &device, Communicator &communicator);
+  Executor(std::shared_ptr<const Program> program, State &state, Device &device, Communicator &communicator,
+           Counters &counters);
   Executor(const Executor &) = delete;
   Executor &operator=(const Executor &) = delete;
   ~Executor();
@@ -28,21 +39,27 @@ public:
   void runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, uint64_t seed);
   std::map<std::string, double> runUpdate(const Memory &arena, std::span<const GroupSettings> groups);
   void runGatherWeights(const Memory &arena, const TensorSink &sink);
+  void runGatherOptimizerState(const Memory &arena, const StatePlaces &places);
 
   // What the functions of fsdpc/program_abi.h do.
   void *readBatch(int64_t input) const { return batch_ != nullptr ? batch_->inputs[input] : nullptr; }
   void *readBuffer(int64_t buffer) const { return buffers_[buffer].data_ptr(); }
+  void *resident(int64_t segment) const { return state_.resident(segment); }
+  void *readState(int64_t parameter, Store store) const { return state_.owned(store, parameter).bytes.data(); }
   void writeBuffer(int64_t buffer, const void *value);
   void call(int64_t site, void *const *tensors);
   int64_t allGather(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes);
   int64_t reduceScatter(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes);
-  int64_t allReduce(fsdpc_stream stream, std::span<const double> values, double *sums);
+  int64_t allReduce(fsdpc_stream stream, bool inReplica, std::span<const double> values, double *sums);
+  int64_t allReduceReplicas(fsdpc_stream stream, std::span<const int64_t> segments);
+  int64_t allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments);
+  int64_t stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
   void wait(int64_t ticket);
   void tally(int64_t number, const double *sum, const double *count);
   void totals(double *out);
   void optimizerStep(std::span<const int64_t> segments, const double *divisor, double *squares);
   void report(int64_t number, const double *value);
-  void emit(int64_t parameter, const void *value);
+  void emit(int64_t parameter, Store store, const void *value);
 
 private:
   void run(std::string_view function, const Memory &arena);
@@ -53,12 +70,16 @@ private:
   /// Has `issue` queue a collective behind the compute so far, and returns its ticket.
   template <typename Issue> int64_t start(fsdpc_stream kind, Issue issue) noexcept;
   std::vector<Transfer> transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const;
+  /// On the CPU, gathered state goes straight to the caller's memory, not through the arena.
+  bool gathersToCaller() const { return device_.torchDevice().is_cpu() && state_.mesh().shards > 1; }
+  std::byte *placeOf(int64_t parameter, Store store) const;
   at::Tensor wrap(const void *data, at::IntArrayRef shape, Dtype dtype) const;
 
   std::shared_ptr<const Program> program_;
   State &state_;
   Device &device_;
   Communicator &communicator_;
+  Counters &counters_;
   std::vector<CallSite> sites_;
   std::vector<at::Tensor> buffers_;
   at::Tensor totals_;
@@ -75,6 +96,7 @@ private:
   uint64_t seed_ = 0;
   std::span<const GroupSettings> groups_;
   const TensorSink *sink_ = nullptr;
+  const StatePlaces *places_ = nullptr;
   std::vector<Event> tickets_;
   std::exception_ptr failure_;
 };

@@ -16,6 +16,12 @@ void *fsdpc_read_batch(fsdpc_context *context, int64_t input) { return executor(
 
 void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer) { return executor(context).readBuffer(buffer); }
 
+void *fsdpc_resident(fsdpc_context *context, int64_t segment) { return executor(context).resident(segment); }
+
+void *fsdpc_read_state(fsdpc_context *context, int64_t parameter, int64_t state) {
+  return executor(context).readState(parameter, static_cast<fsdpc::Store>(state));
+}
+
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value) {
   executor(context).writeBuffer(buffer, value);
 }
@@ -32,8 +38,22 @@ int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t cou
   return executor(context).reduceScatter(static_cast<fsdpc_stream>(stream), listOf(segments, count), wholes);
 }
 
-int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t count, double *values, double *sums) {
-  return executor(context).allReduce(static_cast<fsdpc_stream>(stream), listOf(values, count), sums);
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t count, double *values,
+                         double *sums) {
+  return executor(context).allReduce(static_cast<fsdpc_stream>(stream), in_replica != 0, listOf(values, count), sums);
+}
+
+int64_t fsdpc_all_reduce_replicas(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments) {
+  return executor(context).allReduceReplicas(static_cast<fsdpc_stream>(stream), listOf(segments, count));
+}
+
+int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments) {
+  return executor(context).allGatherResident(static_cast<fsdpc_stream>(stream), listOf(segments, count));
+}
+
+int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
+                           void *const *wholes) {
+  return executor(context).stateGather(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count), wholes);
 }
 
 void fsdpc_wait(fsdpc_context *context, int64_t ticket) { executor(context).wait(ticket); }
@@ -53,4 +73,6 @@ void fsdpc_report(fsdpc_context *context, int64_t report, const double *value) {
   executor(context).report(report, value);
 }
 
-void fsdpc_emit(fsdpc_context *context, int64_t parameter, void *value) { executor(context).emit(parameter, value); }
+void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t state, void *value) {
+  executor(context).emit(parameter, static_cast<fsdpc::Store>(state), value);
+}

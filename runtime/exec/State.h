@@ -11,14 +11,19 @@
 namespace fsdpc {
 
 /// The kinds of value that a rank keeps for each element of its shards.
-enum class Store : uint8_t { Weights, Gradients, Averages, AverageSquares };
+enum class Store : uint8_t {
+  Weights = FSDPC_STATE_WEIGHTS,
+  Averages = FSDPC_STATE_EXP_AVG,
+  AverageSquares = FSDPC_STATE_EXP_AVG_SQ,
+  Gradients,
+};
+inline constexpr std::array kStores = {Store::Weights, Store::Averages, Store::AverageSquares, Store::Gradients};
 
-/// This rank's part of a parameter: some consecutive elements of it, flattened; perhaps none.
+/// Some consecutive elements of a flattened parameter, perhaps none, and the memory that holds them.
 struct Part {
   int64_t firstElement = 0;
   int64_t elements = 0;
-  /// Where they lie in this rank's shard of the segment.
-  int64_t shardOffset = 0;
+  std::span<std::byte> bytes;
 };
 
 /// All that outlives a step and a program: shards, optimizer state and buffers. Nothing in it ever moves.
@@ -31,35 +36,59 @@ public:
   void checkLayout(const Manifest &other) const;
   const Memory &memory(Store store) const { return *stores_[static_cast<size_t>(store)]; }
 
+  const Mesh &mesh() const { return mesh_; }
+  /// The ranks that hold one replica with this one, and those that hold the same shard as this one.
+  Team replica() const { return {rank_ - shardIndex(), 1, mesh_.shards}; }
+  Team twins() const { return {shardIndex(), mesh_.shards, mesh_.ranks / mesh_.shards}; }
+  int shardIndex() const { return rank_ % mesh_.shards; }
+
   const std::vector<ParameterInfo> &parameters() const { return parameters_; }
   const std::vector<SegmentInfo> &segments() const { return segments_; }
-  std::byte *shard(Store store, size_t segment) const;
-  Part partOf(size_t parameter) const;
-  /// The bytes of that part.
-  std::span<std::byte> bytesOf(Store store, size_t parameter) const;
+  /// This rank's shard of a segment, padding included.
+  std::span<std::byte> shard(Store store, size_t segment) const;
+  /// The whole of a segment's weights. Only for a resident mesh.
+  std::byte *resident(size_t segment) const;
+
+  /// The part of a parameter that this rank updates and saves.
+  Part owned(Store store, size_t parameter) const { return partIn(shardIndex(), store, parameter); }
+  /// The part that this rank keeps: the same, but for resident weights, which it keeps whole.
+  Part held(Store store, size_t parameter) const;
+  /// The part in another shard. Its bytes say where that part would lie if the shard were this rank's.
+  Part partIn(int shardNumber, Store store, size_t parameter) const;
 
   /// Gives a segment its gradient and optimizer storage, which it lacks while it is frozen.
   void makeTrainable(size_t segment);
-  /// How often a parameter has been updated.
-  int64_t &stepsOf(size_t parameter) { return parameterSteps_[parameter]; }
+  /// How often a parameter has been updated. With 0, it has no optimizer state.
+  int64_t stepsOf(size_t parameter) const { return parameterSteps_[parameter]; }
+  int64_t countStep(size_t parameter) { return ++parameterSteps_[parameter]; }
+  /// For loading: makes room for the parameter's optimizer state or, with 0, clears it.
+  void setSteps(size_t parameter, int64_t steps);
 
   struct Buffer {
+    /// `written` covers every program so far.
     BufferInfo info;
     at::Tensor tensor;
   };
   /// The model's buffers; a program's constants are not among them.
+  std::vector<Buffer> &buffers() { return buffers_; }
   const std::vector<Buffer> &buffers() const { return buffers_; }
 
   /// Steps completed.
   int64_t step = 0;
+  /// With the step, all the random state there is.
+  uint64_t seed = 0;
 
 private:
+  bool isWhole(Store store) const { return store == Store::Weights && mesh_.resident; }
+  int64_t shardBytes(size_t segment) const;
+
   int rank_;
+  Mesh mesh_;
   std::vector<SegmentInfo> segments_;
   std::vector<ParameterInfo> parameters_;
-  /// Of each segment's shard, the same in every store.
-  std::vector<int64_t> offsetsBytes_;
-  std::array<std::unique_ptr<Memory>, 4> stores_;
+  /// For each store, where each segment starts in it.
+  std::array<std::vector<int64_t>, kStores.size()> offsetsBytes_;
+  std::array<std::unique_ptr<Memory>, kStores.size()> stores_;
   std::vector<bool> isTrainable_;
   std::vector<int64_t> parameterSteps_;
   std::vector<Buffer> buffers_;

@@ -16,7 +16,7 @@ std::string describe(const GroupSettings &group) {
 } // namespace
 
 Trainer::Trainer(std::unique_ptr<Communicator> communicator, std::unique_ptr<Device> device, uint64_t seed)
-    : communicator_(std::move(communicator)), device_(std::move(device)), seed_(seed) {}
+    : communicator_(std::move(communicator)), device_(std::move(device)), firstSeed_(seed) {}
 
 Executor &Trainer::executor() {
   if (executor_ == nullptr)
@@ -33,28 +33,34 @@ const Manifest &Trainer::manifest() { return executor().manifest(); }
 
 void Trainer::use(const std::shared_ptr<const Program> &program) {
   const Manifest &manifest = program->manifest();
-  if (manifest.worldSize != communicator_->size())
-    throw Error("the program was compiled for ", manifest.worldSize, " ranks, but the job has ", communicator_->size());
-  if (!state_)
+  if (manifest.mesh.ranks != communicator_->size())
+    throw Error("the program was compiled for ", manifest.mesh.ranks, " ranks, but the job has ",
+                communicator_->size());
+  if (!state_) {
     state_ = std::make_unique<State>(*program, *device_, communicator_->rank());
+    state_->seed = firstSeed_;
+  }
   std::unique_ptr<Executor> &executor = executors_[manifest.hash];
   if (!executor)
-    executor = std::make_unique<Executor>(program, *state_, *device_, *communicator_);
+    executor = std::make_unique<Executor>(program, *state_, *device_, *communicator_, counters_);
   executor_ = executor.get();
 }
 
-int64_t Trainer::begin(Intent intent, const std::function<void()> &prepare) {
+int64_t Trainer::agreeOn(Intent intent, const std::function<void()> &prepare) {
   if (intent.error.empty())
     intent.error = errorOf([&] {
       intent.facts["the program (the model, its mode, what is frozen, the batch's shape or an option)"] =
           manifest().hash;
+      intent.facts["the number of steps so far"] = concat(state_->step);
       prepare();
     });
-  const int64_t count = agree(*communicator_, intent);
+  return agree(*communicator_, intent);
+}
 
-  // Only now is it sure that all ranks run this program, and so take the same branches below.
+void Trainer::prepareMemory() {
   if (!std::exchange(isStateRegistered_, true))
-    communicator_->registerMemory(state_->memory(Store::Weights));
+    for (const Store store : kStores)
+      communicator_->registerMemory(state_->memory(store));
   if (const int64_t bytes = manifest().arenaBytes; !arena_ || std::ssize(arena_->bytes()) < bytes) {
     if (arena_)
       communicator_->unregisterMemory(*arena_);
@@ -67,7 +73,6 @@ int64_t Trainer::begin(Intent intent, const std::function<void()> &prepare) {
     arena_ = std::move(arena);
     communicator_->registerMemory(*arena_);
   }
-  return count;
 }
 
 std::map<std::string, double> Trainer::step(std::span<const Batch> batches, std::span<const GroupSettings> groups,
@@ -76,7 +81,7 @@ std::map<std::string, double> Trainer::step(std::span<const Batch> batches, std:
   for (size_t number = 0; number < groups.size(); ++number)
     intent.facts[concat("the settings of optimizer group ", number)] = describe(groups[number]);
   std::vector<BoundBatch> bound;
-  const int64_t microBatches = begin(std::move(intent), [&] {
+  const int64_t microBatches = agreeOn(std::move(intent), [&] {
     if (groups.size() != manifest().groups.size())
       throw Error("the program has ", manifest().groups.size(), " optimizer groups, but the step has settings for ",
                   groups.size());
@@ -88,13 +93,14 @@ std::map<std::string, double> Trainer::step(std::span<const Batch> batches, std:
   });
   if (microBatches == 0)
     throw AgreedError("no rank has a batch for this step");
+  prepareMemory();
 
   // A rank whose compute fails still takes part in every collective, and tells the others before the update.
   std::string error;
   for (int64_t number = 0; number < microBatches; ++number) {
     const bool hasBatch = error.empty() && number < std::ssize(bound);
-    const uint64_t seed = mix({seed_, static_cast<uint64_t>(state_->step), static_cast<uint64_t>(communicator_->rank()),
-                               static_cast<uint64_t>(number)});
+    const uint64_t seed = mix({state_->seed, static_cast<uint64_t>(state_->step),
+                               static_cast<uint64_t>(communicator_->rank()), static_cast<uint64_t>(number)});
     error +=
         errorOf([&] { executor_->runMicroBatch(*arena_, hasBatch ? &bound[number] : nullptr, number == 0, seed); });
   }
@@ -105,7 +111,8 @@ std::map<std::string, double> Trainer::step(std::span<const Batch> batches, std:
 }
 
 void Trainer::gatherWeights(const TensorSink &sink) {
-  begin({.call = "state_dict"}, [] {});
+  agreeOn({.call = "state_dict"}, [] {});
+  prepareMemory();
   std::string error = errorOf([&] { executor_->runGatherWeights(*arena_, sink); });
   for (const State::Buffer &buffer : state_->buffers()) {
     if (buffer.info.valueOffset)
@@ -118,6 +125,13 @@ void Trainer::gatherWeights(const TensorSink &sink) {
       error = errorOf([&] { sink(buffer.info, std::as_bytes(std::span(value))); });
   }
   agree(*communicator_, {.call = "the end of state_dict", .error = error});
+}
+
+void Trainer::gatherOptimizerState(const StatePlaces &places) {
+  agreeOn({.call = "optimizer_state_dict"}, [] {});
+  prepareMemory();
+  agree(*communicator_, {.call = "the end of optimizer_state_dict",
+                         .error = errorOf([&] { executor_->runGatherOptimizerState(*arena_, places); })});
 }
 
 } // namespace fsdpc

@@ -29,15 +29,24 @@ public:
   /// Hands `sink` every whole parameter, holding only a few buckets at a time, and then rank 0's
   /// copy of each buffer that is part of the state dict.
   void gatherWeights(const TensorSink &sink);
+  /// Fills `places` with the whole optimizer state of each parameter that has some.
+  void gatherOptimizerState(const StatePlaces &places);
+
+  const Counters &counters() const { return counters_; }
+
+  /// Runs `prepare`, which must issue no collective, then agrees with the other ranks on the intent,
+  /// the program and the step. Returns the largest count.
+  int64_t agreeOn(Intent intent, const std::function<void()> &prepare);
 
 private:
   Executor &executor();
-  /// Prepares this rank, then agrees with the others. Returns the largest count.
-  int64_t begin(Intent intent, const std::function<void()> &prepare);
+  /// Collective. Call it only once all ranks are known to run the same program.
+  void prepareMemory();
 
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<Device> device_;
-  uint64_t seed_;
+  uint64_t firstSeed_;
+  Counters counters_;
   std::unique_ptr<State> state_;
   /// By the program's hash.
   std::map<std::string, std::unique_ptr<Executor>> executors_;

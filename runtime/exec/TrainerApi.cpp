@@ -2,8 +2,11 @@
 
 #include <fsdpc/trainer.h>
 
+#include "runtime/checkpoint/Resume.h"
+#include "runtime/checkpoint/Saver.h"
 #include "runtime/comm/SharedMemoryCommunicator.h"
 #include "runtime/cpu/CpuDevice.h"
+#include "runtime/cpu/HostMemory.h"
 #include "runtime/exec/Trainer.h"
 #include "runtime/support/Error.h"
 
@@ -13,6 +16,9 @@ using namespace fsdpc;
 
 struct fsdpc_trainer : Trainer {
   using Trainer::Trainer;
+
+  Saver saver;
+  std::optional<CheckpointReader> found;
 };
 
 namespace {
@@ -55,6 +61,21 @@ std::map<std::string, std::byte *> matchWeights(const State &state, const fsdpc_
   return matched;
 }
 
+size_t checkedParameter(const State &state, int64_t parameter) {
+  if (parameter < 0 || parameter >= std::ssize(state.parameters()))
+    throw Error("the model has no parameter number ", parameter);
+  return parameter;
+}
+
+/// Where the caller wants a tensor, ready to be written; or null.
+std::byte *placeIn(const std::map<std::string, std::byte *> &targets, const TensorInfo &info) {
+  const auto target = targets.find(info.name());
+  if (target == targets.end())
+    return nullptr;
+  prefault({target->second, static_cast<size_t>(info.bytes())});
+  return target->second;
+}
+
 } // namespace
 
 const char *fsdpc_last_error() { return lastError.c_str(); }
@@ -87,19 +108,18 @@ fsdpc_status fsdpc_trainer_use(fsdpc_trainer *trainer, const char *path) {
   return guarded([&] { trainer->use(Program::load(path)); });
 }
 
-fsdpc_status fsdpc_trainer_set_weights(fsdpc_trainer *trainer, const fsdpc_tensors *weights) {
+fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64_t state, fsdpc_part *part) {
   return guarded([&] {
-    const State &state = trainer->state();
-    const auto sources = matchWeights(state, *weights);
-    const auto fill = [&](const TensorInfo &info, int64_t firstElement, std::span<std::byte> target) {
-      if (const auto source = sources.find(info.name()); source != sources.end())
-        std::copy_n(source->second + bytesOf(info.dtype, firstElement), target.size(), target.begin());
-    };
-    for (size_t number = 0; number < state.parameters().size(); ++number)
-      fill(state.parameters()[number], state.partOf(number).firstElement, state.bytesOf(Store::Weights, number));
-    for (const State::Buffer &buffer : state.buffers())
-      fill(buffer.info, 0, bytesOf(buffer.tensor));
+    if (state < FSDPC_STATE_WEIGHTS || state > FSDPC_STATE_EXP_AVG_SQ)
+      throw Error("there is no state number ", state);
+    const Part held = trainer->state().held(static_cast<Store>(state), checkedParameter(trainer->state(), parameter));
+    *part = {held.bytes.data(), held.firstElement, held.elements, trainer->state().stepsOf(parameter)};
   });
+}
+
+fsdpc_status fsdpc_trainer_set_steps(fsdpc_trainer *trainer, int64_t parameter, int64_t steps) {
+  return guarded(
+      [&] { trainer->state().setSteps(checkedParameter(trainer->state(), parameter), std::max<int64_t>(steps, 0)); });
 }
 
 fsdpc_status fsdpc_trainer_share_buffers(fsdpc_trainer *trainer, const fsdpc_tensors *buffers) {
@@ -116,9 +136,21 @@ fsdpc_status fsdpc_trainer_get_weights(fsdpc_trainer *trainer, const fsdpc_tenso
     std::map<std::string, std::byte *> targets;
     runTogether(trainer->communicator(), "state_dict", [&] { targets = matchWeights(trainer->state(), *weights); });
     trainer->gatherWeights([&](const TensorInfo &info, std::span<const std::byte> bytes) {
-      if (const auto target = targets.find(info.name()); target != targets.end())
-        std::ranges::copy(bytes, target->second);
+      if (std::byte *place = placeIn(targets, info))
+        std::ranges::copy(bytes, place);
     });
+  });
+}
+
+fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, const fsdpc_tensors *exp_avg,
+                                               const fsdpc_tensors *exp_avg_sq) {
+  return guarded([&] {
+    std::map<Store, std::map<std::string, std::byte *>> targets;
+    runTogether(trainer->communicator(), "optimizer_state_dict", [&] {
+      targets[Store::Averages] = matchWeights(trainer->state(), *exp_avg);
+      targets[Store::AverageSquares] = matchWeights(trainer->state(), *exp_avg_sq);
+    });
+    trainer->gatherOptimizerState([&](const TensorInfo &info, Store store) { return placeIn(targets[store], info); });
   });
 }
 
@@ -134,5 +166,59 @@ fsdpc_status fsdpc_trainer_step(fsdpc_trainer *trainer, int64_t batch_count, con
       settings.push_back({group.lr, group.beta1, group.beta2, group.eps, group.weight_decay});
     for (const auto &[name, value] : trainer->step(microBatches, settings, refusal))
       report(name.c_str(), value);
+  });
+}
+
+fsdpc_status fsdpc_trainer_counters(fsdpc_trainer *trainer, fsdpc_report_fn *report) {
+  return guarded([&] {
+    report("step", static_cast<double>(trainer->state().step));
+    report("all_gather", static_cast<double>(trainer->counters().allGathers));
+    report("reduce_scatter", static_cast<double>(trainer->counters().reduceScatters));
+    report("all_reduce", static_cast<double>(trainer->counters().allReduces));
+  });
+}
+
+fsdpc_status fsdpc_trainer_save(fsdpc_trainer *trainer, const char *run_folder, const char *groups,
+                                const fsdpc_tensors *blobs, int64_t keep, int64_t wait) {
+  return guarded([&] {
+    SaveRequest request{
+        .runFolder = run_folder, .groups = parseGroups(groups), .keep = keep, .inBackground = wait == 0};
+    for (const BatchTensor &blob : toBatch(*blobs))
+      request.blobs[blob.key].assign(static_cast<const char *>(blob.data), elementsIn(blob.shape));
+    trainer->saver.save(*trainer, std::move(request));
+  });
+}
+
+fsdpc_status fsdpc_trainer_finish_save(fsdpc_trainer *trainer) {
+  return guarded([&] { trainer->saver.finish(trainer->communicator()); });
+}
+
+fsdpc_status fsdpc_trainer_find_checkpoint(fsdpc_trainer *trainer, const char *run_folder, int64_t step,
+                                           const char *groups, fsdpc_blob_fn *receive) {
+  const auto send = [&](const std::string &name, const std::string &bytes) {
+    receive(name.c_str(), bytes.data(), std::ssize(bytes));
+  };
+  return guarded([&] {
+    trainer->found.reset();
+    trainer->saver.finish(trainer->communicator());
+    trainer->found = findCheckpoint(*trainer, run_folder, step >= 0 ? std::optional(step) : std::nullopt,
+                                    parseGroups(groups), [&](const std::string &warning) { send("warning", warning); });
+    runTogether(trainer->communicator(), "load", [&] {
+      if (!trainer->found)
+        return;
+      send("step", concat(trainer->found->index().step));
+      send("groups", formatGroups(trainer->found->index().groups));
+      for (const auto &[key, bytes] : readBlobs(*trainer->found, trainer->communicator()))
+        send(key, bytes);
+    });
+  });
+}
+
+fsdpc_status fsdpc_trainer_restore(fsdpc_trainer *trainer) {
+  return guarded([&] {
+    const std::optional<CheckpointReader> found = std::exchange(trainer->found, std::nullopt);
+    if (!found)
+      throw Error("no checkpoint has been found to restore");
+    restore(*trainer, *found);
   });
 }

@@ -81,37 +81,41 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path &path) : file_(
       entries_[name] = readEntry(name, fields, file_, kLengthBytes + headerBytes);
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path &path, std::vector<TensorInfo> tensors)
-    : output_(path) {
+SafetensorsLayout::SafetensorsLayout(std::vector<TensorInfo> tensors) {
   // Widest elements first, so that every tensor is aligned with no gaps, which the format forbids.
   std::ranges::stable_sort(tensors, std::greater<>(), [](const TensorInfo &tensor) { return bytesOf(tensor.dtype); });
-  json header = {{kMetadata, {{"format", "pt"}}}};
-  int64_t offset = 0;
+  json entries = {{kMetadata, {{"format", "pt"}}}};
   for (const TensorInfo &tensor : tensors) {
-    header[tensor.name()] = {{"dtype", safetensorsNameOf(tensor.dtype)},
-                             {"shape", tensor.shape},
-                             {"data_offsets", {offset, offset + tensor.bytes()}}};
-    places_[tensor.name()] = {offset, tensor.bytes()};
-    offset += tensor.bytes();
+    entries[tensor.name()] = {{"dtype", safetensorsNameOf(tensor.dtype)},
+                              {"shape", tensor.shape},
+                              {"data_offsets", {fileBytes, fileBytes + tensor.bytes()}}};
+    places[tensor.name()] = {fileBytes, tensor.bytes()};
+    fileBytes += tensor.bytes();
   }
-  std::string text = header.dump();
+  std::string text = entries.dump();
   text.append(-text.size() % kLengthBytes, ' ');
-  const uint64_t headerBytes = text.size();
-  output_.file().writeAt(0, std::as_bytes(std::span(&headerBytes, 1)));
-  output_.file().writeAt(kLengthBytes, std::as_bytes(std::span(text)));
-  dataStart_ = kLengthBytes + std::ssize(text);
+  const uint64_t textBytes = text.size();
+  header = std::string(reinterpret_cast<const char *>(&textBytes), kLengthBytes) + text;
+  for (auto &[name, place] : places)
+    place.offsetBytes += std::ssize(header);
+  fileBytes += std::ssize(header);
+}
+
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path &path, std::vector<TensorInfo> tensors)
+    : output_(path), layout_(std::move(tensors)) {
+  output_.file().writeAt(0, std::as_bytes(std::span(layout_.header)));
 }
 
 void SafetensorsWriter::write(const std::string &name, std::span<const std::byte> bytes) {
-  const auto place = places_.extract(name);
+  const auto place = layout_.places.extract(name);
   if (!place || place.mapped().bytes != std::ssize(bytes))
     throw Error(output_.file().name(), " has no place for ", bytes.size(), " bytes of '", name, "'");
-  output_.file().writeAt(dataStart_ + place.mapped().offsetBytes, bytes);
+  output_.file().writeAt(place.mapped().offsetBytes, bytes);
 }
 
 void SafetensorsWriter::commit() {
-  if (!places_.empty())
-    throw Error(output_.file().name(), " would lack '", places_.begin()->first, "'");
+  if (!layout_.places.empty())
+    throw Error(output_.file().name(), " would lack '", layout_.places.begin()->first, "'");
   output_.commit();
 }
 

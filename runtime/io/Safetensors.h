@@ -32,6 +32,22 @@ private:
   std::map<std::string, Entry> entries_;
 };
 
+/// Where everything lies in a safetensors file of some tensors.
+struct SafetensorsLayout {
+  explicit SafetensorsLayout(std::vector<TensorInfo> tensors);
+
+  struct Place {
+    /// From the start of the file.
+    int64_t offsetBytes = 0;
+    int64_t bytes = 0;
+  };
+
+  /// All that comes before the first tensor.
+  std::string header;
+  std::map<std::string, Place> places;
+  int64_t fileBytes = 0;
+};
+
 /// Writes a safetensors file tensor by tensor, in any order. It appears whole, in `commit`, or not at all.
 class SafetensorsWriter {
 public:
@@ -41,15 +57,9 @@ public:
   void commit();
 
 private:
-  struct Place {
-    int64_t offsetBytes;
-    int64_t bytes;
-  };
-
   AtomicFile output_;
-  /// Those not written yet.
-  std::map<std::string, Place> places_;
-  int64_t dataStart_ = 0;
+  /// With the places of the tensors that are not written yet.
+  SafetensorsLayout layout_;
 };
 
 } // namespace fsdpc

@@ -56,8 +56,10 @@ private:
 void loadWeights(State &state, const std::filesystem::path &path, bool allowUnused) {
   const SafetensorsReader file(path);
   Matcher matcher(file);
-  for (size_t number = 0; number < state.parameters().size(); ++number)
-    matcher.want(state.parameters()[number], state.partOf(number).firstElement, state.bytesOf(Store::Weights, number));
+  for (size_t number = 0; number < state.parameters().size(); ++number) {
+    const Part part = state.held(Store::Weights, number);
+    matcher.want(state.parameters()[number], part.firstElement, part.bytes);
+  }
   for (const State::Buffer &buffer : state.buffers()) {
     if (buffer.info.valueOffset)
       matcher.tolerate(buffer.info);

@@ -83,7 +83,8 @@ Manifest Manifest::parse(std::string_view text) {
   const json root = json::parse(text);
   return {
       .hash = root.at("hash"),
-      .worldSize = root.at("world_size"),
+      .firstStep = root.at("first_step"),
+      .mesh = {root.at("world_size"), root.at("shards"), root.at("resident")},
       .arenaBytes = root.at("arena_bytes"),
       .sizeCount = root.at("size_count"),
       .tallyCount = root.at("tally_count"),
@@ -105,13 +106,12 @@ Manifest Manifest::parse(std::string_view text) {
                              }),
       .buffers = readEach(root.at("buffers"),
                           [](const json &e) {
-                            return BufferInfo{readTensor(e), e.at("constant"), readOptional(e.at("value_offset"))};
+                            return BufferInfo{readTensor(e), e.at("constant"), e.at("written"),
+                                              readOptional(e.at("value_offset"))};
                           }),
-      .segments = readEach(root.at("segments"),
-                           [](const json &e) {
-                             return SegmentInfo{e.at("name"), readDtype(e.at("dtype")), e.at("elements"),
-                                                e.at("shards")};
-                           }),
+      .segments =
+          readEach(root.at("segments"),
+                   [](const json &e) { return SegmentInfo{e.at("name"), readDtype(e.at("dtype")), e.at("elements")}; }),
       .groups = readEach(root.at("groups"),
                          [](const json &e) {
                            return GroupSettings{e.at("lr"), e.at("beta1"), e.at("beta2"), e.at("eps"),
@@ -129,6 +129,7 @@ Manifest Manifest::parse(std::string_view text) {
                         }),
       .reports = root.at("reports"),
       .functions = root.at("functions"),
+      .attachments = root.at("attachments"),
   };
 }
 

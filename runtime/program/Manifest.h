@@ -4,6 +4,7 @@
 
 #include "runtime/support/Dtype.h"
 
+#include <map>
 #include <span>
 #include <string>
 #include <variant>
@@ -70,6 +71,8 @@ struct ParameterInfo : TensorInfo {
 
 struct BufferInfo : TensorInfo {
   bool constant = false;
+  /// Whether this program changes it.
+  bool written = false;
   /// Into the program's constants. A buffer without it is part of the state dict.
   std::optional<int64_t> valueOffset;
 };
@@ -78,11 +81,18 @@ struct SegmentInfo {
   std::string name;
   Dtype dtype = Dtype::Float;
   int64_t elements = 0;
-  int64_t shards = 1;
 
-  int64_t shardElements() const { return elements / shards; }
-  int64_t shardBytes() const { return bytesOf(dtype, shardElements()); }
   bool operator==(const SegmentInfo &) const = default;
+};
+
+/// How the ranks share the state. Each run of `shards` ranks holds one replica of it.
+struct Mesh {
+  int ranks = 1;
+  int shards = 1;
+  /// Whether every rank keeps the weights whole.
+  bool resident = false;
+
+  bool operator==(const Mesh &) const = default;
 };
 
 /// AdamW's hyperparameters for one group.
@@ -120,7 +130,7 @@ struct SiteInfo {
 };
 
 struct Manifest {
-  static Manifest parse(std::string_view json);
+  static Manifest parse(std::string_view text);
 
   /// The values that a size of an input may take.
   DimInfo rangeOf(Size size) const {
@@ -128,7 +138,9 @@ struct Manifest {
   }
 
   std::string hash;
-  int64_t worldSize = 1;
+  /// The step, from 1, at which this program takes over.
+  int64_t firstStep = 1;
+  Mesh mesh;
   int64_t arenaBytes = 0;
   size_t sizeCount = 0;
   int64_t tallyCount = 0;
@@ -142,6 +154,8 @@ struct Manifest {
   std::vector<SiteInfo> sites;
   std::vector<std::string> reports;
   std::vector<std::string> functions;
+  /// Files that belong beside the weights, by name.
+  std::map<std::string, std::string> attachments;
 };
 
 } // namespace fsdpc

@@ -21,7 +21,7 @@ inline std::string formatShape(std::span<const int64_t> shape) {
   std::string text;
   for (const int64_t size : shape)
     text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
+  return concat("[", text, "]");
 }
 
 /// Indented lines, of which the first few stand for a long list.

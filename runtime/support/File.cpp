@@ -80,6 +80,20 @@ void File::writeAt(int64_t offset, std::span<const std::byte> bytes) const {
   });
 }
 
+void File::writeUncached(std::span<const std::byte> bytes) const {
+  const auto pageBytes = static_cast<size_t>(::getpagesize());
+  size_t done = 0;
+  if (const int flags = ::fcntl(descriptor_, F_GETFL);
+      flags >= 0 && ::fcntl(descriptor_, F_SETFL, flags | O_DIRECT) == 0) {
+    for (ssize_t moved = 1; moved > 0 && bytes.size() - done >= pageBytes; done += std::max<ssize_t>(moved, 0))
+      moved = ::pwrite(descriptor_, bytes.data() + done, (bytes.size() - done) / pageBytes * pageBytes,
+                       static_cast<off_t>(done));
+    ::fcntl(descriptor_, F_SETFL, flags);
+  }
+  // The end of the last page; or, after an error, the rest, which reports the error if it is a real one.
+  writeAt(static_cast<int64_t>(done), bytes.subspan(done));
+}
+
 void File::append(std::string_view text) const {
   transferAll(text.size(), "write", name_,
               [&](size_t done) { return ::write(descriptor_, text.data() + done, text.size() - done); });
@@ -120,8 +134,31 @@ void AtomicFile::commit() {
   syncFolder(fs::absolute(path_).parent_path());
 }
 
+std::string readWholeFile(const fs::path &path) {
+  const File file = File::openForReading(path);
+  std::string bytes(file.size(), '\0');
+  file.readAt(0, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+void writeWholeFile(const fs::path &path, std::string_view bytes) {
+  AtomicFile output(path);
+  output.file().append(bytes);
+  output.commit();
+}
+
+File openFolder(const fs::path &folder) { return openFile(folder, O_RDONLY | O_DIRECTORY, "open", folder); }
+
+void createFolder(const fs::path &folder) {
+  std::error_code error;
+  if (fs::create_directories(folder, error))
+    syncFolder(folder / "..");
+  if (error)
+    throw Error("cannot create the folder ", folder.string(), ": ", error.message());
+}
+
 void syncFolder(const fs::path &folder) {
-  const File entries = openFile(folder, O_RDONLY | O_DIRECTORY, "open", folder);
+  const File entries = openFolder(folder);
   // Some file systems cannot sync a folder, and say so with EINVAL.
   if (::fsync(entries.descriptor()) != 0 && errno != EINVAL)
     throwSystemError("cannot write ", folder.string());

@@ -27,6 +27,9 @@ public:
   int64_t size() const;
   void readAt(int64_t offset, std::span<std::byte> bytes) const;
   void writeAt(int64_t offset, std::span<const std::byte> bytes) const;
+  /// Writes page-aligned memory as the file's contents. Where the file system allows, the disk reads
+  /// it directly, which takes neither processor time nor page cache.
+  void writeUncached(std::span<const std::byte> bytes) const;
   void append(std::string_view text) const;
 
 private:
@@ -66,6 +69,13 @@ private:
   File file_;
 };
 
+std::string readWholeFile(const std::filesystem::path &path);
+/// Through an `AtomicFile`.
+void writeWholeFile(const std::filesystem::path &path, std::string_view bytes);
+
+File openFolder(const std::filesystem::path &folder);
+/// With its parents. One that exists is fine.
+void createFolder(const std::filesystem::path &folder);
 /// Makes the entries of a folder durable.
 void syncFolder(const std::filesystem::path &folder);
 

@@ -22,8 +22,7 @@ CLI::Validator within(double low, double high, const std::string &description) {
 
 std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest &manifest) {
   Options options;
-  options.groups = manifest.groups;
-  CLI::App app(concat("Trains the model that was compiled into this program, on ", manifest.worldSize, " rank(s).\n",
+  CLI::App app(concat("Trains the model that was compiled into this program, on ", manifest.mesh.ranks, " rank(s).\n",
                       "Started alone, it starts the ranks itself; under `torchrun --no-python`, it is one of them."));
   app.footer("Example:\n  ./train --weights weights.safetensors --data tokens.bin --steps 100 \\\n"
              "          --metrics metrics.jsonl --save-weights out.safetensors");
@@ -37,11 +36,11 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
                   flag, [&path](const std::string &text) { path = text; }, help)
         ->type_name("FILE");
   };
-  addPath("--weights", options.weights, "The weights to start from, as safetensors")->required();
+  addPath("--weights", options.weights, "The weights to start from, as safetensors; not read on resuming");
   addPath("--data", options.data,
           "Tokens as nanoGPT or llm.c write them, or safetensors with a tensor for each batch key")
       ->required();
-  app.add_option("--steps", options.steps, "How many steps to train")
+  app.add_option("--steps", options.steps, "The step to train up to, counting those before a resume")
       ->required()
       ->check(within(0, 1e9, "from 0 to 999999999"));
   addPath("--metrics", options.metrics, "Append one JSON object for each step");
@@ -49,17 +48,28 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
   app.add_option("--global-batch", options.globalBatch,
                  "Samples in a step, by accumulation (default: one batch for each rank)")
       ->check(count);
-  app.add_flag("!--no-shuffle", options.shuffle, "Take the samples in the file's order");
+  app.add_flag_callback("--no-shuffle", [&] { options.shuffle = false; }, "Take the samples in the file's order");
   app.add_option("--seed", options.seed, "Seeds shuffling and dropout (default: 0)")->check(amount);
   app.add_flag("--allow-unused-weights", options.allowUnusedWeights,
                "Skip tensors in --weights that the model does not have");
 
+  const std::string checkpoints = "Checkpoints";
+  CLI::Option *folder = addPath("--checkpoint-dir", options.checkpointFolder,
+                                "Resume from the newest whole checkpoint here, and save here at the end")
+                            ->type_name("DIR")
+                            ->group(checkpoints);
+  app.add_option("--checkpoint-every", options.checkpointEvery, "Also save every so many steps, in the background")
+      ->check(count)
+      ->needs(folder)
+      ->group(checkpoints);
+  app.add_option("--checkpoint-keep", options.checkpointKeep, "Delete all but the last so many (default: delete none)")
+      ->check(count)
+      ->needs(folder)
+      ->group(checkpoints);
+
   const auto addSetting = [&](const char *flag, double GroupSettings::*setting, const CLI::Validator &range) {
-    const auto assign = [&options, setting](double value) {
-      for (GroupSettings &group : options.groups)
-        group.*setting = value;
-    };
-    app.add_option_function<double>(flag, assign, "For all groups (default: as exported)")
+    const auto assign = [&options, setting](double value) { options.settings.emplace_back(setting, value); };
+    app.add_option_function<double>(flag, assign, "For all groups (default: as exported, or as in the checkpoint)")
         ->check(range)
         ->group("AdamW");
   };
@@ -86,6 +96,8 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
 
   try {
     app.parse(argc, argv);
+    if (options.weights.empty() && options.checkpointFolder.empty())
+      throw CLI::RequiredError("--weights");
   } catch (const CLI::ParseError &error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

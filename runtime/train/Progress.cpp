@@ -68,7 +68,8 @@ void Progress::show(const StepRecord &record) {
              record.peakBytes >> 20, " MiB  ",
              formatDuration(typicalSeconds_ * static_cast<double>(lastStep_ - record.step)), " left");
   // A line that wrapped could not be written over.
-  std::cout << (isTerminal_ ? "\r" + line.substr(0, terminalColumns() - 1) + "\x1b[K" : line + "\n") << std::flush;
+  std::cout << (isTerminal_ ? concat("\r", line.substr(0, terminalColumns() - 1), "\x1b[K") : line + "\n")
+            << std::flush;
   isLineOpen_ = isTerminal_;
 }
 

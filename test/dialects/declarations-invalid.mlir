@@ -78,14 +78,14 @@ fsdp.buffer @b : f32[1] = "0x0000000G"
 // -----
 
 // expected-error @below {{needs at least one rank}}
-fsdp.mesh ranks 0
+fsdp.mesh ranks 0 shards 0
 
 // -----
 
 // expected-note @below {{the first is here}}
-fsdp.mesh ranks 2
+fsdp.mesh ranks 2 shards 2
 // expected-error @below {{is declared twice}}
-fsdp.mesh ranks 2
+fsdp.mesh ranks 2 shards 2
 
 // -----
 
@@ -145,3 +145,21 @@ fsdp.func "f" {
 fsdp.func "f" {
   fsdp.backward
 }
+
+// -----
+
+// expected-error @below {{cannot split 4 ranks into replicas of 3}}
+fsdp.mesh ranks 4 shards 3
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+// expected-error @below {{must hold one parameter, from its start}}
+fsdp.segment @s : f32[12] holds [@w] at [2] by_rows
+
+// -----
+
+// expected-note @below {{the first is here}}
+fsdp.attachment "a" = ""
+// expected-error @below {{is declared twice}}
+fsdp.attachment "a" = ""

@@ -188,7 +188,7 @@ fsdp.func "f" {
 fsdp.parameter @w : f32[10] group 0
 fsdp.func "f" {
   %x = compute.call "aten.zeros"([4]) : () -> f32[4]
-  // expected-error @below {{must view a gathered segment or a gradient buffer}}
+  // expected-error @below {{must view a whole segment or a gradient buffer}}
   %w = fsdp.parameter_view @w in %x : f32[4] -> f32[10]
 }
 
@@ -213,4 +213,84 @@ fsdp.func "f" {
   %whole = fsdp.wait %p : <f32[16]>
   // expected-error @below {{but @w is}}
   %w = fsdp.parameter_view @w in %whole : f32[16] -> f32[2, 5]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{needs a mesh that is resident}}
+  %x = fsdp.resident @s : f32[16]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 1 resident
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{but @s is}}
+  %x = fsdp.resident @s : f32[8]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{needs a mesh that is resident}}
+  %p = fsdp.all_gather_resident [@s]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{lists @s twice}}
+  %p = fsdp.all_reduce_replicas [@s, @s]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{needs a mesh of one shard}}
+  %m = fsdp.read_state exp_avg of @w : f32[10]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 1 resident
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{but @w is}}
+  %m = fsdp.read_state exp_avg of @w : f32[16]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{has 1 parameters, 1 states and 0 tensors}}
+  %p = fsdp.state_gather [exp_avg of @w] : <>
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{but @w is}}
+  %p = fsdp.state_gather [exp_avg of @w] : <f32[16]>
 }

@@ -9,7 +9,7 @@
 // CHECK-NEXT: fsdp.parameter @"odd \22name\22" : bf16[] frozen starts_frozen
 // CHECK-NEXT: fsdp.buffer @mean : f32[4]
 // CHECK-NEXT: fsdp.buffer @table : i1[2] constant = "0x0100"
-// CHECK:      fsdp.mesh ranks 2
+// CHECK:      fsdp.mesh ranks 2 shards 2
 // CHECK-NEXT: fsdp.segment @h.0 : f32[32] holds [@w] at [0] shards 2
 fsdp.format version 1
 compute.dim s0 from 1 to 8
@@ -20,7 +20,7 @@ fsdp.parameter @"odd \22name\22" : bf16[] frozen starts_frozen
 fsdp.buffer @mean : f32[4]
 fsdp.buffer @table : i1[2] constant = "0x0100"
 fsdp.optimizer adamw [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0}]
-fsdp.mesh ranks 2
+fsdp.mesh ranks 2 shards 2
 fsdp.segment @h.0 : f32[32] holds [@w] at [0] shards 2
 
 // CHECK-LABEL: fsdp.func "arguments"

@@ -1,5 +1,6 @@
 // RUN: fsdp-opt %s --fsdp-layout-segments | FileCheck %s
 // RUN: fsdp-opt %s --fsdp-layout-segments --fsdp-layout-segments | FileCheck %s
+// RUN: fsdp-opt %s --fsdp-layout-segments=per-param | FileCheck %s --check-prefix=ROWS
 
 fsdp.parameter @root : f32[5] group 0
 fsdp.parameter @w : f32[3, 5] in "h.0" group 0
@@ -18,3 +19,6 @@ fsdp.parameter @head : f32[2] group 0
 // CHECK-NEXT: fsdp.segment @h.0.frozen : f32[7] holds [@base] at [0]
 // CHECK-NEXT: fsdp.segment @h.0.bfloat16.frozen : bf16[35] holds [@half0, @half1] at [0, 32]
 // CHECK-NEXT: }
+
+// ROWS:      fsdp.segment @root.rows : f32[5] holds [@root] at [0] by_rows
+// ROWS-NEXT: fsdp.segment @w.rows : f32[15] holds [@w] at [0] by_rows

@@ -8,7 +8,7 @@ fsdp.input "x" : f32[s0, 2]
 fsdp.parameter @a : f32[2] group 0
 fsdp.parameter @"b\22" : f32[2] group 0
 fsdp.buffer @k : ui8[2] constant = "0x4142"
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[32] holds [@a, @"b\22"] at [0, 16] shards 1
 
 // CHECK: llvm.mlir.global private constant @constants("AB\00")

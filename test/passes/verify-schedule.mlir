@@ -2,7 +2,7 @@
 
 // A correct schedule, of which the cases below each break one rule.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
@@ -22,7 +22,7 @@ fsdp.func "f" arena 1024 {
 
 // The optimizer reads a gradient shard before its reduction's wait.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -41,7 +41,7 @@ fsdp.func "f" arena 1024 {
 
 // The optimizer changes a shard that other ranks may still be gathering.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   // expected-note @below {{the collective starts here}}
@@ -57,7 +57,7 @@ fsdp.func "f" arena 1024 {
 
 // A buffer is read while its reduction is in flight.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -75,7 +75,7 @@ fsdp.func "f" arena 1024 {
 
 // No wait at all.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   // expected-error @below {{must be waited for exactly once}}
@@ -86,7 +86,7 @@ fsdp.func "f" arena 1024 {
 
 // Two waits.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   // expected-error @below {{must be waited for exactly once}}
@@ -99,7 +99,7 @@ fsdp.func "f" arena 1024 {
 
 // A use after reshard, through a view that was made before it.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
@@ -115,7 +115,7 @@ fsdp.func "f" arena 1024 {
 
 // Two reshards.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
@@ -130,7 +130,7 @@ fsdp.func "f" arena 1024 {
 
 // No reshard.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   // expected-error @below {{gathers @s, which is never resharded}}
@@ -142,7 +142,7 @@ fsdp.func "f" arena 1024 {
 
 // A result overlaps its input.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   // expected-note @below {{that buffer starts here}}
@@ -155,7 +155,7 @@ fsdp.func "f" arena 1024 {
 
 // Compute uses memory that the gather stream is already filling.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   // expected-note @below {{that buffer starts here}}
@@ -170,7 +170,7 @@ fsdp.func "f" arena 1024 {
 
 // Compute uses memory that the reduce stream is still reading.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   // expected-note @below {{that buffer starts here}}
@@ -187,6 +187,7 @@ fsdp.func "f" arena 1024 {
 // -----
 
 // The buffers are apart for the smallest batch only.
+fsdp.mesh ranks 1 shards 1
 compute.dim s0 from 1 to 32
 fsdp.func "f" arena 1024 {
   // expected-note @below {{that buffer starts here}}
@@ -197,6 +198,7 @@ fsdp.func "f" arena 1024 {
 
 // -----
 
+fsdp.mesh ranks 1 shards 1
 fsdp.func "f" arena 1024 {
   // expected-error @below {{needs 64 bytes at 1000, outside the arena of 1024}}
   %a = compute.call "aten.ones"([16]) at [1000] : () -> f32[16]
@@ -204,6 +206,7 @@ fsdp.func "f" arena 1024 {
 
 // -----
 
+fsdp.mesh ranks 1 shards 1
 // expected-error @below {{has no arena}}
 fsdp.func "f" {
   fsdp.backward
@@ -213,7 +216,7 @@ fsdp.func "f" {
 
 // A gradient outside any gradient buffer.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %g = compute.call "aten.ones"([16]) at [0] : () -> f32[16]
@@ -225,7 +228,7 @@ fsdp.func "f" arena 1024 {
 
 // A gradient that nothing writes.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -240,7 +243,7 @@ fsdp.func "f" arena 1024 {
 
 // A gradient that is not reduced.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -254,7 +257,7 @@ fsdp.func "f" arena 1024 {
 
 // A gradient that is reduced twice.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -272,7 +275,7 @@ fsdp.func "f" arena 1024 {
 
 // A gradient that comes too late for its reduction.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -289,7 +292,7 @@ fsdp.func "f" arena 1024 {
 
 // Two gradients of one parameter.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -307,7 +310,7 @@ fsdp.func "f" arena 1024 {
 
 // A second buffer would overwrite the first one's sum.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -327,7 +330,7 @@ fsdp.func "f" arena 1024 {
 
 // Something other than the gradient buffer is reduced.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = compute.call "aten.ones"([16]) at [0] : () -> f32[16]
@@ -340,7 +343,7 @@ fsdp.func "f" arena 1024 {
 
 // A reduced gradient that no step applies.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
@@ -356,7 +359,7 @@ fsdp.func "f" arena 1024 {
 
 // A step without a gradient.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
@@ -368,7 +371,7 @@ fsdp.func "f" arena 1024 {
 
 // A step that still covers whole parameters.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
@@ -380,7 +383,7 @@ fsdp.func "f" arena 1024 {
 
 // A collective that only some ranks may reach.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
@@ -396,7 +399,7 @@ fsdp.func "f" arena 1024 {
 
 // Two streams would reach one communicator in either order.
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   // expected-note @below {{this one is still in flight}}
@@ -410,6 +413,7 @@ fsdp.func "f" arena 1024 {
 // -----
 
 // Each rank's batch has its own size.
+fsdp.mesh ranks 1 shards 1
 compute.dim s0 from 1 to 4
 fsdp.func "f" arena 1024 {
   %x = compute.call "aten.ones"([size(s0)]) at [0] : () -> f64[s0]
@@ -426,14 +430,53 @@ fsdp.parameter @w : f32[16] group 0
 // -----
 
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 2
+fsdp.mesh ranks 2 shards 2
 // expected-error @below {{is not padded for the mesh}}
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 4
 
 // -----
 
 fsdp.parameter @w : f32[16] group 0
-fsdp.mesh ranks 1
+fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 // expected-error @below {{holds @w, which another segment holds too}}
 fsdp.segment @t : f32[16] holds [@w] at [0] shards 1
+
+// -----
+
+// Each replica would follow its own gradient.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 4 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-error @below {{summed over the replicas 0 times, not exactly once}}
+  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+}
+
+// -----
+
+// Each rank would go on with stale copies of the other shards.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 2 shards 2 resident
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-error @below {{which the other ranks' resident weights never get}}
+  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+}
+
+// -----
+
+// Resident weights are read while they are being replaced.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 2 shards 2 resident
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" arena 1024 {
+  %whole = fsdp.resident @s : f32[16]
+  // expected-note @below {{the collective starts here}}
+  %p = fsdp.all_gather_resident [@s] on gather
+  // expected-error @below {{reads resident weights before their gather's wait}}
+  %x = compute.call "aten.neg"(%whole) at [0] : (f32[16]) -> f32[16]
+  fsdp.wait %p : <>
+}

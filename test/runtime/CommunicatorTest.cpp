@@ -28,9 +28,10 @@ struct Rank {
   Transfer transfer(int64_t elements = kShardElements) const {
     return {reinterpret_cast<std::byte *>(shard.data()), reinterpret_cast<std::byte *>(whole.data()), elements * 4};
   }
+  Team all() const { return {0, 1, size}; }
   void wait(Stream &stream) const { device->stream(FSDPC_STREAM_COMPUTE).wait(stream.record()); }
   void gather(int64_t elements = kShardElements) const {
-    communicator->allGather(gathers, {transfer(elements)});
+    communicator->allGather(gathers, all(), {transfer(elements)});
     wait(gathers);
   }
 
@@ -85,7 +86,7 @@ TEST_P(CommunicatorTest, ReducesFromRankZeroUpwardsAndAccumulates) {
       self.whole[index] = valueAt(self.rank, index);
     std::ranges::fill(self.shard, NAN);
     for (const bool accumulate : {false, true}) {
-      self.communicator->reduceScatter(self.reductions, {self.transfer()}, accumulate);
+      self.communicator->reduceScatter(self.reductions, self.all(), {self.transfer()}, accumulate);
       self.wait(self.reductions);
       for (int64_t index = 0; index < kShardElements; ++index) {
         float sum = 0;
@@ -103,9 +104,49 @@ TEST_P(CommunicatorTest, SumsOnEveryRank) {
     values[0] = 1;
     values[1] = self.rank;
     std::array<double, 2> sums = {};
-    self.communicator->allReduce(self.reductions, values, sums.data());
+    self.communicator->allReduce(self.reductions, self.all(), values, sums.data());
     self.wait(self.reductions);
     EXPECT_THAT(sums, testing::ElementsAre(self.size, self.size * (self.size - 1) / 2));
+  });
+}
+
+TEST_P(CommunicatorTest, GathersInPlace) {
+  onRanks(GetParam(), [](Rank &self) {
+    const std::span own = self.whole.subspan(self.rank * kShardElements, kShardElements);
+    std::ranges::fill(own, self.rank + 1);
+    Transfer transfer = self.transfer();
+    transfer.shard = std::as_writable_bytes(own).data();
+    self.communicator->allGather(self.gathers, self.all(), {transfer});
+    self.wait(self.gathers);
+    for (int64_t index = 0; index < std::ssize(self.whole); ++index)
+      ASSERT_EQ(self.whole[index], (index / kShardElements) + 1);
+  });
+}
+
+TEST_P(CommunicatorTest, BroadcastsUnevenPieces) {
+  onRanks(GetParam(), [](Rank &self) {
+    std::ranges::fill(self.shard, self.rank + 1);
+    const Transfer places = self.transfer();
+    self.communicator->broadcast(
+        self.gathers, self.all(),
+        {{self.size - 1, places.shard + 40, places.whole, 8}, {0, places.shard, places.whole + 8, 4}});
+    self.wait(self.gathers);
+    EXPECT_THAT(std::vector(self.whole.begin(), self.whole.begin() + 4),
+                testing::ElementsAre(self.size, self.size, 1, 0));
+  });
+}
+
+TEST(CommunicatorTeams, EachTeamSumsInPlaceByItself) {
+  onRanks(6, [](Rank &self) {
+    const Team team{self.rank % 2, 2, 3};
+    for (int64_t index = 0; index < std::ssize(self.whole); ++index)
+      self.whole[index] = valueAt(self.rank, index);
+    // The first range has fewer elements than the team has members.
+    self.communicator->allReduceInPlace(self.reductions, team, {self.whole.first(2), self.whole.subspan(2)});
+    self.wait(self.reductions);
+    for (int64_t index = 0; index < std::ssize(self.whole); ++index)
+      ASSERT_EQ(self.whole[index],
+                valueAt(team.member(0), index) + valueAt(team.member(1), index) + valueAt(team.member(2), index));
   });
 }
 

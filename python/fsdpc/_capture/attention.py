@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import CaptureError
+
 _OPTIONS = "Tensor? mask, float dropout, bool causal, float scale"
 
 torch.library.define(
@@ -45,7 +47,7 @@ torch.library.register_fake("fsdpc::attention", _forward_shapes)
 torch.library.register_fake("fsdpc::attention_backward", _backward_shapes)
 
 
-class _Attention(torch.autograd.Function):
+class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: object) -> Any:
         out, logsumexp, seed = torch.ops.fsdpc.attention(query, key, value, mask, *options)
@@ -55,6 +57,11 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise CaptureError(
+                "attention has no second derivative, unless it runs under "
+                "torch.nn.attention.sdpa_kernel(SDPBackend.MATH), as in PyTorch"
+            )
         gradients = torch.ops.fsdpc.attention_backward(*grads, *ctx.saved_tensors, *ctx.options)
         return *gradients, None, *(None for _ in ctx.options)
 
@@ -84,7 +91,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Any:
     """PyTorch's function of this name. What the kernel does not cover becomes plain operators."""
-    if not _fits_kernel(query, key, value, attn_mask, enable_gqa):
+    # The flag is that of all devices; `sdpa_kernel(MATH)` clears it.
+    if not torch.backends.cuda.flash_sdp_enabled() or not _fits_kernel(query, key, value, attn_mask, enable_gqa):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             return torch.nn.functional.scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -94,4 +102,4 @@ def scaled_dot_product_attention(
     if scale is None:
         scale = 1 / math.sqrt(query.shape[3])
     options = float(dropout_p), bool(is_causal), float(scale)
-    return _Attention.apply(query, key, value, attn_mask, *options)
+    return Attention.apply(query, key, value, attn_mask, *options)

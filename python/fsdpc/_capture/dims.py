@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,12 @@ class BatchShapes:
                         self.dims.append(Dim(f"dimension {axis} of '{key}'", size, bound))
                     self._dim_at[key, axis] = number
 
+    def sample_key(self) -> str | None:
+        """The key whose dimension 0 counts the samples: one of the most common size, and above 1 if any is."""
+        sizes = {key: tensor.shape[0] for key, tensor in self._batch.items() if tensor.dim()}
+        votes = Counter(sizes.values())
+        return max(sizes, key=lambda key: ((key, 0) in self._dim_at, votes[sizes[key]]), default=None)
+
     def shape_of(self, key: str, sizes: Sequence[int | torch.SymInt]) -> list[int | torch.SymInt]:
         """The shape of a batch key, given the size of each varying dimension."""
         return [
@@ -108,12 +115,21 @@ class Symbols:
         """
         for guard in self.env.guards:
             failing = [point for point, holds in self.points(guard.expr) if not holds]
-            if len(failing) <= _MAX_PROBES:
+            # Once a symbol has been replaced by its value, the rest of the trace no longer follows it.
+            if len(failing) <= _MAX_PROBES and guard.expr.free_symbols.isdisjoint(self.env.replacements):
                 failing = [point for point in failing if not is_same_at(point)]
-            for point in failing:
-                for number, size in point.items():
-                    place = str(guard.sloc).strip("()")
-                    self.raise_low(number, size + 1 if len(point) == 1 else None, f"the code at {place} depends on it")
+            if failing:
+                self._exclude(failing, f"the code at {str(guard.sloc).strip('()')} depends on it")
+
+    def _exclude(self, points: list[Point], reason: str) -> None:
+        """Raises the one lower bound that rules out all the points at the least loss, if one does."""
+        lows = {number: max(point[number] for point in points) + 1 for number in points[0]}
+        best = min(lows, key=lambda number: (lows[number] - 1) / self.dims[number].high)
+        if lows[best] <= self.dims[best].high or len(lows) == 1:
+            self.raise_low(best, lows[best], reason)
+        else:
+            for number in lows:
+                self.raise_low(number, None, reason)
 
     def raise_low(self, number: int, low: int | None, reason: str) -> None:
         """Rules out sizes below `low` or, without one, all but the largest."""

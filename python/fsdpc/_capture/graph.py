@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -45,6 +46,10 @@ class TensorType:
             tuple(to_size(size) for size in tensor.shape),
             tuple(to_size(stride) for stride in tensor.stride()),
         )
+
+    def row_major(self) -> TensorType:
+        strides = tuple(math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes)))
+        return TensorType(self.dtype, self.sizes, strides)
 
 
 @dataclass(eq=False)
@@ -94,11 +99,24 @@ Node = Read | View | Call | BackwardStart
 @dataclass
 class Graph:
     nodes: list[Node] = field(default_factory=list)
-    # The torch functions that the forward pass called, each with its arguments other than tensors.
-    python_calls: list[list[object]] = field(default_factory=list)
+    # See `Outline`.
+    outline: list[object] = field(default_factory=list)
     inputs: dict[str, Value] = field(default_factory=dict)
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: dict[str, Value] = field(default_factory=dict)
     buffer_updates: dict[str, Value] = field(default_factory=dict)
     # Name -> (sum, count). "loss" comes first.
     tallies: dict[str, tuple[Value, Value]] = field(default_factory=dict)
+
+    def varying_values(self) -> set[Value]:
+        """Those that may differ from step to step."""
+        varying: set[Value] = set()
+        for node in self.nodes:
+            match node:
+                case Read() if node.kind != "buffer" or node.name in self.buffer_updates:
+                    varying.add(node.result)
+                case View() if node.source in varying:
+                    varying.add(node.result)
+                case Call() if node.random_key is not None or not varying.isdisjoint(node.operands()):
+                    varying.update(node.results)
+        return varying

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -66,6 +67,18 @@ def _check_disjoint(parameters: list[Entry]) -> None:
             )
 
 
+def _configuration_files(model: Any) -> dict[str, str]:
+    """What `from_pretrained` needs beside the weights, if this is a Hugging Face model."""
+    if not all(hasattr(type(model), name) for name in ("config_class", "save_pretrained")):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    files = {"config.json": config.to_json_string()}
+    if getattr(model, "generation_config", None) is not None:
+        files["generation_config.json"] = model.generation_config.to_json_string()
+    return files
+
+
 class Inventory:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -77,6 +90,7 @@ class Inventory:
             _check_plain(entry)
         _check_disjoint(self.parameters)
         self.state_keys = self._state_keys()
+        self.attachments = _configuration_files(model)
 
     def _state_keys(self) -> list[str]:
         """The keys of the model's state dict, in its order."""
@@ -116,28 +130,3 @@ class Inventory:
         """The parameters, and the buffers that are part of the state dict."""
         keys = set(self.state_keys)
         return self.parameters + [entry for entry in self.buffers if keys.intersection(entry.names)]
-
-    @contextlib.contextmanager
-    def substituted(
-        self, fakes: Mapping[int, torch.Tensor], was_read: Callable[[torch.Tensor], bool]
-    ) -> Iterator[None]:
-        """Puts fake tensors, keyed by the id of the real ones, in place, and undoes the trace."""
-        saved = [(path, module, dict(vars(module))) for path, module in self.model.named_modules()]
-        try:
-            for _, module, attributes in saved:
-                for table in ("_parameters", "_buffers"):
-                    vars(module)[table] = {k: fakes.get(id(t), t) for k, t in attributes[table].items()}
-            yield
-            for path, module, attributes in saved:
-                for key, before in attributes.items():
-                    replaced = isinstance(before, torch.Tensor) and vars(module).get(key) is not before
-                    if replaced and was_read(before):
-                        name = f"{path}.{key}".lstrip(".")
-                        raise CaptureError(
-                            f"the step reads and then replaces '{name}', a plain attribute; "
-                            "register it as a buffer to carry it from step to step"
-                        )
-        finally:
-            for _, module, attributes in saved:
-                vars(module).clear()
-                vars(module).update(attributes)

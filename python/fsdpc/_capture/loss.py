@@ -34,19 +34,19 @@ def _scalar(value: object, what: str) -> Tensor:
     return value.reshape(()).double()
 
 
-def tallies_of(result: object, batch: Mapping[str, Tensor], rewrites: Rewrites) -> dict[str, tuple[Tensor, Tensor]]:
+def tallies_of(result: object, samples: int | torch.SymInt, rewrites: Rewrites) -> dict[str, tuple[Tensor, Tensor]]:
     """Name -> (sum, count) for what a loss function returned, with "loss" first."""
     named = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in named:
         raise CaptureError(f"the loss function returned the keys {list(named)}, but no 'loss'")
-    samples = next((tensor.shape[0] for tensor in batch.values() if tensor.dim()), 1)
     tallies = {}
     for name, value in {"loss": None, **named}.items():
         parts = rewrites.sum_and_count(value) if isinstance(value, Tensor) else None
         if isinstance(value, tuple | list) and len(value) == 2:
             parts = value[0], value[1]
         if parts is None:
-            total, count = _scalar(value, f"'{name}'") * samples, _scalar(samples, "the batch size")
+            count = _scalar(samples, "the batch size")
+            total = _scalar(value, f"'{name}'") * count
         else:
             total, count = _scalar(parts[0], f"the sum of '{name}'"), _scalar(parts[1], f"the count of '{name}'")
         if count.requires_grad and name == "loss":

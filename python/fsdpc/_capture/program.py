@@ -38,16 +38,21 @@ class Capture:
         """Everything that can change between steps and needs another program."""
         group_of = self.optimizer.group_of()
         modes = tuple(module.training for module in self.inventory.model.modules())
-        return modes, self._frozen(group_of), tuple(group_of.items()), len(self.optimizer.groups())
+        gradients = tuple(entry.tensor.requires_grad for entry in self.inventory.parameters)
+        return modes, gradients, tuple(group_of.items()), len(self.optimizer.groups())
 
     def program(self, labels: str | None = None, *, standalone: bool = False) -> str:
-        """The MLIR text. Only a standalone program holds the values of unsaved buffers."""
+        """The MLIR text.
+
+        A standalone program holds the values of unsaved buffers, and the gradients of the optimizer's
+        frozen parameters, which a freeze schedule may unfreeze.
+        """
         group_of = self.optimizer.group_of()
         frozen = self._frozen(group_of)
         for entry in self.inventory.parameters:
             if entry.name not in frozen and entry.tensor.dtype != torch.float32:
                 raise CaptureError(f"'{entry.name}' is {entry.tensor.dtype}; only float32 parameters can be trained")
-        graph, symbols = self._tracer.trace()
+        graph, symbols = self._tracer.trace(group_of if standalone else ())
         ranges = index_ranges(graph)
         training = Training(self.optimizer.settings(), group_of, frozen, self._starts_frozen)
         roles = token_roles(self._tracer.batch, ranges, labels)

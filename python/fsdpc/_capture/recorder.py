@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import CaptureError
 from .graph import Call, Graph, Origin, Read, Size, TensorType, Value, View, to_size
+from .inventory import Inventory
 from .origins import OriginTracker
 
 aten = torch.ops.aten
@@ -31,8 +32,8 @@ _ASSERTIONS = (aten._assert_async, aten._linalg_check_errors)
 
 @dataclass
 class _Storage:
-    # Keeps the storage alive, so that no other takes its address.
-    tensor: torch.Tensor
+    # Held, so that no other storage takes its address.
+    storage: torch.UntypedStorage
     value: Value
     offset: Size
     # What to call it in an error, if the step must not write it.
@@ -40,7 +41,7 @@ class _Storage:
     views: dict[tuple[TensorType, Size], Value] = field(default_factory=dict)
 
 
-def _storage_key(tensor: torch.Tensor) -> int:
+def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -64,25 +65,25 @@ def _draw_random_key() -> int:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, graph: Graph, origins: OriginTracker, taken_names: set[str]) -> None:
+    def __init__(self, graph: Graph, origins: OriginTracker, inventory: Inventory) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._graph = graph
         self._origins = origins
-        self._taken_names = taken_names
-        self._held: list[object] = []
+        entries = inventory.parameters + inventory.buffers
+        self._taken_names = {entry.name for entry in entries}
+        with torch._C.DisableTorchFunctionSubclass():
+            self._owners = {storage_key(entry.tensor): entry.name for entry in entries}
+        # The storages whose contents have been asked for.
+        self.reads: set[int] = set()
         self._storages: dict[int, _Storage] = {}
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def declare(self, kind: str, name: str, tensor: torch.Tensor, read_only: str | None) -> Value:
         """Makes `tensor` stand for a parameter, a buffer or a batch key."""
         value = self._define(tensor)
-        self._storages[_storage_key(tensor)].read_only = read_only
+        self._storages[storage_key(tensor)].read_only = read_only
         self._graph.nodes.append(Read(kind, name, value))
         return value
-
-    def hold(self, thing: object) -> None:
-        """Keeps `thing` alive for as long as the trace."""
-        self._held.append(thing)
 
     def has_read(self, real: torch.Tensor) -> bool:
         """Whether the trace took this real tensor as a constant."""
@@ -91,18 +92,20 @@ class Recorder(TorchDispatchMode):
     def value_of(self, tensor: torch.Tensor, origin: Origin) -> Value:
         """The present contents of `tensor`."""
         tensor = self._as_fake(tensor, origin)
-        storage = self._storages.get(_storage_key(tensor))
+        storage = self._storages.get(storage_key(tensor))
         if storage is None:
             raise CaptureError(f"{origin}: uses a tensor that was left over from another trace")
-        if tensor.is_conj() or tensor.is_neg():
-            raise CaptureError(f"{origin}: lazily conjugated or negated tensors are not supported")
+        self.reads.add(storage_key(tensor))
         window = (TensorType.of(tensor), to_size(tensor.storage_offset()) - storage.offset)
-        if window == (storage.value.type, 0):
-            return storage.value
-        if window not in storage.views:
+        if window != (storage.value.type, 0) and window not in storage.views:
             storage.views[window] = Value(window[0])
             self._graph.nodes.append(View(storage.value, window[1], storage.views[window], origin))
-        return storage.views[window]
+        value = storage.views.get(window, storage.value)
+        # PyTorch conjugates and negates lazily, by a flag on a view.
+        for is_flagged, operator in ((tensor.is_conj(), "aten._conj_physical"), (tensor.is_neg(), "aten.neg")):
+            if is_flagged:
+                value = self._append(operator, [value], [Value(value.type.row_major())], origin).results[0]
+        return value
 
     def __torch_dispatch__(
         self,
@@ -148,7 +151,7 @@ class Recorder(TorchDispatchMode):
                     f"{origin}: {op} makes a {tensor.layout} tensor on {tensor.device}; a traced "
                     "step must use dense tensors on the device of its inputs"
                 )
-        fresh = [tensor for tensor in returned if _storage_key(tensor) not in self._storages]
+        fresh = [tensor for tensor in returned if storage_key(tensor) not in self._storages]
         if not written and not fresh and op.overloadpacket not in _ASSERTIONS:
             return
 
@@ -166,7 +169,9 @@ class Recorder(TorchDispatchMode):
             self._overwrite(tensor, value, op, origin)
 
     def _overwrite(self, tensor: torch.Tensor, new: Value, op: OpOverload, origin: Origin) -> None:
-        storage = self._storages[_storage_key(tensor)]
+        storage = self._storages[storage_key(tensor)]
+        if tensor.is_conj() or tensor.is_neg():
+            raise CaptureError(f"{origin}: {op} writes through a conjugated or negated view")
         if storage.read_only:
             raise CaptureError(
                 f"{origin}: {op} writes {storage.read_only} in place; only registered buffers may change during a step"
@@ -205,7 +210,9 @@ class Recorder(TorchDispatchMode):
 
     def _define(self, tensor: torch.Tensor) -> Value:
         value = Value(TensorType.of(tensor))
-        self._storages[_storage_key(tensor)] = _Storage(tensor, value, to_size(tensor.storage_offset()))
+        self._storages[storage_key(tensor)] = _Storage(
+            tensor.untyped_storage(), value, to_size(tensor.storage_offset())
+        )
         return value
 
     def _as_fake(self, tensor: torch.Tensor, origin: Origin) -> torch.Tensor:
@@ -213,6 +220,10 @@ class Recorder(TorchDispatchMode):
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._constants:
+            if owner := self._owners.get(storage_key(tensor)):
+                raise CaptureError(
+                    f"{origin}: uses an alias of '{owner}' that was made outside the step, and would go stale"
+                )
             if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
                 raise CaptureError(
                     f"{origin}: uses a parameter of shape {list(tensor.shape)} that is not registered in the model"

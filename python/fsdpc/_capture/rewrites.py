@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .attention import scaled_dot_product_attention
-from .graph import to_size
+from .outline import Outline
+
+_READ_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -23,20 +25,19 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return torch.native_dropout(input, p, True)[0]
 
 
-def _without_tensors(argument: object) -> object:
-    if isinstance(argument, slice):
-        return [_without_tensors(part) for part in (argument.start, argument.stop, argument.step)]
-    if isinstance(argument, torch.SymInt):
-        return to_size(argument)
-    return argument if isinstance(argument, int | float | str | torch.dtype | None) else type(argument).__name__
-
-
 class Rewrites(TorchFunctionMode):
-    """Replaces attention and dropout, and remembers which tensors are means over labels."""
+    """Replaces attention and dropout, and remembers which tensors are means over labels.
 
-    def __init__(self) -> None:
+    `fakes` maps the id of each real parameter and buffer to its stand-in, for code that holds one
+    in a list or a closure. `frozen` has the ids of stand-ins that only pretend to need a gradient.
+    """
+
+    def __init__(self, fakes: Mapping[int, Tensor], frozen: Collection[int]) -> None:
         super().__init__()
-        self.calls: list[list[object]] = []
+        self.outline = Outline()
+        self.saw_gradient_hook = False
+        self._fakes = fakes
+        self._frozen = frozen
         self._label_means: list[tuple[Tensor, int, Tensor, Tensor]] = []
 
     def sum_and_count(self, loss: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -53,8 +54,18 @@ class Rewrites(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
-        self.calls.append([func, *map(_without_tensors, tree_leaves((args, kwargs)))])
+        leaves, structure = tree_flatten((args, kwargs or {}))
+        if any(id(leaf) in self._fakes for leaf in leaves):
+            leaves = [self._fakes.get(id(leaf), leaf) for leaf in leaves]
+            args, kwargs = tree_unflatten(leaves, structure)
+        if func == _READ_REQUIRES_GRAD and id(args[0]) in self._frozen:
+            return False
+        self.saw_gradient_hook |= func is Tensor.register_hook
+        result = self._call(func, args, kwargs or {})
+        self.outline.add(func, leaves, result)
+        return result
+
+    def _call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func is functional.scaled_dot_product_attention:
             return scaled_dot_product_attention(*args, **kwargs)
         if func is functional.dropout:

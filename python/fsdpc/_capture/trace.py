@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, uninteresting_files
 
 from ..errors import CaptureError
+from .backward import Gradients
 from .dims import BatchShapes, MaxShapes, Point, Symbols
 from .graph import BackwardStart, Graph, Origin, Value
 from .inventory import Inventory
 from .loss import LossFn, default_loss, tallies_of
 from .origins import OriginTracker
-from .outline import computes_the_same
-from .recorder import Recorder
+from .outline import evaluated
+from .recorder import Recorder, storage_key
 from .rewrites import Rewrites
+from .sandbox import Sandbox, refuse_state
+
+# So that a branch on a size is reported at the model's line, and not at ours.
+uninteresting_files().update(str(file) for file in Path(__file__).parent.glob("*.py"))
 
 # A range that starts at or below this size lost nothing to an unlucky bound.
 _SMALL = 2
@@ -53,6 +60,24 @@ def _reported_at_source(origins: OriginTracker) -> Iterator[None]:
         raise CaptureError(f"{origins.of_exception(error)}: {_explain(error)}") from error
 
 
+@contextlib.contextmanager
+def _tracing_conditions(env: ShapeEnv | None) -> Iterator[None]:
+    def trust_the_hint(_mask: object, is_causal: bool | None = None, _size: object = None) -> bool:
+        return is_causal is True
+
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+        # It logs a traceback for each error that it then raises.
+        mock.patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),
+        # PyTorch's Transformer reads the mask's values, only to take a faster path.
+        mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", trust_the_hint),
+    ):
+        torch.default_generator.manual_seed(0)
+        with enable_python_dispatcher(), fake_tensor.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True):
+            yield
+
+
 def check_batch(batch: object) -> Mapping[str, Tensor]:
     if not isinstance(batch, Mapping):
         raise CaptureError(f"the example batch must be a mapping of tensors, not a {type(batch).__name__}")
@@ -71,9 +96,12 @@ class Tracer:
         self._inventory = inventory
         self.batch = {key: value.to("meta") for key, value in check_batch(batch).items()}
         self._loss_fn = loss_fn or default_loss
+        self._may_unfreeze: Collection[str] = ()
         self._shapes = BatchShapes(self.batch, max_shapes or {})
 
-    def trace(self) -> tuple[Graph, Symbols]:
+    def trace(self, may_unfreeze: Collection[str]) -> tuple[Graph, Symbols]:
+        """The parameters named in `may_unfreeze` get a gradient even if they now require none."""
+        self._may_unfreeze = may_unfreeze
         dims = self._shapes.dims
         graph, symbols = self._trace_over_ranges([dim.high for dim in dims])
         if any(dim.low > _SMALL for dim in symbols.dims):
@@ -89,7 +117,7 @@ class Tracer:
         symbols = Symbols(self._shapes.dims, hints)
         # Otherwise PyTorch assumes, without a guard, that no symbolic size is 1.
         oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-        with oblivious, enable_python_dispatcher():
+        with oblivious:
             graph = self._run(symbols.sizes, symbols.env if hints else None, backward=True)
         verdicts: dict[tuple[int, ...], bool] = {}
 
@@ -97,70 +125,73 @@ class Tracer:
             sizes = tuple(point.get(number, hint) for number, hint in enumerate(hints))
             if sizes not in verdicts:
                 verdicts[sizes] = False
-                with contextlib.suppress(CaptureError), enable_python_dispatcher():
+                with contextlib.suppress(CaptureError):
                     there = self._run(sizes, None, backward=False)
-                    verdicts[sizes] = computes_the_same(graph, there, symbols, point)
+                    verdicts[sizes] = there.outline == evaluated(graph.outline, symbols, point)
             return verdicts[sizes]
 
         symbols.narrow(is_same_at)
         return graph, symbols
 
     def _run(self, sizes: Sequence[int | torch.SymInt], env: ShapeEnv | None, backward: bool) -> Graph:
-        inventory, graph = self._inventory, Graph()
-        origins, rewrites = OriginTracker(inventory.model), Rewrites()
-        recorder = Recorder(graph, origins, {e.name for e in inventory.parameters + inventory.buffers})
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.random.fork_rng(devices=[]))
-            torch.default_generator.manual_seed(0)
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(fake_tensor.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True))
-            fakes, gradients = self._fake_state(recorder)
+        inventory, graph, gradients = self._inventory, Graph(), Gradients()
+        origins = OriginTracker(inventory.model)
+        recorder = Recorder(graph, origins, inventory)
+        with _tracing_conditions(env):
+            fakes = self._fake_state(recorder, gradients)
+            storages = {entry.name: storage_key(fakes[id(entry.tensor)]) for entry in inventory.parameters}
+            before = {e.name: recorder.value_of(fakes[id(e.tensor)], Origin()) for e in inventory.buffers}
             batch = {}
             for key, example in self.batch.items():
                 batch[key] = torch.empty(self._shapes.shape_of(key, sizes), dtype=example.dtype)
                 graph.inputs[key] = recorder.declare("batch", key, batch[key], None)
-            before = {e.name: recorder.value_of(fakes[id(e.tensor)], Origin()) for e in inventory.buffers}
+            sample_key = self._shapes.sample_key()
+            samples = 1 if sample_key is None else batch[sample_key].shape[0]
+            rewrites = Rewrites(
+                fakes, {id(fakes[id(e.tensor)]) for e in inventory.parameters if not e.tensor.requires_grad}
+            )
+            has_hooks = any(entry.hooks for entry in inventory.parameters)
 
-            stack.enter_context(inventory.substituted(fakes, recorder.has_read))
-            stack.enter_context(origins.following_modules())
-            with _reported_at_source(origins), recorder, rewrites:
-                tallies = tallies_of(self._loss_fn(inventory.model, dict(batch)), batch, rewrites)
-                for name, parts in tallies.items():
-                    total, count = (recorder.value_of(part, Origin()) for part in parts)
-                    graph.tallies[name] = total, count
-                graph.nodes.append(BackwardStart())
-                graph.python_calls = list(rewrites.calls)
-                if backward:
-                    _run_backward(tallies["loss"][0])
-                    graph.gradients = {name: recorder.value_of(g, Origin()) for name, g in gradients.items()}
+            def forward() -> object:
+                return self._loss_fn(inventory.model, dict(batch))
+
+            with Sandbox(inventory.model, fakes) as sandbox, origins.following_modules():
+                with _reported_at_source(origins), recorder, rewrites:
+                    tallies = tallies_of(forward(), samples, rewrites)
+                    for name, parts in tallies.items():
+                        total, count = (recorder.value_of(part, Origin()) for part in parts)
+                        graph.tallies[name] = total, count
+                    graph.nodes.append(BackwardStart())
+                    graph.outline = list(rewrites.outline.calls)
+                    if not backward:
+                        return graph
+                    found = gradients.of_sum(*tallies["loss"], has_hooks or rewrites.saw_gradient_hook)
+                    graph.gradients = {name: recorder.value_of(g, Origin()) for name, g in found.items()}
                     self._record_buffer_updates(graph, recorder, before)
+                    _check_leftovers(sandbox, graph, recorder, forward)
+                sandbox.check_replacements(recorder.has_read)
+            for entry in inventory.parameters:
+                if storage_key(fakes[id(entry.tensor)]) != storages[entry.name]:
+                    raise CaptureError(f"the step assigns '{entry.name}.data'; only the optimizer may change it")
         return graph
 
-    def _fake_state(self, recorder: Recorder) -> tuple[dict[int, Tensor], dict[str, Tensor]]:
-        """Fake parameters and buffers by the id of the real ones, and where gradients will land."""
+    def _fake_state(self, recorder: Recorder, gradients: Gradients) -> dict[int, Tensor]:
+        """Fake parameters and buffers, by the id of the real ones."""
         fakes: dict[int, Tensor] = {}
-        gradients: dict[str, Tensor] = {}
-
-        def collect(name: str, incoming: tuple[Tensor | None]) -> None:
-            if incoming[0] is not None:
-                gradients[name] = gradients[name] + incoming[0] if name in gradients else incoming[0]
-
         for entry in self._inventory.parameters:
             fake = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype)
-            fake = torch.nn.Parameter(fake, requires_grad=fake.is_floating_point())
+            may_unfreeze = entry.name in self._may_unfreeze and fake.is_floating_point()
+            fake = torch.nn.Parameter(fake, requires_grad=entry.tensor.requires_grad or may_unfreeze)
             if fake.requires_grad:
                 for hook in entry.hooks:
                     fake.register_hook(hook)
-                # The accumulator's own hooks run after all of the tensor's. It lives while it is held.
-                accumulator = torch.autograd.graph.get_gradient_edge(fake).node
-                accumulator.register_prehook(functools.partial(collect, entry.name))
-                recorder.hold(accumulator)
+                gradients.watch(entry.name, fake)
             recorder.declare("parameter", entry.name, fake, f"the parameter '{entry.name}'")
             fakes[id(entry.tensor)] = fake
         for entry in self._inventory.buffers:
             fakes[id(entry.tensor)] = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype)
             recorder.declare("buffer", entry.name, fakes[id(entry.tensor)], None)
-        return fakes, gradients
+        return fakes
 
     def _record_buffer_updates(self, graph: Graph, recorder: Recorder, before: dict[str, Value]) -> None:
         for entry in self._inventory.buffers:
@@ -176,8 +207,22 @@ class Tracer:
             )
 
 
-def _run_backward(loss: Tensor) -> None:
-    if not loss.requires_grad:
-        raise CaptureError("the loss does not depend on any parameter")
-    # `Tensor.backward` would switch `Rewrites` off, and recomputed activations need it.
-    torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)])
+def _check_leftovers(sandbox: Sandbox, graph: Graph, recorder: Recorder, forward: Callable[[], object]) -> None:
+    """Runs forward again, to see whether a tensor that the step left in the model reaches the next step.
+
+    One that is only kept for looking at does not, and a cached constant does no harm.
+    """
+    leftovers = sandbox.leftovers()
+    if not leftovers:
+        return
+    length = len(graph.nodes)
+    values = [recorder.value_of(tensor, Origin()) for _, tensor in leftovers]
+    varying = graph.varying_values()
+    recorder.reads.clear()
+    forward()
+    reads, still_there = set(recorder.reads), {id(tensor) for _, tensor in sandbox.leftovers()}
+    for (name, tensor), value in zip(leftovers, values, strict=True):
+        is_cache = value not in varying and id(tensor) in still_there and recorder.value_of(tensor, Origin()) is value
+        if storage_key(tensor) in reads and not is_cache:
+            raise refuse_state(name)
+    del graph.nodes[length:]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -72,6 +73,7 @@ class ProgramWriter:
             *(self._parameter(entry, training) for entry in self._inventory.parameters),
             *self._buffers(),
             self._optimizer(training),
+            *(f"fsdp.attachment {quoted(name)} = {quoted(text)}" for name, text in self._inventory.attachments.items()),
             *_function("micro_batch", self._micro_batch),
             *_function("update", self._update_lines()),
             *_function("gather_weights", self._gather_weights_lines()),
@@ -83,6 +85,8 @@ class ProgramWriter:
         for number, dim in enumerate(self._symbols.dims):
             if dim.low > dim.example:
                 raise CaptureError(f"{dim.label} cannot vary up to {dim.high}: {dim.reason}")
+            if dim.low == dim.high:
+                warnings.warn(f"{dim.label} must always be {dim.high}: {dim.reason}", stacklevel=2)
             reason = f" because {quoted(dim.reason)}" if dim.reason else ""
             yield f"compute.dim s{number} from {dim.low} to {dim.high}{reason}"
 

@@ -69,6 +69,14 @@ FSDPC_VECTORISED float dot(const float *a, const float *b, int64_t count) {
 /// Turns scores into probabilities, and the probabilities' gradients into the scores'.
 FSDPC_VECTORISED void softmaxBackward(float *scores, float *gradients, int64_t count, float logSumExp,
                                       float meanGradient) {
+  // Next to a huge score, as in a row that a mask of float's minimum covers, the logarithm was rounded away.
+  constexpr float kLargestExact = 1024;
+  if (std::abs(logSumExp) > kLargestExact) {
+    softmax(scores, count);
+    for (int64_t i = 0; i < count; ++i)
+      gradients[i] = scores[i] * (gradients[i] - meanGradient);
+    return;
+  }
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     scores[i] = vectorExp(scores[i] - logSumExp);

@@ -20,6 +20,8 @@ typedef struct fsdpc_context fsdpc_context;
 
 enum fsdpc_stream { FSDPC_STREAM_COMPUTE = 0, FSDPC_STREAM_GATHER = 1, FSDPC_STREAM_REDUCE = 2 };
 
+enum fsdpc_state { FSDPC_STATE_WEIGHTS = 0, FSDPC_STATE_EXP_AVG = 1, FSDPC_STATE_EXP_AVG_SQ = 2 };
+
 /* `sizes` is the table that `evaluate_sizes` filled for the current batch. */
 typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes);
 
@@ -34,11 +36,15 @@ typedef struct fsdpc_program {
   void (*evaluate_sizes)(const int64_t *dims, int64_t *sizes);
   /* In the order of the manifest's "functions". */
   fsdpc_function *const *functions;
+  /* The program that takes over at a later step of a freeze schedule, or null. */
+  const struct fsdpc_program *next;
 } fsdpc_program;
 
 /* Inputs, buffers, parameters, segments, tallies and reports are numbered as in the manifest. */
 void *fsdpc_read_batch(fsdpc_context *context, int64_t input);
 void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer);
+void *fsdpc_resident(fsdpc_context *context, int64_t segment);
+void *fsdpc_read_state(fsdpc_context *context, int64_t parameter, int64_t state);
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
 
 /* `tensors` holds the addresses of the inputs, then those of the results. */
@@ -49,7 +55,13 @@ int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, 
                          void *const *wholes);
 int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
                              void *const *wholes);
-int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t count, double *values, double *sums);
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t count, double *values,
+                         double *sums);
+int64_t fsdpc_all_reduce_replicas(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments);
+int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments);
+/* `entries` holds a parameter and an `fsdpc_state` for each of the `count` tensors. */
+int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
+                           void *const *wholes);
 void fsdpc_wait(fsdpc_context *context, int64_t ticket);
 
 void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count);
@@ -57,7 +69,7 @@ void fsdpc_totals(fsdpc_context *context, double *totals);
 void fsdpc_optimizer_step(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
                           double *squares);
 void fsdpc_report(fsdpc_context *context, int64_t report, const double *value);
-void fsdpc_emit(fsdpc_context *context, int64_t parameter, void *value);
+void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t state, void *value);
 
 #ifdef __cplusplus
 }

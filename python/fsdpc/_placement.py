@@ -1,0 +1,85 @@
+"""How a rank's parts appear to PyTorch's distributed tensors."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, distributed
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Importing the module takes a second, and a process that has not done so has no DTensor.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole_of(tensor: Any) -> Tensor:
+    """For a DTensor, this is a collective."""
+    whole: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return whole
+
+
+@dataclass(frozen=True)
+class Placement:
+    world_size: int
+    shards: int
+    keeps_weights_whole: bool
+    is_per_param: bool
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a rank holds only a part of the weights. One rank alone holds the only part."""
+        return not self.keeps_weights_whole and (self.shards > 1 or self.world_size == 1)
+
+    @functools.cached_property
+    def _mesh(self) -> DeviceMesh:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if not distributed.is_initialized():
+            if "RANK" in os.environ:
+                distributed.init_process_group("gloo")
+            else:
+                store = distributed.HashStore()  # type: ignore[attr-defined]
+                distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        if self.is_split and self.shards < self.world_size:
+            shape = self.world_size // self.shards, self.shards
+            return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+        return init_device_mesh("cpu", (self.world_size,))
+
+    @property
+    def _placements(self) -> tuple[Any, ...]:
+        from torch.distributed.tensor import Replicate, Shard
+
+        return (*[Replicate()] * (self._mesh.ndim - 1), Shard(0) if self.is_split else Replicate())
+
+    def part_or_whole_of(self, tensor: Any) -> Tensor:
+        """A DTensor that is split as ours are gives this rank's part, and any other is gathered."""
+        if (
+            is_dtensor(tensor)
+            and self.is_per_param
+            and tensor.device_mesh == self._mesh
+            and tensor.placements == self._placements
+        ):
+            part: Tensor = tensor.to_local()
+            return part
+        return whole_of(tensor)
+
+    def as_dtensor(self, part: Tensor, shape: torch.Size) -> Tensor:
+        """`part` is this rank's rows of a tensor of `shape`, flattened. A split scalar gets the shape [1]."""
+        from torch.distributed.tensor import DTensor
+
+        mesh, placements = self._mesh, self._placements
+        if not self.is_split:
+            return DTensor.from_local(part.view(shape), mesh, placements)
+        whole = torch.empty(shape or (1,), device="meta")
+        per_rank, index = -(-len(whole) // self.shards), distributed.get_rank() % self.shards
+        rows = part.view(whole[index * per_rank : (index + 1) * per_rank].shape)
+        return DTensor.from_local(rows, mesh, placements, shape=whole.shape, stride=whole.stride())

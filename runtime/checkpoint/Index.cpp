@@ -1,0 +1,183 @@
+#include "runtime/checkpoint/Index.h"
+
+#include "runtime/support/File.h"
+
+#include <nlohmann/json.hpp>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <iomanip>
+
+using nlohmann::json;
+
+namespace fsdpc {
+namespace {
+
+constexpr const char *kFormat = "fsdpc-checkpoint";
+constexpr const char *kManifestName = "manifest.json";
+constexpr const char *kChecksumName = "manifest.xxh3";
+// A pebibyte. No sum of two such sizes overflows.
+constexpr int64_t kMostBytes = int64_t{1} << 50;
+
+int64_t readCount(const json &number) {
+  if (!number.is_number_unsigned() || number.get<uint64_t>() > kMostBytes)
+    throw Error(number, " is not a size");
+  return number;
+}
+
+json describe(const TensorInfo &tensor) {
+  return {{"names", tensor.names}, {"dtype", nameOf(tensor.dtype)}, {"shape", tensor.shape}};
+}
+
+void readTensor(const json &entry, TensorInfo &tensor) {
+  const std::optional<Dtype> dtype = dtypeNamed(entry.at("dtype").get<std::string>());
+  if (!dtype || entry.at("names").empty())
+    throw Error("a tensor has no name, or the unknown dtype ", entry.at("dtype"));
+  tensor = {entry.at("names"), *dtype, {}};
+  double bytes = 1;
+  for (const json &size : entry.at("shape"))
+    bytes *= static_cast<double>(std::max<int64_t>(tensor.shape.emplace_back(readCount(size)), 1));
+  if (bytes > static_cast<double>(kMostBytes))
+    throw Error("'", tensor.name(), "' has the impossible shape ", formatShape(tensor.shape));
+}
+
+std::string checksumLine(const std::string &manifest) { return checksumOf(std::as_bytes(std::span(manifest))) + "\n"; }
+
+} // namespace
+
+// nlohmann::json finds these by their names.
+
+static void to_json(json &entry, const SavedPiece &piece) {
+  entry = {{"first_byte", piece.firstByte},
+           {"bytes", piece.bytes},
+           {"file_offset", piece.fileOffset},
+           {"checksums", piece.checksums}};
+}
+
+static void from_json(const json &entry, SavedPiece &piece) {
+  piece = {readCount(entry.at("first_byte")), readCount(entry.at("bytes")), readCount(entry.at("file_offset")),
+           entry.at("checksums")};
+  if (std::ssize(piece.checksums) != (piece.bytes + kChecksumBlockBytes - 1) / kChecksumBlockBytes)
+    throw Error("a piece of ", piece.bytes, " bytes has ", piece.checksums.size(), " checksums");
+}
+
+static void to_json(json &entry, const SavedFile &file) {
+  entry = {{"bytes", file.bytes},
+           {"header_bytes", file.headerBytes},
+           {"header_checksum", file.headerChecksum},
+           {"pieces", file.pieces}};
+}
+
+static void from_json(const json &entry, SavedFile &file) {
+  file = {readCount(entry.at("bytes")), readCount(entry.at("header_bytes")), entry.at("header_checksum"),
+          entry.at("pieces")};
+  const auto isOutside = [&](const auto &piece) { return piece.second.fileOffset + piece.second.bytes > file.bytes; };
+  if (file.headerBytes > file.bytes || std::ranges::any_of(file.pieces, isOutside))
+    throw Error("a piece lies outside its file");
+}
+
+static void to_json(json &entry, const SavedParameter &parameter) {
+  (entry = describe(parameter))["steps"] = parameter.steps;
+}
+
+static void from_json(const json &entry, SavedParameter &parameter) {
+  readTensor(entry, parameter);
+  parameter.steps = readCount(entry.at("steps"));
+}
+
+static void to_json(json &entry, const SavedBuffer &buffer) {
+  (entry = describe(buffer))["in_state_dict"] = buffer.isInStateDict;
+}
+
+static void from_json(const json &entry, SavedBuffer &buffer) {
+  readTensor(entry, buffer);
+  buffer.isInStateDict = entry.at("in_state_dict");
+}
+
+static void to_json(json &entry, const SavedGroup &group) {
+  const GroupSettings &settings = group.settings;
+  entry = {{"lr", settings.lr},
+           {"beta1", settings.beta1},
+           {"beta2", settings.beta2},
+           {"eps", settings.eps},
+           {"weight_decay", settings.weightDecay},
+           {"params", group.parameters}};
+}
+
+static void from_json(const json &entry, SavedGroup &group) {
+  group = {{entry.at("lr"), entry.at("beta1"), entry.at("beta2"), entry.at("eps"), entry.at("weight_decay")},
+           entry.at("params")};
+}
+
+static void to_json(json &entry, const DataPosition &data) {
+  entry = {{"position", data.position},
+           {"global_batch", data.globalBatch},
+           {"samples", data.samples},
+           {"shuffle", data.shuffle}};
+}
+
+static void from_json(const json &entry, DataPosition &data) {
+  data = {readCount(entry.at("position")), readCount(entry.at("global_batch")), readCount(entry.at("samples")),
+          entry.at("shuffle")};
+}
+
+std::string checksumOf(std::span<const std::byte> bytes) {
+  return concat(std::hex, std::setfill('0'), std::setw(16), XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+std::string fileNameOf(size_t rank) { return concat("rank-", std::setfill('0'), std::setw(5), rank, ".safetensors"); }
+
+std::string formatFile(const SavedFile &file) { return json(file).dump(); }
+SavedFile parseFile(const std::string &text) { return json::parse(text); }
+std::string formatGroups(const std::vector<SavedGroup> &groups) { return json(groups).dump(); }
+std::vector<SavedGroup> parseGroups(const std::string &text) { return json::parse(text); }
+
+void CheckpointIndex::write(const std::filesystem::path &folder) const {
+  const json root = {{"format", kFormat},
+                     {"version", kCheckpointVersion},
+                     {"step", step},
+                     {"seed", seed},
+                     {"data", data ? json(*data) : json()},
+                     {"optimizer", "adamw"},
+                     {"groups", groups},
+                     {"parameters", parameters},
+                     {"buffers", buffers},
+                     {"attachments", attachments},
+                     {"files", files}};
+  const std::string text = root.dump(1) + "\n";
+  writeWholeFile(folder / kManifestName, text);
+  writeWholeFile(folder / kChecksumName, checksumLine(text));
+}
+
+CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
+  int64_t version = 0;
+  try {
+    const std::string text = readWholeFile(folder / kManifestName);
+    const json root = json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!root.is_object() || root.value("format", "") != kFormat)
+      throw Error(kManifestName, " is cut short, or no checkpoint's manifest");
+    // Before the checksum, which a newer version may keep in another way.
+    version = readCount(root.at("version"));
+    if (version <= kCheckpointVersion) {
+      if (readWholeFile(folder / kChecksumName) != checksumLine(text))
+        throw Error(kManifestName, " does not match its checksum");
+      if (root.at("files").empty())
+        throw Error(kManifestName, " lists no files");
+      const json &data = root.at("data");
+      return {readCount(root.at("step")),
+              root.at("seed"),
+              data.is_null() ? std::nullopt : std::optional(data.get<DataPosition>()),
+              root.at("groups"),
+              root.at("parameters"),
+              root.at("buffers"),
+              root.at("attachments"),
+              root.at("files")};
+    }
+  } catch (const std::exception &error) {
+    throw DamagedCheckpoint(folder.string(), " is damaged: ", error.what());
+  }
+  throw Error(folder.string(), " has format version ", version, ", but this release of fsdpc reads versions 1 to ",
+              kCheckpointVersion);
+}
+
+} // namespace fsdpc

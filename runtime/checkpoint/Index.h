@@ -1,0 +1,92 @@
+#pragma once
+
+// A checkpoint's manifest. docs/formats.md describes the format.
+
+#include "runtime/program/Manifest.h"
+#include "runtime/support/Error.h"
+
+#include <filesystem>
+
+namespace fsdpc {
+
+inline constexpr int64_t kCheckpointVersion = 1;
+/// Each block of a piece has its own checksum, so a rank verifies little more than it reads.
+inline constexpr int64_t kChecksumBlockBytes = int64_t{4} << 20;
+
+/// The files are not what was saved. An older checkpoint may still be whole.
+class DamagedCheckpoint : public Error {
+public:
+  using Error::Error;
+};
+
+std::string checksumOf(std::span<const std::byte> bytes);
+
+/// What the keys of pieces start with. The first three are in the order of `Store`.
+inline constexpr std::array<std::string_view, 3> kStorePrefixes = {"weights/", "exp_avg/", "exp_avg_sq/"};
+inline constexpr std::string_view kBufferPrefix = "buffer/";
+inline constexpr std::string_view kBlobPrefix = "blob/";
+
+/// Consecutive bytes of one tensor, in one rank's file.
+struct SavedPiece {
+  int64_t firstByte = 0;
+  int64_t bytes = 0;
+  int64_t fileOffset = 0;
+  std::vector<std::string> checksums;
+};
+
+struct SavedFile {
+  int64_t bytes = 0;
+  int64_t headerBytes = 0;
+  std::string headerChecksum;
+  std::map<std::string, SavedPiece> pieces;
+};
+
+struct SavedParameter : TensorInfo {
+  /// With 0, it has no optimizer state.
+  int64_t steps = 0;
+};
+
+struct SavedBuffer : TensorInfo {
+  bool isInStateDict = true;
+};
+
+struct SavedGroup {
+  GroupSettings settings;
+  std::vector<std::string> parameters;
+};
+
+/// Where an executable is in its data. It counts samples, so it means the same on any ranks.
+struct DataPosition {
+  int64_t position = 0;
+  int64_t globalBatch = 0;
+  /// In the data file.
+  int64_t samples = 0;
+  bool shuffle = true;
+};
+
+struct CheckpointIndex {
+  int64_t step = 0;
+  uint64_t seed = 0;
+  std::optional<DataPosition> data;
+  std::vector<SavedGroup> groups;
+  std::vector<SavedParameter> parameters;
+  std::vector<SavedBuffer> buffers;
+  std::map<std::string, std::string> attachments;
+  /// By rank.
+  std::vector<SavedFile> files;
+
+  /// Throws `DamagedCheckpoint`, or a plain `Error` for a version that is too new.
+  static CheckpointIndex read(const std::filesystem::path &folder);
+  void write(const std::filesystem::path &folder) const;
+};
+
+/// "rank-00003.safetensors"
+std::string fileNameOf(size_t rank);
+
+// As JSON, in the form that they have in the manifest.
+std::string formatFile(const SavedFile &file);
+SavedFile parseFile(const std::string &text);
+std::string formatGroups(const std::vector<SavedGroup> &groups);
+std::vector<SavedGroup> parseGroups(const std::string &text);
+
+} // namespace fsdpc

@@ -1,0 +1,192 @@
+#include "runtime/checkpoint/Resume.h"
+
+#include "runtime/checkpoint/RunFolder.h"
+
+namespace fsdpc {
+namespace {
+
+using Range = CheckpointReader::Range;
+
+/// Whose buffers and blobs this rank takes.
+size_t counterpartOf(const Communicator &communicator, const CheckpointIndex &index) {
+  return std::ssize(index.files) == communicator.size() ? communicator.rank() : 0;
+}
+
+template <typename Saved> std::map<std::string, const Saved *> byName(const std::vector<Saved> &tensors) {
+  std::map<std::string, const Saved *> named;
+  for (const Saved &tensor : tensors)
+    named[tensor.name()] = &tensor;
+  return named;
+}
+
+/// Takes the tensor out of `saved`, and notes how it fails to fit.
+template <typename Saved>
+void checkTensor(const TensorInfo &info, bool isRequired, std::map<std::string, const Saved *> &saved,
+                 std::vector<std::string> &problems) {
+  const auto entry = saved.extract(info.name());
+  if (!entry && isRequired)
+    problems.push_back(concat("'", info.name(), "' is missing"));
+  if (entry && (entry.mapped()->dtype != info.dtype || entry.mapped()->shape != info.shape))
+    problems.push_back(concat("'", info.name(), "' is ", nameOf(entry.mapped()->dtype), " ",
+                              formatShape(entry.mapped()->shape), ", but the model's is ", nameOf(info.dtype), " ",
+                              formatShape(info.shape)));
+}
+
+void checkGroups(const std::vector<SavedGroup> &saved, const std::vector<SavedGroup> &own,
+                 std::vector<std::string> &problems) {
+  std::map<std::string, std::array<std::string, 2>> places;
+  for (const size_t side : {0, 1})
+    for (size_t number = 0; number < (side == 0 ? saved : own).size(); ++number)
+      for (const std::string &name : (side == 0 ? saved : own)[number].parameters)
+        places.try_emplace(name, std::array<std::string, 2>{"no optimizer group", "none"}).first->second[side] =
+            concat("group ", number);
+  if (saved.size() != own.size())
+    problems.push_back(concat("it has ", saved.size(), " optimizer group(s), but the optimizer has ", own.size()));
+  for (const auto &[name, place] : places)
+    if (place[0] != place[1])
+      problems.push_back(concat("'", name, "' was in ", place[0], ", but is now in ", place[1]));
+}
+
+void checkFits(const CheckpointReader &checkpoint, const State &state, const std::vector<SavedGroup> &groups) {
+  std::vector<std::string> problems;
+  auto parameters = byName(checkpoint.index().parameters);
+  auto buffers = byName(checkpoint.index().buffers);
+  for (const ParameterInfo &info : state.parameters())
+    checkTensor(info, /*isRequired=*/true, parameters, problems);
+  for (const State::Buffer &buffer : state.buffers())
+    checkTensor(buffer.info, !buffer.info.valueOffset, buffers, problems);
+  const auto listExtras = [&](const auto &rest) {
+    for (const auto &entry : rest)
+      problems.push_back(concat("'", entry.first, "' is not in the model"));
+  };
+  listExtras(parameters);
+  listExtras(buffers);
+  if (problems.empty())
+    checkGroups(checkpoint.index().groups, groups, problems);
+  if (!problems.empty())
+    throw Error(checkpoint.folder().string(), " does not fit the model:", formatList(problems));
+}
+
+/// Calls `visit(range, target)` for all that this rank reads into its state.
+template <typename Visit> void forEachRange(Trainer &trainer, const CheckpointIndex &index, Visit visit) {
+  const State &state = trainer.state();
+  const auto parameters = byName(index.parameters);
+  for (size_t number = 0; number < state.parameters().size(); ++number) {
+    const SavedParameter &saved = *parameters.at(state.parameters()[number].name());
+    for (size_t store = 0; store < (saved.steps > 0 ? kStorePrefixes.size() : 1); ++store) {
+      const Part part = state.held(static_cast<Store>(store), number);
+      visit(Range{concat(kStorePrefixes[store], saved.name()), bytesOf(saved.dtype, part.firstElement),
+                  std::ssize(part.bytes)},
+            part.bytes.data());
+    }
+  }
+  const auto buffers = byName(index.buffers);
+  const size_t counterpart = counterpartOf(trainer.communicator(), index);
+  for (const State::Buffer &buffer : state.buffers()) {
+    const std::string key = concat(kBufferPrefix, buffer.info.name());
+    if (buffers.contains(buffer.info.name()))
+      visit(Range{key, 0, buffer.info.bytes(), index.files[counterpart].pieces.contains(key) ? counterpart : 0},
+            bytesOf(buffer.tensor).data());
+  }
+}
+
+CheckpointReader openAndVerify(Trainer &trainer, const std::filesystem::path &folder,
+                               const std::vector<SavedGroup> &groups) {
+  CheckpointReader checkpoint(folder);
+  checkFits(checkpoint, trainer.state(), groups);
+  const Communicator &communicator = trainer.communicator();
+  for (size_t rank = communicator.rank(); rank < checkpoint.index().files.size(); rank += communicator.size())
+    checkpoint.verifyHeader(rank);
+  forEachRange(trainer, checkpoint.index(),
+               [&](const Range &range, std::byte * /*target*/) { checkpoint.read(range, nullptr); });
+  readBlobs(checkpoint, communicator);
+  return checkpoint;
+}
+
+} // namespace
+
+std::optional<CheckpointReader> findCheckpoint(Trainer &trainer, const std::filesystem::path &runFolder,
+                                               std::optional<int64_t> step, const std::vector<SavedGroup> &groups,
+                                               const std::function<void(const std::string &)> &warn) {
+  Communicator &communicator = trainer.communicator();
+  std::vector<ListedCheckpoint> candidates;
+  const Intent intent{
+      .call = "load",
+      .facts = {{"the folder to load from", std::filesystem::absolute(runFolder).lexically_normal().string()},
+                {"the step to load", step ? concat(*step) : "the newest"}}};
+  trainer.agreeOn(intent, [&] {
+    if (communicator.rank() == 0)
+      candidates = listCheckpoints(runFolder);
+    std::erase_if(candidates, [&](const ListedCheckpoint &each) { return each.step != step.value_or(each.step); });
+  });
+
+  // Rank 0's list counts, in case the folder changes while the ranks look.
+  std::vector<std::string> damages;
+  while (true) {
+    const std::string folder =
+        communicator.exchange(damages.size() < candidates.size() ? candidates[damages.size()].folder.string() : "")
+            .front();
+    if (folder.empty() && damages.empty())
+      return std::nullopt;
+    if (folder.empty())
+      throw AgreedError(runFolder.string(), " has no whole checkpoint", step ? concat(" of step ", *step) : "", ":",
+                        formatList(damages));
+
+    std::optional<CheckpointReader> checkpoint;
+    std::string damage;
+    runTogether(communicator, "load", [&] {
+      try {
+        checkpoint = openAndVerify(trainer, folder, groups);
+      } catch (const DamagedCheckpoint &error) {
+        damage = error.what();
+      }
+    });
+    const std::vector<std::string> verdicts = communicator.exchange(damage);
+    const auto bad = std::ranges::find_if_not(verdicts, &std::string::empty);
+    if (bad != verdicts.end()) {
+      damages.push_back(*bad);
+      continue;
+    }
+    for (const std::string &each : damages)
+      warn(concat(each, "; loading ", folder, " instead"));
+    return checkpoint;
+  }
+}
+
+void restore(Trainer &trainer, const CheckpointReader &checkpoint) {
+  State &state = trainer.state();
+  const CheckpointIndex &index = checkpoint.index();
+  const auto parameters = byName(index.parameters);
+  const auto stepsOf = [&](size_t number) { return parameters.at(state.parameters()[number].name())->steps; };
+  // Memory first: if there is none, nothing has changed.
+  runTogether(trainer.communicator(), "load", [&] {
+    for (size_t number = 0; number < state.parameters().size(); ++number)
+      if (stepsOf(number) > 0)
+        state.makeTrainable(state.parameters()[number].segment);
+  });
+  runTogether(trainer.communicator(), "load", [&] {
+    for (size_t number = 0; number < state.parameters().size(); ++number)
+      state.setSteps(number, stepsOf(number));
+    forEachRange(trainer, index, [&](const Range &range, std::byte *target) { checkpoint.read(range, target); });
+    // A buffer outside the state dict was saved because steps change it, so it stays part of the state.
+    for (State::Buffer &buffer : state.buffers())
+      buffer.info.written |=
+          buffer.info.valueOffset && index.files.front().pieces.contains(concat(kBufferPrefix, buffer.info.name()));
+    state.step = index.step;
+    state.seed = index.seed;
+  });
+}
+
+std::map<std::string, std::string> readBlobs(const CheckpointReader &checkpoint, const Communicator &communicator) {
+  const size_t rank = counterpartOf(communicator, checkpoint.index());
+  std::map<std::string, std::string> blobs;
+  for (const auto &[key, piece] : checkpoint.index().files[rank].pieces) {
+    if (key.starts_with(kBlobPrefix)) {
+      blobs[key].resize(piece.bytes);
+      checkpoint.read({key, 0, piece.bytes, rank}, reinterpret_cast<std::byte *>(blobs[key].data()));
+    }
+  }
+  return blobs;
+}
+
+} // namespace fsdpc

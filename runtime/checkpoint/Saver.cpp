@@ -1,0 +1,246 @@
+#include "runtime/checkpoint/Saver.h"
+
+#include "runtime/checkpoint/RunFolder.h"
+#include "runtime/io/Safetensors.h"
+
+#include <sys/mman.h>
+
+#include <iostream>
+
+namespace fs = std::filesystem;
+
+namespace fsdpc {
+namespace {
+
+/// A piece that this rank writes.
+struct Outgoing {
+  /// With the piece's key as its name. A whole tensor keeps its shape, and a part is flat.
+  TensorInfo info;
+  int64_t firstByte = 0;
+  std::span<const std::byte> bytes;
+};
+
+} // namespace
+
+/// The image of a rank's file, for a save in the background. The memory is used again by the next
+/// save, which spares it the page faults, unless the kernel has needed it in between.
+class Saver::Snapshot {
+public:
+  Snapshot() = default;
+  Snapshot(const Snapshot &) = delete;
+  Snapshot &operator=(const Snapshot &) = delete;
+  ~Snapshot() { unmap(); }
+
+  std::span<std::byte> acquire(size_t bytes) {
+    if (bytes > mapped_.size()) {
+      unmap();
+      // Untouched room costs nothing, and the blobs differ in size from save to save.
+      const size_t room = bytes + (bytes / 8);
+      void *start = ::mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      if (start == MAP_FAILED)
+        throwSystemError("cannot allocate ", bytes >> 20, " MiB for a save in the background");
+      mapped_ = {static_cast<std::byte *>(start), room};
+      ::madvise(start, room, MADV_HUGEPAGE);
+      // After a fork, such as a data loader's, every page would be copied on the next save.
+      ::madvise(start, room, MADV_DONTFORK);
+    }
+    return mapped_.first(bytes);
+  }
+
+  void release() const { ::madvise(mapped_.data(), mapped_.size(), MADV_FREE); }
+
+private:
+  void unmap() {
+    if (!mapped_.empty())
+      ::munmap(mapped_.data(), mapped_.size());
+    mapped_ = {};
+  }
+
+  std::span<std::byte> mapped_;
+};
+
+/// One rank's share in one save.
+class Saver::Draft {
+public:
+  Draft(Trainer &trainer, SaveRequest request, fs::path folder, Snapshot &snapshot)
+      : request_(std::move(request)), folder_(std::move(folder)), hold_(holdDraft(folder_)),
+        rank_(trainer.communicator().rank()), ranks_(trainer.communicator().size()) {
+    const State &state = trainer.state();
+    index_.step = state.step;
+    index_.seed = state.seed;
+    index_.data = request_.data;
+    index_.groups = request_.groups;
+    index_.attachments = trainer.manifest().attachments;
+    listParameters(state);
+    listBuffers(state);
+    for (const auto &[name, bytes] : request_.blobs)
+      outgoing_.push_back(
+          {{{concat(kBlobPrefix, name)}, Dtype::Byte, {std::ssize(bytes)}}, 0, std::as_bytes(std::span(bytes))});
+    std::vector<TensorInfo> tensors(outgoing_.size());
+    std::ranges::transform(outgoing_, tensors.begin(), &Outgoing::info);
+    layout_ = SafetensorsLayout(std::move(tensors));
+    if (request_.inBackground)
+      copyInto(snapshot.acquire(layout_.fileBytes));
+  }
+
+  const fs::path &folder() const { return folder_; }
+
+  void write() const {
+    const std::span header = std::as_bytes(std::span(layout_.header));
+    AtomicFile output(folder_ / fileNameOf(rank_));
+    if (request_.inBackground)
+      output.file().writeUncached(image_);
+    else
+      output.file().writeAt(0, header);
+    SavedFile file{layout_.fileBytes, std::ssize(header), checksumOf(header), {}};
+    for (const Outgoing &each : outgoing_) {
+      SavedPiece piece{each.firstByte, std::ssize(each.bytes), layout_.places.at(each.info.name()).offsetBytes, {}};
+      if (!request_.inBackground)
+        output.file().writeAt(piece.fileOffset, each.bytes);
+      for (int64_t start = 0; start < piece.bytes; start += kChecksumBlockBytes)
+        piece.checksums.push_back(
+            checksumOf(each.bytes.subspan(start, std::min(kChecksumBlockBytes, piece.bytes - start))));
+      file.pieces[each.info.name()] = std::move(piece);
+    }
+    output.commit();
+    writeWholeFile(receiptOf(rank_), formatFile(file));
+  }
+
+  /// Publishes the checkpoint, unless a rank is still writing or another has got here first.
+  void publishIfComplete() {
+    std::error_code lost;
+    for (size_t rank = 0; rank < ranks_; ++rank)
+      if (!fs::exists(receiptOf(rank), lost))
+        return;
+    // Only one rank can rename this file.
+    const fs::path claimed = folder_ / "claimed";
+    if (fs::rename(receiptOf(0), claimed, lost); lost)
+      return;
+    for (size_t rank = 0; rank < ranks_; ++rank) {
+      const fs::path receipt = rank == 0 ? claimed : receiptOf(rank);
+      index_.files.push_back(parseFile(readWholeFile(receipt)));
+      fs::remove(receipt);
+    }
+    index_.write(folder_);
+    publishDraft(folder_, index_.step);
+    isPublisher_ = true;
+    if (request_.keep > 0)
+      keepLast(folder_.parent_path(), index_.step, request_.keep);
+  }
+
+  bool isPublisher() const { return isPublisher_; }
+
+private:
+  /// A rank's receipt says that its file is on disk, and holds its entry for the manifest.
+  fs::path receiptOf(size_t rank) const { return folder_ / concat("receipt-", rank); }
+
+  void listParameters(const State &state) {
+    const bool isInFirstReplica = state.replica().first == 0;
+    for (size_t number = 0; number < state.parameters().size(); ++number) {
+      const ParameterInfo &info = state.parameters()[number];
+      index_.parameters.push_back({info, state.stepsOf(number)});
+      for (size_t store = 0; isInFirstReplica && store < (state.stepsOf(number) > 0 ? kStorePrefixes.size() : 1);
+           ++store) {
+        const Part part = state.owned(static_cast<Store>(store), number);
+        const Shape shape = part.elements == info.elements() ? info.shape : Shape{part.elements};
+        if (part.elements > 0)
+          outgoing_.push_back({{{concat(kStorePrefixes[store], info.name())}, info.dtype, shape},
+                               bytesOf(info.dtype, part.firstElement),
+                               part.bytes});
+      }
+    }
+  }
+
+  /// What a step changes is each rank's own; of the rest, rank 0's copy of the state dict's is enough.
+  void listBuffers(const State &state) {
+    for (const auto &[info, tensor] : state.buffers()) {
+      const bool isInStateDict = !info.valueOffset;
+      if (isInStateDict || info.written)
+        index_.buffers.push_back({info, isInStateDict});
+      if (info.written || (isInStateDict && rank_ == 0))
+        outgoing_.push_back({{{concat(kBufferPrefix, info.name())}, info.dtype, info.shape}, 0, bytesOf(tensor)});
+    }
+  }
+
+  /// From here on, training may change the state.
+  void copyInto(std::span<std::byte> image) {
+    std::ranges::copy(std::as_bytes(std::span(layout_.header)), image.begin());
+    for (Outgoing &each : outgoing_) {
+      const std::span place = image.subspan(layout_.places.at(each.info.name()).offsetBytes, each.bytes.size());
+      std::ranges::copy(each.bytes, place.begin());
+      each.bytes = place;
+    }
+    image_ = image;
+  }
+
+  SaveRequest request_;
+  fs::path folder_;
+  File hold_;
+  size_t rank_;
+  size_t ranks_;
+  CheckpointIndex index_;
+  std::vector<Outgoing> outgoing_;
+  SafetensorsLayout layout_ = SafetensorsLayout(std::vector<TensorInfo>());
+  std::span<const std::byte> image_;
+  bool isPublisher_ = false;
+};
+
+Saver::Saver() : snapshot_(std::make_unique<Snapshot>()) {}
+Saver::~Saver() = default;
+
+void Saver::save(Trainer &trainer, SaveRequest request) {
+  Communicator &communicator = trainer.communicator();
+  finish(communicator);
+  const bool inBackground = request.inBackground;
+  const fs::path runFolder = fs::absolute(request.runFolder).lexically_normal();
+  trainer.agreeOn(
+      {.call = "save",
+       .facts = {{"the folder to save to", runFolder.string()}, {"waiting for the save", inBackground ? "no" : "yes"}}},
+      [] {});
+  fs::path folder;
+  runTogether(communicator, "save", [&] { folder = communicator.rank() == 0 ? createDraft(runFolder) : fs::path(); });
+  folder = communicator.exchange(folder.string()).front();
+  std::unique_ptr<Draft> draft;
+  runTogether(communicator, "save",
+              [&] { draft = std::make_unique<Draft>(trainer, std::move(request), folder, *snapshot_); });
+
+  draft_ = std::move(draft);
+  writer_ = std::jthread([this, inBackground] {
+    error_ = errorOf([&] {
+      draft_->write();
+      draft_->publishIfComplete();
+    });
+    snapshot_->release();
+    // The process may end before anything asks.
+    if (inBackground && !error_.empty())
+      std::cerr << concat("fsdpc: a save in the background failed: ", error_, "\n");
+  });
+  if (!inBackground)
+    finish(communicator);
+}
+
+void Saver::finish(Communicator &communicator) {
+  if (!draft_)
+    return;
+  if (writer_.joinable())
+    writer_.join();
+  // Ranks that are in another call leave the save pending.
+  agree(communicator, {.call = "waiting for a save"});
+  const std::unique_ptr<Draft> draft = std::move(draft_);
+  try {
+    const std::string error = error_.empty() ? "" : "the checkpoint was not saved: " + error_;
+    if (agree(communicator, {.call = "the end of a save", .error = error, .count = draft->isPublisher() ? 1 : 0}) == 1)
+      return;
+    // On a network file system, the last ranks to finish may not have seen each other's receipts.
+    runTogether(communicator, "the end of a save", [&] {
+      if (communicator.rank() == 0 && (draft->publishIfComplete(), !draft->isPublisher()))
+        throw Error("the checkpoint was not saved: files of other ranks are missing from ", draft->folder().string());
+    });
+  } catch (const AgreedError &) {
+    std::error_code ignored;
+    fs::remove_all(draft->folder(), ignored);
+    throw;
+  }
+}
+
+} // namespace fsdpc

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "runtime/checkpoint/Index.h"
+#include "runtime/exec/Trainer.h"
+
+#include <thread>
+
+namespace fsdpc {
+
+struct SaveRequest {
+  std::filesystem::path runFolder;
+  std::vector<SavedGroup> groups;
+  /// How many checkpoints to leave; 0 deletes none.
+  int64_t keep = 0;
+  bool inBackground = false;
+  std::optional<DataPosition> data = std::nullopt;
+  /// This rank's own, by name.
+  std::map<std::string, std::string> blobs = {};
+};
+
+/// Writes checkpoints. Each rank writes what it owns into a draft, and the last to finish publishes
+/// it. So nothing is gathered, and a save in the background never waits for another rank.
+class Saver {
+public:
+  Saver();
+  Saver(const Saver &) = delete;
+  Saver &operator=(const Saver &) = delete;
+  /// Lets a save in the background end.
+  ~Saver();
+
+  /// Collective. In the background, it returns once it has a copy of the state.
+  void save(Trainer &trainer, SaveRequest request);
+  /// Collective. Waits until the last save is on disk, and throws on all ranks if it failed.
+  void finish(Communicator &communicator);
+
+private:
+  class Draft;
+  class Snapshot;
+  std::unique_ptr<Snapshot> snapshot_;
+  std::unique_ptr<Draft> draft_;
+  std::string error_;
+  std::jthread writer_;
+};
+
+} // namespace fsdpc

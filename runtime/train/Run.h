@@ -1,0 +1,14 @@
+#pragma once
+
+#include "runtime/exec/Trainer.h"
+#include "runtime/train/Options.h"
+
+namespace fsdpc {
+
+/// An executable's programs, by their first step.
+using Programs = std::vector<std::shared_ptr<const Program>>;
+
+/// One rank's part in the run that the options describe, from loading to saving.
+void runTraining(Trainer &trainer, const Programs &programs, const Options &options);
+
+} // namespace fsdpc

@@ -1,0 +1,3 @@
+#include "runtime/checkpoint/Commands.h"
+
+int main(int argc, char **argv) { return fsdpc::checkpointMain(argc, argv); }
