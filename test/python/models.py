@@ -127,3 +127,16 @@ def assert_same_weights(actual, expected):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def optimizer_state_of(model, optimizer):
+    """A plain optimizer's state, by parameter name."""
+    return {name: optimizer.state[p] for name, p in model.named_parameters() if optimizer.state.get(p)}
+
+
+def assert_same_optimizer_state(actual, expected):
+    assert list(actual) == list(expected)
+    # Gradients agree to rounding at the scale of a tensor's largest, so small entries cannot be relative.
+    for key, floor in (("step", 0), ("exp_avg", 1e-7), ("exp_avg_sq", 1e-9)):
+        picked = [{name: state[key] for name, state in states.items()} for states in (actual, expected)]
+        torch.testing.assert_close(*picked, rtol=1e-4, atol=floor)

@@ -16,6 +16,7 @@ CONTEXT.set_forkserver_preload(
     [
         "fsdpc",
         "torch._dynamo",
+        "torch.distributed.checkpoint.state_dict",
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
     ]
@@ -56,3 +57,9 @@ def run_ranks(size, function, *arguments):
     assert not errors, "\n".join(errors)
     assert not hung, f"ranks {hung} hung"
     return [outcome.get("value") for outcome in outcomes]
+
+
+def join_process_group(rank, size, store):
+    """`store` is the name of a file that does not exist yet."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)

@@ -106,6 +106,43 @@ FUNCTIONS = {
 }
 
 
+class AddAuxiliaryLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, _loss):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.ones(())
+
+
+def assign_data(model, x):
+    y = x.detach() * 2
+    y.data = y.sin()
+    model.total.data = model.total * 0.5 + y.mean(0)
+    return (x * y).tanh() + x.cos() * model.total
+
+
+def cache_a_constant_and_keep_an_output(model, x):
+    if getattr(model, "cache", None) is None:
+        model.cache = torch.arange(6.0).cos()
+    model.last_output = x * model.cache
+    return model.last_output
+
+
+def rotate(_, x):
+    turns = torch.polar(torch.ones(3), torch.arange(3.0))
+    return torch.view_as_real(torch.view_as_complex(x.view(-1, 3, 2)) * turns).flatten(1)
+
+
+FUNCTIONS |= {
+    "auxiliary_loss": lambda _, x: AddAuxiliaryLoss.apply(x, x.square().mean()),
+    "assign_data": assign_data,
+    "leftovers": cache_a_constant_and_keep_an_output,
+    "complex_numbers": rotate,
+}
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -140,7 +177,7 @@ def test_unused_scalar_and_empty_parameters_and_gradient_hooks():
 
     def loss_fn(model, batch):
         if not model.scale._backward_hooks:
-            model.scale.register_hook(lambda gradient: gradient * 7)
+            model.scale.register_hook(lambda gradient: (gradient * 7).clamp(-0.01, 0.01))
         return mean_square(model, batch)
 
     assert_trains_like_pytorch(model, batches_of(6), loss_fn)
@@ -179,6 +216,78 @@ def test_a_branch_on_the_batch_size_is_never_taken_wrongly():
         trainer.step({"x": torch.randn(2, 6)})
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _, x: x * len(x),
+        lambda _, x: x.view(len(x), 6),
+        lambda _, x: x.detach() if x.shape[0] == 1 else x,
+        lambda _, x: (x[:, :3] if x.shape[0] == 1 else x[:, 3:]).repeat(1, 2),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:dimension 0 of 'x' must always be 3")
+def test_a_size_that_the_trace_does_not_cover_is_refused(function):
+    model = Around(function)
+    trainer = fsdpc.Trainer(model, adamw(model), {"x": torch.randn(3, 6)}, mean_square)
+    with pytest.raises(fsdpc.StepError, match=r"test_capture.py:\d+"):
+        trainer.step({"x": torch.randn(1, 6)})
+
+
+def test_a_shifted_loss_lets_both_dimensions_vary():
+    def loss_fn(model, batch):
+        return F.cross_entropy(model(batch["x"])[:, :-1].reshape(-1, 8), batch["x"][:, 1:].reshape(-1))
+
+    batches = [{"x": torch.randint(8, shape)} for shape in [(4, 6), (3, 5), (1, 7), (6, 2)]]
+    assert_trains_like_pytorch(nn.Embedding(8, 8), batches, loss_fn, max_shapes={"x": (6, 7)})
+
+
+def test_the_loss_sees_the_models_own_flags_and_parameters():
+    model = Around(lambda _, x: x.sigmoid().add_(1))
+    model.first.requires_grad_(False)
+    model.held = [model.last.bias]
+
+    def loss_fn(model, batch):
+        penalty = sum(p.square().sum() for p in model.parameters() if p.requires_grad)
+        return mean_square(model, batch) + penalty + model.held[0].sum()
+
+    assert_trains_like_pytorch(model, batches_of(6), loss_fn)
+
+
+def test_a_mean_is_weighted_by_the_key_that_has_the_samples():
+    def loss_fn(model, batch):
+        return (model(batch["x"]) * batch["scale"]).square().mean()
+
+    model, x, scale = nn.Linear(6, 6), torch.randn(6, 6), torch.rand(1, 6)
+    expected = loss_fn(model, {"x": x, "scale": scale})
+    batches = [{"scale": scale, "x": part} for part in x.split(5)]
+    torch.testing.assert_close(fsdpc.Trainer(model, adamw(model), batches[0], loss_fn).step(batches).loss, expected)
+
+
+def test_a_gradient_penalty_through_attention_needs_pytorchs_math_backend():
+    def penalty(model, batch):
+        x = model(batch["x"])
+        attended = F.scaled_dot_product_attention(*[x.view(-1, 1, 3, 2)] * 3).square().sum()
+        return torch.autograd.grad(attended, x, create_graph=True)[0].square().mean()
+
+    with pytest.raises(fsdpc.CaptureError, match="no second derivative"):
+        assert_trains_like_pytorch(nn.Linear(6, 6), batches_of(6), penalty)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_trains_like_pytorch(nn.Linear(6, 6), batches_of(6), penalty)
+
+
+def test_attention_whose_additive_mask_covers_a_whole_row():
+    mask = torch.zeros(3, 3).index_fill(0, torch.tensor(1), torch.finfo().min)
+
+    def attend(_, x):
+        x = x.view(-1, 1, 3, 2)
+        # PyTorch's own fast kernel gets this row's gradient wrong, so the oracle spells it out.
+        if type(x) is torch.Tensor:
+            return ((x @ x.mT / 2**0.5 + mask).softmax(-1) @ x).flatten(1)
+        return F.scaled_dot_product_attention(x, x, x, mask).flatten(1)
+
+    assert_trains_like_pytorch(Around(attend), batches_of(6))
+
+
 @torch.library.custom_op("fsdpc_test::double", mutates_args=())
 def python_operator(x: torch.Tensor) -> torch.Tensor:
     return x * 2
@@ -187,6 +296,31 @@ def python_operator(x: torch.Tensor) -> torch.Tensor:
 def replace_attribute(model, x):
     model.plain = model.plain + 1
     return x * model.plain
+
+
+def remember_in_an_attribute(model, x):
+    before, model.memory = getattr(model, "memory", None), x.detach()
+    return x if before is None else x + before
+
+
+def remember_in_a_list(model, x):
+    model.history.append(x.detach())
+    return x + model.history[0]
+
+
+def assign_parameter(model, x):
+    model.last.bias = nn.Parameter(x.detach().mean(0))
+    return x
+
+
+def assign_parameter_data(model, x):
+    model.last.weight.data = model.last.weight.data.clamp(min=0)
+    return x
+
+
+def call_backward(_, x):
+    x.sum().backward(retain_graph=True)
+    return x
 
 
 OUTSIDER = nn.Parameter(torch.ones(6))
@@ -214,10 +348,25 @@ def test_refuses_with_the_file_and_line(reason, tmp_path):
     assert torch.equal(model.plain, torch.linspace(2, 3, 6))
 
 
-def test_refuses_state_in_a_plain_attribute(tmp_path):
-    model = Around(replace_attribute)
-    with pytest.raises(fsdpc.CaptureError, match="replaces 'plain'"):
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (replace_attribute, "carries state to the next one in 'plain'"),
+        (remember_in_an_attribute, "carries state to the next one in 'memory'"),
+        (remember_in_a_list, "carries state to the next one in 'history'"),
+        (assign_parameter, "assigns the parameter 'last.bias'"),
+        (assign_parameter_data, "assigns 'last.weight.data'"),
+        (lambda model, x: x + model.alias, "an alias of 'last.bias'"),
+        (call_backward, "calls backward"),
+    ],
+)
+def test_refuses_state_that_a_program_would_lose(function, message, tmp_path):
+    model = Around(function)
+    model.history, model.alias = [], model.last.bias.detach()
+    with pytest.raises(fsdpc.CaptureError, match=message):
         fsdpc.export(model, adamw(model), batches_of(6)[0], tmp_path, mean_square)
+    assert model.history == []
+    assert not hasattr(model, "memory")
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,22 @@
 
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file, load_model, save_file
 from torch import nn
 from torch.nn import functional as F
 
-from models import assert_same_curve, assert_same_weights, oracle_step, rows
+import fsdpc
+from models import (
+    assert_same_curve,
+    assert_same_optimizer_state,
+    assert_same_weights,
+    numbers,
+    optimizer_state_of,
+    oracle_step,
+    rows,
+)
 from programs import BIN, ROOT, compile_executable, fail, read_curve, succeed
 
 FORMATS = ROOT / "test" / "formats"
@@ -48,6 +58,12 @@ def sample_data():
     return {"ids": ids, "labels": ids.roll(-1, 1)}
 
 
+def start_sample():
+    model = Sample()
+    load_model(model, FORMATS / "model-v1" / "weights.safetensors")
+    return model, sample_optimizer(model)
+
+
 def test_a_model_of_version_1_compiles_and_trains(tmp_path):
     shutil.copytree(FORMATS / "model-v1", tmp_path, dirs_exist_ok=True)
     save_file(sample_data(), tmp_path / "data")
@@ -55,9 +71,7 @@ def test_a_model_of_version_1_compiles_and_trains(tmp_path):
         *(compile_executable(tmp_path, 2), "--weights", tmp_path / "weights.safetensors", "--data", tmp_path / "data"),
         *("--steps", 4, "--no-shuffle", "--metrics", tmp_path / "metrics", "--save-weights", tmp_path / "out"),
     )
-    model = Sample()
-    load_model(model, tmp_path / "weights.safetensors")
-    optimizer = sample_optimizer(model)
+    model, optimizer = start_sample()
     curve = [oracle_step(model, optimizer, sample_loss(model, rows(sample_data(), 6 * step, 6))) for step in range(4)]
     assert_same_curve(read_curve(tmp_path / "metrics"), curve)
     saved = load_file(tmp_path / "out")
@@ -70,3 +84,26 @@ def test_a_newer_model_is_refused_with_both_versions(tmp_path):
     (tmp_path / "model.mlir").write_text(text.replace("fsdp.format version 1", "fsdp.format version 7"))
     message = fail(BIN / "fsdp-compile", tmp_path / "model.mlir", "-o", tmp_path / "train")
     assert "format version 7, but this release of fsdpc reads versions 1 to 1" in message
+
+
+@pytest.mark.parametrize("writer", ["trainer", "executable"])
+def test_a_checkpoint_of_version_1_resumes(writer, tmp_path):
+    """Both samples are of two ranks, after two steps of six samples."""
+    run, batches = FORMATS / "checkpoint-v1" / writer, [rows(sample_data(), 6 * step, 6) for step in range(4)]
+    model, optimizer = start_sample()
+    curve = [oracle_step(model, optimizer, sample_loss(model, batch)) for batch in batches]
+    succeed(BIN / "fsdp-ckpt", "verify", run)
+
+    blank = Sample()
+    trainer = fsdpc.Trainer(blank, sample_optimizer(blank), batches[0], sample_loss)
+    assert trainer.load(run) == fsdpc.Checkpoint(2, {"epoch": 7} if writer == "trainer" else None)
+    assert_same_curve([numbers(trainer.step(batch)) for batch in batches[2:]], curve[2:])
+    assert_same_weights(trainer.state_dict(), model.state_dict())
+    assert_same_optimizer_state(trainer.optimizer_state_dict()["state"], optimizer_state_of(model, optimizer))
+
+    if writer == "executable":
+        shutil.copytree(FORMATS / "model-v1", tmp_path, dirs_exist_ok=True)
+        save_file(sample_data(), tmp_path / "data")
+        resumed = "--checkpoint-dir", shutil.copytree(run, tmp_path / "run"), "--metrics", tmp_path / "metrics"
+        succeed(compile_executable(tmp_path, 3), "--data", tmp_path / "data", "--steps", 4, *resumed)
+        assert_same_curve(read_curve(tmp_path / "metrics"), curve[2:])

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from torch import distributed, nn
+from torch import nn
 
 import fsdpc
 from models import (
@@ -22,7 +22,7 @@ from models import (
     rows,
 )
 from programs import succeed, torchrun
-from ranks import run_ranks
+from ranks import join_process_group, run_ranks
 
 LLAMA, MLP = CASES["llama"], CASES["mlp"]
 # The sizes of each rank's micro-batches.
@@ -212,8 +212,7 @@ def test_when_a_rank_dies_the_others_raise():
 def alternate_in_a_process_group(rank, size, store):
     for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"):
         del os.environ[name]
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    join_process_group(rank, size, store)
     trainers, data = [start(MLP), start(MLP)], MLP.data(8)
     return [[numbers(trainer.step(rows(data, 4 * step + 2 * rank, 2))) for trainer in trainers] for step in range(2)]
 
@@ -275,7 +274,9 @@ def test_a_steady_step_asks_the_system_for_no_memory():
     assert max(run_ranks(2, count_page_faults)) < 20
 
 
-@pytest.mark.parametrize("option", [{"precision": "bf16"}, {"max_grad_norm": 1.0}, {"strategy": "zero"}])
+@pytest.mark.parametrize(
+    "option", [{"precision": "bf16"}, {"max_grad_norm": 1.0}, {"strategy": "zero"}, {"shard_size": 1}]
+)
 def test_an_option_that_is_not_supported_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         start(MLP, **option)
