@@ -9,7 +9,7 @@ import torch
 
 from ._capture.inventory import Inventory
 from ._optimizer import OptimizerView, settings_of
-from ._placement import whole_of
+from ._placement import is_dtensor, whole_of
 from ._runtime import STATES, NativeTrainer
 from ._weights import fill, refuse, value_problem
 from .errors import CaptureError
@@ -27,17 +27,20 @@ class OptimizerState:
 
     def take_from_optimizer(self) -> None:
         states = self._optimizer.present_state()
-        refuse("the optimizer's state", self._state_problems(states))
+        with self._native.together("Trainer()"):
+            refuse("the optimizer's state", self._state_problems(states))
         self._replace(states)
 
-    def gather(self, rank0_only: bool) -> dict[str, Any]:
+    def gather(self, rank0_only: bool, fill_missing: bool) -> dict[str, Any]:
         is_wanted = not rank0_only or self._native.rank == 0
         states: dict[str, dict[str, torch.Tensor]] = {}
         with self._native.together("optimizer_state_dict"):
             group_of = self._optimizer.group_of()
             for number, entry in enumerate(self._parameters):
-                if is_wanted and entry.name in group_of and (steps := self._native.steps_of(number)):
-                    averages = {key: torch.empty(entry.tensor.shape, dtype=torch.float32) for key in _AVERAGES}
+                steps = self._native.steps_of(number)
+                if is_wanted and entry.name in group_of and (steps or (fill_missing and entry.tensor.requires_grad)):
+                    make = torch.empty if steps else torch.zeros
+                    averages = {key: make(entry.tensor.shape, dtype=torch.float32) for key in _AVERAGES}
                     states[entry.name] = {"step": torch.tensor(steps, dtype=torch.float32), **averages}
         self._native.get_optimizer_state(*({name: state[key] for name, state in states.items()} for key in _AVERAGES))
         return {"state": states, "param_groups": self._optimizer.described_groups()} if is_wanted else {}
@@ -97,6 +100,8 @@ class OptimizerState:
         return problems
 
     def _replace(self, states: States) -> None:
+        kinds = sorted((name, int(s["step"]), [is_dtensor(s[key]) for key in _AVERAGES]) for name, s in states.items())
+        self._native.require_same("which parameters have optimizer state, and their steps", kinds)
         for number, entry in enumerate(self._parameters):
             steps = int(states[entry.name]["step"]) if entry.name in states else 0
             self._native.set_steps(number, steps)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,7 +69,8 @@ _METHODS: dict[str, tuple[Any, list[Any]]] = {
     "rank": (c_int64, []),
     "size": (c_int64, []),
     "threads": (c_int64, []),
-    "agree": (c_int, [c_char_p, c_char_p]),
+    "agree": (c_int, [c_char_p] * 4),
+    "follow_rank_zero": (c_int, [POINTER(_Tensors)]),
     "use": (c_int, [c_char_p]),
     "part": (c_int, [c_int64, c_int64, POINTER(_Part)]),
     "set_steps": (c_int, [c_int64, c_int64]),
@@ -162,9 +164,17 @@ class NativeTrainer:
         try:
             yield
         except Exception as error:
-            self._call("agree", _text(call), _text(message_of(error)))
+            self._call("agree", _text(call), _text(message_of(error)), b"", b"")
             raise
-        _check(self._call("agree", _text(call), b""), agreed)
+        _check(self._call("agree", _text(call), b"", b"", b""), agreed)
+
+    def require_same(self, what: str, value: object, agreed: type[Error] = StateError) -> None:
+        """Raises on all ranks unless all have the same `value`."""
+        digest = hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+        _check(self._call("agree", b"a comparison", b"", _text(what), _text(f"digest {digest}")), agreed)
+
+    def follow_rank_zero(self, tensors: NamedTensors) -> None:
+        _check(self._call("follow_rank_zero", _describe(tensors)))
 
     def use(self, library: Path) -> None:
         _check(self._call("use", os.fsencode(library)))

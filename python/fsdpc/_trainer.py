@@ -84,7 +84,7 @@ class Trainer:
 
     All ranks create it, with the same model, and make the same calls. It runs under `torchrun`,
     with or without a process group, and alone as one rank. It takes the parameters' values from
-    the model, after which only its state dicts give them.
+    rank 0's model, after which only its state dicts give them.
 
     Args:
         model: Any module on the CPU whose step does not branch on its data.
@@ -151,12 +151,15 @@ class Trainer:
                 self._compiler_flags.append(f"--bucket-bytes={bucket_bytes}")
             self._capture = Capture(model, optimizer, example_batch, loss_fn, max_shapes)
             self._follow_model()
-            shards = 1 if strategy == "no_shard" else shard_size or self.world_size
-            placement = Placement(self.world_size, shards, strategy == "shard_optimizer", layout == "per_param")
-            self._weights = Weights(self._native, self._capture.inventory, placement)
-            self._weights.take_from_model()
-            self._optimizer_state = OptimizerState(self._native, self._capture.inventory, self._capture.optimizer)
-            self._optimizer_state.take_from_optimizer()
+        # The cache names a program's folder by its text and flags.
+        program = [library.parent.name for library in self._libraries.values()]
+        self._native.require_same("the model, the optimizer, the example batch or an option", program, CaptureError)
+        shards = 1 if strategy == "no_shard" else shard_size or self.world_size
+        placement = Placement(self.world_size, shards, strategy == "shard_optimizer", layout == "per_param")
+        self._weights = Weights(self._native, self._capture.inventory, placement)
+        self._weights.take_from_model()
+        self._optimizer_state = OptimizerState(self._native, self._capture.inventory, self._capture.optimizer)
+        self._optimizer_state.take_from_optimizer()
         for entry in self._capture.inventory.parameters:
             release(entry.tensor)
         self._capture.optimizer.hand_over()
@@ -241,16 +244,17 @@ class Trainer:
         """
         return self._weights.load(state, strict)
 
-    def optimizer_state_dict(self, *, rank0_only: bool = False) -> dict[str, Any]:
+    def optimizer_state_dict(self, *, rank0_only: bool = False, fill_missing: bool = False) -> dict[str, Any]:
         """The optimizer's whole state by parameter name, as `torch.distributed.checkpoint` has it.
 
-        A parameter that has never been updated has no entry.
+        A parameter that has never been updated has no entry or, with `fill_missing` and if it is
+        trainable, one of zeros at step 0. `torch.distributed.checkpoint.load` needs those to load into.
         """
         with self._native.together("optimizer_state_dict"):
             # A program gathers the state of the parameters that were in the optimizer when it was compiled.
             if self._capture.optimizer.group_of() != self._compiled_groups:
                 self._follow_model()
-        return self._optimizer_state.gather(rank0_only)
+        return self._optimizer_state.gather(rank0_only, fill_missing)
 
     def load_optimizer_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the optimizer's state and its groups' settings.

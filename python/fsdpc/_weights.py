@@ -59,8 +59,11 @@ class Weights:
         self._parameter_parts = {e.name: native.part(n, e.tensor.dtype) for n, e in enumerate(inventory.parameters)}
 
     def take_from_model(self) -> None:
-        for entry in self._inventory.parameters:
-            fill(self._parameter_parts[entry.name], entry.tensor)
+        """As in DDP, all ranks start from rank 0's values."""
+        for entry in self._inventory.saved():
+            whole = entry.tensor.detach().contiguous()
+            self._native.follow_rank_zero({entry.name: whole})
+            fill(self._part(entry), whole)
 
     def share_buffers(self) -> None:
         share_buffers(self._native, self._inventory)
@@ -112,6 +115,7 @@ class Weights:
                 problems += [f"'{key}' is missing" for key in missing]
                 problems += [f"{key!r} is not in the model" for key in unexpected]
             refuse("the state dict", problems)
+        self._native.require_same("the keys of the state dict to load", [(k, is_dtensor(state[k])) for k in given])
         for key, entry in given.items():
             value, part = self._placement.part_or_whole_of(state[key]), self._part(entry)
             # With as many elements as the part, it is that part, or the part is the whole.

@@ -138,6 +138,7 @@ void CheckpointIndex::write(const std::filesystem::path &folder) const {
                      {"step", step},
                      {"seed", seed},
                      {"data", data ? json(*data) : json()},
+                     {"freeze_schedule", freezeSchedule},
                      {"optimizer", "adamw"},
                      {"groups", groups},
                      {"parameters", parameters},
@@ -167,12 +168,15 @@ CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
       return {readCount(root.at("step")),
               root.at("seed"),
               data.is_null() ? std::nullopt : std::optional(data.get<DataPosition>()),
+              root.at("freeze_schedule"),
               root.at("groups"),
               root.at("parameters"),
               root.at("buffers"),
               root.at("attachments"),
               root.at("files")};
     }
+  } catch (const AccessError &) {
+    throw;
   } catch (const std::exception &error) {
     throw DamagedCheckpoint(folder.string(), " is damaged: ", error.what());
   }

@@ -64,10 +64,14 @@ struct DataPosition {
   bool shuffle = true;
 };
 
+/// An executable's: the step from which each program runs, and the parameters that it does not train.
+using FreezeSchedule = std::map<int64_t, std::vector<std::string>>;
+
 struct CheckpointIndex {
   int64_t step = 0;
   uint64_t seed = 0;
   std::optional<DataPosition> data;
+  FreezeSchedule freezeSchedule;
   std::vector<SavedGroup> groups;
   std::vector<SavedParameter> parameters;
   std::vector<SavedBuffer> buffers;

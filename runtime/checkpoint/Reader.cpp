@@ -19,6 +19,8 @@ CheckpointReader::CheckpointReader(std::filesystem::path folder)
 void CheckpointReader::checked(const std::function<void()> &work) const {
   try {
     work();
+  } catch (const AccessError &) {
+    throw;
   } catch (const Error &error) {
     throw DamagedCheckpoint(folder_.string(), " is damaged: ", error.what());
   }

@@ -168,10 +168,10 @@ void restore(Trainer &trainer, const CheckpointReader &checkpoint) {
     for (size_t number = 0; number < state.parameters().size(); ++number)
       state.setSteps(number, stepsOf(number));
     forEachRange(trainer, index, [&](const Range &range, std::byte *target) { checkpoint.read(range, target); });
-    // A buffer outside the state dict was saved because steps change it, so it stays part of the state.
+    // Only a buffer that steps change is saved by every rank, or outside the state dict. It stays such a one.
     for (State::Buffer &buffer : state.buffers())
-      buffer.info.written |=
-          buffer.info.valueOffset && index.files.front().pieces.contains(concat(kBufferPrefix, buffer.info.name()));
+      buffer.info.written |= (buffer.info.valueOffset || index.files.size() > 1) &&
+                             index.files.back().pieces.contains(concat(kBufferPrefix, buffer.info.name()));
     state.step = index.step;
     state.seed = index.seed;
   });

@@ -17,6 +17,8 @@ namespace fsdpc {
 namespace {
 
 constexpr std::string_view kStepPrefix = "step-";
+// Of a checkpoint that is making way for another of its step. It still loads.
+constexpr std::string_view kReplacedSuffix = ".replaced";
 constexpr std::string_view kDraftPrefix = ".fsdpc-draft-";
 
 std::string nameFor(int64_t step) { return concat(kStepPrefix, std::setfill('0'), std::setw(8), step); }
@@ -26,7 +28,8 @@ std::optional<int64_t> stepOf(const fs::path &folder) {
   int64_t step = -1;
   if (name.starts_with(kStepPrefix))
     std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
-  return step >= 0 && name == nameFor(step) ? std::optional(step) : std::nullopt;
+  return step >= 0 && (name == nameFor(step) || name == concat(nameFor(step), kReplacedSuffix)) ? std::optional(step)
+                                                                                                : std::nullopt;
 }
 
 fs::path newDraftName(const fs::path &runFolder) {
@@ -53,6 +56,15 @@ void removeDraft(const fs::path &draft) {
   fs::remove_all(draft, ignored);
 }
 
+/// Hides it first, so that half a checkpoint never has a checkpoint's name.
+void discard(const fs::path &checkpoint) {
+  if (!fs::exists(checkpoint))
+    return;
+  const fs::path hidden = newDraftName(checkpoint.parent_path());
+  move(checkpoint, hidden);
+  removeDraft(hidden);
+}
+
 } // namespace
 
 std::vector<ListedCheckpoint> listCheckpoints(const fs::path &runFolder) {
@@ -63,14 +75,18 @@ std::vector<ListedCheckpoint> listCheckpoints(const fs::path &runFolder) {
       listed.push_back({*step, entry});
   if (listed.empty() && std::ranges::find(entries, fs::path(fileNameOf(0)), &fs::path::filename) != entries.end())
     listed.push_back({CheckpointIndex::read(runFolder).step, runFolder});
-  std::ranges::sort(listed, std::greater<>(), &ListedCheckpoint::step);
+  std::ranges::sort(listed, {}, [](const ListedCheckpoint &each) { return std::pair(-each.step, each.folder); });
   return listed;
 }
 
-fs::path createDraft(const fs::path &runFolder) {
+void prepareRunFolder(const fs::path &runFolder) {
   createFolder(runFolder);
   if (fs::exists(runFolder / fileNameOf(0)))
     throw Error(runFolder.string(), " is one checkpoint; save into the folder that holds it");
+}
+
+fs::path createDraft(const fs::path &runFolder) {
+  prepareRunFolder(runFolder);
   for (const fs::path &entry : entriesOf(runFolder)) {
     const File other(entry.filename().string().starts_with(kDraftPrefix)
                          ? ::open(entry.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)
@@ -95,16 +111,20 @@ void publishDraft(const fs::path &draft, int64_t step) {
   const fs::path runFolder = draft.parent_path();
   const fs::path target = runFolder / nameFor(step);
   syncFolder(draft);
-  fs::path replaced = draft;
-  if (::renameat2(AT_FDCWD, draft.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
-    // Either there is nothing to replace, or the file system cannot swap.
-    replaced = newDraftName(runFolder);
-    if (fs::exists(target))
-      move(target, replaced);
-    move(draft, target);
+  if (::renameat2(AT_FDCWD, draft.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) {
+    syncFolder(runFolder);
+    removeDraft(draft);
+    return;
   }
+  // Either there is nothing to replace, or the file system cannot swap.
+  const fs::path replaced = concat(target.string(), kReplacedSuffix);
+  if (fs::exists(target)) {
+    discard(replaced);
+    move(target, replaced);
+  }
+  move(draft, target);
   syncFolder(runFolder);
-  removeDraft(replaced);
+  discard(replaced);
 }
 
 void keepLast(const fs::path &runFolder, int64_t step, int64_t keep) {
@@ -113,10 +133,7 @@ void keepLast(const fs::path &runFolder, int64_t step, int64_t keep) {
     if (checkpoint.step > step)
       continue;
     if (kept == keep) {
-      // Hidden first, so that half a checkpoint never has a checkpoint's name.
-      const fs::path hidden = newDraftName(runFolder);
-      move(checkpoint.folder, hidden);
-      removeDraft(hidden);
+      discard(checkpoint.folder);
       continue;
     }
     try {

@@ -16,6 +16,8 @@ struct ListedCheckpoint {
 /// Newest first, whole or not. A folder that is missing has none, and one checkpoint's folder has itself.
 std::vector<ListedCheckpoint> listCheckpoints(const std::filesystem::path &runFolder);
 
+/// Creates the folder, and refuses that of a single checkpoint.
+void prepareRunFolder(const std::filesystem::path &runFolder);
 /// Makes a hidden folder to write a checkpoint into, and removes those that dead jobs left.
 std::filesystem::path createDraft(const std::filesystem::path &runFolder);
 /// A draft is left alone while some process holds what this returns.

@@ -69,6 +69,7 @@ public:
     index_.step = state.step;
     index_.seed = state.seed;
     index_.data = request_.data;
+    index_.freezeSchedule = request_.freezeSchedule;
     index_.groups = request_.groups;
     index_.attachments = trainer.manifest().attachments;
     listParameters(state);
@@ -124,8 +125,11 @@ public:
     index_.write(folder_);
     publishDraft(folder_, index_.step);
     isPublisher_ = true;
-    if (request_.keep > 0)
-      keepLast(folder_.parent_path(), index_.step, request_.keep);
+    if (request_.keep == 0)
+      return;
+    if (const std::string error = errorOf([&] { keepLast(folder_.parent_path(), index_.step, request_.keep); });
+        !error.empty())
+      std::cerr << concat("warning: older checkpoints were not deleted: ", error, "\n");
   }
 
   bool isPublisher() const { return isPublisher_; }
@@ -198,7 +202,16 @@ void Saver::save(Trainer &trainer, SaveRequest request) {
        .facts = {{"the folder to save to", runFolder.string()}, {"waiting for the save", inBackground ? "no" : "yes"}}},
       [] {});
   fs::path folder;
-  runTogether(communicator, "save", [&] { folder = communicator.rank() == 0 ? createDraft(runFolder) : fs::path(); });
+  runTogether(communicator, "save", [&] {
+    if (communicator.rank() != 0)
+      return;
+    folder = createDraft(runFolder);
+    const std::vector<ListedCheckpoint> present = listCheckpoints(runFolder);
+    if (!present.empty() && present.front().step > trainer.state().step)
+      std::cerr << concat("warning: saving step ", trainer.state().step, ", but a resume will prefer ",
+                          present.front().folder.string(),
+                          " if that is whole; delete it if it is of an abandoned run\n");
+  });
   folder = communicator.exchange(folder.string()).front();
   std::unique_ptr<Draft> draft;
   runTogether(communicator, "save",

@@ -46,6 +46,11 @@ int64_t agree(Communicator &communicator, const Intent &intent) {
   return std::ranges::max(intents, {}, &Intent::count).count;
 }
 
+std::string fromRankZero(Communicator &communicator, std::span<const std::byte> bytes) {
+  const std::string sent(reinterpret_cast<const char *>(bytes.data()), communicator.rank() == 0 ? bytes.size() : 0);
+  return std::move(communicator.exchange(sent).front());
+}
+
 std::string errorOf(const std::function<void()> &work) {
   try {
     work();

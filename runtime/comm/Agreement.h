@@ -20,6 +20,9 @@ struct Intent {
 /// Returns the largest count, or throws an `AgreedError` on all ranks if any has an error or differs.
 int64_t agree(Communicator &communicator, const Intent &intent);
 
+/// Collective. The bytes that rank 0 passes.
+std::string fromRankZero(Communicator &communicator, std::span<const std::byte> bytes);
+
 /// The message of what `work` throws, or "".
 std::string errorOf(const std::function<void()> &work);
 

@@ -138,8 +138,10 @@ void AtenOperator::callAndCopy(std::span<const c10::IValue> arguments, std::span
     if (isWritten(schema().arguments()[index]))
       replaceTensors(stack_[index], copyToNextResult);
   functional_.callBoxed(stack_);
+  // Some kernels return a result that the mask did not ask for, because it came for free.
+  const std::optional<int> mask = schema().argumentIndexWithName("output_mask");
   for (size_t index = 0; index < stack_.size(); ++index)
-    if (!isWritten(schema().returns()[index]))
+    if (!isWritten(schema().returns()[index]) && (!mask || arguments[*mask].toBoolList().get(index)))
       replaceTensors(stack_[index], copyToNextResult);
   stack_.clear();
   if (used != results.size())

@@ -117,10 +117,7 @@ void Trainer::gatherWeights(const TensorSink &sink) {
   for (const State::Buffer &buffer : state_->buffers()) {
     if (buffer.info.valueOffset)
       continue;
-    const at::Tensor own = buffer.tensor.cpu();
-    const std::string sent(static_cast<const char *>(own.const_data_ptr()),
-                           communicator_->rank() == 0 ? own.nbytes() : 0);
-    const std::string value = communicator_->exchange(sent).front();
+    const std::string value = fromRankZero(*communicator_, bytesOf(buffer.tensor.cpu()));
     if (error.empty())
       error = errorOf([&] { sink(buffer.info, std::as_bytes(std::span(value))); });
   }

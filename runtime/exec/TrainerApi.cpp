@@ -100,12 +100,27 @@ int64_t fsdpc_trainer_size(fsdpc_trainer *trainer) { return trainer->communicato
 
 int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer) { return threadsPerRank(trainer->communicator().size()); }
 
-fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error) {
-  return guarded([&] { agree(trainer->communicator(), {.call = call, .error = error}); });
+fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, const char *fact,
+                                 const char *value) {
+  return guarded([&] { agree(trainer->communicator(), {.call = call, .error = error, .facts = {{fact, value}}}); });
 }
 
 fsdpc_status fsdpc_trainer_use(fsdpc_trainer *trainer, const char *path) {
   return guarded([&] { trainer->use(Program::load(path)); });
+}
+
+fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_tensors *tensors) {
+  return guarded([&] {
+    Communicator &communicator = trainer->communicator();
+    std::map<std::string, std::byte *> places;
+    runTogether(communicator, "following rank 0", [&] { places = matchWeights(trainer->state(), *tensors); });
+    for (const BatchTensor &tensor : communicator.size() > 1 ? toBatch(*tensors) : Batch()) {
+      const std::span bytes(places[tensor.key], bytesOf(dtypeNamed(tensor.dtype).value(), elementsIn(tensor.shape)));
+      const std::vector<std::string> checksums = communicator.exchange(checksumOf(bytes));
+      if (std::ranges::count(checksums, checksums.front()) != communicator.size())
+        std::ranges::copy(std::as_bytes(std::span<const char>(fromRankZero(communicator, bytes))), bytes.begin());
+    }
+  });
 }
 
 fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64_t state, fsdpc_part *part) {

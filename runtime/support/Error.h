@@ -52,9 +52,18 @@ public:
   using Error::Error;
 };
 
+/// The process lacks a right or a resource. That says nothing about the file that it was for.
+class AccessError : public Error {
+public:
+  using Error::Error;
+};
+
 /// Throws for a failed system call, adding the meaning of `errno`.
 template <typename... Parts> [[noreturn]] void throwSystemError(const Parts &...parts) {
   const std::error_code code(errno, std::generic_category());
+  for (const int lack : {EACCES, EPERM, EMFILE, ENFILE, ENOMEM})
+    if (code.value() == lack)
+      throw AccessError(concat(parts...), ": ", code.message());
   throw Error(concat(parts...), ": ", code.message());
 }
 

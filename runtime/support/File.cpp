@@ -28,6 +28,12 @@ struct stat statusOf(const File &file) {
   return status;
 }
 
+void syncEntries(const File &folder) {
+  // Some file systems cannot sync a folder, and say so with EINVAL.
+  if (::fsync(folder.descriptor()) != 0 && errno != EINVAL)
+    throwSystemError("cannot write ", folder.name());
+}
+
 /// Calls `transfer(bytesDone)` until `total` bytes have moved.
 template <typename Transfer>
 void transferAll(size_t total, const char *verb, const std::string &name, Transfer transfer) {
@@ -128,10 +134,12 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::commit() {
+  // Opened first, because whoever waits for this file may rename the folder as soon as it appears.
+  const File folder = openFolder(fs::absolute(path_).parent_path());
   if (::fsync(file_.descriptor()) != 0 || ::rename(partial_.c_str(), path_.c_str()) != 0)
     throwSystemError("cannot write ", path_.string());
   partial_.clear();
-  syncFolder(fs::absolute(path_).parent_path());
+  syncEntries(folder);
 }
 
 std::string readWholeFile(const fs::path &path) {
@@ -157,11 +165,6 @@ void createFolder(const fs::path &folder) {
     throw Error("cannot create the folder ", folder.string(), ": ", error.message());
 }
 
-void syncFolder(const fs::path &folder) {
-  const File entries = openFolder(folder);
-  // Some file systems cannot sync a folder, and say so with EINVAL.
-  if (::fsync(entries.descriptor()) != 0 && errno != EINVAL)
-    throwSystemError("cannot write ", folder.string());
-}
+void syncFolder(const fs::path &folder) { syncEntries(openFolder(folder)); }
 
 } // namespace fsdpc

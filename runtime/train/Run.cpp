@@ -1,6 +1,7 @@
 #include "runtime/train/Run.h"
 
 #include "runtime/checkpoint/Resume.h"
+#include "runtime/checkpoint/RunFolder.h"
 #include "runtime/checkpoint/Saver.h"
 #include "runtime/io/Loader.h"
 #include "runtime/io/Weights.h"
@@ -30,7 +31,7 @@ void checkOutputs(const Options &options) {
   if (isSameFile(options.saveWeights, options.data))
     throw Error("--save-weights would overwrite the data, ", options.data.string());
   if (!options.checkpointFolder.empty()) {
-    createFolder(options.checkpointFolder);
+    prepareRunFolder(options.checkpointFolder);
     const AtomicFile probe(options.checkpointFolder / "probe");
   }
   if (!options.saveWeights.empty())
@@ -46,6 +47,17 @@ std::vector<SavedGroup> groupsOf(const Manifest &manifest) {
     if (parameter.group)
       groups[*parameter.group].parameters.push_back(parameter.name());
   return groups;
+}
+
+FreezeSchedule scheduleOf(const Programs &programs) {
+  FreezeSchedule schedule;
+  for (const auto &program : programs) {
+    std::vector<std::string> &untrained = schedule[program->manifest().firstStep];
+    for (const ParameterInfo &parameter : program->manifest().parameters)
+      if (!parameter.trained)
+        untrained.push_back(parameter.name());
+  }
+  return schedule;
 }
 
 class Run {
@@ -85,14 +97,11 @@ public:
         progress.show(record);
         log(record);
       }
-      const bool isDue = options_.checkpointEvery != 0 && record.step % options_.checkpointEvery == 0;
-      const bool isLast = record.step == options_.steps;
-      if (!options_.checkpointFolder.empty() && (isDue || isLast))
-        saver_.save(trainer_, {.runFolder = options_.checkpointFolder,
-                               .groups = groups_,
-                               .keep = options_.checkpointKeep,
-                               .inBackground = !isLast,
-                               .data = data_});
+      if (options_.checkpointEvery != 0 && record.step % options_.checkpointEvery == 0 && record.step < options_.steps)
+        save(/*inBackground=*/true);
+      // A failure here must not cost the weights too.
+      if (!options_.checkpointFolder.empty() && record.step == options_.steps)
+        lastSaveError_ = errorOf([&] { save(/*inBackground=*/false); });
     }
   }
 
@@ -102,10 +111,20 @@ public:
       if (isLeader_)
         std::cout << "saved the weights to " << options_.saveWeights.string() << '\n';
     }
-    agree(communicator_, {.call = "the end of training", .error = metricsError_});
+    agree(communicator_,
+          {.call = "the end of training", .error = lastSaveError_.empty() ? metricsError_ : lastSaveError_});
   }
 
 private:
+  void save(bool inBackground) {
+    saver_.save(trainer_, {.runFolder = options_.checkpointFolder,
+                           .groups = groups_,
+                           .keep = options_.checkpointKeep,
+                           .inBackground = inBackground,
+                           .data = data_,
+                           .freezeSchedule = scheduleOf(programs_)});
+  }
+
   bool resume() {
     const auto warn = [&](const std::string &warning) {
       std::cerr << (isLeader_ ? concat("warning: ", warning, "\n") : "");
@@ -114,9 +133,15 @@ private:
         findCheckpoint(trainer_, options_.checkpointFolder, std::nullopt, groups_, warn);
     if (!checkpoint)
       return false;
+    const CheckpointIndex &index = checkpoint->index();
+    if (index.step > options_.steps)
+      throw AgreedError(checkpoint->folder().string(), " is already past step ", options_.steps,
+                        "; --steps is the total");
+    if (!index.freezeSchedule.empty() && index.freezeSchedule != scheduleOf(programs_))
+      warn("the checkpoint was trained under another freeze schedule; this executable's holds from here on");
     restore(trainer_, *checkpoint);
-    groups_ = checkpoint->index().groups;
-    resumedData_ = checkpoint->index().data;
+    groups_ = index.groups;
+    resumedData_ = index.data;
     if (isLeader_)
       std::cout << "resuming after step " << trainer_.state().step << " from " << checkpoint->folder().string() << '\n';
     return true;
@@ -199,6 +224,7 @@ private:
   Saver saver_;
   std::optional<File> metrics_;
   std::string metricsError_;
+  std::string lastSaveError_;
 };
 
 } // namespace

@@ -6,12 +6,14 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from models import BATCH, CASES, assert_same_curve, assert_same_weights, gpt2, numbers, oracle_step, tokens
+from programs import compile_executable, read_curve, succeed
 
 
 def adamw(model):
@@ -163,6 +165,24 @@ def test_convolution_and_batch_norm_with_its_running_statistics():
         nn.Linear(20, 2),
     )
     assert_trains_like_pytorch(model, batches_of(3, 7, 7))
+
+
+@pytest.mark.parametrize("frozen", ["1.weight", "1.bias", "2.weight"])
+def test_a_frozen_parameter_that_shares_a_backward_operator(frozen, tmp_path):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3), nn.GroupNorm(2, 16))
+        model.get_parameter(frozen).requires_grad_(False)
+        return model
+
+    assert_trains_like_pytorch(build(), batches_of(3, 9, 9))
+    # An export holds the frozen gradient too, and the compiler drops it.
+    model, batch = build(), batches_of(3, 9, 9)[0]
+    fsdpc.export(model, adamw(model), batch, tmp_path, mean_square)
+    save_file(batch, tmp_path / "data")
+    inputs = "--weights", tmp_path / "weights.safetensors", "--data", tmp_path / "data"
+    succeed(compile_executable(tmp_path, 1), *inputs, "--steps", 1, "--metrics", tmp_path / "m")
+    assert_same_curve(read_curve(tmp_path / "m"), [oracle_step(model, adamw(model), mean_square(model, batch))])
 
 
 def test_pytorchs_own_transformer_layer():

@@ -263,6 +263,32 @@ def test_an_executable_passes_over_damage_but_never_starts_afresh(run, exported,
     assert "has no whole checkpoint" in fail(*command)
 
 
+def test_an_executable_says_what_is_odd_about_a_resume(run, exported, tmp_path):
+    save_file(MLP.data(8), tmp_path / "data")
+    program, data = compile_executable(exported("mlp"), 2), ("--data", tmp_path / "data")
+    assert "is already past step 1" in fail(program, *data, "--checkpoint-dir", run, "--steps", 1)
+    assert "is one checkpoint" in fail(program, *data, "--checkpoint-dir", run / "step-00000001", "--steps", 3)
+    assert succeed(program, *data, "--checkpoint-dir", run, "--steps", 3).stderr == ""
+    other = compile_executable(exported("mlp"), 2, "--freeze=0.*@9")
+    assert "another freeze schedule" in succeed(other, *data, "--checkpoint-dir", run, "--steps", 4).stderr
+
+
+def test_saving_after_a_rewind_warns_of_the_later_checkpoint(run, capfd):
+    trainer = start()
+    trainer.load(run, step=1)
+    trainer.save(run, keep=1)
+    assert "a resume will prefer" in capfd.readouterr().err
+    assert steps_in(run) == ["step-00000001", "step-00000002"]
+
+
+def test_a_checkpoint_that_was_being_replaced_still_loads(run):
+    (run / "step-00000002").rename(run / "step-00000002.replaced")
+    trainer = start()
+    assert trainer.load(run).step == 2
+    trainer.save(run)
+    assert steps_in(run) == ["step-00000001", "step-00000002"]
+
+
 def test_a_newer_version_is_refused_with_both_versions(run):
     manifest = run / "step-00000002" / "manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 7}))

@@ -298,6 +298,39 @@ def test_what_does_not_fit_is_listed_on_all_ranks_before_anything_changes():
     assert run_ranks(2, load_what_does_not_fit) == [True, True]
 
 
+def differ_between_ranks(rank, _size):
+    model, optimizer = MLP.build()
+    with torch.no_grad():
+        model[2].weight += rank
+    trainer = start(model, optimizer, strategy="no_shard")
+    first = trainer.state_dict()
+    with pytest.raises(fsdpc.StateError, match="disagree on the keys of the state dict"):
+        trainer.load_state_dict(trainer.state_dict(rank0_only=True), strict=False)
+    trainer.step(DATA)
+    state = trainer.optimizer_state_dict()
+    state["state"]["0.bias"]["step"] += rank
+    with pytest.raises(fsdpc.StateError, match="disagree on which parameters have optimizer state"):
+        trainer.load_optimizer_state_dict(state)
+    with pytest.raises(fsdpc.CaptureError, match=r"disagree on the model, .* or an option"):
+        start(layout=["flat", "per_param"][rank])
+    return first
+
+
+def test_ranks_start_from_rank_zeros_weights_and_load_only_what_all_have():
+    assert_identical(run_ranks(2, differ_between_ranks), [MLP.build()[0].state_dict()] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpoint_loads_optimizer_state_into_a_fresh_trainer(tmp_path):
+    used, fresh = start(), start()
+    used.step(DATA)
+    checkpoint.save(used.optimizer_state_dict(), checkpoint_id=tmp_path)
+    state = fresh.optimizer_state_dict(fill_missing=True)
+    checkpoint.load(state, checkpoint_id=tmp_path)
+    fresh.load_optimizer_state_dict(state)
+    assert_same_state_dict(fresh.optimizer_state_dict(), used.optimizer_state_dict())
+
+
 def test_a_tensor_subclass_is_refused_by_name():
     class Quantized(torch.Tensor):
         pass

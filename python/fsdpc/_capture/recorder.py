@@ -8,6 +8,7 @@ in-place operator just gives its storage a new value, which every alias sees.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -144,7 +145,8 @@ class Recorder(TorchDispatchMode):
     def _record(self, op: OpOverload, arguments: list[Any], result: Any, origin: Origin) -> None:
         schema = op._schema.arguments
         written = _tensors_in([a for a, s in zip(arguments, schema, strict=True) if s.is_write])
-        returned = _tensors_in(result)
+        mask = next((a for a, s in zip(arguments, schema, strict=True) if s.name == "output_mask"), None)
+        returned = _tensors_in(result if mask is None else list(itertools.compress(result, mask)))
         for tensor in returned:
             if tensor.layout != torch.strided or tensor.device.type != "cpu":
                 raise CaptureError(

@@ -42,8 +42,10 @@ int64_t fsdpc_trainer_size(fsdpc_trainer *trainer);
 /* This rank's share of the host's cores. */
 int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer);
 
-/* Collective. Fails on all ranks if any has a non-empty `error`, or is in another `call`. */
-fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error);
+/* Collective. Fails on all ranks if any has a non-empty `error`, or is in another `call`, or has another
+ * value for the fact that `fact` describes. */
+fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, const char *fact,
+                                 const char *value);
 
 /* Runs, from now on, the library that `fsdp-compile --emit=library` wrote. */
 fsdpc_status fsdpc_trainer_use(fsdpc_trainer *trainer, const char *path);
@@ -61,6 +63,9 @@ typedef struct fsdpc_tensors {
   int64_t count;
   const fsdpc_tensor *items;
 } fsdpc_tensors;
+
+/* Collective. Overwrites each tensor with rank 0's. Only those that differ are sent. */
+fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_tensors *tensors);
 
 /* What this rank holds of a flattened parameter. The memory is the training storage itself, and
  * stays where it is for the trainer's life. */
