@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
-    parser.add_argument("--steps", type=int, default=6, help="timed steps in each round (default: 6)")
+    parser.add_argument("--steps", type=int, default=4, help="timed steps in each round (default: 4)")
     parser.add_argument("--rounds", type=int, default=2, help="turns that each system gets (default: 2)")
     parser.add_argument("--json", type=Path, help="also write every measurement here")
     options = parser.parse_args()
