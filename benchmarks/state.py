@@ -79,9 +79,9 @@ def state_dict_table(repeats: int) -> str:
         sys.exit(f"the systems' state dicts differ in size: {sizes}")
     medians = {system: statistics.median(s for run in of_system for s in run) for system, of_system in runs.items()}
     lines = ["| Full optimizer state dict | Seconds | Speed vs FSDP2 | First call (s) |", "|---|--:|--:|--:|"]
-    for system, seconds in medians.items():
+    for system, median in medians.items():
         first = statistics.median(run[0] for run in runs[system])
-        lines.append(f"| {system} | {seconds:.3f} | {medians['FSDP2'] / seconds:.2f} | {first:.3f} |")
+        lines.append(f"| {system} | {median:.3f} | {medians['FSDP2'] / median:.2f} | {first:.3f} |")
     return "\n".join(lines)
 
 

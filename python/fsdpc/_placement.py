@@ -31,13 +31,9 @@ def whole_of(tensor: Any) -> Tensor:
 class Placement:
     world_size: int
     shards: int
-    keeps_weights_whole: bool
+    # Whether a rank holds a part of the weights, and does not keep them whole.
+    is_split: bool
     is_per_param: bool
-
-    @property
-    def is_split(self) -> bool:
-        """Whether a rank holds only a part of the weights. One rank alone holds the only part."""
-        return not self.keeps_weights_whole and (self.shards > 1 or self.world_size == 1)
 
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:

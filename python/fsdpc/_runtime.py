@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from . import _install
-from .errors import CommunicationError, Error, StateError, StepError
+from .errors import CaptureError, CommunicationError, Error, StateError, StepError
 
 NamedTensors = Mapping[str, torch.Tensor]
 
@@ -168,13 +168,13 @@ class NativeTrainer:
             raise
         _check(self._call("agree", _text(call), b"", b"", b""), agreed)
 
-    def require_same(self, what: str, value: object, agreed: type[Error] = StateError) -> None:
+    def require_same(self, what: str, value: object) -> None:
         """Raises on all ranks unless all have the same `value`."""
         digest = hashlib.sha256(repr(value).encode()).hexdigest()[:8]
-        _check(self._call("agree", b"a comparison", b"", _text(what), _text(f"digest {digest}")), agreed)
+        _check(self._call("agree", b"a comparison", b"", _text(what), _text(f"digest {digest}")))
 
     def follow_rank_zero(self, tensors: NamedTensors) -> None:
-        _check(self._call("follow_rank_zero", _describe(tensors)))
+        _check(self._call("follow_rank_zero", _describe(tensors)), CaptureError)
 
     def use(self, library: Path) -> None:
         _check(self._call("use", os.fsencode(library)))

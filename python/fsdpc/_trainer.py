@@ -151,11 +151,8 @@ class Trainer:
                 self._compiler_flags.append(f"--bucket-bytes={bucket_bytes}")
             self._capture = Capture(model, optimizer, example_batch, loss_fn, max_shapes)
             self._follow_model()
-        # The cache names a program's folder by its text and flags.
-        program = [library.parent.name for library in self._libraries.values()]
-        self._native.require_same("the model, the optimizer, the example batch or an option", program, CaptureError)
-        shards = 1 if strategy == "no_shard" else shard_size or self.world_size
-        placement = Placement(self.world_size, shards, strategy == "shard_optimizer", layout == "per_param")
+        is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
+        placement = Placement(self.world_size, shard_size or self.world_size, is_split, layout == "per_param")
         self._weights = Weights(self._native, self._capture.inventory, placement)
         self._weights.take_from_model()
         self._optimizer_state = OptimizerState(self._native, self._capture.inventory, self._capture.optimizer)

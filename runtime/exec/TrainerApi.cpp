@@ -113,7 +113,7 @@ fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_
   return guarded([&] {
     Communicator &communicator = trainer->communicator();
     std::map<std::string, std::byte *> places;
-    runTogether(communicator, "following rank 0", [&] { places = matchWeights(trainer->state(), *tensors); });
+    trainer->agreeOn({.call = "following rank 0"}, [&] { places = matchWeights(trainer->state(), *tensors); });
     for (const BatchTensor &tensor : communicator.size() > 1 ? toBatch(*tensors) : Batch()) {
       const std::span bytes(places[tensor.key], bytesOf(dtypeNamed(tensor.dtype).value(), elementsIn(tensor.shape)));
       const std::vector<std::string> checksums = communicator.exchange(checksumOf(bytes));

@@ -145,8 +145,9 @@ def take_everything_unsharded(rank, size, layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["flat", "per_param"])
-def test_no_shard_gathers_nothing_and_flattens_nothing(layout, tmp_path):
-    result = run_ranks(2, take_everything_unsharded, layout, tmp_path)[1]
+@pytest.mark.parametrize("size", [1, 2])
+def test_no_shard_gathers_nothing_and_flattens_nothing(size, layout, tmp_path):
+    result = run_ranks(size, take_everything_unsharded, layout, tmp_path)[-1]
     assert_identical(result[::2], result[1::2])
 
 
@@ -311,7 +312,7 @@ def differ_between_ranks(rank, _size):
     state["state"]["0.bias"]["step"] += rank
     with pytest.raises(fsdpc.StateError, match="disagree on which parameters have optimizer state"):
         trainer.load_optimizer_state_dict(state)
-    with pytest.raises(fsdpc.CaptureError, match=r"disagree on the model, .* or an option"):
+    with pytest.raises(fsdpc.CaptureError, match=r"disagree on the program .* or an option"):
         start(layout=["flat", "per_param"][rank])
     return first
 

@@ -64,7 +64,8 @@ typedef struct fsdpc_tensors {
   const fsdpc_tensor *items;
 } fsdpc_tensors;
 
-/* Collective. Overwrites each tensor with rank 0's. Only those that differ are sent. */
+/* Collective. Overwrites each tensor with rank 0's. Only those that differ are sent. It fails unless all
+ * ranks use the same program. */
 fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_tensors *tensors);
 
 /* What this rank holds of a flattened parameter. The memory is the training storage itself, and
