@@ -144,8 +144,9 @@ def survive_bad_batches(rank, _size):
             trainer.step(wrong if rank == 1 else batch)
     with pytest.raises(fsdpc.StepError, match="no rank has a batch"):
         trainer.step([])
-    with pytest.raises(fsdpc.StepError, match="rank 0 is in state_dict, but rank 1 is in step"):
-        trainer.step(batch) if rank == 1 else trainer.state_dict()
+    call, error = [(trainer.state_dict, fsdpc.StateError), (lambda: trainer.step(batch), fsdpc.StepError)][rank]
+    with pytest.raises(error, match="rank 0 is in state_dict, but rank 1 is in step"):
+        call()
     return [numbers(trainer.step(batch))], trainer.state_dict()
 
 
