@@ -24,33 +24,54 @@ llvm::Error checkIsExportedModel(ModuleOp module, StringRef input) {
   return llvm::Error::success();
 }
 
-/// The steps at which a program starts, in order.
-llvm::Expected<SmallVector<int64_t>> findFirstSteps(ArrayRef<std::string> freezeRules) {
+/// One program of the chain that the output holds.
+struct Stage {
+  int64_t firstStep = 1;
+  bool evaluates = false;
+};
+
+/// A program for each step at which a freeze rule starts, and then the one that evaluates, if the model has that.
+llvm::Expected<SmallVector<Stage>> findStages(ModuleOp module, const CompileRequest &request) {
   std::set<int64_t> steps = {1};
-  for (const std::string &text : freezeRules) {
+  for (const std::string &text : request.freezeRules) {
     llvm::Expected<FreezeRule> rule = FreezeRule::parse(text);
     if (!rule)
       return rule.takeError();
     steps.insert(rule->step);
   }
-  return llvm::to_vector(steps);
+  const std::string &precision = request.pipeline.precision;
+  const bool isBf16 = precision.empty() ? fsdp::defaultsToBf16(module) : precision == "bf16";
+  const bool evaluates = fsdp::findFunction(module, "micro_batch", {isBf16, true}) != nullptr;
+  // A library is one program. It evaluates if that is all the model can do.
+  if (request.kind == OutputKind::Library && steps.size() == 1)
+    return SmallVector<Stage>{{1, evaluates && !fsdp::findFunction(module, "micro_batch", {isBf16, false})}};
+  auto stages = llvm::map_to_vector(steps, [](int64_t step) { return Stage{step, false}; });
+  if (evaluates)
+    stages.push_back({1, true});
+  return stages;
 }
 
-llvm::Error lowerForSteps(ModuleOp module, const CompileRequest &request, int64_t firstStep, int64_t nextStep) {
-  PassManager schedule(module.getContext());
-  schedule.addPass(createFreeze({.rules = request.freezeRules, .step = firstStep}));
-  if (failed(schedule.run(module)))
-    return llvm::createStringError("the freeze schedule does not fit " + request.input);
+llvm::Error lowerStage(ModuleOp module, const CompileRequest &request, ArrayRef<Stage> stages, unsigned number) {
+  const Stage stage = stages[number];
+  PassManager choices(module.getContext());
+  choices.addPass(createSelectVariant({.precision = request.pipeline.precision, .evaluation = stage.evaluates}));
+  choices.addPass(createFreeze({.rules = request.freezeRules, .step = stage.firstStep}));
+  if (failed(choices.run(module)))
+    return llvm::createStringError("the precision or the freeze schedule does not fit " + request.input);
 
+  PipelineOptions options;
+  options.copyOptionValuesFrom(request.pipeline);
+  options.evaluation = stage.evaluates;
   PassManager passes(module.getContext());
-  if (llvm::Error error = buildPipeline(passes, request.pipeline))
+  if (llvm::Error error = buildPipeline(passes, options))
     return error;
-  passes.addPass(createLowerToLlvm({.firstStep = firstStep, .nextStep = nextStep}));
+  passes.addPass(
+      createLowerToLlvm({.firstStep = stage.firstStep, .number = number, .hasNext = number + 1 < stages.size()}));
   if (succeeded(passes.run(module)))
     return llvm::Error::success();
   std::string flags;
   llvm::raw_string_ostream stream(flags);
-  request.pipeline.print(stream);
+  options.print(stream);
   return llvm::createStringError(request.input +
                                  " does not compile; to replay, run fsdp-opt on it with --fsdp-pipeline='" +
                                  StringRef(flags).trim("{} ") + "' --fsdp-lower-to-llvm --mlir-print-ir-after-failure");
@@ -80,15 +101,13 @@ llvm::Error compile(const CompileRequest &request) {
   if (llvm::Error error = checkIsExportedModel(*module, input))
     return error;
 
-  llvm::Expected<SmallVector<int64_t>> steps = findFirstSteps(request.freezeRules);
-  if (!steps)
-    return steps.takeError();
+  llvm::Expected<SmallVector<Stage>> stages = findStages(*module, request);
+  if (!stages)
+    return stages.takeError();
   SmallVector<OwningOpRef<ModuleOp>> programs;
-  for (auto [index, step] : llvm::enumerate(*steps)) {
-    const int64_t nextStep = index + 1 < steps->size() ? (*steps)[index + 1] : 0;
-    if (llvm::Error error = lowerForSteps(*programs.emplace_back(module->clone()), request, step, nextStep))
+  for (unsigned number = 0; number < stages->size(); ++number)
+    if (llvm::Error error = lowerStage(*programs.emplace_back(module->clone()), request, *stages, number))
       return error;
-  }
 
   SmallString<0> object;
   llvm::raw_svector_ostream stream(object);

@@ -30,12 +30,17 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   const bool resident = strategy == Strategy::ShardOptimizer || shardSize == 1;
   const bool reshardAfterForward = strategy != Strategy::ShardGradOp;
 
-  // First, so that a parameter that only dead code reads is never gathered.
+  passes.addPass(createSelectVariant({.precision = options.precision, .evaluation = options.evaluation}));
+  // Early, so that a parameter that only dead code reads is never gathered.
   passes.addPass(createPruneGradients());
+  passes.addPass(createRoundWeights());
+  passes.addPass(createInsertGuardedUpdate());
   passes.addPass(createLayoutSegments({.perParam = options.layout == ParameterLayout::PerParam}));
   passes.addPass(createPadSegments({.worldSize = options.worldSize, .shardSize = shardSize, .resident = resident}));
   passes.addPass(createInsertAllGather());
   passes.addPass(createInsertReduceScatter());
+  // Its rounds go straight after the step, and so before resident weights are refreshed.
+  passes.addPass(createDistributeMuon({.roomBytes = options.bucketBytes}));
   // Before bucketing, which then sees the gathers of backward too.
   passes.addPass(createPlaceReshards({.reshardAfterForward = reshardAfterForward}));
   passes.addPass(createBucketCollectives({.bucketBytes = options.bucketBytes}));

@@ -22,6 +22,10 @@ struct PipelineOptions : mlir::PassPipelineOptions<PipelineOptions> {
                             llvm::cl::init(0)};
   Option<ParameterLayout> layout{*this, "layout", llvm::cl::desc("How parameters are stored"),
                                  llvm::cl::init(ParameterLayout::Flat), layoutNames()};
+  Option<std::string> precision{*this, "precision",
+                                llvm::cl::desc("fp32 or bf16; by default fp32, if the export has that")};
+  Option<bool> evaluation{*this, "evaluation", llvm::cl::desc("Make the program that evaluates"),
+                          llvm::cl::init(false)};
   Option<int64_t> bucketBytes{*this, "bucket-bytes", llvm::cl::desc("The most bytes in a bucket of several segments"),
                               llvm::cl::init(kDefaultBucketBytes)};
   Option<unsigned> prefetch{*this, "prefetch", llvm::cl::desc("How many buckets to gather ahead"), llvm::cl::init(1)};

@@ -1,4 +1,4 @@
-#include "passes/Collectives.h"
+#include "passes/Builders.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Buckets.h"
 

@@ -7,12 +7,15 @@ add_library(fsdpc_passes STATIC
   analysis/Buckets.cpp
   analysis/Layout.cpp
   analysis/Liveness.cpp
+  analysis/Trained.cpp
   lowering/LlvmBuilder.cpp
   lowering/Manifest.cpp
   BucketCollectives.cpp
+  DistributeMuon.cpp
   Freeze.cpp
   FuseStateGathers.cpp
   InsertAllGather.cpp
+  InsertGuardedUpdate.cpp
   InsertReduceScatter.cpp
   InsertStateGathers.cpp
   LayoutSegments.cpp
@@ -21,7 +24,9 @@ add_library(fsdpc_passes STATIC
   PlaceReshards.cpp
   PlanMemory.cpp
   PruneGradients.cpp
+  RoundWeights.cpp
   ScheduleStreams.cpp
+  SelectVariant.cpp
   VerifySchedule.cpp)
 add_dependencies(fsdpc_passes fsdpc_passes_generated)
 target_include_directories(fsdpc_passes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)

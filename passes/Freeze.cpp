@@ -26,7 +26,7 @@ LogicalResult apply(const FreezeRule &rule, ModuleOp module, int64_t step) {
                               << "' is no glob: " << llvm::toString(pattern.takeError());
   bool isUsed = false;
   for (auto parameter : module.getOps<fsdp::ParameterOp>()) {
-    if (!matches(*pattern, parameter))
+    if (parameter.getFrozenModel() || !matches(*pattern, parameter))
       continue;
     isUsed = true;
     if (!rule.freezes && !parameter.getGroup())

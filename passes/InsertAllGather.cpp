@@ -1,4 +1,4 @@
-#include "passes/Collectives.h"
+#include "passes/Builders.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Layout.h"
@@ -29,13 +29,21 @@ void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> read
 
   OpBuilder builder(firstUser);
   const auto name = FlatSymbolRefAttr::get(segment);
-  const Value whole = isResident
-                          ? Value(fsdp::ResidentOp::create(builder, firstUser->getLoc(), segment.getType(), name))
-                          : createGather(builder, firstUser->getLoc(), {name}, segment.getType()).getResult(0);
+  const bool isRounded = !isResident && llvm::all_of(reads, [](fsdp::ReadParameterOp read) {
+    return read.getType().getElementType().isBF16();
+  });
+  const compute::TensorType type =
+      isRounded ? segment.getType().withElementType(builder.getBF16Type()) : segment.getType();
+  const Value whole = isResident ? Value(fsdp::ResidentOp::create(builder, firstUser->getLoc(), type, name))
+                                 : createGather(builder, firstUser->getLoc(), {name}, type).getResult(0);
   for (auto [read, use] : uses) {
     builder.setInsertionPoint(use->getOwner());
-    rebase(*use, read,
-           fsdp::ParameterViewOp::create(builder, read.getLoc(), read.getType(), read.getParameterAttr(), whole));
+    Value parameter = fsdp::ParameterViewOp::create(
+        builder, read.getLoc(), read.getType().withElementType(type.getElementType()), read.getParameterAttr(), whole);
+    // Each use rounds for itself, so that no second copy of the model waits for backward.
+    if (parameter.getType() != read.getType())
+      parameter = createCast(builder, read.getLoc(), parameter, read.getType()).getResult(0);
+    rebase(*use, read, parameter);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "passes/Collectives.h"
+#include "passes/Builders.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Layout.h"
@@ -69,14 +69,15 @@ void hoistViews(Value tensor) {
   view->moveAfter(view->getOperand(0).getDefiningOp());
 }
 
-void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients, const SymbolTable &symbols) {
+void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients) {
   Block *body = gradients.front()->getBlock();
   auto builder = OpBuilder::atBlockBegin(body);
   const auto name = FlatSymbolRefAttr::get(segment);
-  auto buffer = fsdp::GradientBufferOp::create(builder, segment.getLoc(), segment.getType(), name, nullptr);
+  auto buffer = fsdp::GradientBufferOp::create(builder, segment.getLoc(), fsdp::getGradientType(segment.getType()),
+                                               name, nullptr);
   for (auto gradient : gradients) {
     hoistViews(gradient.getValue());
-    writeInto(gradient, buffer, symbols.lookup<fsdp::ParameterOp>(gradient.getParameter()).getType());
+    writeInto(gradient, buffer, gradient.getValue().getType().asRowMajor());
   }
 
   const auto isEarlier = [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); };
@@ -97,12 +98,18 @@ void sumOverRanks(Value local, bool inReplica) {
 
 void shardStep(fsdp::OptimizerStepOp step, ArrayAttr segments, fsdp::MeshOp mesh) {
   step.setSegmentsAttr(segments);
-  OpBuilder builder(step);
+  // The first op to read the gradients, which also gives their norm.
+  Operation *reader = step;
+  if (auto measure = step.getGuard() ? step.getGuard().getDefiningOp<fsdp::GradientSquaresOp>() : nullptr) {
+    measure.setSegmentsAttr(segments);
+    reader = measure;
+  }
+  OpBuilder builder(reader);
   if (mesh.hasReplicas() && !segments.empty())
     createInPlace<fsdp::AllReduceReplicasOp>(builder, step.getLoc(), segments);
   // Each replica has the whole norm, so a rank that is a replica by itself has nothing to add.
   if (mesh.getShards() > 1 || !mesh.hasReplicas())
-    sumOverRanks(step, mesh.hasReplicas());
+    sumOverRanks(reader->getResult(0), mesh.hasReplicas());
   builder.setInsertionPointAfter(step);
   if (mesh.needsRefresh() && !segments.empty())
     createInPlace<fsdp::AllGatherResidentOp>(builder, step.getLoc(), segments);
@@ -128,7 +135,6 @@ struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatt
       signalPassFailure();
       return;
     }
-    const SymbolTable symbols(module);
     DenseSet<fsdp::SegmentOp> reduced;
     for (auto function : module.getOps<fsdp::FuncOp>()) {
       llvm::MapVector<fsdp::SegmentOp, SmallVector<fsdp::GradientOp>> gradients;
@@ -139,7 +145,7 @@ struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatt
           gradients[segment].push_back(gradient);
       }
       for (auto &[segment, ofSegment] : gradients)
-        reduceSegment(segment, ofSegment, symbols);
+        reduceSegment(segment, ofSegment);
       eraseDeadOps(function);
     }
 

@@ -11,14 +11,23 @@ namespace fsdpc {
 
 namespace {
 
-std::string nameFor(fsdp::ParameterOp first) {
-  std::string name = first.getBlock().value_or("root").str();
+/// Where blocks are gathered as bf16, the parameters that must stay exact cannot lie in them.
+StringAttr blockOf(fsdp::ParameterOp parameter, bool isBf16) {
+  if (!isBf16 || !parameter.getType().getElementType().isF32() || parameter.isRoundedInBf16())
+    return parameter.getBlockAttr();
+  return StringAttr::get(parameter.getContext(),
+                         parameter.getExact() ? parameter.getBlock().value_or("root") + ".exact" : Twine("vectors"));
+}
+
+std::string nameFor(fsdp::ParameterOp first, bool isBf16) {
+  const StringAttr block = blockOf(first, isBf16);
+  std::string name = (block ? block.getValue() : first.getFrozenModel().value_or("root")).str();
   if (const Type dtype = first.getType().getElementType(); !dtype.isF32())
     name += "." + compute::getDtypeName(dtype).str();
   return first.getStartsFrozen() ? name + ".frozen" : name;
 }
 
-fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> parameters, bool perParam) {
+fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> parameters, bool perParam, bool isBf16) {
   const compute::TensorType firstType = parameters.front().getType();
   SmallVector<Attribute> names;
   SmallVector<int64_t> offsets;
@@ -28,7 +37,8 @@ fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> para
     offsets.push_back(static_cast<int64_t>(llvm::alignTo(end, kAlignmentBytes / firstType.getElementBytes())));
     end = offsets.back() + parameter.getType().getNumElements();
   }
-  const std::string name = perParam ? (parameters.front().getSymName() + ".rows").str() : nameFor(parameters.front());
+  const std::string name =
+      perParam ? (parameters.front().getSymName() + ".rows").str() : nameFor(parameters.front(), isBf16);
   return fsdp::SegmentOp::create(builder, parameters.front().getLoc(), name,
                                  compute::TensorType::get(firstType.getElementType(), {end}),
                                  builder.getArrayAttr(names), offsets, perParam, nullptr);
@@ -40,12 +50,13 @@ struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
     const Layout layout(module);
-    using Key = std::tuple<Attribute, Type, int>;
+    const bool isBf16 = fsdp::defaultsToBf16(module);
+    using Key = std::tuple<Attribute, Attribute, Type, int>;
     llvm::MapVector<Key, SmallVector<fsdp::ParameterOp>> members;
     for (auto parameter : module.getOps<fsdp::ParameterOp>())
       if (!layout.lookup(parameter.getSymNameAttr()).segment)
-        members[{perParam ? parameter.getSymNameAttr() : parameter.getBlockAttr(), parameter.getType().getElementType(),
-                 parameter.getStartsFrozen()}]
+        members[{perParam ? parameter.getSymNameAttr() : blockOf(parameter, isBf16), parameter.getFrozenModelAttr(),
+                 parameter.getType().getElementType(), parameter.getStartsFrozen()}]
             .push_back(parameter);
 
     SymbolTable symbols(module);
@@ -53,7 +64,8 @@ struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
     auto firstFunction = fsdp::findDeclaration<fsdp::FuncOp>(module);
     // Inserting renames a segment whose name a parameter has.
     for (auto &[key, parameters] : members)
-      symbols.insert(pack(detached, parameters, perParam), firstFunction ? firstFunction->getIterator() : module.end());
+      symbols.insert(pack(detached, parameters, perParam, isBf16),
+                     firstFunction ? firstFunction->getIterator() : module.end());
   }
 };
 

@@ -20,7 +20,9 @@ static_assert(static_cast<int>(fsdp::Stream::Compute) == FSDPC_STREAM_COMPUTE &&
               static_cast<int>(fsdp::Stream::Reduce) == FSDPC_STREAM_REDUCE);
 
 static_assert(static_cast<int>(fsdp::State::ExpAvg) == FSDPC_STATE_EXP_AVG &&
-              static_cast<int>(fsdp::State::ExpAvgSq) == FSDPC_STATE_EXP_AVG_SQ);
+              static_cast<int>(fsdp::State::ExpAvgSq) == FSDPC_STATE_EXP_AVG_SQ &&
+              static_cast<int>(fsdp::State::MomentumBuffer) == FSDPC_STATE_MOMENTUM_BUFFER &&
+              static_cast<int>(fsdp::State::Master) == FSDPC_STATE_MASTER);
 
 /// Lowers one function. A tensor is only an address here; its shape is in the manifest.
 class FunctionLowering {
@@ -40,9 +42,9 @@ public:
     for (Operation &op : *function.getBody()) {
       longestList = std::max(longestList, size_t{op.getNumOperands()} + op.getNumResults());
       if (auto segments = op.getAttrOfType<ArrayAttr>("segments"))
-        longestList = std::max(longestList, segments.size());
-      if (auto gather = dyn_cast<fsdp::StateGatherOp>(op))
-        longestList = std::max(longestList, 2 * gather.getParameters().size());
+        longestList = std::max(longestList, 2 * segments.size());
+      if (auto parameters = op.getAttrOfType<ArrayAttr>("parameters"))
+        longestList = std::max(longestList, 2 * parameters.size());
     }
     const Value length = builder.integer(static_cast<int64_t>(longestList));
     addressList = LLVM::AllocaOp::create(builder, builder.pointerType(), builder.pointerType(), length, 8);
@@ -70,7 +72,7 @@ private:
               fsdp::WriteBufferOp, fsdp::GradientBufferOp, fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceOp,
               fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp,
               fsdp::AllReduceReplicasOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadStateOp,
-              fsdp::ResidentOp>([&](auto known) {
+              fsdp::ResidentOp, fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp>([&](auto known) {
           lower(known);
           return success();
         })
@@ -179,7 +181,15 @@ private:
           {numberOf(op.getParameterAttr()), builder.integer(static_cast<int64_t>(op.getState()))});
   }
 
-  void lower(fsdp::AllGatherOp op) { startOnSegments(op, "fsdpc_all_gather", plannedOutputs(op)); }
+  void lower(fsdp::AllGatherOp op) {
+    SmallVector<int64_t> pairs;
+    for (auto [name, type] : llvm::zip_equal(op.getSegments(), op.getType().getTypes()))
+      pairs.append(
+          {manifest.numberOf(cast<FlatSymbolRefAttr>(name)), cast<compute::TensorType>(type).getElementBytes()});
+    start(op, "fsdpc_all_gather",
+          {countOf(op.getSegments().size()), storeNumbers(pairs), storeAddresses(plannedOutputs(op))});
+  }
+
   void lower(fsdp::ReduceScatterOp op) { startOnSegments(op, "fsdpc_reduce_scatter", addressesOf(op.getBuffers())); }
   void lower(fsdp::AllReduceReplicasOp op) { startOnSegments(op, "fsdpc_all_reduce_replicas"); }
   void lower(fsdp::AllGatherResidentOp op) { startOnSegments(op, "fsdpc_all_gather_resident"); }
@@ -190,6 +200,14 @@ private:
       pairs.append({manifest.numberOf(cast<FlatSymbolRefAttr>(name)), static_cast<int64_t>(state)});
     start(op, "fsdpc_state_gather",
           {countOf(op.getParameters().size()), storeNumbers(pairs), storeAddresses(plannedOutputs(op))});
+  }
+
+  void lower(fsdp::OrthogonalStepOp op) {
+    SmallVector<int64_t> pairs;
+    for (auto [name, rank] : llvm::zip_equal(op.getParameters(), op.getRanks()))
+      pairs.append({manifest.numberOf(cast<FlatSymbolRefAttr>(name)), rank});
+    start(op, "fsdpc_orthogonal_step",
+          {countOf(op.getRanks().size()), storeNumbers(pairs), materialize(planned(op, 0))});
   }
 
   void lower(fsdp::AllReduceOp op) {
@@ -216,11 +234,21 @@ private:
     builder.callRuntime("fsdpc_totals", {context, pointerTo(op)});
   }
 
-  void lower(fsdp::OptimizerStepOp op) {
+  template <typename OpT> void readGradients(OpT op, StringRef callee, ArrayRef<Value> guard) {
     addresses[op] = planned(op, 0);
     const ArrayRef<Attribute> segments = op.getSegmentsAttr() ? op.getSegmentsAttr().getValue() : ArrayRef<Attribute>();
-    builder.callRuntime("fsdpc_optimizer_step", {context, countOf(segments.size()), storeSegments(segments),
-                                                 pointerTo(op.getCount()), pointerTo(op)});
+    SmallVector<Value> arguments = {context, countOf(segments.size()), storeSegments(segments),
+                                    pointerTo(op.getCount())};
+    llvm::append_range(arguments, guard);
+    arguments.push_back(pointerTo(op));
+    builder.callRuntime(callee, arguments);
+  }
+
+  void lower(fsdp::GradientSquaresOp op) { readGradients(op, "fsdpc_gradient_squares", {}); }
+
+  void lower(fsdp::OptimizerStepOp op) {
+    readGradients(op, "fsdpc_optimizer_step",
+                  {op.getGuard() ? pointerTo(op.getGuard()) : LLVM::ZeroOp::create(builder, builder.pointerType())});
   }
 
   void lower(fsdp::ReportOp op) {
@@ -255,13 +283,13 @@ LLVM::LLVMFuncOp buildEvaluateSizes(LlvmBuilder &builder, ArrayRef<AffineExpr> s
   return function;
 }
 
-std::string symbolFor(int64_t firstStep) {
-  return "fsdpc_compiled_program" + (firstStep == 1 ? "" : ".from_step_" + std::to_string(firstStep));
+std::string symbolFor(unsigned number) {
+  return "fsdpc_compiled_program" + (number == 0 ? "" : "." + std::to_string(number));
 }
 
 /// Defines the `fsdpc_program` through which the runtime finds everything else.
-void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions, int64_t firstStep,
-                     int64_t nextStep) {
+void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions, unsigned number,
+                     bool hasNext) {
   auto evaluateSizes = buildEvaluateSizes(builder, manifest.getSizes());
   const Type pointer = builder.pointerType();
   const auto addressOf = [&](auto symbol) -> Value { return LLVM::AddressOfOp::create(builder, symbol); };
@@ -273,19 +301,19 @@ void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LL
   const Type programType = LLVM::LLVMStructType::getLiteral(
       builder.getContext(), {builder.getI64Type(), pointer, pointer, pointer, pointer, pointer});
   LLVM::GlobalOp next;
-  if (nextStep != 0) {
+  if (hasNext) {
     builder.setInsertionPointAfter(table);
     next = LLVM::GlobalOp::create(builder, programType, /*isConstant=*/true, LLVM::Linkage::External,
-                                  symbolFor(nextStep), Attribute());
+                                  symbolFor(number + 1), Attribute());
   }
-  builder.beginGlobal(symbolFor(firstStep), programType, LLVM::Linkage::External);
+  builder.beginGlobal(symbolFor(number), programType, LLVM::Linkage::External);
   builder.returnAggregate(programType,
                           {builder.integer(FSDPC_ABI_VERSION), builder.constantBytes("manifest", manifest.finish()),
                            builder.constantBytes("constants", manifest.getConstants()), addressOf(evaluateSizes),
                            addressOf(table), next ? addressOf(next) : LLVM::ZeroOp::create(builder, pointer)});
 }
 
-LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, int64_t nextStep) {
+LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, bool hasNext) {
   const Layout layout(module);
   if (failed(layout.verifyComplete()))
     return failure();
@@ -301,7 +329,7 @@ LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, int64_t nextStep)
     functions.push_back(*result);
   }
   builder.setLoc(module.getLoc());
-  buildDescriptor(builder, manifest, functions, firstStep, nextStep);
+  buildDescriptor(builder, manifest, functions, number, hasNext);
   module.getBodyRegion().takeBody(lowered->getBodyRegion());
   return success();
 }
@@ -310,7 +338,7 @@ struct LowerToLlvmPass : impl::LowerToLlvmBase<LowerToLlvmPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (failed(lowerProgram(getOperation(), firstStep, nextStep)))
+    if (failed(lowerProgram(getOperation(), firstStep, number, hasNext)))
       signalPassFailure();
   }
 };

@@ -7,6 +7,18 @@ class Fsdp_Pass<string name> : Pass<"fsdp-" # name, "::mlir::ModuleOp"> {
   let dependentDialects = ["::fsdpc::fsdp::FsdpDialect"];
 }
 
+def SelectVariant : Fsdp_Pass<"select-variant"> {
+  let summary = "Keeps one of the variants of the step that an export holds";
+  let description = [{
+    Without a precision, it is fp32 if the export has that. A program for
+    evaluation hands out no state, so it loses those functions too.
+  }];
+  let options = [
+    Option<"precision", "precision", "std::string", "", "fp32 or bf16">,
+    Option<"evaluation", "evaluation", "bool", "false", "Keep the variant that evaluates">
+  ];
+}
+
 def Freeze : Fsdp_Pass<"freeze"> {
   let summary = "Marks parameters as frozen or not, as a schedule has them at one step";
   let description = [{
@@ -26,9 +38,35 @@ def Freeze : Fsdp_Pass<"freeze"> {
 def PruneGradients : Fsdp_Pass<"prune-gradients"> {
   let summary = "Drops the gradients of frozen parameters, and the compute that only they need";
   let description = [{
-    Capture records a gradient for every floating-point parameter. Afterwards
+    An export has a gradient for every parameter that could be unfrozen. Afterwards
     only parameters that are not `frozen` have one, and no dead call remains.
     A backward operator with an `output_mask` is asked only for what is used.
+  }];
+}
+
+def RoundWeights : Fsdp_Pass<"round-weights"> {
+  let summary = "Has bf16 functions read their f32 matrices as bf16";
+  let description = [{
+    Such a function was traced under autocast, which casts a weight before each
+    use. Those casts go, and the gather rounds instead, on half the bytes. Any
+    other use gets the rounded values back in f32, just before it. Vectors,
+    scalars and `exact` matrices are left as they are.
+
+    ```mlir
+    %w = fsdp.read_parameter @w : f32[4, 4]
+    %r = compute.call "aten._to_copy"(%w, bf16) : (f32[4, 4]) -> bf16[4, 4]
+    // becomes
+    %r = fsdp.read_parameter @w : bf16[4, 4]
+    ```
+  }];
+}
+
+def InsertGuardedUpdate : Fsdp_Pass<"insert-guarded-update"> {
+  let summary = "Adds the update that can clip, or skip a step";
+  let description = [{
+    Both need the gradient's norm before any weight changes, which costs one more
+    pass over the gradients. So `guarded_update` is a copy of `update` that takes
+    that pass, and the runtime calls it only when a step's settings ask for it.
   }];
 }
 
@@ -36,9 +74,9 @@ def LayoutSegments : Fsdp_Pass<"layout-segments"> {
   let summary = "Packs parameters into segments";
   let description = [{
     Parameters of one block and one dtype share a segment, each at a multiple of
-    64 bytes; those that start frozen get segments of their own. The layout
-    depends on nothing that changes during training. Parameters that a segment
-    already holds stay where they are.
+    64 bytes; those that start frozen, and each frozen model's, get segments of
+    their own. The layout depends on nothing that changes during training.
+    Parameters that a segment already holds stay where they are.
 
     ```mlir
     fsdp.parameter @w : f32[3, 5] in "h.0" group 0
@@ -47,6 +85,8 @@ def LayoutSegments : Fsdp_Pass<"layout-segments"> {
     fsdp.segment @h.0 : f32[19] holds [@w, @b] at [0, 16]
     ```
 
+    In bf16, what is not rounded lies apart, so that the rest can be gathered
+    rounded: all vectors and scalars together, and each block's `exact` matrices.
     With `per-param`, each parameter is a segment, to be split by rows.
   }];
   let options = [Option<"perParam", "per-param", "bool", "false", "Give each parameter its own segment">];
@@ -77,7 +117,8 @@ def InsertAllGather : Fsdp_Pass<"insert-all-gather"> {
   let description = [{
     Needs padded segments. Every `fsdp.read_parameter` becomes a view of the
     gathered segment, so nothing is copied after the gather. A resident mesh
-    gathers nothing: the view is of the stored segment.
+    gathers nothing: the view is of the stored segment. A segment that is only
+    read as bf16 is gathered as bf16.
   }];
 }
 
@@ -93,6 +134,19 @@ def InsertReduceScatter : Fsdp_Pass<"insert-reduce-scatter"> {
     sum their gradient shards before that step, once for all micro-batches, and
     resident weights take in the other ranks' shards after it.
   }];
+}
+
+def DistributeMuon : Fsdp_Pass<"distribute-muon"> {
+  let summary = "Deals Muon's whole matrices out to the ranks";
+  let description = [{
+    Needs a mesh. After each optimizer step come rounds of `fsdp.orthogonal_step`.
+    The costliest matrix goes first, to the rank with the least work in the round,
+    and a round ends when that rank has no room for it. Replicas share the work too.
+  }];
+  let options = [
+    Option<"roomBytes", "room-bytes", "int64_t", "kDefaultBucketBytes",
+           "A rank's room in a round, unless the first matrix needs more">
+  ];
 }
 
 def PlaceReshards : Fsdp_Pass<"place-reshards"> {
@@ -127,7 +181,8 @@ def InsertStateGathers : Fsdp_Pass<"insert-state-gathers"> {
   let description = [{
     Needs padded segments. It gathers each state of each parameter that is in
     the optimizer, frozen or not, since a frozen one keeps what it had. With one
-    shard it gathers nothing, and hands out the storage itself.
+    shard it gathers nothing, and hands out the storage itself. A program for
+    evaluation gets no such function.
   }];
 }
 
@@ -180,6 +235,7 @@ def VerifySchedule : Fsdp_Pass<"verify-schedule"> {
     - buffers that overlap while both are alive on any stream;
     - a gradient that is not reduced exactly once, or not applied exactly once;
     - replicas or resident weights that an update would leave behind;
+    - a matrix of Muon's that is not orthogonalised exactly once, after its step;
     - an order of collectives that could differ between ranks.
   }];
 }
@@ -189,13 +245,14 @@ def LowerToLlvm : Fsdp_Pass<"lower-to-llvm"> {
   let description = [{
     Views become address arithmetic, and the declarations a JSON manifest. The
     result defines `fsdpc_compiled_program`, as `fsdpc/program_abi.h` describes.
-    A program that starts at a later step has that step in its symbol's name, and
-    the one before it points to it.
+    An executable may hold a chain of programs, in which each points to the next,
+    and all but the first have their number in their symbol's name.
   }];
   let dependentDialects = ["::mlir::LLVM::LLVMDialect"];
   let options = [
     Option<"firstStep", "first-step", "int64_t", "1", "The step from which this program runs">,
-    Option<"nextStep", "next-step", "int64_t", "0", "The step from which another program does; 0 for none">
+    Option<"number", "number", "unsigned", "0", "This program's place in the chain">,
+    Option<"hasNext", "has-next", "bool", "false", "Whether another program follows">
   ];
 }
 

@@ -2,6 +2,7 @@
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Layout.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/analysis/Trained.h"
 #include "llvm/ADT/MapVector.h"
 
 #include <map>
@@ -39,7 +40,8 @@ LogicalResult verifyUniform(fsdp::FuncOp function) {
 
 /// Gathers share one communicator, and reductions another.
 bool sharesCommunicator(Operation *a, Operation *b) {
-  const auto isGather = llvm::IsaPred<fsdp::AllGatherOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp>;
+  const auto isGather =
+      llvm::IsaPred<fsdp::AllGatherOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::OrthogonalStepOp>;
   return isGather(a) == isGather(b);
 }
 
@@ -59,11 +61,12 @@ LogicalResult verifyBeside(Operation *op, fsdp::Collective inFlight) {
       }))
     return withNote(op->emitOpError("reads resident weights before their gather's wait"), inFlight,
                     "the collective starts here");
-  auto step = dyn_cast<fsdp::OptimizerStepOp>(op);
+  auto read =
+      isa<fsdp::OptimizerStepOp, fsdp::GradientSquaresOp>(op) ? op->getAttrOfType<ArrayAttr>("segments") : nullptr;
   auto segments = inFlight->getAttrOfType<ArrayAttr>("segments");
-  if (step && step.getSegmentsAttr() && segments)
+  if (read && segments)
     for (const Attribute segment : segments)
-      if (llvm::is_contained(step.getSegmentsAttr(), segment))
+      if (llvm::is_contained(read, segment))
         return withNote(op->emitOpError("reads the shard of ") << segment << " before its collective's wait", inFlight,
                         "the collective starts here");
   return success();
@@ -178,19 +181,45 @@ LogicalResult verifyGradients(fsdp::FuncOp function, llvm::MapVector<Attribute, 
   return success();
 }
 
-LogicalResult verifyApplied(ModuleOp module, llvm::MapVector<Attribute, Operation *> reduced) {
+/// A step ends in one function or another, so each that updates must apply every gradient.
+LogicalResult verifyApplied(ModuleOp module, const llvm::MapVector<Attribute, Operation *> &reduced) {
+  const auto verifyAllApplied = [](const llvm::MapVector<Attribute, Operation *> &left) -> LogicalResult {
+    if (left.empty())
+      return success();
+    return left.front().second->emitOpError("reduces ") << left.front().first << ", which no optimizer step updates";
+  };
+  bool isAnyUpdate = false;
   for (auto function : module.getOps<fsdp::FuncOp>()) {
+    if (function.getOps<fsdp::OptimizerStepOp>().empty())
+      continue;
+    isAnyUpdate = true;
+    llvm::MapVector<Attribute, Operation *> left = reduced;
     for (auto step : function.getOps<fsdp::OptimizerStepOp>()) {
       if (!step.getSegmentsAttr())
         return step.emitOpError("is not sharded; run --fsdp-insert-reduce-scatter first");
       for (const Attribute segment : step.getSegmentsAttr())
-        if (reduced.erase(segment) == 0)
+        if (left.erase(segment) == 0)
           return step.emitOpError("updates ") << segment << ", which has no reduced gradient left to apply";
     }
+    if (failed(verifyAllApplied(left)))
+      return failure();
   }
-  if (!reduced.empty())
-    return reduced.front().second->emitOpError("reduces ")
-           << reduced.front().first << ", which no optimizer step updates";
+  return isAnyUpdate ? success() : verifyAllApplied(reduced);
+}
+
+/// Checks that each of Muon's matrices is finished once: after the step, and before resident weights are refreshed.
+LogicalResult verifyOrthogonalised(fsdp::FuncOp function, MutableArrayRef<fsdp::ParameterOp> matrices) {
+  for (auto step : function.getOps<fsdp::OptimizerStepOp>()) {
+    DenseMap<Attribute, int64_t> counts;
+    for (Operation *op = step; op != nullptr && !isa<fsdp::AllGatherResidentOp>(op); op = op->getNextNode())
+      if (auto round = dyn_cast<fsdp::OrthogonalStepOp>(op))
+        for (const Attribute name : round.getParameters())
+          ++counts[name];
+    for (auto matrix : matrices)
+      if (const auto name = FlatSymbolRefAttr::get(matrix); counts[name] != 1)
+        return step.emitOpError("leaves a direction for ")
+               << name << ", which is then applied " << counts[name] << " times, not exactly once";
+  }
   return success();
 }
 
@@ -226,12 +255,13 @@ LogicalResult verifySchedule(ModuleOp module) {
   if (failed(layout.verifyComplete()))
     return failure();
   llvm::MapVector<Attribute, Operation *> reduced;
+  SmallVector<fsdp::ParameterOp> matrices = findTrainedByMuon(module);
   for (auto function : module.getOps<fsdp::FuncOp>())
     if (failed(verifyUniform(function)) || failed(verifyWaits(function)) || failed(verifyReshards(function)) ||
         failed(verifyGradients(function, reduced)) || failed(verifyCopiesFollow(function, layout.getMesh())) ||
-        failed(verifyPlacement(function)))
+        failed(verifyOrthogonalised(function, matrices)) || failed(verifyPlacement(function)))
       return failure();
-  return verifyApplied(module, std::move(reduced));
+  return verifyApplied(module, reduced);
 }
 
 struct VerifySchedulePass : impl::VerifyScheduleBase<VerifySchedulePass> {

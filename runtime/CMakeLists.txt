@@ -25,15 +25,18 @@ add_library(fsdpc_runtime SHARED
   cpu/CpuStreams.cpp
   cpu/HostMemory.cpp
   cpu/Pool.cpp
-  cpu/kernels/AdamW.cpp
   cpu/kernels/Attention.cpp
   cpu/kernels/Dropout.cpp
   cpu/kernels/Matmul.cpp
   cpu/kernels/Movement.cpp
+  cpu/kernels/Update.cpp
+  cpu/kernels/Widen.cpp
   exec/AtenOperator.cpp
   exec/Batch.cpp
   exec/CallSite.cpp
   exec/Executor.cpp
+  exec/Optimizer.cpp
+  exec/Orthogonalize.cpp
   exec/ProgramAbi.cpp
   exec/State.cpp
   exec/Trainer.cpp
@@ -41,9 +44,13 @@ add_library(fsdpc_runtime SHARED
   io/Dataset.cpp
   io/Loader.cpp
   io/Safetensors.cpp
+  io/WeightFiles.cpp
+  io/WeightNames.cpp
   io/Weights.cpp
+  program/Facts.cpp
   program/Manifest.cpp
   program/Program.cpp
+  program/Settings.cpp
   support/Dtype.cpp
   support/Error.cpp
   support/File.cpp
@@ -52,6 +59,7 @@ add_library(fsdpc_runtime SHARED
   train/Progress.cpp
   train/Run.cpp
   train/Train.cpp
+  train/Validation.cpp
   $<TARGET_OBJECTS:fsdpc_onednn>)
 target_include_directories(fsdpc_runtime PUBLIC include)
 target_include_directories(fsdpc_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -33,6 +33,9 @@ int main(int argc, char **argv) {
                                    cl::desc("For hybrid_shard: the ranks that share one replica"), shown);
   const cl::opt<fsdpc::ParameterLayout> layout("layout", cl::init(fsdpc::ParameterLayout::Flat),
                                                cl::desc("How parameters are stored"), fsdpc::layoutNames(), shown);
+  const cl::opt<std::string> precision(
+      "precision", cl::value_desc("fp32|bf16"), shown,
+      cl::desc("Of gathers and compute (default: fp32, unless the export is bf16 only)"));
   // Both kinds of rule go into one list, because their order matters.
   fsdpc::CompileRequest request;
   const auto addRule = [&](const std::string &kind) {
@@ -69,6 +72,7 @@ int main(int argc, char **argv) {
   request.pipeline.strategy = strategy.getValue();
   request.pipeline.shardSize = shardSize.getValue();
   request.pipeline.layout = layout.getValue();
+  request.pipeline.precision = precision.getValue();
   request.pipeline.bucketBytes = bucketBytes.getValue();
   request.pipeline.prefetch = prefetch.getValue();
   request.pipeline.fuseStateGathers = fuseStateGathers.getValue();

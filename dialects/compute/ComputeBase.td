@@ -52,6 +52,10 @@ def Compute_Tensor : TypeDef<Compute_Dialect, "Tensor"> {
     /// Only for static types.
     int64_t getNumElements() const;
     int64_t getElementBytes() const;
+    TensorType withElementType(::mlir::Type type) const {
+      return get(getContext(), type, getSizes(), getCustomStrides());
+    }
+    TensorType asRowMajor() const { return get(getContext(), getElementType(), getSizes(), {}); }
   }];
 }
 

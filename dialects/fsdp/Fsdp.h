@@ -17,14 +17,27 @@ namespace fsdpc::fsdp {
 /// The newest version of the exported format. Every older one is read too.
 inline constexpr int64_t kFormatVersion = 1;
 
-/// The settings of an optimizer group, in the order that the runtime takes them.
-inline constexpr std::array<llvm::StringLiteral, 5> kGroupSettings = {"lr", "beta1", "beta2", "eps", "weight_decay"};
+/// Of gradients and optimizer state: the weights' type, with 16-bit floats widened to f32.
+compute::TensorType getGradientType(compute::TensorType weights);
+
+/// One of an optimizer's groups.
+struct Group {
+  Algorithm algorithm;
+  mlir::DictionaryAttr settings;
+};
+/// By their numbers.
+llvm::SmallVector<Group> getGroups(mlir::ModuleOp module);
 
 /// The all-gather whose wait yields `whole`, or null.
 AllGatherOp getGatherOf(mlir::Value whole);
 
 /// The segment of which `whole` is the gathered copy, the resident copy or the gradient buffer, or null.
 mlir::FlatSymbolRefAttr getSegmentOf(mlir::Value whole);
+
+/// The function of a name in a variant, as `FuncOp::getVariant` gives it; or null.
+FuncOp findFunction(mlir::ModuleOp module, llvm::StringRef name, std::pair<bool, bool> variant);
+/// Whether the module holds a step in bf16 only.
+bool defaultsToBf16(mlir::ModuleOp module);
 
 /// The module's first op of a kind, or null.
 template <typename OpT> OpT findDeclaration(mlir::ModuleOp module) {

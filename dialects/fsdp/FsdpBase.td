@@ -55,7 +55,17 @@ def Fsdp_TokenRole : I32EnumAttr<"TokenRole", "how a token file fills a batch ke
 // The numbers are those of `fsdpc_state` in the runtime's C interface.
 def Fsdp_State : I32EnumAttr<"State", "a tensor that the optimizer keeps for each parameter", [
     I32EnumAttrCase<"ExpAvg", 1, "exp_avg">,
-    I32EnumAttrCase<"ExpAvgSq", 2, "exp_avg_sq">]> {
+    I32EnumAttrCase<"ExpAvgSq", 2, "exp_avg_sq">,
+    I32EnumAttrCase<"MomentumBuffer", 3, "momentum_buffer">,
+    I32EnumAttrCase<"Master", 4, "master">]> {
+  let cppNamespace = "::fsdpc::fsdp";
+}
+
+def Fsdp_Algorithm : I32EnumAttr<"Algorithm", "an optimizer of torch.optim", [
+    I32EnumAttrCase<"AdamW", 0, "adamw">,
+    I32EnumAttrCase<"Adam", 1, "adam">,
+    I32EnumAttrCase<"Sgd", 2, "sgd">,
+    I32EnumAttrCase<"Muon", 3, "muon">]> {
   let cppNamespace = "::fsdpc::fsdp";
 }
 

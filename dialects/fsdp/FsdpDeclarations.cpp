@@ -5,6 +5,8 @@
 
 #include "llvm/ADT/StringExtras.h"
 
+#include <cmath>
+
 using namespace mlir;
 
 namespace fsdpc::fsdp {
@@ -49,7 +51,85 @@ LogicalResult verifySizeArguments(compute::CallOp call, const compute::Bounds &b
   return success();
 }
 
+enum class SettingKind : uint8_t { Real, Integer, Truth, Text };
+using Setting = std::pair<StringLiteral, SettingKind>;
+
+SmallVector<Setting> settingsOf(Algorithm algorithm) {
+  using enum SettingKind;
+  SmallVector<Setting> settings = {{"lr", Real}, {"weight_decay", Real}};
+  if (algorithm == Algorithm::Sgd)
+    settings.append({{"momentum", Real}, {"dampening", Real}, {"nesterov", Truth}});
+  else if (algorithm == Algorithm::Muon)
+    settings.append({{"momentum", Real},
+                     {"nesterov", Truth},
+                     {"eps", Real},
+                     {"ns_steps", Integer},
+                     {"ns_a", Real},
+                     {"ns_b", Real},
+                     {"ns_c", Real},
+                     {"adjust_lr_fn", Text}});
+  else
+    settings.append({{"beta1", Real}, {"beta2", Real}, {"eps", Real}});
+  return settings;
+}
+
+/// What the setting should be, unless it is that.
+StringRef findLack(Attribute value, SettingKind kind) {
+  switch (kind) {
+  case SettingKind::Real:
+    return isa_and_present<FloatAttr>(value) && std::isfinite(cast<FloatAttr>(value).getValueAsDouble())
+               ? ""
+               : "real number";
+  case SettingKind::Integer:
+    return isa_and_present<IntegerAttr>(value) && cast<IntegerAttr>(value).getType().isSignlessInteger(64) ? ""
+                                                                                                           : "integer";
+  case SettingKind::Truth:
+    return isa_and_present<BoolAttr>(value) ? "" : "truth value";
+  default:
+    return isa_and_present<StringAttr>(value) ? "" : "string";
+  }
+}
+
+LogicalResult verifyMembers(ModuleOp module) {
+  const SmallVector<Group> groups = getGroups(module);
+  for (auto parameter : module.getOps<ParameterOp>()) {
+    const std::optional<uint64_t> group = parameter.getGroup();
+    if (group && *group >= groups.size())
+      return parameter.emitOpError("is in group ") << *group << ", but the optimizer has " << groups.size();
+    if (group && groups[*group].algorithm == Algorithm::Muon && parameter.getType().getSizes().size() != 2)
+      return parameter.emitOpError("is in a group of Muon, but is no matrix");
+  }
+  return success();
+}
+
 } // namespace
+
+compute::TensorType getGradientType(compute::TensorType weights) {
+  const bool isNarrow = isa<Float16Type, BFloat16Type>(weights.getElementType());
+  return isNarrow ? weights.withElementType(Float32Type::get(weights.getContext())) : weights;
+}
+
+SmallVector<Group> getGroups(ModuleOp module) {
+  SmallVector<Group> groups;
+  for (auto optimizer : module.getOps<OptimizerOp>())
+    for (auto settings : optimizer.getGroups().getAsRange<DictionaryAttr>())
+      groups.push_back({optimizer.getAlgorithm(), settings});
+  return groups;
+}
+
+FuncOp findFunction(ModuleOp module, StringRef name, std::pair<bool, bool> variant) {
+  for (auto function : module.getOps<FuncOp>())
+    if (function.getName() == name && function.getVariant() == variant)
+      return function;
+  return nullptr;
+}
+
+bool defaultsToBf16(ModuleOp module) {
+  const auto has = [&](bool isBf16) {
+    return findFunction(module, "micro_batch", {isBf16, false}) || findFunction(module, "micro_batch", {isBf16, true});
+  };
+  return has(true) && !has(false);
+}
 
 LogicalResult InputOp::verify() {
   if (!getType().isRowMajor() ||
@@ -63,8 +143,10 @@ LogicalResult InputOp::verify() {
 }
 
 LogicalResult ParameterOp::verify() {
-  if (!getFrozen() && !getType().getElementType().isF32())
-    return emitOpError("holds ") << getType().getElementType() << ", but only f32 can be trained";
+  if (!getFrozen() && !isa<FloatType>(getType().getElementType()))
+    return emitOpError("holds ") << getType().getElementType() << ", but only real numbers can be trained";
+  if (getFrozenModel() && getGroup())
+    return emitOpError("belongs to a frozen model, but has an optimizer group");
   if (!getFrozen() && !getGroup())
     return emitOpError("is not frozen, but has no optimizer group");
   return verifyBounded(*this, getType(), compute::Bounds());
@@ -83,15 +165,38 @@ LogicalResult BufferOp::verify() {
   return success();
 }
 
+LogicalResult SourceOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  Operation *tensor = symbols.lookupNearestSymbolFrom(*this, getTensorAttr());
+  if (!isa_and_present<ParameterOp, BufferOp>(tensor))
+    return emitOpError("refers to ") << getTensorAttr() << ", which is no parameter or buffer";
+  const auto type = cast<compute::TensorType>(tensor->getAttrOfType<TypeAttr>("type").getValue());
+  const ArrayRef<int64_t> starts = getStarts();
+  if (starts.empty() || starts.size() != getKeys().size() || starts.front() != 0 || !llvm::is_sorted(starts) ||
+      starts.back() > type.getNumElements())
+    return emitOpError("needs an offset for each key, rising from 0 to at most ") << type.getNumElements();
+  return success();
+}
+
 LogicalResult OptimizerOp::verify() {
-  for (auto [number, group] : llvm::enumerate(getGroups().getAsRange<DictionaryAttr>()))
-    for (const StringRef setting : kGroupSettings)
-      if (!group.getAs<FloatAttr>(setting))
-        return emitOpError("group ") << number << " lacks the real number '" << setting << "'";
-  for (auto parameter : (*this)->getParentOfType<ModuleOp>().getOps<ParameterOp>())
-    if (auto group = parameter.getGroup(); group && *group >= getGroups().size())
-      return parameter.emitOpError("is in group ") << *group << ", but the optimizer has " << getGroups().size();
-  return verifyUnique(*this, [](OptimizerOp) { return 0; });
+  const SmallVector<Setting> settings = settingsOf(getAlgorithm());
+  for (auto [number, group] : llvm::enumerate(getGroups().getAsRange<DictionaryAttr>())) {
+    for (const auto &[name, kind] : settings)
+      if (const StringRef lack = findLack(group.get(name), kind); !lack.empty())
+        return emitOpError("group ") << number << " lacks the " << lack << " '" << name << "'";
+    for (const NamedAttribute given : group)
+      if (!llvm::is_contained(llvm::make_first_range(settings), given.getName().getValue()))
+        return emitOpError("group ") << number << " has the unknown setting " << given.getName();
+  }
+  // The last optimizer checks for all, since the others are known to be sound by then.
+  auto module = (*this)->getParentOfType<ModuleOp>();
+  return *this == llvm::to_vector(module.getOps<OptimizerOp>()).back() ? verifyMembers(module) : success();
+}
+
+LogicalResult GuardOp::verify() {
+  if (const FloatAttr norm = getMaxGradNormAttr();
+      norm && (!norm.getValue().isFinite() || norm.getValueAsDouble() <= 0))
+    return emitOpError("needs a norm that is finite and above 0");
+  return verifyUnique(*this, [](GuardOp) { return 0; });
 }
 
 LogicalResult AttachmentOp::verify() {
@@ -142,7 +247,7 @@ LogicalResult SegmentOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult FuncOp::verify() {
-  return verifyUnique(*this, [](FuncOp function) { return function.getName(); });
+  return verifyUnique(*this, [](FuncOp function) { return std::pair(function.getName(), function.getVariant()); });
 }
 
 LogicalResult FuncOp::verifyRegions() {

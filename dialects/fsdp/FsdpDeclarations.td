@@ -54,22 +54,30 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
 
     `also` lists tied names, `in` the block, and `group` the optimizer's group.
     `frozen` holds for this program. `starts_frozen` decides the layout, and so
-    stays the same in every program that trains the same storage.
+    stays the same in every program that trains the same storage. `of` names the
+    frozen model, such as a teacher, that it belongs to; it is then never saved.
+    An `exact` matrix is one that autocast leaves alone, and so is not rounded in bf16.
 
-    Constraints: a parameter that is not frozen is f32 and has a group, and the
-    optimizer has that group.
+    Constraints: a parameter that is not frozen holds real numbers and has a
+    group, and the optimizer has that group. One of a frozen model has none.
   }];
   let arguments = (ins
     SymbolNameAttr:$sym_name,
     TypeAttrOf<Compute_DenseTensor>:$type,
     OptionalAttr<StrArrayAttr>:$aliases,
+    OptionalAttr<StrAttr>:$frozenModel,
     OptionalAttr<StrAttr>:$block,
+    UnitAttr:$exact,
     OptionalAttr<I64Attr>:$group,
     UnitAttr:$frozen,
     UnitAttr:$startsFrozen);
   let assemblyFormat = [{
-    $sym_name `:` custom<Tensor>($type) (`also` $aliases^)? (`in` $block^)? (`group` $group^)?
-    (`frozen` $frozen^)? (`starts_frozen` $startsFrozen^)? attr-dict
+    $sym_name `:` custom<Tensor>($type) (`also` $aliases^)? (`of` $frozenModel^)? (`in` $block^)?
+    (`exact` $exact^)? (`group` $group^)? (`frozen` $frozen^)? (`starts_frozen` $startsFrozen^)? attr-dict
+  }];
+  let extraClassDeclaration = [{
+    /// Vectors and scalars, such as a norm's gain, are not: they are tiny, and rounding would undo their small steps.
+    bool isRoundedInBf16() { return getType().getElementType().isF32() && getType().getSizes().size() > 1 && !getExact(); }
   }];
 }
 
@@ -83,6 +91,7 @@ def Fsdp_BufferOp : Fsdp_Declaration<"buffer", [Symbol]> {
 
     A buffer without a value is part of the state dict, and is read from the
     weights. A `constant` is a tensor that the trace met, and no part of the model.
+    `of` means what it does for a parameter.
 
     Constraints: the value is the tensor's bytes in hexadecimal, and a constant
     has one.
@@ -91,27 +100,61 @@ def Fsdp_BufferOp : Fsdp_Declaration<"buffer", [Symbol]> {
     SymbolNameAttr:$sym_name,
     TypeAttrOf<Compute_DenseTensor>:$type,
     OptionalAttr<StrArrayAttr>:$aliases,
+    OptionalAttr<StrAttr>:$frozenModel,
     UnitAttr:$constant,
     OptionalAttr<StrAttr>:$value);
   let assemblyFormat = [{
-    $sym_name `:` custom<Tensor>($type) (`also` $aliases^)? (`constant` $constant^)? (`=` $value^)?
-    attr-dict
+    $sym_name `:` custom<Tensor>($type) (`also` $aliases^)? (`of` $frozenModel^)? (`constant` $constant^)?
+    (`=` $value^)? attr-dict
   }];
 }
 
+def Fsdp_SourceOp : Fsdp_Declaration<"source", [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "States under which other keys a library stores a parameter or a buffer";
+  let description = [{
+    Hugging Face files keep older names, and keep apart the experts that a model
+    stacks. Each key holds the elements from its offset up to the next one.
+
+    ```mlir
+    fsdp.source @mlp.experts from ["moe.0.weight", "moe.1.weight"] at [0, 64]
+    ```
+
+    Constraints: each key has an offset, and those rise from 0 inside the tensor.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$tensor, StrArrayAttr:$keys, DenseI64ArrayAttr:$starts);
+  let assemblyFormat = "$tensor `from` $keys `at` $starts attr-dict";
+  let hasVerifier = 0;
+}
+
 def Fsdp_OptimizerOp : Fsdp_Declaration<"optimizer"> {
-  let summary = "Declares the optimizer, with each group's first settings";
+  let summary = "Declares an optimizer, with each group's first settings";
   let description = [{
     The settings are inputs at run time; these are an executable's defaults.
+    Groups are numbered through all the module's optimizers.
 
     ```mlir
     fsdp.optimizer adamw [ {lr = 1.0e-3, beta1 = 0.9, beta2 = 0.999, eps = 1.0e-8, weight_decay = 0.01} ]
+    fsdp.optimizer sgd [ {lr = 0.1, momentum = 0.9, dampening = 0.0, nesterov = true, weight_decay = 0.0} ]
     ```
 
-    Constraints: a module has one optimizer, and each group has these five numbers.
+    Constraints: each group has its algorithm's settings and no others, and
+    Muon's parameters are matrices.
   }];
-  let arguments = (ins DictArrayAttr:$groups);
-  let assemblyFormat = "`adamw` $groups attr-dict";
+  let arguments = (ins Fsdp_Algorithm:$algorithm, DictArrayAttr:$groups);
+  let assemblyFormat = "$algorithm $groups attr-dict";
+}
+
+def Fsdp_GuardOp : Fsdp_Declaration<"guard"> {
+  let summary = "States an executable's defaults for clipping and for skipping steps";
+  let description = [{
+    ```mlir
+    fsdp.guard max_grad_norm 1.0 skip_nonfinite
+    ```
+
+    Constraints: a module has at most one, and the norm is finite and above 0.
+  }];
+  let arguments = (ins OptionalAttr<F64Attr>:$maxGradNorm, UnitAttr:$skipNonfinite);
+  let assemblyFormat = "(`max_grad_norm` $maxGradNorm^)? (`skip_nonfinite` $skipNonfinite^)? attr-dict";
 }
 
 def Fsdp_AttachmentOp : Fsdp_Declaration<"attachment"> {
@@ -188,16 +231,24 @@ def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, NoR
   let summary = "A function that the runtime calls by name";
   let description = [{
     `micro_batch` runs forward and backward and reduces the gradients, `update`
-    ends a step, and `gather_weights` and `gather_optimizer_state` hand out
-    whole tensors. The name is no symbol, so that it cannot collide with a
-    parameter's. `arena` is the planned memory in bytes.
+    or `guarded_update` ends a step, and `gather_weights` and
+    `gather_optimizer_state` hand out whole tensors. The name is no symbol, so
+    that it cannot collide with a parameter's. `arena` is the planned memory in bytes.
 
-    Constraints: names are unique, sizes use declared dimensions only, and a view
-    stays inside its source.
+    An export holds `micro_batch` and `update` in several variants: traced in
+    `bf16` or not, and for `evaluation` or for training. A program has one.
+
+    Constraints: names are unique within a variant, sizes use declared dimensions
+    only, and a view stays inside its source.
   }];
-  let arguments = (ins StrAttr:$name, OptionalAttr<I64Attr>:$arenaBytes);
+  let arguments = (ins StrAttr:$name, UnitAttr:$bf16, UnitAttr:$evaluation, OptionalAttr<I64Attr>:$arenaBytes);
   let regions = (region SizedRegion<1>:$region);
-  let assemblyFormat = "$name (`arena` $arenaBytes^)? attr-dict-with-keyword $region";
+  let assemblyFormat = [{
+    $name (`bf16` $bf16^)? (`evaluation` $evaluation^)? (`arena` $arenaBytes^)? attr-dict-with-keyword $region
+  }];
+  let extraClassDeclaration = [{
+    std::pair<bool, bool> getVariant() { return {getBf16(), getEvaluation()}; }
+  }];
   let hasRegionVerifier = 1;
 }
 

@@ -17,12 +17,23 @@ DeclarationT resolve(Operation *user, FlatSymbolRefAttr name, SymbolTableCollect
   return declaration;
 }
 
+/// In which form an op holds a declared tensor.
+enum class Form : uint8_t { Stored, StoredOrRounded, Gradient };
+
 template <typename DeclarationT>
-LogicalResult verifyTypeOf(Operation *user, FlatSymbolRefAttr name, Type type, SymbolTableCollection &symbols) {
+LogicalResult verifyTypeOf(Operation *user, FlatSymbolRefAttr name, Type type, SymbolTableCollection &symbols,
+                           Form form = Form::Stored) {
   auto declaration = resolve<DeclarationT>(user, name, symbols);
-  if (declaration && declaration.getType() != type)
-    return user->emitOpError("has the type ") << type << ", but " << name << " is " << declaration.getType();
-  return success(declaration != nullptr);
+  if (!declaration)
+    return failure();
+  const compute::TensorType stored = declaration.getType();
+  const compute::TensorType expected = form == Form::Gradient ? getGradientType(stored) : stored;
+  const bool isRounded = form == Form::StoredOrRounded && stored.getElementType().isF32() &&
+                         type == stored.withElementType(BFloat16Type::get(user->getContext()));
+  if (type != expected && !isRounded)
+    return user->emitOpError("has the type ")
+           << type << ", but " << (expected != stored ? "the gradient of " : "") << name << " is " << expected;
+  return success();
 }
 
 LogicalResult verifySegmentList(Operation *user, ArrayAttr names, SymbolTableCollection &symbols) {
@@ -39,11 +50,12 @@ LogicalResult verifySegmentList(Operation *user, ArrayAttr names, SymbolTableCol
   return success();
 }
 
-LogicalResult verifyBucket(Operation *user, ArrayAttr names, TypeRange types, SymbolTableCollection &symbols) {
+LogicalResult verifyBucket(Operation *user, ArrayAttr names, TypeRange types, SymbolTableCollection &symbols,
+                           Form form) {
   if (names.empty() || names.size() != types.size())
     return user->emitOpError("has ") << names.size() << " segments and " << types.size() << " tensors";
   for (auto [name, type] : llvm::zip_equal(names.getAsRange<FlatSymbolRefAttr>(), types))
-    if (failed(verifyTypeOf<SegmentOp>(user, name, type, symbols)))
+    if (failed(verifyTypeOf<SegmentOp>(user, name, type, symbols, form)))
       return failure();
   return verifySegmentList(user, names, symbols);
 }
@@ -86,7 +98,7 @@ LogicalResult ReadBatchOp::verify() {
 }
 
 LogicalResult ReadParameterOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols);
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols, Form::StoredOrRounded);
 }
 
 LogicalResult ReadBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -102,15 +114,15 @@ LogicalResult WriteBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult GradientOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  auto type = getValue().getType();
-  auto rowMajor = compute::TensorType::get(getContext(), type.getElementType(), type.getSizes(), {});
-  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), rowMajor, symbols);
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getValue().getType().asRowMajor(), symbols,
+                                   Form::Gradient);
 }
 
 LogicalResult TotalsOp::verify() {
   int64_t tallies = 0;
   for (auto function : (*this)->getParentOfType<ModuleOp>().getOps<FuncOp>())
-    tallies += llvm::range_size(function.getOps<TallyOp>());
+    if (auto own = (*this)->getParentOfType<FuncOp>(); own && own.getVariant() == function.getVariant())
+      tallies += llvm::range_size(function.getOps<TallyOp>());
   if (getType() != compute::TensorType::get(Float64Type::get(getContext()), {2 * tallies}))
     return emitOpError("must yield f64[") << 2 * tallies << "]: a sum and a count for each tally";
   return success();
@@ -120,16 +132,21 @@ LogicalResult OptimizerStepOp::verifySymbolUses(SymbolTableCollection &symbols) 
   return getSegmentsAttr() ? verifySegmentList(*this, getSegmentsAttr(), symbols) : success();
 }
 
+LogicalResult GradientSquaresOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return getSegmentsAttr() ? verifySegmentList(*this, getSegmentsAttr(), symbols) : success();
+}
+
 LogicalResult EmitOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getValue().getType(), symbols);
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getValue().getType(), symbols,
+                                   getState() ? Form::Gradient : Form::Stored);
 }
 
 LogicalResult AllGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyBucket(*this, getSegments(), getType().getTypes(), symbols);
+  return verifyBucket(*this, getSegments(), getType().getTypes(), symbols, Form::StoredOrRounded);
 }
 
 LogicalResult ReduceScatterOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyBucket(*this, getSegments(), getBuffers().getTypes(), symbols);
+  return verifyBucket(*this, getSegments(), getBuffers().getTypes(), symbols, Form::Gradient);
 }
 
 LogicalResult AllReduceOp::verify() {
@@ -146,13 +163,38 @@ LogicalResult AllGatherResidentOp::verifySymbolUses(SymbolTableCollection &symbo
   return success(succeeded(verifyResident(*this)) && succeeded(verifySegmentList(*this, getSegments(), symbols)));
 }
 
+LogicalResult OrthogonalStepOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto module = (*this)->getParentOfType<ModuleOp>();
+  auto mesh = findDeclaration<MeshOp>(module);
+  auto room = getType().getTypes().size() == 1 ? dyn_cast<compute::TensorType>(getType().getTypes()[0]) : nullptr;
+  if (!mesh || getParameters().size() != getRanks().size() || !room || !room.isStatic() || !room.isRowMajor())
+    return emitOpError("needs a mesh, a rank for each matrix, and one dense tensor as room");
+  const SmallVector<Group> groups = getGroups(module);
+  DenseMap<int64_t, int64_t> shares;
+  for (auto [name, rank] : llvm::zip_equal(getParameters().getAsRange<FlatSymbolRefAttr>(), getRanks())) {
+    auto matrix = resolve<ParameterOp>(*this, name, symbols);
+    if (!matrix)
+      return failure();
+    if (const uint64_t group = matrix.getGroup().value_or(groups.size());
+        group >= groups.size() || groups[group].algorithm != Algorithm::Muon)
+      return emitOpError("lists ") << name << ", which is in no group of Muon";
+    if (rank < 0 || rank >= mesh.getRanksAttr().getInt())
+      return emitOpError("gives ") << name << " to rank " << rank << ", but the mesh has " << mesh.getRanks();
+    shares[rank] += matrix.getType().getNumElements();
+    if (getGradientType(matrix.getType()).getElementType() != room.getElementType() ||
+        shares[rank] > room.getNumElements())
+      return emitOpError("has no room for ") << name << " in " << room;
+  }
+  return success();
+}
+
 LogicalResult StateGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
   const ArrayRef<Type> types = getType().getTypes();
   if (getParameters().size() != getStates().size() || getParameters().size() != types.size())
     return emitOpError("has ") << getParameters().size() << " parameters, " << getStates().size() << " states and "
                                << types.size() << " tensors";
   for (auto [name, type] : llvm::zip_equal(getParameters().getAsRange<FlatSymbolRefAttr>(), types))
-    if (failed(verifyTypeOf<ParameterOp>(*this, name, type, symbols)))
+    if (failed(verifyTypeOf<ParameterOp>(*this, name, type, symbols, Form::Gradient)))
       return failure();
   return success();
 }
@@ -160,7 +202,7 @@ LogicalResult StateGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
 LogicalResult ReadStateOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (failed(verifyMesh(*this, "of one shard", [](MeshOp mesh) { return mesh.getShards() == 1; })))
     return failure();
-  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols);
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols, Form::Gradient);
 }
 
 LogicalResult ResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -179,7 +221,7 @@ LogicalResult ReshardOp::verify() {
 }
 
 LogicalResult GradientBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyTypeOf<SegmentOp>(*this, getSegmentAttr(), getType(), symbols);
+  return verifyTypeOf<SegmentOp>(*this, getSegmentAttr(), getType(), symbols, Form::Gradient);
 }
 
 LogicalResult ParameterViewOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -191,7 +233,10 @@ LogicalResult ParameterViewOp::verifySymbolUses(SymbolTableCollection &symbols) 
     return failure();
   if (!llvm::is_contained(segment.getParameters(), getParameterAttr()))
     return emitOpError("views ") << name << ", which does not hold " << getParameterAttr();
-  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols);
+  if (getType().getElementType() != getSource().getType().getElementType())
+    return emitOpError("must have the dtype of its source");
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(),
+                                   getType().withElementType(segment.getType().getElementType()), symbols);
 }
 
 } // namespace fsdpc::fsdp

@@ -20,7 +20,7 @@ def Fsdp_ReadBatchOp : Fsdp_Op<"read_batch", [Pure]> {
 
 def Fsdp_ReadParameterOp : Fsdp_Op<"read_parameter", [Pure, UsesSymbols]> {
   let summary = "Yields a whole parameter, before sharding";
-  let description = [{ Constraints: the type is the parameter's. }];
+  let description = [{ Constraints: the type is the parameter's, or bf16 for one of f32. }];
   let arguments = (ins FlatSymbolRefAttr:$parameter);
   let results = (outs Compute_DenseTensor:$result);
   let assemblyFormat = "$parameter attr-dict `:` type($result)";
@@ -52,7 +52,7 @@ def Fsdp_GradientOp : Fsdp_Op<"gradient", [UsesSymbols]> {
     It moves no data. Once reductions are inserted, the tensor lies at the
     parameter's place in a gradient buffer.
 
-    Constraints: the shape and dtype are the parameter's.
+    Constraints: the shape is the parameter's, and so is the dtype, but at least f32.
   }];
   let arguments = (ins Compute_Tensor:$value, FlatSymbolRefAttr:$parameter);
   let assemblyFormat = "$value `of` $parameter attr-dict `:` type($value)";
@@ -69,7 +69,7 @@ def Fsdp_TotalsOp : Fsdp_Op<"totals"> {
   let description = [{
     They cover the global batch or, with `local`, this rank's micro-batches.
 
-    Constraints: the result holds two f64 for each tally in the module.
+    Constraints: the result holds two f64 for each tally in the function's variant.
   }];
   let arguments = (ins UnitAttr:$local, OptionalAttr<DenseI64ArrayAttr>:$offsets);
   let results = (outs Compute_DenseTensor:$result);
@@ -82,7 +82,10 @@ def Fsdp_OptimizerStepOp : Fsdp_Op<"optimizer_step", [UsesSymbols]> {
   let description = [{
     Gradients are sums; the step divides them by `count`. It yields the sum of
     the squares of the divided gradients. With `of`, it covers only this rank's
-    shards of those segments.
+    shards of those segments. `guarded_by` is that sum over the whole model,
+    taken beforehand; the step clips by it, or is skipped if it is not finite.
+
+    For Muon's parameters it only leaves a direction in place of the gradient.
 
     ```mlir
     %squares = fsdp.optimizer_step of [@root, @h.0] count %count
@@ -91,9 +94,10 @@ def Fsdp_OptimizerStepOp : Fsdp_Op<"optimizer_step", [UsesSymbols]> {
   let arguments = (ins
     OptionalAttr<FlatSymbolRefArrayAttr>:$segments,
     Compute_Number:$count,
+    Optional<Compute_Number>:$guard,
     OptionalAttr<DenseI64ArrayAttr>:$offsets);
   let results = (outs Compute_Number:$squares);
-  let assemblyFormat = "(`of` $segments^)? `count` $count (`at` $offsets^)? attr-dict";
+  let assemblyFormat = "(`of` $segments^)? `count` $count (`guarded_by` $guard^)? (`at` $offsets^)? attr-dict";
 }
 
 def Fsdp_ReportOp : Fsdp_Op<"report"> {
@@ -106,9 +110,9 @@ def Fsdp_EmitOp : Fsdp_Op<"emit", [UsesSymbols]> {
   let summary = "Hands a whole parameter, or its optimizer state, to the caller";
   let description = [{
     The caller copies or writes it at once. State is skipped for a parameter
-    that has never been updated, and so has none.
+    that has none yet.
 
-    Constraints: the type is the parameter's.
+    Constraints: the type is the parameter's or, for state, its gradient's.
   }];
   let arguments = (ins Compute_DenseTensor:$value, FlatSymbolRefAttr:$parameter, OptionalAttr<Fsdp_State>:$state);
   let assemblyFormat = "$value `as` ($state^ `of`)? $parameter attr-dict `:` type($value)";
@@ -120,6 +124,16 @@ def Fsdp_EmitOp : Fsdp_Op<"emit", [UsesSymbols]> {
 
 defvar OnStream = DefaultValuedAttr<Fsdp_Stream, "::fsdpc::fsdp::Stream::Compute">;
 
+def Fsdp_GradientSquaresOp : Fsdp_Op<"gradient_squares", [UsesSymbols]> {
+  let summary = "Yields what an optimizer step would, and changes nothing";
+  let arguments = (ins
+    OptionalAttr<FlatSymbolRefArrayAttr>:$segments,
+    Compute_Number:$count,
+    OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Compute_Number:$squares);
+  let assemblyFormat = "(`of` $segments^)? `count` $count (`at` $offsets^)? attr-dict";
+}
+
 def Fsdp_AllGatherOp : Fsdp_Op<"all_gather", [Fsdp_Collective, UsesSymbols]> {
   let summary = "Starts to gather whole segments from their shards";
   let description = [{
@@ -127,6 +141,9 @@ def Fsdp_AllGatherOp : Fsdp_Op<"all_gather", [Fsdp_Collective, UsesSymbols]> {
     %pending = fsdp.all_gather [@h.0] on gather : <f32[64]>
     %whole = fsdp.wait %pending : <f32[64]>
     ```
+
+    A segment of f32 may be gathered as bf16: each rank rounds its shard into its
+    own place in the result, and sends that.
 
     Constraints: the segments are padded and distinct, and the result lists their types.
   }];
@@ -146,7 +163,7 @@ def Fsdp_ReduceScatterOp : Fsdp_Op<"reduce_scatter", [Fsdp_Collective, UsesSymbo
     %pending = fsdp.reduce_scatter %buffer to [@h.0] on reduce : f32[64]
     ```
 
-    Constraints: the segments are padded and distinct, and each has a buffer of its type.
+    Constraints: the segments are padded and distinct, and each has a buffer for its gradients.
   }];
   let arguments = (ins
     Variadic<Compute_DenseTensor>:$buffers, FlatSymbolRefArrayAttr:$segments, OnStream:$stream);
@@ -192,6 +209,29 @@ def Fsdp_AllGatherResidentOp : Fsdp_InPlaceCollective<"all_gather_resident"> {
   let description = [{ Constraints: the segments are padded and distinct, and the mesh is resident. }];
 }
 
+def Fsdp_OrthogonalStepOp : Fsdp_Op<"orthogonal_step", [Fsdp_Collective, UsesSymbols]> {
+  let summary = "Finishes Muon's update of some matrices";
+  let description = [{
+    Each matrix goes to the rank that is named for it, which gathers the direction
+    that the optimizer step left, and orthogonalises it. Every rank then takes its
+    part back and applies it. The tensor is each rank's room for its matrices.
+
+    ```mlir
+    %pending = fsdp.orthogonal_step [@q, @k, @v] by [0, 1, 1] : <f32[128]>
+    ```
+
+    Constraints: each matrix is Muon's and has a rank of the mesh, and the room is
+    one tensor of their gradients' dtype, which holds any rank's share.
+  }];
+  let arguments = (ins
+    FlatSymbolRefArrayAttr:$parameters,
+    DenseI64ArrayAttr:$ranks,
+    OnStream:$stream,
+    OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Fsdp_Pending:$pending);
+  let assemblyFormat = "$parameters `by` $ranks (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($pending)";
+}
+
 def Fsdp_StateGatherOp : Fsdp_Op<"state_gather", [Fsdp_Collective, UsesSymbols]> {
   let summary = "Starts to gather optimizer state in the parameters' own shapes";
   let description = [{
@@ -202,7 +242,7 @@ def Fsdp_StateGatherOp : Fsdp_Op<"state_gather", [Fsdp_Collective, UsesSymbols]>
     %pending = fsdp.state_gather [exp_avg of @w, exp_avg_sq of @w] : <f32[6, 8], f32[6, 8]>
     ```
 
-    Constraints: each entry has a state, and a tensor of its parameter's type.
+    Constraints: each entry has a state, and a tensor of its gradient's type.
   }];
   let arguments = (ins
     FlatSymbolRefArrayAttr:$parameters,
@@ -217,7 +257,7 @@ def Fsdp_StateGatherOp : Fsdp_Op<"state_gather", [Fsdp_Collective, UsesSymbols]>
 
 def Fsdp_ReadStateOp : Fsdp_Op<"read_state", [MemoryEffects<[MemRead]>, UsesSymbols]> {
   let summary = "Yields optimizer state where it is stored, in the parameter's own shape";
-  let description = [{ Constraints: the mesh has one shard, and the type is the parameter's. }];
+  let description = [{ Constraints: the mesh has one shard, and the type is the gradient's. }];
   let arguments = (ins Fsdp_State:$state, FlatSymbolRefAttr:$parameter);
   let results = (outs Compute_DenseTensor:$result);
   let assemblyFormat = "$state `of` $parameter attr-dict `:` type($result)";
@@ -261,7 +301,7 @@ def Fsdp_GradientBufferOp : Fsdp_Op<"gradient_buffer", [UsesSymbols]> {
     Its contents start undefined. Padding, and the places of parameters without
     a gradient, are reduced like the rest and never read.
 
-    Constraints: the type is the segment's.
+    Constraints: the type is the segment's, but at least f32.
   }];
   let arguments = (ins FlatSymbolRefAttr:$segment, OptionalAttr<DenseI64ArrayAttr>:$offsets);
   let results = (outs Compute_DenseTensor:$result);
@@ -276,7 +316,7 @@ def Fsdp_ParameterViewOp : Fsdp_Op<"parameter_view", [Pure, UsesSymbols]> {
     ```
 
     Constraints: the source is the segment that holds the parameter, and the
-    result has the parameter's type.
+    result has the parameter's shape and the source's dtype.
   }];
   let arguments = (ins FlatSymbolRefAttr:$parameter, Compute_DenseTensor:$source);
   let results = (outs Compute_DenseTensor:$result);

@@ -12,7 +12,7 @@ constexpr StringLiteral kOffsets = "offsets";
 
 /// The tensors that an op provides storage for. A collective's appear at its wait.
 ValueRange getProvided(Operation *op) {
-  if (isa<compute::CallOp, fsdp::GradientBufferOp, fsdp::TotalsOp, fsdp::OptimizerStepOp>(op))
+  if (isa<compute::CallOp, fsdp::GradientBufferOp, fsdp::TotalsOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp>(op))
     return op->getResults();
   auto wait = isa<fsdp::Collective>(op) ? getWait(op) : fsdp::WaitOp();
   return wait ? ValueRange(wait.getValues()) : ValueRange();

@@ -1,6 +1,7 @@
 #include "passes/lowering/Manifest.h"
 
 #include "passes/analysis/Layout.h"
+#include "passes/analysis/Trained.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/xxhash.h"
@@ -31,21 +32,33 @@ template <typename OpT> json::Object describeTensor(OpT op) {
     for (const StringRef alias : aliases.getAsValueRange<StringAttr>())
       names.push_back(text(alias));
   return json::Object{{"names", std::move(names)},
+                      {"frozen_model", text(op.getFrozenModel().value_or(""))},
                       {"dtype", compute::getDtypeName(op.getType().getElementType())},
                       {"shape", json::Array(op.getType().getShape())}};
 }
 
-json::Array describeGroups(ModuleOp module) {
+json::Value describeSetting(Attribute value) {
+  if (auto truth = dyn_cast<BoolAttr>(value))
+    return truth.getValue();
+  if (auto real = dyn_cast<FloatAttr>(value))
+    return real.getValueAsDouble();
+  auto string = dyn_cast<StringAttr>(value);
+  return string ? text(string.getValue()) : integerOrNull(dyn_cast<IntegerAttr>(value));
+}
+
+json::Object describeSettings(ModuleOp module) {
   json::Array groups;
-  for (auto optimizer : module.getOps<fsdp::OptimizerOp>()) {
-    for (auto group : optimizer.getGroups().getAsRange<DictionaryAttr>()) {
-      json::Object settings;
-      for (const StringRef name : fsdp::kGroupSettings)
-        settings[name] = group.getAs<FloatAttr>(name).getValueAsDouble();
-      groups.push_back(std::move(settings));
-    }
+  for (const fsdp::Group &group : fsdp::getGroups(module)) {
+    json::Object settings{{"algorithm", fsdp::stringifyAlgorithm(group.algorithm)}};
+    for (const NamedAttribute setting : group.settings)
+      settings[setting.getName().str()] = describeSetting(setting.getValue());
+    groups.push_back(std::move(settings));
   }
-  return groups;
+  auto guard = fsdp::findDeclaration<fsdp::GuardOp>(module);
+  return json::Object{
+      {"groups", std::move(groups)},
+      {"max_grad_norm", guard && guard.getMaxGradNorm() ? describeSetting(guard.getMaxGradNormAttr()) : nullptr},
+      {"skip_nonfinite", guard && guard.getSkipNonfinite()}};
 }
 
 /// Ranks compare this before a step. Source locations are not part of it.
@@ -86,11 +99,23 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep) {
   for (auto attachment : module.getOps<fsdp::AttachmentOp>())
     attachments[text(attachment.getName())] = text(attachment.getContents());
   auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module);
-  root = json::Object{
-      {"hash", hashOf(module)},           {"first_step", firstStep},          {"world_size", mesh.getRanks()},
-      {"shards", mesh.getShards()},       {"resident", mesh.getResident()},   {"attachments", std::move(attachments)},
-      {"arena_bytes", arenaBytes},        {"dims", std::move(dims)},          {"inputs", std::move(inputs)},
-      {"groups", describeGroups(module)}, {"functions", std::move(functions)}};
+  root = json::Object{{"hash", hashOf(module)},           {"first_step", firstStep},
+                      {"world_size", mesh.getRanks()},    {"shards", mesh.getShards()},
+                      {"resident", mesh.getResident()},   {"attachments", std::move(attachments)},
+                      {"arena_bytes", arenaBytes},        {"dims", std::move(dims)},
+                      {"inputs", std::move(inputs)},      {"settings", describeSettings(module)},
+                      {"functions", std::move(functions)}};
+  json::Object sources;
+  for (auto source : module.getOps<fsdp::SourceOp>()) {
+    json::Array parts;
+    for (auto [key, start] : llvm::zip_equal(source.getKeys().getAsValueRange<StringAttr>(), source.getStarts()))
+      parts.push_back(json::Array{text(key), start});
+    sources[text(source.getTensor())] = std::move(parts);
+  }
+  root["sources"] = std::move(sources);
+  root["evaluation"] =
+      llvm::any_of(module.getOps<fsdp::FuncOp>(), [](fsdp::FuncOp each) { return each.getEvaluation(); });
+  root["precision"] = fsdp::defaultsToBf16(module) ? "bf16" : "fp32";
   describeStorage(module);
 }
 
@@ -103,8 +128,8 @@ void Manifest::describeStorage(ModuleOp module) {
                                     {"elements", segment.getType().getNumElements()}});
   }
 
-  DenseSet<StringAttr> trained;
-  module.walk([&](fsdp::GradientOp gradient) { trained.insert(gradient.getParameterAttr().getAttr()); });
+  DenseSet<fsdp::ParameterOp> trained;
+  trained.insert_range(findTrained(module));
   const Layout layout(module);
   json::Array parameters;
   for (auto parameter : module.getOps<fsdp::ParameterOp>()) {
@@ -114,7 +139,7 @@ void Manifest::describeStorage(ModuleOp module) {
     entry["segment"] = symbolNumbers.lookup(place.segment.getSymNameAttr());
     entry["offset"] = place.offsetElements;
     entry["group"] = integerOrNull(parameter.getGroupAttr());
-    entry["trained"] = !parameter.getFrozen() && trained.contains(parameter.getSymNameAttr());
+    entry["trained"] = trained.contains(parameter);
     parameters.push_back(std::move(entry));
   }
 
@@ -144,8 +169,10 @@ int64_t Manifest::addSize(AffineExpr size) {
 }
 
 int64_t Manifest::addReport(StringRef name) {
-  reports.push_back(text(name));
-  return static_cast<int64_t>(reports.size()) - 1;
+  const auto number = llvm::find(reports, json::Value(text(name))) - reports.begin();
+  if (number == std::ssize(reports))
+    reports.push_back(text(name));
+  return number;
 }
 
 int64_t Manifest::addSite(compute::CallOp call) {

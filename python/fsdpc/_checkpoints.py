@@ -15,6 +15,7 @@ import torch
 
 from ._optimizer import OptimizerView
 from ._runtime import NativeTrainer
+from ._settings import as_torch_group
 from ._weights import Weights
 from .errors import StateError
 
@@ -60,10 +61,6 @@ def _encode(value: object, what: str) -> torch.Tensor:
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
-def _as_torch_group(saved: dict[str, Any]) -> dict[str, Any]:
-    return {"betas": (saved["beta1"], saved["beta2"]), **{key: saved[key] for key in ("lr", "eps", "weight_decay")}}
-
-
 class Checkpoints:
     def __init__(self, native: NativeTrainer, optimizer: OptimizerView, weights: Weights) -> None:
         self._native = native
@@ -104,7 +101,7 @@ class Checkpoints:
                     warnings.warn(text.decode(errors="replace"), stacklevel=3)
             # An executable's checkpoint has neither of these blobs.
             extra = _decode(found["blob/extra"], "the checkpoint's extra") if "blob/extra" in found else None
-            groups = [_as_torch_group(group) for group in json.loads(found["groups"])]
+            groups = [as_torch_group(group) for group in json.loads(found["groups"])]
             if "blob/param_groups" in found:
                 groups = _decode(found["blob/param_groups"], "the checkpoint's optimizer groups")
         self._native.restore()

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 
 from ._capture.dims import MaxShapes
+from ._capture.graph import Variant
+from ._capture.inventory import Entry, Inventory
 from ._capture.loss import LossFn
 from ._capture.program import Capture
 from ._capture.token_roles import default_labels
 from ._files import replacing
+from ._meta.initialise import Init, Initialiser, check_init, listed
+from ._meta.pager import overlap
 from ._optimizer import Optimizers
+from ._runtime import Part
+from ._settings import Guard, is_bf16
+from .errors import CaptureError
 
 
 def export(
@@ -27,30 +35,82 @@ def export(
     *,
     max_shapes: MaxShapes | None = None,
     labels: str | None = None,
+    precision: str | None = None,
+    max_grad_norm: float | None = None,
+    skip_nonfinite: bool = False,
+    frozen: Mapping[str, nn.Module] | None = None,
+    init: Init | None = None,
+    seed: int = 0,
 ) -> None:
     """Writes `model.mlir` and `weights.safetensors` into `directory`. The model is left as it is.
 
     Args:
         model: Traced in its present mode, so call `model.train()` first for dropout.
-        optimizer: A `torch.optim.AdamW`, or a list of them. Its settings go into the program.
+        optimizer: As for `Trainer`. Its settings go into the program.
         example_batch: One rank's batch. It gives the keys, dtypes and shapes.
         directory: Created if it is missing.
         loss_fn: `(model, batch) -> loss`. By default, `model(**batch).loss`.
         max_shapes: Key -> the largest shape, for dimensions that vary besides the first.
         labels: For training from a token file: "shifted" if the loss expects each label to be
             the next token, "unshifted" if it shifts them itself. Needed with a `loss_fn`.
+        precision: "fp32" or "bf16" traces only that one. By default, `fsdp-compile` can choose.
+        max_grad_norm, skip_nonfinite: The executable's defaults.
+        frozen: As for `Trainer`. Their weights go into the same file.
+        init, seed: As for `Trainer`. Without `init`, the file lacks what is on meta, and the
+            executable needs that from a further `--weights`.
 
     Raises:
         CaptureError: The step cannot be compiled. The message names the model's file and line.
     """
-    capture = Capture(model, optimizer, example_batch, loss_fn, max_shapes)
-    program = capture.program(labels or (None if loss_fn else default_labels(model)), standalone=True)
-    tensors = {entry.name: entry.tensor.detach().contiguous() for entry in capture.inventory.saved()}
+    check_init(init)
+    guard = Guard.checked(max_grad_norm, skip_nonfinite)
+    precisions = (False, True) if precision is None else (is_bf16(precision),)
+    variants = [Variant(bf16, evaluation) for bf16 in precisions for evaluation in (False, True)]
+    inventory = Inventory(model, frozen)
+    capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes)
     folder = Path(directory)
+    values = _values_of(inventory, init, seed, folder)
+    program = capture.export(variants, guard, labels or (None if loss_fn else default_labels(model)), values)
+    tensors = {entry.name: values[entry.name] for entry in inventory.stored() if entry.name in values}
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / "model.mlir") as text, replacing(folder / "weights.safetensors") as weights:
         text.write_text(program, encoding="ascii")
         save_file(_unshared(tensors), weights, metadata={"format": "pt"})
+
+
+def _values_of(inventory: Inventory, init: Init | None, seed: int, folder: Path) -> dict[str, Tensor]:
+    """Of every tensor that has or gets some."""
+    entries = inventory.parameters + inventory.buffers
+    values = {entry.name: entry.tensor.detach().contiguous() for entry in entries if not entry.tensor.is_meta}
+    unread = {entry.name for entry in inventory.stored()} if init is None else set()
+    lacking = [entry for entry in entries if entry.tensor.is_meta and entry.name not in unread]
+    if not lacking:
+        return values
+    values.update({entry.name: _on_disk(entry, folder) for entry in lacking})
+    homes = {e.name: Part(values.get(e.name, torch.empty(0, dtype=e.tensor.dtype)).view(-1), 0) for e in entries}
+
+    def gather(name: str, first: int, block: Tensor) -> None:
+        own, place = overlap(homes[name], first, block)
+        block.fill_(float("nan") if block.is_floating_point() else 0)
+        place.copy_(own)
+
+    if left := Initialiser(inventory, homes, gather, seed).fill({entry.name for entry in lacking}, init):
+        raise CaptureError(
+            f"the model is on meta, and init= left without values {listed([e.name for e in lacking if e.name in left])}"
+        )
+    return values
+
+
+def _on_disk(entry: Entry, folder: Path) -> Tensor:
+    """A tensor in a nameless file, so that the model need not fit in memory."""
+    if not entry.tensor.numel():
+        return torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        # A full disk is an error here, and would be a crash at the first write to the mapping.
+        os.posix_fallocate(file.fileno(), 0, entry.tensor.nbytes)
+        flat = torch.from_file(file.name, shared=True, size=entry.tensor.numel(), dtype=entry.tensor.dtype)
+    return flat.view(entry.tensor.shape)
 
 
 def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

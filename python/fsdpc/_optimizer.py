@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ._capture.inventory import Inventory
+from ._settings import Settings, check_optimizer, settings_of
 from .errors import CaptureError, StateError
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
-
-_REFUSED_OPTIONS = ("amsgrad", "maximize", "differentiable")
 
 
 class OptimizerView:
@@ -22,10 +20,11 @@ class OptimizerView:
 
     def __init__(self, optimizer: Optimizers, inventory: Inventory) -> None:
         self.optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        self._names = {id(entry.tensor): entry.name for entry in inventory.parameters}
+        self._names = {id(entry.tensor): entry.name for entry in inventory.parameters if not entry.frozen_model}
+        if not self.optimizers:
+            raise CaptureError("the list of optimizers is empty")
         for each in self.optimizers:
-            if type(each) is not torch.optim.AdamW:
-                raise CaptureError(f"the optimizer {type(each).__name__} is not supported; use torch.optim.AdamW")
+            check_optimizer(each)
         self.settings()
 
     def groups(self) -> list[dict[str, Any]]:
@@ -78,30 +77,12 @@ class OptimizerView:
             optimizer.register_state_dict_pre_hook(refuse)
             optimizer.register_load_state_dict_pre_hook(refuse)
 
-    def settings(self) -> list[dict[str, float]]:
-        """Each group's hyperparameters, in the order that the runtime takes them."""
-        return [settings_of(number, group) for number, group in enumerate(self.groups())]
+    def settings(self, changes: Sequence[Mapping[str, Any]] = ()) -> list[Settings]:
+        """Each group's hyperparameters, or what they would be with a mapping of `changes` for each."""
+        pairs = [(optimizer, group) for optimizer in self.optimizers for group in optimizer.param_groups]
+        return [settings_of(o, n, {**group, **changes[n]} if changes else group) for n, (o, group) in enumerate(pairs)]
 
     def mark_stepped(self) -> None:
         """Keeps PyTorch's schedulers from warning that the optimizer never stepped."""
         for optimizer in self.optimizers:
             optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def settings_of(number: int, group: Mapping[str, Any]) -> dict[str, float]:
-    for option in _REFUSED_OPTIONS:
-        if group.get(option):
-            raise CaptureError(f"AdamW's option {option}=True is not supported")
-    beta1, beta2 = group["betas"]
-    given = {
-        "lr": group["lr"],
-        "beta1": beta1,
-        "beta2": beta2,
-        "eps": group["eps"],
-        "weight_decay": group["weight_decay"],
-    }
-    settings = {name: float(value) for name, value in given.items()}
-    for name, value in settings.items():
-        if not 0 <= value < (1 if name.startswith("beta") else math.inf):
-            raise CaptureError(f"group {number} of the optimizer has {name}={value}")
-    return settings

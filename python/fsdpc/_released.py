@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,5 +47,13 @@ def release(parameter: torch.Tensor) -> None:
     # Code that gets past `__torch_function__` sees NaN, not plausible numbers.
     filler = float("nan") if parameter.is_floating_point() else 0
     parameter.grad = None
-    parameter.data = torch.full((), filler, dtype=parameter.dtype).expand(parameter.shape)
+    blank = torch.full((), filler, dtype=parameter.dtype).expand(parameter.shape)
+    if parameter.is_meta:
+        # So that `model.device` says where batches belong. It fails, harmlessly, if something holds a view.
+        other = nn.Parameter(blank, parameter.requires_grad)
+        vars(other).update(vars(parameter))
+        with contextlib.suppress(RuntimeError):
+            torch.utils.swap_tensors(parameter, other)
+    else:
+        parameter.data = blank
     parameter.__class__ = ReleasedParameter

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import json
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,19 +41,19 @@ class _Tensors(ctypes.Structure):
     _fields_ = (("count", c_int64), ("items", POINTER(_Tensor)))
 
 
-class _Group(ctypes.Structure):
-    _fields_ = tuple((name, c_double) for name in ("lr", "beta1", "beta2", "eps", "weight_decay"))
+class _Fact(ctypes.Structure):
+    _fields_ = (("description", c_char_p), ("value", c_char_p))
 
 
 class _Part(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("first_element", c_int64), ("elements", c_int64), ("steps", c_int64))
+    _fields_ = (("data", c_void_p), *((name, c_int64) for name in ("first_element", "elements", "steps", "states")))
 
 
 _Report = ctypes.CFUNCTYPE(None, c_char_p, c_double)
 _Receive = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_int64)
 
 # In the order of `fsdpc_state`.
-STATES = ("weights", "exp_avg", "exp_avg_sq")
+STATES = ("weights", "exp_avg", "exp_avg_sq", "momentum_buffer", "master")
 
 
 @dataclass(frozen=True)
@@ -63,18 +64,28 @@ class Part:
     first_element: int
 
 
+@dataclass(frozen=True)
+class Record:
+    """How often a parameter has been updated, and which of `STATES` the optimizer keeps for it."""
+
+    steps: int
+    states: list[str]
+
+
 # Name -> the result, and the arguments after the trainer.
 _METHODS: dict[str, tuple[Any, list[Any]]] = {
     "destroy": (None, []),
     "rank": (c_int64, []),
     "size": (c_int64, []),
     "threads": (c_int64, []),
-    "agree": (c_int, [c_char_p] * 4),
+    "agree": (c_int, [c_char_p, c_char_p, c_int64, POINTER(_Fact)]),
+    "exchange": (c_int, [c_char_p, c_int64, _Receive]),
     "follow_rank_zero": (c_int, [POINTER(_Tensors)]),
     "use": (c_int, [c_char_p]),
     "part": (c_int, [c_int64, c_int64, POINTER(_Part)]),
-    "set_steps": (c_int, [c_int64, c_int64]),
-    "get_optimizer_state": (c_int, [POINTER(_Tensors), POINTER(_Tensors)]),
+    "set_record": (c_int, [c_int64, c_int64, c_int64]),
+    "load_weights": (c_int, [c_char_p, c_char_p, _Receive]),
+    "get_optimizer_state": (c_int, [c_int64, POINTER(_Tensors)]),
     "counters": (c_int, [_Report]),
     "save": (c_int, [c_char_p, c_char_p, POINTER(_Tensors), c_int64, c_int64]),
     "finish_save": (c_int, []),
@@ -82,7 +93,8 @@ _METHODS: dict[str, tuple[Any, list[Any]]] = {
     "restore": (c_int, []),
     "share_buffers": (c_int, [POINTER(_Tensors)]),
     "get_weights": (c_int, [POINTER(_Tensors)]),
-    "step": (c_int, [c_int64, POINTER(_Tensors), c_int64, POINTER(_Group), c_char_p, _Report]),
+    "step": (c_int, [c_int64, POINTER(_Tensors), c_char_p, c_char_p, _Report]),
+    "evaluate": (c_int, [c_int64, POINTER(_Tensors), c_char_p, _Report]),
 }
 
 
@@ -97,11 +109,17 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+# Marks an error that the other ranks need not be told of.
+_KNOWN_TO_ALL = "_is_known_to_all_ranks"
+
+
 def _check(status: int, agreed: type[Error] = StateError) -> None:
     """`agreed` is the class of an error that all ranks raise."""
     if status != 0:
         kind = {2: agreed, 3: CommunicationError}.get(status, Error)
-        raise kind(_library().fsdpc_last_error().decode(errors="replace"))
+        error = kind(_library().fsdpc_last_error().decode(errors="replace"))
+        vars(error)[_KNOWN_TO_ALL] = kind is not Error
+        raise error
 
 
 def message_of(error: Exception) -> str:
@@ -164,14 +182,43 @@ class NativeTrainer:
         try:
             yield
         except Exception as error:
-            self._call("agree", _text(call), _text(message_of(error)), b"", b"")
+            if not vars(error).get(_KNOWN_TO_ALL):
+                self._call("agree", _text(call), _text(message_of(error)), 0, None)
             raise
-        _check(self._call("agree", _text(call), b"", b"", b""), agreed)
+        self.agree(call, {}, agreed)
+
+    def agree(self, call: str, facts: Mapping[str, object], agreed: type[Error] = StateError) -> None:
+        """Raises on all ranks, naming the difference, unless all have the same values. The keys describe them."""
+        described = (_Fact * len(facts))(*(_Fact(_text(key), _text(str(value))) for key, value in facts.items()))
+        _check(self._call("agree", _text(call), b"", len(facts), described), agreed)
 
     def require_same(self, what: str, value: object) -> None:
-        """Raises on all ranks unless all have the same `value`."""
-        digest = hashlib.sha256(repr(value).encode()).hexdigest()[:8]
-        _check(self._call("agree", b"a comparison", b"", _text(what), _text(f"digest {digest}")))
+        """The same for a value that is too long to show."""
+        self.agree("a comparison", {what: f"digest {hashlib.sha256(repr(value).encode()).hexdigest()[:8]}"})
+
+    def _collect(self, name: str, *arguments: object) -> list[tuple[str, bytes]]:
+        """Calls a function that hands out blobs."""
+        received: list[tuple[str, bytes]] = []
+        receive = _Receive(
+            lambda key, data, size: received.append((key.decode(errors="replace"), ctypes.string_at(data, size)))
+        )
+        _check(self._call(name, *arguments, receive))
+        return received
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every rank's message."""
+        return [each for _, each in self._collect("exchange", message, len(message))]
+
+    def exchange_json(self, value: object) -> list[Any]:
+        return [json.loads(each) for each in self.exchange(json.dumps(value).encode())]
+
+    def load_weights(self, path: bytes, frozen_model: str) -> tuple[list[str], list[str]]:
+        """Returns the names that are missing from the files, and those that the model has no use for."""
+        received = self._collect("load_weights", path, _text(frozen_model))
+        missing, unused = (
+            [n.decode(errors="replace") for kind, n in received if kind == k] for k in ("missing", "unused")
+        )
+        return missing, unused
 
     def follow_rank_zero(self, tensors: NamedTensors) -> None:
         _check(self._call("follow_rank_zero", _describe(tensors)), CaptureError)
@@ -193,11 +240,12 @@ class NativeTrainer:
         memory.owner = self
         return Part(torch.frombuffer(memory, dtype=dtype), part.first_element)
 
-    def steps_of(self, parameter: int) -> int:
-        return int(self._part(parameter, "weights").steps)
+    def record_of(self, parameter: int) -> Record:
+        part = self._part(parameter, "weights")
+        return Record(part.steps, [state for bit, state in enumerate(STATES) if part.states >> bit & 1])
 
-    def set_steps(self, parameter: int, steps: int) -> None:
-        _check(self._call("set_steps", parameter, steps))
+    def set_record(self, parameter: int, record: Record) -> None:
+        _check(self._call("set_record", parameter, record.steps, sum(1 << STATES.index(s) for s in record.states)))
 
     def share_buffers(self, tensors: NamedTensors) -> None:
         _check(self._call("share_buffers", _describe(tensors)))
@@ -206,18 +254,19 @@ class NativeTrainer:
     def get_weights(self, tensors: NamedTensors) -> None:
         _check(self._call("get_weights", _describe(tensors)))
 
-    def step(
-        self, batches: Sequence[NamedTensors], groups: Sequence[Mapping[str, float]], refusal: str
-    ) -> dict[str, float]:
+    def run(self, batches: Sequence[NamedTensors], settings: str | None, refusal: str) -> dict[str, float]:
+        """A step with these settings or, without any, an evaluation."""
         reports: dict[str, float] = {}
         report = _Report(lambda name, value: reports.update({name.decode(): value}))
         described = (_Tensors * len(batches))(*map(_describe, batches))
-        settings = (_Group * len(groups))(*(_Group(**group) for group in groups))
-        _check(self._call("step", len(batches), described, len(groups), settings, _text(refusal), report), StepError)
+        name, *rest = ("evaluate",) if settings is None else ("step", _text(settings))
+        _check(self._call(name, len(batches), described, *rest, _text(refusal), report), StepError)
         return reports
 
-    def get_optimizer_state(self, exp_avg: NamedTensors, exp_avg_sq: NamedTensors) -> None:
-        _check(self._call("get_optimizer_state", _describe(exp_avg), _describe(exp_avg_sq)))
+    def get_optimizer_state(self, targets: Mapping[str, NamedTensors]) -> None:
+        """`targets` has, for each of `STATES`, the tensors to fill."""
+        described = (_Tensors * len(STATES))(*(_describe(targets[state]) for state in STATES))
+        _check(self._call("get_optimizer_state", len(STATES), described))
 
     def counters(self) -> dict[str, int]:
         counts: dict[str, int] = {}
@@ -231,10 +280,7 @@ class NativeTrainer:
         _check(self._call("finish_save"))
 
     def find_checkpoint(self, folder: bytes, step: int, groups: str) -> list[tuple[str, bytes]]:
-        received: list[tuple[str, bytes]] = []
-        receive = _Receive(lambda name, data, size: received.append((name.decode(), ctypes.string_at(data, size))))
-        _check(self._call("find_checkpoint", folder, step, _text(groups), receive))
-        return received
+        return self._collect("find_checkpoint", folder, step, _text(groups))
 
     def restore(self) -> None:
         _check(self._call("restore"))

@@ -3,43 +3,68 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import math
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
-from ._capture.dims import MaxShapes
+from ._capture.dims import MaxShapes, shapes_of
+from ._capture.inventory import Inventory
 from ._capture.loss import LossFn
 from ._capture.program import Capture
+from ._capture.trace import check_batch
 from ._checkpoints import Checkpoint, Checkpoints, PathLike
-from ._compile import compile_library
+from ._first_values import FirstValues, WeightFiles, files_by_model
+from ._meta.initialise import Init, check_init
 from ._optimizer import Optimizers
 from ._optimizer_state import OptimizerState
 from ._placement import Placement
+from ._programs import Programs
 from ._released import release
 from ._runtime import NativeTrainer, message_of, return_freed_memory
-from ._weights import IncompatibleKeys, Shard, Weights, share_buffers
+from ._settings import Guard, is_bf16
+from ._weights import IncompatibleKeys, Shard, Weights
 from .errors import CaptureError, StepError
 
 Batch = Mapping[str, Tensor]
 
 STRATEGIES = ("full_shard", "shard_grad_op", "shard_optimizer", "hybrid_shard", "no_shard")
 LAYOUTS = ("flat", "per_param")
+# How the runtime refuses a batch in which dimensions that have varied together differ.
+_TIED_DIMENSIONS = "with which it varies"
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Over the global batch, and the same on all ranks. Every number is a 0-d tensor."""
+    """Over the global batch, and the same on all ranks. Every number is a 0-d tensor.
+
+    `grad_norm` is taken before clipping, and is 0 for an evaluation.
+    """
 
     loss: Tensor
     count: Tensor
     metrics: dict[str, Tensor]
     grad_norm: Tensor
     skipped: Tensor
+
+    @staticmethod
+    def _of(reports: Mapping[str, float]) -> StepResult:
+        numbers = {
+            name: torch.tensor(value, dtype=torch.float32) for name, value in {"grad_norm": 0, **reports}.items()
+        }
+        return StepResult(
+            loss=numbers["loss"],
+            count=torch.tensor(reports["count"], dtype=torch.float64),
+            metrics={k.removeprefix("metrics/"): v for k, v in numbers.items() if k.startswith("metrics/")},
+            grad_norm=numbers["grad_norm"],
+            skipped=torch.tensor(bool(reports.get("skipped"))),
+        )
 
 
 def _place_in_process_group() -> tuple[int, int, str] | None:
@@ -50,10 +75,10 @@ def _place_in_process_group() -> tuple[int, int, str] | None:
     return distributed.get_rank(), distributed.get_world_size(), name[0]
 
 
-def _refuse_unsupported(**options: tuple[object, object]) -> None:
-    for name, (value, only) in options.items():
-        if value is not only and value != only:
-            raise ValueError(f"{name}={value!r} is not supported; the only choice is {only!r}")
+def _not_finite(reports: Mapping[str, float]) -> str | None:
+    if not math.isfinite(reports["grad_norm"]):
+        return "gradient, which has gone into the weights,"
+    return "loss" if reports["count"] and not math.isfinite(reports["loss"]) else None
 
 
 def _dense(batch: object) -> Batch:
@@ -87,16 +112,25 @@ class Trainer:
     rank 0's model, after which only its state dicts give them.
 
     Args:
-        model: Any module on the CPU whose step does not branch on its data.
-        optimizer: A `torch.optim.AdamW`, or a list of them. The trainer takes over its state.
+        model: Any module, on the CPU or on meta, whose step does not branch on its data.
+        optimizer: `torch.optim`'s AdamW, Adam, SGD or Muon, or a list of them. The trainer takes over its state.
         example_batch: Gives the keys, dtypes and shapes. Dimension 0 may later be smaller.
         loss_fn: `(model, batch) -> loss`; by default `model(**batch).loss`. A loss is a mean, a
             `(sum, count)`, or a dict of those whose "loss" is trained.
         strategy: What is sharded; one of `STRATEGIES`.
         shard_size: For "hybrid_shard": how many consecutive ranks share one replica.
         layout: "flat" packs a block's parameters; "per_param" splits each along dimension 0.
+        precision: "fp32" computes in the model's own dtypes. "bf16" gathers weights as bfloat16 and
+            computes as autocast does. Gradients and optimizer state are at least float32 in both.
+        max_grad_norm: Clips the gradient to this norm over the whole model.
+        skip_nonfinite: Skips, on all ranks, a step whose loss or gradient is not finite.
         max_shapes: Key -> the largest shape, for dimensions that vary besides the first.
-        seed: Seeds dropout, together with the step and the rank.
+        frozen: Further models that `loss_fn` calls, by name. They are sharded too, and never saved.
+        weights: Safetensors to start from: a file, an index or a folder. Or a mapping of such, for
+            "model" and for frozen models.
+        init: Called on each module, children first, to fill what is on meta and not in `weights`.
+            True calls each module's own initialiser.
+        seed: Seeds `init`, and dropout together with the step and the rank.
         threads: For each rank. By default OMP_NUM_THREADS, or the cores divided among the ranks.
         bucket_bytes: The most bytes of small segments that travel in one collective.
         timeout: Seconds to wait for a rank that is alive but does not answer.
@@ -120,8 +154,8 @@ class Trainer:
         max_shapes: MaxShapes | None = None,
         memory_budget: int | str | None = None,
         frozen: Mapping[str, nn.Module] | None = None,
-        weights: object = None,
-        init: object = None,
+        weights: WeightFiles | None = None,
+        init: Init | None = None,
         seed: int = 0,
         threads: int | None = None,
         bucket_bytes: int | None = None,
@@ -129,37 +163,51 @@ class Trainer:
         gemm: str = "onednn",
         compiler_flags: Sequence[str] = (),
     ) -> None:
-        _refuse_unsupported(
-            precision=(precision, "fp32"),
-            max_grad_norm=(max_grad_norm, None),
-            skip_nonfinite=(skip_nonfinite, False),
-            memory_budget=(memory_budget, None),
-            frozen=(frozen, None),
-            weights=(weights, None),
-            init=(init, None),
-        )
+        if memory_budget is not None:
+            raise ValueError(f"memory_budget={memory_budget!r} is not supported; the only choice is None")
         if not timeout > 0 or (threads is not None and threads < 1):
             raise ValueError(f"timeout and threads must be positive, not {timeout} and {threads}")
         self._native = NativeTrainer(_place_in_process_group(), timeout, seed, gemm)
         self._threads = threads or self._native.threads
-        self._libraries: dict[tuple[object, ...], Path] = {}
-        self._library: Path | None = None
 
         with self._native.together("Trainer()", CaptureError):
-            self._compiler_flags = [*_sharding_flags(strategy, layout, shard_size, self.world_size), *compiler_flags]
-            if bucket_bytes is not None:
-                self._compiler_flags.append(f"--bucket-bytes={bucket_bytes}")
-            self._capture = Capture(model, optimizer, example_batch, loss_fn, max_shapes)
-            self._follow_model()
+            flags = [*_sharding_flags(strategy, layout, shard_size, self.world_size), *compiler_flags]
+            flags += [] if bucket_bytes is None else [f"--bucket-bytes={bucket_bytes}"]
+            self._guard, bf16 = Guard.checked(max_grad_norm, skip_nonfinite), is_bf16(precision)
+            inventory = Inventory(model, frozen)
+            files, shapes = files_by_model(weights, inventory), shapes_of(check_batch(example_batch))
+            check_init(init)
+            options = {
+                **{"strategy": strategy, "shard_size": shard_size, "layout": layout, "precision": precision},
+                **{
+                    "seed": seed,
+                    "bucket_bytes": bucket_bytes,
+                    "compiler_flags": list(compiler_flags),
+                    **asdict(self._guard),
+                },
+                "max_shapes": {key: list(bounds) for key, bounds in sorted((max_shapes or {}).items())},
+                "frozen": list(frozen or ()),
+                "weights": f"files for {[name or 'model' for name in files]}",
+                "init": "none" if init is None else "one",
+            }
+        self._native.agree("Trainer()", {f"the option {name}": value for name, value in options.items()}, CaptureError)
+        examples = self._native.exchange_json(shapes)
+        with self._native.together("Trainer()", CaptureError):
+            capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes, examples)
+            self._optimizer = capture.optimizer
+            self._programs = Programs(self._native, capture, flags, bf16)
+            self._programs.follow_model()
+
         is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
+        FirstValues(self._native, inventory, is_split).fill(files, init, seed)
         placement = Placement(self.world_size, shard_size or self.world_size, is_split, layout == "per_param")
-        self._weights = Weights(self._native, self._capture.inventory, placement)
-        self._weights.take_from_model()
-        self._optimizer_state = OptimizerState(self._native, self._capture.inventory, self._capture.optimizer)
+        self._weights = Weights(self._native, inventory, placement)
+        self._weights.share_buffers()
+        self._optimizer_state = OptimizerState(self._native, inventory, self._optimizer)
         self._optimizer_state.take_from_optimizer()
-        for entry in self._capture.inventory.parameters:
+        for entry in inventory.parameters:
             release(entry.tensor)
-        self._capture.optimizer.hand_over()
+        self._optimizer.hand_over()
         return_freed_memory()
 
     @property
@@ -185,31 +233,44 @@ class Trainer:
         It reads the optimizer's groups, each `requires_grad` and each module's mode anew.
 
         Raises:
-            StepError: On all ranks, if any has a bad batch. No weight has changed.
+            StepError: On all ranks, if any has a bad batch. No weight or buffer has changed.
             CommunicationError: Another rank died or does not answer.
         """
+        reports = self._run(batch, evaluation=False)
+        self._optimizer.mark_stepped()
+        if not reports["skipped"] and (what := _not_finite(reports)):
+            warnings.warn(
+                f"the {what} is not finite; skip_nonfinite=True skips such a step", RuntimeWarning, stacklevel=2
+            )
+        return StepResult._of(reports)
+
+    def evaluate(self, batch: Batch | Sequence[Batch]) -> StepResult:
+        """The loss and the metrics in eval mode, over all ranks' batches. It takes and raises what `step` does.
+
+        The modules' own modes are left as they are. The first call compiles.
+        """
+        return StepResult._of(self._run(batch, evaluation=True))
+
+    def _run(self, batch: Batch | Sequence[Batch], evaluation: bool) -> dict[str, float]:
+        batches: list[Batch] = []
+        settings, failure = None if evaluation else "", None
         try:
             batches = [_dense(each) for each in (batch if isinstance(batch, list | tuple) else [batch])]
-            settings = self._capture.optimizer.settings()
-            self._follow_model()
+            if not evaluation:
+                settings = json.dumps({"groups": self._optimizer.settings(), **asdict(self._guard)})
+            self._programs.follow_model(evaluation)
+            self._weights.share_buffers()
         except Exception as error:
-            # The other ranks are in this step, so the refusal has to reach them through it.
-            try:
-                self._native.step([], [], message_of(error))
-            except StepError as agreed:
-                raise agreed from error
-            raise
-        with self._own_threads():
-            reports = self._native.step(batches, settings, "")
-        self._capture.optimizer.mark_stepped()
-        numbers = {name: torch.tensor(value, dtype=torch.float32) for name, value in reports.items()}
-        return StepResult(
-            loss=numbers["loss"],
-            count=torch.tensor(reports["count"], dtype=torch.float64),
-            metrics={k.removeprefix("metrics/"): v for k, v in numbers.items() if k.startswith("metrics/")},
-            grad_norm=numbers["grad_norm"],
-            skipped=torch.tensor(False),
-        )
+            # The other ranks are in this call, so the refusal has to reach them through it.
+            failure = error
+        try:
+            with self._own_threads():
+                return self._native.run(batches, settings, message_of(failure) if failure else "")
+        except StepError as agreed:
+            is_about_shapes = _TIED_DIMENSIONS in str(agreed)
+            if not is_about_shapes or not self._programs.widen([shapes_of(each) for each in batches], evaluation):
+                raise agreed from failure
+        return self._run(batch, evaluation)
 
     def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Tensor]:
         """Whole tensors under the model's keys, as copies. Tied keys share one, and buffers are rank 0's.
@@ -249,8 +310,8 @@ class Trainer:
         """
         with self._native.together("optimizer_state_dict"):
             # A program gathers the state of the parameters that were in the optimizer when it was compiled.
-            if self._capture.optimizer.group_of() != self._compiled_groups:
-                self._follow_model()
+            if self._optimizer.group_of() != self._programs.group_of:
+                self._programs.follow_model()
         return self._optimizer_state.gather(rank0_only, fill_missing)
 
     def load_optimizer_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -286,19 +347,7 @@ class Trainer:
         return self._checkpoints().load(run_dir, step, missing_ok)
 
     def _checkpoints(self) -> Checkpoints:
-        return Checkpoints(self._native, self._capture.optimizer, self._weights)
-
-    def _follow_model(self) -> None:
-        """Selects the program for the model's present flags, compiling it if they are new."""
-        self._capture.inventory.refresh_buffers()
-        flags = self._capture.flags()
-        if flags not in self._libraries:
-            self._libraries[flags] = compile_library(self._capture.program(), self._compiler_flags)
-        if self._library != self._libraries[flags]:
-            self._native.use(self._libraries[flags])
-            self._library = self._libraries[flags]
-        self._compiled_groups = self._capture.optimizer.group_of()
-        share_buffers(self._native, self._capture.inventory)
+        return Checkpoints(self._native, self._optimizer, self._weights)
 
     @contextlib.contextmanager
     def _own_threads(self) -> Iterator[None]:

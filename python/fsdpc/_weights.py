@@ -29,12 +29,6 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def share_buffers(native: NativeTrainer, inventory: Inventory) -> None:
-    """The runtime works on the model's own buffers, so neither side has stale ones."""
-    inventory.refresh_buffers()
-    native.share_buffers({entry.name: entry.tensor for entry in inventory.buffers})
-
-
 def refuse(what: str, problems: list[str]) -> None:
     if problems:
         raise StateError("\n  ".join([f"{what} does not fit:", *problems]))
@@ -58,15 +52,12 @@ class Weights:
         self._placement = placement
         self._parameter_parts = {e.name: native.part(n, e.tensor.dtype) for n, e in enumerate(inventory.parameters)}
 
-    def take_from_model(self) -> None:
-        """As in DDP, all ranks start from rank 0's values."""
-        for entry in self._inventory.saved():
-            whole = entry.tensor.detach().contiguous()
-            self._native.follow_rank_zero({entry.name: whole})
-            fill(self._part(entry), whole)
-
     def share_buffers(self) -> None:
-        share_buffers(self._native, self._inventory)
+        """The runtime works on the model's own buffers, so neither side has stale ones."""
+        self._inventory.refresh_buffers()
+        if lost := next((entry.name for entry in self._inventory.buffers if entry.tensor.is_meta), None):
+            raise StateError(f"the buffer '{lost}' is on meta, and so has no values")
+        self._native.share_buffers({entry.name: entry.tensor for entry in self._inventory.buffers})
 
     def _entries(self) -> dict[str, Entry]:
         """By each key of the state dict, in its order."""

@@ -19,17 +19,10 @@ using Checkpoints = std::vector<ListedCheckpoint>;
 
 Checkpoints select(const fs::path &runFolder, std::optional<int64_t> step) {
   openFolder(runFolder);
-  Checkpoints checkpoints = listCheckpoints(runFolder);
-  std::erase_if(checkpoints, [&](const ListedCheckpoint &each) { return each.step != step.value_or(each.step); });
+  Checkpoints checkpoints = listCheckpoints(runFolder, step);
   if (checkpoints.empty())
     throw Error(runFolder.string(), " has no checkpoint", step ? concat(" of step ", *step) : "");
   return checkpoints;
-}
-
-/// Names come from a file, and must not steer the terminal.
-std::string printable(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char byte) { return byte < ' ' || byte == 0x7F; }, '?');
-  return text;
 }
 
 void describe(const CheckpointIndex &index) {
@@ -37,10 +30,12 @@ void describe(const CheckpointIndex &index) {
   if (index.data)
     std::cout << "data: " << index.data->position << " samples done, " << index.data->globalBatch << " in a step, "
               << index.data->samples << " in the file, " << (index.data->shuffle ? "shuffled" : "in order") << '\n';
-  for (const auto &[settings, parameters] : index.groups)
-    std::cout << "AdamW group of " << parameters.size() << ": lr " << settings.lr << ", betas " << settings.beta1
-              << " and " << settings.beta2 << ", eps " << settings.eps << ", weight decay " << settings.weightDecay
-              << '\n';
+  for (const auto &[settings, parameters] : index.groups) {
+    std::cout << nameOf(settings.algorithm) << " group of " << parameters.size() << ":";
+    for (const auto &[name, value] : settings.describe())
+      std::cout << ' ' << name << '=' << value;
+    std::cout << '\n';
+  }
   size_t width = 0;
   for (const TensorInfo &tensor : index.parameters)
     width = std::max(width, tensor.name().size());
@@ -52,7 +47,7 @@ void describe(const CheckpointIndex &index) {
     std::cout << '\n';
   };
   for (const SavedParameter &parameter : index.parameters)
-    row(parameter, parameter.steps > 0 ? concat(parameter.steps, " updates") : "no optimizer state");
+    row(parameter, parameter.record.steps > 0 ? concat(parameter.record.steps, " updates") : "no optimizer state");
   for (const SavedBuffer &buffer : index.buffers)
     row(buffer, "buffer");
 }
@@ -108,8 +103,8 @@ void exportModel(const CheckpointReader &checkpoint, const fs::path &output) {
   for (size_t number = 0; number < tensors.size(); ++number) {
     const bool isBuffer = number >= index.parameters.size();
     bytes.resize(tensors[number].bytes());
-    checkpoint.read({concat(isBuffer ? kBufferPrefix : kStorePrefixes[0], tensors[number].name()), 0, std::ssize(bytes),
-                     isBuffer ? std::optional<size_t>(0) : std::nullopt},
+    checkpoint.read({isBuffer ? concat(kBufferPrefix, tensors[number].name()) : keyOf(Store::Weights, tensors[number]),
+                     0, std::ssize(bytes), isBuffer ? std::optional<size_t>(0) : std::nullopt},
                     bytes.data());
     writer.write(tensors[number].name(), bytes);
   }

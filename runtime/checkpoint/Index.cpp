@@ -77,12 +77,24 @@ static void from_json(const json &entry, SavedFile &file) {
 }
 
 static void to_json(json &entry, const SavedParameter &parameter) {
-  (entry = describe(parameter))["steps"] = parameter.steps;
+  (entry = describe(parameter))["steps"] = parameter.record.steps;
+  json &states = entry["states"] = json::array();
+  for (const Store store : parameter.record.stores)
+    states.push_back(nameOf(store));
 }
 
 static void from_json(const json &entry, SavedParameter &parameter) {
   readTensor(entry, parameter);
-  parameter.steps = readCount(entry.at("steps"));
+  OptimizerRecord &record = parameter.record;
+  record.steps = readCount(entry.at("steps"));
+  for (const json &name :
+       entry.value("states", record.steps > 0 ? json::array({"exp_avg", "exp_avg_sq"}) : json::array())) {
+    const auto *store =
+        std::ranges::find(kOptimizerStores, name.get<std::string>(), [](Store each) { return nameOf(each); });
+    if (store == kOptimizerStores.end())
+      throw Error("'", parameter.name(), "' has the unknown optimizer state ", name);
+    record.stores.insert(*store);
+  }
 }
 
 static void to_json(json &entry, const SavedBuffer &buffer) {
@@ -94,20 +106,13 @@ static void from_json(const json &entry, SavedBuffer &buffer) {
   buffer.isInStateDict = entry.at("in_state_dict");
 }
 
-static void to_json(json &entry, const SavedGroup &group) {
-  const GroupSettings &settings = group.settings;
-  entry = {{"lr", settings.lr},
-           {"beta1", settings.beta1},
-           {"beta2", settings.beta2},
-           {"eps", settings.eps},
-           {"weight_decay", settings.weightDecay},
-           {"params", group.parameters}};
-}
+static void to_json(json &entry, const SavedGroup &group) { (entry = group.settings)["params"] = group.parameters; }
 
-static void from_json(const json &entry, SavedGroup &group) {
-  group = {{entry.at("lr"), entry.at("beta1"), entry.at("beta2"), entry.at("eps"), entry.at("weight_decay")},
-           entry.at("params")};
-}
+static void from_json(const json &entry, SavedGroup &group) { group = {entry, entry.at("params")}; }
+
+static void to_json(json &entry, const Recipe &recipe) { (entry = recipe.guard)["schedule"] = recipe.schedule; }
+
+static void from_json(const json &entry, Recipe &recipe) { recipe = {entry.at("schedule"), entry}; }
 
 static void to_json(json &entry, const DataPosition &data) {
   entry = {{"position", data.position},
@@ -138,8 +143,8 @@ void CheckpointIndex::write(const std::filesystem::path &folder) const {
                      {"step", step},
                      {"seed", seed},
                      {"data", data ? json(*data) : json()},
+                     {"recipe", recipe ? json(*recipe) : json()},
                      {"freeze_schedule", freezeSchedule},
-                     {"optimizer", "adamw"},
                      {"groups", groups},
                      {"parameters", parameters},
                      {"buffers", buffers},
@@ -165,9 +170,11 @@ CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
       if (root.at("files").empty())
         throw Error(kManifestName, " lists no files");
       const json &data = root.at("data");
+      const json recipe = root.value("recipe", json());
       return {readCount(root.at("step")),
               root.at("seed"),
               data.is_null() ? std::nullopt : std::optional(data.get<DataPosition>()),
+              recipe.is_null() ? std::nullopt : std::optional(recipe.get<Recipe>()),
               root.at("freeze_schedule"),
               root.at("groups"),
               root.at("parameters"),

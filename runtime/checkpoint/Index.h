@@ -2,6 +2,7 @@
 
 // A checkpoint's manifest. docs/formats.md describes the format.
 
+#include "runtime/exec/Store.h"
 #include "runtime/program/Manifest.h"
 #include "runtime/support/Error.h"
 
@@ -21,8 +22,10 @@ public:
 
 std::string checksumOf(std::span<const std::byte> bytes);
 
-/// What the keys of pieces start with. The first three are in the order of `Store`.
-inline constexpr std::array<std::string_view, 3> kStorePrefixes = {"weights/", "exp_avg/", "exp_avg_sq/"};
+/// The keys of pieces: a parameter's, and what the others start with.
+inline std::string keyOf(Store store, const TensorInfo &parameter) {
+  return concat(nameOf(store), "/", parameter.name());
+}
 inline constexpr std::string_view kBufferPrefix = "buffer/";
 inline constexpr std::string_view kBlobPrefix = "blob/";
 
@@ -42,8 +45,7 @@ struct SavedFile {
 };
 
 struct SavedParameter : TensorInfo {
-  /// With 0, it has no optimizer state.
-  int64_t steps = 0;
+  OptimizerRecord record;
 };
 
 struct SavedBuffer : TensorInfo {
@@ -67,10 +69,17 @@ struct DataPosition {
 /// An executable's: the step from which each program runs, and the parameters that it does not train.
 using FreezeSchedule = std::map<int64_t, std::vector<std::string>>;
 
+/// What an executable's flags said about the updates, beside the groups' settings.
+struct Recipe {
+  LrSchedule schedule;
+  Guard guard;
+};
+
 struct CheckpointIndex {
   int64_t step = 0;
   uint64_t seed = 0;
   std::optional<DataPosition> data;
+  std::optional<Recipe> recipe;
   FreezeSchedule freezeSchedule;
   std::vector<SavedGroup> groups;
   std::vector<SavedParameter> parameters;

@@ -72,9 +72,8 @@ void CheckpointReader::verifyHeader(size_t rank) const {
 
 void CheckpointReader::verifyAll() const {
   for (const SavedParameter &parameter : index_.parameters)
-    for (const std::string_view prefix :
-         std::span(kStorePrefixes).first(parameter.steps > 0 ? kStorePrefixes.size() : 1))
-      read({concat(prefix, parameter.name()), 0, parameter.bytes()}, nullptr);
+    for (const Store store : parameter.record.withWeights())
+      read({keyOf(store, parameter), 0, bytesOf(dtypeIn(store, parameter.dtype), parameter.elements())}, nullptr);
   for (size_t rank = 0; rank < index_.files.size(); ++rank) {
     verifyHeader(rank);
     for (const auto &[key, piece] : index_.files[rank].pieces)

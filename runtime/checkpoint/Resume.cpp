@@ -42,6 +42,10 @@ void checkGroups(const std::vector<SavedGroup> &saved, const std::vector<SavedGr
             concat("group ", number);
   if (saved.size() != own.size())
     problems.push_back(concat("it has ", saved.size(), " optimizer group(s), but the optimizer has ", own.size()));
+  for (size_t number = 0; number < std::min(saved.size(), own.size()); ++number)
+    if (saved[number].settings.algorithm != own[number].settings.algorithm)
+      problems.push_back(concat("its optimizer group ", number, " is of ", nameOf(saved[number].settings.algorithm),
+                                ", but the optimizer's is of ", nameOf(own[number].settings.algorithm)));
   for (const auto &[name, place] : places)
     if (place[0] != place[1])
       problems.push_back(concat("'", name, "' was in ", place[0], ", but is now in ", place[1]));
@@ -52,9 +56,9 @@ void checkFits(const CheckpointReader &checkpoint, const State &state, const std
   auto parameters = byName(checkpoint.index().parameters);
   auto buffers = byName(checkpoint.index().buffers);
   for (const ParameterInfo &info : state.parameters())
-    checkTensor(info, /*isRequired=*/true, parameters, problems);
+    checkTensor(info, info.isSaved(), parameters, problems);
   for (const State::Buffer &buffer : state.buffers())
-    checkTensor(buffer.info, !buffer.info.valueOffset, buffers, problems);
+    checkTensor(buffer.info, buffer.info.isInStateDict(), buffers, problems);
   const auto listExtras = [&](const auto &rest) {
     for (const auto &entry : rest)
       problems.push_back(concat("'", entry.first, "' is not in the model"));
@@ -72,11 +76,10 @@ template <typename Visit> void forEachRange(Trainer &trainer, const CheckpointIn
   const State &state = trainer.state();
   const auto parameters = byName(index.parameters);
   for (size_t number = 0; number < state.parameters().size(); ++number) {
-    const SavedParameter &saved = *parameters.at(state.parameters()[number].name());
-    for (size_t store = 0; store < (saved.steps > 0 ? kStorePrefixes.size() : 1); ++store) {
-      const Part part = state.held(static_cast<Store>(store), number);
-      visit(Range{concat(kStorePrefixes[store], saved.name()), bytesOf(saved.dtype, part.firstElement),
-                  std::ssize(part.bytes)},
+    const ParameterInfo &info = state.parameters()[number];
+    for (const Store store : info.isSaved() ? parameters.at(info.name())->record.withWeights() : std::set<Store>()) {
+      const Part part = state.held(store, number);
+      visit(Range{keyOf(store, info), bytesOf(dtypeIn(store, info.dtype), part.firstElement), std::ssize(part.bytes)},
             part.bytes.data());
     }
   }
@@ -116,8 +119,7 @@ std::optional<CheckpointReader> findCheckpoint(Trainer &trainer, const std::file
                 {"the step to load", step ? concat(*step) : "the newest"}}};
   trainer.agreeOn(intent, [&] {
     if (communicator.rank() == 0)
-      candidates = listCheckpoints(runFolder);
-    std::erase_if(candidates, [&](const ListedCheckpoint &each) { return each.step != step.value_or(each.step); });
+      candidates = listCheckpoints(runFolder, step);
   });
 
   // Rank 0's list counts, in case the folder changes while the ranks look.
@@ -157,16 +159,16 @@ void restore(Trainer &trainer, const CheckpointReader &checkpoint) {
   State &state = trainer.state();
   const CheckpointIndex &index = checkpoint.index();
   const auto parameters = byName(index.parameters);
-  const auto stepsOf = [&](size_t number) { return parameters.at(state.parameters()[number].name())->steps; };
+  const auto recordOf = [&](size_t number) {
+    const ParameterInfo &info = state.parameters()[number];
+    return info.isSaved() ? parameters.at(info.name())->record : OptimizerRecord();
+  };
   // Memory first: if there is none, nothing has changed.
+  runTogether(trainer.communicator(), "load",
+              [&] { state.provideOptimizerState([&](size_t number) { return recordOf(number).stores; }); });
   runTogether(trainer.communicator(), "load", [&] {
     for (size_t number = 0; number < state.parameters().size(); ++number)
-      if (stepsOf(number) > 0)
-        state.makeTrainable(state.parameters()[number].segment);
-  });
-  runTogether(trainer.communicator(), "load", [&] {
-    for (size_t number = 0; number < state.parameters().size(); ++number)
-      state.setSteps(number, stepsOf(number));
+      state.setRecord(number, recordOf(number));
     forEachRange(trainer, index, [&](const Range &range, std::byte *target) { checkpoint.read(range, target); });
     // Only a buffer that steps change is saved by every rank, or outside the state dict. It stays such a one.
     for (State::Buffer &buffer : state.buffers())

@@ -67,7 +67,7 @@ void discard(const fs::path &checkpoint) {
 
 } // namespace
 
-std::vector<ListedCheckpoint> listCheckpoints(const fs::path &runFolder) {
+std::vector<ListedCheckpoint> listCheckpoints(const fs::path &runFolder, std::optional<int64_t> onlyStep) {
   std::vector<ListedCheckpoint> listed;
   const std::vector<fs::path> entries = entriesOf(runFolder);
   for (const fs::path &entry : entries)
@@ -75,6 +75,7 @@ std::vector<ListedCheckpoint> listCheckpoints(const fs::path &runFolder) {
       listed.push_back({*step, entry});
   if (listed.empty() && std::ranges::find(entries, fs::path(fileNameOf(0)), &fs::path::filename) != entries.end())
     listed.push_back({CheckpointIndex::read(runFolder).step, runFolder});
+  std::erase_if(listed, [&](const ListedCheckpoint &each) { return each.step != onlyStep.value_or(each.step); });
   std::ranges::sort(listed, {}, [](const ListedCheckpoint &each) { return std::pair(-each.step, each.folder); });
   return listed;
 }

@@ -4,6 +4,7 @@
 
 #include "runtime/support/File.h"
 
+#include <optional>
 #include <vector>
 
 namespace fsdpc {
@@ -14,7 +15,8 @@ struct ListedCheckpoint {
 };
 
 /// Newest first, whole or not. A folder that is missing has none, and one checkpoint's folder has itself.
-std::vector<ListedCheckpoint> listCheckpoints(const std::filesystem::path &runFolder);
+std::vector<ListedCheckpoint> listCheckpoints(const std::filesystem::path &runFolder,
+                                              std::optional<int64_t> onlyStep = std::nullopt);
 
 /// Creates the folder, and refuses that of a single checkpoint.
 void prepareRunFolder(const std::filesystem::path &runFolder);

@@ -69,6 +69,7 @@ public:
     index_.step = state.step;
     index_.seed = state.seed;
     index_.data = request_.data;
+    index_.recipe = request_.recipe;
     index_.freezeSchedule = request_.freezeSchedule;
     index_.groups = request_.groups;
     index_.attachments = trainer.manifest().attachments;
@@ -142,15 +143,15 @@ private:
     const bool isInFirstReplica = state.replica().first == 0;
     for (size_t number = 0; number < state.parameters().size(); ++number) {
       const ParameterInfo &info = state.parameters()[number];
-      index_.parameters.push_back({info, state.stepsOf(number)});
-      for (size_t store = 0; isInFirstReplica && store < (state.stepsOf(number) > 0 ? kStorePrefixes.size() : 1);
-           ++store) {
-        const Part part = state.owned(static_cast<Store>(store), number);
+      if (!info.isSaved())
+        continue;
+      index_.parameters.push_back({info, state.recordOf(number)});
+      for (const Store store : state.recordOf(number).withWeights()) {
+        const Part part = state.owned(store, number);
+        const Dtype dtype = dtypeIn(store, info.dtype);
         const Shape shape = part.elements == info.elements() ? info.shape : Shape{part.elements};
-        if (part.elements > 0)
-          outgoing_.push_back({{{concat(kStorePrefixes[store], info.name())}, info.dtype, shape},
-                               bytesOf(info.dtype, part.firstElement),
-                               part.bytes});
+        if (isInFirstReplica && part.elements > 0)
+          outgoing_.push_back({{{keyOf(store, info)}, dtype, shape}, bytesOf(dtype, part.firstElement), part.bytes});
       }
     }
   }
@@ -158,7 +159,9 @@ private:
   /// What a step changes is each rank's own; of the rest, rank 0's copy of the state dict's is enough.
   void listBuffers(const State &state) {
     for (const auto &[info, tensor] : state.buffers()) {
-      const bool isInStateDict = !info.valueOffset;
+      if (!info.isSaved())
+        continue;
+      const bool isInStateDict = info.isInStateDict();
       if (isInStateDict || info.written)
         index_.buffers.push_back({info, isInStateDict});
       if (info.written || (isInStateDict && rank_ == 0))

@@ -14,6 +14,7 @@ struct SaveRequest {
   int64_t keep = 0;
   bool inBackground = false;
   std::optional<DataPosition> data = std::nullopt;
+  std::optional<Recipe> recipe = std::nullopt;
   FreezeSchedule freezeSchedule = {};
   /// This rank's own, by name.
   std::map<std::string, std::string> blobs = {};

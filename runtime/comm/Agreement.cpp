@@ -4,29 +4,61 @@
 
 #include <nlohmann/json.hpp>
 
+#include <map>
+
 using nlohmann::json;
 
 namespace fsdpc {
+// nlohmann::json finds these by their names.
+static void to_json(json &entry, const Fact &fact) {
+  entry = json::array({fact.description, fact.value, fact.context});
+}
+static void from_json(const json &entry, Fact &fact) { fact = {entry.at(0), entry.at(1), entry.at(2)}; }
+
 namespace {
 
-// CBOR, because an error may quote a path that is not UTF-8.
-std::string encode(const Intent &intent) {
-  std::string bytes;
-  json::to_cbor(json::array({intent.call, intent.error, intent.facts, intent.count}), bytes);
-  return bytes;
+std::vector<Intent> exchange(Communicator &communicator, const Intent &intent) {
+  // CBOR, because an error may quote a path that is not UTF-8.
+  std::string own;
+  json::to_cbor(json::array({intent.call, intent.error, intent.facts, intent.count}), own);
+  std::vector<Intent> intents;
+  for (const std::string &bytes : communicator.exchange(own)) {
+    const json fields = json::from_cbor(bytes);
+    intents.push_back({fields.at(0), fields.at(1), fields.at(2), fields.at(3)});
+  }
+  return intents;
 }
 
-Intent decode(const std::string &bytes) {
-  const json fields = json::from_cbor(bytes);
-  return {fields.at(0), fields.at(1), fields.at(2), fields.at(3)};
+/// The first fact in which some rank differs from rank 0, as a message; or "".
+std::string findDifference(const std::vector<Intent> &intents) {
+  const Fact absent{"", "none"};
+  for (size_t rank = 1; rank < intents.size(); ++rank) {
+    const std::array<const std::vector<Fact> *, 2> sides = {&intents[0].facts, &intents[rank].facts};
+    std::map<std::string_view, std::array<const Fact *, 2>> pairs;
+    for (const size_t side : {0, 1})
+      for (const Fact &fact : *sides[side])
+        pairs.try_emplace(fact.description, std::array{&absent, &absent}).first->second[side] = &fact;
+    // By position, so that a fact that only one rank has is found before its effects.
+    for (size_t position = 0; position < std::max(sides[0]->size(), sides[1]->size()); ++position) {
+      for (const std::vector<Fact> *facts : sides) {
+        const std::string_view description =
+            position < facts->size() ? (*facts)[position].description : std::string_view();
+        const auto pair = pairs.find(description);
+        if (pair == pairs.end() || pair->second[0]->value == pair->second[1]->value)
+          continue;
+        const auto [first, other] = pair->second;
+        return concat("the ranks disagree on ", description, ": rank 0 has ", first->value, first->context,
+                      ", and rank ", rank, " has ", other->value, other->context);
+      }
+    }
+  }
+  return "";
 }
 
 } // namespace
 
 int64_t agree(Communicator &communicator, const Intent &intent) {
-  std::vector<Intent> intents;
-  for (const std::string &bytes : communicator.exchange(encode(intent)))
-    intents.push_back(decode(bytes));
+  const std::vector<Intent> intents = exchange(communicator, intent);
   const Intent &first = intents.front();
 
   for (size_t rank = 1; rank < intents.size(); ++rank)
@@ -38,11 +70,11 @@ int64_t agree(Communicator &communicator, const Intent &intent) {
     const bool isCommon = std::ranges::all_of(intents, [&](const Intent &each) { return each.error == failed->error; });
     throw AgreedError(isCommon ? "" : concat("rank ", failed - intents.begin(), ": "), failed->error);
   }
-  for (size_t rank = 1; rank < intents.size(); ++rank)
-    for (const auto &[description, value] : first.facts)
-      if (const std::string &other = intents[rank].facts[description]; other != value)
-        throw AgreedError("the ranks disagree on ", description, ": rank 0 has ", value, ", and rank ", rank, " has ",
-                          other);
+  if (const std::string difference = findDifference(intents); !difference.empty()) {
+    const std::string finer = findDifference(
+        exchange(communicator, {.call = "", .facts = intent.details ? intent.details() : std::vector<Fact>()}));
+    throw AgreedError(finer.empty() ? difference : finer);
+  }
   return std::ranges::max(intents, {}, &Intent::count).count;
 }
 

@@ -2,9 +2,15 @@
 
 #include "runtime/comm/Communicator.h"
 
-#include <map>
-
 namespace fsdpc {
+
+/// Something that must be the same on all ranks.
+struct Fact {
+  std::string description;
+  std::string value;
+  /// Shown after the value, and not compared.
+  std::string context = {};
+};
 
 /// What a rank is about to do. Ranks compare these on the host before they start any collective.
 struct Intent {
@@ -12,9 +18,10 @@ struct Intent {
   std::string call;
   /// Why this rank cannot go ahead, if it cannot.
   std::string error = {};
-  /// Description -> value, for what must be the same on all ranks.
-  std::map<std::string, std::string> facts = {};
+  std::vector<Fact> facts = {};
   int64_t count = 0;
+  /// Finer facts, too many to send each time. They are compared only to explain why `facts` differ.
+  std::function<std::vector<Fact>()> details = {};
 };
 
 /// Returns the largest count, or throws an `AgreedError` on all ranks if any has an error or differs.

@@ -3,6 +3,8 @@
 #include "runtime/device/Memory.h"
 #include "runtime/device/Stream.h"
 
+#include <c10/core/ScalarType.h>
+
 #include <string>
 #include <vector>
 
@@ -13,6 +15,8 @@ struct Transfer {
   std::byte *shard = nullptr;
   std::byte *whole = nullptr;
   int64_t shardBytes = 0;
+  /// For sums: float32 or float64.
+  c10::ScalarType dtype = c10::ScalarType::Float;
 };
 
 /// Bytes that one rank holds and its team wants.
@@ -60,11 +64,11 @@ public:
   virtual void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
   /// An uneven gather, and ordered with the gathers.
   virtual void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) = 0;
-  /// Sums floats. With `accumulate`, it adds the sum to the shard.
+  /// With `accumulate`, it adds the sum to the shard.
   virtual void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) = 0;
   virtual void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) = 0;
-  /// Every member ends with the same bits.
-  virtual void allReduceInPlace(Stream &stream, Team team, std::vector<std::span<float>> bucket) = 0;
+  /// Sums the shards, and has no use for wholes. Every member ends with the same bits.
+  virtual void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
 };
 
 } // namespace fsdpc

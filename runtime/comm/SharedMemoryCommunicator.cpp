@@ -82,12 +82,10 @@ public:
       for (const Transfer &transfer : bucket)
         signature = sign(signature, transfer.whole, transfer.shardBytes);
       run(kReduceScatter, team, signature, [&] {
-        for (const Transfer &transfer : bucket) {
-          const auto *own =
-              reinterpret_cast<const float *>(transfer.whole + (team.indexOf(rank()) * transfer.shardBytes));
-          sum(team, std::span(own, transfer.shardBytes / sizeof(float)), reinterpret_cast<float *>(transfer.shard),
-              accumulate);
-        }
+        for (const Transfer &transfer : bucket)
+          sum(team, transfer.dtype,
+              {transfer.whole + (team.indexOf(rank()) * transfer.shardBytes), static_cast<size_t>(transfer.shardBytes)},
+              transfer.shard, accumulate);
       });
     });
   }
@@ -100,21 +98,24 @@ public:
   }
 
   // Each member sums one slice, which no other reads from it meanwhile; then they gather the slices.
-  void allReduceInPlace(Stream &stream, Team team, std::vector<std::span<float>> bucket) override {
+  void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
     std::vector<Piece> slices;
-    for (const std::span<float> values : bucket) {
-      for (int index = 0; index < team.size; ++index) {
-        const size_t first = values.size() * index / team.size;
-        const auto slice =
-            std::as_writable_bytes(values.subspan(first, (values.size() * (index + 1) / team.size) - first));
-        slices.push_back({index, slice.data(), slice.data(), std::ssize(slice)});
-      }
+    for (const Transfer &transfer : bucket) {
+      const auto elementBytes = static_cast<int64_t>(c10::elementSize(transfer.dtype));
+      const auto startOf = [&](int index) {
+        return transfer.shardBytes / elementBytes * index / team.size * elementBytes;
+      };
+      for (int index = 0; index < team.size; ++index)
+        slices.push_back({index, transfer.shard + startOf(index), transfer.shard + startOf(index),
+                          startOf(index + 1) - startOf(index)});
     }
-    stream.runOnHost([this, team, slices = std::move(slices)] {
+    stream.runOnHost([this, team, bucket = std::move(bucket), slices = std::move(slices)] {
       run(kAllReduce, team, sign(slices), [&] {
-        for (const Piece &slice : slices)
-          if (auto *values = reinterpret_cast<float *>(slice.target); team.member(slice.owner) == rank())
-            sum(team, std::span<const float>(values, slice.bytes / sizeof(float)), values, /*accumulate=*/false);
+        for (size_t number = 0; number < bucket.size(); ++number) {
+          const Piece &own = slices[(number * team.size) + team.indexOf(rank())];
+          sum(team, bucket[number].dtype, {own.source, static_cast<size_t>(own.bytes)}, own.target,
+              /*accumulate=*/false);
+        }
       });
       collect(kAllReduce, team, slices);
     });
@@ -211,6 +212,17 @@ private:
       else if (soFar != sums + first)
         std::memcpy(sums + first, soFar, count * sizeof(Number));
     }
+  }
+
+  void sum(Team team, c10::ScalarType dtype, std::span<const std::byte> values, std::byte *sums, bool accumulate) {
+    const auto sumAs = [&]<typename Number>(Number *typed) {
+      sum(team, std::span(reinterpret_cast<const Number *>(values.data()), values.size() / sizeof(Number)), typed,
+          accumulate);
+    };
+    if (dtype == c10::ScalarType::Double)
+      sumAs(reinterpret_cast<double *>(sums));
+    else
+      sumAs(reinterpret_cast<float *>(sums));
   }
 
   /// For the lane of the reductions.

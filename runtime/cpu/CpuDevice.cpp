@@ -7,10 +7,20 @@
 #include "runtime/support/Error.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/TensorIterator.h>
 #include <c10/util/ScopeExit.h>
 
 namespace fsdpc {
 namespace {
+
+/// With them, ATen's bfloat16 products beat float32 ones. Without, they are many times slower.
+bool hasBFloat16Instructions() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return false;
+#endif
+}
 
 class CpuDevice final : public Device {
 public:
@@ -38,18 +48,33 @@ public:
     call();
   }
 
+  void copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override {
+    stream.runOnHost([target, source] {
+      // In pieces that ATen does not split, or a stream's thread would start a team of its own.
+      for (int64_t first = 0; first < source.numel(); first += at::internal::GRAIN_SIZE)
+        target.slice(0, first, first + at::internal::GRAIN_SIZE)
+            .copy_(source.slice(0, first, first + at::internal::GRAIN_SIZE));
+    });
+  }
+
   Kernel findKernel(std::string_view op) override {
-    const auto withGemm = [&](auto kernel) -> Kernel { return std::bind_front(kernel, gemm_); };
+    const auto anyFloat = [](Kernel kernel) -> Kernel { return std::bind_front(cpu::inFloat, std::move(kernel)); };
+    const auto withGemm = [&](auto kernel) { return anyFloat(std::bind_front(kernel, gemm_)); };
+    const auto product = [&](auto kernel) -> Kernel {
+      return [ours = withGemm(kernel)](const KernelCall &call) {
+        return (call.results[0].scalar_type() != at::kBFloat16 || !hasBFloat16Instructions()) && ours(call);
+      };
+    };
     const std::pair<std::string_view, Kernel> kernels[] = {
-        {"aten.mm", withGemm(cpu::matmul)},
-        {"aten.bmm", withGemm(cpu::matmul)},
-        {"aten.addmm", withGemm(cpu::addMatmul)},
-        {"aten.baddbmm", withGemm(cpu::addMatmul)},
+        {"aten.mm", product(cpu::matmul)},
+        {"aten.bmm", product(cpu::matmul)},
+        {"aten.addmm", product(cpu::addMatmul)},
+        {"aten.baddbmm", product(cpu::addMatmul)},
         {"fsdpc.attention", withGemm(cpu::attention)},
         {"fsdpc.attention_backward", withGemm(cpu::attentionBackward)},
-        {"aten.native_dropout", cpu::dropout},
-        {"aten.native_dropout_backward", cpu::dropoutBackward},
-        {"aten.embedding_dense_backward", cpu::embeddingBackward},
+        {"aten.native_dropout", anyFloat(cpu::dropout)},
+        {"aten.native_dropout_backward", anyFloat(cpu::dropoutBackward)},
+        {"aten.embedding_dense_backward", anyFloat(cpu::embeddingBackward)},
         {"aten.clone", cpu::copy},
         {"aten._to_copy", cpu::copy},
         {"aten.slice_backward", cpu::sliceBackward},
@@ -60,8 +85,14 @@ public:
     return {};
   }
 
-  void adamW(std::span<const AdamWRange> ranges, const double *divisor, double *squares) override {
-    *squares = cpu::adamW(ranges, *divisor);
+  void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override {
+    const double sum = scale.skips() ? 0 : cpu::update(ranges, scale.factor());
+    if (squares != nullptr)
+      *squares = sum;
+  }
+
+  void sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override {
+    *squares = cpu::sumSquares(ranges, scale.factor());
   }
 
 private:

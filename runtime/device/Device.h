@@ -1,8 +1,8 @@
 #pragma once
 
-#include "runtime/device/AdamW.h"
 #include "runtime/device/Memory.h"
 #include "runtime/device/Stream.h"
+#include "runtime/device/Update.h"
 
 #include <fsdpc/program_abi.h>
 
@@ -45,12 +45,16 @@ public:
   virtual void runProgram(const std::function<void()> &program) = 0;
   /// Runs `call` with ATen's generator at `seed`, and puts the generator back.
   virtual void runSeeded(uint64_t seed, const std::function<void()> &call) = 0;
+  /// Queues a copy of a flat tensor, which may change the dtype.
+  virtual void copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) = 0;
   /// Empty where the device leaves the operator to ATen.
   virtual Kernel findKernel(std::string_view op) = 0;
 
-  /// Steps each range with its gradients divided by `*divisor`, and writes the sum of their
-  /// squares. Both numbers are in device memory. A divisor of 0 gives gradients of 0.
-  virtual void adamW(std::span<const AdamWRange> ranges, const double *divisor, double *squares) = 0;
+  /// Steps each range with its scaled gradients and, unless `squares` is null, writes the sum of
+  /// their squares there, in device memory.
+  virtual void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) = 0;
+  /// Writes that sum alone.
+  virtual void sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) = 0;
 };
 
 } // namespace fsdpc

@@ -27,7 +27,8 @@ void bindShape(const Manifest &manifest, const InputInfo &input, const Shape &sh
       refuse("dimension ", axis, " must be from ", dim.low, " to ", dim.high,
              shape[axis] < dim.low && !dim.reason.empty() ? ": " + dim.reason : "");
     if (!setBy[size.entry()].empty() && dims[size.entry()] != shape[axis])
-      refuse("dimension ", axis, " must be ", dims[size.entry()], ", as in '", setBy[size.entry()], "'");
+      refuse("dimension ", axis, " must be ", dims[size.entry()], ", as in '", setBy[size.entry()],
+             "', with which it varies");
     dims[size.entry()] = shape[axis];
     setBy[size.entry()] = input.key;
   }

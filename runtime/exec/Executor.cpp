@@ -51,11 +51,11 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool 
   run("micro_batch", arena);
 }
 
-std::map<std::string, double> Executor::runUpdate(const Memory &arena, std::span<const GroupSettings> groups) {
-  groups_ = groups;
-  run("update", arena);
+Reports Executor::runUpdate(const Memory &arena, Optimizer *optimizer) {
+  optimizer_ = optimizer;
+  run(optimizer != nullptr && optimizer->guard().isOn() ? "guarded_update" : "update", arena);
   const at::Tensor values = reports_.cpu();
-  std::map<std::string, double> reports;
+  Reports reports;
   for (size_t number = 0; number < manifest().reports.size(); ++number)
     reports[manifest().reports[number]] = values.const_data_ptr<double>()[number];
   return reports;
@@ -84,7 +84,7 @@ void Executor::run(std::string_view function, const Memory &arena) {
   isIdle_ = false;
   sink_ = nullptr;
   places_ = nullptr;
-  groups_ = {};
+  optimizer_ = nullptr;
   if (failure_)
     std::rethrow_exception(std::exchange(failure_, nullptr));
 }
@@ -125,9 +125,16 @@ std::vector<Transfer> Executor::transfersOf(Store store, std::span<const int64_t
   transfers.reserve(segments.size());
   for (const int64_t segment : segments) {
     const std::span<std::byte> shard = state_.shard(store, segment);
-    transfers.push_back({shard.data(), static_cast<std::byte *>(*wholes++), std::ssize(shard)});
+    transfers.push_back({shard.data(), wholes != nullptr ? static_cast<std::byte *>(*wholes++) : nullptr,
+                         std::ssize(shard), dtypeIn(store, state_.segments()[segment].dtype)});
   }
   return transfers;
+}
+
+Optimizer &Executor::optimizer() const {
+  if (optimizer_ == nullptr)
+    throw Error("the program updates its weights outside a training step");
+  return *optimizer_;
 }
 
 void Executor::writeBuffer(int64_t buffer, const void *value) {
@@ -139,17 +146,46 @@ void Executor::call(int64_t site, void *const *tensors) {
   compute([&] { sites_[site].run(tensors, sizes_, sizesVersion_, seed_); });
 }
 
-int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
+int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
   ++counters_.allGathers;
   return start(stream, [&](Stream &on) {
-    communicator_.allGather(on, state_.replica(), transfersOf(Store::Weights, segments, wholes));
+    std::vector<Transfer> bucket;
+    for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
+      Transfer transfer = transfersOf(Store::Weights, entries.subspan(2 * entry, 1), wholes + entry).front();
+      if (entries[(2 * entry) + 1] != bytesOf(transfer.dtype)) {
+        const int64_t elements = transfer.shardBytes / bytesOf(transfer.dtype);
+        const at::Tensor shard = wrap(transfer.shard, {elements}, transfer.dtype);
+        const int64_t bytes = bytesOf(Dtype::BFloat16, elements);
+        transfer = {transfer.whole + (state_.shardIndex() * bytes), transfer.whole, bytes, Dtype::BFloat16};
+        device_.copyOn(on, wrap(transfer.shard, {elements}, transfer.dtype), shard);
+      }
+      bucket.push_back(transfer);
+    }
+    communicator_.allGather(on, state_.replica(), std::move(bucket));
   });
 }
 
 int64_t Executor::allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments) {
   std::vector<void *> wholes(segments.size());
   std::ranges::transform(segments, wholes.begin(), [&](int64_t segment) { return resident(segment); });
-  return allGather(stream, segments, wholes.data());
+  ++counters_.allGathers;
+  return start(stream, [&](Stream &on) {
+    communicator_.allGather(on, state_.replica(), transfersOf(Store::Weights, segments, wholes.data()));
+  });
+}
+
+int64_t Executor::orthogonalStep(fsdpc_stream stream, std::span<const int64_t> entries, std::byte *room) {
+  counters_.allGathers += 2;
+  wait(start(stream, [&](Stream &on) {
+    communicator_.broadcast(on, state_.replica(), optimizer().directionsToGather(entries, room));
+  }));
+  compute([&] { optimizer().orthogonalizeOwn(entries, room); });
+  const int64_t ticket = start(stream, [&](Stream &on) {
+    communicator_.broadcast(on, everyone(), optimizer().directionsToTakeBack(entries, room));
+  });
+  wait(ticket);
+  compute([&] { optimizer().applyDirections(entries); });
+  return ticket;
 }
 
 int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
@@ -158,14 +194,10 @@ int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entr
     for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
       const int64_t parameter = entries[2 * entry];
       const auto store = static_cast<Store>(entries[(2 * entry) + 1]);
-      if (state_.stepsOf(parameter) == 0)
+      if (!state_.recordOf(parameter).stores.contains(store))
         continue;
       std::byte *whole = gathersToCaller() ? placeOf(parameter, store) : static_cast<std::byte *>(wholes[entry]);
-      for (int shard = 0; shard < state_.mesh().shards; ++shard)
-        if (const Part part = state_.partIn(shard, store, parameter); part.elements > 0)
-          pieces.push_back({shard, part.bytes.data(),
-                            whole != nullptr ? whole + bytesOf(Dtype::Float, part.firstElement) : nullptr,
-                            std::ssize(part.bytes)});
+      std::ranges::copy(state_.piecesOf(store, parameter, whole), std::back_inserter(pieces));
     }
     if (!pieces.empty()) {
       ++counters_.allGathers;
@@ -176,7 +208,11 @@ int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entr
 
 int64_t Executor::reduceScatter(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
   for (size_t index = 0; isIdle_ && index < segments.size(); ++index)
-    communicate([&] { wrap(wholes[index], {state_.segments()[segments[index]].elements}, Dtype::Float).zero_(); });
+    communicate([&] {
+      wrap(wholes[index], {state_.segments()[segments[index]].elements},
+           gradientDtypeOf(state_.segments()[segments[index]].dtype))
+          .zero_();
+    });
   // Where nothing is sharded, this only adds the micro-batch to the rank's own gradients.
   counters_.reduceScatters += state_.mesh().resident && state_.mesh().shards == 1 ? 0 : 1;
   return start(stream, [&](Stream &on) {
@@ -186,19 +222,14 @@ int64_t Executor::reduceScatter(fsdpc_stream stream, std::span<const int64_t> se
 
 int64_t Executor::allReduce(fsdpc_stream stream, bool inReplica, std::span<const double> values, double *sums) {
   ++counters_.allReduces;
-  const Team team = inReplica ? state_.replica() : Team{0, 1, communicator_.size()};
+  const Team team = inReplica ? state_.replica() : everyone();
   return start(stream, [&](Stream &on) { communicator_.allReduce(on, team, values, sums); });
 }
 
 int64_t Executor::allReduceReplicas(fsdpc_stream stream, std::span<const int64_t> segments) {
   ++counters_.allReduces;
   return start(stream, [&](Stream &on) {
-    std::vector<std::span<float>> shards;
-    for (const int64_t segment : segments) {
-      const std::span<std::byte> shard = state_.shard(Store::Gradients, segment);
-      shards.emplace_back(reinterpret_cast<float *>(shard.data()), shard.size() / sizeof(float));
-    }
-    communicator_.allReduceInPlace(on, state_.twins(), std::move(shards));
+    communicator_.allReduceInPlace(on, state_.twins(), transfersOf(Store::Gradients, segments, nullptr));
   });
 }
 
@@ -217,27 +248,13 @@ void Executor::totals(double *out) {
   compute([&] { wrap(out, totals_.sizes(), Dtype::Double).copy_(totals_); });
 }
 
-void Executor::optimizerStep(std::span<const int64_t> segments, const double *divisor, double *squares) {
-  compute([&] {
-    std::vector<bool> isStepped(state_.segments().size());
-    for (const int64_t segment : segments)
-      isStepped[segment] = true;
-    std::vector<AdamWRange> ranges;
-    for (size_t number = 0; number < manifest().parameters.size(); ++number) {
-      const ParameterInfo &parameter = manifest().parameters[number];
-      if (!parameter.trained || !parameter.group || !isStepped[parameter.segment])
-        continue;
-      const GroupSettings &group = groups_[*parameter.group];
-      const auto floats = [&](Store store) {
-        return reinterpret_cast<float *>(state_.owned(store, number).bytes.data());
-      };
-      ranges.push_back({floats(Store::Weights), floats(Store::Gradients), floats(Store::Averages),
-                        floats(Store::AverageSquares), state_.owned(Store::Weights, number).elements,
-                        AdamWCoefficients::at(state_.countStep(number), group.lr, group.beta1, group.beta2, group.eps,
-                                              group.weightDecay)});
-    }
-    device_.adamW(ranges, divisor, squares);
-  });
+void Executor::gradientSquares(std::span<const int64_t> segments, const double *divisor, double *squares) {
+  compute([&] { optimizer().gradientSquares(segments, divisor, squares); });
+}
+
+void Executor::optimizerStep(std::span<const int64_t> segments, const double *divisor, const double *guard,
+                             double *squares) {
+  compute([&] { optimizer().step(segments, divisor, guard, squares); });
 }
 
 void Executor::report(int64_t number, const double *value) {
@@ -249,10 +266,11 @@ void Executor::emit(int64_t parameter, Store store, const void *value) {
   compute([&] {
     if (store == Store::Weights && sink_ != nullptr)
       (*sink_)(info, bytesOf(wrap(value, info.shape, info.dtype).cpu()));
-    if (store == Store::Weights || state_.stepsOf(parameter) == 0 || gathersToCaller())
+    if (!state_.recordOf(parameter).stores.contains(store) || gathersToCaller())
       return;
     if (std::byte *place = placeOf(parameter, store))
-      at::from_blob(place, info.shape, info.dtype).copy_(wrap(value, info.shape, info.dtype));
+      at::from_blob(place, info.shape, dtypeIn(store, info.dtype))
+          .copy_(wrap(value, info.shape, dtypeIn(store, info.dtype)));
   });
 }
 

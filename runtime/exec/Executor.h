@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/exec/Batch.h"
-#include "runtime/exec/State.h"
+#include "runtime/exec/Optimizer.h"
 
 #include <map>
 
@@ -13,6 +13,9 @@ class CallSite;
 using TensorSink = std::function<void(const TensorInfo &, std::span<const std::byte>)>;
 /// The host memory into which a parameter's whole optimizer state goes, or null if this rank does not want it.
 using StatePlaces = std::function<std::byte *(const TensorInfo &, Store)>;
+
+/// A step's numbers, by name.
+using Reports = std::map<std::string, double>;
 
 /// Collectives issued so far. A bucket counts once.
 struct Counters {
@@ -31,13 +34,17 @@ public:
   Executor &operator=(const Executor &) = delete;
   ~Executor();
 
+  const Program &program() const { return *program_; }
   const Manifest &manifest() const { return program_->manifest(); }
 
   /// Each of these takes part in all of its collectives before it throws.
   ///
   /// Without a batch, the rank computes nothing and adds zeros to the gradients.
   void runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, uint64_t seed);
-  std::map<std::string, double> runUpdate(const Memory &arena, std::span<const GroupSettings> groups);
+  /// Whether the sum of this rank's losses since the first micro-batch is a number.
+  bool isLossFinite() const { return totals_.numel() == 0 || std::isfinite(totals_[0][0].item<double>()); }
+  /// A program for evaluation needs no optimizer.
+  Reports runUpdate(const Memory &arena, Optimizer *optimizer);
   void runGatherWeights(const Memory &arena, const TensorSink &sink);
   void runGatherOptimizerState(const Memory &arena, const StatePlaces &places);
 
@@ -48,16 +55,18 @@ public:
   void *readState(int64_t parameter, Store store) const { return state_.owned(store, parameter).bytes.data(); }
   void writeBuffer(int64_t buffer, const void *value);
   void call(int64_t site, void *const *tensors);
-  int64_t allGather(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes);
+  int64_t allGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
   int64_t reduceScatter(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes);
   int64_t allReduce(fsdpc_stream stream, bool inReplica, std::span<const double> values, double *sums);
   int64_t allReduceReplicas(fsdpc_stream stream, std::span<const int64_t> segments);
   int64_t allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments);
   int64_t stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
+  int64_t orthogonalStep(fsdpc_stream stream, std::span<const int64_t> entries, std::byte *room);
   void wait(int64_t ticket);
   void tally(int64_t number, const double *sum, const double *count);
   void totals(double *out);
-  void optimizerStep(std::span<const int64_t> segments, const double *divisor, double *squares);
+  void gradientSquares(std::span<const int64_t> segments, const double *divisor, double *squares);
+  void optimizerStep(std::span<const int64_t> segments, const double *divisor, const double *guard, double *squares);
   void report(int64_t number, const double *value);
   void emit(int64_t parameter, Store store, const void *value);
 
@@ -69,7 +78,10 @@ private:
   template <typename Work> void communicate(Work work) noexcept;
   /// Has `issue` queue a collective behind the compute so far, and returns its ticket.
   template <typename Issue> int64_t start(fsdpc_stream kind, Issue issue) noexcept;
+  /// `wholes` may be null.
   std::vector<Transfer> transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const;
+  Team everyone() const { return {0, 1, communicator_.size()}; }
+  Optimizer &optimizer() const;
   /// On the CPU, gathered state goes straight to the caller's memory, not through the arena.
   bool gathersToCaller() const { return device_.torchDevice().is_cpu() && state_.mesh().shards > 1; }
   std::byte *placeOf(int64_t parameter, Store store) const;
@@ -94,7 +106,7 @@ private:
   bool isIdle_ = false;
   bool accumulates_ = false;
   uint64_t seed_ = 0;
-  std::span<const GroupSettings> groups_;
+  Optimizer *optimizer_ = nullptr;
   const TensorSink *sink_ = nullptr;
   const StatePlaces *places_ = nullptr;
   std::vector<Event> tickets_;

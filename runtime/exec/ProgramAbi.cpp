@@ -28,9 +28,9 @@ void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *valu
 
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors) { executor(context).call(site, tensors); }
 
-int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
+int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                          void *const *wholes) {
-  return executor(context).allGather(static_cast<fsdpc_stream>(stream), listOf(segments, count), wholes);
+  return executor(context).allGather(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count), wholes);
 }
 
 int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
@@ -56,6 +56,12 @@ int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count
   return executor(context).stateGather(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count), wholes);
 }
 
+int64_t fsdpc_orthogonal_step(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
+                              void *room) {
+  return executor(context).orthogonalStep(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count),
+                                          static_cast<std::byte *>(room));
+}
+
 void fsdpc_wait(fsdpc_context *context, int64_t ticket) { executor(context).wait(ticket); }
 
 void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count) {
@@ -64,9 +70,14 @@ void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const
 
 void fsdpc_totals(fsdpc_context *context, double *totals) { executor(context).totals(totals); }
 
+void fsdpc_gradient_squares(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
+                            double *squares) {
+  executor(context).gradientSquares(listOf(segments, count), divisor, squares);
+}
+
 void fsdpc_optimizer_step(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
-                          double *squares) {
-  executor(context).optimizerStep(listOf(segments, count), divisor, squares);
+                          const double *guard, double *squares) {
+  executor(context).optimizerStep(listOf(segments, count), divisor, guard, squares);
 }
 
 void fsdpc_report(fsdpc_context *context, int64_t report, const double *value) {

@@ -2,6 +2,7 @@
 
 #include "runtime/comm/Communicator.h"
 #include "runtime/device/Device.h"
+#include "runtime/exec/Store.h"
 #include "runtime/program/Program.h"
 
 #include <ATen/core/Tensor.h>
@@ -9,15 +10,6 @@
 #include <array>
 
 namespace fsdpc {
-
-/// The kinds of value that a rank keeps for each element of its shards.
-enum class Store : uint8_t {
-  Weights = FSDPC_STATE_WEIGHTS,
-  Averages = FSDPC_STATE_EXP_AVG,
-  AverageSquares = FSDPC_STATE_EXP_AVG_SQ,
-  Gradients,
-};
-inline constexpr std::array kStores = {Store::Weights, Store::Averages, Store::AverageSquares, Store::Gradients};
 
 /// Some consecutive elements of a flattened parameter, perhaps none, and the memory that holds them.
 struct Part {
@@ -40,6 +32,7 @@ public:
   /// The ranks that hold one replica with this one, and those that hold the same shard as this one.
   Team replica() const { return {rank_ - shardIndex(), 1, mesh_.shards}; }
   Team twins() const { return {shardIndex(), mesh_.shards, mesh_.ranks / mesh_.shards}; }
+  int rank() const { return rank_; }
   int shardIndex() const { return rank_ % mesh_.shards; }
 
   const std::vector<ParameterInfo> &parameters() const { return parameters_; }
@@ -53,16 +46,20 @@ public:
   Part owned(Store store, size_t parameter) const { return partIn(shardIndex(), store, parameter); }
   /// The part that this rank keeps: the same, but for resident weights, which it keeps whole.
   Part held(Store store, size_t parameter) const;
-  /// The part in another shard. Its bytes say where that part would lie if the shard were this rank's.
-  Part partIn(int shardNumber, Store store, size_t parameter) const;
+  /// What brings the replica's parts of a parameter together at `whole`, which is null if this rank does not want them.
+  std::vector<Piece> piecesOf(Store store, size_t parameter, std::byte *whole) const;
 
-  /// Gives a segment its gradient and optimizer storage, which it lacks while it is frozen.
-  void makeTrainable(size_t segment);
-  /// How often a parameter has been updated. With 0, it has no optimizer state.
-  int64_t stepsOf(size_t parameter) const { return parameterSteps_[parameter]; }
-  int64_t countStep(size_t parameter) { return ++parameterSteps_[parameter]; }
-  /// For loading: makes room for the parameter's optimizer state or, with 0, clears it.
-  void setSteps(size_t parameter, int64_t steps);
+  /// Gradients and optimizer state take no memory until these ask for it.
+  void provideGradients(size_t segment);
+  /// `storesOf` says what a parameter, by its number, is going to keep.
+  void provideOptimizerState(const std::function<std::set<Store>(size_t)> &storesOf);
+
+  const OptimizerRecord &recordOf(size_t parameter) const { return records_[parameter]; }
+  /// Makes room for the state that the record lists, and clears any other.
+  void setRecord(size_t parameter, OptimizerRecord record);
+
+  /// The name of a tensor that training has filled with something other than numbers; or "".
+  std::string findNonfinite() const;
 
   struct Buffer {
     /// `written` covers every program so far.
@@ -79,8 +76,12 @@ public:
   uint64_t seed = 0;
 
 private:
+  /// The part in any shard. Its bytes say where that part would lie if the shard were this rank's.
+  Part partIn(int shardNumber, Store store, size_t parameter) const;
   bool isWhole(Store store) const { return store == Store::Weights && mesh_.resident; }
-  int64_t shardBytes(size_t segment) const;
+  int64_t shardBytes(Store store, size_t segment) const;
+  /// In order of their addresses.
+  void commit(Store store, const std::vector<std::span<std::byte>> &ranges);
 
   int rank_;
   Mesh mesh_;
@@ -89,8 +90,10 @@ private:
   /// For each store, where each segment starts in it.
   std::array<std::vector<int64_t>, kStores.size()> offsetsBytes_;
   std::array<std::unique_ptr<Memory>, kStores.size()> stores_;
-  std::vector<bool> isTrainable_;
-  std::vector<int64_t> parameterSteps_;
+  std::vector<bool> hasGradients_;
+  /// For each parameter, the optimizer's stores that have memory for it.
+  std::vector<std::set<Store>> provided_;
+  std::vector<OptimizerRecord> records_;
   std::vector<Buffer> buffers_;
 };
 

@@ -1,5 +1,6 @@
 #include "runtime/exec/Trainer.h"
 
+#include "runtime/program/Facts.h"
 #include "runtime/support/Error.h"
 #include "runtime/support/Hash.h"
 
@@ -8,24 +9,48 @@
 namespace fsdpc {
 namespace {
 
-std::string describe(const GroupSettings &group) {
-  return concat(std::setprecision(12), "lr=", group.lr, " betas=(", group.beta1, ", ", group.beta2, ") eps=", group.eps,
-                " weight_decay=", group.weightDecay);
+std::vector<Fact> factsOf(const StepSettings &settings) {
+  const std::optional<double> norm = settings.guard.maxGradNorm;
+  std::vector<Fact> facts = {{"max_grad_norm", norm ? concat(std::setprecision(17), *norm) : "None"},
+                             {"skip_nonfinite", settings.guard.skipNonfinite ? "True" : "False"}};
+  for (size_t number = 0; number < settings.groups.size(); ++number)
+    for (const auto &[name, value] : settings.groups[number].describe())
+      facts.push_back({concat("the settings of optimizer group ", number, " (", name, ")"), value});
+  return facts;
 }
 
 } // namespace
+
+/// The buffers that programs write, as they were when it was made.
+class Trainer::BufferBackup {
+public:
+  explicit BufferBackup(const State &state) {
+    for (const auto &[info, tensor] : state.buffers())
+      if (info.written)
+        copies_.emplace_back(tensor, tensor.clone());
+  }
+
+  void restore() const {
+    for (const auto &[tensor, copy] : copies_)
+      tensor.copy_(copy);
+  }
+
+private:
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
+};
 
 Trainer::Trainer(std::unique_ptr<Communicator> communicator, std::unique_ptr<Device> device, uint64_t seed)
     : communicator_(std::move(communicator)), device_(std::move(device)), firstSeed_(seed) {}
 
 Executor &Trainer::executor() {
   if (executor_ == nullptr)
-    throw Error("the trainer has no program yet");
+    throw Error("the trainer has no program for training yet");
   return *executor_;
 }
 
 State &Trainer::state() {
-  executor();
+  if (!state_)
+    throw Error("the trainer has no program yet");
   return *state_;
 }
 
@@ -43,25 +68,27 @@ void Trainer::use(const std::shared_ptr<const Program> &program) {
   std::unique_ptr<Executor> &executor = executors_[manifest.hash];
   if (!executor)
     executor = std::make_unique<Executor>(program, *state_, *device_, *communicator_, counters_);
-  executor_ = executor.get();
+  (manifest.isEvaluation ? evaluator_ : executor_) = executor.get();
 }
 
-int64_t Trainer::agreeOn(Intent intent, const std::function<void()> &prepare) {
+int64_t Trainer::agreeOn(const Executor *executor, Intent intent, const std::function<void()> &prepare) {
   if (intent.error.empty())
     intent.error = errorOf([&] {
-      intent.facts["the program (the model, its mode, what is frozen, the batch's shape or an option)"] =
-          manifest().hash;
-      intent.facts["the number of steps so far"] = concat(state_->step);
+      if (executor == nullptr)
+        throw Error("the trainer has no program for ", intent.call, " yet");
+      intent.facts.push_back({"the program, perhaps because of an option of the compiler", executor->manifest().hash});
+      intent.facts.push_back({"the number of steps so far", concat(state_->step)});
+      intent.details = [executor] { return factsOf(executor->program()); };
       prepare();
     });
   return agree(*communicator_, intent);
 }
 
-void Trainer::prepareMemory() {
+void Trainer::prepareMemory(const Executor &executor) {
   if (!std::exchange(isStateRegistered_, true))
     for (const Store store : kStores)
       communicator_->registerMemory(state_->memory(store));
-  if (const int64_t bytes = manifest().arenaBytes; !arena_ || std::ssize(arena_->bytes()) < bytes) {
+  if (const int64_t bytes = executor.manifest().arenaBytes; !arena_ || std::ssize(arena_->bytes()) < bytes) {
     if (arena_)
       communicator_->unregisterMemory(*arena_);
     arena_.reset();
@@ -75,47 +102,77 @@ void Trainer::prepareMemory() {
   }
 }
 
-std::map<std::string, double> Trainer::step(std::span<const Batch> batches, std::span<const GroupSettings> groups,
-                                            const std::string &refusal) {
-  Intent intent{.call = "step", .error = refusal, .count = std::ssize(batches)};
-  for (size_t number = 0; number < groups.size(); ++number)
-    intent.facts[concat("the settings of optimizer group ", number)] = describe(groups[number]);
-  std::vector<BoundBatch> bound;
-  const int64_t microBatches = agreeOn(std::move(intent), [&] {
-    if (groups.size() != manifest().groups.size())
-      throw Error("the program has ", manifest().groups.size(), " optimizer groups, but the step has settings for ",
-                  groups.size());
-    for (const Batch &batch : batches)
-      bound.push_back(bindBatch(manifest(), batch));
-    for (const ParameterInfo &parameter : manifest().parameters)
-      if (parameter.trained)
-        state_->makeTrainable(parameter.segment);
-  });
-  if (microBatches == 0)
-    throw AgreedError("no rank has a batch for this step");
-  prepareMemory();
-
-  // A rank whose compute fails still takes part in every collective, and tells the others before the update.
+void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
+                              const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup) {
+  prepareMemory(executor);
+  // A rank that fails still takes part in every collective, and tells the others at the end.
   std::string error;
-  for (int64_t number = 0; number < microBatches; ++number) {
-    const bool hasBatch = error.empty() && number < std::ssize(bound);
+  for (int64_t number = 0; number < rounds; ++number) {
+    std::optional<BoundBatch> batch;
+    if (error.empty() && number < count)
+      error = errorOf([&] { batch = batchAt(number); });
     const uint64_t seed = mix({state_->seed, static_cast<uint64_t>(state_->step),
                                static_cast<uint64_t>(communicator_->rank()), static_cast<uint64_t>(number)});
-    error +=
-        errorOf([&] { executor_->runMicroBatch(*arena_, hasBatch ? &bound[number] : nullptr, number == 0, seed); });
+    error += errorOf([&] { executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, number == 0, seed); });
   }
-  agree(*communicator_, {.call = "the update", .error = error});
-  std::map<std::string, double> reports = executor_->runUpdate(*arena_, groups);
+  try {
+    agree(*communicator_, {.call = "the update", .error = error});
+  } catch (const AgreedError &) {
+    backup.restore();
+    throw;
+  }
+}
+
+Reports Trainer::step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal) {
+  std::vector<BoundBatch> bound;
+  std::unique_ptr<Optimizer> optimizer;
+  std::unique_ptr<BufferBackup> backup;
+  const int64_t rounds =
+      agreeOn({.call = "step", .error = refusal, .facts = factsOf(settings), .count = std::ssize(batches)}, [&] {
+        optimizer = std::make_unique<Optimizer>(manifest(), settings, *state_, *device_);
+        for (const Batch &batch : batches)
+          bound.push_back(bindBatch(manifest(), batch));
+        optimizer->prepare();
+        device_->runProgram([&] { backup = std::make_unique<BufferBackup>(*state_); });
+      });
+  if (rounds == 0)
+    throw AgreedError("no rank has a batch for this step");
+  runMicroBatches(*executor_, rounds, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup);
+
+  const bool hasBadLoss =
+      settings.guard.skipNonfinite &&
+      agree(*communicator_, {.call = "the update", .count = executor_->isLossFinite() ? 0 : 1}) != 0;
+  if (hasBadLoss)
+    optimizer->skip();
+  Reports reports = executor_->runUpdate(*arena_, optimizer.get());
+  const bool isSkipped = hasBadLoss || (settings.guard.skipNonfinite && !std::isfinite(reports["grad_norm"]));
+  if (isSkipped)
+    backup->restore();
+  else
+    optimizer->finish();
+  reports["skipped"] = isSkipped ? 1 : 0;
   ++state_->step;
   return reports;
 }
 
+Reports Trainer::evaluate(int64_t count, const std::function<Batch(int64_t)> &batchAt, const std::string &refusal) {
+  std::unique_ptr<BufferBackup> backup;
+  const int64_t rounds = agreeOn(evaluator_, {.call = "evaluate", .error = refusal, .count = count},
+                                 [&] { backup = std::make_unique<BufferBackup>(*state_); });
+  if (rounds == 0)
+    throw AgreedError("no rank has a batch to evaluate");
+  runMicroBatches(
+      *evaluator_, rounds, count, [&](int64_t number) { return bindBatch(evaluator_->manifest(), batchAt(number)); },
+      *backup);
+  return evaluator_->runUpdate(*arena_, nullptr);
+}
+
 void Trainer::gatherWeights(const TensorSink &sink) {
   agreeOn({.call = "state_dict"}, [] {});
-  prepareMemory();
+  prepareMemory(*executor_);
   std::string error = errorOf([&] { executor_->runGatherWeights(*arena_, sink); });
   for (const State::Buffer &buffer : state_->buffers()) {
-    if (buffer.info.valueOffset)
+    if (!buffer.info.isInStateDict())
       continue;
     const std::string value = fromRankZero(*communicator_, bytesOf(buffer.tensor.cpu()));
     if (error.empty())
@@ -126,7 +183,7 @@ void Trainer::gatherWeights(const TensorSink &sink) {
 
 void Trainer::gatherOptimizerState(const StatePlaces &places) {
   agreeOn({.call = "optimizer_state_dict"}, [] {});
-  prepareMemory();
+  prepareMemory(*executor_);
   agree(*communicator_, {.call = "the end of optimizer_state_dict",
                          .error = errorOf([&] { executor_->runGatherOptimizerState(*arena_, places); })});
 }

@@ -8,6 +8,7 @@
 #include "runtime/cpu/CpuDevice.h"
 #include "runtime/cpu/HostMemory.h"
 #include "runtime/exec/Trainer.h"
+#include "runtime/io/Weights.h"
 #include "runtime/support/Error.h"
 
 #include <ATen/ops/from_blob.h>
@@ -45,7 +46,8 @@ Batch toBatch(const fsdpc_tensors &tensors) {
 }
 
 /// The caller's memory for each parameter and buffer that it names, by the tensor's first name.
-std::map<std::string, std::byte *> matchWeights(const State &state, const fsdpc_tensors &weights) {
+std::map<std::string, std::byte *> matchWeights(const State &state, const fsdpc_tensors &weights,
+                                                Store store = Store::Weights) {
   std::map<std::string, const TensorInfo *> known;
   for (const ParameterInfo &parameter : state.parameters())
     known[parameter.name()] = &parameter;
@@ -54,7 +56,8 @@ std::map<std::string, std::byte *> matchWeights(const State &state, const fsdpc_
   std::map<std::string, std::byte *> matched;
   for (const BatchTensor &tensor : toBatch(weights)) {
     const auto found = known.find(tensor.key);
-    if (found == known.end() || nameOf(found->second->dtype) != tensor.dtype || found->second->shape != tensor.shape)
+    if (found == known.end() || nameOf(dtypeIn(store, found->second->dtype)) != tensor.dtype ||
+        found->second->shape != tensor.shape)
       throw Error("the model has no ", tensor.dtype, " tensor '", tensor.key, "' of shape ", formatShape(tensor.shape));
     matched[tensor.key] = static_cast<std::byte *>(tensor.data);
   }
@@ -68,12 +71,29 @@ size_t checkedParameter(const State &state, int64_t parameter) {
 }
 
 /// Where the caller wants a tensor, ready to be written; or null.
-std::byte *placeIn(const std::map<std::string, std::byte *> &targets, const TensorInfo &info) {
+std::byte *placeIn(const std::map<std::string, std::byte *> &targets, const TensorInfo &info, Store store) {
   const auto target = targets.find(info.name());
   if (target == targets.end())
     return nullptr;
-  prefault({target->second, static_cast<size_t>(info.bytes())});
+  prefault({target->second, static_cast<size_t>(bytesOf(dtypeIn(store, info.dtype), info.elements()))});
   return target->second;
+}
+
+Store checkedStore(int64_t state) {
+  if (state < FSDPC_STATE_WEIGHTS || state > FSDPC_STATE_MASTER)
+    throw Error("there is no state number ", state);
+  return static_cast<Store>(state);
+}
+
+int64_t bitOf(Store store) { return int64_t{1} << static_cast<int>(store); }
+
+void send(fsdpc_blob_fn *receive, const std::string &name, const std::string &bytes) {
+  receive(name.c_str(), bytes.data(), std::ssize(bytes));
+}
+
+void sendAll(fsdpc_report_fn *report, const Reports &reports) {
+  for (const auto &[name, value] : reports)
+    report(name.c_str(), value);
 }
 
 } // namespace
@@ -100,9 +120,23 @@ int64_t fsdpc_trainer_size(fsdpc_trainer *trainer) { return trainer->communicato
 
 int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer) { return threadsPerRank(trainer->communicator().size()); }
 
-fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, const char *fact,
-                                 const char *value) {
-  return guarded([&] { agree(trainer->communicator(), {.call = call, .error = error, .facts = {{fact, value}}}); });
+fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, int64_t fact_count,
+                                 const fsdpc_fact *facts) {
+  return guarded([&] {
+    Intent intent{.call = call, .error = error};
+    for (const fsdpc_fact &fact : std::span(facts, fact_count))
+      intent.facts.push_back({fact.description, fact.value});
+    agree(trainer->communicator(), intent);
+  });
+}
+
+fsdpc_status fsdpc_trainer_exchange(fsdpc_trainer *trainer, const void *data, int64_t bytes, fsdpc_blob_fn *receive) {
+  return guarded([&] {
+    agree(trainer->communicator(), {.call = "an exchange"});
+    for (const std::string &message :
+         trainer->communicator().exchange(std::string(static_cast<const char *>(data), bytes)))
+      send(receive, "", message);
+  });
 }
 
 fsdpc_status fsdpc_trainer_use(fsdpc_trainer *trainer, const char *path) {
@@ -125,16 +159,39 @@ fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_
 
 fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64_t state, fsdpc_part *part) {
   return guarded([&] {
-    if (state < FSDPC_STATE_WEIGHTS || state > FSDPC_STATE_EXP_AVG_SQ)
-      throw Error("there is no state number ", state);
-    const Part held = trainer->state().held(static_cast<Store>(state), checkedParameter(trainer->state(), parameter));
-    *part = {held.bytes.data(), held.firstElement, held.elements, trainer->state().stepsOf(parameter)};
+    const Part held = trainer->state().held(checkedStore(state), checkedParameter(trainer->state(), parameter));
+    const OptimizerRecord &record = trainer->state().recordOf(parameter);
+    *part = {held.bytes.data(), held.firstElement, held.elements, record.steps, 0};
+    for (const Store store : record.stores)
+      part->states |= bitOf(store);
   });
 }
 
-fsdpc_status fsdpc_trainer_set_steps(fsdpc_trainer *trainer, int64_t parameter, int64_t steps) {
-  return guarded(
-      [&] { trainer->state().setSteps(checkedParameter(trainer->state(), parameter), std::max<int64_t>(steps, 0)); });
+fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter, int64_t steps, int64_t states) {
+  return guarded([&] {
+    OptimizerRecord record{std::max<int64_t>(steps, 0)};
+    for (const Store store : kOptimizerStores)
+      if ((states & bitOf(store)) != 0)
+        record.stores.insert(store);
+    trainer->state().setRecord(checkedParameter(trainer->state(), parameter), std::move(record));
+  });
+}
+
+fsdpc_status fsdpc_trainer_load_weights(fsdpc_trainer *trainer, const char *path, const char *frozen_model,
+                                        fsdpc_blob_fn *receive) {
+  return guarded([&] {
+    WeightsOutcome outcome;
+    runTogether(trainer->communicator(), "loading weights", [&] {
+      outcome = loadWeights(*trainer, {{path}, frozen_model, /*allowsMissing=*/true, /*allowsUnused=*/true});
+    });
+    agree(trainer->communicator(),
+          {.call = "loading weights",
+           .facts = {{"the weights to load", concat("digest ", std::hex, outcome.digest), concat(" in ", path)}}});
+    for (const std::string &name : outcome.missing)
+      send(receive, "missing", name);
+    for (const std::string &name : outcome.unused)
+      send(receive, "unused", name);
+  });
 }
 
 fsdpc_status fsdpc_trainer_share_buffers(fsdpc_trainer *trainer, const fsdpc_tensors *buffers) {
@@ -151,36 +208,40 @@ fsdpc_status fsdpc_trainer_get_weights(fsdpc_trainer *trainer, const fsdpc_tenso
     std::map<std::string, std::byte *> targets;
     runTogether(trainer->communicator(), "state_dict", [&] { targets = matchWeights(trainer->state(), *weights); });
     trainer->gatherWeights([&](const TensorInfo &info, std::span<const std::byte> bytes) {
-      if (std::byte *place = placeIn(targets, info))
+      if (std::byte *place = placeIn(targets, info, Store::Weights))
         std::ranges::copy(bytes, place);
     });
   });
 }
 
-fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, const fsdpc_tensors *exp_avg,
-                                               const fsdpc_tensors *exp_avg_sq) {
+fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, int64_t count, const fsdpc_tensors *states) {
   return guarded([&] {
     std::map<Store, std::map<std::string, std::byte *>> targets;
     runTogether(trainer->communicator(), "optimizer_state_dict", [&] {
-      targets[Store::Averages] = matchWeights(trainer->state(), *exp_avg);
-      targets[Store::AverageSquares] = matchWeights(trainer->state(), *exp_avg_sq);
+      for (int64_t state = 0; state < count; ++state)
+        targets[checkedStore(state)] = matchWeights(trainer->state(), states[state], checkedStore(state));
     });
-    trainer->gatherOptimizerState([&](const TensorInfo &info, Store store) { return placeIn(targets[store], info); });
+    trainer->gatherOptimizerState(
+        [&](const TensorInfo &info, Store store) { return placeIn(targets[store], info, store); });
   });
 }
 
 fsdpc_status fsdpc_trainer_step(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
-                                int64_t group_count, const fsdpc_group *groups, const char *refusal,
-                                fsdpc_report_fn *report) {
+                                const char *settings, const char *refusal, fsdpc_report_fn *report) {
   return guarded([&] {
     std::vector<Batch> microBatches;
     for (const fsdpc_tensors &batch : std::span(batches, batch_count))
       microBatches.push_back(toBatch(batch));
-    std::vector<GroupSettings> settings;
-    for (const fsdpc_group &group : std::span(groups, group_count))
-      settings.push_back({group.lr, group.beta1, group.beta2, group.eps, group.weight_decay});
-    for (const auto &[name, value] : trainer->step(microBatches, settings, refusal))
-      report(name.c_str(), value);
+    StepSettings parsed;
+    const std::string error = *refusal != '\0' ? refusal : errorOf([&] { parsed = StepSettings::parse(settings); });
+    sendAll(report, trainer->step(microBatches, parsed, error));
+  });
+}
+
+fsdpc_status fsdpc_trainer_evaluate(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
+                                    const char *refusal, fsdpc_report_fn *report) {
+  return guarded([&] {
+    sendAll(report, trainer->evaluate(batch_count, [&](int64_t number) { return toBatch(batches[number]); }, refusal));
   });
 }
 
@@ -210,21 +271,19 @@ fsdpc_status fsdpc_trainer_finish_save(fsdpc_trainer *trainer) {
 
 fsdpc_status fsdpc_trainer_find_checkpoint(fsdpc_trainer *trainer, const char *run_folder, int64_t step,
                                            const char *groups, fsdpc_blob_fn *receive) {
-  const auto send = [&](const std::string &name, const std::string &bytes) {
-    receive(name.c_str(), bytes.data(), std::ssize(bytes));
-  };
   return guarded([&] {
     trainer->found.reset();
     trainer->saver.finish(trainer->communicator());
-    trainer->found = findCheckpoint(*trainer, run_folder, step >= 0 ? std::optional(step) : std::nullopt,
-                                    parseGroups(groups), [&](const std::string &warning) { send("warning", warning); });
+    trainer->found =
+        findCheckpoint(*trainer, run_folder, step >= 0 ? std::optional(step) : std::nullopt, parseGroups(groups),
+                       [&](const std::string &warning) { send(receive, "warning", warning); });
     runTogether(trainer->communicator(), "load", [&] {
       if (!trainer->found)
         return;
-      send("step", concat(trainer->found->index().step));
-      send("groups", formatGroups(trainer->found->index().groups));
+      send(receive, "step", concat(trainer->found->index().step));
+      send(receive, "groups", formatGroups(trainer->found->index().groups));
       for (const auto &[key, bytes] : readBlobs(*trainer->found, trainer->communicator()))
-        send(key, bytes);
+        send(receive, key, bytes);
     });
   });
 }

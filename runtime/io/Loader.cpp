@@ -54,26 +54,32 @@ int64_t Loader::sampleBytes(size_t input) const {
   return bytesOf(inputs_[input].dtype, elementsIn(dataset_->sampleShape(input)));
 }
 
-std::vector<Batch> Loader::batchesAt(int64_t position) {
-  const int64_t stride = batchSize_ * options_.ranks;
-  const int64_t firstOwn = batchSize_ * options_.rank;
-  std::vector<Batch> batches((std::max<int64_t>(globalBatch() - firstOwn, 0) + stride - 1) / stride);
+std::vector<Batch> Loader::read(const std::vector<std::pair<int64_t, int64_t>> &runs) {
+  std::vector<Batch> batches(runs.size());
   for (size_t input = 0; input < inputs_.size(); ++input) {
     const int64_t bytes = sampleBytes(input);
-    storage_[input].resize(batches.size() * batchSize_ * bytes);
+    storage_[input].resize(runs.size() * batchSize_ * bytes);
     std::byte *next = storage_[input].data();
-    int64_t first = firstOwn;
-    for (Batch &batch : batches) {
+    for (size_t number = 0; number < runs.size(); ++number) {
+      const auto [position, count] = runs[number];
       Shape shape = dataset_->sampleShape(input);
-      shape.insert(shape.begin(), std::min(batchSize_, globalBatch() - first));
-      batch.push_back({inputs_[input].key, std::string(nameOf(inputs_[input].dtype)), shape, next});
-      for (int64_t sample = 0; sample < shape[0]; ++sample, next += bytes)
-        dataset_->read(input, sampleAt(position + first + sample), {next, static_cast<size_t>(bytes)});
-      first += stride;
+      shape.insert(shape.begin(), count);
+      batches[number].push_back({inputs_[input].key, std::string(nameOf(inputs_[input].dtype)), shape, next});
+      for (int64_t sample = 0; sample < count; ++sample, next += bytes)
+        dataset_->read(input, sampleAt(position + sample), {next, static_cast<size_t>(bytes)});
     }
   }
   return batches;
 }
+
+std::vector<Batch> Loader::batchesAt(int64_t position) {
+  std::vector<std::pair<int64_t, int64_t>> runs;
+  for (int64_t first = batchSize_ * options_.rank; first < globalBatch(); first += batchSize_ * options_.ranks)
+    runs.emplace_back(position + first, std::min(batchSize_, globalBatch() - first));
+  return read(runs);
+}
+
+Batch Loader::batchAt(int64_t position, int64_t count) { return read({{position, count}}).front(); }
 
 void Loader::check(int64_t first, int64_t end) const {
   // A run of a whole pass or more may meet any sample.

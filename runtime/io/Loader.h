@@ -34,10 +34,15 @@ public:
   /// This rank's batches for the step that starts `position` samples into training. They last until the next call.
   std::vector<Batch> batchesAt(int64_t position);
 
+  /// One batch, of the `count` samples from `position` on. It lasts until the next call of either.
+  Batch batchAt(int64_t position, int64_t count);
+
   /// Reads this rank's share of the samples from `first` to `end`, so that bad data stops a run before it starts.
   void check(int64_t first, int64_t end) const;
 
 private:
+  /// A batch for each (position, count).
+  std::vector<Batch> read(const std::vector<std::pair<int64_t, int64_t>> &runs);
   int64_t sampleAt(int64_t position) const;
   int64_t sampleBytes(size_t input) const;
 

@@ -44,7 +44,7 @@ TokenRole readRole(const json &role) {
 }
 
 TensorInfo readTensor(const json &entry) {
-  return {entry.at("names"), readDtype(entry.at("dtype")), entry.at("shape")};
+  return {entry.at("names"), readDtype(entry.at("dtype")), entry.at("shape"), entry.at("frozen_model")};
 }
 
 Argument readArgument(const json &argument) {
@@ -84,6 +84,8 @@ Manifest Manifest::parse(std::string_view text) {
   return {
       .hash = root.at("hash"),
       .firstStep = root.at("first_step"),
+      .isEvaluation = root.at("evaluation"),
+      .precision = root.at("precision"),
       .mesh = {root.at("world_size"), root.at("shards"), root.at("resident")},
       .arenaBytes = root.at("arena_bytes"),
       .sizeCount = root.at("size_count"),
@@ -112,11 +114,7 @@ Manifest Manifest::parse(std::string_view text) {
       .segments =
           readEach(root.at("segments"),
                    [](const json &e) { return SegmentInfo{e.at("name"), readDtype(e.at("dtype")), e.at("elements")}; }),
-      .groups = readEach(root.at("groups"),
-                         [](const json &e) {
-                           return GroupSettings{e.at("lr"), e.at("beta1"), e.at("beta2"), e.at("eps"),
-                                                e.at("weight_decay")};
-                         }),
+      .settings = root.at("settings"),
       .types = readEach(root.at("types"),
                         [](const json &e) {
                           return TensorType{readDtype(e.at("dtype")), readSizes(e.at("sizes")),
@@ -130,6 +128,7 @@ Manifest Manifest::parse(std::string_view text) {
       .reports = root.at("reports"),
       .functions = root.at("functions"),
       .attachments = root.at("attachments"),
+      .sources = root.at("sources"),
   };
 }
 

@@ -2,6 +2,7 @@
 
 // What the compiler says about a program. The runtime follows it, and decides nothing.
 
+#include "runtime/program/Settings.h"
 #include "runtime/support/Dtype.h"
 
 #include <map>
@@ -54,7 +55,11 @@ struct TensorInfo {
   std::vector<std::string> names;
   Dtype dtype = Dtype::Float;
   Shape shape;
+  /// The name of the frozen model, such as a teacher, that it belongs to. Its own names then start with that and a
+  /// slash.
+  std::string frozenModel = {};
 
+  bool isSaved() const { return frozenModel.empty(); }
   const std::string &name() const { return names.front(); }
   int64_t elements() const { return elementsIn(shape); }
   int64_t bytes() const { return bytesOf(dtype, elements()); }
@@ -73,8 +78,10 @@ struct BufferInfo : TensorInfo {
   bool constant = false;
   /// Whether this program changes it.
   bool written = false;
-  /// Into the program's constants. A buffer without it is part of the state dict.
+  /// Into the program's constants. A buffer without it is read from the weights.
   std::optional<int64_t> valueOffset;
+
+  bool isInStateDict() const { return !valueOffset && isSaved(); }
 };
 
 struct SegmentInfo {
@@ -93,15 +100,6 @@ struct Mesh {
   bool resident = false;
 
   bool operator==(const Mesh &) const = default;
-};
-
-/// AdamW's hyperparameters for one group.
-struct GroupSettings {
-  double lr = 0;
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-  double weightDecay = 0;
 };
 
 struct TensorType {
@@ -140,6 +138,9 @@ struct Manifest {
   std::string hash;
   /// The step, from 1, at which this program takes over.
   int64_t firstStep = 1;
+  /// Whether it evaluates, and does not train.
+  bool isEvaluation = false;
+  std::string precision;
   Mesh mesh;
   int64_t arenaBytes = 0;
   size_t sizeCount = 0;
@@ -149,13 +150,16 @@ struct Manifest {
   std::vector<ParameterInfo> parameters;
   std::vector<BufferInfo> buffers;
   std::vector<SegmentInfo> segments;
-  std::vector<GroupSettings> groups;
+  /// As exported.
+  StepSettings settings;
   std::vector<TensorType> types;
   std::vector<SiteInfo> sites;
   std::vector<std::string> reports;
   std::vector<std::string> functions;
   /// Files that belong beside the weights, by name.
   std::map<std::string, std::string> attachments;
+  /// By a tensor's name: the other keys under which files may hold it, each with the element that it starts at.
+  std::map<std::string, std::vector<std::pair<std::string, int64_t>>> sources;
 };
 
 } // namespace fsdpc

@@ -21,4 +21,9 @@ inline int64_t bytesOf(Dtype dtype, int64_t elements = 1) {
   return elements * static_cast<int64_t>(c10::elementSize(dtype));
 }
 
+/// Whether it is a float of 16 bits.
+inline bool isNarrow(Dtype dtype) { return dtype == Dtype::BFloat16 || dtype == Dtype::Half; }
+/// Of the gradients and optimizer state of such weights.
+inline Dtype gradientDtypeOf(Dtype weights) { return isNarrow(weights) ? Dtype::Float : weights; }
+
 } // namespace fsdpc

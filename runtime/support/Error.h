@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <span>
@@ -22,6 +23,12 @@ inline std::string formatShape(std::span<const int64_t> shape) {
   for (const int64_t size : shape)
     text += (text.empty() ? "" : ", ") + std::to_string(size);
   return concat("[", text, "]");
+}
+
+/// For names that come from a file or a model, and must not steer the terminal.
+inline std::string printable(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char byte) { return byte < ' ' || byte == 0x7F; }, '?');
+  return text;
 }
 
 /// Indented lines, of which the first few stand for a long list.

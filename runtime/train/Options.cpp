@@ -36,7 +36,25 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
                   flag, [&path](const std::string &text) { path = text; }, help)
         ->type_name("FILE");
   };
-  addPath("--weights", options.weights, "The weights to start from, as safetensors; not read on resuming");
+  app.add_option_function<std::vector<std::string>>(
+         "--weights",
+         [&](const std::vector<std::string> &paths) { options.weights.assign(paths.begin(), paths.end()); },
+         "The weights to start from: a safetensors file, an index, or a folder with either; or several")
+      ->type_name("FILE");
+  const auto addFrozen = [&](const std::vector<std::string> &entries) {
+    for (const std::string &entry : entries) {
+      const std::string name = entry.substr(0, entry.find('='));
+      const auto isItsOwn = [&](const TensorInfo &tensor) { return !tensor.isSaved() && tensor.frozenModel == name; };
+      if (name == entry ||
+          (std::ranges::none_of(manifest.parameters, isItsOwn) && std::ranges::none_of(manifest.buffers, isItsOwn)))
+        throw CLI::ValidationError("--frozen-weights",
+                                   concat("'", entry, "' is not NAME=FILE with the name of a frozen model"));
+      options.frozenWeights[name] = entry.substr(name.size() + 1);
+    }
+  };
+  app.add_option_function<std::vector<std::string>>("--frozen-weights", addFrozen,
+                                                    "A frozen model's weights (default: those in --weights)")
+      ->type_name("NAME=FILE");
   addPath("--data", options.data,
           "Tokens as nanoGPT or llm.c write them, or safetensors with a tensor for each batch key")
       ->required();
@@ -67,17 +85,56 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
       ->needs(folder)
       ->group(checkpoints);
 
+  const std::string validation = "Validation";
+  CLI::Option *heldOut =
+      addPath("--validation-data", options.validationData, "Evaluate on this at the end; a file like --data")
+          ->group(validation);
+  app.add_option("--validate-every", options.validateEvery, "Also evaluate every so many steps")
+      ->check(count)
+      ->needs(heldOut)
+      ->group(validation);
+  app.add_option("--validation-samples", options.validationSamples, "Evaluate on the first so many (default: all)")
+      ->check(count)
+      ->needs(heldOut)
+      ->group(validation);
+
+  const std::string optimizer = "Optimizer (by default as exported, or as in the checkpoint)";
   const auto addSetting = [&](const char *flag, double GroupSettings::*setting, const CLI::Validator &range) {
-    const auto assign = [&options, setting](double value) { options.settings.emplace_back(setting, value); };
-    app.add_option_function<double>(flag, assign, "For all groups (default: as exported, or as in the checkpoint)")
-        ->check(range)
-        ->group("AdamW");
+    const auto assign = [&options, &manifest, flag, setting](double value) {
+      if (std::ranges::none_of(manifest.settings.groups,
+                               [&](const GroupSettings &group) { return group.has(setting); }))
+        throw CLI::ValidationError(flag, "this model's optimizer has no such setting");
+      options.settings.emplace_back(setting, value);
+    };
+    app.add_option_function<double>(flag, assign, "For all groups that have it")->check(range)->group(optimizer);
   };
   addSetting("--lr", &GroupSettings::lr, amount);
   addSetting("--beta1", &GroupSettings::beta1, fraction);
   addSetting("--beta2", &GroupSettings::beta2, fraction);
   addSetting("--eps", &GroupSettings::eps, amount);
+  addSetting("--momentum", &GroupSettings::momentum, amount);
   addSetting("--weight-decay", &GroupSettings::weightDecay, amount);
+  app.add_option("--max-grad-norm", options.maxGradNorm, "Clip the gradient to this global norm; 0 does not clip")
+      ->check(amount)
+      ->group(optimizer);
+  app.add_flag_callback(
+         "--skip-nonfinite", [&] { options.skipNonfinite = true; }, "Skip a step whose loss or gradient is not finite")
+      ->group(optimizer);
+  app.add_flag_callback(
+         "--no-skip-nonfinite", [&] { options.skipNonfinite = false; }, "Stop at such a gradient")
+      ->group(optimizer);
+  app.add_option("--warmup-steps", options.warmupSteps, "Raise the learning rates from 0 over so many steps")
+      ->check(within(0, 1e9, "from 0 to 999999999"))
+      ->group(optimizer);
+  app.add_option("--schedule", options.decay, "How they fall after that")
+      ->check(CLI::IsMember({"constant", "cosine", "linear"}))
+      ->group(optimizer);
+  app.add_option("--schedule-steps", options.scheduleSteps, "The step at which they stop falling (default: --steps)")
+      ->check(count)
+      ->group(optimizer);
+  app.add_option("--min-lr-ratio", options.minLrRatio, "The share of them that is then left (default: 0)")
+      ->check(fraction)
+      ->group(optimizer);
 
   const std::string running = "Running";
   app.add_option("--threads", options.threads,

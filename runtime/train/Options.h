@@ -8,8 +8,12 @@ namespace fsdpc {
 
 /// A training executable's command line.
 struct Options {
-  std::filesystem::path weights;
+  /// Later ones replace what earlier ones hold.
+  std::vector<std::filesystem::path> weights;
+  /// By the frozen model's name, for those that are not in `weights`.
+  std::map<std::string, std::filesystem::path> frozenWeights;
   std::filesystem::path data;
+  std::filesystem::path validationData;
   std::filesystem::path metrics;
   std::filesystem::path saveWeights;
   std::filesystem::path checkpointFolder;
@@ -17,6 +21,9 @@ struct Options {
   /// 0 saves only at the end, and keeps all.
   int64_t checkpointEvery = 0;
   int64_t checkpointKeep = 0;
+  /// 0 validates only at the end, and on all samples.
+  int64_t validateEvery = 0;
+  int64_t validationSamples = 0;
   int64_t logEvery = 1;
   bool allowUnusedWeights = false;
   int threads = 0;
@@ -28,6 +35,13 @@ struct Options {
   std::optional<uint64_t> seed;
   std::optional<bool> shuffle;
   std::vector<std::pair<double GroupSettings::*, double>> settings;
+  /// 0 turns clipping off.
+  std::optional<double> maxGradNorm;
+  std::optional<bool> skipNonfinite;
+  std::optional<std::string> decay;
+  std::optional<int64_t> warmupSteps;
+  std::optional<int64_t> scheduleSteps;
+  std::optional<double> minLrRatio;
 
   /// The options; or, after printing help, the version or a mistake, the exit status.
   static std::variant<Options, int> parse(int argc, char **argv, const Manifest &manifest);

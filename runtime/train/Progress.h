@@ -2,18 +2,30 @@
 
 #include "runtime/support/File.h"
 
+#include <map>
 #include <optional>
 
 namespace fsdpc {
 
+/// What a loss function gave.
+struct Scores {
+  double loss = 0;
+  std::map<std::string, double> metrics;
+
+  /// From a program's reports.
+  static Scores of(const std::map<std::string, double> &reports);
+};
+
 struct StepRecord {
   int64_t step = 0;
-  double loss = 0;
+  Scores scores;
   double gradNorm = 0;
+  bool isSkipped = false;
   double lr = 0;
   double seconds = 0;
   int64_t tokens = 0;
   int64_t peakBytes = 0;
+  std::optional<Scores> validation = std::nullopt;
 };
 
 /// The most memory that this process has had resident.
@@ -31,6 +43,10 @@ public:
   ~Progress();
 
   void show(const StepRecord &record);
+  void showValidation(int64_t step, const Scores &scores);
+  void warn(const std::string &message);
+  /// Call it before any other output.
+  void endLine();
 
 private:
   int64_t lastStep_;

@@ -4,9 +4,11 @@
 #include "runtime/checkpoint/RunFolder.h"
 #include "runtime/checkpoint/Saver.h"
 #include "runtime/io/Loader.h"
+#include "runtime/io/WeightFiles.h"
 #include "runtime/io/Weights.h"
 #include "runtime/support/Error.h"
 #include "runtime/train/Progress.h"
+#include "runtime/train/Validation.h"
 
 #include <ATen/Parallel.h>
 
@@ -24,12 +26,26 @@ bool isSameFile(const fs::path &a, const fs::path &b) {
 }
 
 /// Refuses outputs that would destroy an input, or fail only when the run is over.
-void checkOutputs(const Options &options) {
-  for (const fs::path &other : {options.weights, options.data, options.saveWeights})
+void checkOutputs(const Options &options, bool hasFrozenModelInWeights) {
+  std::vector<fs::path> inputs = {options.data, options.validationData};
+  for (const fs::path &input : inputs)
+    if (isSameFile(options.saveWeights, input))
+      throw Error("--save-weights would overwrite the data, ", input.string());
+  std::vector<fs::path> frozen = hasFrozenModelInWeights ? options.weights : std::vector<fs::path>();
+  for (const auto &[name, path] : options.frozenWeights)
+    frozen.push_back(path);
+  for (const fs::path &path : frozen) {
+    for (const fs::path &file : WeightFiles(path).paths()) {
+      if (isSameFile(options.saveWeights, file))
+        throw Error("--save-weights would overwrite the frozen model in ", file.string());
+      inputs.push_back(file);
+    }
+  }
+  inputs.insert(inputs.end(), options.weights.begin(), options.weights.end());
+  inputs.push_back(options.saveWeights);
+  for (const fs::path &other : inputs)
     if (isSameFile(options.metrics, other))
       throw Error("--metrics would write into ", options.metrics.string(), ", which another flag names too");
-  if (isSameFile(options.saveWeights, options.data))
-    throw Error("--save-weights would overwrite the data, ", options.data.string());
   if (!options.checkpointFolder.empty()) {
     prepareRunFolder(options.checkpointFolder);
     const AtomicFile probe(options.checkpointFolder / "probe");
@@ -40,8 +56,8 @@ void checkOutputs(const Options &options) {
 
 std::vector<SavedGroup> groupsOf(const Manifest &manifest) {
   std::vector<SavedGroup> groups;
-  groups.reserve(manifest.groups.size());
-  for (const GroupSettings &settings : manifest.groups)
+  groups.reserve(manifest.settings.groups.size());
+  for (const GroupSettings &settings : manifest.settings.groups)
     groups.push_back({settings, {}});
   for (const ParameterInfo &parameter : manifest.parameters)
     if (parameter.group)
@@ -54,17 +70,35 @@ FreezeSchedule scheduleOf(const Programs &programs) {
   for (const auto &program : programs) {
     std::vector<std::string> &untrained = schedule[program->manifest().firstStep];
     for (const ParameterInfo &parameter : program->manifest().parameters)
-      if (!parameter.trained)
+      if (!parameter.trained && parameter.isSaved())
         untrained.push_back(parameter.name());
   }
   return schedule;
 }
 
+std::set<std::string> frozenModelsOf(const Manifest &manifest) {
+  std::set<std::string> names;
+  for (const ParameterInfo &parameter : manifest.parameters)
+    names.insert(parameter.frozenModel);
+  for (const BufferInfo &buffer : manifest.buffers)
+    if (!buffer.valueOffset)
+      names.insert(buffer.frozenModel);
+  names.erase("");
+  return names;
+}
+
 class Run {
 public:
-  Run(Trainer &trainer, const Programs &programs, const Options &options)
-      : trainer_(trainer), communicator_(trainer.communicator()), programs_(programs), options_(options),
-        isLeader_(communicator_.rank() == 0), groups_(groupsOf(programs.front()->manifest())) {}
+  Run(Trainer &trainer, Programs programs, const Options &options)
+      : trainer_(trainer), communicator_(trainer.communicator()), programs_(std::move(programs)), options_(options),
+        isLeader_(communicator_.rank() == 0), frozenModels_(frozenModelsOf(programs_.front()->manifest())),
+        groups_(groupsOf(programs_.front()->manifest())), recipe_{{}, programs_.front()->manifest().settings.guard},
+        progress_(options.steps, options.logEvery) {
+    if (programs_.size() > 1 && programs_.back()->manifest().isEvaluation) {
+      evaluation_ = programs_.back();
+      programs_.pop_back();
+    }
+  }
 
   void start() {
     runTogether(communicator_, "starting", [&] {
@@ -72,16 +106,14 @@ public:
       for (const auto &program : programs_)
         trainer_.use(program);
       if (isLeader_)
-        checkOutputs(options_);
+        checkOutputs(options_, frozenModels_.size() > options_.frozenWeights.size());
     });
     const bool isResumed = !options_.checkpointFolder.empty() && resume();
     runTogether(communicator_, "starting", [&] {
-      if (!isResumed && options_.weights.empty())
-        throw Error(options_.checkpointFolder.string(), " has no checkpoint to resume from, so --weights is required");
-      if (!isResumed)
-        loadWeights(trainer_.state(), options_.weights, options_.allowUnusedWeights);
+      readWeights(isResumed);
       applyFlags();
       openData();
+      openValidation();
       if (isLeader_ && !options_.metrics.empty())
         metrics_ = File::openForAppending(options_.metrics);
     });
@@ -90,38 +122,66 @@ public:
   }
 
   void train() {
-    Progress progress(options_.steps, options_.logEvery);
+    if (validation_ && trainer_.state().step == options_.steps)
+      validate();
     while (trainer_.state().step < options_.steps) {
-      const StepRecord record = step();
-      if (isLeader_) {
-        progress.show(record);
-        log(record);
-      }
-      if (options_.checkpointEvery != 0 && record.step % options_.checkpointEvery == 0 && record.step < options_.steps)
+      StepRecord record = step();
+      const bool isLast = record.step == options_.steps;
+      const auto isDue = [&](int64_t every) { return every != 0 && record.step % every == 0; };
+      const bool hasDiverged = !std::isfinite(record.gradNorm) && !record.isSkipped;
+      if (isLeader_)
+        show(record);
+      if (!options_.checkpointFolder.empty() && !hasDiverged && !isLast && isDue(options_.checkpointEvery))
         save(/*inBackground=*/true);
-      // A failure here must not cost the weights too.
-      if (!options_.checkpointFolder.empty() && record.step == options_.steps)
-        lastSaveError_ = errorOf([&] { save(/*inBackground=*/false); });
+      // A failure in either of these must not cost the weights too.
+      if (!options_.checkpointFolder.empty() && !hasDiverged && isLast)
+        keepFirstError([&] { save(/*inBackground=*/false); });
+      if (validation_ && !hasDiverged && (isLast || isDue(options_.validateEvery)))
+        keepFirstError([&] { record.validation = validate(); });
+      if (isLeader_)
+        log(record);
+      if (hasDiverged)
+        throw AgreedError("the gradient of step ", record.step, " is not finite, and its loss is ", record.scores.loss,
+                          ". Nothing more is saved. Lower --lr, or have --skip-nonfinite skip such steps");
     }
+    progress_.endLine();
   }
 
   void finish() {
     if (!options_.saveWeights.empty()) {
+      requireFinite("the weights are");
       saveWeights(trainer_, options_.saveWeights);
       if (isLeader_)
         std::cout << "saved the weights to " << options_.saveWeights.string() << '\n';
     }
-    agree(communicator_,
-          {.call = "the end of training", .error = lastSaveError_.empty() ? metricsError_ : lastSaveError_});
+    agree(communicator_, {.call = "the end of training", .error = lateError_.empty() ? metricsError_ : lateError_});
   }
 
 private:
+  /// For what fails on all ranks, but should end the run only once its weights are safe.
+  void keepFirstError(const std::function<void()> &work) {
+    const std::string error = errorOf(work);
+    if (isLeader_ && !error.empty() && trainer_.state().step < options_.steps)
+      progress_.warn(error);
+    if (lateError_.empty())
+      lateError_ = error;
+  }
+
+  void requireFinite(const char *what) {
+    runTogether(communicator_, "checking the state", [&] {
+      if (const std::string tensor = trainer_.state().findNonfinite(); !tensor.empty())
+        throw Error(tensor, " is not finite after step ", trainer_.state().step, ", so ", what, " not saved");
+    });
+  }
+
   void save(bool inBackground) {
+    requireFinite("the checkpoint is");
     saver_.save(trainer_, {.runFolder = options_.checkpointFolder,
                            .groups = groups_,
                            .keep = options_.checkpointKeep,
                            .inBackground = inBackground,
                            .data = data_,
+                           .recipe = recipe_,
                            .freezeSchedule = scheduleOf(programs_)});
   }
 
@@ -141,19 +201,55 @@ private:
       warn("the checkpoint was trained under another freeze schedule; this executable's holds from here on");
     restore(trainer_, *checkpoint);
     groups_ = index.groups;
+    recipe_ = index.recipe.value_or(recipe_);
     resumedData_ = index.data;
     if (isLeader_)
       std::cout << "resuming after step " << trainer_.state().step << " from " << checkpoint->folder().string() << '\n';
     return true;
   }
 
+  void readWeights(bool isResumed) {
+    if (!isResumed && options_.weights.empty())
+      throw Error(options_.checkpointFolder.string(), " has no checkpoint to resume from, so --weights is required");
+    if (!isResumed)
+      loadWeights(trainer_, {.paths = options_.weights, .allowsUnused = options_.allowUnusedWeights});
+    for (const std::string &name : frozenModels_) {
+      const auto own = options_.frozenWeights.find(name);
+      const bool isInWeights = own == options_.frozenWeights.end();
+      if (isInWeights && options_.weights.empty())
+        throw Error("checkpoints do not hold the frozen model '", name,
+                    "', so --weights or --frozen-weights is required");
+      loadWeights(trainer_, {.paths = isInWeights ? options_.weights : std::vector{own->second},
+                             .frozenModel = name,
+                             .allowsUnused = options_.allowUnusedWeights,
+                             .needsModelName = isInWeights});
+    }
+  }
+
   void applyFlags() {
-    for (SavedGroup &group : groups_) {
+    for (SavedGroup &group : groups_)
       for (const auto &[setting, value] : options_.settings)
         group.settings.*setting = value;
-      settings_.push_back(group.settings);
-    }
+    if (options_.maxGradNorm)
+      recipe_.guard.maxGradNorm = *options_.maxGradNorm > 0 ? options_.maxGradNorm : std::nullopt;
+    recipe_.guard.skipNonfinite = options_.skipNonfinite.value_or(recipe_.guard.skipNonfinite);
+    LrSchedule &schedule = recipe_.schedule;
+    schedule = {options_.decay.value_or(schedule.decay), options_.warmupSteps.value_or(schedule.warmupSteps),
+                options_.scheduleSteps ? options_.scheduleSteps : schedule.steps,
+                options_.minLrRatio.value_or(schedule.minRatio)};
+    if (schedule.decay == "constant" && (options_.scheduleSteps || options_.minLrRatio))
+      throw Error("--schedule-steps and --min-lr-ratio need --schedule cosine or linear");
     trainer_.state().seed = options_.seed.value_or(trainer_.state().seed);
+  }
+
+  void openValidation() {
+    if (options_.validationData.empty())
+      return;
+    if (!evaluation_)
+      throw Error("--validation-data needs a graph for evaluation, and the model was exported without one");
+    trainer_.use(evaluation_);
+    validation_ = std::make_unique<Validation>(trainer_, evaluation_->manifest(), options_.validationData,
+                                               options_.validationSamples);
   }
 
   void openData() {
@@ -178,7 +274,7 @@ private:
   void announce() {
     int64_t parameters = 0;
     for (const ParameterInfo &parameter : trainer_.state().parameters())
-      parameters += parameter.elements();
+      parameters += parameter.isSaved() ? parameter.elements() : 0;
     std::cout << "training " << parameters << " parameters on " << communicator_.size() << " rank(s) of "
               << at::get_num_threads() << " thread(s); " << data_.globalBatch << " of " << data_.samples
               << " samples in a step\n"
@@ -191,15 +287,35 @@ private:
     trainer_.use(*std::prev(std::ranges::partition_point(programs_, isDue)));
     std::vector<Batch> batches;
     const std::string refusal = errorOf([&] { batches = loader_->batchesAt(data_.position); });
-    std::map<std::string, double> reports = trainer_.step(batches, settings_, refusal);
+    StepSettings settings{{}, recipe_.guard};
+    for (const SavedGroup &group : groups_)
+      settings.groups.emplace_back(group.settings).lr *=
+          recipe_.schedule.factorAfter(trainer_.state().step, options_.steps);
+    const Reports reports = trainer_.step(batches, settings, refusal);
     data_.position += data_.globalBatch;
     return {.step = trainer_.state().step,
-            .loss = reports["loss"],
-            .gradNorm = reports["grad_norm"],
-            .lr = settings_.empty() ? 0 : settings_.front().lr,
+            .scores = Scores::of(reports),
+            .gradNorm = reports.at("grad_norm"),
+            .isSkipped = reports.at("skipped") != 0,
+            .lr = settings.groups.empty() ? 0 : settings.groups.front().lr,
             .seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
             .tokens = data_.globalBatch * loader_->tokensPerSample(),
             .peakBytes = isLeader_ ? peakResidentBytes() : 0};
+  }
+
+  Scores validate() {
+    const Scores scores = Scores::of(validation_->run());
+    if (isLeader_)
+      progress_.showValidation(trainer_.state().step, scores);
+    return scores;
+  }
+
+  void show(const StepRecord &record) {
+    progress_.show(record);
+    if (record.isSkipped)
+      progress_.warn(concat("step ", record.step, " is skipped: its loss or gradient is not finite"));
+    else if (!std::isfinite(record.scores.loss) && std::isfinite(record.gradNorm))
+      progress_.warn(concat("the loss of step ", record.step, " is not finite, though its gradient is"));
   }
 
   /// Metrics that cannot be written fail the run, but only once its weights are safe.
@@ -208,23 +324,28 @@ private:
       return;
     metricsError_ = errorOf([&] { appendMetrics(*metrics_, record); });
     if (!metricsError_.empty())
-      std::cerr << "warning: " << metricsError_ << "; training goes on without metrics\n";
+      progress_.warn(metricsError_ + "; training goes on without metrics");
   }
 
   Trainer &trainer_;
   Communicator &communicator_;
-  const Programs &programs_;
+  /// Those that train.
+  Programs programs_;
+  std::shared_ptr<const Program> evaluation_;
   const Options &options_;
   bool isLeader_;
+  std::set<std::string> frozenModels_;
   std::vector<SavedGroup> groups_;
-  std::vector<GroupSettings> settings_;
+  Recipe recipe_;
+  Progress progress_;
   std::unique_ptr<Loader> loader_;
+  std::unique_ptr<Validation> validation_;
   std::optional<DataPosition> resumedData_;
   DataPosition data_;
   Saver saver_;
   std::optional<File> metrics_;
   std::string metricsError_;
-  std::string lastSaveError_;
+  std::string lateError_;
 };
 
 } // namespace

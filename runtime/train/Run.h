@@ -5,7 +5,7 @@
 
 namespace fsdpc {
 
-/// An executable's programs, by their first step.
+/// An executable's programs: those that train, by their first step, and then perhaps one that evaluates.
 using Programs = std::vector<std::shared_ptr<const Program>>;
 
 /// One rank's part in the run that the options describe, from loading to saving.

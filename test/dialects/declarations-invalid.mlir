@@ -34,8 +34,13 @@ fsdp.input "x" : f32[2] indexes 5
 
 // -----
 
-// expected-error @below {{only f32 can be trained}}
-fsdp.parameter @w : f16[2] group 0
+// expected-error @below {{only real numbers can be trained}}
+fsdp.parameter @w : i32[2] group 0
+
+// -----
+
+// expected-error @below {{belongs to a frozen model, but has an optimizer group}}
+fsdp.parameter @w : f32[2] of "teacher" group 0 frozen
 
 // -----
 
@@ -51,14 +56,52 @@ fsdp.optimizer adamw [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight
 // -----
 
 // expected-error @below {{group 0 lacks the real number 'beta1'}}
-fsdp.optimizer adamw [{lr = 0.1}]
+fsdp.optimizer adamw [{lr = 0.1, weight_decay = 0.0}]
+
+// -----
+
+// expected-error @below {{group 0 lacks the truth value 'nesterov'}}
+fsdp.optimizer sgd [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, dampening = 0.0, nesterov = 1.0}]
+
+// -----
+
+// expected-error @below {{group 0 has the unknown setting "amsgrad"}}
+fsdp.optimizer adam [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0, amsgrad = true}]
+
+// -----
+
+// Groups are numbered through all optimizers.
+// expected-error @below {{is in a group of Muon, but is no matrix}}
+fsdp.parameter @w : f32[2] group 1
+fsdp.optimizer adamw [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0}]
+fsdp.optimizer muon [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, nesterov = true, eps = 1.0e-7,
+                      ns_steps = 5, ns_a = 3.0, ns_b = -4.0, ns_c = 2.0, adjust_lr_fn = "original"}]
+
+// -----
+
+// expected-error @below {{needs a norm that is finite and above 0}}
+fsdp.guard max_grad_norm 0.0
 
 // -----
 
 // expected-note @below {{the first is here}}
-fsdp.optimizer adamw []
+fsdp.guard skip_nonfinite
 // expected-error @below {{is declared twice}}
-fsdp.optimizer adamw []
+fsdp.guard max_grad_norm 1.0
+
+// -----
+
+fsdp.func "f" {
+^bb0:
+}
+// expected-note @below {{the first is here}}
+fsdp.func "f" bf16 {
+^bb0:
+}
+// expected-error @below {{is declared twice}}
+fsdp.func "f" bf16 {
+^bb0:
+}
 
 // -----
 
@@ -163,3 +206,14 @@ fsdp.segment @s : f32[12] holds [@w] at [2] by_rows
 fsdp.attachment "a" = ""
 // expected-error @below {{is declared twice}}
 fsdp.attachment "a" = ""
+
+// -----
+
+// expected-error @below {{refers to @w, which is no parameter or buffer}}
+fsdp.source @w from ["a"] at [0]
+
+// -----
+
+fsdp.buffer @b : f32[4]
+// expected-error @below {{needs an offset for each key, rising from 0 to at most 4}}
+fsdp.source @b from ["a", "b"] at [0, 5]

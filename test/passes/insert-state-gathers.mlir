@@ -6,7 +6,10 @@
 
 fsdp.parameter @w : f32[2, 3] group 0
 fsdp.parameter @paused : f32[5] group 0 frozen
+fsdp.parameter @narrow : bf16[3] group 1
 fsdp.parameter @outside : f32[7] frozen starts_frozen
+fsdp.optimizer adam [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0}]
+fsdp.optimizer sgd [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, dampening = 0.0, nesterov = false}]
 
 // A frozen parameter may have state from before; one outside the optimizer has none.
 // CHECK-LABEL: fsdp.func "gather_optimizer_state"
@@ -16,6 +19,8 @@ fsdp.parameter @outside : f32[7] frozen starts_frozen
 // CHECK-NEXT: fsdp.state_gather [exp_avg_sq of @w]
 // CHECK:      fsdp.state_gather [exp_avg of @paused]
 // CHECK:      fsdp.state_gather [exp_avg_sq of @paused]
+// CHECK:      fsdp.state_gather [momentum_buffer of @narrow] : <f32[3]>
+// CHECK:      fsdp.state_gather [master of @narrow] : <f32[3]>
 // CHECK-NOT:  @outside
 
 // Unsharded state is handed out where it lies, in its own shape.

@@ -480,3 +480,64 @@ fsdp.func "f" arena 1024 {
   %x = compute.call "aten.neg"(%whole) at [0] : (f32[16]) -> f32[16]
   fsdp.wait %p : <>
 }
+
+// -----
+
+// Muon's matrix would never move.
+fsdp.parameter @w : f32[4, 4] group 0
+fsdp.mesh ranks 1 shards 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.optimizer muon [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, nesterov = true, eps = 1.0e-7,
+                      ns_steps = 5, ns_a = 3.0, ns_b = -4.0, ns_c = 2.0, adjust_lr_fn = "original"}]
+fsdp.func "micro_batch" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[4, 4]
+  %g = compute.call "aten.ones"([4, 4]) into(%place) at [-1] : () -> f32[4, 4]
+  fsdp.gradient %place of @w : f32[4, 4]
+  %p = fsdp.reduce_scatter %buffer to [@s] : f32[16]
+  fsdp.wait %p : <>
+}
+fsdp.func "update" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-error @below {{leaves a direction for @w, which is then applied 0 times}}
+  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+}
+
+// -----
+
+// One of the two ways to end a step drops a gradient.
+fsdp.parameter @w : f32[4, 4] group 0
+fsdp.mesh ranks 1 shards 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "micro_batch" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[4, 4]
+  %g = compute.call "aten.ones"([4, 4]) into(%place) at [-1] : () -> f32[4, 4]
+  fsdp.gradient %place of @w : f32[4, 4]
+  // expected-error @below {{reduces @s, which no optimizer step updates}}
+  %p = fsdp.reduce_scatter %buffer to [@s] : f32[16]
+  fsdp.wait %p : <>
+}
+fsdp.func "update" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+}
+fsdp.func "guarded_update" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  %squares = fsdp.optimizer_step of [] count %n at [576]
+}
+
+// -----
+
+// The norm is taken of gradients that are still being summed.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 2 shards 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  // expected-note @below {{the collective starts here}}
+  %p = fsdp.all_reduce_replicas [@s] on reduce
+  // expected-error @below {{reads the shard of @s before its collective's wait}}
+  %squares = fsdp.gradient_squares of [@s] count %n at [576]
+  fsdp.wait %p : <>
+}

@@ -19,7 +19,7 @@ def exported(tmp_path_factory):
     @functools.cache
     def export(name):
         case, folder = CASES[name], tmp_path_factory.mktemp(name)
-        fsdpc.export(*case.build(), case.data(BATCH), folder, case.loss_fn)
+        fsdpc.export(*case.build(), case.data(BATCH), folder, case.loss_fn, precision="fp32")
         return folder
 
     return export

@@ -1,5 +1,6 @@
 """Small models whose sizes divide by neither 2 nor 3, their data, and the single-process oracle."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,12 +14,12 @@ LENGTH = 13
 BATCH = 2
 
 
-def gpt2(dropout=0.0, **options):
+def gpt2(dropout=0.0, layers=3, **options):
     config = transformers.GPT2Config(
         vocab_size=VOCABULARY,
         n_positions=2 * LENGTH,
         n_embd=35,
-        n_layer=3,
+        n_layer=layers,
         n_head=5,
         bos_token_id=0,
         eos_token_id=0,
@@ -30,12 +31,12 @@ def gpt2(dropout=0.0, **options):
     return transformers.GPT2LMHeadModel(config)
 
 
-def llama(**options):
+def llama(layers=3, **options):
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=40,
         intermediate_size=53,
-        num_hidden_layers=3,
+        num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,
         **options,
@@ -75,6 +76,8 @@ class Case:
     make_model: Callable
     make_data: Callable
     loss_fn: Callable | None = None
+    # What a batch weighs in the mean.
+    count: Callable = lambda batch: len(next(iter(batch.values())))
 
     def build(self):
         torch.manual_seed(0)
@@ -110,6 +113,36 @@ def oracle(case, data, steps, global_batch):
     model, optimizer = case.build()
     batches = [rows(data, step * global_batch, global_batch) for step in range(steps)]
     return [oracle_step(model, optimizer, case.loss(model, batch)) for batch in batches], model.state_dict()
+
+
+def oracle_on_ranks(case, model, optimizers, steps, max_grad_norm=None, autocast=False):
+    """`steps` has, for each step and rank, a list of batches. Returns each step's (loss, gradient norm).
+
+    Each rank has its own buffers, as in DDP, and the model is left with rank 0's.
+    """
+    buffers = [[buffer.clone() for buffer in model.buffers()] for _ in steps[0]]
+    curve = []
+    for step in steps:
+        model.zero_grad()
+        total, mean = sum(case.count(batch) for batches in step for batch in batches), 0.0
+        for batches, own in reversed(list(zip(step, buffers, strict=True))):
+            for buffer, value in zip(model.buffers(), own, strict=True):
+                buffer.copy_(value)
+            for batch in batches:
+                with torch.autocast("cpu", enabled=autocast):
+                    loss = case.loss(model, batch) * (case.count(batch) / total)
+                loss.backward()
+                mean += loss.item()
+            own[:] = [buffer.clone() for buffer in model.buffers()]
+        curve.append((mean, torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm or math.inf).item()))
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            optimizer.step()
+    return curve
+
+
+def dealt(data, steps, size):
+    """For each step and rank, a list of one batch."""
+    return [[[rows(data, (step * size + rank) * BATCH, BATCH)] for rank in range(size)] for step in range(steps)]
 
 
 def numbers(result):

@@ -15,6 +15,9 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "fsdpc",
+        "peft",
+        "pytest",
+        "timm",
         "torch._dynamo",
         "torch.distributed.checkpoint.state_dict",
         "transformers.models.gpt2.modeling_gpt2",

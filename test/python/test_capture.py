@@ -396,8 +396,6 @@ def test_refuses_state_that_a_program_would_lose(function, message, tmp_path):
         (lambda model: torch.optim.AdamW(model.parameters(), amsgrad=True), "amsgrad=True"),
         (lambda model: torch.optim.AdamW([OUTSIDER]), "not a parameter of the model"),
         (lambda model: [adamw(model), adamw(model)], "'weight' is in two optimizer groups"),
-        (lambda model: adamw(model.double()), "'weight' is torch.float64"),
-        (lambda model: adamw(model.to("meta")), "'weight' is on meta"),
     ],
 )
 def test_refuses_by_name(make_optimizer, message, tmp_path):
@@ -416,7 +414,7 @@ def test_names_stay_text():
 def test_export_records_origins_and_leaves_the_model_and_the_generator_alone(tmp_path):
     model, batch = gpt2(dropout=0.1), tokens(BATCH)
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    fsdpc.export(model, adamw(model), batch, tmp_path)
+    fsdpc.export(model, adamw(model), batch, tmp_path, precision="fp32")
     assert torch.equal(torch.get_rng_state(), generator)
     assert_same_weights(model.state_dict(), before)
 

@@ -127,7 +127,7 @@ def test_a_run_moves_between_world_sizes_strategies_layouts_and_executables(expo
 
 def test_a_resumed_executable_is_bit_identical_and_needs_no_flag_again(tmp_path):
     case = Case(lambda: gpt2(dropout=0.1), tokens)
-    fsdpc.export(*case.build(), case.data(BATCH), tmp_path)
+    fsdpc.export(*case.build(), case.data(BATCH), tmp_path, precision="fp32")
     save_file(case.data(23), tmp_path / "data")
     first_time = "--weights", tmp_path / "weights.safetensors", "--seed", 4, "--global-batch", 5, "--lr", 0.004
 

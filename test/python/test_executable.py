@@ -63,7 +63,7 @@ def test_a_custom_loss_must_say_how_labels_relate_to_tokens(tmp_path):
 
     def command_for(labels):
         folder = tmp_path / str(labels)
-        fsdpc.export(*case.build(), tokens(BATCH), folder, loss_fn, labels=labels)
+        fsdpc.export(*case.build(), tokens(BATCH), folder, loss_fn, labels=labels, precision="fp32")
         inputs = "--weights", folder / "weights.safetensors", "--data", tmp_path / "tokens.bin"
         return compile_executable(folder, 1), *inputs, "--steps", 3, "--no-shuffle", "--metrics", tmp_path / "m"
 

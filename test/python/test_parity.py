@@ -80,7 +80,7 @@ def test_trainer_repeats_bit_for_bit_with_one_seed():
 
 
 def test_executable_repeats_bit_for_bit_with_one_seed(tmp_path):
-    fsdpc.export(*WITH_DROPOUT.build(), WITH_DROPOUT.data(BATCH), tmp_path)
+    fsdpc.export(*WITH_DROPOUT.build(), WITH_DROPOUT.data(BATCH), tmp_path, precision="fp32")
     save_file(WITH_DROPOUT.data(25), tmp_path / "data.safetensors")
     program = compile_executable(tmp_path, 3, "--bucket-bytes=0")
 

@@ -312,7 +312,7 @@ def differ_between_ranks(rank, _size):
     state["state"]["0.bias"]["step"] += rank
     with pytest.raises(fsdpc.StateError, match="disagree on which parameters have optimizer state"):
         trainer.load_optimizer_state_dict(state)
-    with pytest.raises(fsdpc.CaptureError, match=r"disagree on the program .* or an option"):
+    with pytest.raises(fsdpc.CaptureError, match=r"disagree on the option layout"):
         start(layout=["flat", "per_param"][rank])
     return first
 

@@ -87,7 +87,7 @@ def test_matches_pytorch_in_weights_and_optimizer_state(strategy, size, shard_si
 def test_an_executable_follows_its_freeze_schedule_across_a_resume(strategy, tmp_path):
     model, optimizer = GPT2.build()
     model.transformer.h[1].requires_grad_(False)
-    fsdpc.export(model, optimizer, GPT2.data(2), tmp_path)
+    fsdpc.export(model, optimizer, GPT2.data(2), tmp_path, precision="fp32")
     save_file(GPT2.data(STEPS * 4), tmp_path / "data")
     rules = [f"--{'unfreeze' if wanted else 'freeze'}={pattern}@{step}" for step, pattern, wanted in SCHEDULE[1:]]
     program = compile_executable(tmp_path, 2, f"--strategy={strategy}", *rules)

@@ -183,11 +183,11 @@ def disagree(rank, _size):
     model, optimizer = MLP.build()
     trainer = fsdpc.Trainer(model, optimizer, MLP.data(BATCH), MLP.loss_fn)
     optimizer.param_groups[1]["lr"] = 0.5 + rank
-    with pytest.raises(fsdpc.StepError, match=r"optimizer group 1: rank 0 has lr=0.5 .* rank 1 has lr=1.5"):
+    with pytest.raises(fsdpc.StepError, match=r"optimizer group 1 \(lr\): rank 0 has 0.5, and rank 1 has 1.5"):
         trainer.step(MLP.data(BATCH))
     optimizer.param_groups[1]["lr"] = 0.5
     model[0].bias.requires_grad_(rank == 0)
-    with pytest.raises(fsdpc.StepError, match="the ranks disagree on"):
+    with pytest.raises(fsdpc.StepError, match=r"the ranks disagree on whether '0.bias' is frozen"):
         trainer.step(MLP.data(BATCH))
     return True
 
@@ -276,7 +276,8 @@ def test_a_steady_step_asks_the_system_for_no_memory():
 
 
 @pytest.mark.parametrize(
-    "option", [{"precision": "bf16"}, {"max_grad_norm": 1.0}, {"strategy": "zero"}, {"shard_size": 1}]
+    "option",
+    [{"precision": "fp8"}, {"max_grad_norm": 0}, {"memory_budget": "1GiB"}, {"strategy": "zero"}, {"shard_size": 1}],
 )
 def test_an_option_that_is_not_supported_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):

@@ -6,7 +6,8 @@ add_executable(fsdpc-runtime-tests
   CpuDeviceTest.cpp
   DataTest.cpp
   KernelsTest.cpp
-  SafetensorsTest.cpp)
+  SafetensorsTest.cpp
+  SettingsTest.cpp)
 target_link_libraries(fsdpc-runtime-tests PRIVATE fsdpc_runtime GTest::gmock_main)
 target_compile_options(fsdpc-runtime-tests PRIVATE -O0)
 set_target_properties(fsdpc-runtime-tests PROPERTIES

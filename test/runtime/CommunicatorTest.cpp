@@ -142,7 +142,11 @@ TEST(CommunicatorTeams, EachTeamSumsInPlaceByItself) {
     for (int64_t index = 0; index < std::ssize(self.whole); ++index)
       self.whole[index] = valueAt(self.rank, index);
     // The first range has fewer elements than the team has members.
-    self.communicator->allReduceInPlace(self.reductions, team, {self.whole.first(2), self.whole.subspan(2)});
+    const auto shardOf = [](std::span<float> values) {
+      return Transfer{std::as_writable_bytes(values).data(), nullptr, static_cast<int64_t>(values.size_bytes())};
+    };
+    self.communicator->allReduceInPlace(self.reductions, team,
+                                        {shardOf(self.whole.first(2)), shardOf(self.whole.subspan(2))});
     self.wait(self.reductions);
     for (int64_t index = 0; index < std::ssize(self.whole); ++index)
       ASSERT_EQ(self.whole[index],
@@ -212,6 +216,13 @@ TEST(Agreement, NamesTheDifferenceOnAllRanksAndLeavesThemInStep) {
     refuses({.call = isOdd ? "save" : "step"}, "rank 0 is in step, but rank 2 is in save");
     refuses({.call = "step", .error = isOdd ? "bad \xFF batch" : ""}, "rank 2: bad \xFF batch");
     refuses({.call = "step", .facts = {{"lr", isOdd ? "2" : "1"}}}, "disagree on lr: rank 0 has 1, and rank 2 has 2");
+    const auto details = [&] {
+      return isOdd ? std::vector<Fact>{{"a", "1"}, {"b", "2"}} : std::vector<Fact>{{"a", "1"}, {"b", "1"}};
+    };
+    refuses({.call = "step", .facts = {{"hash", isOdd ? "2" : "1"}}, .details = details},
+            "disagree on b: rank 0 has 1, and rank 2 has 2");
+    refuses({.call = "step", .facts = isOdd ? std::vector<Fact>{{"extra", "3", " here"}} : std::vector<Fact>()},
+            "disagree on extra: rank 0 has none, and rank 2 has 3 here");
     EXPECT_EQ(agree(*self.communicator, {.call = "step", .count = self.rank}), 2);
   });
 }

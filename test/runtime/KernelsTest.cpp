@@ -174,32 +174,86 @@ TEST_F(KernelsTest, EmbeddingGradientsAddUpAndSkipPadding) {
   EXPECT_CLOSE(table, at::embedding_dense_backward(incoming, indices, 9, 2, false));
 }
 
-TEST_F(KernelsTest, AdamWFollowsItsDefinitionAndStaysInItsRange) {
+TEST_F(KernelsTest, AdamFollowsItsDefinitionAndStaysInItsRange) {
   constexpr int64_t kElements = 40'001;
-  const at::Tensor weights = at::randn({kElements + 1});
-  const at::Tensor averages = at::full({kElements}, 0.0F);
-  const at::Tensor squares = averages.clone();
-  const auto beyond = weights[kElements].item<float>();
-  at::Tensor w = weights.slice(0, 0, kElements).to(at::kDouble);
-  at::Tensor m = w * 0;
-  at::Tensor v = w * 0;
-  for (int step = 1; step <= 3; ++step) {
-    const at::Tensor sums = at::randn({kElements});
-    const AdamWRange range{weights.data_ptr<float>(),
-                           sums.data_ptr<float>(),
-                           averages.data_ptr<float>(),
-                           squares.data_ptr<float>(),
-                           kElements,
-                           AdamWCoefficients::at(step, 0.1, 0.8, 0.9, 1e-3, 0.2)};
-    const at::Tensor g = sums.to(at::kDouble) / 4;
-    EXPECT_NEAR(adamW({&range, 1}, 4) / g.square().sum().item<double>(), 1, 1e-5);
-    m = (m * 0.8) + (g * 0.2);
-    v = (v * 0.9) + (g * g * 0.1);
-    w = (w * (1 - (0.1 * 0.2))) -
-        (m / (1 - std::pow(0.8, step)) / ((v / (1 - std::pow(0.9, step))).sqrt() + 1e-3) * 0.1);
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble}) {
+    const at::Tensor weights = at::randn({kElements + 1}, dtype);
+    const at::Tensor averages = at::full({kElements}, 0, dtype);
+    const at::Tensor squares = averages.clone();
+    const auto beyond = weights[kElements].item<double>();
+    at::Tensor w = weights.slice(0, 0, kElements).to(at::kDouble).clone();
+    at::Tensor m = w * 0;
+    at::Tensor v = w * 0;
+    for (int step = 1; step <= 3; ++step) {
+      const at::Tensor sums = at::randn({kElements}, dtype);
+      const UpdateRange range{UpdateRule::Adam,
+                              dtype,
+                              kElements,
+                              weights.data_ptr(),
+                              sums.data_ptr(),
+                              averages.data_ptr(),
+                              squares.data_ptr(),
+                              nullptr,
+                              {.decay = 0.98,
+                               .stepSize = 0.1,
+                               .takeFirst = 0.2,
+                               .keepSecond = 0.9,
+                               .takeSecond = 0.1,
+                               .correction = 2,
+                               .eps = 1e-3}};
+      const at::Tensor g = sums.to(at::kDouble) / 4;
+      EXPECT_NEAR(sumSquares({&range, 1}, 0.25) / g.square().sum().item<double>(), 1, 1e-5);
+      EXPECT_NEAR(update({&range, 1}, 0.25) / g.square().sum().item<double>(), 1, 1e-5);
+      m = (m * 0.8) + (g * 0.2);
+      v = (v * 0.9) + (g * g * 0.1);
+      w = (w * 0.98) - (m / ((v.sqrt() * 2) + 1e-3) * 0.1);
+    }
+    EXPECT_CLOSE(weights.slice(0, 0, kElements), w);
+    EXPECT_EQ(weights[kElements].item<double>(), beyond);
   }
-  EXPECT_CLOSE(weights.slice(0, 0, kElements), w);
-  EXPECT_EQ(weights[kElements].item<float>(), beyond);
+}
+
+TEST_F(KernelsTest, AMasterKeepsWhatRoundingDropsUntilTheWeightIsWritten) {
+  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+    const at::Tensor weights = at::ones({2}, dtype);
+    const at::Tensor gradients = at::ones({2});
+    const at::Tensor master = at::full({2}, 0.0F);
+    const UpdateRange range{.dtype = dtype,
+                            .elements = 2,
+                            .weights = weights.data_ptr(),
+                            .gradients = gradients.data_ptr(),
+                            .master = master.data_ptr<float>(),
+                            .coefficients = {.stepSize = 0x1p-14}};
+    update({&range, 1}, 1);
+    EXPECT_EQ(weights[0].item<float>(), 1);
+    weights[1].fill_(3);
+    for (int step = 1; step < 1024; ++step)
+      update({&range, 1}, 1);
+    EXPECT_EQ(weights[0].item<float>(), 1 - 0x1p-4);
+    EXPECT_EQ(master[1].item<float>(), 3 - (1023 * 0x1p-14));
+  }
+}
+
+TEST(GradientScale, DividesClipsAndSkips) {
+  const double count = 4;
+  const double none = 0;
+  const double squares = 25;
+  const double notANumber = NAN;
+  EXPECT_EQ(GradientScale{&count}.factor(), 0.25);
+  EXPECT_EQ(GradientScale{&none}.factor(), 0);
+  EXPECT_EQ((GradientScale{&count, &squares, 10}.factor()), 0.25);
+  EXPECT_NEAR((GradientScale{&count, &squares, 1}.factor()), 0.05, 1e-7);
+  EXPECT_TRUE(std::isnan(GradientScale{&count, &notANumber, 1}.factor()));
+  EXPECT_TRUE((GradientScale{&count, &notANumber, 0, true}.skips()));
+  EXPECT_FALSE((GradientScale{&count, &squares, 0, true}.skips()));
+}
+
+TEST_F(KernelsTest, NarrowProductsAreRoundedOnce) {
+  const at::Tensor a = at::randint(-8, 9, {5, 300}).to(at::kBFloat16);
+  const at::Tensor b = at::randint(-8, 9, {1, 7}).to(at::kBFloat16).expand({300, 7});
+  const at::Tensor out = unwritten({5, 7}).to(at::kBFloat16);
+  ASSERT_TRUE(inFloat(std::bind_front(matmul, oneDnnGemm), {Arguments{a, b}, Results{out}}));
+  EXPECT_TRUE(out.equal(a.to(at::kDouble).mm(b.to(at::kDouble)).to(at::kBFloat16)));
 }
 
 } // namespace

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..errors import CaptureError
 
 _OPTIONS = "Tensor? mask, float dropout, bool causal, float scale"
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 torch.library.define(
     "fsdpc::attention",
@@ -36,7 +37,7 @@ def _token_major(like: Tensor, width: int) -> Tensor:
 
 def _forward_shapes(query: Tensor, _key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, ...]:
     seed = query.new_empty((), dtype=torch.int64)
-    return _token_major(query, value.shape[3]), query.new_empty(query.shape[:3]), seed
+    return _token_major(query, value.shape[3]), query.new_empty(query.shape[:3], dtype=torch.float32), seed
 
 
 def _backward_shapes(_grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, ...]:
@@ -67,9 +68,9 @@ class Attention(torch.autograd.Function):
 
 
 def _fits_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
-    if any(t.dim() != 4 or t.dtype != torch.float32 for t in (query, key, value)):
+    if query.dtype not in _DTYPES or any(t.dim() != 4 or t.dtype != query.dtype for t in (query, key, value)):
         return False
-    if mask is not None and (mask.requires_grad or mask.dtype not in (torch.bool, torch.float32)):
+    if mask is not None and (mask.requires_grad or mask.dtype not in (torch.bool, torch.float32, query.dtype)):
         return False
     heads_fit = query.shape[1] % key.shape[1] == 0 if grouped else query.shape[1] == key.shape[1]
     return bool(
@@ -91,6 +92,10 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Any:
     """PyTorch's function of this name. What the kernel does not cover becomes plain operators."""
+    # This runs above autocast, and so does its part.
+    if torch.is_autocast_enabled("cpu"):
+        narrow = torch.get_autocast_dtype("cpu")
+        query, key, value = (t.to(narrow) if t.dtype in _DTYPES else t for t in (query, key, value))
     # The flag is that of all devices; `sdpa_kernel(MATH)` clears it.
     if not torch.backends.cuda.flash_sdp_enabled() or not _fits_kernel(query, key, value, attn_mask, enable_gqa):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):

@@ -13,6 +13,11 @@ from ..errors import CaptureError
 from .attention import Attention
 
 
+def gradient_dtype(weights: torch.dtype) -> torch.dtype:
+    """Also that of the optimizer's state."""
+    return torch.float32 if weights in (torch.bfloat16, torch.float16) else weights
+
+
 def _has_custom_function(root: Node) -> bool:
     seen, pending = {root}, [root]
     while pending:
@@ -40,8 +45,11 @@ class Gradients:
         if incoming[0] is not None:
             self._gradients[name] = self._gradients[name] + incoming[0] if name in self._gradients else incoming[0]
 
-    def of_sum(self, total: Tensor, count: Tensor, has_hooks: bool) -> dict[str, Tensor]:
-        """The gradients of the mean `total / count`, times `count`."""
+    def of_sum(self, total: Tensor, count: Tensor, from_mean: bool) -> dict[str, Tensor]:
+        """The gradients of the mean `total / count`, times `count`, in at least float32.
+
+        With `from_mean`, backward sees what it would in PyTorch.
+        """
         if self._gradients:
             raise CaptureError("the loss function calls backward() itself; return the sum of its losses instead")
         if not total.requires_grad:
@@ -49,8 +57,9 @@ class Gradients:
         edge = get_gradient_edge(total)
         # PyTorch's own derivatives are linear, so starting from the sum saves a pass over every
         # gradient. A user's hook or function may clip or add, and must see the mean's gradient.
-        is_linear = not has_hooks and not _has_custom_function(edge.node)
+        is_linear = not from_mean and not _has_custom_function(edge.node)
         seed = torch.ones_like(total) if is_linear else torch.where(count != 0, 1 / count, 0)
         # `Tensor.backward` would switch the rewrites off, and recomputed activations need them.
         torch.autograd.backward([edge], [seed])
-        return self._gradients if is_linear else {k: g * count.to(g.dtype) for k, g in self._gradients.items()}
+        wide = {name: g.to(gradient_dtype(g.dtype)) for name, g in self._gradients.items()}
+        return wide if is_linear else {name: g * count.to(g.dtype) for name, g in wide.items()}

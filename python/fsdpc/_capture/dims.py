@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -17,6 +17,10 @@ from ..errors import CaptureError
 from .graph import Size
 
 MaxShapes = Mapping[str, Sequence[int]]
+# A batch's shapes, by key.
+Shapes = Mapping[str, Sequence[int]]
+# A key and an axis.
+Place = tuple[str, int]
 # Dimension number -> size.
 Point = dict[int, int]
 
@@ -34,33 +38,87 @@ class Dim:
     low: int = 1
     # Why `low` is above 1.
     reason: str = ""
+    # Whether the user expects it to vary, and so would want to hear that it cannot.
+    is_meant_to_vary: bool = True
+
+
+def shapes_of(batch: Mapping[str, torch.Tensor]) -> dict[str, list[int]]:
+    return {key: list(tensor.shape) for key, tensor in batch.items()}
+
+
+def _size_in(shapes: Shapes, key: str, axis: int) -> int | None:
+    return shapes[key][axis] if axis < len(shapes.get(key, ())) else None
+
+
+def _pattern(seen: Sequence[Shapes], key: str, axis: int) -> tuple[int | None, ...]:
+    return axis == 0, *(_size_in(shapes, key, axis) for shapes in seen)
+
+
+def possible_bounds(seen: Sequence[Shapes], max_shapes: MaxShapes) -> list[dict[Place, int]]:
+    """The readings of `max_shapes`, with the likeliest first. `seen` has this rank's example, then any others.
+
+    Dimension 0 always varies. A dimension that is not named may follow a named one that has its size in
+    every example; or it may have that size by chance.
+    """
+    example = seen[0]
+    for key, bounds in max_shapes.items():
+        if key not in example:
+            raise CaptureError(f"max_shapes names '{key}', which is not in the example batch")
+        if len(bounds) != len(example[key]) or any(b < s for b, s in zip(bounds, example[key], strict=True)):
+            raise CaptureError(
+                f"max_shapes['{key}'] is {list(bounds)}, which does not hold the example's {example[key]}"
+            )
+    named = {(key, axis): bound for key, bounds in max_shapes.items() for axis, bound in enumerate(bounds)}
+    leaders = [(_pattern(seen, *place), bound) for place, bound in named.items()]
+
+    readings: list[dict[Place, int]] = []
+    for followed in (dict(reversed(leaders)), dict(leaders), {p: bound for p, bound in leaders if p[0]}, {}):
+        reading = {}
+        for place in ((key, axis) for key, shape in example.items() for axis in range(len(shape))):
+            pattern = _pattern(seen, *place)
+            own = max(size or 0 for size in pattern[1:]) if place[1] == 0 else 0
+            if (bound := named.get(place, followed.get(pattern, own))) > 1:
+                reading[place] = bound
+        readings += [] if reading in readings else [reading]
+    return readings
 
 
 class BatchShapes:
-    """Finds what varies: dimension 0, and the dimensions that `max_shapes` raises.
+    """The dimensions in `bounds` vary; together, if they have one bound and one size in each of `seen`."""
 
-    Dimensions that agree in axis, example size and bound vary together.
-    """
-
-    def __init__(self, batch: Mapping[str, torch.Tensor], max_shapes: MaxShapes) -> None:
-        for key in max_shapes:
-            if key not in batch:
-                raise CaptureError(f"max_shapes names '{key}', which is not in the example batch")
-        self.dims: list[Dim] = []
+    def __init__(self, batch: Mapping[str, torch.Tensor], bounds: Mapping[Place, int], seen: Sequence[Shapes]) -> None:
         self._batch = batch
-        self._dim_at: dict[tuple[str, int], int] = {}
-        numbers: dict[tuple[int, int, int], int] = {}
-        for key, tensor in batch.items():
-            shape = list(tensor.shape)
-            bounds = list(max_shapes.get(key, shape))
-            if len(bounds) != len(shape) or any(b < s for b, s in zip(bounds, shape, strict=True)):
-                raise CaptureError(f"max_shapes['{key}'] is {bounds}, which does not hold the example's {shape}")
-            for axis, (size, bound) in enumerate(zip(shape, bounds, strict=True)):
-                if bound > 1 and (axis == 0 or key in max_shapes):
-                    number = numbers.setdefault((axis, size, bound), len(self.dims))
-                    if number == len(self.dims):
-                        self.dims.append(Dim(f"dimension {axis} of '{key}'", size, bound))
-                    self._dim_at[key, axis] = number
+        self._bounds = bounds
+        self._seen = seen
+        self._dim_at: dict[Place, int] = {}
+        self.dims: list[Dim] = []
+        numbers: dict[object, int] = {}
+        for (key, axis), bound in bounds.items():
+            size, number = (
+                batch[key].shape[axis],
+                numbers.setdefault((_pattern(seen, key, axis), bound), len(self.dims)),
+            )
+            if number == len(self.dims):
+                self.dims.append(
+                    Dim(f"dimension {axis} of '{key}'", size, bound, is_meant_to_vary=axis == 0 or bound > size)
+                )
+            self._dim_at[key, axis] = number
+
+    def having_seen(self, more: Sequence[Shapes]) -> BatchShapes:
+        return BatchShapes(self._batch, self._bounds, [*self._seen, *more])
+
+    def lows(self, dims: Sequence[Dim]) -> dict[Place, int]:
+        return {place: dims[number].low for place, number in self._dim_at.items()}
+
+    def is_split_by(self, shapes: Shapes) -> bool:
+        """Whether a batch within the bounds gives different sizes to dimensions that have varied together."""
+        sizes: dict[int, set[int]] = defaultdict(set)
+        for place, number in self._dim_at.items():
+            size = _size_in(shapes, *place)
+            if size is None or not 1 <= size <= self.dims[number].high:
+                return False
+            sizes[number].add(size)
+        return any(len(found) > 1 for found in sizes.values())
 
     def sample_key(self) -> str | None:
         """The key whose dimension 0 counts the samples: one of the most common size, and above 1 if any is."""
@@ -80,7 +138,7 @@ class Symbols:
     """Stands for the varying dimensions during one trace, which follows the branches of `hints`."""
 
     def __init__(self, dims: Sequence[Dim], hints: Sequence[int]) -> None:
-        self.dims = [Dim(dim.label, dim.example, dim.high) for dim in dims]
+        self.dims = [replace(dim) for dim in dims]
         self.hints = list(hints)
         self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, specialize_zero_one=False)
         self.symbols: list[sympy.Symbol] = []
@@ -88,7 +146,8 @@ class Symbols:
         for number, (dim, hint) in enumerate(zip(dims, hints, strict=True)):
             source = ConstantSource(f"dim{number}")
             symbol = self.env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-            self.env.constrain_symbol_range(symbol, 1, dim.high)
+            # With less room, ruling out a size of 1 would leave one value, for which the symbol is then replaced.
+            self.env.constrain_symbol_range(symbol, 1, max(dim.high, 4))
             self.symbols.append(symbol)
             self.sizes.append(self.env.create_symintnode(symbol, hint=hint, source=source))  # type: ignore[arg-type]
 
@@ -114,12 +173,15 @@ class Symbols:
         a point by itself and tells whether it computes the same.
         """
         for guard in self.env.guards:
-            failing = [point for point, holds in self.points(guard.expr) if not holds]
-            # Once a symbol has been replaced by its value, the rest of the trace no longer follows it.
-            if len(failing) <= _MAX_PROBES and guard.expr.free_symbols.isdisjoint(self.env.replacements):
-                failing = [point for point in failing if not is_same_at(point)]
-            if failing:
-                self._exclude(failing, f"the code at {str(guard.sloc).strip('()')} depends on it")
+            # A long range is only sampled, but densely at its start. So the bound creeps up to the true edge.
+            lows = None
+            while lows != (lows := [dim.low for dim in self.dims]):
+                failing = [point for point, holds in self.points(guard.expr) if not holds]
+                # Once a symbol has been replaced by its value, the rest of the trace no longer follows it.
+                if len(failing) <= _MAX_PROBES and guard.expr.free_symbols.isdisjoint(self.env.replacements):
+                    failing = [point for point in failing if not is_same_at(point)]
+                if failing:
+                    self._exclude(failing, f"the code at {str(guard.sloc).strip('()')} depends on it")
 
     def _exclude(self, points: list[Point], reason: str) -> None:
         """Raises the one lower bound that rules out all the points at the least loss, if one does."""

@@ -96,6 +96,14 @@ class BackwardStart:
 Node = Read | View | Call | BackwardStart
 
 
+@dataclass(frozen=True)
+class Variant:
+    """One way to run the model. Each needs a trace of its own."""
+
+    bf16: bool = False
+    evaluation: bool = False
+
+
 @dataclass
 class Graph:
     nodes: list[Node] = field(default_factory=list)

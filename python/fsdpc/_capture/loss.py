@@ -25,6 +25,14 @@ def default_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
     return loss
 
 
+def weighted_by_labels(loss: Any, rewrites: Rewrites) -> Any:
+    """A model's own loss weighs its counted labels, also where it adds to their mean, as routers' losses do."""
+    count = rewrites.only_label_count()
+    if count is None or not isinstance(loss, Tensor) or loss.numel() != 1 or rewrites.sum_and_count(loss):
+        return loss
+    return torch.where(count != 0, loss.double() * count, 0), count
+
+
 def _scalar(value: object, what: str) -> Tensor:
     if isinstance(value, int | float | torch.SymInt):
         return torch.scalar_tensor(value, dtype=torch.float64)

@@ -40,8 +40,8 @@ def portable_path(file: str) -> str:
 class OriginTracker:
     """Follows the module stack. A backward operator takes its forward operator's origin."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._paths = {id(module): path for path, module in model.named_modules()}
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+        self._paths = {id(module): path for path, module in modules}
         self._stack = [""]
         self._by_autograd_node: dict[int, Origin] = {}
 

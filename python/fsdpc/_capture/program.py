@@ -2,61 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
-from torch import nn
 
 from .._optimizer import Optimizers, OptimizerView
+from .._settings import Guard, Settings, neutral
 from ..errors import CaptureError
-from .dims import MaxShapes
+from .dims import MaxShapes, Shapes
+from .graph import Graph, Variant
 from .indices import index_ranges
 from .inventory import Inventory
 from .loss import LossFn
+from .rounding import used_unrounded
 from .token_roles import token_roles
 from .trace import Tracer
 from .writer import ProgramWriter, Training
 
 
 class Capture:
-    """Captures a model as it now is, as often as its flags change."""
+    """Captures a model as it now is, as often as its flags change. `seen` has the shapes of further batches."""
 
     def __init__(
         self,
-        model: nn.Module,
+        inventory: Inventory,
         optimizer: Optimizers,
         example_batch: Mapping[str, torch.Tensor],
         loss_fn: LossFn | None,
         max_shapes: MaxShapes | None,
+        seen: Sequence[Shapes] = (),
     ) -> None:
-        self.inventory = Inventory(model)
-        self.optimizer = OptimizerView(optimizer, self.inventory)
-        self._tracer = Tracer(self.inventory, example_batch, loss_fn, max_shapes)
+        self.inventory = inventory
+        self.optimizer = OptimizerView(optimizer, inventory)
+        self._tracer = Tracer(inventory, example_batch, loss_fn, max_shapes, seen)
         self._starts_frozen = self._frozen(self.optimizer.group_of())
+        self._exact: frozenset[str] | None = None
 
-    def flags(self) -> tuple[object, ...]:
+    def flags(self, variant: Variant) -> tuple[object, ...]:
         """Everything that can change between steps and needs another program."""
-        group_of = self.optimizer.group_of()
-        modes = tuple(module.training for module in self.inventory.model.modules())
+        modes = () if variant.evaluation else tuple(module.training for _, module in self.inventory.modules())
         gradients = tuple(entry.tensor.requires_grad for entry in self.inventory.parameters)
-        return modes, gradients, tuple(group_of.items()), len(self.optimizer.groups())
+        algorithms = tuple(group["algorithm"] for group in self.optimizer.settings())
+        return variant, modes, gradients, tuple(self.optimizer.group_of().items()), algorithms
 
-    def program(self, labels: str | None = None, *, standalone: bool = False) -> str:
-        """The MLIR text.
+    def is_split_by(self, shapes: Shapes) -> bool:
+        """Whether a batch shows that dimensions which have so far varied together do not."""
+        return self._tracer.shapes.is_split_by(shapes)
 
-        A standalone program holds the values of unsaved buffers, and the gradients of the optimizer's
-        frozen parameters, which a freeze schedule may unfreeze.
+    def having_seen(self, more: Sequence[Shapes]) -> Capture:
+        other = copy.copy(self)
+        other._tracer = self._tracer.having_seen(more)
+        return other
+
+    def program(self, variant: Variant) -> str:
+        """For a Trainer, which supplies settings and buffers itself. Without them, the cache serves any."""
+        writer = ProgramWriter(self.inventory, {})
+        graph = self._add(writer, variant, ())
+        training = self._training([neutral(group) for group in self.optimizer.settings()], Guard())
+        return writer.text(training, index_ranges(graph), {})
+
+    def export(
+        self, variants: Sequence[Variant], guard: Guard, labels: str | None, buffer_values: Mapping[str, torch.Tensor]
+    ) -> str:
+        """For executables. The optimizer's frozen parameters get gradients too, since a schedule may unfreeze them.
+
+        Any variant but the first is left out, with a warning, if it cannot be captured.
         """
+        writer = ProgramWriter(self.inventory, buffer_values)
         group_of = self.optimizer.group_of()
-        frozen = self._frozen(group_of)
-        for entry in self.inventory.parameters:
-            if entry.name not in frozen and entry.tensor.dtype != torch.float32:
-                raise CaptureError(f"'{entry.name}' is {entry.tensor.dtype}; only float32 parameters can be trained")
-        graph, symbols = self._tracer.trace(group_of if standalone else ())
+        graph = self._add(writer, variants[0], group_of)
         ranges = index_ranges(graph)
-        training = Training(self.optimizer.settings(), group_of, frozen, self._starts_frozen)
         roles = token_roles(self._tracer.batch, ranges, labels)
-        return ProgramWriter(graph, symbols, self.inventory, standalone).text(training, ranges, roles)
+        for variant in variants[1:]:
+            try:
+                self._add(writer, variant, () if variant.evaluation else group_of)
+            except CaptureError as error:
+                purpose = (
+                    f"{'evaluation' if variant.evaluation else 'training'} in {'bf16' if variant.bf16 else 'fp32'}"
+                )
+                warnings.warn(f"the export has no graph for {purpose}: {error}", stacklevel=3)
+        return writer.text(self._training(self.optimizer.settings(), guard), ranges, roles)
+
+    def _add(self, writer: ProgramWriter, variant: Variant, may_unfreeze: Collection[str]) -> Graph:
+        frozen = self._frozen(self.optimizer.group_of())
+        for entry in self.inventory.parameters:
+            if entry.name not in frozen and not entry.tensor.is_floating_point():
+                raise CaptureError(f"'{entry.name}' is {entry.tensor.dtype}; only real numbers can be trained")
+        graph, symbols = self._tracer.trace(variant, may_unfreeze)
+        writer.add(variant, graph, symbols)
+        if variant.bf16 and self._exact is None:
+            self._exact = used_unrounded(graph)
+        return graph
+
+    def _training(self, groups: Sequence[Settings], guard: Guard) -> Training:
+        group_of = self.optimizer.group_of()
+        return Training(
+            groups, guard, group_of, self._frozen(group_of), self._starts_frozen, self._exact or frozenset()
+        )
 
     def _frozen(self, group_of: Mapping[str, int]) -> frozenset[str]:
         parameters = self.inventory.parameters

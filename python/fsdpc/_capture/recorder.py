@@ -28,6 +28,7 @@ aten = torch.ops.aten
 
 _NAMESPACES = ("aten", "fsdpc")
 _REALLOCATING = (aten.resize_, aten.resize_as_, aten.set_)
+_NORMS = (aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm, aten._native_batch_norm_legit)
 _ASSERTIONS = (aten._assert_async, aten._linalg_check_errors)
 
 
@@ -53,6 +54,13 @@ def _tensors_in(tree: object) -> list[torch.Tensor]:
 def _in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     rest = op._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def _with_true_statistics(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
+    """A norm with float32 parameters keeps its mean and deviation in float32, which fake tensors do not know."""
+    if op.overloadpacket not in _NORMS or all(tensor.dtype != torch.float32 for tensor in _tensors_in(args)):
+        return result
+    return result[0], *(statistic.float() for statistic in result[1:])
 
 
 def _draw_random_key() -> int:
@@ -137,7 +145,7 @@ class Recorder(TorchDispatchMode):
         args, kwargs = torch.utils._pytree.tree_map_only(
             torch.Tensor, lambda tensor: self._as_fake(tensor, origin), (args, kwargs)
         )
-        result = func(*args, **kwargs)
+        result = _with_true_statistics(func, args, func(*args, **kwargs))
         if torch.Tag.inplace_view not in func.tags:
             self._record(func, _in_schema_order(func, args, kwargs), result, origin)
         return result
@@ -228,7 +236,13 @@ class Recorder(TorchDispatchMode):
                 )
             if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
                 raise CaptureError(
-                    f"{origin}: uses a parameter of shape {list(tensor.shape)} that is not registered in the model"
+                    f"{origin}: uses a parameter of shape {list(tensor.shape)} that is not registered in the model; "
+                    "if it is a second model's, pass that one in frozen="
+                )
+            if tensor.is_meta:
+                raise CaptureError(
+                    f"{origin}: uses a tensor of shape {list(tensor.shape)} that is on meta, and is no parameter or "
+                    "buffer, so nothing can give it values"
                 )
             name = f"constant{len(self._constants)}"
             while name in self._taken_names:

@@ -47,6 +47,10 @@ class Rewrites(TorchFunctionMode):
                 return total, count
         return None
 
+    def only_label_count(self) -> Tensor | None:
+        """How many labels the step's classification loss counted, if it has exactly one such loss."""
+        return self._label_means[0][3] if len(self._label_means) == 1 else None
+
     def __torch_function__(
         self,
         func: Callable[..., Any],

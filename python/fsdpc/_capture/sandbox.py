@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -37,9 +37,11 @@ def refuse_state(name: str) -> CaptureError:
 class Sandbox:
     """While it is entered, `fakes`, keyed by the id of the real tensors, stand in the model."""
 
-    def __init__(self, model: nn.Module, fakes: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]], fakes: Mapping[int, torch.Tensor]) -> None:
         self._fakes = fakes
-        self._saved = [(f"{path}.".lstrip("."), module, dict(vars(module))) for path, module in model.named_modules()]
+        self._saved = [
+            (f"{path}.".lstrip(".").replace("/.", "/"), module, dict(vars(module))) for path, module in modules
+        ]
         containers = [v for *_, attributes in self._saved for v in attributes.values() if isinstance(v, _CONTAINERS)]
         self._contents: list[tuple[Any, Any]] = [(container, copy.copy(container)) for container in containers]
 

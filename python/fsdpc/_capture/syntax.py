@@ -44,6 +44,12 @@ def real(number: float) -> str:
     return (digits if "." in digits else digits + ".0") + (f"e{exponent}" if exponent else "")
 
 
+def literal(value: bool | int | float | str) -> str:
+    if isinstance(value, str):
+        return quoted(value)
+    return real(value) if isinstance(value, float) else str(value).lower()
+
+
 def element_type(dtype: torch.dtype) -> str:
     if dtype not in _ELEMENT_TYPES:
         raise CaptureError(f"tensors of {dtype} are not supported")

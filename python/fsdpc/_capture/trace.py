@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,10 +18,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 from ..errors import CaptureError
 from .backward import Gradients
-from .dims import BatchShapes, MaxShapes, Point, Symbols
-from .graph import BackwardStart, Graph, Origin, Value
+from .dims import BatchShapes, MaxShapes, Place, Point, Shapes, Symbols, possible_bounds, shapes_of
+from .graph import BackwardStart, Graph, Origin, Value, Variant
 from .inventory import Inventory
-from .loss import LossFn, default_loss, tallies_of
+from .loss import LossFn, default_loss, tallies_of, weighted_by_labels
 from .origins import OriginTracker
 from .outline import evaluated
 from .recorder import Recorder, storage_key
@@ -87,38 +88,89 @@ def check_batch(batch: object) -> Mapping[str, Tensor]:
     return batch
 
 
+def _narrowed(symbols: Symbols) -> int:
+    return sum(dim.low > _SMALL for dim in symbols.dims)
+
+
+def _other_hints(symbols: Symbols) -> Iterator[list[int]]:
+    """Bounds that happen to equal each other, or one of the model's sizes, can send a trace down a special path."""
+    highs = [dim.high for dim in symbols.dims]
+    apart = [max(2, high - highs[:number].count(high)) for number, high in enumerate(highs)]
+    if apart != highs:
+        yield apart
+    yield [max(2, hint - 1) for hint in apart]
+
+
 class Tracer:
     """Traces one model and loss, any number of times. It keeps no values of the batch."""
 
     def __init__(
-        self, inventory: Inventory, batch: Mapping[str, Tensor], loss_fn: LossFn | None, max_shapes: MaxShapes | None
+        self,
+        inventory: Inventory,
+        batch: Mapping[str, Tensor],
+        loss_fn: LossFn | None,
+        max_shapes: MaxShapes | None,
+        seen: Sequence[Shapes],
     ) -> None:
         self._inventory = inventory
         self.batch = {key: value.to("meta") for key, value in check_batch(batch).items()}
-        self._loss_fn = loss_fn or default_loss
+        self._loss_fn = loss_fn
+        examples = [shapes_of(self.batch), *seen]
+        # The first trace settles on one.
+        self._readings = [
+            BatchShapes(self.batch, each, examples) for each in possible_bounds(examples, max_shapes or {})
+        ]
+        self.shapes = self._readings[0]
+        # Of the last trace, and those that the next must not go above.
+        self._lows: dict[Place, int] = {}
+        self._highest_lows: dict[Place, int] = {}
+        self._variant = Variant()
         self._may_unfreeze: Collection[str] = ()
-        self._shapes = BatchShapes(self.batch, max_shapes or {})
 
-    def trace(self, may_unfreeze: Collection[str]) -> tuple[Graph, Symbols]:
+    def having_seen(self, more: Sequence[Shapes]) -> Tracer:
+        """One in which these batches' dimensions vary apart. Its next trace fails if it would take fewer sizes."""
+        other = copy.copy(self)
+        other._readings, other._highest_lows = [self.shapes.having_seen(more)], self._lows
+        return other
+
+    def trace(self, variant: Variant, may_unfreeze: Collection[str]) -> tuple[Graph, Symbols]:
         """The parameters named in `may_unfreeze` get a gradient even if they now require none."""
-        self._may_unfreeze = may_unfreeze
-        dims = self._shapes.dims
-        graph, symbols = self._trace_over_ranges([dim.high for dim in dims])
-        if any(dim.low > _SMALL for dim in symbols.dims):
-            # A bound that happens to equal one of the model's sizes can send the trace down a
-            # special path. Other sizes show whether that was all.
-            with contextlib.suppress(CaptureError):
-                retry = self._trace_over_ranges([max(2, dim.high - 1) for dim in dims])
-                if all(dim.low <= min(_SMALL, dim.high) for dim in retry[1].dims):
-                    graph, symbols = retry
+        self._variant, self._may_unfreeze = variant, may_unfreeze
+        errors = []
+        for reading in self._readings:
+            self.shapes = reading
+            try:
+                graph, symbols = self._trace_widest()
+                break
+            except CaptureError as error:
+                errors.append(error)
+        else:
+            raise errors[0]
+        lows = self.shapes.lows(symbols.dims)
+        if any(lows[place] > max(low, _SMALL) for place, low in self._highest_lows.items()):
+            raise CaptureError("the model needs these dimensions to vary together")
+        self._readings, self._lows, self._highest_lows = [self.shapes], lows, {}
         return graph, symbols
 
+    def _trace_widest(self) -> tuple[Graph, Symbols]:
+        best = self._trace_over_ranges([dim.high for dim in self.shapes.dims])
+        for hints in _other_hints(best[1]):
+            if not _narrowed(best[1]):
+                break
+            with contextlib.suppress(CaptureError):
+                other = self._trace_over_ranges(hints)
+                if _narrowed(other[1]) < _narrowed(best[1]) and all(
+                    d.low <= min(d.example, d.high) for d in other[1].dims
+                ):
+                    best = other
+        return best
+
     def _trace_over_ranges(self, hints: list[int]) -> tuple[Graph, Symbols]:
-        symbols = Symbols(self._shapes.dims, hints)
+        symbols = Symbols(self.shapes.dims, hints)
         # Otherwise PyTorch assumes, without a guard, that no symbolic size is 1.
         oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
         with oblivious:
-            graph = self._run(symbols.sizes, symbols.env if hints else None, backward=True)
+            graph = self._run(symbols.sizes, symbols.env if hints else None, outline_only=False)
         verdicts: dict[tuple[int, ...], bool] = {}
 
         def is_same_at(point: Point) -> bool:
@@ -126,16 +178,16 @@ class Tracer:
             if sizes not in verdicts:
                 verdicts[sizes] = False
                 with contextlib.suppress(CaptureError):
-                    there = self._run(sizes, None, backward=False)
+                    there = self._run(sizes, None, outline_only=True)
                     verdicts[sizes] = there.outline == evaluated(graph.outline, symbols, point)
             return verdicts[sizes]
 
         symbols.narrow(is_same_at)
         return graph, symbols
 
-    def _run(self, sizes: Sequence[int | torch.SymInt], env: ShapeEnv | None, backward: bool) -> Graph:
+    def _run(self, sizes: Sequence[int | torch.SymInt], env: ShapeEnv | None, outline_only: bool) -> Graph:
         inventory, graph, gradients = self._inventory, Graph(), Gradients()
-        origins = OriginTracker(inventory.model)
+        origins = OriginTracker(inventory.modules())
         recorder = Recorder(graph, origins, inventory)
         with _tracing_conditions(env):
             fakes = self._fake_state(recorder, gradients)
@@ -143,30 +195,38 @@ class Tracer:
             before = {e.name: recorder.value_of(fakes[id(e.tensor)], Origin()) for e in inventory.buffers}
             batch = {}
             for key, example in self.batch.items():
-                batch[key] = torch.empty(self._shapes.shape_of(key, sizes), dtype=example.dtype)
+                batch[key] = torch.empty(self.shapes.shape_of(key, sizes), dtype=example.dtype)
                 graph.inputs[key] = recorder.declare("batch", key, batch[key], None)
-            sample_key = self._shapes.sample_key()
+            sample_key = self.shapes.sample_key()
             samples = 1 if sample_key is None else batch[sample_key].shape[0]
             rewrites = Rewrites(
                 fakes, {id(fakes[id(e.tensor)]) for e in inventory.parameters if not e.tensor.requires_grad}
             )
-            has_hooks = any(entry.hooks for entry in inventory.parameters)
+            # A sum's gradients could overflow float16.
+            from_mean = any(entry.hooks or entry.tensor.dtype == torch.float16 for entry in inventory.parameters)
 
             def forward() -> object:
-                return self._loss_fn(inventory.model, dict(batch))
+                # With its cache, the gradients of a weight's several uses would add up in bfloat16.
+                with torch.autocast("cpu", torch.bfloat16, enabled=self._variant.bf16, cache_enabled=False):
+                    if self._loss_fn is not None:
+                        return self._loss_fn(inventory.model, dict(batch))
+                    return weighted_by_labels(default_loss(inventory.model, batch), rewrites)
 
-            with Sandbox(inventory.model, fakes) as sandbox, origins.following_modules():
+            with Sandbox(inventory.modules(), fakes) as sandbox, origins.following_modules():
                 with _reported_at_source(origins), recorder, rewrites:
+                    for model in inventory.models.values() if self._variant.evaluation else ():
+                        model.eval()
                     tallies = tallies_of(forward(), samples, rewrites)
                     for name, parts in tallies.items():
                         total, count = (recorder.value_of(part, Origin()) for part in parts)
                         graph.tallies[name] = total, count
                     graph.nodes.append(BackwardStart())
                     graph.outline = list(rewrites.outline.calls)
-                    if not backward:
+                    if outline_only:
                         return graph
-                    found = gradients.of_sum(*tallies["loss"], has_hooks or rewrites.saw_gradient_hook)
-                    graph.gradients = {name: recorder.value_of(g, Origin()) for name, g in found.items()}
+                    if not self._variant.evaluation:
+                        found = gradients.of_sum(*tallies["loss"], from_mean or rewrites.saw_gradient_hook)
+                        graph.gradients = {name: recorder.value_of(g, Origin()) for name, g in found.items()}
                     self._record_buffer_updates(graph, recorder, before)
                     _check_leftovers(sandbox, graph, recorder, forward)
                 sandbox.check_replacements(recorder.has_read)
@@ -181,7 +241,8 @@ class Tracer:
         for entry in self._inventory.parameters:
             fake = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype)
             may_unfreeze = entry.name in self._may_unfreeze and fake.is_floating_point()
-            fake = torch.nn.Parameter(fake, requires_grad=entry.tensor.requires_grad or may_unfreeze)
+            needs_gradient = (entry.tensor.requires_grad or may_unfreeze) and not entry.frozen_model
+            fake = torch.nn.Parameter(fake, requires_grad=needs_gradient)
             if fake.requires_grad:
                 for hook in entry.hooks:
                     fake.register_hook(hook)

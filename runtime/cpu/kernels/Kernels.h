@@ -30,7 +30,11 @@ bool copy(const KernelCall &call);
 bool sliceBackward(const KernelCall &call);
 bool embeddingBackward(const KernelCall &call);
 
-/// One pass over weights, gradients and both averages. Returns the sum of the squares of the divided gradients.
-double adamW(std::span<const AdamWRange> ranges, double divisor);
+/// Runs a kernel for float32 on tensors of 16 bits, through temporaries. Each result is rounded once.
+bool inFloat(const Kernel &kernel, const KernelCall &call);
+
+/// One pass over weights, gradients and optimizer state. Both return the sum of the squares of the scaled gradients.
+double update(std::span<const UpdateRange> ranges, double scale);
+double sumSquares(std::span<const UpdateRange> ranges, double scale);
 
 } // namespace fsdpc::cpu

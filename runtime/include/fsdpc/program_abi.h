@@ -20,7 +20,14 @@ typedef struct fsdpc_context fsdpc_context;
 
 enum fsdpc_stream { FSDPC_STREAM_COMPUTE = 0, FSDPC_STREAM_GATHER = 1, FSDPC_STREAM_REDUCE = 2 };
 
-enum fsdpc_state { FSDPC_STATE_WEIGHTS = 0, FSDPC_STATE_EXP_AVG = 1, FSDPC_STATE_EXP_AVG_SQ = 2 };
+enum fsdpc_state {
+  FSDPC_STATE_WEIGHTS = 0,
+  FSDPC_STATE_EXP_AVG = 1,
+  FSDPC_STATE_EXP_AVG_SQ = 2,
+  FSDPC_STATE_MOMENTUM_BUFFER = 3,
+  /* The float32 values of a parameter that is stored in 16 bits. */
+  FSDPC_STATE_MASTER = 4
+};
 
 /* `sizes` is the table that `evaluate_sizes` filled for the current batch. */
 typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes);
@@ -36,7 +43,7 @@ typedef struct fsdpc_program {
   void (*evaluate_sizes)(const int64_t *dims, int64_t *sizes);
   /* In the order of the manifest's "functions". */
   fsdpc_function *const *functions;
-  /* The program that takes over at a later step of a freeze schedule, or null. */
+  /* The program that takes over at a later step of a freeze schedule, or the one that evaluates; or null. */
   const struct fsdpc_program *next;
 } fsdpc_program;
 
@@ -50,8 +57,11 @@ void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *valu
 /* `tensors` holds the addresses of the inputs, then those of the results. */
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors);
 
-/* A collective returns the ticket that `fsdpc_wait` takes. */
-int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
+/* A collective returns the ticket that `fsdpc_wait` takes.
+ *
+ * `entries` holds a segment and the bytes of a gathered element for each of the `count` tensors. A
+ * float32 segment with 2 is rounded to bfloat16. */
+int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                          void *const *wholes);
 int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
                              void *const *wholes);
@@ -62,12 +72,18 @@ int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_
 /* `entries` holds a parameter and an `fsdpc_state` for each of the `count` tensors. */
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                            void *const *wholes);
+/* `entries` holds a parameter and a rank for each of the `count` matrices. */
+int64_t fsdpc_orthogonal_step(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
+                              void *room);
 void fsdpc_wait(fsdpc_context *context, int64_t ticket);
 
 void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count);
 void fsdpc_totals(fsdpc_context *context, double *totals);
+void fsdpc_gradient_squares(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
+                            double *squares);
+/* `guard` is the whole gradient's sum of squares, or null. */
 void fsdpc_optimizer_step(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
-                          double *squares);
+                          const double *guard, double *squares);
 void fsdpc_report(fsdpc_context *context, int64_t report, const double *value);
 void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t state, void *value);
 

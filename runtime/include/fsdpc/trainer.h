@@ -42,12 +42,22 @@ int64_t fsdpc_trainer_size(fsdpc_trainer *trainer);
 /* This rank's share of the host's cores. */
 int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer);
 
-/* Collective. Fails on all ranks if any has a non-empty `error`, or is in another `call`, or has another
- * value for the fact that `fact` describes. */
-fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, const char *fact,
-                                 const char *value);
+typedef struct fsdpc_fact {
+  const char *description;
+  const char *value;
+} fsdpc_fact;
 
-/* Runs, from now on, the library that `fsdp-compile --emit=library` wrote. */
+/* Collective. Fails on all ranks if any has a non-empty `error`, or is in another `call`, or has another
+ * value for a fact. The message names the first such fact. */
+fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, int64_t fact_count,
+                                 const fsdpc_fact *facts);
+
+typedef void fsdpc_blob_fn(const char *name, const void *data, int64_t bytes);
+
+/* Collective. Calls `receive` with each rank's bytes, from rank 0 on. */
+fsdpc_status fsdpc_trainer_exchange(fsdpc_trainer *trainer, const void *data, int64_t bytes, fsdpc_blob_fn *receive);
+
+/* Trains from now on or, if it is for that, evaluates with the library that `fsdp-compile --emit=library` wrote. */
 fsdpc_status fsdpc_trainer_use(fsdpc_trainer *trainer, const char *path);
 
 /* A row-major tensor in host memory. `dtype` is PyTorch's name, such as "float32". */
@@ -74,51 +84,52 @@ typedef struct fsdpc_part {
   void *data;
   int64_t first_element;
   int64_t elements;
-  /* How often the parameter has been updated. With 0, it has no optimizer state to look at. */
+  /* How often the parameter has been updated. */
   int64_t steps;
+  /* Bit n says that it has the optimizer state that is number n of `fsdpc_state`. */
+  int64_t states;
 } fsdpc_part;
 
 /* Parameters are numbered in the model's order, and `state` is an `fsdpc_state`. */
 fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64_t state, fsdpc_part *part);
-/* Makes room for a parameter's optimizer state or, with 0 steps, clears it. */
-fsdpc_status fsdpc_trainer_set_steps(fsdpc_trainer *trainer, int64_t parameter, int64_t steps);
+/* Sets those two fields. It makes room for the optimizer state that they list, and clears any other. */
+fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter, int64_t steps, int64_t states);
+/* Collective. Reads this rank's parts of the trained model or, if `frozen_model` is not empty, of that one, from
+ * safetensors: a file, an index or a folder. It calls `receive` with the name of each tensor that is "missing" or
+ * "unused" there. */
+fsdpc_status fsdpc_trainer_load_weights(fsdpc_trainer *trainer, const char *path, const char *frozen_model,
+                                        fsdpc_blob_fn *receive);
 /* Makes the caller's memory the storage of these buffers. It must outlive its use by the trainer. */
 fsdpc_status fsdpc_trainer_share_buffers(fsdpc_trainer *trainer, const fsdpc_tensors *buffers);
 /* Collective. Fills the given parameters and buffers, which may be none, with their whole values. */
 fsdpc_status fsdpc_trainer_get_weights(fsdpc_trainer *trainer, const fsdpc_tensors *weights);
 
-/* Collective. The same for the optimizer state of the given parameters. */
-fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, const fsdpc_tensors *exp_avg,
-                                               const fsdpc_tensors *exp_avg_sq);
-
-typedef struct fsdpc_group {
-  double lr;
-  double beta1;
-  double beta2;
-  double eps;
-  double weight_decay;
-} fsdpc_group;
+/* Collective. The same for optimizer state: entry n of the `count` lists is for number n of `fsdpc_state`. */
+fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, int64_t count, const fsdpc_tensors *states);
 
 typedef void fsdpc_report_fn(const char *name, double value);
 
-/* Collective. Runs the micro-batches and one update, then calls `report` for "loss", "count",
- * "grad_norm" and each "metrics/NAME". A non-empty `refusal` fails the step on all ranks. */
+/* Collective. Runs the micro-batches and one update, then calls `report` for "loss", "count", "grad_norm",
+ * "skipped" and each "metrics/NAME". A non-empty `refusal` fails the step on all ranks.
+ *
+ * `settings` is JSON: {"groups": [...], "max_grad_norm": 1.0 or null, "skip_nonfinite": false}. A group has an
+ * "algorithm" and that one's settings, named as in an exported model's `fsdp.optimizer`. */
 fsdpc_status fsdpc_trainer_step(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
-                                int64_t group_count, const fsdpc_group *groups, const char *refusal,
-                                fsdpc_report_fn *report);
+                                const char *settings, const char *refusal, fsdpc_report_fn *report);
+/* Collective. The same with the program for evaluation, and so without an update, "grad_norm" and "skipped". */
+fsdpc_status fsdpc_trainer_evaluate(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
+                                    const char *refusal, fsdpc_report_fn *report);
 
 /* Calls `report` for "step", and for how often "all_gather", "reduce_scatter" and "all_reduce" have been issued. */
 fsdpc_status fsdpc_trainer_counters(fsdpc_trainer *trainer, fsdpc_report_fn *report);
 
-/* Collective. `groups` is JSON: for each optimizer group, the fields of `fsdpc_group` and the names
- * of its "params". `blobs` are uint8 tensors of this rank's, to be handed back by a load. A `keep` of
+/* Collective. `groups` is JSON: the list that a step's settings have, with the names of each
+ * group's "params". `blobs` are uint8 tensors of this rank's, to be handed back by a load. A `keep` of
  * 0 deletes no older checkpoint. Without `wait`, it returns once it has a copy of the state. */
 fsdpc_status fsdpc_trainer_save(fsdpc_trainer *trainer, const char *run_folder, const char *groups,
                                 const fsdpc_tensors *blobs, int64_t keep, int64_t wait);
 /* Collective. Waits for a save in the background, and reports its failure. */
 fsdpc_status fsdpc_trainer_finish_save(fsdpc_trainer *trainer);
-
-typedef void fsdpc_blob_fn(const char *name, const void *data, int64_t bytes);
 
 /* Collective. Finds and verifies the checkpoint of a step or, with -1, the newest whole one, and changes
  * nothing. It calls `receive` with a "warning" for each that it passes over. If it finds one, it calls it

@@ -1,10 +1,17 @@
 #pragma once
 
-// Builders of collectives in their serial form: each followed at once by its wait.
+// Builders of what several passes insert. A collective comes in its serial form, followed at once by its wait.
 
 #include "dialects/fsdp/Fsdp.h"
 
 namespace fsdpc {
+
+inline compute::CallOp createCast(mlir::OpBuilder &builder, mlir::Location loc, mlir::Value tensor,
+                                  compute::TensorType type) {
+  auto cast = compute::CallOp::create(builder, loc, "aten._to_copy", tensor, type);
+  cast.setArgumentsAttr(builder.getArrayAttr({cast.getArguments()[0], mlir::TypeAttr::get(type.getElementType())}));
+  return cast;
+}
 
 inline fsdp::WaitOp createGather(mlir::OpBuilder &builder, mlir::Location loc, llvm::ArrayRef<mlir::Attribute> segments,
                                  llvm::ArrayRef<mlir::Type> types) {

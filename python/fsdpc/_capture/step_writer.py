@@ -1,0 +1,157 @@
+"""Writes one traced graph as the functions `micro_batch` and `update`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import sympy
+import torch
+
+from . import syntax
+from .dims import Symbols
+from .graph import Call, Graph, Node, Origin, Read, Size, TensorType, Value, Variant, View
+from .sizes import SizeWriter
+from .syntax import quoted, symbol
+
+_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+_READS = {"parameter": "fsdp.read_parameter", "buffer": "fsdp.read_buffer", "batch": "fsdp.read_batch"}
+
+
+def function_lines(header: str, body: Iterable[str]) -> list[str]:
+    return [f"fsdp.func {header} {{", *(f"  {line}" for line in body), "}"]
+
+
+def _live_nodes(graph: Graph) -> list[Node]:
+    live = {*graph.gradients.values(), *graph.buffer_updates.values()}
+    live.update(value for parts in graph.tallies.values() for value in parts)
+    kept: list[Node] = []
+    for node in reversed(graph.nodes):
+        if isinstance(node, Call):
+            if node.results and live.isdisjoint(node.results):
+                continue
+            live.update(node.operands())
+        elif isinstance(node, View | Read) and node.result not in live:
+            continue
+        if isinstance(node, View):
+            live.add(node.source)
+        kept.append(node)
+    return kept[::-1]
+
+
+class StepWriter:
+    """Writing sizes can narrow a dimension's range in `symbols`.
+
+    `constants` renames the graph's constants, and `location` spells an origin.
+    """
+
+    def __init__(
+        self, graph: Graph, symbols: Symbols, constants: Mapping[str, str], location: Callable[[Origin], str]
+    ) -> None:
+        self._graph = graph
+        self._constants = constants
+        self._location = location
+        self._size = SizeWriter(symbols)
+        self._names: dict[Value, str] = {}
+        self._types: dict[TensorType, str] = {}
+
+    def lines(self, variant: Variant) -> list[str]:
+        marks = " bf16" * variant.bf16 + " evaluation" * variant.evaluation
+        return [
+            *function_lines('"micro_batch"' + marks, self._micro_batch_lines(variant)),
+            *function_lines('"update"' + marks, self._update_lines(variant)),
+        ]
+
+    def input_type(self, key: str) -> str:
+        return self._type(self._graph.inputs[key].type)
+
+    def _micro_batch_lines(self, variant: Variant) -> Iterator[str]:
+        graph = self._graph
+        for node in _live_nodes(graph):
+            if isinstance(node, Read):
+                name = quoted(node.name) if node.kind == "batch" else symbol(self._constants.get(node.name, node.name))
+                type_text = self._type(node.result.type)
+                yield f"{self._define(node.result)} = {_READS[node.kind]} {name} : {type_text}"
+            elif isinstance(node, View):
+                yield self._view(node)
+            elif isinstance(node, Call):
+                yield self._call(node)
+            else:
+                for name, (total, count) in graph.tallies.items():
+                    yield f"fsdp.tally {quoted(name)} sum {self._names[total]} count {self._names[count]}"
+                if not variant.evaluation:
+                    yield "fsdp.backward"
+        for name, value in graph.gradients.items():
+            yield f"fsdp.gradient {self._names[value]} of {symbol(name)} : {self._type(value.type)}"
+        for name, value in graph.buffer_updates.items():
+            yield f"fsdp.write_buffer {self._names[value]} to {symbol(name)} : {self._type(value.type)}"
+
+    def _update_lines(self, variant: Variant) -> Iterator[str]:
+        totals = f"f64[{2 * len(self._graph.tallies)}]"
+        yield f"%totals = fsdp.totals : {totals}"
+        for number, name in enumerate(self._graph.tallies):
+            yield f"%sum{number} = compute.view %totals offset {2 * number} : {totals} -> f64[]"
+            yield f"%count{number} = compute.view %totals offset {2 * number + 1} : {totals} -> f64[]"
+            operands = f"(%sum{number}, %count{number}) : (f64[], f64[])"
+            yield f'%mean{number} = compute.call "aten.div.Tensor"{operands} -> f64[]'
+            yield f"fsdp.report %mean{number} as {quoted(name if name == 'loss' else 'metrics/' + name)}"
+        yield 'fsdp.report %count0 as "count"'
+        if variant.evaluation:
+            return
+        yield "%squares = fsdp.optimizer_step count %count0"
+        yield '%norm = compute.call "aten.sqrt"(%squares) : (f64[]) -> f64[]'
+        yield 'fsdp.report %norm as "grad_norm"'
+
+    def _view(self, view: View) -> str:
+        offset = f" offset {self._size(view.offset)}" if view.offset != 0 else ""
+        types = f"{self._type(view.source.type)} -> {self._type(view.result.type)}"
+        source = self._names[view.source]
+        return f"{self._define(view.result)} = compute.view {source}{offset} : {types} {self._location(view.origin)}"
+
+    def _call(self, call: Call) -> str:
+        arguments = ", ".join(self._argument(argument) for argument in call.arguments)
+        line = f"compute.call {quoted(call.operator)}({arguments})"
+        if call.random_key is not None:
+            line += f" random {call.random_key}"
+        line += f" : ({', '.join(self._type(value.type) for value in call.operands())})"
+        if call.results:
+            line = f"{', '.join(self._define(value) for value in call.results)} = {line}"
+            line += f" -> {', '.join(self._type(value.type) for value in call.results)}"
+        return f"{line} {self._location(call.origin)}"
+
+    def _argument(self, argument: object) -> str:
+        match argument:
+            case Value():
+                return self._names[argument]
+            case list():
+                return f"[{', '.join(self._argument(item) for item in argument)}]"
+            case None:
+                return "none"
+            case bool() | int() | float() | str():
+                return syntax.literal(argument)
+            case torch.dtype():
+                return syntax.element_type(argument)
+            case sympy.Expr():
+                return f"size({self._size(argument)})"
+            case _:
+                return str(_MEMORY_FORMATS.index(argument))
+
+    def _define(self, value: Value) -> str:
+        self._names[value] = f"%{len(self._names)}"
+        return self._names[value]
+
+    def _type(self, type: TensorType) -> str:
+        if type not in self._types:
+            text = f"{syntax.element_type(type.dtype)}[{', '.join(map(self._size, type.sizes))}]"
+            if not _is_row_major(type):
+                text += f" strides [{', '.join(map(self._size, type.strides))}]"
+            self._types[type] = text
+        return self._types[type]
+
+
+def _is_row_major(type: TensorType) -> bool:
+    expected: Size = 1
+    for size, stride in zip(reversed(type.sizes), reversed(type.strides), strict=True):
+        if size != 1 and stride != expected and sympy.expand(stride - expected) != 0:
+            return 0 in type.sizes
+        expected = expected * size
+    return True
