@@ -76,13 +76,14 @@ class Case:
     make_model: Callable
     make_data: Callable
     loss_fn: Callable | None = None
+    make_optimizer: Callable = adamw
     # What a batch weighs in the mean.
     count: Callable = lambda batch: len(next(iter(batch.values())))
 
     def build(self):
         torch.manual_seed(0)
         model = self.make_model().train()
-        return model, adamw(model)
+        return model, self.make_optimizer(model)
 
     def data(self, samples):
         torch.manual_seed(1)

@@ -137,7 +137,7 @@ def survive_bad_shapes(rank, size):
     bad = {
         "'input_ids' has the shape .2, 18.*from 1 to 17": zoo.padded(2, 18),
         "'input_ids' has the shape .5, 3.*from 1 to 4": zoo.padded(5, 3),
-        "'labels' has the shape .2, 5.*as in 'input_ids'": {**zoo.padded(2, 6), "labels": zoo.padded(2, 5)["labels"]},
+        "'labels' has the shape .2, 5.*must be 6": {**zoo.padded(2, 6), "labels": zoo.padded(2, 5)["labels"]},
         "lacks the key 'attention_mask'": tokens(2),
         "'labels' is int32": {**zoo.padded(2), "labels": zoo.padded(2)["labels"].int()},
     }

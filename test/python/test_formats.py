@@ -19,6 +19,7 @@ from models import (
     rows,
 )
 from programs import BIN, ROOT, compile_executable, fail, read_curve, succeed
+from runs import run_executable
 
 FORMATS = ROOT / "test" / "formats"
 
@@ -107,3 +108,37 @@ def test_a_checkpoint_of_version_1_resumes(writer, tmp_path):
         resumed = "--checkpoint-dir", shutil.copytree(run, tmp_path / "run"), "--metrics", tmp_path / "metrics"
         succeed(compile_executable(tmp_path, 3), "--data", tmp_path / "data", "--steps", 4, *resumed)
         assert_same_curve(read_curve(tmp_path / "metrics"), curve[2:])
+
+
+def mixed_parts():
+    """The model, optimizers, loss and teacher of the samples that hold what the first ones do not."""
+    model, teacher = start_sample()[0], start_sample()[0]
+    model.gain = nn.Parameter(torch.ones((), dtype=torch.bfloat16))
+
+    def loss_fn(model, batch):
+        distance = (model.embed(batch["ids"]) * model.gain - 2 * teacher.embed(batch["ids"])).square().mean()
+        return {"loss": sample_loss(model, batch) + distance, "distance": distance}
+
+    matrices = [block.weight for block in model.blocks]
+    optimizers = [
+        torch.optim.Muon(matrices, lr=0.01),
+        torch.optim.SGD([model.gain, model.embed.weight], lr=0.01, momentum=0.9),
+        torch.optim.Adam([model.blocks[1].bias], lr=0.01, eps=1e-4),
+    ]
+    return model, optimizers, loss_fn, teacher
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_every_variant_optimizer_and_state_of_version_1_opens(precision, tmp_path):
+    """The checkpoint is of two ranks in fp32, after two steps of a linear schedule of four."""
+    shutil.copytree(FORMATS / "model-v1-mixed", tmp_path, dirs_exist_ok=True)
+    run = shutil.copytree(FORMATS / "checkpoint-v1" / "mixed", tmp_path / "run")
+    options = {"compiler_flags": [f"--precision={precision}"]}
+    validation = "--validation-data", tmp_path / "data"
+    curve, weights = run_executable(tmp_path, sample_data(), 2, 4, "--schedule", "linear", *validation, **options)
+    resumed = run_executable(tmp_path, sample_data(), 2, 4, "--checkpoint-dir", run, **options)
+    model, _, loss_fn, _ = mixed_parts()
+    # Muon works in bfloat16 in either precision.
+    tolerance = {"rtol": 2**-6 if precision == "bf16" else 2**-8, "atol": 1e-3}
+    torch.testing.assert_close(curve[0][0], loss_fn(model, rows(sample_data(), 0, 6))["loss"].item(), **tolerance)
+    torch.testing.assert_close(resumed, (curve[2:], weights), **tolerance)

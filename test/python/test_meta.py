@@ -243,7 +243,7 @@ def refuse_what_has_no_values(rank, _size, folder):
     refused(fsdpc.CaptureError, "without values '3.weight', '3.bias'$", init=only_linear)
     refused(fsdpc.CaptureError, "without values '2.weight', '2.bias'$", init=half_of_each)
     refused(fsdpc.CaptureError, "disagree on the values that init gives '0.weight'", init=by_rank)
-    refused((ZeroDivisionError, fsdpc.CaptureError), "by zero", init=lambda module: only_linear(module) or 1 / rank)
+    refused((ZeroDivisionError, fsdpc.CaptureError), "by zero", init=lambda module: by_rank(module) or 1 / rank)
     refused(fsdpc.CaptureError, "without values '5.bias'$", weights=folder / "short")
     refused(fsdpc.StateError, r"'5.bias' is F32 \[2\], but the model's is F32 \[1\]", weights=folder / "misshapen")
     refused(fsdpc.StateError, "does not put '0.bias' in a file of its own folder", weights=folder / "outside.json")

@@ -6,22 +6,29 @@ import pytest
 import torch
 
 import fsdpc
-from models import BATCH, dealt, oracle_on_ranks
+from models import BATCH, dealt, numbers, oracle_on_ranks
 from ranks import run_ranks
 from runs import assert_same_run, distance, run_executable, train
 from zoo import MAIN, OTHERS, ZOO
 
 STEPS = 4
-BF16_STEPS = 8
+# One rounding can turn an Adam step around, or send a token to another expert, in PyTorch as here. So a
+# single run's distance from fp32 is largely luck, and bf16 is judged by the median over draws of the data.
+DRAWS = 5
 
 
-def steps_of(case, size, count=STEPS):
-    return dealt(case.data(count * size * BATCH), count, size)
+def data_of(case, size, draw=0):
+    torch.manual_seed(1 + draw)
+    return case.make_data(STEPS * size * BATCH)
 
 
-def oracle_of(case, size, count=STEPS, **options):
+def steps_of(case, size, draw=0):
+    return dealt(data_of(case, size, draw), STEPS, size)
+
+
+def oracle_of(case, size, draw=0, **options):
     model, optimizer = case.build()
-    return oracle_on_ranks(case, model, optimizer, steps_of(case, size, count), **options), model
+    return oracle_on_ranks(case, model, optimizer, steps_of(case, size, draw), **options), model
 
 
 def train_model(rank, size, name):
@@ -39,19 +46,23 @@ def test_further_architectures_match_pytorch(name, tmp_path):
     case = OTHERS[name]
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn, precision="fp32")
     for size in (2, 3):
-        assert_same_run(run_executable(tmp_path, case.data(STEPS * size * BATCH), size, STEPS), *oracle_of(case, size))
+        assert_same_run(run_executable(tmp_path, data_of(case, size), size, STEPS), *oracle_of(case, size))
 
 
-def assert_as_close_as_autocast(actual, case, size):
-    (curve, model), (mixed_curve, mixed) = (oracle_of(case, size, BF16_STEPS, autocast=on) for on in (False, True))
-    weights = actual[1]
-    assert (
-        0
-        < distance(weights, model.state_dict())
-        <= 2 * distance({k: mixed.state_dict()[k] for k in weights}, model.state_dict())
-    )
-    ours, theirs = ((torch.tensor(each) - torch.tensor(curve)).norm() for each in (actual[0], mixed_curve))
-    assert ours <= 2 * theirs
+def assert_as_close_as_autocast(runs, case):
+    """`runs` has the ranks, the curve and the weights of each draw."""
+    ratios = []
+    for draw, (size, curve, weights) in enumerate(runs):
+        (exact_curve, exact), (mixed_curve, mixed) = (oracle_of(case, size, draw, autocast=on) for on in (False, True))
+        ours, theirs = (
+            distance({k: each[k] for k in weights}, exact.state_dict()) for each in (weights, mixed.state_dict())
+        )
+        curves = [(torch.tensor(each) - torch.tensor(exact_curve))[:, 0].norm() for each in (curve, mixed_curve)]
+        ratios.append((ours / theirs, curves[0] / curves[1]))
+    medians = torch.tensor(ratios).median(0).values
+    print(f"distance from fp32 over autocast's: {medians[0]:.2f} in the weights, {medians[1]:.2f} in the losses")
+    assert medians.min() > 0.1, "this is not bf16"
+    assert medians.max() <= 2
 
 
 @pytest.mark.parametrize("name", MAIN)
@@ -59,18 +70,32 @@ def test_executables_match_pytorch_in_both_precisions(name, tmp_path):
     case = MAIN[name]
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn)
     for size in (2, 3):
-        assert_same_run(run_executable(tmp_path, case.data(STEPS * size * BATCH), size, STEPS), *oracle_of(case, size))
-        data = case.data(BF16_STEPS * size * BATCH)
-        mixed = run_executable(tmp_path, data, size, BF16_STEPS, compiler_flags=["--precision=bf16"])
-        assert_as_close_as_autocast(mixed, case, size)
+        assert_same_run(run_executable(tmp_path, data_of(case, size), size, STEPS), *oracle_of(case, size))
+
+    runs = [
+        (size, *run_executable(tmp_path, data_of(case, size, draw), size, STEPS, compiler_flags=["--precision=bf16"]))
+        for draw, size in zip(range(DRAWS), itertools.cycle([2, 3]))
+    ]
+    assert_as_close_as_autocast(runs, case)
 
 
 def train_in_bf16(rank, size, name, options):
-    trainer, curve = train(rank, ZOO[name], steps_of(ZOO[name], size, BF16_STEPS), precision="bf16", **options)
+    trainer, _ = train(rank, ZOO[name], [], precision="bf16", **options)
+    start, runs = (trainer.state_dict(), trainer.optimizer_state_dict()), []
+    for draw in range(DRAWS):
+        trainer.load_state_dict(start[0])
+        trainer.load_optimizer_state_dict(start[1])
+        runs.append(
+            (
+                size,
+                [numbers(trainer.step(step[rank])) for step in steps_of(ZOO[name], size, draw)],
+                trainer.state_dict(),
+            )
+        )
     states = trainer.optimizer_state_dict()["state"].values()
     stored = [*trainer.sharded_state_dict().values(), *(tensor for state in states for tensor in state.values())]
     assert {tensor.dtype for tensor in stored} == {torch.float32}
-    return curve, trainer.state_dict()
+    return runs
 
 
 @pytest.mark.parametrize(
@@ -83,4 +108,4 @@ def train_in_bf16(rank, size, name, options):
     ],
 )
 def test_a_trainer_in_bf16_is_as_close_to_fp32_as_autocast(name, size, options):
-    assert_as_close_as_autocast(run_ranks(size, train_in_bf16, name, options)[0], ZOO[name], size)
+    assert_as_close_as_autocast(run_ranks(size, train_in_bf16, name, options)[0], ZOO[name])

@@ -230,8 +230,11 @@ def test_a_resumed_executable_keeps_its_schedule_and_clipping(exported, tmp_path
     assert "need --schedule" in fail(*command, "--steps", 1, "--min-lr-ratio", 0.5)
 
 
+# With the usual eps, the variance of two samples would magnify rounding a thousandfold.
 NORMED = Case(
-    lambda: nn.Sequential(nn.Linear(7, 5, bias=False), nn.BatchNorm1d(5), nn.Linear(5, 1)), points, squared_error
+    lambda: nn.Sequential(nn.Linear(7, 5, bias=False), nn.BatchNorm1d(5, eps=0.1), nn.Linear(5, 1)),
+    points,
+    squared_error,
 )
 BAD_STEP = 2
 
@@ -280,7 +283,7 @@ def take_an_infinite_loss(rank, _size):
     def loss_fn(model, batch):
         return model(batch["x"]).mean() + batch["y"].sum()
 
-    batch = {"x": torch.ones(1, 7), "y": torch.tensor([math.inf if rank else 0])}
+    batch = {"x": torch.ones(1, 7), "y": torch.tensor([math.inf if rank else 0.0])}
     skipping, plain = (fsdpc.Trainer(*builder("muon")(), batch, loss_fn, skip_nonfinite=on) for on in (True, False))
     result = skipping.step(batch)
     assert (result.skipped, result.loss) == (True, math.inf)

@@ -200,8 +200,12 @@ OTHERS = {
         images,
     ),
     "convnext": from_timm("convnext_atto", depths=(1, 1, 1, 1), dims=(5, 7, 11, 13), ls_init_value=0.1),
+    # Some of its biases feed a BatchNorm, and so have a gradient of pure rounding, which Adam would blow up.
     "efficientnet": Case(
-        lambda: timm.create_model("test_efficientnet", num_classes=CLASSES), lambda n: images(n, 96), classify
+        lambda: timm.create_model("test_efficientnet", num_classes=CLASSES),
+        lambda n: images(n, 96),
+        classify,
+        lambda model: torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9),
     ),
     "mixer": Case(
         lambda: timm.models.MlpMixer(CLASSES, 32, patch_size=8, num_blocks=2, embed_dim=14), images, classify
