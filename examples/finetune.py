@@ -6,12 +6,9 @@ The steps are those of any fsdpc executable: export, compile, train, and load th
 from __future__ import annotations
 
 import argparse
-import shlex
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
@@ -19,18 +16,12 @@ import torch
 import transformers
 
 import fsdpc
+from common import COMPILER, from_hub, positive, read_text, run, run_example, write_tokens
 
-COMPILER = Path(__file__).resolve().parents[1] / "build" / "bin" / "fsdp-compile"
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT_SAMPLES = 32
 
 Tokenize = Callable[[str], list[int]]
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)
 
 
 def parse_options() -> argparse.Namespace:
@@ -48,29 +39,10 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def read_text(path: Path | None) -> str:
-    if path is None:
-        # Several topics repeat the same section, which would leak into the held-out part.
-        return "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
-    try:
-        is_utf16 = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
-        return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
-    except OSError as error:
-        sys.exit(f"error: cannot read {path}: {error.strerror}")
-    except UnicodeDecodeError as error:
-        sys.exit(f"error: {path} is not UTF-8 text: see byte {error.start}")
-
-
 def load_pretrained(name: str, output: Path) -> tuple[Any, Tokenize]:
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        sys.exit(
-            f"error: cannot load {name} from the Hugging Face hub or a folder: {reason}\n"
-            "Without the hub, `tools/dev train --from-scratch` trains a small model offline."
-        )
+    advice = "Without the hub, `tools/dev train --from-scratch` trains a small model offline."
+    model = from_hub(transformers.AutoModelForCausalLM.from_pretrained, name, advice, dtype=torch.float32)
+    tokenizer = from_hub(transformers.AutoTokenizer.from_pretrained, name, advice)
     tokenizer.save_pretrained(output)
     return model, lambda text: list(tokenizer(text, verbose=False)["input_ids"])
 
@@ -88,30 +60,14 @@ def build_from_scratch(length: int) -> tuple[Any, Tokenize]:
     return transformers.LlamaForCausalLM(config), lambda text: list(text.encode())
 
 
-def write_tokens(path: Path, tokens: list[int]) -> None:
-    """In llm.c's format, whose 32-bit version holds any vocabulary."""
-    header = np.zeros(256, dtype="<u4")
-    header[:3] = 20240801, 7, len(tokens)
-    np.concatenate([header, np.array(tokens, dtype="<u4")]).tofile(path)
-
-
 @torch.no_grad()
 def mean_loss(model: Any, samples: torch.Tensor) -> float:
     model.eval()
     return float(np.mean([model(input_ids=row, labels=row).loss.item() for row in samples.split(1)]))
 
 
-def run(*command: object) -> None:
-    words = [str(word) for word in command]
-    print("$", shlex.join(words), flush=True)
-    if status := subprocess.run(words, check=False).returncode:
-        sys.exit(status if status > 0 else 1)
-
-
 def main() -> None:
     options = parse_options()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     output, trained, length = options.output.absolute(), options.output.absolute() / "model", options.length
 
@@ -130,7 +86,11 @@ def main() -> None:
     lr = options.lr or (2e-3 if options.from_scratch else 1e-4)
     example = torch.zeros(options.batch, length, dtype=torch.int64)
     fsdpc.export(
-        model.train(), torch.optim.AdamW(model.parameters(), lr), {"input_ids": example, "labels": example}, output
+        model.train(),
+        torch.optim.AdamW(model.parameters(), lr),
+        {"input_ids": example, "labels": example},
+        output,
+        precision="fp32",
     )
     model.config.save_pretrained(trained)
     del model
@@ -158,9 +118,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (fsdpc.Error, OSError) as failure:
-        sys.exit(f"error: {failure}")
+    run_example(main)
