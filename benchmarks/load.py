@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import tempfile
-import time
 from typing import Any
 
 import torch
@@ -38,24 +37,24 @@ def write_files(_rank: int, folder: str) -> None:
     model.save_pretrained(folder, max_shard_size="1GB")
 
 
-def start(_rank: int, options: dict[str, Any]) -> tuple[int, int, float]:
-    """The peak above idle, the shard's bytes, and the seconds."""
-    idle, began = memory_bytes("VmRSS"), time.perf_counter()
+def start(_rank: int, options: dict[str, Any]) -> tuple[int, int]:
+    """The peak above idle, and the shard's bytes."""
+    idle = memory_bytes("VmRSS")
     model, ids = blank_model(), torch.zeros(1, 256, dtype=torch.int64)
     trainer = fsdpc.Trainer(model, torch.optim.AdamW(model.parameters()), {"input_ids": ids, "labels": ids}, **options)
     parts = {part.data_ptr(): part.nbytes for part in trainer.sharded_state_dict().values()}
-    return memory_bytes("VmHWM") - idle, sum(parts.values()), time.perf_counter() - began
+    return memory_bytes("VmHWM") - idle, sum(parts.values())
 
 
 def main() -> None:
     argparse.ArgumentParser(prog="tools/dev bench load", description=__doc__).parse_args()
     print(f"{describe_machine()}; {sum(p.numel() for p in blank_model().parameters())} parameters\n")
-    print("| Values from | Shard (MiB) | Peak above idle (MiB) | Peak / shard | Seconds |\n|---|--:|--:|--:|--:|")
+    print("| Values from | Shard (MiB) | Peak above idle (MiB) | Peak / shard |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         on_ranks(1, write_files, folder)
         for label, options in (("`weights=`", {"weights": folder}), ("`init=True`", {"init": True})):
-            peak, shard, seconds = max(on_ranks(RANKS, start, options), key=lambda each: each[0] / each[1])
-            print(f"| {label} | {shard >> 20} | {peak >> 20} | {peak / shard:.2f} | {seconds:.0f} |", flush=True)
+            peak, shard = max(on_ranks(RANKS, start, options), key=lambda each: each[0] / each[1])
+            print(f"| {label} | {shard >> 20} | {peak >> 20} | {peak / shard:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

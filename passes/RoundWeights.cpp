@@ -18,7 +18,8 @@ Value sameViewOf(OpBuilder &builder, Value tensor, Value rounded) {
     return rounded;
   const Value source = sameViewOf(builder, view.getSource(), rounded);
   return compute::ViewOp::create(builder, view.getLoc(), view.getType().withElementType(builder.getBF16Type()), source,
-                                 view.getOffsetAttr());
+                                 view.getOffsetAttr())
+      .getResult();
 }
 
 /// Whether every view between `tensor` and its parameter counts in the parameter's own elements.

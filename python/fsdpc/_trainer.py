@@ -178,13 +178,14 @@ class Trainer:
             files, shapes = files_by_model(weights, inventory), shapes_of(check_batch(example_batch))
             check_init(init)
             options = {
-                **{"strategy": strategy, "shard_size": shard_size, "layout": layout, "precision": precision},
-                **{
-                    "seed": seed,
-                    "bucket_bytes": bucket_bytes,
-                    "compiler_flags": list(compiler_flags),
-                    **asdict(self._guard),
-                },
+                "strategy": strategy,
+                "shard_size": shard_size,
+                "layout": layout,
+                "precision": precision,
+                "seed": seed,
+                "bucket_bytes": bucket_bytes,
+                "compiler_flags": list(compiler_flags),
+                **asdict(self._guard),
                 "max_shapes": {key: list(bounds) for key, bounds in sorted((max_shapes or {}).items())},
                 "frozen": list(frozen or ()),
                 "weights": f"files for {[name or 'model' for name in files]}",

@@ -136,7 +136,7 @@ def test_every_variant_optimizer_and_state_of_version_1_opens(precision, tmp_pat
     options = {"compiler_flags": [f"--precision={precision}"]}
     validation = "--validation-data", tmp_path / "data"
     curve, weights = run_executable(tmp_path, sample_data(), 2, 4, "--schedule", "linear", *validation, **options)
-    resumed = run_executable(tmp_path, sample_data(), 2, 4, "--checkpoint-dir", run, **options)
+    resumed = run_executable(tmp_path, sample_data(), 2, 4, "--checkpoint-dir", run, *validation, **options)
     model, _, loss_fn, _ = mixed_parts()
     # Muon works in bfloat16 in either precision.
     tolerance = {"rtol": 2**-6 if precision == "bf16" else 2**-8, "atol": 1e-3}

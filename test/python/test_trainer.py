@@ -1,5 +1,6 @@
 """`fsdpc.Trainer` beyond the plain step."""
 
+import itertools
 import os
 import resource
 import signal
@@ -267,12 +268,14 @@ def count_page_faults(_rank, _size):
     for _ in range(25):
         trainer.step(batch)
         faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
-    return faults[-1] - faults[4]
+    return sorted(after - before for before, after in itertools.pairwise(faults[4:]))
 
 
 def test_a_steady_step_asks_the_system_for_no_memory():
-    # One activation alone is 128 pages. What is left is Python's own bookkeeping.
-    assert max(run_ranks(2, count_page_faults)) < 20
+    for faults in run_ranks(2, count_page_faults):
+        # Most steps touch no new page. One activation alone is 128, so the rest is Python's own bookkeeping.
+        assert faults[len(faults) // 2] == 0
+        assert faults[-1] < 20
 
 
 @pytest.mark.parametrize(

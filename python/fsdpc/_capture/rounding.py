@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .graph import Call, Graph, Read, View
+from .graph import Call, Graph, Read, Value, View
 
 
 def _ignores_values(call: Call) -> bool:
@@ -13,7 +13,8 @@ def _ignores_values(call: Call) -> bool:
 
 def used_unrounded(graph: Graph) -> frozenset[str]:
     """Such as embedding tables, and a router that the model keeps in float32."""
-    name_of, names = {}, set()
+    name_of: dict[Value, str] = {}
+    names: set[str] = set()
     for node in graph.nodes:
         if isinstance(node, Read) and node.kind == "parameter":
             name_of[node.result] = node.name
