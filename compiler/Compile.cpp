@@ -113,7 +113,7 @@ llvm::Error compile(const CompileRequest &request) {
   llvm::raw_svector_ostream stream(object);
   if (llvm::Error error = emitObject(programs, stream))
     return error;
-  return link(object, request.kind, request.runtimeFolder, request.output);
+  return link(object, request.kind, request.pipeline.target == "cuda", request.runtimeFolder, request.output);
 }
 
 } // namespace fsdpc

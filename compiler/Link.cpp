@@ -18,7 +18,7 @@ Error writeFile(StringRef path, StringRef bytes) {
   });
 }
 
-Error runLinker(StringRef objectPath, OutputKind kind, StringRef runtimeFolder, StringRef output) {
+Error runLinker(StringRef objectPath, OutputKind kind, bool usesCuda, StringRef runtimeFolder, StringRef output) {
   const ErrorOr<std::string> driver = sys::findProgramByName("cc");
   if (!driver)
     return createStringError("linking needs a C compiler named 'cc' on the PATH");
@@ -30,9 +30,15 @@ Error runLinker(StringRef objectPath, OutputKind kind, StringRef runtimeFolder, 
 
   // The runtime's own libraries are found when it is loaded; reading them now would take seconds.
   const StringRef kindArgument = kind == OutputKind::Library ? StringRef("-shared") : StringRef(main);
-  const StringRef arguments[] = {*driver,      "-o",          output,     objectPath,
-                                 kindArgument, runtime,       "-Xlinker", "-rpath",
-                                 "-Xlinker",   runtimeFolder, "-Xlinker", "--allow-shlib-undefined"};
+  SmallVector<StringRef> arguments = {*driver,      "-o",          output,     objectPath,
+                                      kindArgument, runtime,       "-Xlinker", "-rpath",
+                                      "-Xlinker",   runtimeFolder, "-Xlinker", "--allow-shlib-undefined"};
+  // The program calls nothing in it, but ATen must have its CUDA half before it is first used.
+  const std::string cuda = (runtimeFolder + "/libfsdpc_cuda.so").str();
+  if (usesCuda && !sys::fs::exists(cuda))
+    return createStringError("the runtime was built without CUDA: " + cuda + " is missing");
+  if (usesCuda)
+    arguments.append({"-Xlinker", "--no-as-needed", cuda});
   std::string problem;
   if (const int status = sys::ExecuteAndWait(*driver, arguments, std::nullopt, {}, 0, 0, &problem); status != 0)
     return createStringError("the linker failed with status " + Twine(status) + " " + problem);
@@ -41,7 +47,7 @@ Error runLinker(StringRef objectPath, OutputKind kind, StringRef runtimeFolder, 
 
 } // namespace
 
-Error link(StringRef object, OutputKind kind, StringRef runtimeFolder, StringRef output) {
+Error link(StringRef object, OutputKind kind, bool usesCuda, StringRef runtimeFolder, StringRef output) {
   if (kind == OutputKind::Object)
     return writeFile(output, object);
 
@@ -60,7 +66,7 @@ Error link(StringRef object, OutputKind kind, StringRef runtimeFolder, StringRef
   const FileRemover removePartial(partial);
   if (Error error = writeFile(partial, ""))
     return createFileError(output, errorToErrorCode(std::move(error)));
-  if (Error error = runLinker(objectPath, kind, runtimeFolder, partial))
+  if (Error error = runLinker(objectPath, kind, usesCuda, runtimeFolder, partial))
     return error;
   if (const std::error_code error = sys::fs::rename(partial, target))
     return createFileError(output, error);

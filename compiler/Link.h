@@ -15,6 +15,7 @@ enum class OutputKind : uint8_t {
 };
 
 /// Makes `output` from the bytes of an object file. It is replaced whole, or not at all.
-llvm::Error link(llvm::StringRef object, OutputKind kind, llvm::StringRef runtimeFolder, llvm::StringRef output);
+llvm::Error link(llvm::StringRef object, OutputKind kind, bool usesCuda, llvm::StringRef runtimeFolder,
+                 llvm::StringRef output);
 
 } // namespace fsdpc

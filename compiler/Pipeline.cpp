@@ -33,6 +33,7 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   passes.addPass(createSelectVariant({.precision = options.precision, .evaluation = options.evaluation}));
   // Early, so that a parameter that only dead code reads is never gathered.
   passes.addPass(createPruneGradients());
+  passes.addPass(createSelectTarget({.target = options.target, .cudaArch = options.cudaArch}));
   passes.addPass(createRoundWeights());
   passes.addPass(createInsertGuardedUpdate());
   passes.addPass(createLayoutSegments({.perParam = options.layout == ParameterLayout::PerParam}));

@@ -24,6 +24,8 @@ struct PipelineOptions : mlir::PassPipelineOptions<PipelineOptions> {
                                  llvm::cl::init(ParameterLayout::Flat), layoutNames()};
   Option<std::string> precision{*this, "precision",
                                 llvm::cl::desc("fp32 or bf16; by default fp32, if the export has that")};
+  Option<std::string> target{*this, "target", llvm::cl::desc("cpu or cuda"), llvm::cl::init("cpu")};
+  Option<std::string> cudaArch{*this, "cuda-arch", llvm::cl::desc("The oldest GPU to run on (default: sm_80)")};
   Option<bool> evaluation{*this, "evaluation", llvm::cl::desc("Make the program that evaluates"),
                           llvm::cl::init(false)};
   Option<int64_t> bucketBytes{*this, "bucket-bytes", llvm::cl::desc("The most bytes in a bucket of several segments"),

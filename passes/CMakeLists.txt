@@ -26,6 +26,7 @@ add_library(fsdpc_passes STATIC
   PruneGradients.cpp
   RoundWeights.cpp
   ScheduleStreams.cpp
+  SelectTarget.cpp
   SelectVariant.cpp
   VerifySchedule.cpp)
 add_dependencies(fsdpc_passes fsdpc_passes_generated)

@@ -11,6 +11,10 @@ namespace {
 
 void guard(fsdp::OptimizerStepOp step) {
   OpBuilder builder(step);
+  for (auto totals : step->getBlock()->getOps<fsdp::TotalsOp>())
+    fsdp::ReportOp::create(builder, step.getLoc(),
+                           compute::ViewOp::create(builder, step.getLoc(), step.getType(), totals, nullptr),
+                           "guard/loss");
   const Value squares =
       fsdp::GradientSquaresOp::create(builder, step.getLoc(), step.getType(), nullptr, step.getCount(), nullptr);
   step.replaceAllUsesWith(squares);

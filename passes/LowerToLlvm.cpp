@@ -72,12 +72,12 @@ private:
               fsdp::WriteBufferOp, fsdp::GradientBufferOp, fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceOp,
               fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp,
               fsdp::AllReduceReplicasOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadStateOp,
-              fsdp::ResidentOp, fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp>([&](auto known) {
+              fsdp::ResidentOp, fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp, fsdp::ReshardOp>([&](auto known) {
           lower(known);
           return success();
         })
         // The memory plan and the manifest already hold all that these say.
-        .Case<fsdp::ReshardOp, fsdp::GradientOp, fsdp::BackwardOp>([](auto) { return success(); })
+        .Case<fsdp::GradientOp, fsdp::BackwardOp>([](auto) { return success(); })
         .Default([](Operation *other) { return other->emitOpError("cannot be lowered; is the program sharded?"); });
   }
 
@@ -222,6 +222,12 @@ private:
     builder.callRuntime("fsdpc_wait", {context, tickets.lookup(collective)});
     for (const OpResult result : op.getResults())
       addresses[result] = planned(collective, result.getResultNumber());
+  }
+
+  void lower(fsdp::ReshardOp op) {
+    const compute::TensorType type = op.getGathered().getType();
+    builder.callRuntime("fsdpc_reshard", {context, pointerTo(op.getGathered()),
+                                          builder.integer(type.getNumElements() * type.getElementBytes())});
   }
 
   void lower(fsdp::TallyOp op) {

@@ -13,6 +13,10 @@ inline constexpr int64_t kAlignmentBytes = 64;
 /// Large enough that a collective's fixed cost is lost in its transfer.
 inline constexpr int64_t kDefaultBucketBytes = int64_t{16} << 20;
 
+/// Of the module. Without them, the target is the CPU.
+inline constexpr llvm::StringLiteral kTargetAttribute = "fsdp.target";
+inline constexpr llvm::StringLiteral kCudaArchAttribute = "fsdp.cuda_arch";
+
 /// One rule of a freeze schedule, as `--fsdp-freeze` takes them.
 struct FreezeRule {
   bool freezes = true;

@@ -61,12 +61,31 @@ def RoundWeights : Fsdp_Pass<"round-weights"> {
   }];
 }
 
+def SelectTarget : Fsdp_Pass<"select-target"> {
+  let summary = "Makes a device-neutral program one for the CPU or for CUDA";
+  let description = [{
+    The module gets the attribute `fsdp.target` and, for CUDA, `fsdp.cuda_arch`.
+    Capture records what ATen does on the CPU, so only CUDA needs changes:
+
+    - Attention becomes flash attention where that takes its operands, and
+      otherwise memory-efficient attention. Both keep two words of random state,
+      and backward gets its forward's key.
+    - Layer and group norms over mixed dtypes compute in f32. Layer and batch
+      norms keep their statistics in f32, and group norms get row-major operands.
+  }];
+  let options = [
+    Option<"target", "target", "std::string", "\"cpu\"", "cpu or cuda">,
+    Option<"cudaArch", "cuda-arch", "std::string", "", "The oldest GPU to run on (default: sm_80)">
+  ];
+}
+
 def InsertGuardedUpdate : Fsdp_Pass<"insert-guarded-update"> {
   let summary = "Adds the update that can clip, or skip a step";
   let description = [{
     Both need the gradient's norm before any weight changes, which costs one more
     pass over the gradients. So `guarded_update` is a copy of `update` that takes
     that pass, and the runtime calls it only when a step's settings ask for it.
+    It first reports the sum of the losses, by which the device decides to skip.
   }];
 }
 

@@ -1,13 +1,9 @@
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(CLI11 2.1 REQUIRED)
+# These three are headers only.
+find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
+find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
-# Only oneDNN's headers: the library is loaded at run time, and OneDnnGemm.cpp says why.
-find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h REQUIRED)
-
-add_library(fsdpc_onednn OBJECT cpu/kernels/OneDnnGemm.cpp)
-target_include_directories(fsdpc_onednn SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
 
 add_library(fsdpc_runtime SHARED
   checkpoint/Commands.cpp
@@ -17,27 +13,38 @@ add_library(fsdpc_runtime SHARED
   checkpoint/RunFolder.cpp
   checkpoint/Saver.cpp
   comm/Agreement.cpp
+  comm/HostCollectives.cpp
   comm/HostGroup.cpp
   comm/Job.cpp
   comm/LocalSocket.cpp
+  comm/Meeting.cpp
+  comm/NetworkCommunicator.cpp
   comm/SharedMemoryCommunicator.cpp
+  comm/StagedCommunicator.cpp
+  comm/TwoLevelCommunicator.cpp
   cpu/CpuDevice.cpp
   cpu/CpuStreams.cpp
   cpu/HostMemory.cpp
   cpu/Pool.cpp
+  cpu/StressDevice.cpp
   cpu/kernels/Attention.cpp
   cpu/kernels/Dropout.cpp
+  cpu/kernels/Embedding.cpp
   cpu/kernels/Matmul.cpp
-  cpu/kernels/Movement.cpp
   cpu/kernels/Update.cpp
   cpu/kernels/Widen.cpp
+  device/Copies.cpp
+  device/Device.cpp
+  device/HostPages.cpp
   exec/AtenOperator.cpp
+  exec/Backend.cpp
   exec/Batch.cpp
   exec/CallSite.cpp
   exec/Executor.cpp
   exec/Optimizer.cpp
   exec/Orthogonalize.cpp
   exec/ProgramAbi.cpp
+  exec/Replays.cpp
   exec/State.cpp
   exec/Trainer.cpp
   exec/TrainerApi.cpp
@@ -54,21 +61,46 @@ add_library(fsdpc_runtime SHARED
   support/Dtype.cpp
   support/Error.cpp
   support/File.cpp
+  support/Module.cpp
   train/Launcher.cpp
   train/Options.cpp
   train/Progress.cpp
   train/Run.cpp
   train/Train.cpp
-  train/Validation.cpp
-  $<TARGET_OBJECTS:fsdpc_onednn>)
+  train/Validation.cpp)
 target_include_directories(fsdpc_runtime PUBLIC include)
-target_include_directories(fsdpc_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_include_directories(fsdpc_runtime SYSTEM PUBLIC ${JSON_INCLUDE_DIR} PRIVATE ${CLI11_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
 # Without these, sqrt and comparisons keep loops from being vectorised. No result changes.
 target_compile_options(fsdpc_runtime PRIVATE -fno-math-errno -fno-trapping-math)
 target_link_libraries(fsdpc_runtime
   PUBLIC fsdpc_torch OpenMP::OpenMP_CXX
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(fsdpc_runtime PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/torch")
 
 add_library(fsdpc_main STATIC train/Main.cpp)
 target_include_directories(fsdpc_main PRIVATE include)
+
+# Only oneDNN's headers: the library is loaded at run time, and OneDnnGemm.cpp says why.
+find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h)
+if(FSDPC_USE_ONEDNN AND ONEDNN_INCLUDE_DIR)
+  add_library(fsdpc_onednn OBJECT cpu/kernels/OneDnnGemm.cpp)
+  target_include_directories(fsdpc_onednn SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
+  target_sources(fsdpc_runtime PRIVATE $<TARGET_OBJECTS:fsdpc_onednn>)
+  set_source_files_properties(cpu/CpuDevice.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
+elseif(FSDPC_USE_ONEDNN)
+  message(WARNING "Building without oneDNN, so the CPU's matrix products are PyTorch's, which may be much slower")
+endif()
+
+find_library(GLOO_LIBRARY gloo)
+find_path(GLOO_INCLUDE_DIR gloo/rendezvous/context.h)
+if(FSDPC_USE_GLOO AND GLOO_LIBRARY AND GLOO_INCLUDE_DIR)
+  add_library(fsdpc_gloo MODULE comm/GlooNetwork.cpp)
+  target_include_directories(fsdpc_gloo SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
+  target_link_libraries(fsdpc_gloo PRIVATE ${GLOO_LIBRARY} Threads::Threads)
+elseif(FSDPC_USE_GLOO)
+  message(WARNING "Building without Gloo, so a job cannot span hosts")
+endif()
+
+if(TARGET fsdpc_cuda_toolkit)
+  add_subdirectory(cuda)
+endif()

@@ -1,7 +1,9 @@
-foreach(tool fsdp-opt fsdp-compile)
-  add_executable(${tool} ${tool}.cpp)
-  target_link_libraries(${tool} PRIVATE fsdpc_compiler)
-endforeach()
+if(FSDPC_BUILD_COMPILER)
+  foreach(tool fsdp-opt fsdp-compile)
+    add_executable(${tool} ${tool}.cpp)
+    target_link_libraries(${tool} PRIVATE fsdpc_compiler)
+  endforeach()
+endif()
 
 add_executable(fsdp-ckpt fsdp-ckpt.cpp)
 target_link_libraries(fsdp-ckpt PRIVATE fsdpc_runtime)

@@ -36,6 +36,10 @@ int main(int argc, char **argv) {
   const cl::opt<std::string> precision(
       "precision", cl::value_desc("fp32|bf16"), shown,
       cl::desc("Of gathers and compute (default: fp32, unless the export is bf16 only)"));
+  const cl::opt<std::string> target("target", cl::init("cpu"), cl::value_desc("cpu|cuda"),
+                                    cl::desc("Where it trains (default: cpu)"), shown);
+  const cl::opt<std::string> cudaArch("cuda-arch", cl::value_desc("sm_NN"),
+                                      cl::desc("The oldest GPU to run on (default: sm_80)"), shown);
   // Both kinds of rule go into one list, because their order matters.
   fsdpc::CompileRequest request;
   const auto addRule = [&](const std::string &kind) {
@@ -73,6 +77,8 @@ int main(int argc, char **argv) {
   request.pipeline.shardSize = shardSize.getValue();
   request.pipeline.layout = layout.getValue();
   request.pipeline.precision = precision.getValue();
+  request.pipeline.target = target.getValue();
+  request.pipeline.cudaArch = cudaArch.getValue();
   request.pipeline.bucketBytes = bucketBytes.getValue();
   request.pipeline.prefetch = prefetch.getValue();
   request.pipeline.fuseStateGathers = fuseStateGathers.getValue();

@@ -1,5 +1,6 @@
 #include "passes/lowering/Manifest.h"
 
+#include "passes/Passes.h"
 #include "passes/analysis/Layout.h"
 #include "passes/analysis/Trained.h"
 
@@ -116,6 +117,10 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep) {
   root["evaluation"] =
       llvm::any_of(module.getOps<fsdp::FuncOp>(), [](fsdp::FuncOp each) { return each.getEvaluation(); });
   root["precision"] = fsdp::defaultsToBf16(module) ? "bf16" : "fp32";
+  auto target = module->getAttrOfType<StringAttr>(kTargetAttribute);
+  auto arch = module->getAttrOfType<IntegerAttr>(kCudaArchAttribute);
+  root["target"] = target ? text(target.getValue()) : "cpu";
+  root["cuda_arch"] = arch ? arch.getInt() : 0;
   describeStorage(module);
 }
 

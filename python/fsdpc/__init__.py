@@ -4,13 +4,14 @@ from ._checkpoints import Checkpoint
 from ._export import export
 from ._trainer import StepResult, Trainer
 from ._weights import Shard
-from .errors import CaptureError, CommunicationError, CompileError, Error, StateError, StepError
+from .errors import CaptureError, CommunicationError, CompileError, DeviceError, Error, StateError, StepError
 
 __all__ = [
     "CaptureError",
     "Checkpoint",
     "CommunicationError",
     "CompileError",
+    "DeviceError",
     "Error",
     "Shard",
     "StateError",

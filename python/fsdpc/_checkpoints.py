@@ -10,7 +10,6 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from ._optimizer import OptimizerView
@@ -21,14 +20,15 @@ from .errors import StateError
 
 PathLike = str | os.PathLike[str]
 
-# What NumPy's arrays and numbers need to be read back. None of it runs code from the file.
-_NUMPY_GLOBALS: list[Any] = [
-    np.ndarray,
-    np.dtype,
-    np.empty(0).__reduce__()[0],
-    np.float64(0).__reduce__()[0],
-    *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
-]
+
+def _numpy_globals() -> list[Any]:
+    """What NumPy's arrays and numbers need to be read back. None of it runs code from the file."""
+    try:
+        import numpy as np
+    except ImportError:
+        return []
+    dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
+    return [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0], *dtypes]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Checkpoint:
 
 def _decode(data: bytes, what: str) -> Any:
     try:
-        with torch.serialization.safe_globals(_NUMPY_GLOBALS):
+        with torch.serialization.safe_globals(_numpy_globals()):
             return torch.load(io.BytesIO(data), weights_only=True)
     except pickle.UnpicklingError as error:
         raise StateError(

@@ -81,13 +81,16 @@ def export(
 def _values_of(inventory: Inventory, init: Init | None, seed: int, folder: Path) -> dict[str, Tensor]:
     """Of every tensor that has or gets some."""
     entries = inventory.parameters + inventory.buffers
-    values = {entry.name: entry.tensor.detach().contiguous() for entry in entries if not entry.tensor.is_meta}
+    values = {entry.name: entry.tensor.detach().cpu().contiguous() for entry in entries if not entry.tensor.is_meta}
     unread = {entry.name for entry in inventory.stored()} if init is None else set()
     lacking = [entry for entry in entries if entry.tensor.is_meta and entry.name not in unread]
     if not lacking:
         return values
     values.update({entry.name: _on_disk(entry, folder) for entry in lacking})
-    homes = {e.name: Part(values.get(e.name, torch.empty(0, dtype=e.tensor.dtype)).view(-1), 0) for e in entries}
+    homes = {
+        e.name: Part(values.get(e.name, torch.empty(0, dtype=e.tensor.dtype, device="cpu")).view(-1), 0)
+        for e in entries
+    }
 
     def gather(name: str, first: int, block: Tensor) -> None:
         own, place = overlap(homes[name], first, block)
@@ -104,7 +107,7 @@ def _values_of(inventory: Inventory, init: Init | None, seed: int, folder: Path)
 def _on_disk(entry: Entry, folder: Path) -> Tensor:
     """A tensor in a nameless file, so that the model need not fit in memory."""
     if not entry.tensor.numel():
-        return torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype)
+        return torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype, device="cpu")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         # A full disk is an error here, and would be a crash at the first write to the mapping.

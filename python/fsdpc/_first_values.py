@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ._capture.inventory import Inventory
 from ._checkpoints import PathLike
+from ._device import raw_bytes
 from ._meta.initialise import Init, Initialiser, listed
 from ._meta.pager import overlap
 from ._runtime import NativeTrainer, Part
@@ -36,6 +37,12 @@ def files_by_model(weights: WeightFiles | None, inventory: Inventory) -> dict[st
     return {"" if name == "model" else name: os.fsencode(path) for name, path in given.items()}
 
 
+def _home_of(buffer: Tensor, device: torch.device) -> Tensor:
+    if buffer.is_meta:
+        return torch.zeros_like(buffer, device=device, memory_format=torch.contiguous_format)
+    return buffer.to(device)
+
+
 class FirstValues:
     """`is_split` says whether a rank holds only a part of the parameters."""
 
@@ -45,12 +52,7 @@ class FirstValues:
         self._entries = inventory.parameters + inventory.buffers
         self._split = {entry.name for entry in inventory.parameters} if is_split and native.size > 1 else set()
         # The model gets the new ones only once all is well.
-        self._buffers = {
-            e.name: torch.zeros_like(e.tensor, device="cpu", memory_format=torch.contiguous_format)
-            if e.tensor.is_meta
-            else e.tensor
-            for e in inventory.buffers
-        }
+        self._buffers = {e.name: _home_of(e.tensor, native.device) for e in inventory.buffers}
         self._homes = {e.name: native.part(n, e.tensor.dtype) for n, e in enumerate(inventory.parameters)}
         self._homes.update({name: Part(tensor.detach().view(-1), 0) for name, tensor in self._buffers.items()})
 
@@ -86,10 +88,7 @@ class FirstValues:
             )
 
         for entry in self._inventory.buffers:
-            for _, module in self._inventory.modules() if entry.tensor.is_meta else ():
-                module._buffers.update(
-                    {key: self._buffers[entry.name] for key, t in module._buffers.items() if t is entry.tensor}
-                )
+            self._inventory.replace_buffer(entry, self._buffers[entry.name])
 
     def _follow_rank_zero(self) -> set[str]:
         """As in DDP, all ranks start from rank 0's values. Returns the names of the tensors that have none there."""
@@ -100,7 +99,11 @@ class FirstValues:
         shared = {entry.name for entry in self._inventory.stored()}.union(*on_meta) - lacking
         for entry in (entry for entry in self._entries if entry.name in shared):
             tensor = entry.tensor.detach()
-            whole = torch.empty(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor.contiguous()
+            whole = (
+                torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                if tensor.is_meta
+                else tensor.contiguous().cpu()
+            )
             self._native.follow_rank_zero({entry.name: whole})
             fill(self._homes[entry.name], whole)
         return lacking
@@ -112,7 +115,7 @@ class FirstValues:
             return
         self._native.agree(_CALL, {"what init reads": f"'{name}' from element {first}"}, CaptureError)
         start = max(self._homes[name].first_element, first).to_bytes(8, "little")
-        for message in self._native.exchange(start + own.view(torch.uint8).numpy().tobytes()):
+        for message in self._native.exchange(start + raw_bytes(own)):
             if data := bytearray(message[8:]):
                 sent, place = overlap(
                     Part(torch.frombuffer(data, dtype=values.dtype), int.from_bytes(message[:8], "little")),

@@ -73,9 +73,9 @@ class OptimizerState:
             is_kept = key != "momentum_buffer" or settings["algorithm"] == "muon" or settings["momentum"] != 0
             if key in record.states or (fill_missing and entry.tensor.requires_grad and is_kept):
                 make = torch.empty if key in record.states else torch.zeros
-                state[key] = make(entry.tensor.shape, dtype=gradient_dtype(entry.tensor.dtype))
+                state[key] = make(entry.tensor.shape, dtype=gradient_dtype(entry.tensor.dtype), device="cpu")
         has_step = state and _is_adam(settings)
-        return {"step": torch.tensor(record.steps, dtype=torch.float32), **state} if has_step else state
+        return {"step": torch.tensor(record.steps, dtype=torch.float32, device="cpu"), **state} if has_step else state
 
     def load(self, state_dict: Mapping[str, Any]) -> None:
         what = "the optimizer's state dict"

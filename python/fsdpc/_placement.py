@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, distributed
 
+from .errors import StateError
+
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -34,21 +36,26 @@ class Placement:
     # Whether a rank holds a part of the weights, and does not keep them whole.
     is_split: bool
     is_per_param: bool
+    device_type: str
+    shares_gpus: bool
 
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:
         from torch.distributed.device_mesh import init_device_mesh
 
         if not distributed.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if self.device_type == "cuda" and not self.shares_gpus else "gloo"
             if "RANK" in os.environ:
-                distributed.init_process_group("gloo")
+                distributed.init_process_group(backend)
+            elif self.world_size > 1:
+                raise StateError("DTensors need a process group; under mpirun or srun, call init_process_group first")
             else:
                 store = distributed.HashStore()  # type: ignore[attr-defined]
-                distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+                distributed.init_process_group(backend, store=store, rank=0, world_size=1)
         if self.is_split and self.shards < self.world_size:
             shape = self.world_size // self.shards, self.shards
-            return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
-        return init_device_mesh("cpu", (self.world_size,))
+            return init_device_mesh(self.device_type, shape, mesh_dim_names=("replicate", "shard"))
+        return init_device_mesh(self.device_type, (self.world_size,))
 
     @property
     def _placements(self) -> tuple[Any, ...]:

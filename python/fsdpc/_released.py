@@ -42,12 +42,12 @@ class ReleasedParameter(nn.Parameter):
         return f"ReleasedParameter(shape={list(self.shape)}, dtype={self.dtype})"
 
 
-def release(parameter: torch.Tensor) -> None:
+def release(parameter: torch.Tensor, device: torch.device) -> None:
     """Frees a parameter's memory. The optimizer and the model keep the same object."""
     # Code that gets past `__torch_function__` sees NaN, not plausible numbers.
     filler = float("nan") if parameter.is_floating_point() else 0
     parameter.grad = None
-    blank = torch.full((), filler, dtype=parameter.dtype).expand(parameter.shape)
+    blank = torch.full((), filler, dtype=parameter.dtype, device=device).expand(parameter.shape)
     if parameter.is_meta:
         # So that `model.device` says where batches belong. It fails, harmlessly, if something holds a view.
         other = nn.Parameter(blank, parameter.requires_grad)

@@ -18,13 +18,20 @@ from typing import Any
 import torch
 
 from . import _install
-from .errors import CaptureError, CommunicationError, Error, StateError, StepError
+from ._device import DeviceRequest, tensor_over
+from ._job import Job, current_job
+from .errors import CaptureError, CommunicationError, DeviceError, Error, StateError, StepError
 
 NamedTensors = Mapping[str, torch.Tensor]
 
 
-class _Job(ctypes.Structure):
-    _fields_ = (("rank", c_int64), ("size", c_int64), ("name", c_char_p), ("timeout_seconds", c_double))
+class _Device(ctypes.Structure):
+    _fields_ = (
+        ("target", c_char_p),
+        ("index", c_int64),
+        ("gemm", c_char_p),
+        *((name, c_int64) for name in ("share_gpus", "no_cuda_graphs", "stress")),
+    )
 
 
 class _Tensor(ctypes.Structure):
@@ -78,6 +85,9 @@ _METHODS: dict[str, tuple[Any, list[Any]]] = {
     "rank": (c_int64, []),
     "size": (c_int64, []),
     "threads": (c_int64, []),
+    "device_index": (c_int64, []),
+    "numbers": (c_int, [_Receive]),
+    "warnings": (c_int, [_Receive]),
     "agree": (c_int, [c_char_p, c_char_p, c_int64, POINTER(_Fact)]),
     "exchange": (c_int, [c_char_p, c_int64, _Receive]),
     "follow_rank_zero": (c_int, [POINTER(_Tensors)]),
@@ -102,7 +112,7 @@ _METHODS: dict[str, tuple[Any, list[Any]]] = {
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_install.runtime_library()))
     library.fsdpc_last_error.restype = c_char_p
-    library.fsdpc_trainer_create.argtypes = [POINTER(_Job), c_uint64, c_char_p, POINTER(c_void_p)]
+    library.fsdpc_trainer_create.argtypes = [POINTER(Job), POINTER(_Device), c_uint64, POINTER(c_void_p)]
     for name, (result, arguments) in _METHODS.items():
         function = getattr(library, f"fsdpc_trainer_{name}")
         function.restype, function.argtypes = result, [c_void_p, *arguments]
@@ -131,7 +141,7 @@ def _text(text: str) -> bytes:
 
 
 def _describe(tensors: NamedTensors) -> _Tensors:
-    """Points at contiguous CPU tensors, which the caller keeps alive."""
+    """Points at contiguous tensors, which the caller keeps alive."""
     items = [
         _Tensor(
             _text(name),
@@ -161,16 +171,21 @@ def return_freed_memory() -> None:
 class NativeTrainer:
     """One rank's trainer in the runtime. Creating it waits for the other ranks."""
 
-    def __init__(self, place: tuple[int, int, str] | None, timeout: float, seed: int, gemm: str) -> None:
-        """`place` is the rank, the size and the job's name; without it, the launcher's are used."""
-        rank, size, name = place or (0, 0, "")
+    def __init__(self, request: DeviceRequest, timeout: float, seed: int) -> None:
+        kind, index = request.device.type, request.device.index
+        flags = request.share_gpus, not request.cuda_graphs, request.stress
+        device = _Device(_text(kind), -1 if index is None else index, _text(request.gemm), *flags)
         self._handle = c_void_p()
-        job = _Job(rank, size, _text(name), timeout)
-        _check(_library().fsdpc_trainer_create(job, seed, _text(gemm), ctypes.byref(self._handle)))
+        _check(
+            _library().fsdpc_trainer_create(current_job(timeout), device, seed, ctypes.byref(self._handle)), DeviceError
+        )
         weakref.finalize(self, _destroy, self._handle, os.getpid())
         self.rank: int = self._call("rank")
         self.size: int = self._call("size")
         self.threads: int = self._call("threads")
+        self.device = torch.device(kind, self._call("device_index")) if kind == "cuda" else torch.device(kind)
+        if kind == "cuda":
+            torch.cuda.init()
         self._buffers: NamedTensors = {}
 
     def _call(self, name: str, *arguments: object) -> Any:
@@ -233,12 +248,7 @@ class NativeTrainer:
 
     def part(self, parameter: int, dtype: torch.dtype, state: str = "weights") -> Part:
         part = self._part(parameter, state)
-        if part.elements == 0:
-            return Part(torch.empty(0, dtype=dtype), part.first_element)
-        memory = (ctypes.c_char * (part.elements * dtype.itemsize)).from_address(part.data)
-        # The view holds `memory`, and through it the trainer, so it never dangles.
-        memory.owner = self
-        return Part(torch.frombuffer(memory, dtype=dtype), part.first_element)
+        return Part(tensor_over(part.data, part.elements, dtype, self.device, self), part.first_element)
 
     def record_of(self, parameter: int) -> Record:
         part = self._part(parameter, "weights")
@@ -254,14 +264,21 @@ class NativeTrainer:
     def get_weights(self, tensors: NamedTensors) -> None:
         _check(self._call("get_weights", _describe(tensors)))
 
-    def run(self, batches: Sequence[NamedTensors], settings: str | None, refusal: str) -> dict[str, float]:
-        """A step with these settings or, without any, an evaluation."""
-        reports: dict[str, float] = {}
-        report = _Report(lambda name, value: reports.update({name.decode(): value}))
+    def run(self, batches: Sequence[NamedTensors], settings: str | None, refusal: str) -> dict[str, torch.Tensor]:
+        """A step with these settings or, without any, an evaluation. A GPU may still be working on the results."""
         described = (_Tensors * len(batches))(*map(_describe, batches))
         name, *rest = ("evaluate",) if settings is None else ("step", _text(settings))
-        _check(self._call(name, len(batches), described, *rest, _text(refusal), report), StepError)
-        return reports
+        _check(self._call(name, len(batches), described, *rest, _text(refusal), _Report()), StepError)
+        addresses: dict[str, int] = {}
+        _check(self._call("numbers", _Receive(lambda key, address, _: addresses.update({key.decode(): address}))))
+        first, size = min(addresses.values()), torch.float64.itemsize
+        copy = tensor_over(
+            first, (max(addresses.values()) - first) // size + 1, torch.float64, self.device, self
+        ).clone()
+        return {key: copy[(address - first) // size] for key, address in addresses.items()}
+
+    def take_warnings(self) -> list[str]:
+        return [text.decode() for _, text in self._collect("warnings")]
 
     def get_optimizer_state(self, targets: Mapping[str, NamedTensors]) -> None:
         """`targets` has, for each of `STATES`, the tensors to fill."""

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
-import uuid
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from ._capture.dims import MaxShapes, shapes_of
 from ._capture.inventory import Inventory
@@ -20,6 +18,7 @@ from ._capture.loss import LossFn
 from ._capture.program import Capture
 from ._capture.trace import check_batch
 from ._checkpoints import Checkpoint, Checkpoints, PathLike
+from ._device import Device, DeviceRequest, choose_device
 from ._first_values import FirstValues, WeightFiles, files_by_model
 from ._meta.initialise import Init, check_init
 from ._optimizer import Optimizers
@@ -42,7 +41,7 @@ _TIED_DIMENSIONS = "with which it varies"
 
 @dataclass(frozen=True)
 class StepResult:
-    """Over the global batch, and the same on all ranks. Every number is a 0-d tensor.
+    """Over the global batch, and the same on all ranks. Every number is a 0-d tensor on the trainer's device.
 
     `grad_norm` is taken before clipping, and is 0 for an evaluation.
     """
@@ -54,41 +53,26 @@ class StepResult:
     skipped: Tensor
 
     @staticmethod
-    def _of(reports: Mapping[str, float]) -> StepResult:
-        numbers = {
-            name: torch.tensor(value, dtype=torch.float32) for name, value in {"grad_norm": 0, **reports}.items()
-        }
+    def _of(numbers: Mapping[str, Tensor]) -> StepResult:
+        zero = torch.zeros_like(numbers["loss"])
         return StepResult(
-            loss=numbers["loss"],
-            count=torch.tensor(reports["count"], dtype=torch.float64),
-            metrics={k.removeprefix("metrics/"): v for k, v in numbers.items() if k.startswith("metrics/")},
-            grad_norm=numbers["grad_norm"],
-            skipped=torch.tensor(bool(reports.get("skipped"))),
+            loss=numbers["loss"].float(),
+            count=numbers["count"],
+            metrics={k.removeprefix("metrics/"): v.float() for k, v in numbers.items() if k.startswith("metrics/")},
+            grad_norm=numbers.get("grad_norm", zero).float(),
+            skipped=numbers.get("skipped", zero).bool(),
         )
 
 
-def _place_in_process_group() -> tuple[int, int, str] | None:
-    if not distributed.is_available() or not distributed.is_initialized():
-        return None
-    name = [uuid.uuid4().hex]
-    distributed.broadcast_object_list(name)
-    return distributed.get_rank(), distributed.get_world_size(), name[0]
-
-
-def _not_finite(reports: Mapping[str, float]) -> str | None:
-    if not math.isfinite(reports["grad_norm"]):
-        return "gradient, which has gone into the weights,"
-    return "loss" if reports["count"] and not math.isfinite(reports["loss"]) else None
-
-
-def _dense(batch: object) -> Batch:
+def _dense(batch: object, device: torch.device) -> Batch:
     if not isinstance(batch, Mapping):
         raise StepError(f"a batch must be a mapping of tensors, not a {type(batch).__name__}")
     for key, value in batch.items():
         if not isinstance(value, Tensor):
             raise StepError(f"the batch's {key!r} is a {type(value).__name__}, not a tensor")
-        if not value.is_cpu or value.layout != torch.strided:
-            raise StepError(f"the batch's {key!r} must be a dense tensor on the CPU")
+        if not (value.is_cpu or value.device == device) or value.layout != torch.strided:
+            places = "the CPU" if device.type == "cpu" else f"the CPU or on {device}"
+            raise StepError(f"the batch's {key!r} must be a dense tensor on {places}")
     return {str(key): value.detach().resolve_conj().resolve_neg().contiguous() for key, value in batch.items()}
 
 
@@ -112,7 +96,7 @@ class Trainer:
     rank 0's model, after which only its state dicts give them.
 
     Args:
-        model: Any module, on the CPU or on meta, whose step does not branch on its data.
+        model: Any module, on the CPU, a GPU or meta, whose step does not branch on its data.
         optimizer: `torch.optim`'s AdamW, Adam, SGD or Muon, or a list of them. The trainer takes over its state.
         example_batch: Gives the keys, dtypes and shapes. Dimension 0 may later be smaller.
         loss_fn: `(model, batch) -> loss`; by default `model(**batch).loss`. A loss is a mean, a
@@ -131,10 +115,15 @@ class Trainer:
         init: Called on each module, children first, to fill what is on meta and not in `weights`.
             True calls each module's own initialiser.
         seed: Seeds `init`, and dropout together with the step and the rank.
+        device: "cpu", "cuda" for the GPU that the rank's place on its host gives, or "cuda:N". By
+            default, the GPU that the model is on, or the CPU.
+        cuda_graphs: Replays a step whose shapes repeat as CUDA graphs.
+        share_gpus: Lets ranks share a GPU, through host memory. It is slow, and meant for tests.
+        stress: Makes the CPU as unforgiving as a GPU. It is slow, and meant for tests.
         threads: For each rank. By default OMP_NUM_THREADS, or the cores divided among the ranks.
         bucket_bytes: The most bytes of small segments that travel in one collective.
         timeout: Seconds to wait for a rank that is alive but does not answer.
-        gemm: "onednn", or "aten" for the library that PyTorch was built with.
+        gemm: On the CPU: "onednn", "aten" for the library that PyTorch was built with, or "auto".
         compiler_flags: Further flags for `fsdp-compile`, such as "--prefetch=2".
     """
 
@@ -157,21 +146,30 @@ class Trainer:
         weights: WeightFiles | None = None,
         init: Init | None = None,
         seed: int = 0,
+        device: Device | None = None,
+        cuda_graphs: bool = True,
+        share_gpus: bool = False,
+        stress: bool = False,
         threads: int | None = None,
         bucket_bytes: int | None = None,
         timeout: float = 1800,
-        gemm: str = "onednn",
+        gemm: str = "auto",
         compiler_flags: Sequence[str] = (),
     ) -> None:
         if memory_budget is not None:
             raise ValueError(f"memory_budget={memory_budget!r} is not supported; the only choice is None")
         if not timeout > 0 or (threads is not None and threads < 1):
             raise ValueError(f"timeout and threads must be positive, not {timeout} and {threads}")
-        self._native = NativeTrainer(_place_in_process_group(), timeout, seed, gemm)
+        chosen = choose_device(device, [model, *(frozen.values() if isinstance(frozen, Mapping) else ())])
+        self._native = NativeTrainer(DeviceRequest(chosen, gemm, share_gpus, cuda_graphs, stress), timeout, seed)
         self._threads = threads or self._native.threads
 
         with self._native.together("Trainer()", CaptureError):
-            flags = [*_sharding_flags(strategy, layout, shard_size, self.world_size), *compiler_flags]
+            flags = [
+                *_sharding_flags(strategy, layout, shard_size, self.world_size),
+                f"--target={chosen.type}",
+                *compiler_flags,
+            ]
             flags += [] if bucket_bytes is None else [f"--bucket-bytes={bucket_bytes}"]
             self._guard, bf16 = Guard.checked(max_grad_norm, skip_nonfinite), is_bf16(precision)
             inventory = Inventory(model, frozen)
@@ -201,13 +199,15 @@ class Trainer:
 
         is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
         FirstValues(self._native, inventory, is_split).fill(files, init, seed)
-        placement = Placement(self.world_size, shard_size or self.world_size, is_split, layout == "per_param")
+        placement = Placement(
+            self.world_size, shard_size or self.world_size, is_split, layout == "per_param", chosen.type, share_gpus
+        )
         self._weights = Weights(self._native, inventory, placement)
         self._weights.share_buffers()
         self._optimizer_state = OptimizerState(self._native, inventory, self._optimizer)
         self._optimizer_state.take_from_optimizer()
         for entry in inventory.parameters:
-            release(entry.tensor)
+            release(entry.tensor, self.device)
         self._optimizer.hand_over()
         return_freed_memory()
 
@@ -220,30 +220,40 @@ class Trainer:
         return self._native.size
 
     @property
+    def device(self) -> torch.device:
+        return self._native.device
+
+    @property
+    def replayed_steps(self) -> int:
+        """How many steps have run as CUDA graphs."""
+        return self._native.counters()["replayed_steps"]
+
+    @property
     def completed_steps(self) -> int:
         """Those before a load included."""
         return self._native.counters()["step"]
 
     def counters(self) -> dict[str, int]:
         """The collectives issued so far, a bucket counting once: all_gather, reduce_scatter and all_reduce."""
-        return {name: count for name, count in self._native.counters().items() if name != "step"}
+        return {
+            name: count for name, count in self._native.counters().items() if name not in ("step", "replayed_steps")
+        }
 
     def step(self, batch: Batch | Sequence[Batch]) -> StepResult:
         """Trains on this rank's batch, or accumulates over a list of them, which may be empty.
 
-        It reads the optimizer's groups, each `requires_grad` and each module's mode anew.
+        It reads the optimizer's groups, each `requires_grad` and each module's mode anew. On a GPU it
+        returns once the work is queued, and a warning about this step comes with the next.
 
         Raises:
             StepError: On all ranks, if any has a bad batch. No weight or buffer has changed.
             CommunicationError: Another rank died or does not answer.
         """
-        reports = self._run(batch, evaluation=False)
+        numbers = self._run(batch, evaluation=False)
         self._optimizer.mark_stepped()
-        if not reports["skipped"] and (what := _not_finite(reports)):
-            warnings.warn(
-                f"the {what} is not finite; skip_nonfinite=True skips such a step", RuntimeWarning, stacklevel=2
-            )
-        return StepResult._of(reports)
+        for warning in self._native.take_warnings():
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        return StepResult._of(numbers)
 
     def evaluate(self, batch: Batch | Sequence[Batch]) -> StepResult:
         """The loss and the metrics in eval mode, over all ranks' batches. It takes and raises what `step` does.
@@ -252,11 +262,11 @@ class Trainer:
         """
         return StepResult._of(self._run(batch, evaluation=True))
 
-    def _run(self, batch: Batch | Sequence[Batch], evaluation: bool) -> dict[str, float]:
+    def _run(self, batch: Batch | Sequence[Batch], evaluation: bool) -> dict[str, Tensor]:
         batches: list[Batch] = []
         settings, failure = None if evaluation else "", None
         try:
-            batches = [_dense(each) for each in (batch if isinstance(batch, list | tuple) else [batch])]
+            batches = [_dense(each, self.device) for each in (batch if isinstance(batch, list | tuple) else [batch])]
             if not evaluation:
                 settings = json.dumps({"groups": self._optimizer.settings(), **asdict(self._guard)})
             self._programs.follow_model(evaluation)
@@ -274,7 +284,7 @@ class Trainer:
         return self._run(batch, evaluation)
 
     def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Tensor]:
-        """Whole tensors under the model's keys, as copies. Tied keys share one, and buffers are rank 0's.
+        """Whole tensors under the model's keys, as copies on the CPU. Tied keys share one, and buffers are rank 0's.
 
         Args:
             rank0_only: The other ranks take part, but get an empty dict and never hold the model.
@@ -287,7 +297,7 @@ class Trainer:
 
         They alias the training storage for the trainer's life. With "flat", a part is one-dimensional,
         unless every rank keeps the weights whole. With "per_param", it is a DTensor, for which the
-        first call starts a Gloo process group if there is none.
+        first call starts a process group if there is none.
         """
         return self._weights.live_views()
 

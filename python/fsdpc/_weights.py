@@ -57,6 +57,8 @@ class Weights:
         self._inventory.refresh_buffers()
         if lost := next((entry.name for entry in self._inventory.buffers if entry.tensor.is_meta), None):
             raise StateError(f"the buffer '{lost}' is on meta, and so has no values")
+        for entry in self._inventory.buffers:
+            self._inventory.replace_buffer(entry, entry.tensor.to(self._native.device))
         self._native.share_buffers({entry.name: entry.tensor for entry in self._inventory.buffers})
 
     def _entries(self) -> dict[str, Entry]:
@@ -72,7 +74,7 @@ class Weights:
             self.share_buffers()
             entries = {} if rank0_only and self._native.rank != 0 else self._entries()
             entries = {key: e for key, e in entries.items() if e.tensor.requires_grad or not trainable_only}
-            wholes = {e.name: torch.empty(e.tensor.shape, dtype=e.tensor.dtype) for e in entries.values()}
+            wholes = {e.name: torch.empty(e.tensor.shape, dtype=e.tensor.dtype, device="cpu") for e in entries.values()}
         self._native.get_weights(wholes)
         return {key: wholes[entry.name] for key, entry in entries.items()}
 

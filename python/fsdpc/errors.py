@@ -23,3 +23,7 @@ class CommunicationError(Error):
 
 class StateError(Error):
     """A state dict or a checkpoint cannot be loaded or saved. It is raised on every rank, and nothing changed."""
+
+
+class DeviceError(Error):
+    """A rank has no device that it can train on. It is raised on every rank."""

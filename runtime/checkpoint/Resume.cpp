@@ -93,6 +93,15 @@ template <typename Visit> void forEachRange(Trainer &trainer, const CheckpointIn
   }
 }
 
+void readInto(Device &device, std::byte *target, const CheckpointReader &checkpoint, const Range &range) {
+  constexpr int64_t kChunkBytes = 64 << 20;
+  for (int64_t first = 0; first < range.bytes; first += kChunkBytes) {
+    const Range chunk{range.key, range.firstByte + first, std::min(kChunkBytes, range.bytes - first), range.rank};
+    device.write({target + first, static_cast<size_t>(chunk.bytes)},
+                 [&](std::byte *host) { checkpoint.read(chunk, host); });
+  }
+}
+
 CheckpointReader openAndVerify(Trainer &trainer, const std::filesystem::path &folder,
                                const std::vector<SavedGroup> &groups) {
   CheckpointReader checkpoint(folder);
@@ -169,7 +178,8 @@ void restore(Trainer &trainer, const CheckpointReader &checkpoint) {
   runTogether(trainer.communicator(), "load", [&] {
     for (size_t number = 0; number < state.parameters().size(); ++number)
       state.setRecord(number, recordOf(number));
-    forEachRange(trainer, index, [&](const Range &range, std::byte *target) { checkpoint.read(range, target); });
+    forEachRange(trainer, index,
+                 [&](const Range &range, std::byte *target) { readInto(trainer.device(), target, checkpoint, range); });
     // Only a buffer that steps change is saved by every rank, or outside the state dict. It stays such a one.
     for (State::Buffer &buffer : state.buffers())
       buffer.info.written |= (buffer.info.valueOffset || index.files.size() > 1) &&

@@ -3,8 +3,6 @@
 #include "runtime/checkpoint/RunFolder.h"
 #include "runtime/io/Safetensors.h"
 
-#include <sys/mman.h>
-
 #include <iostream>
 
 namespace fs = std::filesystem;
@@ -18,51 +16,15 @@ struct Outgoing {
   TensorInfo info;
   int64_t firstByte = 0;
   std::span<const std::byte> bytes;
+  bool isOnDevice = true;
 };
 
 } // namespace
 
-/// The image of a rank's file, for a save in the background. The memory is used again by the next
-/// save, which spares it the page faults, unless the kernel has needed it in between.
-class Saver::Snapshot {
-public:
-  Snapshot() = default;
-  Snapshot(const Snapshot &) = delete;
-  Snapshot &operator=(const Snapshot &) = delete;
-  ~Snapshot() { unmap(); }
-
-  std::span<std::byte> acquire(size_t bytes) {
-    if (bytes > mapped_.size()) {
-      unmap();
-      // Untouched room costs nothing, and the blobs differ in size from save to save.
-      const size_t room = bytes + (bytes / 8);
-      void *start = ::mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (start == MAP_FAILED)
-        throwSystemError("cannot allocate ", bytes >> 20, " MiB for a save in the background");
-      mapped_ = {static_cast<std::byte *>(start), room};
-      ::madvise(start, room, MADV_HUGEPAGE);
-      // After a fork, such as a data loader's, every page would be copied on the next save.
-      ::madvise(start, room, MADV_DONTFORK);
-    }
-    return mapped_.first(bytes);
-  }
-
-  void release() const { ::madvise(mapped_.data(), mapped_.size(), MADV_FREE); }
-
-private:
-  void unmap() {
-    if (!mapped_.empty())
-      ::munmap(mapped_.data(), mapped_.size());
-    mapped_ = {};
-  }
-
-  std::span<std::byte> mapped_;
-};
-
 /// One rank's share in one save.
 class Saver::Draft {
 public:
-  Draft(Trainer &trainer, SaveRequest request, fs::path folder, Snapshot &snapshot)
+  Draft(Trainer &trainer, SaveRequest request, fs::path folder, std::unique_ptr<HostPages> &snapshot)
       : request_(std::move(request)), folder_(std::move(folder)), hold_(holdDraft(folder_)),
         rank_(trainer.communicator().rank()), ranks_(trainer.communicator().size()) {
     const State &state = trainer.state();
@@ -77,27 +39,29 @@ public:
     listBuffers(state);
     for (const auto &[name, bytes] : request_.blobs)
       outgoing_.push_back(
-          {{{concat(kBlobPrefix, name)}, Dtype::Byte, {std::ssize(bytes)}}, 0, std::as_bytes(std::span(bytes))});
+          {{{concat(kBlobPrefix, name)}, Dtype::Byte, {std::ssize(bytes)}}, 0, std::as_bytes(std::span(bytes)), false});
     std::vector<TensorInfo> tensors(outgoing_.size());
     std::ranges::transform(outgoing_, tensors.begin(), &Outgoing::info);
     layout_ = SafetensorsLayout(std::move(tensors));
-    if (request_.inBackground)
-      copyInto(snapshot.acquire(layout_.fileBytes));
+    if (request_.inBackground || !trainer.device().isHost())
+      copyInto(snapshot, trainer.device());
   }
 
   const fs::path &folder() const { return folder_; }
 
   void write() const {
     const std::span header = std::as_bytes(std::span(layout_.header));
+    if (copied_.stream != nullptr)
+      copied_.stream->synchronize(copied_);
     AtomicFile output(folder_ / fileNameOf(rank_));
-    if (request_.inBackground)
+    if (!image_.empty())
       output.file().writeUncached(image_);
     else
       output.file().writeAt(0, header);
     SavedFile file{layout_.fileBytes, std::ssize(header), checksumOf(header), {}};
     for (const Outgoing &each : outgoing_) {
       SavedPiece piece{each.firstByte, std::ssize(each.bytes), layout_.places.at(each.info.name()).offsetBytes, {}};
-      if (!request_.inBackground)
+      if (image_.empty())
         output.file().writeAt(piece.fileOffset, each.bytes);
       for (int64_t start = 0; start < piece.bytes; start += kChecksumBlockBytes)
         piece.checksums.push_back(
@@ -169,15 +133,26 @@ private:
     }
   }
 
-  /// From here on, training may change the state.
-  void copyInto(std::span<std::byte> image) {
+  /// From here on, training may change the state: on a GPU, its work is queued behind the copies.
+  void copyInto(std::unique_ptr<HostPages> &snapshot, Device &device) {
+    if (!snapshot || std::ssize(snapshot->bytes()) < layout_.fileBytes) {
+      snapshot.reset();
+      // The blobs differ in size from save to save.
+      constexpr int64_t kSpareBytes = 16 << 20;
+      snapshot = std::make_unique<HostPages>(device, layout_.fileBytes + kSpareBytes);
+    }
+    const std::span image = snapshot->bytes().first(layout_.fileBytes);
     std::ranges::copy(std::as_bytes(std::span(layout_.header)), image.begin());
     for (Outgoing &each : outgoing_) {
       const std::span place = image.subspan(layout_.places.at(each.info.name()).offsetBytes, each.bytes.size());
-      std::ranges::copy(each.bytes, place.begin());
+      if (each.isOnDevice)
+        device.download(device.computeStream(), place.data(), each.bytes);
+      else
+        std::ranges::copy(each.bytes, place.begin());
       each.bytes = place;
     }
     image_ = image;
+    copied_ = device.computeStream().record();
   }
 
   SaveRequest request_;
@@ -189,10 +164,11 @@ private:
   std::vector<Outgoing> outgoing_;
   SafetensorsLayout layout_ = SafetensorsLayout(std::vector<TensorInfo>());
   std::span<const std::byte> image_;
+  Event copied_;
   bool isPublisher_ = false;
 };
 
-Saver::Saver() : snapshot_(std::make_unique<Snapshot>()) {}
+Saver::Saver() = default;
 Saver::~Saver() = default;
 
 void Saver::save(Trainer &trainer, SaveRequest request) {
@@ -218,7 +194,7 @@ void Saver::save(Trainer &trainer, SaveRequest request) {
   folder = communicator.exchange(folder.string()).front();
   std::unique_ptr<Draft> draft;
   runTogether(communicator, "save",
-              [&] { draft = std::make_unique<Draft>(trainer, std::move(request), folder, *snapshot_); });
+              [&] { draft = std::make_unique<Draft>(trainer, std::move(request), folder, snapshot_); });
 
   draft_ = std::move(draft);
   writer_ = std::jthread([this, inBackground] {
@@ -226,7 +202,8 @@ void Saver::save(Trainer &trainer, SaveRequest request) {
       draft_->write();
       draft_->publishIfComplete();
     });
-    snapshot_->release();
+    if (snapshot_)
+      snapshot_->offer();
     // The process may end before anything asks.
     if (inBackground && !error_.empty())
       std::cerr << concat("fsdpc: a save in the background failed: ", error_, "\n");
@@ -245,7 +222,8 @@ void Saver::finish(Communicator &communicator) {
   const std::unique_ptr<Draft> draft = std::move(draft_);
   try {
     const std::string error = error_.empty() ? "" : "the checkpoint was not saved: " + error_;
-    if (agree(communicator, {.call = "the end of a save", .error = error, .count = draft->isPublisher() ? 1 : 0}) == 1)
+    if (agree(communicator, {.call = "the end of a save", .error = error, .count = draft->isPublisher() ? 1 : 0})
+            .count == 1)
       return;
     // On a network file system, the last ranks to finish may not have seen each other's receipts.
     runTogether(communicator, "the end of a save", [&] {

@@ -37,8 +37,8 @@ public:
 
 private:
   class Draft;
-  class Snapshot;
-  std::unique_ptr<Snapshot> snapshot_;
+  /// The image of this rank's file. The next save uses it again, which spares that the page faults.
+  std::unique_ptr<HostPages> snapshot_;
   std::unique_ptr<Draft> draft_;
   std::string error_;
   std::jthread writer_;

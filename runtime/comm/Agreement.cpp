@@ -1,9 +1,11 @@
 #include "runtime/comm/Agreement.h"
 
 #include "runtime/support/Error.h"
+#include "runtime/support/Hash.h"
 
 #include <nlohmann/json.hpp>
 
+#include <cstring>
 #include <map>
 
 using nlohmann::json;
@@ -20,11 +22,11 @@ namespace {
 std::vector<Intent> exchange(Communicator &communicator, const Intent &intent) {
   // CBOR, because an error may quote a path that is not UTF-8.
   std::string own;
-  json::to_cbor(json::array({intent.call, intent.error, intent.facts, intent.count}), own);
+  json::to_cbor(json::array({intent.call, intent.error, intent.facts}), own);
   std::vector<Intent> intents;
   for (const std::string &bytes : communicator.exchange(own)) {
     const json fields = json::from_cbor(bytes);
-    intents.push_back({fields.at(0), fields.at(1), fields.at(2), fields.at(3)});
+    intents.push_back({fields.at(0), fields.at(1), fields.at(2)});
   }
   return intents;
 }
@@ -55,9 +57,7 @@ std::string findDifference(const std::vector<Intent> &intents) {
   return "";
 }
 
-} // namespace
-
-int64_t agree(Communicator &communicator, const Intent &intent) {
+void throwAnyDisagreement(Communicator &communicator, const Intent &intent) {
   const std::vector<Intent> intents = exchange(communicator, intent);
   const Intent &first = intents.front();
 
@@ -75,7 +75,41 @@ int64_t agree(Communicator &communicator, const Intent &intent) {
         exchange(communicator, {.call = "", .facts = intent.details ? intent.details() : std::vector<Fact>()}));
     throw AgreedError(finer.empty() ? difference : finer);
   }
-  return std::ranges::max(intents, {}, &Intent::count).count;
+}
+
+/// All that the ranks need to send while they agree, which is twice in every step.
+struct Summary {
+  /// Of the call and the facts; or 0, with an error.
+  uint64_t digest;
+  int64_t count;
+  uint64_t pattern;
+};
+
+Summary summaryOf(const Intent &intent) {
+  const std::hash<std::string> hash;
+  uint64_t digest = hash(intent.call);
+  for (const Fact &fact : intent.facts)
+    digest = mix({digest, hash(fact.description), hash(fact.value)});
+  return {intent.error.empty() ? digest | 1 : 0, intent.count, intent.pattern};
+}
+
+} // namespace
+
+Agreed agree(Communicator &communicator, const Intent &intent) {
+  const Summary own = summaryOf(intent);
+  Agreed agreed{own.count, 0};
+  bool isUnanimous = own.digest != 0;
+  bool hasPattern = true;
+  for (const std::string &bytes : communicator.exchange({reinterpret_cast<const char *>(&own), sizeof(own)})) {
+    Summary other = {};
+    std::memcpy(&other, bytes.data(), std::min(bytes.size(), sizeof(other)));
+    isUnanimous &= other.digest == own.digest;
+    hasPattern &= other.pattern != 0 && other.count == own.count;
+    agreed = {std::max(agreed.count, other.count), mix({agreed.pattern, other.pattern})};
+  }
+  if (!isUnanimous)
+    throwAnyDisagreement(communicator, intent);
+  return {agreed.count, hasPattern ? agreed.pattern | 1 : 0};
 }
 
 std::string fromRankZero(Communicator &communicator, std::span<const std::byte> bytes) {

@@ -20,12 +20,21 @@ struct Intent {
   std::string error = {};
   std::vector<Fact> facts = {};
   int64_t count = 0;
+  /// Stands for all that makes this rank's work what it is, if that could be replayed; otherwise 0.
+  uint64_t pattern = 0;
   /// Finer facts, too many to send each time. They are compared only to explain why `facts` differ.
   std::function<std::vector<Fact>()> details = {};
 };
 
-/// Returns the largest count, or throws an `AgreedError` on all ranks if any has an error or differs.
-int64_t agree(Communicator &communicator, const Intent &intent);
+struct Agreed {
+  /// The largest.
+  int64_t count = 0;
+  /// Stands for all ranks' patterns. It is 0 unless each has one, and the same count.
+  uint64_t pattern = 0;
+};
+
+/// Throws an `AgreedError` on all ranks if any has an error or differs.
+Agreed agree(Communicator &communicator, const Intent &intent);
 
 /// Collective. The bytes that rank 0 passes.
 std::string fromRankZero(Communicator &communicator, std::span<const std::byte> bytes);

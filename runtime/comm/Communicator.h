@@ -5,6 +5,8 @@
 
 #include <c10/core/ScalarType.h>
 
+#include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,17 +21,6 @@ struct Transfer {
   c10::ScalarType dtype = c10::ScalarType::Float;
 };
 
-/// Bytes that one rank holds and its team wants.
-struct Piece {
-  /// The holder's index in the team.
-  int owner = 0;
-  /// Where this rank would hold them, if it were the owner.
-  const std::byte *source = nullptr;
-  /// Null if this rank does not want them.
-  std::byte *target = nullptr;
-  int64_t bytes = 0;
-};
-
 /// The ranks that take part in a collective together. All ranks issue it, each with its own team.
 struct Team {
   int first = 0;
@@ -38,13 +29,37 @@ struct Team {
 
   int member(int index) const { return first + (index * stride); }
   int indexOf(int rank) const { return (rank - first) / stride; }
+  bool contains(int rank) const { return rank >= first && (rank - first) % stride == 0 && indexOf(rank) < size; }
 };
 
-/// Joins the ranks of a job. Every rank makes the same calls.
+/// Bytes that one rank holds and others of its team want.
+struct Piece {
+  /// The holder's index in the team.
+  int owner = 0;
+  /// Where this rank would hold them, if it were the owner.
+  const std::byte *source = nullptr;
+  /// Null if this rank does not want them.
+  std::byte *target = nullptr;
+  int64_t bytes = 0;
+  /// If not all may want them: the ranks that do, as far as they are in the team.
+  std::optional<Team> audience = std::nullopt;
+
+  bool isFor(int rank) const { return !audience || audience->contains(rank); }
+};
+
+/// What errors call the collectives, and what a stream notes of them.
+enum class Collective : uint8_t { None, AllGather, Broadcast, ReduceScatter, AllReduce };
+
+constexpr const char *describe(Collective kind) {
+  constexpr std::array kNames = {"a collective", "an all-gather", "a gather of state", "a reduce-scatter",
+                                 "an all-reduce"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+/// Joins the ranks of a job. Every rank makes the same calls, from one thread.
 ///
-/// Collectives are queued on a stream and fail there, with a `CommunicationError`. Gathers are
-/// ordered among themselves, and so are reductions; the two kinds may run at once. Sums are taken
-/// in a fixed order, so a run repeats bit for bit.
+/// Collectives are queued on a stream. Gathers are ordered among themselves, and so are reductions;
+/// the two kinds may run at once. Sums are taken from the first member upwards, except by NCCL.
 class Communicator {
 public:
   virtual ~Communicator() = default;
@@ -55,20 +70,31 @@ public:
   /// Gives each rank every rank's message, on the host. It blocks.
   virtual std::vector<std::string> exchange(const std::string &message) = 0;
 
-  /// What a collective sends must lie in registered memory, at the same offset on every rank.
-  virtual void registerMemory(const Memory &memory) = 0;
+  /// Collective, with no other in flight. Each team needs it before its first collective.
+  virtual void prepare(Team /*team*/) {}
+  /// Collective. What a collective sends must lie in registered memory, at the same offset on every
+  /// rank. Unless the device is the host, so must what it receives.
+  virtual void registerMemory(const Memory & /*memory*/) {}
   /// Involves no other rank. Memory that is not registered is ignored.
-  virtual void unregisterMemory(const Memory &memory) = 0;
+  virtual void unregisterMemory(const Memory & /*memory*/) {}
 
   /// A shard may lie at its own place in the whole.
   virtual void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
   /// An uneven gather, and ordered with the gathers.
   virtual void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) = 0;
-  /// With `accumulate`, it adds the sum to the shard.
+  /// With `accumulate`, it adds the sum to the shard. It may change the wholes.
   virtual void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) = 0;
   virtual void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) = 0;
   /// Sums the shards, and has no use for wholes. Every member ends with the same bits.
   virtual void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
+
+  /// A failed collective throws a `CommunicationError` from its stream or, where the stream goes on
+  /// regardless, from here. So call this before trusting what a stream has computed.
+  virtual void check() {}
+  /// A rank on this host that has died or left. Any thread may ask.
+  virtual std::optional<int> findLostRank() const { return std::nullopt; }
+  /// Whether collectives may be part of a `Recording`. All ranks must then record and replay them alike.
+  virtual bool isRecordable() const { return true; }
 };
 
 } // namespace fsdpc

@@ -101,12 +101,19 @@ bool HostGroup::isAlive(int peer) const {
   return ::fcntl(control_->descriptor(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
+std::optional<int> HostGroup::findLostRank() const {
+  for (int peer = 0; peer < size(); ++peer)
+    if (peer != rank() && !isAlive(peer))
+      return job_.firstRank + peer;
+  return std::nullopt;
+}
+
 void HostGroup::fail(Fault fault, int culprit, const char *activity) {
   uint32_t first = 0;
   const uint32_t own = (static_cast<uint32_t>(culprit) << 8) | static_cast<uint32_t>(fault);
   if (firstFault().compare_exchange_strong(first, own))
     first = own;
-  const std::string who = concat("rank ", first >> 8);
+  const std::string who = concat("rank ", job_.firstRank + (first >> 8));
   switch (static_cast<Fault>(first & 0xFF)) {
   case Fault::Silent:
     throw CommunicationError(who, " did not answer within ", job_.timeout.count(), " s, so ", activity,

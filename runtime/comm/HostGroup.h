@@ -38,6 +38,9 @@ public:
   /// Sleeps until a counter of `peer` reaches `value`. `activity` is for the error, should that never happen.
   void await(int peer, const std::atomic<uint32_t> &counter, uint32_t value, const char *activity);
 
+  /// One that has died or left, by its number in the whole job.
+  std::optional<int> findLostRank() const;
+
   enum class Fault : uint8_t { None, Gone, Silent, OutOfStep };
   /// Ends the job. All ranks report the first fault that any of them saw.
   [[noreturn]] void fail(Fault fault, int culprit, const char *activity);

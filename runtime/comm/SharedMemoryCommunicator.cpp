@@ -4,8 +4,8 @@
 
 #include "runtime/comm/SharedMemoryCommunicator.h"
 
+#include "runtime/comm/HostCollectives.h"
 #include "runtime/comm/HostGroup.h"
-#include "runtime/cpu/kernels/Vector.h"
 #include "runtime/support/Error.h"
 #include "runtime/support/Hash.h"
 
@@ -16,27 +16,6 @@ namespace {
 
 // Two chunks and their sum fit the second-level cache.
 constexpr size_t kChunkBytes = 128 << 10;
-
-FSDPC_VECTORISED void add(float *sums, const float *a, const float *b, size_t count) {
-#pragma omp simd
-  for (size_t i = 0; i < count; ++i)
-    sums[i] = a[i] + b[i];
-}
-
-void add(double *sums, const double *a, const double *b, size_t count) {
-  for (size_t i = 0; i < count; ++i)
-    sums[i] = a[i] + b[i];
-}
-
-struct Kind {
-  const char *name;
-  size_t lane;
-  uint64_t code;
-};
-constexpr Kind kAllGather = {"an all-gather", 0, 1};
-constexpr Kind kReduceScatter = {"a reduce-scatter", 1, 2};
-constexpr Kind kAllReduce = {"an all-reduce", 1, 3};
-constexpr Kind kBroadcast = {"a gather of state", 0, 4};
 
 class SharedMemoryCommunicator final : public Communicator {
 public:
@@ -61,27 +40,20 @@ public:
   }
 
   void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    std::vector<Piece> pieces;
-    for (const Transfer &transfer : bucket) {
-      const bool isInPlace = transfer.shard == transfer.whole + (team.indexOf(rank()) * transfer.shardBytes);
-      for (int index = 0; index < team.size; ++index) {
-        std::byte *place = transfer.whole + (index * transfer.shardBytes);
-        pieces.push_back({index, isInPlace ? place : transfer.shard, place, transfer.shardBytes});
-      }
-    }
-    stream.runOnHost([this, team, pieces = std::move(pieces)] { collect(kAllGather, team, pieces); });
+    stream.run(
+        [this, team, pieces = piecesOfGather(team, rank(), bucket)] { collect(Collective::AllGather, team, pieces); });
   }
 
   void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) override {
-    stream.runOnHost([this, team, bucket = std::move(bucket)] { collect(kBroadcast, team, bucket); });
+    stream.run([this, team, bucket = std::move(bucket)] { collect(Collective::Broadcast, team, bucket); });
   }
 
   void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
-    stream.runOnHost([this, team, bucket = std::move(bucket), accumulate] {
+    stream.run([this, team, bucket = std::move(bucket), accumulate] {
       uint64_t signature = 0;
       for (const Transfer &transfer : bucket)
         signature = sign(signature, transfer.whole, transfer.shardBytes);
-      run(kReduceScatter, team, signature, [&] {
+      run(Collective::ReduceScatter, team, signature, [&] {
         for (const Transfer &transfer : bucket)
           sum(team, transfer.dtype,
               {transfer.whole + (team.indexOf(rank()) * transfer.shardBytes), static_cast<size_t>(transfer.shardBytes)},
@@ -91,35 +63,29 @@ public:
   }
 
   void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
-    stream.runOnHost([this, team, values, sums] {
-      run(kAllReduce, team, sign(0, std::as_bytes(values).data(), values.size_bytes()),
-          [&] { sum(team, values, sums, /*accumulate=*/false); });
+    stream.run([this, team, values, sums] {
+      run(Collective::AllReduce, team, sign(0, std::as_bytes(values).data(), values.size_bytes()), [&] {
+        sum(team, c10::kDouble, std::as_bytes(values), reinterpret_cast<std::byte *>(sums), /*accumulate=*/false);
+      });
     });
   }
 
   // Each member sums one slice, which no other reads from it meanwhile; then they gather the slices.
   void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    std::vector<Piece> slices;
-    for (const Transfer &transfer : bucket) {
-      const auto elementBytes = static_cast<int64_t>(c10::elementSize(transfer.dtype));
-      const auto startOf = [&](int index) {
-        return transfer.shardBytes / elementBytes * index / team.size * elementBytes;
-      };
-      for (int index = 0; index < team.size; ++index)
-        slices.push_back({index, transfer.shard + startOf(index), transfer.shard + startOf(index),
-                          startOf(index + 1) - startOf(index)});
-    }
-    stream.runOnHost([this, team, bucket = std::move(bucket), slices = std::move(slices)] {
-      run(kAllReduce, team, sign(slices), [&] {
+    std::vector<Piece> slices = slicesOf(team, bucket);
+    stream.run([this, team, bucket = std::move(bucket), slices = std::move(slices)] {
+      run(Collective::AllReduce, team, sign(slices), [&] {
         for (size_t number = 0; number < bucket.size(); ++number) {
           const Piece &own = slices[(number * team.size) + team.indexOf(rank())];
           sum(team, bucket[number].dtype, {own.source, static_cast<size_t>(own.bytes)}, own.target,
               /*accumulate=*/false);
         }
       });
-      collect(kAllReduce, team, slices);
+      collect(Collective::AllReduce, team, slices);
     });
   }
+
+  std::optional<int> findLostRank() const override { return group_.findLostRank(); }
 
 private:
   struct Region {
@@ -152,24 +118,24 @@ private:
   }
 
   /// Calls `pull` once every member's input is ready, and returns once none reads ours any more.
-  template <typename Pull> void run(const Kind &kind, Team team, uint64_t signature, Pull pull) {
-    HostGroup::Lane &own = group_.lane(rank(), kind.lane);
+  template <typename Pull> void run(Collective kind, Team team, uint64_t signature, Pull pull) {
+    HostGroup::Lane &own = group_.lane(rank(), laneOf(kind));
     const uint32_t number = own.started.load() + 1;
-    own.signature.store(mix({kind.code, signature}));
+    own.signature.store(mix({static_cast<uint64_t>(kind), signature}));
     HostGroup::publish(own.started, number);
     for (int index = 0; index < team.size; ++index) {
-      const HostGroup::Lane &lane = group_.lane(team.member(index), kind.lane);
-      group_.await(team.member(index), lane.started, number, kind.name);
+      const HostGroup::Lane &lane = group_.lane(team.member(index), laneOf(kind));
+      group_.await(team.member(index), lane.started, number, describe(kind));
       if (lane.signature.load() != own.signature.load())
-        group_.fail(HostGroup::Fault::OutOfStep, team.member(index), kind.name);
+        group_.fail(HostGroup::Fault::OutOfStep, team.member(index), describe(kind));
     }
     pull();
     HostGroup::publish(own.finished, number);
     for (int index = 0; index < team.size; ++index)
-      group_.await(team.member(index), group_.lane(team.member(index), kind.lane).finished, number, kind.name);
+      group_.await(team.member(index), group_.lane(team.member(index), laneOf(kind)).finished, number, describe(kind));
   }
 
-  void collect(const Kind &kind, Team team, const std::vector<Piece> &pieces) {
+  void collect(Collective kind, Team team, const std::vector<Piece> &pieces) {
     run(kind, team, sign(pieces), [&] {
       for (const Piece &piece : pieces) {
         if (piece.target == nullptr)
@@ -192,37 +158,23 @@ private:
   }
 
   /// Sums every member's `values` from the first upwards, a chunk at a time.
-  template <typename Number> void sum(Team team, std::span<const Number> values, Number *sums, bool accumulate) {
-    constexpr size_t kChunk = kChunkBytes / sizeof(Number);
-    auto *partial = reinterpret_cast<Number *>(scratch_->partial.data());
-    for (size_t first = 0; first < values.size(); first += kChunk) {
-      const size_t count = std::min(kChunk, values.size() - first);
+  void sum(Team team, c10::ScalarType dtype, std::span<const std::byte> values, std::byte *sums, bool accumulate) {
+    for (size_t first = 0; first < values.size(); first += kChunkBytes) {
+      const size_t bytes = std::min(kChunkBytes, values.size() - first);
       const auto chunkOf = [&](int index, std::span<std::byte> room) {
-        return reinterpret_cast<const Number *>(
-            fetch(team.member(index), std::as_bytes(values.subspan(first)).data(), room.first(count * sizeof(Number))));
+        return fetch(team.member(index), values.data() + first, room.first(bytes));
       };
-      const Number *soFar = chunkOf(0, scratch_->partial);
+      const std::byte *soFar = chunkOf(0, scratch_->partial);
       for (int index = 1; index < team.size; ++index) {
-        Number *target = index == team.size - 1 && !accumulate ? sums + first : partial;
-        add(target, soFar, chunkOf(index, scratch_->incoming), count);
+        std::byte *target = index == team.size - 1 && !accumulate ? sums + first : scratch_->partial.data();
+        add(dtype, target, soFar, chunkOf(index, scratch_->incoming), bytes);
         soFar = target;
       }
       if (accumulate)
-        add(sums + first, sums + first, soFar, count);
+        add(dtype, sums + first, sums + first, soFar, bytes);
       else if (soFar != sums + first)
-        std::memcpy(sums + first, soFar, count * sizeof(Number));
+        std::memcpy(sums + first, soFar, bytes);
     }
-  }
-
-  void sum(Team team, c10::ScalarType dtype, std::span<const std::byte> values, std::byte *sums, bool accumulate) {
-    const auto sumAs = [&]<typename Number>(Number *typed) {
-      sum(team, std::span(reinterpret_cast<const Number *>(values.data()), values.size() / sizeof(Number)), typed,
-          accumulate);
-    };
-    if (dtype == c10::ScalarType::Double)
-      sumAs(reinterpret_cast<double *>(sums));
-    else
-      sumAs(reinterpret_cast<float *>(sums));
   }
 
   /// For the lane of the reductions.

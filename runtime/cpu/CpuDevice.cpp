@@ -1,9 +1,8 @@
 #include "runtime/cpu/CpuDevice.h"
 
-#include "runtime/cpu/CpuStreams.h"
 #include "runtime/cpu/HostMemory.h"
-#include "runtime/cpu/Pool.h"
 #include "runtime/cpu/kernels/Kernels.h"
+#include "runtime/device/Copies.h"
 #include "runtime/support/Error.h"
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -22,95 +21,106 @@ bool hasBFloat16Instructions() {
 #endif
 }
 
-class CpuDevice final : public Device {
-public:
-  explicit CpuDevice(GemmLibrary library) : gemm_(library == GemmLibrary::OneDnn ? cpu::oneDnnGemm : cpu::atenGemm) {}
+cpu::Gemm gemmNamed(std::string_view name) {
+  if (name != "auto" && name != "onednn" && name != "aten")
+    throw Error("the GEMM library must be 'auto', 'onednn' or 'aten', not '", name, "'");
+#ifdef FSDPC_HAS_ONEDNN
+  return name == "aten" ? cpu::atenGemm : cpu::oneDnnGemm;
+#else
+  if (name == "onednn")
+    throw Error("this runtime was built without oneDNN");
+  return cpu::atenGemm;
+#endif
+}
 
-  c10::Device torchDevice() const override { return c10::kCPU; }
-  std::unique_ptr<Memory> reserve(int64_t bytes) override { return std::make_unique<HostMemory>(bytes); }
-
-  Stream &stream(fsdpc_stream kind) override {
-    if (kind == FSDPC_STREAM_COMPUTE)
-      return compute_;
-    return kind == FSDPC_STREAM_GATHER ? gather_ : reduce_;
-  }
-
-  void runProgram(const std::function<void()> &program) override {
-    const Pool::Scope pooled(pool_);
-    program();
-  }
-
-  void runSeeded(uint64_t seed, const std::function<void()> &call) override {
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    const at::Tensor saved = generator.get_state();
-    const auto restore = c10::make_scope_exit([&] { generator.set_state(saved); });
-    generator.set_current_seed(seed);
-    call();
-  }
-
-  void copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override {
-    stream.runOnHost([target, source] {
-      // In pieces that ATen does not split, or a stream's thread would start a team of its own.
-      for (int64_t first = 0; first < source.numel(); first += at::internal::GRAIN_SIZE)
-        target.slice(0, first, first + at::internal::GRAIN_SIZE)
-            .copy_(source.slice(0, first, first + at::internal::GRAIN_SIZE));
-    });
-  }
-
-  Kernel findKernel(std::string_view op) override {
-    const auto anyFloat = [](Kernel kernel) -> Kernel { return std::bind_front(cpu::inFloat, std::move(kernel)); };
-    const auto withGemm = [&](auto kernel) { return anyFloat(std::bind_front(kernel, gemm_)); };
-    const auto product = [&](auto kernel) -> Kernel {
-      return [ours = withGemm(kernel)](const KernelCall &call) {
-        return (call.results[0].scalar_type() != at::kBFloat16 || !hasBFloat16Instructions()) && ours(call);
-      };
-    };
-    const std::pair<std::string_view, Kernel> kernels[] = {
-        {"aten.mm", product(cpu::matmul)},
-        {"aten.bmm", product(cpu::matmul)},
-        {"aten.addmm", product(cpu::addMatmul)},
-        {"aten.baddbmm", product(cpu::addMatmul)},
-        {"fsdpc.attention", withGemm(cpu::attention)},
-        {"fsdpc.attention_backward", withGemm(cpu::attentionBackward)},
-        {"aten.native_dropout", anyFloat(cpu::dropout)},
-        {"aten.native_dropout_backward", anyFloat(cpu::dropoutBackward)},
-        {"aten.embedding_dense_backward", anyFloat(cpu::embeddingBackward)},
-        {"aten.clone", cpu::copy},
-        {"aten._to_copy", cpu::copy},
-        {"aten.slice_backward", cpu::sliceBackward},
-    };
-    for (const auto &[name, kernel] : kernels)
-      if (name == op)
-        return kernel;
-    return {};
-  }
-
-  void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override {
-    const double sum = scale.skips() ? 0 : cpu::update(ranges, scale.factor());
-    if (squares != nullptr)
-      *squares = sum;
-  }
-
-  void sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override {
-    *squares = cpu::sumSquares(ranges, scale.factor());
-  }
-
-private:
-  cpu::Gemm gemm_;
-  Pool pool_;
-  InlineStream compute_;
-  ThreadStream gather_{"fsdpc-gather"};
-  ThreadStream reduce_{"fsdpc-reduce"};
-};
+/// In pieces that ATen does not split, or a stream's thread would start a team of its own.
+template <typename Apply>
+void runInPieces(Stream &stream, const at::Tensor &target, const at::Tensor &source, Apply apply) {
+  stream.run([=] {
+    for (int64_t first = 0; first < source.numel(); first += at::internal::GRAIN_SIZE)
+      apply(target.slice(0, first, first + at::internal::GRAIN_SIZE),
+            source.slice(0, first, first + at::internal::GRAIN_SIZE));
+  });
+}
 
 } // namespace
 
-GemmLibrary gemmLibraryNamed(std::string_view name) {
-  if (name != "onednn" && name != "aten")
-    throw Error("the GEMM library must be 'onednn' or 'aten', not '", name, "'");
-  return name == "aten" ? GemmLibrary::Aten : GemmLibrary::OneDnn;
+CpuDevice::CpuDevice(std::string_view gemm) : gemm_(gemmNamed(gemm)) {}
+
+Stream &CpuDevice::stream(fsdpc_stream kind) {
+  if (kind == FSDPC_STREAM_COMPUTE)
+    return compute_;
+  return kind == FSDPC_STREAM_GATHER ? gather_ : reduce_;
 }
 
-std::unique_ptr<Device> makeCpuDevice(GemmLibrary library) { return std::make_unique<CpuDevice>(library); }
+void CpuDevice::runProgram(const std::function<void()> &program) {
+  const Pool::Scope pooled(pool_);
+  program();
+}
+
+int64_t CpuDevice::capacityBytes() const { return machineBytes(); }
+
+int64_t CpuDevice::peakBytes() const { return peakResidentBytes(); }
+
+std::unique_ptr<Memory> CpuDevice::reserve(int64_t bytes) { return std::make_unique<HostMemory>(bytes); }
+
+void CpuDevice::upload(Stream &stream, std::byte *target, std::span<const std::byte> source) {
+  stream.run([target, copy = std::vector(source.begin(), source.end())] { std::ranges::copy(copy, target); });
+}
+
+void CpuDevice::download(Stream &stream, std::byte *target, std::span<const std::byte> source) {
+  stream.run([target, source] { std::ranges::copy(source, target); });
+}
+
+void CpuDevice::copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) {
+  runInPieces(stream, target, source, [](const at::Tensor &to, const at::Tensor &from) { to.copy_(from); });
+}
+
+void CpuDevice::addOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) {
+  runInPieces(stream, target, source, [](const at::Tensor &to, const at::Tensor &from) { to.add_(from); });
+}
+
+Kernel CpuDevice::findKernel(std::string_view op) {
+  const auto anyFloat = [](Kernel kernel) -> Kernel { return std::bind_front(cpu::inFloat, std::move(kernel)); };
+  const auto withGemm = [&](auto kernel) { return anyFloat(std::bind_front(kernel, gemm_)); };
+  const auto product = [&](auto kernel) -> Kernel {
+    return [ours = withGemm(kernel)](const KernelCall &call) {
+      return (call.results[0].scalar_type() != at::kBFloat16 || !hasBFloat16Instructions()) && ours(call);
+    };
+  };
+  const std::pair<std::string_view, Kernel> kernels[] = {
+      {"aten.mm", product(cpu::matmul)},
+      {"aten.bmm", product(cpu::matmul)},
+      {"aten.addmm", product(cpu::addMatmul)},
+      {"aten.baddbmm", product(cpu::addMatmul)},
+      {"fsdpc.attention", withGemm(cpu::attention)},
+      {"fsdpc.attention_backward", withGemm(cpu::attentionBackward)},
+      {"aten.native_dropout", anyFloat(cpu::dropout)},
+      {"aten.native_dropout_backward", anyFloat(cpu::dropoutBackward)},
+      {"aten.embedding_dense_backward", anyFloat(cpu::embeddingBackward)},
+  };
+  for (const auto &[name, kernel] : kernels)
+    if (name == op)
+      return kernel;
+  return findCopyKernel(op);
+}
+
+void CpuDevice::runSeeded(uint64_t randomKey, const std::function<void()> &call) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const at::Tensor saved = generator.get_state();
+  const auto restore = c10::make_scope_exit([&] { generator.set_state(saved); });
+  generator.set_current_seed(seedOf(randomKey));
+  call();
+}
+
+void CpuDevice::update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) {
+  const double sum = scale.skips() ? 0 : cpu::update(ranges, scale.factor());
+  if (squares != nullptr)
+    *squares = sum;
+}
+
+void CpuDevice::sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) {
+  *squares = cpu::sumSquares(ranges, scale.factor());
+}
 
 } // namespace fsdpc

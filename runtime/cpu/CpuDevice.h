@@ -1,18 +1,44 @@
 #pragma once
 
+#include "runtime/cpu/CpuStreams.h"
+#include "runtime/cpu/Pool.h"
+#include "runtime/cpu/kernels/Gemm.h"
 #include "runtime/device/Device.h"
 
 namespace fsdpc {
 
-enum class GemmLibrary : uint8_t {
-  OneDnn,
-  /// Whatever PyTorch was built with. It is there to measure what oneDNN is worth.
-  Aten,
+class CpuDevice : public Device {
+public:
+  /// `gemm` is "onednn"; "aten", for the library that PyTorch was built with; or "auto", for oneDNN if this build has
+  /// it.
+  explicit CpuDevice(std::string_view gemm = "auto");
+
+  c10::Device torchDevice() const override { return c10::kCPU; }
+  std::string name() const override { return "the CPU"; }
+  Stream &stream(fsdpc_stream kind) override;
+  void runProgram(const std::function<void()> &program) override;
+
+  int64_t capacityBytes() const override;
+  int64_t peakBytes() const override;
+  std::unique_ptr<Memory> reserve(int64_t bytes) override;
+
+  bool isHost() const override { return true; }
+  void upload(Stream &stream, std::byte *target, std::span<const std::byte> source) override;
+  void download(Stream &stream, std::byte *target, std::span<const std::byte> source) override;
+
+  void copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override;
+  void addOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override;
+  Kernel findKernel(std::string_view op) override;
+  void runSeeded(uint64_t randomKey, const std::function<void()> &call) override;
+  void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override;
+  void sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override;
+
+private:
+  cpu::Gemm gemm_;
+  Pool pool_;
+  InlineStream compute_;
+  ThreadStream gather_{"fsdpc-gather"};
+  ThreadStream reduce_{"fsdpc-reduce"};
 };
-
-/// "onednn" or "aten".
-GemmLibrary gemmLibraryNamed(std::string_view name);
-
-std::unique_ptr<Device> makeCpuDevice(GemmLibrary library = GemmLibrary::OneDnn);
 
 } // namespace fsdpc

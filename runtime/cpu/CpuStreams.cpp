@@ -4,9 +4,9 @@
 
 namespace fsdpc {
 
-void InlineStream::wait(Event event) {
+void InlineStream::wait(const Event &event) {
   if (event.stream != nullptr)
-    event.stream->synchronize(event.mark);
+    event.stream->synchronize(event);
 }
 
 ThreadStream::ThreadStream(const char *name) : thread_([this] { serve(); }) {
@@ -22,7 +22,7 @@ ThreadStream::~ThreadStream() {
   thread_.join();
 }
 
-void ThreadStream::runOnHost(std::function<void()> work) {
+void ThreadStream::run(std::function<void()> work) {
   {
     const std::scoped_lock lock(mutex_);
     queue_.push_back(std::move(work));
@@ -36,14 +36,14 @@ Event ThreadStream::record() {
   return {this, given_};
 }
 
-void ThreadStream::wait(Event event) {
+void ThreadStream::wait(const Event &event) {
   if (event.stream != nullptr && event.stream != this)
-    runOnHost([event] { event.stream->synchronize(event.mark); });
+    run([event] { event.stream->synchronize(event); });
 }
 
-void ThreadStream::synchronize(uint64_t mark) {
+void ThreadStream::synchronize(const Event &event) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return finished_ >= mark; });
+  changed_.wait(lock, [&] { return finished_ >= event.mark; });
   if (failure_)
     std::rethrow_exception(failure_);
 }

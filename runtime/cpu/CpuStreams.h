@@ -12,10 +12,10 @@ namespace fsdpc {
 /// The CPU's compute stream: the calling thread itself.
 class InlineStream final : public Stream {
 public:
-  void runOnHost(std::function<void()> work) override { work(); }
+  void run(std::function<void()> work) override { work(); }
   Event record() override { return {}; }
-  void wait(Event event) override;
-  void synchronize(uint64_t /*mark*/) override {}
+  void wait(const Event &event) override;
+  void synchronize(const Event & /*event*/) override {}
 };
 
 /// A stream with a thread of its own. After a failure it drops its work, and keeps reporting the failure.
@@ -26,10 +26,10 @@ public:
   ThreadStream &operator=(const ThreadStream &) = delete;
   ~ThreadStream() override;
 
-  void runOnHost(std::function<void()> work) override;
+  void run(std::function<void()> work) override;
   Event record() override;
-  void wait(Event event) override;
-  void synchronize(uint64_t mark) override;
+  void wait(const Event &event) override;
+  void synchronize(const Event &event) override;
 
 private:
   void serve();

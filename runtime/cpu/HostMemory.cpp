@@ -7,6 +7,7 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include <fstream>
 #include <memory>
 
 namespace fsdpc {
@@ -23,17 +24,23 @@ File createAnonymousFile(int64_t bytes) {
   return file;
 }
 
-/// The kernel would go on allocating until it kills a process, so a hopeless request stops here.
-void checkFitsMachine(int64_t bytes) {
+} // namespace
+
+int64_t machineBytes() {
   struct sysinfo machine = {};
-  if (::sysinfo(&machine) != 0)
-    return;
-  const auto total = static_cast<int64_t>((machine.totalram + machine.totalswap) * machine.mem_unit);
-  if (bytes > total)
-    throw Error("the program needs ", bytes >> 20, " MiB in one piece, but this machine has ", total >> 20, " MiB");
+  return ::sysinfo(&machine) == 0 ? static_cast<int64_t>((machine.totalram + machine.totalswap) * machine.mem_unit)
+                                  : INT64_MAX;
 }
 
-} // namespace
+int64_t peakResidentBytes() {
+  // getrusage would include the peak of the process that started this one.
+  std::ifstream status("/proc/self/status");
+  int64_t kibibytes = 0;
+  for (std::string word; status >> word;)
+    if (word == "VmHWM:" && status >> kibibytes)
+      break;
+  return kibibytes << 10;
+}
 
 HostMemory::HostMemory(int64_t bytes) : HostMemory(createAnonymousFile(bytes)) {}
 
@@ -58,7 +65,9 @@ HostMemory::~HostMemory() { ::munmap(reservation_.data(), reservation_.size()); 
 void HostMemory::commit(int64_t offset, int64_t size) {
   if (size == 0)
     return;
-  checkFitsMachine(size);
+  // The kernel would go on allocating until it kills a process, so a hopeless request stops here.
+  if (const int64_t total = machineBytes(); size > total)
+    throw Error("the program needs ", size >> 20, " MiB in one piece, but this machine has ", total >> 20, " MiB");
   // Huge pages speed up both GEMM and the peers' reads. Most systems give shared memory none unless
   // asked in this way, which needs one small page in each. If it fails, small pages do.
   const int64_t firstHuge = (offset + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;

@@ -26,6 +26,11 @@ private:
   std::span<std::byte> bytes_;
 };
 
+/// With swap.
+int64_t machineBytes();
+/// The most memory that this process has had resident.
+int64_t peakResidentBytes();
+
 /// Asks for all the pages of memory that is about to be written, which is faster than a fault for each.
 void prefault(std::span<std::byte> memory);
 

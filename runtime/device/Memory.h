@@ -14,8 +14,10 @@ public:
   virtual std::span<std::byte> bytes() const = 0;
   /// Backs a range with zeroed memory. What is committed already keeps its contents.
   virtual void commit(int64_t offset, int64_t size) = 0;
-  /// A file descriptor through which other processes on this host can reach the memory.
-  virtual int descriptor() const = 0;
+  /// For host memory: a file descriptor through which other processes on this host can reach it.
+  virtual int descriptor() const { return -1; }
+  /// Whether it is one allocation on a GPU, of the kind that NCCL can register.
+  virtual bool isRegistrable() const { return false; }
 };
 
 } // namespace fsdpc

@@ -1,16 +1,19 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
 
 namespace fsdpc {
 
 class Stream;
 
-/// The point that a stream had been given work up to.
+/// The point that a stream had been given work up to. What the fields mean is that stream's business.
 struct Event {
   Stream *stream = nullptr;
   uint64_t mark = 0;
+  std::shared_ptr<void> handle = nullptr;
 };
 
 /// Runs work in the order given, beside the other streams, as a CUDA stream does.
@@ -18,12 +21,29 @@ class Stream {
 public:
   virtual ~Stream() = default;
 
-  virtual void runOnHost(std::function<void()> work) = 0;
+  /// Queues what `work` does to the device's memory. On the CPU that is the function itself, which
+  /// may run later or be recorded, so it must own what it captures. On a GPU it is what the function launches.
+  virtual void run(std::function<void()> work) = 0;
   virtual Event record() = 0;
   /// Holds this stream's later work until `event` has passed.
-  virtual void wait(Event event) = 0;
-  /// Holds the caller until the mark has passed, and throws if work on this stream has failed.
-  virtual void synchronize(uint64_t mark) = 0;
+  virtual void wait(const Event &event) = 0;
+  /// Holds the caller until one of this stream's events has passed, and throws if its work has failed.
+  virtual void synchronize(const Event &event) = 0;
+  void drain() { synchronize(record()); }
+
+  /// What the device's own libraries know the stream by.
+  virtual void *handle() { return this; }
+
+  /// Queues a note of what the stream is about to do, for a thread that watches it.
+  virtual void note(uint8_t activity) {
+    run([this, activity] { lastNote_ = noteAfter(lastNote_, activity); });
+  }
+  /// The last activity that the stream has come to, in the low byte, under a count of the notes.
+  virtual uint64_t lastNote() const { return lastNote_; }
+  static constexpr uint64_t noteAfter(uint64_t last, uint8_t activity) { return (last | 0xFF) + 1 + activity; }
+
+private:
+  std::atomic<uint64_t> lastNote_ = 0;
 };
 
 } // namespace fsdpc

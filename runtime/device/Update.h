@@ -7,6 +7,12 @@
 #include <cmath>
 #include <cstdint>
 
+#ifdef __CUDACC__
+#define FSDPC_SHARED __host__ __device__ __forceinline__
+#else
+#define FSDPC_SHARED [[gnu::always_inline]] inline
+#endif
+
 namespace fsdpc {
 
 enum class UpdateRule : uint8_t {
@@ -36,46 +42,55 @@ template <typename Real> struct UpdateCoefficients {
   Real ofGradient = 0;
   Real ofFirst = 0;
 
-  template <typename Other> UpdateCoefficients<Other> as() const {
+  template <typename Other> FSDPC_SHARED UpdateCoefficients<Other> as() const {
     const auto cast = [](Real value) { return static_cast<Other>(value); };
     return {cast(decay),      cast(l2),         cast(stepSize), cast(keepFirst),  cast(takeFirst), cast(keepSecond),
             cast(takeSecond), cast(correction), cast(eps),      cast(ofGradient), cast(ofFirst)};
   }
 
-  [[gnu::always_inline]] Real withDecay(Real gradient, Real weight) const {
+  FSDPC_SHARED Real withDecay(Real gradient, Real weight) const {
     return l2 != 0 ? gradient + (l2 * weight) : gradient;
   }
 
-  [[gnu::always_inline]] Real adamDirection(Real gradient, Real &first, Real &second) const {
+  FSDPC_SHARED Real adamDirection(Real gradient, Real &first, Real &second) const {
     first += takeFirst * (gradient - first);
     second = (keepSecond * second) + (takeSecond * gradient * gradient);
     return first / ((std::sqrt(second) * correction) + eps);
   }
 
-  [[gnu::always_inline]] Real momentumDirection(Real gradient, Real &first) const {
+  FSDPC_SHARED Real momentumDirection(Real gradient, Real &first) const {
     first = (keepFirst * first) + (takeFirst * gradient);
     return (ofGradient * gradient) + (ofFirst * first);
   }
 
-  [[gnu::always_inline]] Real moved(Real weight, Real direction) const {
-    return (weight * decay) - (stepSize * direction);
-  }
+  FSDPC_SHARED Real moved(Real weight, Real direction) const { return (weight * decay) - (stepSize * direction); }
+};
+
+/// All of a parameter's update that changes from step to step. It lies in device memory, where a replayed step finds
+/// it.
+struct UpdateStep {
+  UpdateRule rule = UpdateRule::Plain;
+  UpdateCoefficients<double> coefficients = {};
 };
 
 /// This rank's part of one parameter that has a gradient. All but the weights are at least float32.
 struct UpdateRange {
-  UpdateRule rule = UpdateRule::Plain;
+  const UpdateStep *step = nullptr;
   c10::ScalarType dtype = c10::ScalarType::Float;
   int64_t elements = 0;
   void *weights = nullptr;
   void *gradients = nullptr;
   void *first = nullptr;
   void *second = nullptr;
-  /// For weights of 16 bits: the values that they are the rounding of. Where a weight is not, because
-  /// it is new or the user wrote it, the weight counts. So nothing ever has to keep the two in step.
+  /// For weights of 16 bits: the values that they are the rounding of.
   float *master = nullptr;
-  UpdateCoefficients<double> coefficients = {};
 };
+
+/// Where a weight is not its master's rounding, because it is new or the user wrote it, the weight
+/// counts. So nothing ever has to keep the two in step.
+template <typename Narrow> FSDPC_SHARED float unrounded(Narrow weight, float master) {
+  return Narrow(master).x == weight.x ? master : static_cast<float>(weight);
+}
 
 /// What gradients are multiplied by. The numbers pointed to are in device memory.
 struct GradientScale {
@@ -85,11 +100,12 @@ struct GradientScale {
   const double *squares = nullptr;
   /// 0 for no clipping.
   double maxNorm = 0;
-  bool skipsNonfinite = false;
+  /// With it, the step is skipped unless both this and the squares are finite.
+  const double *loss = nullptr;
 
-  bool skips() const { return skipsNonfinite && !std::isfinite(*squares); }
+  FSDPC_SHARED bool skips() const { return loss != nullptr && !(std::isfinite(*loss) && std::isfinite(*squares)); }
 
-  double factor() const {
+  FSDPC_SHARED double factor() const {
     // The addend is that of torch.nn.utils.clip_grad_norm_. A NaN norm spreads, as it does there.
     const double clip = maxNorm != 0 ? maxNorm / (std::sqrt(*squares) + 1e-6) : 1;
     const double divisor = count != nullptr ? *count : 1;

@@ -84,6 +84,11 @@ AtenOperator::AtenOperator(const c10::OperatorHandle &functional)
   }
 }
 
+bool AtenOperator::runsOn(c10::DeviceType device) const {
+  return functional_.hasComputedKernelForDispatchKey(
+      c10::computeDispatchKey(c10::kFloat, c10::kStrided, c10::Device(device)));
+}
+
 void AtenOperator::call(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) {
   // Only pointwise kernels are sure to respect the strides of a result.
   const bool fits =
@@ -127,6 +132,9 @@ void AtenOperator::callAndCopy(std::span<const c10::IValue> arguments, std::span
     if (used == results.size())
       throw Error("it yields more than the ", results.size(), " results that were traced");
     const at::Tensor &result = results[used++];
+    // CUDA's kernels leave some results empty that only the CPU's backward reads.
+    if (!result.is_cpu() && tensor.numel() == 0)
+      return result;
     if (tensor.sizes() != result.sizes() && result.numel() != 0)
       throw Error("it yields the shape ", formatShape(tensor.sizes()), " where ", formatShape(result.sizes()),
                   " was traced");

@@ -12,6 +12,9 @@ public:
 
   const c10::FunctionSchema &schema() const { return functional_.schema(); }
 
+  /// Whether it has a kernel for the device, its own or one made of other operators.
+  bool runsOn(c10::DeviceType device) const;
+
   /// `results` holds first the new contents of each argument that the operator writes, which is
   /// itself left alone, and then the operator's own results.
   void call(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);

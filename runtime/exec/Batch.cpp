@@ -1,5 +1,6 @@
 #include "runtime/exec/Batch.h"
 
+#include "runtime/device/Device.h"
 #include "runtime/support/Error.h"
 
 #include <algorithm>
@@ -34,8 +35,8 @@ void bindShape(const Manifest &manifest, const InputInfo &input, const Shape &sh
   }
 }
 
-template <typename Index> void checkIndices(const InputInfo &input, const BatchTensor &tensor) {
-  const std::span values(static_cast<const Index *>(tensor.data), elementsIn(tensor.shape));
+template <typename Index> void checkIndices(const InputInfo &input, const BatchTensor &tensor, const void *data) {
+  const std::span values(static_cast<const Index *>(data), elementsIn(tensor.shape));
   const auto bad = std::ranges::find_if(values, [&](Index value) { return !isValidIndex(input, value); });
   if (bad == values.end())
     return;
@@ -49,7 +50,7 @@ template <typename Index> void checkIndices(const InputInfo &input, const BatchT
 
 } // namespace
 
-BoundBatch bindBatch(const Manifest &manifest, const Batch &batch) {
+BoundBatch bindBatch(const Manifest &manifest, const Batch &batch, Device &device) {
   for (const BatchTensor &tensor : batch)
     if (std::ranges::find(manifest.inputs, tensor.key, &InputInfo::key) == manifest.inputs.end())
       throw Error("the batch has the key '", tensor.key, "', which the example batch did not have");
@@ -65,11 +66,16 @@ BoundBatch bindBatch(const Manifest &manifest, const Batch &batch) {
     if (tensor->dtype != nameOf(input.dtype))
       throw Error("'", input.key, "' is ", tensor->dtype, ", but the program takes ", nameOf(input.dtype));
     bindShape(manifest, input, tensor->shape, bound.dims, setBy);
-    if (input.indexLimit && input.dtype == Dtype::Long)
-      checkIndices<int64_t>(input, *tensor);
-    else if (input.indexLimit)
-      checkIndices<int32_t>(input, *tensor);
-    bound.inputs.push_back(tensor->data);
+    const std::span bytes(static_cast<std::byte *>(tensor->data), bytesOf(input.dtype, elementsIn(tensor->shape)));
+    bound.inputs.push_back(bytes);
+    if (!input.indexLimit)
+      continue;
+    const std::string copy = device.holds(bytes.data()) ? device.read(bytes) : "";
+    const void *data = copy.empty() ? tensor->data : copy.data();
+    if (input.dtype == Dtype::Long)
+      checkIndices<int64_t>(input, *tensor, data);
+    else
+      checkIndices<int32_t>(input, *tensor, data);
   }
   return bound;
 }

@@ -1,7 +1,6 @@
 #include "runtime/exec/CallSite.h"
 
 #include "runtime/support/Error.h"
-#include "runtime/support/Hash.h"
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/jit_type.h>
@@ -66,6 +65,8 @@ CallSite::CallSite(const SiteInfo &info, const Manifest &manifest, Device &devic
       aten_(AtenOperator::find(info.op)), addresses_(info.inputs.size() + info.results.size()) {
   if (!kernel_ && !aten_)
     throw Error(info.origin, ": this LibTorch has no operator ", info.op);
+  if (const c10::DeviceType type = device.torchDevice().type(); !kernel_ && !aten_->runsOn(type))
+    throw Error(info.origin, ": ", info.op, " has no ", c10::DeviceTypeName(type), " kernel");
   if (aten_ && info.arguments.size() > aten_->schema().arguments().size())
     throw Error(info.origin, ": ", info.op, " has ", info.arguments.size(), " arguments, but this LibTorch's is ",
                 aten_->schema());
@@ -73,7 +74,7 @@ CallSite::CallSite(const SiteInfo &info, const Manifest &manifest, Device &devic
     kernel_ = nullptr;
 }
 
-void CallSite::bind(std::span<const int64_t> sizes) {
+CallSite::Operands CallSite::operandsFor(std::span<const int64_t> sizes) const {
   size_t next = 0;
   const auto wrap = [&](const std::vector<size_t> &types) {
     std::vector<at::Tensor> tensors;
@@ -88,47 +89,60 @@ void CallSite::bind(std::span<const int64_t> sizes) {
     return tensors;
   };
   const std::vector<at::Tensor> inputs = wrap(info_.inputs);
-  results_ = wrap(info_.results);
+  Operands operands{{}, wrap(info_.results)};
+  std::vector<c10::IValue> &arguments = operands.arguments;
 
   ArgumentBuilder builder(inputs, sizes, device_.torchDevice());
-  arguments_.clear();
   if (!aten_) {
     for (const Argument &argument : info_.arguments)
-      arguments_.push_back(builder.build(argument, c10::AnyType::get()));
-    return;
+      arguments.push_back(builder.build(argument, c10::AnyType::get()));
+    return operands;
   }
   for (const c10::Argument &declared : aten_->schema().arguments()) {
     const std::optional<c10::IValue> &fallback = declared.default_value();
-    if (arguments_.size() < info_.arguments.size())
-      arguments_.push_back(builder.build(info_.arguments[arguments_.size()], declared.type()));
+    if (arguments.size() < info_.arguments.size())
+      arguments.push_back(builder.build(info_.arguments[arguments.size()], declared.type()));
     else if (fallback)
-      arguments_.push_back(fallback->isNone() ? builder.build({}, declared.type()) : *fallback);
+      arguments.push_back(fallback->isNone() ? builder.build({}, declared.type()) : *fallback);
     else
       throw Error("it lacks the argument '", declared.name(), "'");
   }
+  return operands;
 }
 
-void CallSite::run(void *const *addresses, std::span<const int64_t> sizes, uint64_t sizesVersion,
-                   uint64_t microBatchSeed) {
+void CallSite::fail(const std::exception &error) const {
+  throw Error(info_.origin, ": ", info_.op, " failed: ", messageOf(error));
+}
+
+std::shared_ptr<const CallSite::Operands> CallSite::bind(void *const *addresses, std::span<const int64_t> sizes,
+                                                         uint64_t sizesVersion) {
+  if (sizesVersion_ == sizesVersion && std::equal(addresses_.begin(), addresses_.end(), addresses))
+    return operands_;
+  std::copy_n(addresses, addresses_.size(), addresses_.begin());
+  sizesVersion_.reset();
   try {
-    if (sizesVersion_ != sizesVersion || !std::equal(addresses_.begin(), addresses_.end(), addresses)) {
-      std::copy_n(addresses, addresses_.size(), addresses_.begin());
-      sizesVersion_.reset();
-      bind(sizes);
-      sizesVersion_ = sizesVersion;
-    }
-    const uint64_t seed = mix({microBatchSeed, static_cast<uint64_t>(info_.randomKey.value_or(0))});
-    if (kernel_ && kernel_({arguments_, results_, seed}))
+    operands_ = std::make_shared<const Operands>(operandsFor(sizes));
+  } catch (const std::exception &error) {
+    fail(error);
+  }
+  sizesVersion_ = sizesVersion;
+  return operands_;
+}
+
+void CallSite::run(const Operands &operands) {
+  try {
+    const auto key = static_cast<uint64_t>(info_.randomKey.value_or(0));
+    if (kernel_ && kernel_({operands.arguments, operands.results, device_.seedOf(key), key}))
       return;
     if (!aten_)
       throw Error("the device has no kernel for these arguments");
-    const auto callAten = [&] { aten_->call(arguments_, results_); };
+    const auto callAten = [&] { aten_->call(operands.arguments, operands.results); };
     if (info_.randomKey)
-      device_.runSeeded(seed, callAten);
+      device_.runSeeded(key, callAten);
     else
       callAten();
   } catch (const std::exception &error) {
-    throw Error(info_.origin, ": ", info_.op, " failed: ", messageOf(error));
+    fail(error);
   }
 }
 

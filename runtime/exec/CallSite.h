@@ -9,14 +9,21 @@ namespace fsdpc {
 /// One call in a program. It keeps its arguments ready while their addresses and sizes stay the same.
 class CallSite {
 public:
-  /// Throws if neither the device nor ATen has the operator.
+  /// Throws if neither the device nor ATen has a kernel for the operator.
   CallSite(const SiteInfo &info, const Manifest &manifest, Device &device);
 
+  struct Operands {
+    std::vector<c10::IValue> arguments;
+    std::vector<at::Tensor> results;
+  };
   /// `addresses` holds the inputs, then the results. `sizesVersion` changes whenever `sizes` does.
-  void run(void *const *addresses, std::span<const int64_t> sizes, uint64_t sizesVersion, uint64_t microBatchSeed);
+  std::shared_ptr<const Operands> bind(void *const *addresses, std::span<const int64_t> sizes, uint64_t sizesVersion);
+  /// For work on the compute stream.
+  void run(const Operands &operands);
 
 private:
-  void bind(std::span<const int64_t> sizes);
+  Operands operandsFor(std::span<const int64_t> sizes) const;
+  [[noreturn]] void fail(const std::exception &error) const;
 
   const SiteInfo &info_;
   const Manifest &manifest_;
@@ -26,8 +33,7 @@ private:
 
   std::vector<void *> addresses_;
   std::optional<uint64_t> sizesVersion_;
-  std::vector<c10::IValue> arguments_;
-  std::vector<at::Tensor> results_;
+  std::shared_ptr<const Operands> operands_;
 };
 
 } // namespace fsdpc

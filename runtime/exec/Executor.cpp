@@ -4,18 +4,29 @@
 #include "runtime/support/Error.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/isfinite.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 
 namespace fsdpc {
 
-Executor::Executor(std::shared_ptr<const Program> program, State &state, Device &device, Communicator &communicator,
-                   Counters &counters)
-    : program_(std::move(program)), state_(state), device_(device), communicator_(communicator), counters_(counters) {
+namespace {
+
+/// What the guarded update reports for the runtime alone: the sum of all ranks' losses.
+constexpr const char *kLossSum = "guard/loss";
+
+} // namespace
+
+Executor::Executor(std::shared_ptr<const Program> program, State &state, Communicator &communicator, Counters &counters)
+    : program_(std::move(program)), state_(state), device_(state.device()), communicator_(communicator),
+      counters_(counters), optimizer_(manifest(), state), reportNames_(manifest().reports),
+      hostReports_(device_, (reportNames_.size() + 1) * sizeof(double)), inputs_(manifest().inputs.size()) {
   state.checkLayout(manifest());
   sites_.reserve(manifest().sites.size());
   for (const SiteInfo &site : manifest().sites)
-    sites_.emplace_back(site, manifest(), device);
+    sites_.emplace_back(site, manifest(), device_);
   for (const BufferInfo &info : manifest().buffers) {
     const auto kept = std::ranges::find_if(state.buffers(), [&](const State::Buffer &buffer) {
       return static_cast<const TensorInfo &>(buffer.info) == info;
@@ -24,40 +35,104 @@ Executor::Executor(std::shared_ptr<const Program> program, State &state, Device 
       throw Error("the buffer '", info.name(), "' was not in the model when training began");
     if (!info.constant)
       kept->info.written |= info.written;
-    buffers_.push_back(info.constant ? makeBuffer(*program_, info, device) : kept->tensor);
+    buffers_.push_back(info.constant ? makeBuffer(*program_, info, device_) : kept->tensor);
   }
-  const auto doubles = at::TensorOptions(Dtype::Double).device(device.torchDevice());
+  const auto doubles = at::TensorOptions(Dtype::Double).device(device_.torchDevice());
   totals_ = at::zeros({manifest().tallyCount, 2}, doubles);
-  reports_ = at::zeros({std::ssize(manifest().reports)}, doubles);
+  if (!manifest().isEvaluation)
+    reportNames_.emplace_back("skipped");
+  reports_ = at::zeros({std::ssize(reportNames_)}, doubles);
   for (const DimInfo &dim : manifest().dims)
     dims_.push_back(dim.high);
   sizes_ = program_->evaluateSizes(dims_);
+  for (const InputInfo &input : device_.isHost() ? std::vector<InputInfo>() : manifest().inputs)
+    stagedInputs_.push_back(at::empty(evaluate(input.sizes, sizes_), doubles.dtype(input.dtype)));
 }
 
 Executor::~Executor() = default;
 
-void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, uint64_t seed) {
-  if (batch != nullptr && batch->dims != dims_) {
-    dims_ = batch->dims;
+uint64_t Executor::patternOf(std::span<const BoundBatch> batches) const {
+  if (batches.empty() ||
+      std::ranges::any_of(batches, [&](const BoundBatch &each) { return each.dims != batches[0].dims; }))
+    return 0;
+  uint64_t pattern = mix({std::hash<std::string>()(manifest().hash), optimizer_.fingerprint()});
+  for (const int64_t dim : batches[0].dims)
+    pattern = mix({pattern, static_cast<uint64_t>(dim)});
+  for (const at::Tensor &buffer : buffers_)
+    pattern = mix({pattern, reinterpret_cast<uintptr_t>(buffer.const_data_ptr())});
+  return pattern | 1;
+}
+
+void Executor::stage(const BoundBatch &batch) {
+  if (batch.dims != dims_) {
+    dims_ = batch.dims;
     sizes_ = program_->evaluateSizes(dims_);
     ++sizesVersion_;
   }
-  if (isFirst)
-    std::ignore = totals_.zero_();
-  batch_ = batch;
-  isIdle_ = batch == nullptr;
-  accumulates_ = !isFirst;
-  seed_ = seed;
-  run("micro_batch", arena);
+  for (size_t input = 0; input < inputs_.size(); ++input) {
+    inputs_[input] = device_.isHost() ? batch.inputs[input].data() : stagedInputs_[input].data_ptr();
+    if (!device_.isHost())
+      device_.upload(device_.computeStream(), static_cast<std::byte *>(inputs_[input]), batch.inputs[input]);
+  }
 }
 
-Reports Executor::runUpdate(const Memory &arena, Optimizer *optimizer) {
-  optimizer_ = optimizer;
-  run(optimizer != nullptr && optimizer->guard().isOn() ? "guarded_update" : "update", arena);
-  const at::Tensor values = reports_.cpu();
+void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, uint64_t seed,
+                             Replays *replays) {
+  // A failure here is thrown after the collectives.
+  std::exception_ptr early;
+  try {
+    if (batch != nullptr)
+      stage(*batch);
+    if (isFirst)
+      std::ignore = totals_.zero_();
+  } catch (...) {
+    early = std::current_exception();
+  }
+  isIdle_ = batch == nullptr;
+  accumulates_ = !isFirst;
+  device_.setSeed(seed);
+  run("micro_batch", arena, replays);
+  if (early)
+    std::rethrow_exception(early);
+}
+
+void Executor::runUpdate(const Memory &arena, Replays *replays) {
+  const bool trains = !manifest().isEvaluation;
+  if (trains)
+    optimizer_.uploadTable();
+  accumulates_ = false;
+  run(trains && optimizer_.guard().isOn() ? "guarded_update" : "update", arena, replays);
+  if (const at::Tensor skipped = trains ? reports_[-1] : at::Tensor(); trains && optimizer_.guard().skipNonfinite) {
+    const auto isFinite = [&](const char *name) {
+      return at::isfinite(device_.wrap(reported(name), {}, Dtype::Double));
+    };
+    skipped.copy_(isFinite(kLossSum).logical_and(isFinite("grad_norm")).logical_not());
+  } else if (trains) {
+    skipped.zero_();
+  }
+  device_.download(device_.computeStream(), hostReports_.bytes().data(), bytesOf(reports_));
+}
+
+const double *Executor::reported(const std::string &name) const {
+  const auto found = std::ranges::find(reportNames_, name);
+  return found != reportNames_.end() ? reports_.const_data_ptr<double>() + (found - reportNames_.begin()) : nullptr;
+}
+
+bool Executor::isShown(size_t number) const { return reportNames_[number] != kLossSum; }
+
+std::map<std::string, at::Tensor> Executor::numbers() const {
+  std::map<std::string, at::Tensor> numbers;
+  for (size_t number = 0; number < reportNames_.size(); ++number)
+    if (isShown(number))
+      numbers[reportNames_[number]] = reports_[number];
+  return numbers;
+}
+
+Reports Executor::reports() const {
   Reports reports;
-  for (size_t number = 0; number < manifest().reports.size(); ++number)
-    reports[manifest().reports[number]] = values.const_data_ptr<double>()[number];
+  for (size_t number = 0; number < reportNames_.size(); ++number)
+    if (isShown(number))
+      reports[reportNames_[number]] = reinterpret_cast<const double *>(hostReports_.bytes().data())[number];
   return reports;
 }
 
@@ -71,20 +146,31 @@ void Executor::runGatherOptimizerState(const Memory &arena, const StatePlaces &p
   run("gather_optimizer_state", arena);
 }
 
-void Executor::run(std::string_view function, const Memory &arena) {
-  fsdpc_function &code = program_->function(function);
+void Executor::run(std::string_view function, const Memory &arena, Replays *replays) {
+  const auto reset = c10::make_scope_exit([&] {
+    isIdle_ = false;
+    sink_ = nullptr;
+    places_ = nullptr;
+  });
   // The program is the whole computation: neither autograd nor the caller's autocast may add to it.
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
+  const auto isRandom = [](const SiteInfo &site) { return site.randomKey.has_value(); };
   device_.runProgram([&] {
-    code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()), sizes_.data());
+    if (replays == nullptr)
+      queue(function, arena);
+    else
+      replays->run(
+          concat(function, accumulates_ ? " again" : ""), [&] { queue(function, arena); },
+          function == "micro_batch" ? std::ranges::count_if(manifest().sites, isRandom) : 0);
   });
+}
+
+void Executor::queue(std::string_view function, const Memory &arena) {
+  fsdpc_function &code = program_->function(function);
+  device_.poison(arena.bytes());
+  code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()), sizes_.data());
   tickets_.clear();
-  batch_ = nullptr;
-  isIdle_ = false;
-  sink_ = nullptr;
-  places_ = nullptr;
-  optimizer_ = nullptr;
   if (failure_)
     std::rethrow_exception(std::exchange(failure_, nullptr));
 }
@@ -92,6 +178,10 @@ void Executor::run(std::string_view function, const Memory &arena) {
 template <typename Work> void Executor::compute(Work work) noexcept {
   if (!isIdle_ && !failure_)
     communicate(work);
+}
+
+template <typename Work> void Executor::launch(Work work) noexcept {
+  compute([&] { device_.computeStream().run(std::move(work)); });
 }
 
 template <typename Work> void Executor::communicate(Work work) noexcept {
@@ -105,19 +195,18 @@ template <typename Work> void Executor::communicate(Work work) noexcept {
 template <typename Issue> int64_t Executor::start(fsdpc_stream kind, Issue issue) noexcept {
   Stream &stream = device_.stream(kind);
   communicate([&] {
-    stream.wait(device_.stream(FSDPC_STREAM_COMPUTE).record());
+    if (kind != FSDPC_STREAM_COMPUTE)
+      stream.wait(device_.computeStream().record());
     issue(stream);
   });
-  tickets_.push_back(stream.record());
+  Event &ticket = tickets_.emplace_back();
+  if (kind != FSDPC_STREAM_COMPUTE)
+    communicate([&] { ticket = stream.record(); });
   return std::ssize(tickets_) - 1;
 }
 
 std::byte *Executor::placeOf(int64_t parameter, Store store) const {
   return places_ != nullptr ? (*places_)(manifest().parameters[parameter], store) : nullptr;
-}
-
-at::Tensor Executor::wrap(const void *data, at::IntArrayRef shape, Dtype dtype) const {
-  return at::from_blob(const_cast<void *>(data), shape, at::TensorOptions(dtype).device(device_.torchDevice()));
 }
 
 std::vector<Transfer> Executor::transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const {
@@ -131,38 +220,45 @@ std::vector<Transfer> Executor::transfersOf(Store store, std::span<const int64_t
   return transfers;
 }
 
-Optimizer &Executor::optimizer() const {
-  if (optimizer_ == nullptr)
-    throw Error("the program updates its weights outside a training step");
-  return *optimizer_;
-}
-
 void Executor::writeBuffer(int64_t buffer, const void *value) {
-  const at::Tensor &target = buffers_[buffer];
-  compute([&] { target.copy_(wrap(value, target.sizes(), target.scalar_type())); });
+  launch([this, value, target = buffers_[buffer]] {
+    target.copy_(device_.wrap(value, target.sizes(), target.scalar_type()));
+  });
 }
 
 void Executor::call(int64_t site, void *const *tensors) {
-  compute([&] { sites_[site].run(tensors, sizes_, sizesVersion_, seed_); });
+  CallSite &callee = sites_[site];
+  compute([&] {
+    device_.computeStream().run(
+        [&callee, operands = callee.bind(tensors, sizes_, sizesVersion_)] { callee.run(*operands); });
+  });
 }
 
 int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
   ++counters_.allGathers;
+  const auto elementsOf = [&](size_t entry) { return state_.segments()[entries[2 * entry]].elements; };
+  for (size_t entry = 0; entry < entries.size() / 2; ++entry)
+    reshard(
+        {static_cast<std::byte *>(wholes[entry]), static_cast<size_t>(elementsOf(entry) * entries[(2 * entry) + 1])});
   return start(stream, [&](Stream &on) {
     std::vector<Transfer> bucket;
     for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
       Transfer transfer = transfersOf(Store::Weights, entries.subspan(2 * entry, 1), wholes + entry).front();
       if (entries[(2 * entry) + 1] != bytesOf(transfer.dtype)) {
         const int64_t elements = transfer.shardBytes / bytesOf(transfer.dtype);
-        const at::Tensor shard = wrap(transfer.shard, {elements}, transfer.dtype);
+        const at::Tensor shard = device_.wrap(transfer.shard, {elements}, transfer.dtype);
         const int64_t bytes = bytesOf(Dtype::BFloat16, elements);
         transfer = {transfer.whole + (state_.shardIndex() * bytes), transfer.whole, bytes, Dtype::BFloat16};
-        device_.copyOn(on, wrap(transfer.shard, {elements}, transfer.dtype), shard);
+        device_.copyOn(on, device_.wrap(transfer.shard, {elements}, transfer.dtype), shard);
       }
       bucket.push_back(transfer);
     }
     communicator_.allGather(on, state_.replica(), std::move(bucket));
   });
+}
+
+void Executor::reshard(std::span<std::byte> whole) {
+  communicate([&] { device_.poison(whole); });
 }
 
 int64_t Executor::allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments) {
@@ -184,7 +280,7 @@ int64_t Executor::orthogonalStep(fsdpc_stream stream, std::span<const int64_t> e
     communicator_.broadcast(on, everyone(), optimizer().directionsToTakeBack(entries, room));
   });
   wait(ticket);
-  compute([&] { optimizer().applyDirections(entries); });
+  compute([&] { optimizer().applyDirections(entries, reported(kLossSum)); });
   return ticket;
 }
 
@@ -207,12 +303,16 @@ int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entr
 }
 
 int64_t Executor::reduceScatter(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
-  for (size_t index = 0; isIdle_ && index < segments.size(); ++index)
+  for (size_t index = 0; index < segments.size(); ++index) {
+    const SegmentInfo &segment = state_.segments()[segments[index]];
     communicate([&] {
-      wrap(wholes[index], {state_.segments()[segments[index]].elements},
-           gradientDtypeOf(state_.segments()[segments[index]].dtype))
-          .zero_();
+      if (isIdle_)
+        device_.computeStream().run([whole = device_.wrap(wholes[index], {segment.elements},
+                                                          gradientDtypeOf(segment.dtype))] { whole.zero_(); });
+      if (!accumulates_)
+        device_.poison(state_.shard(Store::Gradients, segments[index]));
     });
+  }
   // Where nothing is sharded, this only adds the micro-batch to the rank's own gradients.
   counters_.reduceScatters += state_.mesh().resident && state_.mesh().shards == 1 ? 0 : 1;
   return start(stream, [&](Stream &on) {
@@ -234,18 +334,18 @@ int64_t Executor::allReduceReplicas(fsdpc_stream stream, std::span<const int64_t
 }
 
 void Executor::wait(int64_t ticket) {
-  communicate([&] { device_.stream(FSDPC_STREAM_COMPUTE).wait(tickets_[ticket]); });
+  communicate([&] { device_.computeStream().wait(tickets_[ticket]); });
 }
 
 void Executor::tally(int64_t number, const double *sum, const double *count) {
-  compute([&] {
-    totals_[number][0].add_(wrap(sum, {}, Dtype::Double));
-    totals_[number][1].add_(wrap(count, {}, Dtype::Double));
+  launch([=, this] {
+    totals_[number][0].add_(device_.wrap(sum, {}, Dtype::Double));
+    totals_[number][1].add_(device_.wrap(count, {}, Dtype::Double));
   });
 }
 
 void Executor::totals(double *out) {
-  compute([&] { wrap(out, totals_.sizes(), Dtype::Double).copy_(totals_); });
+  launch([=, this] { device_.wrap(out, totals_.sizes(), Dtype::Double).copy_(totals_); });
 }
 
 void Executor::gradientSquares(std::span<const int64_t> segments, const double *divisor, double *squares) {
@@ -254,23 +354,23 @@ void Executor::gradientSquares(std::span<const int64_t> segments, const double *
 
 void Executor::optimizerStep(std::span<const int64_t> segments, const double *divisor, const double *guard,
                              double *squares) {
-  compute([&] { optimizer().step(segments, divisor, guard, squares); });
+  compute([&] { optimizer().step(segments, divisor, guard, reported(kLossSum), squares); });
 }
 
 void Executor::report(int64_t number, const double *value) {
-  compute([&] { reports_[number].copy_(wrap(value, {}, Dtype::Double)); });
+  launch([=, this] { reports_[number].copy_(device_.wrap(value, {}, Dtype::Double)); });
 }
 
 void Executor::emit(int64_t parameter, Store store, const void *value) {
   const ParameterInfo &info = manifest().parameters[parameter];
   compute([&] {
     if (store == Store::Weights && sink_ != nullptr)
-      (*sink_)(info, bytesOf(wrap(value, info.shape, info.dtype).cpu()));
+      (*sink_)(info, bytesOf(device_.wrap(value, info.shape, info.dtype).cpu()));
     if (!state_.recordOf(parameter).stores.contains(store) || gathersToCaller())
       return;
     if (std::byte *place = placeOf(parameter, store))
       at::from_blob(place, info.shape, dtypeIn(store, info.dtype))
-          .copy_(wrap(value, info.shape, dtypeIn(store, info.dtype)));
+          .copy_(device_.wrap(value, info.shape, dtypeIn(store, info.dtype)));
   });
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include "runtime/device/HostPages.h"
 #include "runtime/exec/Batch.h"
 #include "runtime/exec/Optimizer.h"
+#include "runtime/exec/Replays.h"
 
 #include <map>
 
@@ -17,19 +19,10 @@ using StatePlaces = std::function<std::byte *(const TensorInfo &, Store)>;
 /// A step's numbers, by name.
 using Reports = std::map<std::string, double>;
 
-/// Collectives issued so far. A bucket counts once.
-struct Counters {
-  /// Of weights and of optimizer state.
-  int64_t allGathers = 0;
-  int64_t reduceScatters = 0;
-  int64_t allReduces = 0;
-};
-
 /// Runs one program's functions, and does what their code asks for through the C interface.
 class Executor {
 public:
-  Executor(std::shared_ptr<const Program> program, State &state, Device &device, Communicator &communicator,
-           Counters &counters);
+  Executor(std::shared_ptr<const Program> program, State &state, Communicator &communicator, Counters &counters);
   Executor(const Executor &) = delete;
   Executor &operator=(const Executor &) = delete;
   ~Executor();
@@ -37,19 +30,27 @@ public:
   const Program &program() const { return *program_; }
   const Manifest &manifest() const { return program_->manifest(); }
 
-  /// Each of these takes part in all of its collectives before it throws.
+  Optimizer &optimizer() { return optimizer_; }
+  /// Stands for all in which the work for these micro-batches may differ from step to step, apart
+  /// from the contents of device memory. It is 0 unless they have one shape.
+  uint64_t patternOf(std::span<const BoundBatch> batches) const;
+
+  /// Each of these takes part in all of its collectives before it throws. The first two only queue
+  /// their work, and with `replays` may do so from a recording.
   ///
   /// Without a batch, the rank computes nothing and adds zeros to the gradients.
-  void runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, uint64_t seed);
-  /// Whether the sum of this rank's losses since the first micro-batch is a number.
-  bool isLossFinite() const { return totals_.numel() == 0 || std::isfinite(totals_[0][0].item<double>()); }
-  /// A program for evaluation needs no optimizer.
-  Reports runUpdate(const Memory &arena, Optimizer *optimizer);
+  void runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, uint64_t seed, Replays *replays);
+  void runUpdate(const Memory &arena, Replays *replays);
   void runGatherWeights(const Memory &arena, const TensorSink &sink);
   void runGatherOptimizerState(const Memory &arena, const StatePlaces &places);
 
+  /// The last update's numbers in device memory, as 0-d tensors. For a step, "skipped" is among them.
+  std::map<std::string, at::Tensor> numbers() const;
+  /// The same on the host, once the compute stream has been synchronised with that update's end.
+  Reports reports() const;
+
   // What the functions of fsdpc/program_abi.h do.
-  void *readBatch(int64_t input) const { return batch_ != nullptr ? batch_->inputs[input] : nullptr; }
+  void *readBatch(int64_t input) const { return inputs_[input]; }
   void *readBuffer(int64_t buffer) const { return buffers_[buffer].data_ptr(); }
   void *resident(int64_t segment) const { return state_.resident(segment); }
   void *readState(int64_t parameter, Store store) const { return state_.owned(store, parameter).bytes.data(); }
@@ -63,6 +64,7 @@ public:
   int64_t stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
   int64_t orthogonalStep(fsdpc_stream stream, std::span<const int64_t> entries, std::byte *room);
   void wait(int64_t ticket);
+  void reshard(std::span<std::byte> whole);
   void tally(int64_t number, const double *sum, const double *count);
   void totals(double *out);
   void gradientSquares(std::span<const int64_t> segments, const double *divisor, double *squares);
@@ -71,9 +73,13 @@ public:
   void emit(int64_t parameter, Store store, const void *value);
 
 private:
-  void run(std::string_view function, const Memory &arena);
+  void run(std::string_view function, const Memory &arena, Replays *replays = nullptr);
+  void queue(std::string_view function, const Memory &arena);
+  void stage(const BoundBatch &batch);
   /// Runs `work` unless this rank is idle or has failed, and keeps what it throws.
   template <typename Work> void compute(Work work) noexcept;
+  /// The same, but it queues `work` on the compute stream.
+  template <typename Work> void launch(Work work) noexcept;
   /// Runs `work` in any case. What it throws outranks an error in compute.
   template <typename Work> void communicate(Work work) noexcept;
   /// Has `issue` queue a collective behind the compute so far, and returns its ticket.
@@ -81,11 +87,12 @@ private:
   /// `wholes` may be null.
   std::vector<Transfer> transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const;
   Team everyone() const { return {0, 1, communicator_.size()}; }
-  Optimizer &optimizer() const;
-  /// On the CPU, gathered state goes straight to the caller's memory, not through the arena.
-  bool gathersToCaller() const { return device_.torchDevice().is_cpu() && state_.mesh().shards > 1; }
+  /// Where the report of this name lies in device memory; or null.
+  const double *reported(const std::string &name) const;
+  bool isShown(size_t number) const;
+  /// On the host, gathered state goes straight to the caller's memory, not through the arena.
+  bool gathersToCaller() const { return device_.isHost() && state_.mesh().shards > 1; }
   std::byte *placeOf(int64_t parameter, Store store) const;
-  at::Tensor wrap(const void *data, at::IntArrayRef shape, Dtype dtype) const;
 
   std::shared_ptr<const Program> program_;
   State &state_;
@@ -94,19 +101,23 @@ private:
   Counters &counters_;
   std::vector<CallSite> sites_;
   std::vector<at::Tensor> buffers_;
+  Optimizer optimizer_;
   at::Tensor totals_;
+  /// The program's reports, and then whether the step was skipped.
+  std::vector<std::string> reportNames_;
   at::Tensor reports_;
+  HostPages hostReports_;
+  /// Unless the device is the host: room for the largest batch.
+  std::vector<at::Tensor> stagedInputs_;
 
   std::vector<int64_t> dims_;
   std::vector<int64_t> sizes_;
   uint64_t sizesVersion_ = 0;
 
   // Of the function that is running.
-  const BoundBatch *batch_ = nullptr;
+  std::vector<void *> inputs_;
   bool isIdle_ = false;
   bool accumulates_ = false;
-  uint64_t seed_ = 0;
-  Optimizer *optimizer_ = nullptr;
   const TensorSink *sink_ = nullptr;
   const StatePlaces *places_ = nullptr;
   std::vector<Event> tickets_;

@@ -3,7 +3,7 @@
 #include "runtime/exec/Orthogonalize.h"
 #include "runtime/support/Error.h"
 
-#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
 
 namespace fsdpc {
 namespace {
@@ -51,29 +51,10 @@ double muonLrFactor(const GroupSettings &group, const Shape &shape) {
   return std::sqrt(group.adjustLr == "original" ? std::max(rows / columns, 1.0) : rows / columns);
 }
 
-} // namespace
-
-Optimizer::Optimizer(const Manifest &manifest, const StepSettings &settings, State &state, Device &device)
-    : manifest_(manifest), settings_(settings), state_(state), device_(device) {
-  const std::vector<GroupSettings> &compiled = manifest.settings.groups;
-  if (settings.groups.size() != compiled.size())
-    throw Error("the program has ", compiled.size(), " optimizer groups, but the step has settings for ",
-                settings.groups.size());
-  for (size_t number = 0; number < compiled.size(); ++number)
-    if (settings.groups[number].algorithm != compiled[number].algorithm)
-      throw Error("the program's optimizer group ", number, " is of ", nameOf(compiled[number].algorithm),
-                  ", but the step has settings for ", nameOf(settings.groups[number].algorithm));
-}
-
-const GroupSettings &Optimizer::groupOf(size_t parameter) const {
-  return settings_.groups.at(manifest_.parameters[parameter].group.value_or(-1));
-}
-
-std::set<Store> Optimizer::storesOf(size_t parameter) const {
-  const ParameterInfo &info = manifest_.parameters[parameter];
+std::set<Store> storesFor(const ParameterInfo &info, const StepSettings &settings) {
   if (!info.trained)
     return {};
-  const GroupSettings &group = groupOf(parameter);
+  const GroupSettings &group = settings.groups.at(info.group.value_or(-1));
   std::set<Store> stores;
   if (isAdam(group))
     stores = {Store::Averages, Store::AverageSquares};
@@ -84,16 +65,90 @@ std::set<Store> Optimizer::storesOf(size_t parameter) const {
   return stores;
 }
 
-void Optimizer::prepare() {
+} // namespace
+
+int64_t plannedBytes(const Manifest &manifest) {
+  int64_t weights = 0;
+  for (const SegmentInfo &segment : manifest.segments)
+    weights += bytesOf(segment.dtype, segment.elements);
+  int64_t sharded = 0;
+  for (const ParameterInfo &info : manifest.parameters)
+    if (info.trained)
+      sharded +=
+          bytesOf(gradientDtypeOf(info.dtype), info.elements()) * (1 + std::ssize(storesFor(info, manifest.settings)));
+  return manifest.arenaBytes + (weights / (manifest.mesh.resident ? 1 : manifest.mesh.shards)) +
+         (sharded / manifest.mesh.shards);
+}
+
+Optimizer::Optimizer(const Manifest &manifest, State &state)
+    : manifest_(manifest), state_(state), device_(state.device()),
+      table_(at::zeros({std::ssize(manifest.parameters), 2, sizeof(UpdateStep)},
+                       at::TensorOptions(Dtype::Byte).device(device_.torchDevice()))),
+      wholeSquares_(at::zeros({}, table_.options().dtype(Dtype::Double))) {}
+
+const GroupSettings &Optimizer::groupOf(size_t parameter) const {
+  return settings_.groups.at(manifest_.parameters[parameter].group.value_or(-1));
+}
+
+std::set<Store> Optimizer::storesOf(size_t parameter) const {
+  return storesFor(manifest_.parameters[parameter], settings_);
+}
+
+void Optimizer::prepare(const StepSettings &settings) {
+  const std::vector<GroupSettings> &compiled = manifest_.settings.groups;
+  if (settings.groups.size() != compiled.size())
+    throw Error("the program has ", compiled.size(), " optimizer groups, but the step has settings for ",
+                settings.groups.size());
+  for (size_t number = 0; number < compiled.size(); ++number)
+    if (settings.groups[number].algorithm != compiled[number].algorithm)
+      throw Error("the program's optimizer group ", number, " is of ", nameOf(compiled[number].algorithm),
+                  ", but the step has settings for ", nameOf(settings.groups[number].algorithm));
+  settings_ = settings;
   for (const ParameterInfo &parameter : manifest_.parameters)
     if (parameter.trained)
       state_.provideGradients(parameter.segment);
   state_.provideOptimizerState([&](size_t parameter) { return storesOf(parameter); });
 }
 
-UpdateRange Optimizer::storageOf(size_t parameter) const {
+uint64_t Optimizer::fingerprint() const {
+  const auto bits = [](double value) { return std::bit_cast<uint64_t>(value); };
+  uint64_t digest = mix({bits(guard().maxGradNorm.value_or(0)), guard().skipNonfinite ? 1U : 0U});
+  for (const GroupSettings &group : settings_.groups)
+    if (group.algorithm == Algorithm::Muon)
+      digest = mix({digest, static_cast<uint64_t>(group.nsSteps), bits(group.nsA), bits(group.nsB), bits(group.nsC),
+                    bits(group.eps)});
+  return digest;
+}
+
+UpdateStep Optimizer::stepOf(size_t parameter) const {
+  const GroupSettings &group = groupOf(parameter);
+  const OptimizerRecord &record = state_.recordOf(parameter);
+  if (isAdam(group))
+    return {UpdateRule::Adam, adamAt(record.steps + 1, group)};
+  if (group.algorithm == Algorithm::Muon)
+    return {UpdateRule::Direction, muonDirection(group)};
+  return {group.momentum != 0 ? UpdateRule::Momentum : UpdateRule::Plain,
+          sgdWith(group, record.stores.contains(Store::Momentum))};
+}
+
+void Optimizer::uploadTable() {
+  std::vector<UpdateStep> steps(2 * manifest_.parameters.size());
+  for (size_t number = 0; number < manifest_.parameters.size(); ++number) {
+    if (!manifest_.parameters[number].trained)
+      continue;
+    steps[2 * number] = stepOf(number);
+    if (const GroupSettings &group = groupOf(number); group.algorithm == Algorithm::Muon)
+      steps[(2 * number) + 1].coefficients = {.decay = 1 - (group.lr * group.weightDecay),
+                                              .stepSize =
+                                                  group.lr * muonLrFactor(group, manifest_.parameters[number].shape)};
+  }
+  device_.upload(device_.computeStream(), bytesOf(table_).data(), std::as_bytes(std::span(steps)));
+}
+
+UpdateRange Optimizer::rangeOf(size_t parameter, size_t half) const {
   const auto dataIn = [&](Store store) { return state_.owned(store, parameter).bytes.data(); };
-  return {.dtype = manifest_.parameters[parameter].dtype,
+  return {.step = static_cast<const UpdateStep *>(table_.const_data_ptr()) + (2 * parameter) + half,
+          .dtype = manifest_.parameters[parameter].dtype,
           .elements = state_.owned(Store::Weights, parameter).elements,
           .weights = dataIn(Store::Weights),
           .gradients = dataIn(Store::Gradients),
@@ -102,45 +157,28 @@ UpdateRange Optimizer::storageOf(size_t parameter) const {
           .master = reinterpret_cast<float *>(dataIn(Store::Master))};
 }
 
-UpdateRange Optimizer::stepOf(size_t parameter) const {
-  const GroupSettings &group = groupOf(parameter);
-  const OptimizerRecord &record = state_.recordOf(parameter);
-  UpdateRange range = storageOf(parameter);
-  if (isAdam(group)) {
-    range.rule = UpdateRule::Adam;
-    range.coefficients = adamAt(record.steps + 1, group);
-  } else if (group.algorithm == Algorithm::Muon) {
-    range.rule = UpdateRule::Direction;
-    range.coefficients = muonDirection(group);
-  } else {
-    range.rule = group.momentum != 0 ? UpdateRule::Momentum : UpdateRule::Plain;
-    range.coefficients = sgdWith(group, record.stores.contains(Store::Momentum));
-  }
-  return range;
-}
-
-std::vector<UpdateRange> Optimizer::stepsIn(std::span<const int64_t> segments) const {
+std::vector<UpdateRange> Optimizer::rangesIn(std::span<const int64_t> segments) const {
   const std::set<size_t> listed(segments.begin(), segments.end());
   std::vector<UpdateRange> ranges;
   for (size_t number = 0; number < manifest_.parameters.size(); ++number)
     if (manifest_.parameters[number].trained && listed.contains(manifest_.parameters[number].segment))
-      ranges.push_back(stepOf(number));
+      ranges.push_back(rangeOf(number));
   return ranges;
 }
 
 void Optimizer::gradientSquares(std::span<const int64_t> segments, const double *count, double *squares) {
-  device_.sumSquares(stepsIn(segments), {.count = count}, squares);
+  device_.computeStream().run(
+      [=, this, ranges = rangesIn(segments)] { device_.sumSquares(ranges, {.count = count}, squares); });
 }
 
 void Optimizer::step(std::span<const int64_t> segments, const double *count, const double *wholeSquares,
-                     double *squares) {
+                     const double *loss, double *squares) {
   GradientScale scale{.count = count};
   if (wholeSquares != nullptr) {
-    const auto options = at::TensorOptions(Dtype::Double).device(device_.torchDevice());
-    wholeSquares_ = at::from_blob(const_cast<double *>(wholeSquares), {}, options).clone();
-    scale = {count, wholeSquares, guard().maxGradNorm.value_or(0), guard().skipNonfinite};
+    device_.computeStream().run([=, this] { wholeSquares_.copy_(device_.wrap(wholeSquares, {}, Dtype::Double)); });
+    scale = {count, wholeSquares, guard().maxGradNorm.value_or(0), guard().skipNonfinite ? loss : nullptr};
   }
-  device_.update(stepsIn(isSkipped_ ? segments.first(0) : segments), scale, squares);
+  device_.computeStream().run([=, this, ranges = rangesIn(segments)] { device_.update(ranges, scale, squares); });
 }
 
 std::vector<Optimizer::Assignment> Optimizer::assign(std::span<const int64_t> entries, std::byte *room) const {
@@ -158,17 +196,17 @@ std::vector<Optimizer::Assignment> Optimizer::assign(std::span<const int64_t> en
 std::vector<Piece> Optimizer::directionsToGather(std::span<const int64_t> entries, std::byte *room) const {
   std::vector<Piece> pieces;
   for (const auto &[parameter, rank, whole] : assign(entries, room))
-    std::ranges::copy(state_.piecesOf(Store::Gradients, parameter, rank == state_.rank() ? whole : nullptr),
-                      std::back_inserter(pieces));
+    for (const Piece &piece : state_.piecesOf(Store::Gradients, parameter, rank == state_.rank() ? whole : nullptr))
+      pieces.emplace_back(piece).audience = Team{rank, 1, 1};
   return pieces;
 }
 
 void Optimizer::orthogonalizeOwn(std::span<const int64_t> entries, std::byte *room) {
   for (const auto &[parameter, rank, whole] : assign(entries, room)) {
     const ParameterInfo &info = manifest_.parameters[parameter];
-    const auto options = at::TensorOptions(gradientDtypeOf(info.dtype)).device(device_.torchDevice());
     if (rank == state_.rank())
-      orthogonalize(at::from_blob(whole, info.shape, options), groupOf(parameter), device_);
+      device_.computeStream().run([this, matrix = device_.wrap(whole, info.shape, gradientDtypeOf(info.dtype)),
+                                   group = groupOf(parameter)] { orthogonalize(matrix, group, device_); });
   }
 }
 
@@ -179,34 +217,29 @@ std::vector<Piece> Optimizer::directionsToTakeBack(std::span<const int64_t> entr
       pieces.push_back(
           {rank, sent.target,
            sent.owner == state_.shardIndex() ? state_.owned(Store::Gradients, parameter).bytes.data() : nullptr,
-           sent.bytes});
+           sent.bytes, state_.holdersOf(sent.owner)});
   return pieces;
 }
 
-void Optimizer::applyDirections(std::span<const int64_t> entries) {
+void Optimizer::applyDirections(std::span<const int64_t> entries, const double *loss) {
   std::vector<UpdateRange> ranges;
-  for (size_t entry = 0; entry < entries.size(); entry += 2) {
-    const GroupSettings &group = groupOf(entries[entry]);
-    ranges.emplace_back(storageOf(entries[entry])).coefficients = {
-        .decay = 1 - (group.lr * group.weightDecay),
-        .stepSize = group.lr * muonLrFactor(group, manifest_.parameters[entries[entry]].shape)};
-  }
-  GradientScale scale;
-  if (wholeSquares_.defined())
-    scale = {.squares = wholeSquares_.const_data_ptr<double>(), .skipsNonfinite = guard().skipNonfinite};
-  if (!isSkipped_)
-    device_.update(ranges, scale, nullptr);
+  for (size_t entry = 0; entry < entries.size(); entry += 2)
+    ranges.push_back(rangeOf(entries[entry], 1));
+  const GradientScale scale{.squares = wholeSquares_.const_data_ptr<double>(),
+                            .loss = guard().skipNonfinite ? loss : nullptr};
+  device_.computeStream().run([=, this] { device_.update(ranges, scale, nullptr); });
 }
 
-void Optimizer::finish() {
+std::map<size_t, OptimizerRecord> Optimizer::nextRecords() const {
+  std::map<size_t, OptimizerRecord> records;
   for (size_t number = 0; number < manifest_.parameters.size(); ++number) {
     if (!manifest_.parameters[number].trained)
       continue;
-    OptimizerRecord record = state_.recordOf(number);
+    OptimizerRecord &record = records[number] = state_.recordOf(number);
     ++record.steps;
     record.stores.merge(storesOf(number));
-    state_.setRecord(number, std::move(record));
   }
+  return records;
 }
 
 } // namespace fsdpc

@@ -64,6 +64,10 @@ int64_t fsdpc_orthogonal_step(fsdpc_context *context, int64_t stream, int64_t co
 
 void fsdpc_wait(fsdpc_context *context, int64_t ticket) { executor(context).wait(ticket); }
 
+void fsdpc_reshard(fsdpc_context *context, void *whole, int64_t bytes) {
+  executor(context).reshard(listOf(static_cast<std::byte *>(whole), bytes));
+}
+
 void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count) {
   executor(context).tally(tally, sum, count);
 }

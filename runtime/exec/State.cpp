@@ -3,7 +3,6 @@
 #include "runtime/support/Error.h"
 
 #include <ATen/ops/aminmax.h>
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -17,7 +16,7 @@ at::Tensor makeBuffer(const Program &program, const BufferInfo &info, const Devi
 }
 
 State::State(const Program &program, Device &device, int rank)
-    : rank_(rank), mesh_(program.manifest().mesh), segments_(program.manifest().segments),
+    : device_(device), rank_(rank), mesh_(program.manifest().mesh), segments_(program.manifest().segments),
       parameters_(program.manifest().parameters), hasGradients_(segments_.size()), provided_(parameters_.size()),
       records_(parameters_.size()) {
   constexpr int64_t kAlignmentBytes = 64;
@@ -29,9 +28,7 @@ State::State(const Program &program, Device &device, int rank)
       bytes += shardBytes(store, segment) * (isWhole(store) ? mesh_.shards : 1);
       bytes = (bytes + kAlignmentBytes - 1) / kAlignmentBytes * kAlignmentBytes;
     }
-    stores_[index] = device.reserve(bytes);
-    if (store == Store::Weights)
-      stores_[index]->commit(0, bytes);
+    stores_[index] = store == Store::Weights ? device.allocate(bytes) : device.reserve(bytes);
   }
   for (const BufferInfo &info : program.manifest().buffers)
     if (!info.constant)
@@ -138,7 +135,7 @@ void State::setRecord(size_t parameter, OptimizerRecord record) {
   }
   for (const Store store : records_[parameter].stores)
     if (!record.stores.contains(store))
-      std::ranges::fill(owned(store, parameter).bytes, std::byte{0});
+      std::ignore = device_.wrap(owned(store, parameter).bytes).zero_();
   records_[parameter] = std::move(record);
 }
 
@@ -152,8 +149,7 @@ std::string State::findNonfinite() const {
       const Part part = owned(store, number);
       if (part.elements == 0)
         continue;
-      const auto [low, high] =
-          extremesOf(at::from_blob(part.bytes.data(), {part.elements}, dtypeIn(store, parameters_[number].dtype)));
+      const auto [low, high] = extremesOf(device_.wrap(part.bytes, dtypeIn(store, parameters_[number].dtype)));
       if (!std::isfinite(low) || !std::isfinite(high))
         return concat(store == Store::Weights ? "" : concat(nameOf(store), " of "), "'", parameters_[number].name(),
                       "'");

@@ -11,7 +11,7 @@
 
 namespace fsdpc {
 
-/// Some consecutive elements of a flattened parameter, perhaps none, and the memory that holds them.
+/// Some consecutive elements of a flattened parameter, perhaps none, and the device memory that holds them.
 struct Part {
   int64_t firstElement = 0;
   int64_t elements = 0;
@@ -28,10 +28,11 @@ public:
   void checkLayout(const Manifest &other) const;
   const Memory &memory(Store store) const { return *stores_[static_cast<size_t>(store)]; }
 
+  Device &device() const { return device_; }
   const Mesh &mesh() const { return mesh_; }
   /// The ranks that hold one replica with this one, and those that hold the same shard as this one.
   Team replica() const { return {rank_ - shardIndex(), 1, mesh_.shards}; }
-  Team twins() const { return {shardIndex(), mesh_.shards, mesh_.ranks / mesh_.shards}; }
+  Team twins() const { return holdersOf(shardIndex()); }
   int rank() const { return rank_; }
   int shardIndex() const { return rank_ % mesh_.shards; }
 
@@ -41,6 +42,9 @@ public:
   std::span<std::byte> shard(Store store, size_t segment) const;
   /// The whole of a segment's weights. Only for a resident mesh.
   std::byte *resident(size_t segment) const;
+
+  /// The ranks that hold a shard.
+  Team holdersOf(int shard) const { return {shard, mesh_.shards, mesh_.ranks / mesh_.shards}; }
 
   /// The part of a parameter that this rank updates and saves.
   Part owned(Store store, size_t parameter) const { return partIn(shardIndex(), store, parameter); }
@@ -83,6 +87,7 @@ private:
   /// In order of their addresses.
   void commit(Store store, const std::vector<std::span<std::byte>> &ranges);
 
+  Device &device_;
   int rank_;
   Mesh mesh_;
   std::vector<SegmentInfo> segments_;

@@ -4,6 +4,8 @@
 #include "runtime/support/Error.h"
 #include "runtime/support/Hash.h"
 
+#include <ATen/ops/where.h>
+
 #include <iomanip>
 
 namespace fsdpc {
@@ -35,12 +37,31 @@ public:
       tensor.copy_(copy);
   }
 
+  /// The flag is in device memory, so that the host need not wait for it.
+  void restoreIf(const at::Tensor &flag) const {
+    for (const auto &[tensor, copy] : copies_)
+      tensor.copy_(at::where(flag.ne(0), copy, tensor));
+  }
+
 private:
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
 };
 
-Trainer::Trainer(std::unique_ptr<Communicator> communicator, std::unique_ptr<Device> device, uint64_t seed)
-    : communicator_(std::move(communicator)), device_(std::move(device)), firstSeed_(seed) {}
+Trainer::Trainer(Backend backend, uint64_t seed)
+    : device_(std::move(backend.device)), communicator_(std::move(backend.communicator)), firstSeed_(seed),
+      replays_(std::in_place, *device_, *communicator_, counters_, backend.replays) {}
+
+// Work in flight uses the recordings, those use the communicator, and that uses the memory.
+Trainer::~Trainer() {
+  for (const fsdpc_stream kind : {FSDPC_STREAM_COMPUTE, FSDPC_STREAM_GATHER, FSDPC_STREAM_REDUCE}) {
+    try {
+      device_->stream(kind).drain();
+    } catch (const std::exception &) { // NOLINT(bugprone-empty-catch): it was reported when it happened.
+    }
+  }
+  replays_.reset();
+  communicator_.reset();
+}
 
 Executor &Trainer::executor() {
   if (executor_ == nullptr)
@@ -61,17 +82,27 @@ void Trainer::use(const std::shared_ptr<const Program> &program) {
   if (manifest.mesh.ranks != communicator_->size())
     throw Error("the program was compiled for ", manifest.mesh.ranks, " ranks, but the job has ",
                 communicator_->size());
+  if (const std::string target = c10::DeviceTypeName(device_->torchDevice().type(), true); manifest.target != target)
+    throw Error("the program was compiled for the target ", manifest.target, ", but the trainer's is ", target);
+  if (!executors_.contains(manifest.hash))
+    checkFits(manifest);
   if (!state_) {
     state_ = std::make_unique<State>(*program, *device_, communicator_->rank());
     state_->seed = firstSeed_;
   }
-  std::unique_ptr<Executor> &executor = executors_[manifest.hash];
-  if (!executor)
-    executor = std::make_unique<Executor>(program, *state_, *device_, *communicator_, counters_);
-  (manifest.isEvaluation ? evaluator_ : executor_) = executor.get();
+  if (!executors_.contains(manifest.hash))
+    executors_.emplace(manifest.hash, std::make_unique<Executor>(program, *state_, *communicator_, counters_));
+  (manifest.isEvaluation ? evaluator_ : executor_) = executors_.at(manifest.hash).get();
 }
 
-int64_t Trainer::agreeOn(const Executor *executor, Intent intent, const std::function<void()> &prepare) {
+void Trainer::checkFits(const Manifest &manifest) const {
+  if (const int64_t bytes = plannedBytes(manifest); bytes > device_->capacityBytes())
+    throw Error("the plan needs ", bytes >> 20, " MiB on each rank, of which ", manifest.arenaBytes >> 20,
+                " MiB are activations and gathered weights, but ", device_->name(), " has ",
+                device_->capacityBytes() >> 20, " MiB; use more ranks or smaller batches");
+}
+
+Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::function<void(Intent &)> &prepare) {
   if (intent.error.empty())
     intent.error = errorOf([&] {
       if (executor == nullptr)
@@ -79,41 +110,49 @@ int64_t Trainer::agreeOn(const Executor *executor, Intent intent, const std::fun
       intent.facts.push_back({"the program, perhaps because of an option of the compiler", executor->manifest().hash});
       intent.facts.push_back({"the number of steps so far", concat(state_->step)});
       intent.details = [executor] { return factsOf(executor->program()); };
-      prepare();
+      prepare(intent);
     });
   return agree(*communicator_, intent);
 }
 
 void Trainer::prepareMemory(const Executor &executor) {
-  if (!std::exchange(isStateRegistered_, true))
+  if (!std::exchange(isStateRegistered_, true)) {
+    for (const Team team : {Team{0, 1, communicator_->size()}, state_->replica(), state_->twins()})
+      communicator_->prepare(team);
     for (const Store store : kStores)
       communicator_->registerMemory(state_->memory(store));
+  }
   if (const int64_t bytes = executor.manifest().arenaBytes; !arena_ || std::ssize(arena_->bytes()) < bytes) {
-    if (arena_)
+    if (arena_) {
+      device_->computeStream().drain();
+      replays_->forget();
       communicator_->unregisterMemory(*arena_);
+    }
     arena_.reset();
     std::unique_ptr<Memory> arena;
-    runTogether(*communicator_, "allocating the arena", [&] {
-      arena = device_->reserve(bytes);
-      arena->commit(0, bytes);
-    });
+    runTogether(*communicator_, "allocating the arena", [&] { arena = device_->allocate(bytes); });
     arena_ = std::move(arena);
     communicator_->registerMemory(*arena_);
   }
 }
 
 void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
-                              const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup) {
-  prepareMemory(executor);
-  // A rank that fails still takes part in every collective, and tells the others at the end.
+                              const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup,
+                              Replays *replays) {
+  // A rank that fails still takes part in every collective, and tells the others at the end. It
+  // computes no more, unless a recording is all that it can take part with.
   std::string error;
+  const auto attempt = [&](const std::function<void()> &work) {
+    const std::string latest = errorOf(work);
+    error = error.empty() ? latest : error;
+  };
   for (int64_t number = 0; number < rounds; ++number) {
     std::optional<BoundBatch> batch;
-    if (error.empty() && number < count)
-      error = errorOf([&] { batch = batchAt(number); });
+    if (number < count && (error.empty() || (replays != nullptr && replays->isReplaying())))
+      attempt([&] { batch = batchAt(number); });
     const uint64_t seed = mix({state_->seed, static_cast<uint64_t>(state_->step),
                                static_cast<uint64_t>(communicator_->rank()), static_cast<uint64_t>(number)});
-    error += errorOf([&] { executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, number == 0, seed); });
+    attempt([&] { executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, number == 0, seed, replays); });
   }
   try {
     agree(*communicator_, {.call = "the update", .error = error});
@@ -123,48 +162,78 @@ void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
   }
 }
 
-Reports Trainer::step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal) {
-  std::vector<BoundBatch> bound;
-  std::unique_ptr<Optimizer> optimizer;
-  std::unique_ptr<BufferBackup> backup;
-  const int64_t rounds =
-      agreeOn({.call = "step", .error = refusal, .facts = factsOf(settings), .count = std::ssize(batches)}, [&] {
-        optimizer = std::make_unique<Optimizer>(manifest(), settings, *state_, *device_);
-        for (const Batch &batch : batches)
-          bound.push_back(bindBatch(manifest(), batch));
-        optimizer->prepare();
-        device_->runProgram([&] { backup = std::make_unique<BufferBackup>(*state_); });
-      });
-  if (rounds == 0)
-    throw AgreedError("no rank has a batch for this step");
-  runMicroBatches(*executor_, rounds, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup);
-
-  const bool hasBadLoss =
-      settings.guard.skipNonfinite &&
-      agree(*communicator_, {.call = "the update", .count = executor_->isLossFinite() ? 0 : 1}) != 0;
-  if (hasBadLoss)
-    optimizer->skip();
-  Reports reports = executor_->runUpdate(*arena_, optimizer.get());
-  const bool isSkipped = hasBadLoss || (settings.guard.skipNonfinite && !std::isfinite(reports["grad_norm"]));
-  if (isSkipped)
-    backup->restore();
-  else
-    optimizer->finish();
-  reports["skipped"] = isSkipped ? 1 : 0;
-  ++state_->step;
-  return reports;
+void Trainer::runUpdate(Executor &executor, Replays *replays) {
+  // The device has this step's micro-batches to work on while the host waits for the last step.
+  settle();
+  executor.runUpdate(*arena_, replays);
+  pending_ = {device_->computeStream().record(), state_->step + 1, executor.optimizer().nextRecords()};
+  lastToReport_ = &executor;
 }
 
-Reports Trainer::evaluate(int64_t count, const std::function<Batch(int64_t)> &batchAt, const std::string &refusal) {
+void Trainer::step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal) {
+  std::vector<BoundBatch> bound;
   std::unique_ptr<BufferBackup> backup;
-  const int64_t rounds = agreeOn(evaluator_, {.call = "evaluate", .error = refusal, .count = count},
-                                 [&] { backup = std::make_unique<BufferBackup>(*state_); });
+  const Intent intent{.call = "step", .error = refusal, .facts = factsOf(settings), .count = std::ssize(batches)};
+  const auto [rounds, pattern] = agreeOn(executor_, intent, [&](Intent &own) {
+    for (const Batch &batch : batches)
+      bound.push_back(bindBatch(manifest(), batch, *device_));
+    executor_->optimizer().prepare(settings);
+    device_->runProgram([&] { backup = std::make_unique<BufferBackup>(*state_); });
+    own.pattern = executor_->patternOf(bound);
+  });
+  if (rounds == 0)
+    throw AgreedError("no rank has a batch for this step");
+  prepareMemory(*executor_);
+  replays_->beginStep(pattern, manifest().hash);
+  runMicroBatches(
+      *executor_, rounds, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
+  runUpdate(*executor_, &*replays_);
+  if (settings.guard.skipNonfinite)
+    device_->runProgram([&] { backup->restoreIf(numbers().at("skipped")); });
+  counters_.replayedSteps += replays_->isReplaying() ? 1 : 0;
+  ++state_->step;
+  if (device_->isHost())
+    settle();
+}
+
+void Trainer::evaluate(int64_t count, const std::function<Batch(int64_t)> &batchAt, const std::string &refusal) {
+  std::unique_ptr<BufferBackup> backup;
+  const int64_t rounds =
+      agreeOn(evaluator_, {.call = "evaluate", .error = refusal, .count = count}, [&](Intent & /*own*/) {
+        backup = std::make_unique<BufferBackup>(*state_);
+      }).count;
   if (rounds == 0)
     throw AgreedError("no rank has a batch to evaluate");
-  runMicroBatches(
-      *evaluator_, rounds, count, [&](int64_t number) { return bindBatch(evaluator_->manifest(), batchAt(number)); },
-      *backup);
-  return evaluator_->runUpdate(*arena_, nullptr);
+  prepareMemory(*evaluator_);
+  const auto boundAt = [&](int64_t number) { return bindBatch(evaluator_->manifest(), batchAt(number), *device_); };
+  runMicroBatches(*evaluator_, rounds, count, boundAt, *backup, nullptr);
+  runUpdate(*evaluator_, nullptr);
+}
+
+std::map<std::string, at::Tensor> Trainer::numbers() const {
+  if (lastToReport_ == nullptr)
+    throw Error("the trainer has not run a step yet");
+  return lastToReport_->numbers();
+}
+
+const Reports &Trainer::settle() {
+  if (!pending_)
+    return reports_;
+  device_->computeStream().synchronize(pending_->end);
+  communicator_->check();
+  Pending ended = *std::exchange(pending_, std::nullopt);
+  reports_ = lastToReport_->reports();
+  if (lastToReport_->manifest().isEvaluation || reports_.at("skipped") != 0)
+    return reports_;
+  for (auto &[parameter, record] : ended.records)
+    state_->setRecord(parameter, std::move(record));
+  const char *const advice = "; skip_nonfinite=True skips such a step";
+  if (!std::isfinite(reports_["grad_norm"]))
+    warnings_.push_back(
+        concat("in step ", ended.step, ", the gradient, which has gone into the weights, is not finite", advice));
+  else if (reports_["count"] != 0 && !std::isfinite(reports_["loss"]))
+    warnings_.push_back(concat("in step ", ended.step, ", the loss is not finite", advice));
+  return reports_;
 }
 
 void Trainer::gatherWeights(const TensorSink &sink) {

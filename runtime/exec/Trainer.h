@@ -1,16 +1,21 @@
 #pragma once
 
 #include "runtime/comm/Agreement.h"
+#include "runtime/exec/Backend.h"
 #include "runtime/exec/Executor.h"
 
 namespace fsdpc {
 
 /// One rank's training: its state, its programs, and the protocol that keeps the ranks in step.
-/// Training executables and Python's `Trainer` both drive this class.
+/// Training executables and Python's `Trainer` both drive this class, from inside `Device::serve`.
 class Trainer {
 public:
-  Trainer(std::unique_ptr<Communicator> communicator, std::unique_ptr<Device> device, uint64_t seed);
+  Trainer(Backend backend, uint64_t seed);
+  Trainer(const Trainer &) = delete;
+  Trainer &operator=(const Trainer &) = delete;
+  ~Trainer();
 
+  Device &device() { return *device_; }
   Communicator &communicator() { return *communicator_; }
   /// These need a program.
   State &state();
@@ -20,14 +25,21 @@ public:
   /// lays out the state. No other rank is involved.
   void use(const std::shared_ptr<const Program> &program);
 
-  /// Runs this rank's micro-batches, which may be none, and one update. Returns the program's
-  /// reports, and "skipped".
+  /// Queues this rank's micro-batches, which may be none, and one update.
   ///
   /// `refusal` is the caller's reason, if it has one, to fail this step on all ranks. After an
   /// `AgreedError` or a skipped step, no weight or buffer has changed, and the trainer still works.
-  Reports step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal = "");
+  void step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal = "");
   /// The same without an update. It asks for one of its `count` batches at a time.
-  Reports evaluate(int64_t count, const std::function<Batch(int64_t)> &batchAt, const std::string &refusal = "");
+  void evaluate(int64_t count, const std::function<Batch(int64_t)> &batchAt, const std::string &refusal = "");
+
+  /// The numbers of the last step or evaluation, in device memory.
+  std::map<std::string, at::Tensor> numbers() const;
+  /// Waits for the last step or evaluation, and returns its numbers. Only then do the optimizer's
+  /// records count that step, since it may have been skipped.
+  const Reports &settle();
+  /// Of steps that have been settled: that a loss or a gradient was not finite.
+  std::vector<std::string> takeWarnings() { return std::exchange(warnings_, {}); }
 
   /// Hands `sink` every whole parameter, holding only a few buckets at a time, and then rank 0's
   /// copy of each buffer that is part of the state dict.
@@ -38,25 +50,27 @@ public:
   const Counters &counters() const { return counters_; }
 
   /// Runs `prepare`, which must issue no collective, then agrees with the other ranks on the intent,
-  /// the program and the step. Returns the largest count.
-  int64_t agreeOn(Intent intent, const std::function<void()> &prepare) {
-    return agreeOn(executor_, std::move(intent), prepare);
+  /// the program and the step.
+  void agreeOn(Intent intent, const std::function<void()> &prepare) {
+    agreeOn(executor_, std::move(intent), [&](Intent & /*intent*/) { prepare(); });
   }
 
 private:
   class BufferBackup;
 
   Executor &executor();
-  int64_t agreeOn(const Executor *executor, Intent intent, const std::function<void()> &prepare);
+  Agreed agreeOn(const Executor *executor, Intent intent, const std::function<void(Intent &)> &prepare);
+  void checkFits(const Manifest &manifest) const;
   /// Collective. Call it only once all ranks are known to run the same program.
   void prepareMemory(const Executor &executor);
   /// Collective. Runs `rounds` micro-batches, of which this rank has the first `count`. If any rank
   /// fails, all put their buffers back and throw.
   void runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
-                       const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup);
+                       const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup, Replays *replays);
+  void runUpdate(Executor &executor, Replays *replays);
 
-  std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<Device> device_;
+  std::shared_ptr<Communicator> communicator_;
   uint64_t firstSeed_;
   Counters counters_;
   std::unique_ptr<State> state_;
@@ -66,6 +80,18 @@ private:
   Executor *evaluator_ = nullptr;
   std::unique_ptr<Memory> arena_;
   bool isStateRegistered_ = false;
+  std::optional<Replays> replays_;
+
+  /// An update that the device may still be working on.
+  struct Pending {
+    Event end;
+    int64_t step;
+    std::map<size_t, OptimizerRecord> records;
+  };
+  std::optional<Pending> pending_;
+  const Executor *lastToReport_ = nullptr;
+  Reports reports_;
+  std::vector<std::string> warnings_;
 };
 
 } // namespace fsdpc

@@ -4,20 +4,17 @@
 
 #include "runtime/checkpoint/Resume.h"
 #include "runtime/checkpoint/Saver.h"
-#include "runtime/comm/SharedMemoryCommunicator.h"
-#include "runtime/cpu/CpuDevice.h"
 #include "runtime/cpu/HostMemory.h"
 #include "runtime/exec/Trainer.h"
 #include "runtime/io/Weights.h"
 #include "runtime/support/Error.h"
-
-#include <ATen/ops/from_blob.h>
 
 using namespace fsdpc;
 
 struct fsdpc_trainer : Trainer {
   using Trainer::Trainer;
 
+  int ranksOnHost = 1;
   Saver saver;
   std::optional<CheckpointReader> found;
 };
@@ -36,6 +33,62 @@ template <typename Work> fsdpc_status guarded(Work work) noexcept {
       return FSDPC_COMMUNICATION_ERROR;
     return dynamic_cast<const AgreedError *>(&error) != nullptr ? FSDPC_AGREED_ERROR : FSDPC_ERROR;
   }
+}
+
+/// For what may run ahead of the device.
+template <typename Work> fsdpc_status queued(fsdpc_trainer *trainer, Work work) noexcept {
+  return guarded([&] { trainer->device().serve(work); });
+}
+
+/// For what reads or changes the state, which the last step must first have left.
+template <typename Work> fsdpc_status settled(fsdpc_trainer *trainer, Work work) noexcept {
+  return queued(trainer, [&] {
+    trainer->settle();
+    work();
+  });
+}
+
+class CallersStore final : public MeetingPoint {
+public:
+  explicit CallersStore(const fsdpc_store &store) : store_(store) {}
+
+  void set(const std::string &key, const std::string &value) override {
+    if (store_.set(key.c_str(), value.data(), std::ssize(value)) < 0)
+      throw Error("the store cannot be written");
+  }
+
+  std::string get(const std::string &key) override {
+    constexpr size_t kUsualBytes = 4096;
+    for (std::string value(kUsualBytes, '\0');;) {
+      const int64_t room = std::ssize(value);
+      const int64_t bytes = store_.get(key.c_str(), value.data(), room);
+      if (bytes < 0)
+        throw Error("the store did not answer");
+      value.resize(bytes);
+      if (bytes <= room)
+        return value;
+    }
+  }
+
+private:
+  fsdpc_store store_;
+};
+
+Job jobOf(const fsdpc_job &given) {
+  if (given.size < 0 || (given.size > 0 && (given.rank < 0 || given.rank >= given.size)))
+    throw Error("there is no rank ", given.rank, " among ", given.size);
+  if (given.size > 1 && given.store == nullptr)
+    throw Error("the ranks have no store to meet at");
+  Job job = given.size == 0 ? Job::fromEnvironment().value_or(Job{}) : Job{};
+  if (given.size > 1)
+    job = {.rank = static_cast<int>(given.rank),
+           .size = static_cast<int>(given.size),
+           .name = "",
+           .mayBeSpread = true,
+           .meetingPoint = std::make_shared<CallersStore>(*given.store),
+           .masterAddress = variable("MASTER_ADDR")};
+  job.timeout = std::chrono::duration<double>(given.timeout_seconds);
+  return job;
 }
 
 Batch toBatch(const fsdpc_tensors &tensors) {
@@ -91,8 +144,8 @@ void send(fsdpc_blob_fn *receive, const std::string &name, const std::string &by
   receive(name.c_str(), bytes.data(), std::ssize(bytes));
 }
 
-void sendAll(fsdpc_report_fn *report, const Reports &reports) {
-  for (const auto &[name, value] : reports)
+void sendAll(fsdpc_report_fn *report, Trainer &trainer) {
+  for (const auto &[name, value] : report != nullptr ? trainer.settle() : Reports())
     report(name.c_str(), value);
 }
 
@@ -100,15 +153,18 @@ void sendAll(fsdpc_report_fn *report, const Reports &reports) {
 
 const char *fsdpc_last_error() { return lastError.c_str(); }
 
-fsdpc_status fsdpc_trainer_create(const fsdpc_job *job, uint64_t seed, const char *gemm, fsdpc_trainer **trainer) {
+fsdpc_status fsdpc_trainer_create(const fsdpc_job *job, const fsdpc_device *device, uint64_t seed,
+                                  fsdpc_trainer **trainer) {
   return guarded([&] {
-    if (job->size < 0 || (job->size > 0 && (job->rank < 0 || job->rank >= job->size)))
-      throw Error("there is no rank ", job->rank, " among ", job->size);
-    Job place = job->size > 0 ? Job{static_cast<int>(job->rank), static_cast<int>(job->size), job->name}
-                              : Job::fromEnvironment().value_or(Job{});
-    place.timeout = std::chrono::duration<double>(job->timeout_seconds);
-    std::unique_ptr<Device> device = makeCpuDevice(gemmLibraryNamed(gemm));
-    *trainer = new fsdpc_trainer(joinSharedMemory(place), std::move(device), seed);
+    const DeviceRequest request{.target = device->target,
+                                .index = device->index >= 0 ? std::optional<int>(device->index) : std::nullopt,
+                                .sharesGpus = device->share_gpus != 0,
+                                .replays = device->no_cuda_graphs == 0,
+                                .isStressed = device->stress != 0,
+                                .gemm = device->gemm};
+    const Meeting meeting = meet(jobOf(*job));
+    *trainer = new fsdpc_trainer(openBackend(meeting, request), seed);
+    (*trainer)->ranksOnHost = meeting.ranksOnHost;
   });
 }
 
@@ -118,7 +174,9 @@ int64_t fsdpc_trainer_rank(fsdpc_trainer *trainer) { return trainer->communicato
 
 int64_t fsdpc_trainer_size(fsdpc_trainer *trainer) { return trainer->communicator().size(); }
 
-int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer) { return threadsPerRank(trainer->communicator().size()); }
+int64_t fsdpc_trainer_device_index(fsdpc_trainer *trainer) { return trainer->device().torchDevice().index(); }
+
+int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer) { return threadsPerRank(trainer->ranksOnHost); }
 
 fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, int64_t fact_count,
                                  const fsdpc_fact *facts) {
@@ -140,7 +198,7 @@ fsdpc_status fsdpc_trainer_exchange(fsdpc_trainer *trainer, const void *data, in
 }
 
 fsdpc_status fsdpc_trainer_use(fsdpc_trainer *trainer, const char *path) {
-  return guarded([&] { trainer->use(Program::load(path)); });
+  return queued(trainer, [&] { trainer->use(Program::load(path)); });
 }
 
 fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_tensors *tensors) {
@@ -158,7 +216,7 @@ fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_
 }
 
 fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64_t state, fsdpc_part *part) {
-  return guarded([&] {
+  return settled(trainer, [&] {
     const Part held = trainer->state().held(checkedStore(state), checkedParameter(trainer->state(), parameter));
     const OptimizerRecord &record = trainer->state().recordOf(parameter);
     *part = {held.bytes.data(), held.firstElement, held.elements, record.steps, 0};
@@ -168,7 +226,7 @@ fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64
 }
 
 fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter, int64_t steps, int64_t states) {
-  return guarded([&] {
+  return settled(trainer, [&] {
     OptimizerRecord record{std::max<int64_t>(steps, 0)};
     for (const Store store : kOptimizerStores)
       if ((states & bitOf(store)) != 0)
@@ -179,7 +237,7 @@ fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter,
 
 fsdpc_status fsdpc_trainer_load_weights(fsdpc_trainer *trainer, const char *path, const char *frozen_model,
                                         fsdpc_blob_fn *receive) {
-  return guarded([&] {
+  return settled(trainer, [&] {
     WeightsOutcome outcome;
     runTogether(trainer->communicator(), "loading weights", [&] {
       outcome = loadWeights(*trainer, {{path}, frozen_model, /*allowsMissing=*/true, /*allowsUnused=*/true});
@@ -195,16 +253,17 @@ fsdpc_status fsdpc_trainer_load_weights(fsdpc_trainer *trainer, const char *path
 }
 
 fsdpc_status fsdpc_trainer_share_buffers(fsdpc_trainer *trainer, const fsdpc_tensors *buffers) {
-  return guarded([&] {
+  return queued(trainer, [&] {
     const auto places = matchWeights(trainer->state(), *buffers);
     for (const State::Buffer &buffer : trainer->state().buffers())
-      if (const auto place = places.find(buffer.info.name()); place != places.end())
-        buffer.tensor.set_(at::from_blob(place->second, buffer.info.shape, buffer.tensor.options()));
+      if (const auto place = places.find(buffer.info.name());
+          place != places.end() && place->second != buffer.tensor.data_ptr())
+        buffer.tensor.set_(trainer->device().wrap(place->second, buffer.info.shape, buffer.info.dtype));
   });
 }
 
 fsdpc_status fsdpc_trainer_get_weights(fsdpc_trainer *trainer, const fsdpc_tensors *weights) {
-  return guarded([&] {
+  return settled(trainer, [&] {
     std::map<std::string, std::byte *> targets;
     runTogether(trainer->communicator(), "state_dict", [&] { targets = matchWeights(trainer->state(), *weights); });
     trainer->gatherWeights([&](const TensorInfo &info, std::span<const std::byte> bytes) {
@@ -215,7 +274,7 @@ fsdpc_status fsdpc_trainer_get_weights(fsdpc_trainer *trainer, const fsdpc_tenso
 }
 
 fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, int64_t count, const fsdpc_tensors *states) {
-  return guarded([&] {
+  return settled(trainer, [&] {
     std::map<Store, std::map<std::string, std::byte *>> targets;
     runTogether(trainer->communicator(), "optimizer_state_dict", [&] {
       for (int64_t state = 0; state < count; ++state)
@@ -228,26 +287,43 @@ fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, int64_t c
 
 fsdpc_status fsdpc_trainer_step(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
                                 const char *settings, const char *refusal, fsdpc_report_fn *report) {
-  return guarded([&] {
+  return queued(trainer, [&] {
     std::vector<Batch> microBatches;
     for (const fsdpc_tensors &batch : std::span(batches, batch_count))
       microBatches.push_back(toBatch(batch));
     StepSettings parsed;
     const std::string error = *refusal != '\0' ? refusal : errorOf([&] { parsed = StepSettings::parse(settings); });
-    sendAll(report, trainer->step(microBatches, parsed, error));
+    trainer->step(microBatches, parsed, error);
+    sendAll(report, *trainer);
   });
 }
 
 fsdpc_status fsdpc_trainer_evaluate(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
                                     const char *refusal, fsdpc_report_fn *report) {
+  return queued(trainer, [&] {
+    trainer->evaluate(batch_count, [&](int64_t number) { return toBatch(batches[number]); }, refusal);
+    sendAll(report, *trainer);
+  });
+}
+
+fsdpc_status fsdpc_trainer_numbers(fsdpc_trainer *trainer, fsdpc_blob_fn *receive) {
   return guarded([&] {
-    sendAll(report, trainer->evaluate(batch_count, [&](int64_t number) { return toBatch(batches[number]); }, refusal));
+    for (const auto &[name, number] : trainer->numbers())
+      receive(name.c_str(), number.const_data_ptr(), sizeof(double));
+  });
+}
+
+fsdpc_status fsdpc_trainer_warnings(fsdpc_trainer *trainer, fsdpc_blob_fn *receive) {
+  return guarded([&] {
+    for (const std::string &warning : trainer->takeWarnings())
+      send(receive, "warning", warning);
   });
 }
 
 fsdpc_status fsdpc_trainer_counters(fsdpc_trainer *trainer, fsdpc_report_fn *report) {
   return guarded([&] {
     report("step", static_cast<double>(trainer->state().step));
+    report("replayed_steps", static_cast<double>(trainer->counters().replayedSteps));
     report("all_gather", static_cast<double>(trainer->counters().allGathers));
     report("reduce_scatter", static_cast<double>(trainer->counters().reduceScatters));
     report("all_reduce", static_cast<double>(trainer->counters().allReduces));
@@ -256,7 +332,7 @@ fsdpc_status fsdpc_trainer_counters(fsdpc_trainer *trainer, fsdpc_report_fn *rep
 
 fsdpc_status fsdpc_trainer_save(fsdpc_trainer *trainer, const char *run_folder, const char *groups,
                                 const fsdpc_tensors *blobs, int64_t keep, int64_t wait) {
-  return guarded([&] {
+  return settled(trainer, [&] {
     SaveRequest request{
         .runFolder = run_folder, .groups = parseGroups(groups), .keep = keep, .inBackground = wait == 0};
     for (const BatchTensor &blob : toBatch(*blobs))
@@ -271,7 +347,7 @@ fsdpc_status fsdpc_trainer_finish_save(fsdpc_trainer *trainer) {
 
 fsdpc_status fsdpc_trainer_find_checkpoint(fsdpc_trainer *trainer, const char *run_folder, int64_t step,
                                            const char *groups, fsdpc_blob_fn *receive) {
-  return guarded([&] {
+  return settled(trainer, [&] {
     trainer->found.reset();
     trainer->saver.finish(trainer->communicator());
     trainer->found =
@@ -289,7 +365,7 @@ fsdpc_status fsdpc_trainer_find_checkpoint(fsdpc_trainer *trainer, const char *r
 }
 
 fsdpc_status fsdpc_trainer_restore(fsdpc_trainer *trainer) {
-  return guarded([&] {
+  return settled(trainer, [&] {
     const std::optional<CheckpointReader> found = std::exchange(trainer->found, std::nullopt);
     if (!found)
       throw Error("no checkpoint has been found to restore");

@@ -31,7 +31,7 @@ bool canConvert(std::optional<Dtype> from, Dtype to) {
   return from == to || (from && c10::isFloatingType(*from) && c10::isFloatingType(to));
 }
 
-void read(const Source &source, const Wanted &wanted) {
+void read(const Source &source, const Wanted &wanted, Device &device) {
   const SafetensorsReader::Entry &entry = source.tensor->entry;
   const Dtype ours = wanted.info->dtype;
   const Dtype theirs = entry.dtype.value_or(ours);
@@ -41,11 +41,14 @@ void read(const Source &source, const Wanted &wanted) {
   constexpr int64_t kChunkElements = 1 << 20;
   for (int64_t first = begin; first < end; first += kChunkElements) {
     const int64_t count = std::min(kChunkElements, end - first);
-    const at::Tensor target =
-        at::from_blob(wanted.part.bytes.data() + bytesOf(ours, first - wanted.part.firstElement), {count}, ours);
-    const at::Tensor room = theirs == ours ? target : at::empty({count}, theirs);
-    source.tensor->file->readAt(entry.offsetBytes + bytesOf(theirs, first - source.firstElement), bytesOf(room));
-    target.copy_(room);
+    const std::span place =
+        wanted.part.bytes.subspan(bytesOf(ours, first - wanted.part.firstElement), bytesOf(ours, count));
+    device.write(place, [&](std::byte *host) {
+      const at::Tensor target = at::from_blob(host, {count}, ours);
+      const at::Tensor room = theirs == ours ? target : at::empty({count}, theirs);
+      source.tensor->file->readAt(entry.offsetBytes + bytesOf(theirs, first - source.firstElement), bytesOf(room));
+      target.copy_(room);
+    });
   }
 }
 
@@ -53,7 +56,7 @@ void read(const Source &source, const Wanted &wanted) {
 class Matcher {
 public:
   Matcher(State &state, const Manifest &manifest, const WeightsRequest &request)
-      : manifest_(manifest), request_(request) {
+      : device_(state.device()), manifest_(manifest), request_(request) {
     const auto want = [&](const TensorInfo &info, Part part, bool isRequired) {
       if (info.frozenModel == request.frozenModel)
         wanted_.push_back({&info, part, isRequired});
@@ -103,7 +106,7 @@ public:
     }
     for (const Wanted &each : wanted_)
       for (const Source &source : each.sources)
-        read(source, each);
+        read(source, each, device_);
     outcome_.digest = sampleDigest();
     return outcome_;
   }
@@ -167,6 +170,7 @@ private:
     }
   }
 
+  Device &device_;
   const Manifest &manifest_;
   const WeightsRequest &request_;
   std::vector<Wanted> wanted_;

@@ -86,6 +86,8 @@ Manifest Manifest::parse(std::string_view text) {
       .firstStep = root.at("first_step"),
       .isEvaluation = root.at("evaluation"),
       .precision = root.at("precision"),
+      .target = root.at("target"),
+      .cudaArch = root.at("cuda_arch"),
       .mesh = {root.at("world_size"), root.at("shards"), root.at("resident")},
       .arenaBytes = root.at("arena_bytes"),
       .sizeCount = root.at("size_count"),

@@ -141,6 +141,9 @@ struct Manifest {
   /// Whether it evaluates, and does not train.
   bool isEvaluation = false;
   std::string precision;
+  /// "cpu" or "cuda", and for the second the oldest GPU that will do, such as 80.
+  std::string target;
+  int64_t cudaArch = 0;
   Mesh mesh;
   int64_t arenaBytes = 0;
   size_t sizeCount = 0;

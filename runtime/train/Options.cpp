@@ -23,7 +23,8 @@ CLI::Validator within(double low, double high, const std::string &description) {
 std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest &manifest) {
   Options options;
   CLI::App app(concat("Trains the model that was compiled into this program, on ", manifest.mesh.ranks, " rank(s).\n",
-                      "Started alone, it starts the ranks itself; under `torchrun --no-python`, it is one of them."));
+                      "Started alone, it starts the ranks itself; under `torchrun --no-python`, `mpirun` or `srun`, it "
+                      "is one of them."));
   app.footer("Example:\n  ./train --weights weights.safetensors --data tokens.bin --steps 100 \\\n"
              "          --metrics metrics.jsonl --save-weights out.safetensors");
   app.set_version_flag("--version", "fsdpc " FSDPC_VERSION);
@@ -147,8 +148,17 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
   app.add_option("--timeout", options.timeoutSeconds, "Seconds to wait for a rank that does not answer (default: 1800)")
       ->check(within(0.001, HUGE_VAL, "above 0"))
       ->group(running);
-  app.add_option("--gemm", options.gemm, "The library for matrix products (default: onednn)")
-      ->check(CLI::IsMember({"onednn", "aten"}))
+  options.device = {.target = manifest.target, .cudaArch = manifest.cudaArch};
+  app.add_option("--gemm", options.device.gemm,
+                 "The CPU's library for matrix products (default: onednn, if built with it)")
+      ->check(CLI::IsMember({"auto", "onednn", "aten"}))
+      ->group(running);
+  app.add_flag("--stress", options.device.isStressed, "Make the CPU as unforgiving as a GPU, to test a schedule; slow")
+      ->group(running);
+  app.add_flag("--share-gpus", options.device.sharesGpus, "Let ranks share a GPU, through host memory; slow")
+      ->group(running);
+  app.add_flag_callback(
+         "--no-cuda-graphs", [&] { options.device.replays = false; }, "Launch every step operator by operator")
       ->group(running);
 
   try {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/exec/Backend.h"
 #include "runtime/program/Manifest.h"
 
 #include <filesystem>
@@ -28,7 +29,7 @@ struct Options {
   bool allowUnusedWeights = false;
   int threads = 0;
   double timeoutSeconds = 1800;
-  std::string gemm = "onednn";
+  DeviceRequest device;
 
   // What a flag gives here replaces what was exported, or saved in the checkpoint that the run resumes from.
   std::optional<int64_t> globalBatch;

@@ -6,7 +6,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <fstream>
 #include <iomanip>
 #include <iostream>
 
@@ -43,16 +42,6 @@ Scores Scores::of(const std::map<std::string, double> &reports) {
   return scores;
 }
 
-int64_t peakResidentBytes() {
-  // getrusage would include the peak of the process that started this one.
-  std::ifstream status("/proc/self/status");
-  int64_t kibibytes = 0;
-  for (std::string word; status >> word;)
-    if (word == "VmHWM:" && status >> kibibytes)
-      break;
-  return kibibytes << 10;
-}
-
 void appendMetrics(const File &file, const StepRecord &record) {
   nlohmann::ordered_json line = {{"step", record.step},
                                  {"loss", record.scores.loss},
@@ -63,6 +52,8 @@ void appendMetrics(const File &file, const StepRecord &record) {
                                  {"peak_bytes", record.peakBytes}};
   if (record.isSkipped)
     line["skipped"] = true;
+  if (record.isReplayed)
+    line["replayed"] = true;
   if (!record.scores.metrics.empty())
     line["metrics"] = record.scores.metrics;
   if (record.validation)

@@ -21,15 +21,13 @@ struct StepRecord {
   Scores scores;
   double gradNorm = 0;
   bool isSkipped = false;
+  bool isReplayed = false;
   double lr = 0;
   double seconds = 0;
   int64_t tokens = 0;
   int64_t peakBytes = 0;
   std::optional<Scores> validation = std::nullopt;
 };
-
-/// The most memory that this process has had resident.
-int64_t peakResidentBytes();
 
 /// Appends the record to a file of JSON lines. A number that is not finite is null.
 void appendMetrics(const File &file, const StepRecord &record);

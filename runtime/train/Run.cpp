@@ -275,9 +275,10 @@ private:
     int64_t parameters = 0;
     for (const ParameterInfo &parameter : trainer_.state().parameters())
       parameters += parameter.isSaved() ? parameter.elements() : 0;
+    const Device &device = trainer_.device();
     std::cout << "training " << parameters << " parameters on " << communicator_.size() << " rank(s) of "
-              << at::get_num_threads() << " thread(s); " << data_.globalBatch << " of " << data_.samples
-              << " samples in a step\n"
+              << (device.torchDevice().is_cpu() ? concat(at::get_num_threads(), " thread(s)") : device.name()) << "; "
+              << data_.globalBatch << " of " << data_.samples << " samples in a step\n"
               << std::flush;
   }
 
@@ -291,16 +292,20 @@ private:
     for (const SavedGroup &group : groups_)
       settings.groups.emplace_back(group.settings).lr *=
           recipe_.schedule.factorAfter(trainer_.state().step, options_.steps);
-    const Reports reports = trainer_.step(batches, settings, refusal);
+    const int64_t replayed = trainer_.counters().replayedSteps;
+    trainer_.step(batches, settings, refusal);
+    const Reports reports = trainer_.settle();
+    trainer_.takeWarnings();
     data_.position += data_.globalBatch;
     return {.step = trainer_.state().step,
             .scores = Scores::of(reports),
             .gradNorm = reports.at("grad_norm"),
             .isSkipped = reports.at("skipped") != 0,
+            .isReplayed = trainer_.counters().replayedSteps > replayed,
             .lr = settings.groups.empty() ? 0 : settings.groups.front().lr,
             .seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
             .tokens = data_.globalBatch * loader_->tokensPerSample(),
-            .peakBytes = isLeader_ ? peakResidentBytes() : 0};
+            .peakBytes = isLeader_ ? trainer_.device().peakBytes() : 0};
   }
 
   Scores validate() {

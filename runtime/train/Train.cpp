@@ -2,8 +2,6 @@
 
 #include <fsdpc/train.h>
 
-#include "runtime/comm/SharedMemoryCommunicator.h"
-#include "runtime/cpu/CpuDevice.h"
 #include "runtime/support/Error.h"
 #include "runtime/train/Launcher.h"
 #include "runtime/train/Options.h"
@@ -20,16 +18,17 @@ namespace {
 int runRank(const Programs &programs, const Options &options, Job job) {
   try {
     job.timeout = std::chrono::duration<double>(options.timeoutSeconds);
-    at::set_num_threads(options.threads > 0 ? options.threads : threadsPerRank(job.size));
-    Trainer trainer(joinSharedMemory(job), makeCpuDevice(gemmLibraryNamed(options.gemm)), options.seed.value_or(0));
+    const Meeting meeting = meet(job);
+    at::set_num_threads(options.threads > 0 ? options.threads : threadsPerRank(meeting.ranksOnHost));
     try {
-      runTraining(trainer, programs, options);
+      Trainer trainer(openBackend(meeting, options.device), options.seed.value_or(0));
+      trainer.device().serve([&] { runTraining(trainer, programs, options); });
       return 0;
     } catch (const AgreedError &error) {
       if (job.rank == 0)
         std::cerr << concat("error: ", error.what(), "\n");
       // A launcher ends all ranks when the first exits, so none does until the message is out.
-      trainer.communicator().exchange("");
+      meeting.communicator->exchange("");
     }
   } catch (const std::exception &error) {
     std::cerr << concat("error on rank ", job.rank, ": ", messageOf(error), "\n");

@@ -24,10 +24,11 @@ int64_t Validation::startOf(int64_t batch) const {
 Reports Validation::run() {
   const int rank = trainer_.communicator().rank();
   const int ranks = trainer_.communicator().size();
-  return trainer_.evaluate((batches_ - rank + ranks - 1) / ranks, [&](int64_t own) {
+  trainer_.evaluate((batches_ - rank + ranks - 1) / ranks, [&](int64_t own) {
     const int64_t batch = (own * ranks) + rank;
     return loader_.batchAt(startOf(batch), startOf(batch + 1) - startOf(batch));
   });
+  return trainer_.settle();
 }
 
 } // namespace fsdpc

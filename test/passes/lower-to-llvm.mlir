@@ -27,6 +27,7 @@ fsdp.segment @s : f32[32] holds [@a, @"b\22"] at [0, 16] shards 1
 // CHECK-NEXT: %[[ROW:.*]] = llvm.load %[[ENTRY]]
 // CHECK-NEXT: llvm.getelementptr %[[BATCH]][%[[ROW]]]
 // CHECK: llvm.call @fsdpc_call
+// CHECK: llvm.call @fsdpc_reshard(%[[CONTEXT]]
 // CHECK-NEXT: llvm.return
 fsdp.func "f" arena 512 {
   %p = fsdp.all_gather [@s] on gather at [128] : <f32[32]>

@@ -1,14 +1,45 @@
-find_package(GTest REQUIRED)
+set(FSDPC_GOOGLETEST_SOURCE "" CACHE PATH "GoogleTest's source, for a host that does not have it installed")
+if(FSDPC_GOOGLETEST_SOURCE)
+  add_subdirectory(${FSDPC_GOOGLETEST_SOURCE} googletest EXCLUDE_FROM_ALL SYSTEM)
+else()
+  find_package(GTest REQUIRED)
+endif()
+add_compile_options(-O0)
 
 add_executable(fsdpc-runtime-tests
   AtenOperatorTest.cpp
-  CommunicatorTest.cpp
   CpuDeviceTest.cpp
   DataTest.cpp
+  JobTest.cpp
   KernelsTest.cpp
   SafetensorsTest.cpp
-  SettingsTest.cpp)
-target_link_libraries(fsdpc-runtime-tests PRIVATE fsdpc_runtime GTest::gmock_main)
-target_compile_options(fsdpc-runtime-tests PRIVATE -O0)
-set_target_properties(fsdpc-runtime-tests PROPERTIES
-  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/../lib/torch")
+  SettingsTest.cpp
+  UpdateBlocksTest.cpp)
+# These fork their ranks, so they need a process that has used neither threads nor CUDA.
+add_executable(fsdpc-communicator-tests CommunicatorTest.cpp Ranks.cpp)
+foreach(tests fsdpc-runtime-tests fsdpc-communicator-tests)
+  target_link_libraries(${tests} PRIVATE fsdpc_runtime GTest::gmock_main)
+  set_target_properties(${tests} PROPERTIES
+    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/../lib/torch")
+endforeach()
+
+if(TARGET fsdpc_onednn)
+  set_source_files_properties(KernelsTest.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
+endif()
+if(TARGET fsdpc_gloo)
+  set_property(SOURCE Ranks.cpp APPEND PROPERTY COMPILE_DEFINITIONS FSDPC_HAS_GLOO)
+endif()
+if(TARGET fsdpc_cuda)
+  set_property(SOURCE Ranks.cpp APPEND PROPERTY COMPILE_DEFINITIONS FSDPC_HAS_CUDA)
+  add_library(fsdpc_mock_nccl OBJECT MockNccl.cpp)
+  target_link_libraries(fsdpc_mock_nccl PUBLIC fsdpc_cuda_logic)
+  add_library(fsdpc_mock_backend MODULE MockBackend.cpp)
+  target_link_libraries(fsdpc_mock_backend PRIVATE fsdpc_mock_nccl)
+  set_target_properties(fsdpc_mock_backend PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/torch")
+
+  target_sources(fsdpc-runtime-tests PRIVATE CudaAttentionTest.cpp)
+  target_link_libraries(fsdpc-runtime-tests PRIVATE fsdpc_cuda_logic)
+  target_sources(fsdpc-communicator-tests PRIVATE GpuFaultsTest.cpp)
+  target_link_libraries(fsdpc-communicator-tests PRIVATE fsdpc_mock_nccl
+    -Wl,--push-state,--no-as-needed fsdpc_cuda -Wl,--pop-state)
+endif()

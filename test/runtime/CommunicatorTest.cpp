@@ -1,216 +1,247 @@
-// What every communicator must do, on real processes.
+// What every communicator must do.
 
 #include "runtime/comm/Agreement.h"
 #include "runtime/comm/SharedMemoryCommunicator.h"
-#include "runtime/cpu/CpuDevice.h"
-#include "runtime/train/Launcher.h"
-#include "test/runtime/Helpers.h"
+#include "test/runtime/Ranks.h"
 
 #include <thread>
 
 namespace fsdpc {
 namespace {
 
-// More than two of the chunks in which sums are taken, and a multiple of nothing.
-constexpr int64_t kShardElements = 70001;
+using testing::ElementsAre;
+using Floats = std::vector<float>;
 
-/// One rank, with registered memory for a shard followed by a whole segment.
-struct Rank {
-  explicit Rank(const Job &job) : communicator(joinSharedMemory(job)), rank(job.rank), size(job.size) {
-    const int64_t bytes = (size + 1) * kShardElements * sizeof(float);
-    memory = device->reserve(bytes);
-    memory->commit(0, bytes);
-    communicator->registerMemory(*memory);
-    shard = {reinterpret_cast<float *>(memory->bytes().data()), kShardElements};
-    whole = {shard.data() + kShardElements, static_cast<size_t>(size * kShardElements)};
-  }
-
-  Transfer transfer(int64_t elements = kShardElements) const {
-    return {reinterpret_cast<std::byte *>(shard.data()), reinterpret_cast<std::byte *>(whole.data()), elements * 4};
-  }
-  Team all() const { return {0, 1, size}; }
-  void wait(Stream &stream) const { device->stream(FSDPC_STREAM_COMPUTE).wait(stream.record()); }
-  void gather(int64_t elements = kShardElements) const {
-    communicator->allGather(gathers, all(), {transfer(elements)});
-    wait(gathers);
-  }
-
-  std::unique_ptr<Communicator> communicator;
-  std::unique_ptr<Device> device = makeCpuDevice();
-  Stream &gathers = device->stream(FSDPC_STREAM_GATHER);
-  Stream &reductions = device->stream(FSDPC_STREAM_REDUCE);
-  int rank;
-  int size;
-  std::unique_ptr<Memory> memory;
-  std::span<float> shard;
-  std::span<float> whole;
-};
-
-void onRanks(int size, const std::function<void(Rank &)> &test, double timeoutSeconds = 60) {
-  const int status = launchRanks(size, [&](Job job) {
-    job.timeout = std::chrono::duration<double>(timeoutSeconds);
-    EXPECT_NO_THROW({
-      Rank rank(job);
-      test(rank);
-    });
-    std::ignore = std::fflush(stdout);
-    return testing::Test::HasFailure() ? 1 : 0;
-  });
-  EXPECT_EQ(status, 0);
-}
+// More than two of the chunks in which a host's sums are taken, and a multiple of nothing.
+constexpr int64_t kShard = 70001;
+// Where the whole starts, after the shard.
+constexpr int64_t kWhole = 2 << 20;
 
 /// Of very different magnitudes, so that another order of summation gives other bits.
-float valueAt(int rank, int64_t index) {
-  return std::ldexp(1.0F + (0.1F * static_cast<float>(index % 97)), (rank * 7) % 11);
+Floats valuesOf(int rank, int64_t first, int64_t count) {
+  Floats values(count);
+  for (int64_t index = 0; index < count; ++index)
+    values[index] = std::ldexp(1.0F + (0.1F * static_cast<float>((first + index) % 97)), (rank * 7) % 11);
+  return values;
 }
 
-class CommunicatorTest : public testing::TestWithParam<int> {};
-INSTANTIATE_TEST_SUITE_P(Ranks, CommunicatorTest, testing::Values(1, 2, 3));
+Floats sumOf(Team team, int64_t first, int64_t count) {
+  Floats sums(count);
+  for (int index = 0; index < team.size; ++index)
+    std::ranges::transform(sums, valuesOf(team.member(index), first, count), sums.begin(), std::plus<>());
+  return sums;
+}
 
-TEST_P(CommunicatorTest, GathersShardsInRankOrder) {
-  onRanks(GetParam(), [](Rank &self) {
+Transfer transferOf(const Rank &self, int64_t elements = kShard, int64_t shard = 0, int64_t whole = kWhole) {
+  return {self.place(shard), self.place(whole), elements * 4};
+}
+
+void gather(Rank &self, Team team, const std::vector<Transfer> &bucket) {
+  self.run(FSDPC_STREAM_GATHER, [&](Stream &on) { self.communicator().allGather(on, team, bucket); });
+}
+
+class Conformance : public testing::TestWithParam<std::tuple<Link, int>> {
+protected:
+  void SetUp() override {
+    if (const std::string lack = findLack(link, size); !lack.empty())
+      GTEST_SKIP() << lack;
+  }
+  void onAll(const std::function<void(Rank &)> &test, double timeoutSeconds = 60) const {
+    onRanks(link, size, test, timeoutSeconds);
+  }
+
+  /// NCCL chooses its own order. All the others sum from the first member upwards.
+  void expectSums(const Floats &actual, const Floats &expected) const {
+    const auto isSame = [&](float a, float b) { return std::abs(a - b) <= (link == Link::Nccl ? 1e-6F * b : 0); };
+    EXPECT_TRUE(std::ranges::equal(actual, expected, isSame));
+  }
+
+  const Link link = std::get<Link>(GetParam());
+  const int size = std::get<int>(GetParam());
+};
+class Teams : public Conformance {};
+class Faults : public Conformance {};
+
+std::string nameOfCase(const testing::TestParamInfo<Conformance::ParamType> &info) {
+  return concat(nameOf(std::get<Link>(info.param)), std::get<int>(info.param));
+}
+
+const auto kLinks = testing::Values(Link::SharedMemory, Link::Gloo, Link::TwoLevel, Link::Staged, Link::MockNccl,
+                                    Link::SharedGpu, Link::Nccl);
+INSTANTIATE_TEST_SUITE_P(, Conformance, testing::Combine(kLinks, testing::Values(1, 2, 3)), nameOfCase);
+INSTANTIATE_TEST_SUITE_P(, Teams, testing::Combine(kLinks, testing::Values(6)), nameOfCase);
+INSTANTIATE_TEST_SUITE_P(, Faults,
+                         testing::Combine(testing::Values(Link::SharedMemory, Link::Gloo, Link::Staged, Link::MockNccl,
+                                                          Link::Nccl),
+                                          testing::Values(2)),
+                         nameOfCase);
+
+TEST_P(Conformance, GathersShardsInRankOrderAndInPlace) {
+  onAll([](Rank &self) {
     // A rank may change its shard as soon as its own gather is over.
-    for (int round = 0; round < 20; ++round) {
-      for (int64_t index = 0; index < kShardElements; ++index)
-        self.shard[index] = valueAt(self.rank, index + round);
-      self.gather();
-      for (int64_t index = 0; index < std::ssize(self.whole); ++index)
-        ASSERT_EQ(self.whole[index], valueAt(index / kShardElements, (index % kShardElements) + round));
+    for (int round = 0; round < 6; ++round) {
+      const int64_t shard = round % 2 == 0 ? 0 : kWhole + (self.rank * kShard);
+      self.write(shard, valuesOf(self.rank, round, kShard));
+      gather(self, self.all(), {transferOf(self, kShard, shard)});
+      for (int rank = 0; rank < self.size; ++rank)
+        ASSERT_TRUE(self.read(kWhole + (rank * kShard), kShard) == valuesOf(rank, round, kShard));
     }
   });
 }
 
-TEST_P(CommunicatorTest, ReducesFromRankZeroUpwardsAndAccumulates) {
-  onRanks(GetParam(), [](Rank &self) {
-    for (int64_t index = 0; index < std::ssize(self.whole); ++index)
-      self.whole[index] = valueAt(self.rank, index);
-    std::ranges::fill(self.shard, NAN);
+TEST_P(Conformance, ReducesABucketAndAccumulates) {
+  onAll([&](Rank &self) {
+    // Larger than what the network sums in one round.
+    constexpr int64_t kLarge = (1 << 20) + 7;
+    constexpr int64_t kSmallWhole = kWhole + (3 * kLarge);
+    self.write(0, Floats(kLarge + 3, NAN));
     for (const bool accumulate : {false, true}) {
-      self.communicator->reduceScatter(self.reductions, self.all(), {self.transfer()}, accumulate);
-      self.wait(self.reductions);
-      for (int64_t index = 0; index < kShardElements; ++index) {
-        float sum = 0;
-        for (int rank = 0; rank < self.size; ++rank)
-          sum += valueAt(rank, (self.rank * kShardElements) + index);
-        ASSERT_EQ(self.shard[index], accumulate ? sum + sum : sum);
+      self.write(kWhole, valuesOf(self.rank, 0, self.size * kLarge));
+      self.write(kSmallWhole, valuesOf(self.rank, 0, self.size * 3));
+      self.run(FSDPC_STREAM_REDUCE, [&](Stream &on) {
+        self.communicator().reduceScatter(
+            on, self.all(), {transferOf(self, 3, kLarge, kSmallWhole), transferOf(self, kLarge)}, accumulate);
+      });
+      for (const auto &[start, count] : {std::pair<int64_t, int64_t>(0, kLarge), {kLarge, 3}}) {
+        Floats expected = sumOf(self.all(), self.rank * count, count);
+        for (float &sum : expected)
+          sum += accumulate ? sum : 0;
+        expectSums(self.read(start, count), expected);
       }
     }
   });
 }
 
-TEST_P(CommunicatorTest, SumsOnEveryRank) {
-  onRanks(GetParam(), [](Rank &self) {
-    const std::span values(reinterpret_cast<double *>(self.shard.data()), 2);
-    values[0] = 1;
-    values[1] = self.rank;
-    std::array<double, 2> sums = {};
-    self.communicator->allReduce(self.reductions, self.all(), values, sums.data());
-    self.wait(self.reductions);
-    EXPECT_THAT(sums, testing::ElementsAre(self.size, self.size * (self.size - 1) / 2));
+TEST_P(Conformance, SumsOnEveryRank) {
+  onAll([](Rank &self) {
+    self.write<double>(0, {1, static_cast<double>(self.rank)});
+    self.run(FSDPC_STREAM_COMPUTE, [&](Stream &on) {
+      self.communicator().allReduce(on, self.all(), {reinterpret_cast<double *>(self.place(0)), 2},
+                                    reinterpret_cast<double *>(self.place(kWhole)));
+    });
+    EXPECT_THAT(self.read<double>(kWhole, 2), ElementsAre(self.size, self.size * (self.size - 1) / 2));
   });
 }
 
-TEST_P(CommunicatorTest, GathersInPlace) {
-  onRanks(GetParam(), [](Rank &self) {
-    const std::span own = self.whole.subspan(self.rank * kShardElements, kShardElements);
-    std::ranges::fill(own, self.rank + 1);
-    Transfer transfer = self.transfer();
-    transfer.shard = std::as_writable_bytes(own).data();
-    self.communicator->allGather(self.gathers, self.all(), {transfer});
-    self.wait(self.gathers);
-    for (int64_t index = 0; index < std::ssize(self.whole); ++index)
-      ASSERT_EQ(self.whole[index], (index / kShardElements) + 1);
+TEST_P(Conformance, BroadcastsUnevenPiecesToThoseThatWantThem) {
+  onAll([](Rank &self) {
+    const int last = self.size - 1;
+    self.write(0, Floats(16, static_cast<float>(self.rank + 1)));
+    const auto placeIf = [&](bool isWanted, int64_t first) { return isWanted ? self.place(kWhole + first) : nullptr; };
+    self.run(FSDPC_STREAM_GATHER, [&](Stream &on) {
+      self.communicator().broadcast(on, self.all(),
+                                    {{last, self.place(10), placeIf(true, 0), 8},
+                                     {last, self.place(0), placeIf(self.rank == 0, 2), 4},
+                                     {0, self.place(0), placeIf(self.rank == last, 3), 4, Team{last, 1, 1}}});
+    });
+    EXPECT_THAT(self.read(kWhole, 5),
+                ElementsAre(self.size, self.size, self.rank == 0 ? self.size : 0, self.rank == last ? 1 : 0, 0));
   });
 }
 
-TEST_P(CommunicatorTest, BroadcastsUnevenPieces) {
-  onRanks(GetParam(), [](Rank &self) {
-    std::ranges::fill(self.shard, self.rank + 1);
-    const Transfer places = self.transfer();
-    self.communicator->broadcast(
-        self.gathers, self.all(),
-        {{self.size - 1, places.shard + 40, places.whole, 8}, {0, places.shard, places.whole + 8, 4}});
-    self.wait(self.gathers);
-    EXPECT_THAT(std::vector(self.whole.begin(), self.whole.begin() + 4),
-                testing::ElementsAre(self.size, self.size, 1, 0));
+TEST_P(Conformance, GathersAndReducesAtOnce) {
+  onAll([&](Rank &self) {
+    constexpr int64_t kOther = 1 << 20;
+    self.write(0, valuesOf(self.rank, 0, kShard));
+    self.write(kWhole + kOther, valuesOf(self.rank, 0, self.size * kShard));
+    self.run(FSDPC_STREAM_REDUCE, [&](Stream &reductions) {
+      self.communicator().reduceScatter(reductions, self.all(), {transferOf(self, kShard, kOther, kWhole + kOther)},
+                                        false);
+      gather(self, self.all(), {transferOf(self)});
+    });
+    EXPECT_TRUE(self.read(kWhole + ((self.size - 1) * kShard), kShard) == valuesOf(self.size - 1, 0, kShard));
+    expectSums(self.read(kOther, kShard), sumOf(self.all(), self.rank * kShard, kShard));
   });
 }
 
-TEST(CommunicatorTeams, EachTeamSumsInPlaceByItself) {
-  onRanks(6, [](Rank &self) {
-    const Team team{self.rank % 2, 2, 3};
-    for (int64_t index = 0; index < std::ssize(self.whole); ++index)
-      self.whole[index] = valueAt(self.rank, index);
-    // The first range has fewer elements than the team has members.
-    const auto shardOf = [](std::span<float> values) {
-      return Transfer{std::as_writable_bytes(values).data(), nullptr, static_cast<int64_t>(values.size_bytes())};
-    };
-    self.communicator->allReduceInPlace(self.reductions, team,
-                                        {shardOf(self.whole.first(2)), shardOf(self.whole.subspan(2))});
-    self.wait(self.reductions);
-    for (int64_t index = 0; index < std::ssize(self.whole); ++index)
-      ASSERT_EQ(self.whole[index],
-                valueAt(team.member(0), index) + valueAt(team.member(1), index) + valueAt(team.member(2), index));
-  });
-}
-
-TEST_P(CommunicatorTest, ExchangesMessagesLargerThanASocketHolds) {
-  onRanks(GetParam(), [](Rank &self) {
+TEST_P(Conformance, ExchangesMessagesLargerThanASocketHolds) {
+  onAll([](Rank &self) {
     const auto messageOf = [](int rank) { return std::string(rank * (1 << 20), static_cast<char>('a' + rank)); };
-    const std::vector<std::string> messages = self.communicator->exchange(messageOf(self.rank));
+    const std::vector<std::string> messages = self.communicator().exchange(messageOf(self.rank));
     ASSERT_EQ(messages.size(), self.size);
     for (int rank = 0; rank < self.size; ++rank)
       EXPECT_TRUE(messages[rank] == messageOf(rank));
   });
 }
 
-TEST(CommunicatorFaults, ADeadRankIsNamedAtTheWait) {
-  for (const int victim : {0, 2}) {
-    onRanks(3, [&](Rank &self) {
-      if (self.rank == victim)
-        ::_exit(0);
-      EXPECT_THAT([&] { self.gather(); },
-                  failsWith<CommunicationError>(concat("rank ", victim, " died or left the job, so an all-gather")));
-      EXPECT_THAT([&] { self.communicator->exchange(""); },
-                  failsWith<CommunicationError>(concat("rank ", victim, " died")));
+TEST_P(Teams, EachWorksByItself) {
+  onAll([&](Rank &self) {
+    const Team replica{self.rank / 2 * 2, 1, 2};
+    const Team twins{self.rank % 2, 2, 3};
+    const Team alone{self.rank, 1, 1};
+    for (const Team team : {replica, twins, alone})
+      self.communicator().prepare(team);
+    self.write(0, valuesOf(self.rank, 0, kShard));
+    for (const Team team : {replica, alone}) {
+      gather(self, team, {transferOf(self)});
+      for (int index = 0; index < team.size; ++index)
+        EXPECT_TRUE(self.read(kWhole + (index * kShard), kShard) == valuesOf(team.member(index), 0, kShard));
+    }
+    // The first range has fewer elements than the team has members.
+    self.run(FSDPC_STREAM_REDUCE, [&](Stream &on) {
+      self.communicator().allReduceInPlace(on, twins,
+                                           {{self.place(0), nullptr, 8}, {self.place(2), nullptr, (kShard - 2) * 4}});
     });
-  }
+    const Floats sums = self.read(0, kShard);
+    expectSums(sums, sumOf(twins, 0, kShard));
+    EXPECT_TRUE(self.communicator().exchange(asBytes(sums))[twins.first] == asBytes(sums));
+  });
 }
 
-TEST(CommunicatorFaults, ADeadRankIsNamedThroughRankZeroInAnExchange) {
-  onRanks(3, [](Rank &self) {
+TEST_P(Faults, ADeadRankIsNamedWithTheCollective) {
+  onAll([](Rank &self) {
+    if (self.rank == 0)
+      ::_exit(0);
+    EXPECT_THAT([&] { gather(self, self.all(), {transferOf(self)}); },
+                failsWith<CommunicationError>("rank 0 died or left the job, so an all-gather"));
+    EXPECT_THAT([&] { self.communicator().exchange(""); }, failsWith<CommunicationError>("rank 0 died"));
+  });
+}
+
+TEST_P(Faults, ASilentRankEndsTheWait) {
+  // NCCL's start must fit into it too.
+  const int seconds = link == Link::Nccl ? 20 : 1;
+  const auto test = [&](Rank &self) {
+    if (self.rank == 1) {
+      std::this_thread::sleep_for(std::chrono::seconds(seconds + 1));
+      return;
+    }
+    const auto reduce = [&](Stream &on) {
+      self.communicator().reduceScatter(on, self.all(), {transferOf(self)}, false);
+    };
+    EXPECT_THAT([&] { self.run(FSDPC_STREAM_REDUCE, reduce); },
+                failsWith<CommunicationError>(concat(link >= Link::MockNccl ? "a rank" : "rank 1",
+                                                     " did not answer within ", seconds, " s, so a reduce-scatter")));
+  };
+  onAll(test, seconds);
+}
+
+TEST_P(Faults, DifferentCollectivesAreAnErrorAndNotGarbage) {
+  if (link >= Link::MockNccl)
+    GTEST_SKIP() << "NCCL cannot tell; the ranks' agreement on the program rules it out";
+  onAll([](Rank &self) {
+    EXPECT_THAT([&] { gather(self, self.all(), {transferOf(self, 16 + self.rank)}); },
+                failsWith<CommunicationError>("issued a different collective"));
+  });
+}
+
+TEST(HostFaults, ADeadRankIsNamedThroughRankZeroInAnExchange) {
+  onRanks(Link::SharedMemory, 3, [](Rank &self) {
     if (self.rank == 2)
       ::_exit(0);
-    EXPECT_THAT([&] { self.communicator->exchange(""); }, failsWith<CommunicationError>("rank 2 died"));
+    EXPECT_THAT([&] { self.communicator().exchange(""); }, failsWith<CommunicationError>("rank 2 died"));
   });
 }
 
-TEST(CommunicatorFaults, ASilentRankEndsTheWait) {
-  constexpr double kTimeoutSeconds = 1;
-  const auto test = [](Rank &self) {
-    if (self.rank == 1)
-      std::this_thread::sleep_for(std::chrono::duration<double>(3 * kTimeoutSeconds));
-    else
-      EXPECT_THAT([&] { self.gather(); }, failsWith<CommunicationError>("rank 1 did not answer within 1 s"));
-  };
-  onRanks(2, test, kTimeoutSeconds);
-}
-
-TEST(CommunicatorFaults, DifferentCollectivesAreAnErrorAndNotGarbage) {
-  onRanks(2, [](Rank &self) {
-    EXPECT_THAT([&] { self.gather(16 + self.rank); }, failsWith<CommunicationError>("issued a different collective"));
-  });
-}
-
-TEST(CommunicatorFaults, ARankThatNeverJoinsIsNoticed) {
+TEST(HostFaults, ARankThatNeverJoinsIsNoticed) {
   const Job job{.rank = 0, .size = 2, .name = concat("lonely ", ::getpid()), .timeout = std::chrono::milliseconds(200)};
   EXPECT_THAT([&] { joinSharedMemory(job); }, failsWith<CommunicationError>("only 1 of 2 ranks joined"));
 }
 
 TEST(Agreement, NamesTheDifferenceOnAllRanksAndLeavesThemInStep) {
-  onRanks(3, [](Rank &self) {
+  onRanks(Link::SharedMemory, 3, [](Rank &self) {
     const auto refuses = [&](const Intent &intent, const std::string &message) {
-      EXPECT_THAT([&] { agree(*self.communicator, intent); }, failsWith<AgreedError>(message));
+      EXPECT_THAT([&] { agree(self.communicator(), intent); }, failsWith<AgreedError>(message));
     };
     const bool isOdd = self.rank == 2;
     refuses({.call = isOdd ? "save" : "step"}, "rank 0 is in step, but rank 2 is in save");
@@ -223,7 +254,21 @@ TEST(Agreement, NamesTheDifferenceOnAllRanksAndLeavesThemInStep) {
             "disagree on b: rank 0 has 1, and rank 2 has 2");
     refuses({.call = "step", .facts = isOdd ? std::vector<Fact>{{"extra", "3", " here"}} : std::vector<Fact>()},
             "disagree on extra: rank 0 has none, and rank 2 has 3 here");
-    EXPECT_EQ(agree(*self.communicator, {.call = "step", .count = self.rank}), 2);
+    EXPECT_EQ(agree(self.communicator(), {.call = "step", .count = self.rank}).count, 2);
+  });
+}
+
+TEST(Agreement, APatternNeedsEveryRank) {
+  onRanks(Link::SharedMemory, 2, [](Rank &self) {
+    const auto patternOf = [&](int64_t count, uint64_t pattern) {
+      return agree(self.communicator(), {.call = "step", .count = count, .pattern = pattern}).pattern;
+    };
+    const uint64_t first = patternOf(1, self.rank + 1);
+    EXPECT_NE(first, 0);
+    EXPECT_EQ(patternOf(1, self.rank + 1), first);
+    EXPECT_NE(patternOf(1, 1), first);
+    EXPECT_EQ(patternOf(1, self.rank), 0);
+    EXPECT_EQ(patternOf(self.rank + 1, 1), 0);
   });
 }
 

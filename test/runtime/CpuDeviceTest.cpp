@@ -2,6 +2,7 @@
 #include "runtime/cpu/CpuStreams.h"
 #include "runtime/cpu/HostMemory.h"
 #include "runtime/cpu/Pool.h"
+#include "runtime/cpu/StressDevice.h"
 #include "test/runtime/Helpers.h"
 
 #include <ATen/core/Tensor.h>
@@ -20,12 +21,12 @@ TEST(Streams, AnEventHoldsAnotherStreamBack) {
   ThreadStream second("second");
   std::promise<void> go;
   std::vector<int> order;
-  first.runOnHost([&] {
+  first.run([&] {
     go.get_future().wait();
     order.push_back(1);
   });
   second.wait(first.record());
-  second.runOnHost([&] { order.push_back(2); });
+  second.run([&] { order.push_back(2); });
   go.set_value();
   InlineStream().wait(second.record());
   EXPECT_THAT(order, testing::ElementsAre(1, 2));
@@ -34,8 +35,8 @@ TEST(Streams, AnEventHoldsAnotherStreamBack) {
 TEST(Streams, AFailureSurfacesAtTheWaitAndDropsLaterWork) {
   ThreadStream stream("failing");
   bool ran = false;
-  stream.runOnHost([] { throw Error("broken"); });
-  stream.runOnHost([&] { ran = true; });
+  stream.run([] { throw Error("broken"); });
+  stream.run([&] { ran = true; });
   EXPECT_THAT([&] { InlineStream().wait(stream.record()); }, failsWith("broken"));
   EXPECT_FALSE(ran);
 }
@@ -83,7 +84,7 @@ TEST(Pool, ABlockMayOutliveItAndRawMemoryMayCrossItsScope) {
 }
 
 TEST(CpuDevice, SeededCallsRepeatAndLeaveTheUsersGeneratorAlone) {
-  const auto device = makeCpuDevice();
+  const auto device = std::make_unique<CpuDevice>();
   const auto draw = [&](uint64_t seed) {
     at::Tensor numbers;
     device->runSeeded(seed, [&] { numbers = at::rand({8}); });
@@ -95,6 +96,42 @@ TEST(CpuDevice, SeededCallsRepeatAndLeaveTheUsersGeneratorAlone) {
     interrupted = at::rand({8});
   });
   EXPECT_TRUE(interrupted.equal(draw(1)));
+}
+
+TEST(StressDevice, ADownloadArrivesOnlyWhenItIsWaitedFor) {
+  const auto device = makeStressDevice();
+  const float source = 3;
+  float target = 0;
+  device->download(device->computeStream(), reinterpret_cast<std::byte *>(&target),
+                   std::as_bytes(std::span(&source, 1)));
+  EXPECT_TRUE(std::isnan(target));
+  device->computeStream().drain();
+  EXPECT_EQ(target, 3);
+}
+
+TEST(StressDevice, ARecordingRunsOnlyWhenReplayedAndWithThePresentSeed) {
+  const auto device = makeStressDevice();
+  Stream &gathers = device->stream(FSDPC_STREAM_GATHER);
+  std::vector<uint64_t> seen;
+  const auto recording = device->record(
+      [&] {
+        gathers.run([&] { seen.push_back(0); });
+        device->computeStream().wait(gathers.record());
+        device->computeStream().run([&] { seen.push_back(device->seedOf(7)); });
+      },
+      0);
+  for (const uint64_t seed : {1, 2}) {
+    device->setSeed(seed);
+    recording->replay();
+  }
+  EXPECT_THAT(seen, testing::ElementsAre(0, mix({1, 7}), 0, mix({2, 7})));
+}
+
+TEST(StressDevice, RefusesToRecordWhatCudaWould) {
+  const auto device = makeStressDevice();
+  EXPECT_THAT([&] { device->record([&] { device->computeStream().drain(); }, 0); }, failsWith("the host waits"));
+  EXPECT_THAT([&] { device->record([&] { device->stream(FSDPC_STREAM_REDUCE).run([] {}); }, 0); },
+              failsWith("does not wait for all the work"));
 }
 
 } // namespace

@@ -1,3 +1,4 @@
+#include "runtime/cpu/CpuDevice.h"
 #include "runtime/io/Loader.h"
 #include "test/runtime/Helpers.h"
 
@@ -98,12 +99,13 @@ TEST_F(DataTest, NamesWhatIsWrongWithAFile) {
 }
 
 TEST_F(DataTest, BindingNamesTheKey) {
+  CpuDevice device;
   std::vector<int64_t> values = {0, 1, 2, 3, 4, -100};
   const BatchTensor ids = {"ids", "int64", {1, 3}, values.data()};
   const auto expectRefused = [&](const Batch &batch, const std::string &message) {
-    EXPECT_THAT([&] { bindBatch(manifest, batch); }, failsWith(message));
+    EXPECT_THAT([&] { bindBatch(manifest, batch, device); }, failsWith(message));
   };
-  EXPECT_THAT(bindBatch(manifest, {ids, {"labels", "int64", {1, 3}, &values[3]}}).dims, ElementsAre(1));
+  EXPECT_THAT(bindBatch(manifest, {ids, {"labels", "int64", {1, 3}, &values[3]}}, device).dims, ElementsAre(1));
   expectRefused({ids}, "lacks the key 'labels'");
   expectRefused({ids, {"mask", "int64", {1, 3}, values.data()}}, "has the key 'mask'");
   expectRefused({ids, {"labels", "int32", {1, 3}, values.data()}}, "'labels' is int32");

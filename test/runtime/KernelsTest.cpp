@@ -22,6 +22,12 @@ namespace {
 using Arguments = std::vector<c10::IValue>;
 using Results = std::vector<at::Tensor>;
 
+#ifdef FSDPC_HAS_ONEDNN
+constexpr Gemm kBestGemm = oneDnnGemm;
+#else
+constexpr Gemm kBestGemm = atenGemm;
+#endif
+
 class KernelsTest : public testing::Test {
 protected:
   void SetUp() override { at::manual_seed(0); }
@@ -62,7 +68,7 @@ TEST_F(KernelsTest, ExpIsAccurateAndKeepsSpecialValues) {
 
 TEST_F(KernelsTest, MatrixProductsTakeAnyStrides) {
   for (int round = 0; round < 200; ++round) {
-    const Gemm gemm = round % 2 == 0 ? oneDnnGemm : atenGemm;
+    const Gemm gemm = round % 2 == 0 ? kBestGemm : atenGemm;
     const int64_t count = draw(1, 3);
     const at::Tensor a = matrices(count, draw(1, 9), draw(1, 9));
     const at::Tensor b = matrices(count, a.size(2), draw(1, 9));
@@ -76,9 +82,9 @@ TEST_F(KernelsTest, MatrixProductsTakeAnyStrides) {
 }
 
 TEST_F(KernelsTest, MatrixProductsLeaveEmptyAndDoubleToAten) {
-  EXPECT_FALSE(matmul(oneDnnGemm, {Arguments{at::randn({2, 0}), at::randn({0, 2})}, Results{unwritten({2, 2})}}));
+  EXPECT_FALSE(matmul(kBestGemm, {Arguments{at::randn({2, 0}), at::randn({0, 2})}, Results{unwritten({2, 2})}}));
   const at::Tensor doubles = at::ones({2, 2}, at::kDouble);
-  EXPECT_FALSE(matmul(oneDnnGemm, {Arguments{doubles, doubles}, Results{doubles.clone()}}));
+  EXPECT_FALSE(matmul(kBestGemm, {Arguments{doubles, doubles}, Results{doubles.clone()}}));
 }
 
 TEST_F(KernelsTest, AttentionAndItsGradientsMatchAutograd) {
@@ -112,15 +118,14 @@ TEST_F(KernelsTest, AttentionAndItsGradientsMatchAutograd) {
     const auto forward = [&](const at::Tensor &values, double probability) {
       const Results results = {unwritten({batch, heads, queries, values.size(3)}), unwritten({batch, heads, queries}),
                                at::ones({}, at::kLong)};
-      EXPECT_TRUE(
-          attention(oneDnnGemm, {Arguments{query, key, values, mask, probability, isCausal, 0.4}, results, 42}));
+      EXPECT_TRUE(attention(kBestGemm, {Arguments{query, key, values, mask, probability, isCausal, 0.4}, results, 42}));
       return results;
     };
     const Results out = forward(value, dropout);
     const at::Tensor incoming = at::randn(out[0].sizes());
     const Results gradients = {unwritten(query.sizes()), unwritten(key.sizes()), unwritten(value.sizes())};
     ASSERT_TRUE(attentionBackward(
-        oneDnnGemm,
+        kBestGemm,
         {Arguments{incoming, query, key, value, out[0], out[1], out[2], mask, dropout, isCausal, 0.4}, gradients}));
 
     // With the identity for values, the output is the probabilities, which shows what was dropped.
@@ -186,21 +191,16 @@ TEST_F(KernelsTest, AdamFollowsItsDefinitionAndStaysInItsRange) {
     at::Tensor v = w * 0;
     for (int step = 1; step <= 3; ++step) {
       const at::Tensor sums = at::randn({kElements}, dtype);
-      const UpdateRange range{UpdateRule::Adam,
-                              dtype,
-                              kElements,
-                              weights.data_ptr(),
-                              sums.data_ptr(),
-                              averages.data_ptr(),
-                              squares.data_ptr(),
-                              nullptr,
-                              {.decay = 0.98,
-                               .stepSize = 0.1,
-                               .takeFirst = 0.2,
-                               .keepSecond = 0.9,
-                               .takeSecond = 0.1,
-                               .correction = 2,
-                               .eps = 1e-3}};
+      const UpdateStep adam{UpdateRule::Adam,
+                            {.decay = 0.98,
+                             .stepSize = 0.1,
+                             .takeFirst = 0.2,
+                             .keepSecond = 0.9,
+                             .takeSecond = 0.1,
+                             .correction = 2,
+                             .eps = 1e-3}};
+      const UpdateRange range{
+          &adam, dtype, kElements, weights.data_ptr(), sums.data_ptr(), averages.data_ptr(), squares.data_ptr()};
       const at::Tensor g = sums.to(at::kDouble) / 4;
       EXPECT_NEAR(sumSquares({&range, 1}, 0.25) / g.square().sum().item<double>(), 1, 1e-5);
       EXPECT_NEAR(update({&range, 1}, 0.25) / g.square().sum().item<double>(), 1, 1e-5);
@@ -218,12 +218,13 @@ TEST_F(KernelsTest, AMasterKeepsWhatRoundingDropsUntilTheWeightIsWritten) {
     const at::Tensor weights = at::ones({2}, dtype);
     const at::Tensor gradients = at::ones({2});
     const at::Tensor master = at::full({2}, 0.0F);
-    const UpdateRange range{.dtype = dtype,
+    const UpdateStep plain{.coefficients = {.stepSize = 0x1p-14}};
+    const UpdateRange range{.step = &plain,
+                            .dtype = dtype,
                             .elements = 2,
                             .weights = weights.data_ptr(),
                             .gradients = gradients.data_ptr(),
-                            .master = master.data_ptr<float>(),
-                            .coefficients = {.stepSize = 0x1p-14}};
+                            .master = master.data_ptr<float>()};
     update({&range, 1}, 1);
     EXPECT_EQ(weights[0].item<float>(), 1);
     weights[1].fill_(3);
@@ -244,15 +245,17 @@ TEST(GradientScale, DividesClipsAndSkips) {
   EXPECT_EQ((GradientScale{&count, &squares, 10}.factor()), 0.25);
   EXPECT_NEAR((GradientScale{&count, &squares, 1}.factor()), 0.05, 1e-7);
   EXPECT_TRUE(std::isnan(GradientScale{&count, &notANumber, 1}.factor()));
-  EXPECT_TRUE((GradientScale{&count, &notANumber, 0, true}.skips()));
-  EXPECT_FALSE((GradientScale{&count, &squares, 0, true}.skips()));
+  EXPECT_TRUE((GradientScale{&count, &notANumber, 0, &count}.skips()));
+  EXPECT_TRUE((GradientScale{&count, &squares, 0, &notANumber}.skips()));
+  EXPECT_FALSE((GradientScale{&count, &notANumber}.skips()));
+  EXPECT_FALSE((GradientScale{&count, &squares, 0, &count}.skips()));
 }
 
 TEST_F(KernelsTest, NarrowProductsAreRoundedOnce) {
   const at::Tensor a = at::randint(-8, 9, {5, 300}).to(at::kBFloat16);
   const at::Tensor b = at::randint(-8, 9, {1, 7}).to(at::kBFloat16).expand({300, 7});
   const at::Tensor out = unwritten({5, 7}).to(at::kBFloat16);
-  ASSERT_TRUE(inFloat(std::bind_front(matmul, oneDnnGemm), {Arguments{a, b}, Results{out}}));
+  ASSERT_TRUE(inFloat(std::bind_front(matmul, atenGemm), {Arguments{a, b}, Results{out}}));
   EXPECT_TRUE(out.equal(a.to(at::kDouble).mm(b.to(at::kDouble)).to(at::kBFloat16)));
 }
 

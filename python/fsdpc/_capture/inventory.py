@@ -73,13 +73,13 @@ def _check_plain(entry: Entry) -> None:
         )
     if tensor._post_accumulate_grad_hooks:
         raise CaptureError(f"'{entry.name}' has a post-accumulate hook, which would never run")
-    if tensor.device.type not in ("cpu", "meta"):
-        raise CaptureError(f"'{entry.name}' is on {tensor.device}; the model must be on the CPU or on meta")
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise CaptureError(f"'{entry.name}' is on {tensor.device}; the model must be on the CPU, a CUDA GPU or meta")
 
 
 def _check_disjoint(parameters: list[Entry]) -> None:
     """Two parameters over the same memory would silently part once sharded."""
-    dense = [e for e in parameters if e.tensor.numel() and e.tensor.is_contiguous() and e.tensor.is_cpu]
+    dense = [e for e in parameters if e.tensor.numel() and e.tensor.is_contiguous() and not e.tensor.is_meta]
     dense.sort(key=lambda entry: entry.tensor.data_ptr())
     for first, second in itertools.pairwise(dense):
         if first.tensor.data_ptr() + first.tensor.nbytes > second.tensor.data_ptr():
@@ -156,6 +156,12 @@ class Inventory:
         """The tensor now registered under the buffer's name; a step may assign another."""
         module, key = self.places_of(entry)[0]
         return module.get_buffer(key)
+
+    def replace_buffer(self, entry: Entry, new: torch.Tensor) -> None:
+        """In every module that has it."""
+        for _, module in self.modules() if new is not entry.tensor else ():
+            module._buffers.update({key: new for key, tensor in module._buffers.items() if tensor is entry.tensor})
+        entry.tensor = new
 
     def refresh_buffers(self) -> None:
         """Follows buffers that the user assigned anew, and makes each one contiguous."""

@@ -25,6 +25,21 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return torch.native_dropout(input, p, True)[0]
 
 
+def _is_gpu(value: object) -> bool:
+    return isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda"
+
+
+def _without_gpus(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """A trace is for any device, and runs on the CPU. So a step may name its GPU, which then means the same."""
+    if torch.is_autocast_enabled("cuda"):
+        raise RuntimeError("it uses CUDA's autocast; remove that, and pass precision='bf16'")
+    if func is Tensor.cuda:
+        return Tensor.cpu, args[:1], {}
+    if func is Tensor.to:
+        args = ["cpu" if _is_gpu(each) else each for each in args]
+    return func, args, {**kwargs, "device": "cpu"} if _is_gpu(kwargs.get("device")) else kwargs
+
+
 class Rewrites(TorchFunctionMode):
     """Replaces attention and dropout, and remembers which tensors are means over labels.
 
@@ -65,7 +80,7 @@ class Rewrites(TorchFunctionMode):
         if func == _READ_REQUIRES_GRAD and id(args[0]) in self._frozen:
             return False
         self.saw_gradient_hook |= func is Tensor.register_hook
-        result = self._call(func, args, kwargs or {})
+        result = self._call(*_without_gpus(func, args, kwargs or {}))
         self.outline.add(func, leaves, result)
         return result
 

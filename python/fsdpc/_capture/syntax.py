@@ -7,6 +7,7 @@ import struct
 
 import torch
 
+from .._device import raw_bytes
 from ..errors import CaptureError
 from .graph import Origin
 from .origins import portable_path
@@ -57,8 +58,7 @@ def element_type(dtype: torch.dtype) -> str:
 
 
 def tensor_bytes(tensor: torch.Tensor) -> str:
-    flat = tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
-    return '"0x' + (flat.view(torch.uint8).numpy().tobytes().hex().upper() if flat.numel() else "") + '"'
+    return f'"0x{raw_bytes(tensor).hex().upper()}"'
 
 
 def location(origin: Origin) -> str:

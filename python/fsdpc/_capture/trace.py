@@ -69,6 +69,8 @@ def _tracing_conditions(env: ShapeEnv | None) -> Iterator[None]:
     with (
         torch.random.fork_rng(devices=[]),
         torch.enable_grad(),
+        torch.autocast("cuda", enabled=False),
+        contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
         # It logs a traceback for each error that it then raises.
         mock.patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),
         # PyTorch's Transformer reads the mask's values, only to take a faster path.

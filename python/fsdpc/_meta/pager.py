@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .._capture.recorder import storage_key
+from .._device import raw_bytes
 from .._runtime import Part
 
 aten = torch.ops.aten
@@ -143,7 +144,7 @@ class Pager(TorchDispatchMode):
             home.copy_(values)
             paged.stored.add(number)
             (paged.unset.add if block.isnan().any() else paged.unset.discard)(number)
-            sample = block[:: -(-len(block) // 64)].clone().view(torch.uint8).numpy().tobytes()
+            sample = raw_bytes(block[:: -(-len(block) // 64)])
             self.digests[paged.name] = zlib.crc32(sample, self.digests.get(paged.name, 0))
         paged.dirty.discard(number)
         paged.memory.madvise(mmap.MADV_DONTNEED, number * BLOCK_ELEMENTS * block.itemsize, block.nbytes)

@@ -25,9 +25,6 @@ bool attentionBackward(Gemm gemm, const KernelCall &call);
 bool dropout(const KernelCall &call);
 bool dropoutBackward(const KernelCall &call);
 
-/// `clone` and `_to_copy`.
-bool copy(const KernelCall &call);
-bool sliceBackward(const KernelCall &call);
 bool embeddingBackward(const KernelCall &call);
 
 /// Runs a kernel for float32 on tensors of 16 bits, through temporaries. Each result is rounded once.

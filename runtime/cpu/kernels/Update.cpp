@@ -37,11 +37,11 @@ template <typename Real, typename Visit>
 }
 
 template <typename Real> [[gnu::always_inline]] inline Real stepAs(Chunk chunk, Real *weights, Real scale) {
-  const auto c = chunk.range.coefficients.as<Real>();
+  const auto c = chunk.range.step->coefficients.as<Real>();
   auto *gradients = chunk.of<Real>(chunk.range.gradients);
   auto *first = chunk.of<Real>(chunk.range.first);
   auto *second = chunk.of<Real>(chunk.range.second);
-  switch (chunk.range.rule) {
+  switch (chunk.range.step->rule) {
   case UpdateRule::Adam:
     return forEachGradient(chunk, scale, [=](int64_t i, Real gradient) __attribute__((always_inline)) {
       weights[i] = c.moved(weights[i], c.adamDirection(c.withDecay(gradient, weights[i]), first[i], second[i]));
@@ -65,7 +65,7 @@ template <typename Narrow> [[gnu::always_inline]] inline float stepThroughMaster
   auto *weights = chunk.of<Narrow>(chunk.range.weights);
   auto *master = chunk.of<float>(chunk.range.master);
   for (int64_t i = 0; i < chunk.count; ++i)
-    master[i] = Narrow(master[i]).x == weights[i].x ? master[i] : static_cast<float>(weights[i]);
+    master[i] = unrounded(weights[i], master[i]);
   const float squares = stepAs(chunk, master, scale);
   for (int64_t i = 0; i < chunk.count; ++i)
     weights[i] = Narrow(master[i]);

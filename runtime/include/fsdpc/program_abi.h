@@ -76,6 +76,8 @@ int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count
 int64_t fsdpc_orthogonal_step(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                               void *room);
 void fsdpc_wait(fsdpc_context *context, int64_t ticket);
+/* Says that a gathered segment will not be read again. */
+void fsdpc_reshard(fsdpc_context *context, void *whole, int64_t bytes);
 
 void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count);
 void fsdpc_totals(fsdpc_context *context, double *totals);

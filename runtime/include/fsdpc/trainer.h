@@ -1,6 +1,7 @@
 /* Drives compiled programs from another language. The Python package is built on this.
  *
- * A function marked "collective" must be called by all ranks.
+ * A function marked "collective" must be called by all ranks. On a GPU, each function's work comes
+ * after what the caller has queued on PyTorch's current stream, and before what it queues there next.
  */
 #ifndef FSDPC_TRAINER_H
 #define FSDPC_TRAINER_H
@@ -26,19 +27,43 @@ typedef enum fsdpc_status {
 /* The message of this thread's last error. */
 const char *fsdpc_last_error(void);
 
+/* Keys and values that all ranks can reach. Both functions return a negative number if they fail. */
+typedef struct fsdpc_store {
+  int64_t (*set)(const char *key, const void *value, int64_t bytes);
+  /* Waits for the key, copies at most `room` bytes of its value, and returns the value's size. */
+  int64_t (*get)(const char *key, void *value, int64_t room);
+} fsdpc_store;
+
 typedef struct fsdpc_job {
-  /* With a size of 0, the launcher's variables give the rank, size and name; or there is one rank. */
+  /* With a size of 0, the launcher's variables give the rank and the size; or there is one rank. */
   int64_t rank;
   int64_t size;
-  const char *name;
+  /* With a size above 1: where the ranks meet. No other trainer may use the same keys. */
+  const fsdpc_store *store;
   double timeout_seconds;
 } fsdpc_job;
 
-/* Collective. `gemm` is "onednn" or "aten". */
-fsdpc_status fsdpc_trainer_create(const fsdpc_job *job, uint64_t seed, const char *gemm, fsdpc_trainer **trainer);
+typedef struct fsdpc_device {
+  /* "cpu" or "cuda", as the programs were compiled for. */
+  const char *target;
+  /* Of the GPU; with -1, the rank's place on its host decides. */
+  int64_t index;
+  /* For the CPU: "auto", "onednn" or "aten". */
+  const char *gemm;
+  /* Flags, as a training executable has them. */
+  int64_t share_gpus;
+  int64_t no_cuda_graphs;
+  int64_t stress;
+} fsdpc_device;
+
+/* Collective. */
+fsdpc_status fsdpc_trainer_create(const fsdpc_job *job, const fsdpc_device *device, uint64_t seed,
+                                  fsdpc_trainer **trainer);
 void fsdpc_trainer_destroy(fsdpc_trainer *trainer);
 int64_t fsdpc_trainer_rank(fsdpc_trainer *trainer);
 int64_t fsdpc_trainer_size(fsdpc_trainer *trainer);
+/* That of this rank's GPU, or -1. */
+int64_t fsdpc_trainer_device_index(fsdpc_trainer *trainer);
 /* This rank's share of the host's cores. */
 int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer);
 
@@ -60,7 +85,7 @@ fsdpc_status fsdpc_trainer_exchange(fsdpc_trainer *trainer, const void *data, in
 /* Trains from now on or, if it is for that, evaluates with the library that `fsdp-compile --emit=library` wrote. */
 fsdpc_status fsdpc_trainer_use(fsdpc_trainer *trainer, const char *path);
 
-/* A row-major tensor in host memory. `dtype` is PyTorch's name, such as "float32". */
+/* A row-major tensor, in host memory unless a function says otherwise. `dtype` is PyTorch's name, such as "float32". */
 typedef struct fsdpc_tensor {
   const char *name;
   const char *dtype;
@@ -78,8 +103,8 @@ typedef struct fsdpc_tensors {
  * ranks use the same program. */
 fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_tensors *tensors);
 
-/* What this rank holds of a flattened parameter. The memory is the training storage itself, and
- * stays where it is for the trainer's life. */
+/* What this rank holds of a flattened parameter. The memory is the training storage itself, on
+ * the device, and stays where it is for the trainer's life. */
 typedef struct fsdpc_part {
   void *data;
   int64_t first_element;
@@ -99,7 +124,7 @@ fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter,
  * "unused" there. */
 fsdpc_status fsdpc_trainer_load_weights(fsdpc_trainer *trainer, const char *path, const char *frozen_model,
                                         fsdpc_blob_fn *receive);
-/* Makes the caller's memory the storage of these buffers. It must outlive its use by the trainer. */
+/* Makes the caller's device memory the storage of these buffers. It must outlive its use by the trainer. */
 fsdpc_status fsdpc_trainer_share_buffers(fsdpc_trainer *trainer, const fsdpc_tensors *buffers);
 /* Collective. Fills the given parameters and buffers, which may be none, with their whole values. */
 fsdpc_status fsdpc_trainer_get_weights(fsdpc_trainer *trainer, const fsdpc_tensors *weights);
@@ -110,7 +135,8 @@ fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, int64_t c
 typedef void fsdpc_report_fn(const char *name, double value);
 
 /* Collective. Runs the micro-batches and one update, then calls `report` for "loss", "count", "grad_norm",
- * "skipped" and each "metrics/NAME". A non-empty `refusal` fails the step on all ranks.
+ * "skipped" and each "metrics/NAME". With a null `report`, it does not wait for the device. A non-empty
+ * `refusal` fails the step on all ranks. A batch's tensors may be on the host or on the device.
  *
  * `settings` is JSON: {"groups": [...], "max_grad_norm": 1.0 or null, "skip_nonfinite": false}. A group has an
  * "algorithm" and that one's settings, named as in an exported model's `fsdp.optimizer`. */
@@ -120,7 +146,14 @@ fsdpc_status fsdpc_trainer_step(fsdpc_trainer *trainer, int64_t batch_count, con
 fsdpc_status fsdpc_trainer_evaluate(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
                                     const char *refusal, fsdpc_report_fn *report);
 
-/* Calls `report` for "step", and for how often "all_gather", "reduce_scatter" and "all_reduce" have been issued. */
+/* Calls `receive` for the same numbers of the last step or evaluation, each a float64 in device memory
+ * that lasts until the next. It does not wait for the device. */
+fsdpc_status fsdpc_trainer_numbers(fsdpc_trainer *trainer, fsdpc_blob_fn *receive);
+/* Calls `receive` once for each step that has ended with a loss or a gradient that is not finite. */
+fsdpc_status fsdpc_trainer_warnings(fsdpc_trainer *trainer, fsdpc_blob_fn *receive);
+
+/* Calls `report` for "step", "replayed_steps", and for how often "all_gather", "reduce_scatter" and "all_reduce" have
+ * been issued. */
 fsdpc_status fsdpc_trainer_counters(fsdpc_trainer *trainer, fsdpc_report_fn *report);
 
 /* Collective. `groups` is JSON: the list that a step's settings have, with the names of each

@@ -1,5 +1,3 @@
-// Operators that only move data, and that ATen would run into a temporary first.
-
 #include "runtime/cpu/kernels/Kernels.h"
 #include "runtime/cpu/kernels/Vector.h"
 
@@ -13,20 +11,6 @@ FSDPC_VECTORISED void addTo(float *sums, const float *values, int64_t count) {
 }
 
 } // namespace
-
-bool copy(const KernelCall &call) {
-  call.results[0].copy_(call.arguments[0].toTensor());
-  return true;
-}
-
-bool sliceBackward(const KernelCall &call) {
-  const auto &arguments = call.arguments;
-  call.results[0].zero_();
-  call.results[0]
-      .slice(arguments[2].toInt(), arguments[3].toInt(), arguments[4].toInt(), arguments[5].toInt())
-      .copy_(arguments[0].toTensor());
-  return true;
-}
 
 bool embeddingBackward(const KernelCall &call) {
   const at::Tensor &table = call.results[0];

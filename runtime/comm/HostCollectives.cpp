@@ -1,0 +1,56 @@
+#include "runtime/comm/HostCollectives.h"
+
+#include "runtime/cpu/kernels/Vector.h"
+
+namespace fsdpc {
+
+std::vector<Piece> piecesOfGather(Team team, int rank, const std::vector<Transfer> &bucket) {
+  std::vector<Piece> pieces;
+  for (const Transfer &transfer : bucket) {
+    const bool isInPlace = transfer.shard == transfer.whole + (team.indexOf(rank) * transfer.shardBytes);
+    for (int index = 0; index < team.size; ++index) {
+      std::byte *place = transfer.whole + (index * transfer.shardBytes);
+      pieces.push_back({index, isInPlace ? place : transfer.shard, place, transfer.shardBytes});
+    }
+  }
+  return pieces;
+}
+
+std::vector<Piece> slicesOf(Team team, const std::vector<Transfer> &bucket) {
+  std::vector<Piece> slices;
+  for (const Transfer &transfer : bucket) {
+    const auto elementBytes = static_cast<int64_t>(c10::elementSize(transfer.dtype));
+    const auto startOf = [&](int index) {
+      return transfer.shardBytes / elementBytes * index / team.size * elementBytes;
+    };
+    for (int index = 0; index < team.size; ++index)
+      slices.push_back({index, transfer.shard + startOf(index), transfer.shard + startOf(index),
+                        startOf(index + 1) - startOf(index)});
+  }
+  return slices;
+}
+
+namespace {
+
+template <typename Number>
+[[gnu::always_inline]] inline void addAs(std::byte *sums, const std::byte *a, const std::byte *b, size_t bytes) {
+#pragma omp simd
+  for (size_t i = 0; i < bytes / sizeof(Number); ++i)
+    reinterpret_cast<Number *>(sums)[i] =
+        reinterpret_cast<const Number *>(a)[i] + reinterpret_cast<const Number *>(b)[i];
+}
+
+FSDPC_VECTORISED void addFloats(std::byte *sums, const std::byte *a, const std::byte *b, size_t bytes) {
+  addAs<float>(sums, a, b, bytes);
+}
+
+} // namespace
+
+void add(c10::ScalarType dtype, std::byte *sums, const std::byte *a, const std::byte *b, size_t bytes) {
+  if (dtype == c10::ScalarType::Double)
+    addAs<double>(sums, a, b, bytes);
+  else
+    addFloats(sums, a, b, bytes);
+}
+
+} // namespace fsdpc

@@ -1,0 +1,168 @@
+#include "runtime/comm/Meeting.h"
+
+#include "runtime/comm/NetworkCommunicator.h"
+#include "runtime/comm/SharedMemoryCommunicator.h"
+#include "runtime/comm/TwoLevelCommunicator.h"
+#include "runtime/support/Error.h"
+#include "runtime/support/File.h"
+#include "runtime/support/Module.h"
+
+#include <netdb.h>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <unistd.h>
+
+#include <fstream>
+#include <random>
+#include <set>
+
+namespace fsdpc {
+namespace {
+
+/// The store that `torchrun` and `init_process_group` use.
+class MasterStore final : public MeetingPoint {
+public:
+  explicit MasterStore(const Job &job) {
+    // Both outlive a trainer: the ranks make their next ones at different times.
+    static auto &store = *new c10::intrusive_ptr<c10d::Store>();
+    static int meetings = 0;
+    if (!store) {
+      c10d::TCPStoreOptions options;
+      options.port = job.masterPort;
+      options.isServer = job.rank == 0 && !job.hasAgentStore;
+      options.waitWorkers = false;
+      options.timeout = std::chrono::ceil<std::chrono::milliseconds>(job.timeout);
+      options.multiTenant = true;
+      store = c10::make_intrusive<c10d::TCPStore>(job.masterAddress, options);
+    }
+    store_ = store;
+    prefix_ = concat("fsdpc/", job.name, "/", meetings++, "/");
+  }
+
+  void set(const std::string &key, const std::string &value) override { store_->set(prefix_ + key, value); }
+  std::string get(const std::string &key) override { return store_->get_to_str(prefix_ + key); }
+
+private:
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::string prefix_;
+};
+
+/// The address from which this host would reach another; or "". Nothing is sent.
+std::string addressTowards(const std::string &host) {
+  addrinfo wanted = {};
+  wanted.ai_socktype = SOCK_DGRAM;
+  addrinfo *found = nullptr;
+  if (::getaddrinfo(host.c_str(), "9", &wanted, &found) != 0)
+    return "";
+  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(found, ::freeaddrinfo);
+  for (; found != nullptr; found = found->ai_next) {
+    const File socket(::socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0), "a socket");
+    sockaddr_storage own = {};
+    auto *address = reinterpret_cast<sockaddr *>(&own);
+    socklen_t size = sizeof(own);
+    std::array<char, NI_MAXHOST> text = {};
+    if (::connect(socket.descriptor(), found->ai_addr, found->ai_addrlen) == 0 &&
+        ::getsockname(socket.descriptor(), address, &size) == 0 &&
+        ::getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0)
+      return text.data();
+  }
+  return "";
+}
+
+std::string hostName() {
+  std::array<char, HOST_NAME_MAX + 1> name = {};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+bool isLoopback(const std::string &address) { return address == "::1" || address.starts_with("127."); }
+
+struct Arrival {
+  std::string host;
+  std::string address;
+};
+
+std::vector<Arrival> introduce(const Job &job, MeetingPoint &point, const Arrival &own) {
+  point.set(concat("rank/", job.rank), concat(own.address, "\n", own.host));
+  std::vector<Arrival> arrivals;
+  for (int rank = 0; rank < job.size; ++rank) {
+    std::string text;
+    try {
+      text = point.get(concat("rank/", rank));
+    } catch (const std::exception &error) {
+      throw Error("rank ", rank, " did not come (", messageOf(error), ")");
+    }
+    arrivals.push_back({text.substr(text.find('\n') + 1), text.substr(0, text.find('\n'))});
+  }
+  return arrivals;
+}
+
+std::unique_ptr<Communicator> connect(const Job &job, MeetingPoint &point, const std::vector<Arrival> &arrivals) {
+  // On the master, its own name often means the loopback address.
+  std::string address = arrivals[job.rank].address;
+  for (const Arrival &other : arrivals)
+    if (isLoopback(address) && !other.address.empty() && !isLoopback(other.address))
+      address = addressTowards(other.address);
+  const std::string interfaces = variable("GLOO_SOCKET_IFNAME");
+  if (address.empty() && interfaces.empty())
+    throw Error("this host has no route to that of rank 0; GLOO_SOCKET_IFNAME can name its interface");
+  auto *connectGloo = reinterpret_cast<decltype(&fsdpc_connect_gloo)>(findInModule(
+      "libfsdpc_gloo.so", "fsdpc_connect_gloo", "Gloo, which a job on several hosts needs", /*isIsolated=*/true));
+  return communicateOver(
+      std::unique_ptr<Network>(connectGloo(job, point, interfaces.substr(0, interfaces.find(',')), address)), job);
+}
+
+Meeting meetAt(const Job &job, MeetingPoint &point, const std::string &host) {
+  if (std::random_device entropy; job.rank == 0) {
+    point.set("name", concat(entropy(), "/", entropy()));
+    point.set("master", hostName());
+  }
+  const std::vector<Arrival> arrivals = introduce(
+      job, point, {host, addressTowards(job.masterAddress.empty() ? point.get("master") : job.masterAddress)});
+  const auto isHere = [&](const Arrival &arrival) { return arrival.host == host; };
+  Job local{.rank = static_cast<int>(std::count_if(arrivals.begin(), arrivals.begin() + job.rank, isHere)),
+            .size = static_cast<int>(std::ranges::count_if(arrivals, isHere)),
+            .name = concat(point.get("name"), "/", host),
+            .timeout = job.timeout};
+  local.firstRank = job.rank - local.rank;
+  if (local.size == job.size)
+    return {joinSharedMemory(local), local.rank, local.size, job.timeout};
+
+  std::unique_ptr<Communicator> communicator = connect(job, point, arrivals);
+  std::vector<int> runs;
+  std::set<std::string> hosts;
+  for (int rank = 0; rank < job.size; ++rank) {
+    if (rank == 0 || arrivals[rank].host != arrivals[rank - 1].host)
+      runs.push_back(0);
+    ++runs.back();
+    hosts.insert(arrivals[rank].host);
+  }
+  if (runs.size() == hosts.size())
+    communicator = combine(joinSharedMemory(local), std::move(communicator), runs);
+  // The store may end with rank 0, so that goes on only when all have done with it.
+  communicator->exchange("");
+  return {std::move(communicator), local.rank, local.size, job.timeout};
+}
+
+} // namespace
+
+std::string hostIdentity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code ignored;
+  // The sockets through which ranks share memory belong to a network namespace.
+  return concat(hostName(), " ", boot, " ", std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
+}
+
+Meeting meet(const Job &job, const std::string &host) {
+  if (!job.mayBeSpread || job.size == 1)
+    return {joinSharedMemory(job), job.rank, job.size, job.timeout};
+  try {
+    return meetAt(job, *(job.meetingPoint ? job.meetingPoint : std::make_shared<MasterStore>(job)), host);
+  } catch (const std::exception &error) {
+    throw CommunicationError("the ranks could not meet",
+                             job.meetingPoint ? "" : concat(" at ", job.masterAddress, ":", job.masterPort), ": ",
+                             messageOf(error));
+  }
+}
+
+} // namespace fsdpc

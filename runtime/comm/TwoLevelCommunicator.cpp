@@ -1,0 +1,58 @@
+#include "runtime/comm/TwoLevelCommunicator.h"
+
+#include <numeric>
+
+namespace fsdpc {
+namespace {
+
+class TwoLevelCommunicator final : public Communicator {
+public:
+  TwoLevelCommunicator(std::unique_ptr<Communicator> host, std::unique_ptr<Communicator> network, int commonDivisor)
+      : host_(std::move(host)), network_(std::move(network)), commonDivisor_(commonDivisor) {}
+
+  int rank() const override { return network_->rank(); }
+  int size() const override { return network_->size(); }
+  std::vector<std::string> exchange(const std::string &message) override { return network_->exchange(message); }
+  std::optional<int> findLostRank() const override { return host_->findLostRank(); }
+
+  void registerMemory(const Memory &memory) override { host_->registerMemory(memory); }
+  void unregisterMemory(const Memory &memory) override { host_->unregisterMemory(memory); }
+
+  void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
+    route(team).allGather(stream, renumbered(team), std::move(bucket));
+  }
+  // Within a host a rank takes what it has a target for, so the audience needs no renumbering.
+  void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) override {
+    route(team).broadcast(stream, renumbered(team), std::move(bucket));
+  }
+  void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
+    route(team).reduceScatter(stream, renumbered(team), std::move(bucket), accumulate);
+  }
+  void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
+    route(team).allReduce(stream, renumbered(team), values, sums);
+  }
+  void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
+    route(team).allReduceInPlace(stream, renumbered(team), std::move(bucket));
+  }
+
+private:
+  bool isWithinHosts(Team team) const { return team.stride == 1 && commonDivisor_ % team.size == 0; }
+  Communicator &route(Team team) const { return isWithinHosts(team) ? *host_ : *network_; }
+  Team renumbered(Team team) const {
+    return isWithinHosts(team) ? Team{team.first - (rank() - host_->rank()), 1, team.size} : team;
+  }
+
+  std::unique_ptr<Communicator> host_;
+  std::unique_ptr<Communicator> network_;
+  int commonDivisor_;
+};
+
+} // namespace
+
+std::unique_ptr<Communicator> combine(std::unique_ptr<Communicator> host, std::unique_ptr<Communicator> network,
+                                      const std::vector<int> &ranksOnHosts) {
+  const int divisor = std::accumulate(ranksOnHosts.begin(), ranksOnHosts.end(), 0, std::gcd<int, int>);
+  return std::make_unique<TwoLevelCommunicator>(std::move(host), std::move(network), divisor);
+}
+
+} // namespace fsdpc

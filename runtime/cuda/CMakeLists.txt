@@ -1,0 +1,19 @@
+# The part that calls neither CUDA nor NCCL itself. Tests run it on the CPU.
+add_library(fsdpc_cuda_logic STATIC Attention.cpp GpuChoice.cpp NcclCommunicator.cpp NcclSession.cpp)
+target_link_libraries(fsdpc_cuda_logic PUBLIC fsdpc_runtime fsdpc_cuda_headers)
+
+fsdpc_compile_cuda(${CMAKE_CURRENT_SOURCE_DIR}/Kernels.cu ${CMAKE_CURRENT_BINARY_DIR}/Kernels.o)
+add_library(fsdpc_cuda SHARED
+  CudaDevice.cpp
+  CudaGraph.cpp
+  CudaMemory.cpp
+  CudaStream.cpp
+  Open.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/Kernels.o)
+target_link_libraries(fsdpc_cuda PRIVATE fsdpc_cuda_logic fsdpc_cuda_toolkit)
+# All of it only queues work for the GPU, so more optimisation would only slow the build.
+target_compile_options(fsdpc_cuda PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(fsdpc_cuda_logic PRIVATE $<$<CONFIG:Release>:-O1>)
+# An RPATH, unlike a RUNPATH, comes before the toolkit that LD_LIBRARY_PATH may name.
+target_link_options(fsdpc_cuda PRIVATE LINKER:--disable-new-dtags LINKER:--no-undefined)
+set_target_properties(fsdpc_cuda PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/torch")

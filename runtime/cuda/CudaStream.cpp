@@ -1,0 +1,56 @@
+#include "runtime/cuda/CudaStream.h"
+
+#include "runtime/cuda/Check.h"
+#include "runtime/cuda/Kernels.h"
+
+#include <c10/cuda/CUDAGuard.h>
+
+namespace fsdpc::cuda {
+namespace {
+
+/// It may be destroyed while work still waits for it.
+std::shared_ptr<CUevent_st> recordOn(cudaStream_t stream) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync), "create an event");
+  std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);
+  check(cudaEventRecord(event, stream), "record an event");
+  return owner;
+}
+
+} // namespace
+
+void order(cudaStream_t awaited, cudaStream_t waiting) {
+  check(cudaStreamWaitEvent(waiting, recordOn(awaited).get(), 0), "wait for an event");
+}
+
+CudaStream::CudaStream(c10::cuda::CUDAStream stream, const uint64_t &epoch) : stream_(stream), epoch_(epoch) {
+  // With unified addressing, the GPU reaches it at the same address.
+  void *slot = nullptr;
+  check(cudaHostAlloc(&slot, sizeof(uint64_t), cudaHostAllocMapped | cudaHostAllocPortable), "pin host memory");
+  note_ = {static_cast<uint64_t *>(slot), cudaFreeHost};
+  *note_ = 0;
+}
+
+void CudaStream::run(std::function<void()> work) {
+  const c10::cuda::CUDAStreamGuard current(stream_);
+  work();
+}
+
+Event CudaStream::record() {
+  const c10::cuda::CUDAGuard current(stream_.device());
+  return {this, epoch_, recordOn(stream_)};
+}
+
+void CudaStream::wait(const Event &event) {
+  if (event.stream != nullptr && event.stream != this && event.mark == epoch_)
+    check(cudaStreamWaitEvent(stream_, static_cast<cudaEvent_t>(event.handle.get()), 0), "wait for an event");
+}
+
+void CudaStream::synchronize(const Event &event) {
+  const c10::cuda::CUDAGuard current(stream_.device());
+  check(cudaEventSynchronize(static_cast<cudaEvent_t>(event.handle.get())), "finish its work");
+}
+
+void CudaStream::note(uint8_t activity) { check(launchNote(note_.get(), activity, stream_), "launch a kernel"); }
+
+} // namespace fsdpc::cuda

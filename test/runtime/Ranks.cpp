@@ -1,0 +1,137 @@
+#include "test/runtime/Ranks.h"
+
+#include "runtime/comm/Agreement.h"
+#include "runtime/comm/StagedCommunicator.h"
+#include "runtime/cpu/StressDevice.h"
+#include "runtime/support/File.h"
+#include "runtime/train/Launcher.h"
+
+#ifdef FSDPC_HAS_CUDA
+#include "runtime/cuda/NcclCommunicator.h"
+#include "test/runtime/MockNccl.h"
+#endif
+
+#include <thread>
+
+namespace fs = std::filesystem;
+
+namespace fsdpc {
+namespace {
+
+class FolderPoint final : public MeetingPoint {
+public:
+  explicit FolderPoint(fs::path folder) : folder_(std::move(folder)) {}
+
+  void set(const std::string &key, const std::string &value) override { writeWholeFile(pathOf(key), value); }
+  std::string get(const std::string &key) override {
+    while (!fs::exists(pathOf(key)))
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    return readWholeFile(pathOf(key));
+  }
+
+private:
+  fs::path pathOf(const std::string &key) const { return folder_ / concat(std::hash<std::string>()(key)); }
+
+  fs::path folder_;
+};
+
+Backend open(Link link, Job job, const fs::path &folder) {
+  job.mayBeSpread = link == Link::Gloo || link == Link::TwoLevel;
+  job.meetingPoint = std::make_shared<FolderPoint>(folder);
+  job.masterAddress = "127.0.0.1";
+  const Meeting meeting = meet(job, concat("host ", link == Link::Gloo ? job.rank : job.rank / 2));
+  Backend backend = openBackend(meeting, {.target = link >= Link::SharedGpu ? "cuda" : "cpu",
+                                          .sharesGpus = link == Link::SharedGpu,
+                                          .isStressed = link == Link::Staged || link == Link::MockNccl});
+  if (link == Link::Staged)
+    backend.communicator = stageThrough(meeting.communicator, *backend.device);
+#ifdef FSDPC_HAS_CUDA
+  if (link == Link::MockNccl)
+    backend.communicator = cuda::joinNccl(meeting, *backend.device, mockNccl());
+#endif
+  return backend;
+}
+
+fs::path scratchFolder() { return fs::path(testing::TempDir()) / concat("fsdpc-ranks-", ::getpid()); }
+
+} // namespace
+
+const char *nameOf(Link link) {
+  constexpr std::array kNames = {"SharedMemory", "Gloo", "TwoLevel", "Staged", "MockNccl", "SharedGpu", "Nccl"};
+  return kNames.at(static_cast<size_t>(link));
+}
+
+std::string findLack(Link link, int size) {
+#ifndef FSDPC_HAS_GLOO
+  if (link == Link::Gloo || link == Link::TwoLevel)
+    return "this build has no Gloo";
+#endif
+#ifndef FSDPC_HAS_CUDA
+  if (link >= Link::MockNccl)
+    return "this build has no CUDA back end";
+#endif
+  if (link < Link::SharedGpu)
+    return "";
+  // In children, because a process that has used CUDA cannot fork ranks.
+  static std::map<int, std::string> lacks;
+  const int gpus = link == Link::Nccl ? size : 1;
+  if (!lacks.contains(gpus)) {
+    const fs::path answer = scratchFolder().string() + ".txt";
+    launchRanks(gpus, [&](const Job &job) {
+      const std::string error = errorOf([&] { openBackend(meet(job), {.target = "cuda"}); });
+      // Any other failure is the tests' to show.
+      if (job.rank == 0)
+        writeWholeFile(answer, error.starts_with("no CUDA device") || error.starts_with("too few GPUs") ? error : "");
+      return 0;
+    });
+    lacks[gpus] = fs::exists(answer) ? readWholeFile(answer) : "";
+    fs::remove(answer);
+  }
+  return lacks[gpus];
+}
+
+Rank::Rank(Link link, const Job &job, const fs::path &folder)
+    : rank(job.rank), size(job.size), backend_(open(link, job, folder)) {
+  constexpr int64_t kBytes = kFloats * sizeof(float);
+  memory_ = link >= Link::SharedGpu ? device().allocate(kBytes) : device().reserve(kBytes);
+#ifdef FSDPC_HAS_CUDA
+  if (link == Link::MockNccl)
+    memory_ = allocateRegistrable(kBytes);
+#endif
+  device().serve([&] { communicator().registerMemory(*memory_); });
+}
+
+Rank::~Rank() { backend_.communicator.reset(); }
+
+void Rank::run(fsdpc_stream kind, const std::function<void(Stream &)> &issue) {
+  Stream &stream = device().stream(kind);
+  stream.wait(device().computeStream().record());
+  issue(stream);
+  device().computeStream().wait(stream.record());
+  device().computeStream().drain();
+  communicator().check();
+}
+
+void onProcesses(int size, const std::function<void(const Job &)> &test, double timeoutSeconds) {
+  const int status = launchRanks(size, [&](Job job) {
+    job.timeout = std::chrono::duration<double>(timeoutSeconds);
+    EXPECT_NO_THROW(test(job));
+    std::ignore = std::fflush(stdout);
+    return testing::Test::HasFailure() ? 1 : 0;
+  });
+  EXPECT_EQ(status, 0);
+}
+
+void onRanks(Link link, int size, const std::function<void(Rank &)> &test, double timeoutSeconds) {
+  const fs::path folder = scratchFolder();
+  createFolder(folder);
+  const auto asRank = [&](const Job &job) {
+    ::setenv("TMPDIR", folder.c_str(), 1);
+    Rank rank(link, job, folder);
+    rank.device().serve([&] { test(rank); });
+  };
+  onProcesses(size, asRank, timeoutSeconds);
+  fs::remove_all(folder);
+}
+
+} // namespace fsdpc
