@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional as F
 
@@ -15,6 +14,8 @@ BATCH = 2
 
 
 def gpt2(dropout=0.0, layers=3, **options):
+    import transformers  # Here, because the GPU bundle uses this module on hosts that lack it.
+
     config = transformers.GPT2Config(
         vocab_size=VOCABULARY,
         n_positions=2 * LENGTH,
@@ -32,6 +33,8 @@ def gpt2(dropout=0.0, layers=3, **options):
 
 
 def llama(layers=3, **options):
+    import transformers
+
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=40,
@@ -46,6 +49,29 @@ def llama(layers=3, **options):
 
 def mlp():
     return nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 11), nn.LayerNorm(11), nn.GELU(), nn.Linear(11, 1))
+
+
+class Attender(nn.Module):
+    """Causal attention over grouped heads and without a mask, as flash attention takes it."""
+
+    def __init__(self, dropout=0.0, layers=2):
+        super().__init__()
+        self.dropout = dropout
+        self.embedding = nn.Embedding(VOCABULARY, 28)
+        self.layers = nn.ModuleList(nn.Sequential(nn.LayerNorm(28), nn.Linear(28, 56)) for _ in range(layers))
+        self.head = nn.Linear(28, VOCABULARY)
+
+    def forward(self, ids):
+        x = self.embedding(ids)
+        for layer in self.layers:
+            heads = layer(x).unflatten(2, (8, 7)).transpose(1, 2).split([4, 2, 2], dim=1)
+            mixed = F.scaled_dot_product_attention(*heads, dropout_p=self.dropout, is_causal=True, enable_gqa=True)
+            x = x + F.dropout(mixed.transpose(1, 2).flatten(2), self.dropout)
+        return self.head(x)
+
+
+def predict_tokens(model, batch):
+    return F.cross_entropy(model(batch["input_ids"])[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
 def tokens(samples, length=LENGTH):

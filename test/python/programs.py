@@ -1,12 +1,16 @@
 """Runs the project's programs as a user would."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BIN = ROOT / "build" / "bin"
+LIB = ROOT / "build" / "lib"
 TIMEOUT_SECONDS = 240
 
 
@@ -29,10 +33,16 @@ def fail(*command, **options):
 
 
 def compile_executable(folder, world_size, *flags):
-    output = folder / "_".join(["train", str(world_size), *flags])
+    output = folder / "_".join(["train", str(world_size), *flags]).replace("=", "-")
     if not output.exists():
         succeed(BIN / "fsdp-compile", folder / "model.mlir", "--world-size", world_size, "-o", output, *flags)
     return output
+
+
+def require(path):
+    """Skips the test if a part of the build, or a program on the PATH, is missing."""
+    if not (path.exists() if isinstance(path, Path) else shutil.which(path)):
+        pytest.skip(f"this machine has no {Path(path).name}")
 
 
 def torchrun(ranks):

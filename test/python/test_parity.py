@@ -33,12 +33,14 @@ def train(rank, size, name, options):
 
 
 # A bucket size of 0 gives each block its own collectives, as the blocks of a large model have.
-@pytest.mark.parametrize(("size", "bucket_bytes"), [(1, 0), (2, 0), (3, 0), (2, None)])
+@pytest.mark.parametrize(
+    ("size", "bucket_bytes", "stress"), [(1, 0, False), (2, 0, True), (3, 0, False), (2, None, False)]
+)
 @pytest.mark.parametrize("name", CASES)
-def test_trainer_matches_pytorch(name, size, bucket_bytes):
+def test_trainer_matches_pytorch(name, size, bucket_bytes, stress):
     case = CASES[name]
     curve, weights = oracle(case, case.data(STEPS * size * BATCH), STEPS, size * BATCH)
-    results = run_ranks(size, train, name, {"bucket_bytes": bucket_bytes})
+    results = run_ranks(size, train, name, {"bucket_bytes": bucket_bytes, "stress": stress})
     assert_same_curve(results[0][0], curve)
     assert_same_weights(results[0][1], weights)
     for other in results[1:]:

@@ -9,7 +9,7 @@ import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 
-from models import LENGTH, VOCABULARY, Case, gpt2, llama, tokens
+from models import LENGTH, VOCABULARY, Case, gpt2, llama, predict_tokens, tokens
 
 CLASSES = 5
 # The names that most configurations share.
@@ -99,10 +99,6 @@ class SwitchLayer(nn.Module):
 
 def switch():
     return nn.Sequential(nn.Embedding(VOCABULARY, 14), SwitchLayer(), SwitchLayer(), nn.Linear(14, VOCABULARY))
-
-
-def predict_tokens(model, batch):
-    return F.cross_entropy(model(batch["input_ids"])[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
 def next_labels(batch):
