@@ -42,9 +42,12 @@ llvm::Expected<SmallVector<Stage>> findStages(ModuleOp module, const CompileRequ
   const std::string &precision = request.pipeline.precision;
   const bool isBf16 = precision.empty() ? fsdp::defaultsToBf16(module) : precision == "bf16";
   const bool evaluates = fsdp::findFunction(module, "micro_batch", {isBf16, true}) != nullptr;
-  // A library is one program. It evaluates if that is all the model can do.
+  // A trainer compiles its evaluation by itself, and loads one program at a time.
+  if (request.kind != OutputKind::Executable && evaluates &&
+      !fsdp::findFunction(module, "micro_batch", {isBf16, false}))
+    return SmallVector<Stage>{{1, true}};
   if (request.kind == OutputKind::Library && steps.size() == 1)
-    return SmallVector<Stage>{{1, evaluates && !fsdp::findFunction(module, "micro_batch", {isBf16, false})}};
+    return SmallVector<Stage>{{1, false}};
   auto stages = llvm::map_to_vector(steps, [](int64_t step) { return Stage{step, false}; });
   if (evaluates)
     stages.push_back({1, true});

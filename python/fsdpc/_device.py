@@ -56,7 +56,7 @@ def tensor_over(address: int, elements: int, dtype: torch.dtype, device: torch.d
     if device.type == "cuda":
         return torch.as_tensor(_CudaBytes(address, size, owner), device=device).view(dtype)
     memory = (ctypes.c_char * size).from_address(address)
-    memory.owner = owner
+    vars(memory)["owner"] = owner
     return torch.frombuffer(memory, dtype=dtype)
 
 
