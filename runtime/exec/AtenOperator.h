@@ -2,6 +2,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <span>
+
 namespace fsdpc {
 
 /// Calls any ATen operator by its schema, and has its results land in given tensors.
