@@ -15,7 +15,7 @@ from torch import distributed
 
 from gemm_rate import gemm_rates
 from harness import describe_machine, memory_bytes, on_ranks
-from systems import SYSTEMS
+from systems import BF16_SYSTEMS, SYSTEMS
 from workloads import RANKS, WORKLOADS
 
 WARM_UP_STEPS = 2
@@ -35,7 +35,7 @@ class Measurement:
 def measure_rank(rank: int, workload_name: str, system: str, steps: int) -> Measurement:
     idle = memory_bytes("VmRSS")
     workload = WORKLOADS[workload_name]
-    step = SYSTEMS[system](workload.model(), workload.batch(0, rank))
+    step = (SYSTEMS | BF16_SYSTEMS)[system](workload.model(), workload.batch(0, rank))
     seconds, loss = [], math.nan
     for number in range(WARM_UP_STEPS + steps):
         batch = workload.batch(number, rank)
@@ -57,7 +57,8 @@ def measure(workload: str, systems: list[str], steps: int, rounds: int) -> dict[
             result.last_loss = statistics.mean(rank.last_loss for rank in ranks)
             print(f"{workload} {system}: {result.step_seconds:.3f} s", file=sys.stderr)
     losses = {system: result.last_loss for system, result in results.items()}
-    if not all(math.isclose(loss, losses[systems[0]], rel_tol=1e-4) for loss in losses.values()):
+    tolerance = 2**-8 if BF16_SYSTEMS.keys() & systems else 1e-4
+    if not all(math.isclose(loss, losses[systems[0]], rel_tol=tolerance) for loss in losses.values()):
         sys.exit(f"the systems did not train the same model on {workload}; their last losses are {losses}")
     return results
 
@@ -83,7 +84,8 @@ def table(results: dict[str, Measurement], floor_seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS | BF16_SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--bf16", dest="systems", action="store_const", const=list(BF16_SYSTEMS), help="race in bf16")
     parser.add_argument("--steps", type=int, default=4, help="timed steps in each round (default: 4)")
     parser.add_argument("--rounds", type=int, default=2, help="turns that each system gets (default: 2)")
     parser.add_argument("--json", type=Path, help="also write every measurement here")
@@ -94,6 +96,8 @@ def main() -> None:
     rates = on_ranks(1, gemm_rates)[0]
     print(describe_machine())
     print("GEMM on one thread:", ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
+    if BF16_SYSTEMS.keys() & options.systems and "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        print("This processor has no bf16 instructions. The floor is that of fp32.")
     everything = {}
     for workload in options.workloads:
         results = measure(workload, options.systems, options.steps, options.rounds)

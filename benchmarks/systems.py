@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fsdpc
@@ -34,17 +35,18 @@ def eager_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     return step
 
 
-def shard_with_fsdp2(model: nn.Module, compiled: bool) -> None:
+def shard_with_fsdp2(model: nn.Module, compiled: bool, bf16: bool = False) -> None:
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy()
     mesh = init_device_mesh("cpu", (RANKS,))
     for block in next(module for module in model.modules() if isinstance(module, nn.ModuleList)):
         if compiled:
             block.compile()
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
 
 
-def with_fsdp2(model: nn.Module, _example: Batch, compiled: bool) -> Step:
-    shard_with_fsdp2(model, compiled)
+def with_fsdp2(model: nn.Module, _example: Batch, compiled: bool, bf16: bool = False) -> Step:
+    shard_with_fsdp2(model, compiled, bf16)
     return eager_step(model, adamw(model))
 
 
@@ -52,8 +54,8 @@ def with_ddp(model: nn.Module, _example: Batch) -> Step:
     return eager_step(DistributedDataParallel(model, gradient_as_bucket_view=True), adamw(model))
 
 
-def with_fsdpc(model: nn.Module, example: Batch, gemm: str) -> Step:
-    trainer = fsdpc.Trainer(model, adamw(model), example, gemm=gemm)
+def with_fsdpc(model: nn.Module, example: Batch, **options: Any) -> Step:
+    trainer = fsdpc.Trainer(model, adamw(model), example, **options)
     return lambda batch: float(trainer.step(batch).loss)
 
 
@@ -63,4 +65,9 @@ SYSTEMS: dict[str, Callable[[nn.Module, Batch], Step]] = {
     "fsdp2": functools.partial(with_fsdp2, compiled=False),
     "fsdp2-compiled": functools.partial(with_fsdp2, compiled=True),
     "ddp": with_ddp,
+}
+BF16_SYSTEMS: dict[str, Callable[[nn.Module, Batch], Step]] = {
+    "fsdpc-bf16": functools.partial(with_fsdpc, precision="bf16"),
+    "fsdp2-bf16": functools.partial(with_fsdp2, compiled=False, bf16=True),
+    "fsdp2-compiled-bf16": functools.partial(with_fsdp2, compiled=True, bf16=True),
 }

@@ -54,7 +54,8 @@ llvm::Expected<SmallVector<Stage>> findStages(ModuleOp module, const CompileRequ
   return stages;
 }
 
-llvm::Error lowerStage(ModuleOp module, const CompileRequest &request, ArrayRef<Stage> stages, unsigned number) {
+llvm::Error lowerStage(ModuleOp module, const CompileRequest &request, ArrayRef<Stage> stages, unsigned number,
+                       const std::string &cpuArch) {
   const Stage stage = stages[number];
   PassManager choices(module.getContext());
   choices.addPass(createSelectVariant({.precision = request.pipeline.precision, .evaluation = stage.evaluates}));
@@ -68,8 +69,8 @@ llvm::Error lowerStage(ModuleOp module, const CompileRequest &request, ArrayRef<
   PassManager passes(module.getContext());
   if (llvm::Error error = buildPipeline(passes, options))
     return error;
-  passes.addPass(
-      createLowerToLlvm({.firstStep = stage.firstStep, .number = number, .hasNext = number + 1 < stages.size()}));
+  passes.addPass(createLowerToLlvm(
+      {.firstStep = stage.firstStep, .number = number, .hasNext = number + 1 < stages.size(), .cpuArch = cpuArch}));
   if (succeeded(passes.run(module)))
     return llvm::Error::success();
   std::string flags;
@@ -78,6 +79,52 @@ llvm::Error lowerStage(ModuleOp module, const CompileRequest &request, ArrayRef<
   return llvm::createStringError(request.input +
                                  " does not compile; to replay, run fsdp-opt on it with --fsdp-pipeline='" +
                                  StringRef(flags).trim("{} ") + "' --fsdp-lower-to-llvm --mlir-print-ir-after-failure");
+}
+
+/// Takes the programs' kernels out, each once, and compiles them to an object or to PTX. Empty if there are none.
+llvm::Expected<std::string> compileKernels(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest &request,
+                                           StringRef cpuArch) {
+  OpBuilder builder(programs[0].get().getContext());
+  OwningOpRef<ModuleOp> holder = ModuleOp::create(builder.getUnknownLoc());
+  (*holder)->setAttr(kTargetAttribute, builder.getStringAttr(request.pipeline.target));
+  builder.setInsertionPointToEnd(holder->getBody());
+  auto all = ModuleOp::create(builder, builder.getUnknownLoc());
+  all->setAttr(kKernelsAttribute, builder.getUnitAttr());
+  DenseSet<Attribute> names;
+  for (const OwningOpRef<ModuleOp> &program : programs) {
+    if (ModuleOp own = findKernels(*program)) {
+      for (Operation &kernel : llvm::make_early_inc_range(*own.getBody()))
+        if (names.insert(SymbolTable::getSymbolName(&kernel)).second)
+          kernel.moveBefore(all.getBody(), all.getBody()->end());
+      own.erase();
+    }
+  }
+  if (names.empty())
+    return "";
+  PassManager passes(builder.getContext());
+  passes.addPass(createLowerKernels());
+  if (failed(passes.run(*holder)))
+    return llvm::createStringError("the kernels of " + request.input +
+                                   " do not compile; --disable=fuse-kernels does without them");
+  all->removeAttr(kKernelsAttribute);
+  return targetsCuda(*holder) ? emitPtx(all) : emitCpuKernels(all, cpuArch);
+}
+
+llvm::Error write(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest &request, StringRef cpuArch) {
+  const bool isCuda = request.pipeline.target == "cuda";
+  llvm::Expected<std::string> kernels = compileKernels(programs, request, cpuArch);
+  if (!kernels)
+    return kernels.takeError();
+  if (request.kind == OutputKind::Ptx)
+    return isCuda ? link(*kernels, request.kind, isCuda, "", request.output)
+                  : llvm::createStringError("PTX needs the target cuda");
+  llvm::Expected<std::string> object = emitPrograms(programs, isCuda ? StringRef(*kernels) : "");
+  if (!object)
+    return object.takeError();
+  SmallVector<std::string> objects = {*object};
+  if (!isCuda && !kernels->empty())
+    objects.push_back(*kernels);
+  return link(objects, request.kind, isCuda, request.runtimeFolder, request.output);
 }
 
 } // namespace
@@ -107,16 +154,14 @@ llvm::Error compile(const CompileRequest &request) {
   llvm::Expected<SmallVector<Stage>> stages = findStages(*module, request);
   if (!stages)
     return stages.takeError();
+  llvm::Expected<std::string> cpuArch = chooseCpuArch(request.cpuArch);
+  if (!cpuArch)
+    return cpuArch.takeError();
   SmallVector<OwningOpRef<ModuleOp>> programs;
   for (unsigned number = 0; number < stages->size(); ++number)
-    if (llvm::Error error = lowerStage(*programs.emplace_back(module->clone()), request, *stages, number))
+    if (llvm::Error error = lowerStage(*programs.emplace_back(module->clone()), request, *stages, number, *cpuArch))
       return error;
-
-  SmallString<0> object;
-  llvm::raw_svector_ostream stream(object);
-  if (llvm::Error error = emitObject(programs, stream))
-    return error;
-  return link(object, request.kind, request.pipeline.target == "cuda", request.runtimeFolder, request.output);
+  return write(programs, request, *cpuArch);
 }
 
 } // namespace fsdpc

@@ -11,6 +11,7 @@ struct CompileRequest {
   std::string output;
   OutputKind kind = OutputKind::Executable;
   std::string runtimeFolder;
+  std::string cpuArch = "native";
   /// As `--fsdp-freeze` takes them. Each step at which one starts gets a program of its own.
   llvm::SmallVector<std::string> freezeRules;
   PipelineOptions pipeline;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 
@@ -10,12 +11,14 @@ enum class OutputKind : uint8_t {
   Executable,
   /// A shared library, which `Trainer` loads.
   Library,
-  /// The object file alone.
+  /// One object file.
   Object,
+  /// The text of the kernels for CUDA.
+  Ptx,
 };
 
-/// Makes `output` from the bytes of an object file. It is replaced whole, or not at all.
-llvm::Error link(llvm::StringRef object, OutputKind kind, bool usesCuda, llvm::StringRef runtimeFolder,
+/// Makes `output` from the bytes of object files. It is replaced whole, or not at all.
+llvm::Error link(llvm::ArrayRef<std::string> objects, OutputKind kind, bool usesCuda, llvm::StringRef runtimeFolder,
                  llvm::StringRef output);
 
 } // namespace fsdpc

@@ -1,5 +1,7 @@
 #include "compiler/Pipeline.h"
 
+#include "llvm/ADT/StringExtras.h"
+
 using namespace mlir;
 
 namespace fsdpc {
@@ -30,11 +32,28 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   const bool resident = strategy == Strategy::ShardOptimizer || shardSize == 1;
   const bool reshardAfterForward = strategy != Strategy::ShardGradOp;
 
+  SmallVector<std::string> optimisations;
+  const auto optimise = [&](std::unique_ptr<Pass> pass) {
+    if (!llvm::is_contained(options.disabled, optimisations.emplace_back(pass->getArgument().split('-').second)))
+      passes.addPass(std::move(pass));
+  };
+  const auto isOff = [&](StringRef name) { return llvm::is_contained(options.disabled, name); };
+
   passes.addPass(createSelectVariant({.precision = options.precision, .evaluation = options.evaluation}));
   // Early, so that a parameter that only dead code reads is never gathered.
   passes.addPass(createPruneGradients());
+  // Before the target, whose kernel for attention depends on the mask.
+  optimise(createSimplifyAttention());
   passes.addPass(createSelectTarget({.target = options.target, .cudaArch = options.cudaArch}));
   passes.addPass(createRoundWeights());
+  optimise(createFuseLoss());
+  optimise(createFoldProducts());
+  optimise(createHoistTables());
+  if (!isOff("fuse-kernels"))
+    passes.addPass(createDecomposeRows());
+  optimise(createFuseKernels());
+  // Nothing is overwritten before this, so the passes so far may move any read.
+  passes.addPass(createAccumulateInPlace());
   passes.addPass(createInsertGuardedUpdate());
   passes.addPass(createLayoutSegments({.perParam = options.layout == ParameterLayout::PerParam}));
   passes.addPass(createPadSegments({.worldSize = options.worldSize, .shardSize = shardSize, .resident = resident}));
@@ -45,6 +64,7 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   // Before bucketing, which then sees the gathers of backward too.
   passes.addPass(createPlaceReshards({.reshardAfterForward = reshardAfterForward}));
   passes.addPass(createBucketCollectives({.bucketBytes = options.bucketBytes}));
+  optimise(createUpdateEarly());
   passes.addPass(createInsertStateGathers());
   if (options.fuseStateGathers)
     passes.addPass(createFuseStateGathers({.bucketBytes = options.bucketBytes}));
@@ -53,6 +73,10 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   // Lifetimes are final only once nothing moves any more.
   passes.addPass(createPlanMemory());
   passes.addPass(createVerifySchedule());
+  for (const std::string &name : options.disabled)
+    if (!llvm::is_contained(optimisations, name))
+      return llvm::createStringError("there is no optimisation '" + name + "' to disable; there are " +
+                                     llvm::join(optimisations, ", "));
   return llvm::Error::success();
 }
 

@@ -33,6 +33,8 @@ struct PipelineOptions : mlir::PassPipelineOptions<PipelineOptions> {
   Option<unsigned> prefetch{*this, "prefetch", llvm::cl::desc("How many buckets to gather ahead"), llvm::cl::init(1)};
   Option<bool> fuseStateGathers{*this, "fuse-state-gathers", llvm::cl::desc("Gather optimizer state in buckets"),
                                 llvm::cl::init(true)};
+  ListOption<std::string> disabled{*this, "disable",
+                                   llvm::cl::desc("Optimisations to leave out, by their passes' names")};
 };
 
 /// From an exported model to a scheduled, planned and verified program. Lowering is not included.

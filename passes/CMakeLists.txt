@@ -5,20 +5,36 @@ add_public_tablegen_target(fsdpc_passes_generated)
 add_library(fsdpc_passes STATIC
   analysis/Aliases.cpp
   analysis/Buckets.cpp
+  analysis/Calls.cpp
+  analysis/Indexing.cpp
   analysis/Layout.cpp
   analysis/Liveness.cpp
+  analysis/Masks.cpp
+  analysis/Polynomial.cpp
   analysis/Trained.cpp
+  fusion/Elementwise.cpp
+  fusion/Fusible.cpp
+  fusion/Kernel.cpp
+  fusion/WriteKernel.cpp
+  lowering/KernelLoops.cpp
   lowering/LlvmBuilder.cpp
   lowering/Manifest.cpp
+  AccumulateInPlace.cpp
   BucketCollectives.cpp
+  DecomposeRows.cpp
   DistributeMuon.cpp
+  FoldProducts.cpp
   Freeze.cpp
+  FuseKernels.cpp
+  FuseLoss.cpp
   FuseStateGathers.cpp
+  HoistTables.cpp
   InsertAllGather.cpp
   InsertGuardedUpdate.cpp
   InsertReduceScatter.cpp
   InsertStateGathers.cpp
   LayoutSegments.cpp
+  LowerKernels.cpp
   LowerToLlvm.cpp
   PadSegments.cpp
   PlaceReshards.cpp
@@ -28,6 +44,8 @@ add_library(fsdpc_passes STATIC
   ScheduleStreams.cpp
   SelectTarget.cpp
   SelectVariant.cpp
+  SimplifyAttention.cpp
+  UpdateEarly.cpp
   VerifySchedule.cpp)
 add_dependencies(fsdpc_passes fsdpc_passes_generated)
 target_include_directories(fsdpc_passes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)

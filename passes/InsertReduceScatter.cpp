@@ -1,6 +1,7 @@
 #include "passes/Builders.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
+#include "passes/analysis/Calls.h"
 #include "passes/analysis/Layout.h"
 #include "llvm/ADT/MapVector.h"
 
@@ -15,21 +16,11 @@ namespace {
 
 /// The result of a call that is `gradient`, byte for byte, and serves nothing else; or null.
 OpResult findWritableProducer(Value gradient) {
-  const compute::TensorType type = compute::typeOf(gradient);
-  Value tensor = gradient;
-  while (auto view = tensor.getDefiningOp<compute::ViewOp>()) {
-    if (view.getOffsetElements() != 0)
-      return nullptr;
-    tensor = view.getSource();
-  }
-  const compute::TensorType produced = compute::typeOf(tensor);
-  const bool fits = type.isRowMajor() && produced.isRowMajor() && produced.isStatic() &&
-                    produced.getElementType() == type.getElementType() &&
-                    produced.getNumElements() == type.getNumElements();
-  if (!fits || !tensor.getDefiningOp<compute::CallOp>() || getStorage(tensor) != tensor ||
-      getConsumers(tensor).size() != 1)
+  const OpResult whole = findWholeResult(gradient);
+  if (!whole || getConsumers(whole).size() != 1)
     return nullptr;
-  return cast<OpResult>(tensor);
+  const Value storage = getStorage(whole);
+  return findWholeResult(storage) && compute::typeOf(storage).isStatic() ? whole : nullptr;
 }
 
 /// Has the gradient written to its place in `buffer`, and moves `gradient` to just after that.
@@ -37,20 +28,20 @@ void writeInto(fsdp::GradientOp gradient, Value buffer, compute::TensorType para
   const Location loc = gradient.getValue().getLoc();
   const Value value = gradient.getValue();
   const OpResult producer = findWritableProducer(value);
+  // Where the producer adds in place, this is the call that began the sum.
+  const OpResult first = producer ? cast<OpResult>(getStorage(producer)) : nullptr;
   OpBuilder builder(gradient.getContext());
   if (producer)
-    builder.setInsertionPoint(producer.getOwner());
+    builder.setInsertionPoint(first.getOwner());
   else
     builder.setInsertionPointAfterValue(value);
   const Value place = fsdp::ParameterViewOp::create(builder, loc, parameterType, gradient.getParameterAttr(), buffer);
 
   Operation *writer = nullptr;
   if (producer) {
-    const Value destination = producer.getType() == parameterType
-                                  ? place
-                                  : compute::ViewOp::create(builder, loc, producer.getType(), place, nullptr);
+    cast<compute::CallOp>(first.getOwner())
+        .setDestination(first.getResultNumber(), createView(builder, place, first.getType()));
     writer = producer.getOwner();
-    cast<compute::CallOp>(writer).setDestination(producer.getResultNumber(), destination);
   } else {
     auto copy = compute::CallOp::create(builder, loc, "aten.clone", value, parameterType);
     copy.setDestination(0, place);

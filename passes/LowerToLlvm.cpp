@@ -72,7 +72,8 @@ private:
               fsdp::WriteBufferOp, fsdp::GradientBufferOp, fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceOp,
               fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp,
               fsdp::AllReduceReplicasOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadStateOp,
-              fsdp::ResidentOp, fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp, fsdp::ReshardOp>([&](auto known) {
+              fsdp::ResidentOp, fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp, fsdp::ReshardOp, fsdp::TableOp,
+              fsdp::AllowUpdatesOp>([&](auto known) {
           lower(known);
           return success();
         })
@@ -176,6 +177,12 @@ private:
 
   void lower(fsdp::ResidentOp op) { fetch(op, "fsdpc_resident", numberOf(op.getSegmentAttr())); }
 
+  void lower(fsdp::TableOp op) { fetch(op, "fsdpc_table", builder.integer(static_cast<int64_t>(op.getNumber()))); }
+
+  void lower(fsdp::AllowUpdatesOp /*op*/) {
+    builder.callRuntime("fsdpc_allow_updates", {context, builder.integer(lossTally)});
+  }
+
   void lower(fsdp::ReadStateOp op) {
     fetch(op, "fsdpc_read_state",
           {numberOf(op.getParameterAttr()), builder.integer(static_cast<int64_t>(op.getState()))});
@@ -231,8 +238,10 @@ private:
   }
 
   void lower(fsdp::TallyOp op) {
-    builder.callRuntime("fsdpc_tally", {context, builder.integer(manifest.addTally()), pointerTo(op.getSum()),
-                                        pointerTo(op.getCount())});
+    const int64_t number = manifest.addTally();
+    lossTally = op.getName() == "loss" ? number : lossTally;
+    builder.callRuntime("fsdpc_tally",
+                        {context, builder.integer(number), pointerTo(op.getSum()), pointerTo(op.getCount())});
   }
 
   void lower(fsdp::TotalsOp op) {
@@ -276,6 +285,7 @@ private:
   Value sizes;
   Value addressList;
   Value numberList;
+  int64_t lossTally = 0;
   DenseMap<Value, Address> addresses;
   DenseMap<Operation *, Value> tickets;
 };
@@ -293,9 +303,25 @@ std::string symbolFor(unsigned number) {
   return "fsdpc_compiled_program" + (number == 0 ? "" : "." + std::to_string(number));
 }
 
+/// The kernels are compiled apart, so these are only declared: a function for each, or one text of PTX for all.
+LLVM::GlobalOp declareKernels(LlvmBuilder &builder, const Manifest &manifest, bool isCuda) {
+  if (manifest.getKernels().empty())
+    return nullptr;
+  if (isCuda)
+    return builder.declareGlobal(kPtxSymbol, builder.getI8Type());
+  const auto functions = llvm::map_to_vector(
+      manifest.getKernels(), [&](StringRef name) { return builder.declareFunction(name, {}, nullptr); });
+  const Type type = LLVM::LLVMArrayType::get(builder.pointerType(), functions.size());
+  auto table = builder.beginGlobal("kernels", type, LLVM::Linkage::Private);
+  builder.returnAggregate(type, llvm::map_to_vector(functions, [&](LLVM::LLVMFuncOp each) -> Value {
+                            return LLVM::AddressOfOp::create(builder, each);
+                          }));
+  return table;
+}
+
 /// Defines the `fsdpc_program` through which the runtime finds everything else.
 void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions, unsigned number,
-                     bool hasNext) {
+                     bool hasNext, bool isCuda) {
   auto evaluateSizes = buildEvaluateSizes(builder, manifest.getSizes());
   const Type pointer = builder.pointerType();
   const auto addressOf = [&](auto symbol) -> Value { return LLVM::AddressOfOp::create(builder, symbol); };
@@ -305,28 +331,27 @@ void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LL
   builder.returnAggregate(tableType, llvm::map_to_vector(functions, addressOf));
 
   const Type programType = LLVM::LLVMStructType::getLiteral(
-      builder.getContext(), {builder.getI64Type(), pointer, pointer, pointer, pointer, pointer});
-  LLVM::GlobalOp next;
-  if (hasNext) {
-    builder.setInsertionPointAfter(table);
-    next = LLVM::GlobalOp::create(builder, programType, /*isConstant=*/true, LLVM::Linkage::External,
-                                  symbolFor(number + 1), Attribute());
-  }
+      builder.getContext(), {builder.getI64Type(), pointer, pointer, pointer, pointer, pointer, pointer});
+  const LLVM::GlobalOp next = hasNext ? builder.declareGlobal(symbolFor(number + 1), programType) : nullptr;
+  const LLVM::GlobalOp kernels = declareKernels(builder, manifest, isCuda);
+  const auto addressOrNull = [&](LLVM::GlobalOp global) {
+    return global ? addressOf(global) : LLVM::ZeroOp::create(builder, pointer);
+  };
   builder.beginGlobal(symbolFor(number), programType, LLVM::Linkage::External);
   builder.returnAggregate(programType,
                           {builder.integer(FSDPC_ABI_VERSION), builder.constantBytes("manifest", manifest.finish()),
                            builder.constantBytes("constants", manifest.getConstants()), addressOf(evaluateSizes),
-                           addressOf(table), next ? addressOf(next) : LLVM::ZeroOp::create(builder, pointer)});
+                           addressOf(table), addressOrNull(next), addressOrNull(kernels)});
 }
 
-LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, bool hasNext) {
+LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, bool hasNext, StringRef cpuArch) {
   const Layout layout(module);
   if (failed(layout.verifyComplete()))
     return failure();
 
   OwningOpRef<ModuleOp> lowered = ModuleOp::create(module.getLoc());
   LlvmBuilder builder(*lowered);
-  Manifest manifest(module, firstStep);
+  Manifest manifest(module, firstStep, cpuArch);
   SmallVector<LLVM::LLVMFuncOp> functions;
   for (auto function : module.getOps<fsdp::FuncOp>()) {
     const std::optional<LLVM::LLVMFuncOp> result = FunctionLowering(builder, manifest, layout).run(function);
@@ -335,7 +360,9 @@ LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, 
     functions.push_back(*result);
   }
   builder.setLoc(module.getLoc());
-  buildDescriptor(builder, manifest, functions, number, hasNext);
+  buildDescriptor(builder, manifest, functions, number, hasNext, targetsCuda(module));
+  if (const ModuleOp kernels = findKernels(module))
+    kernels->moveBefore(lowered->getBody(), lowered->getBody()->end());
   module.getBodyRegion().takeBody(lowered->getBodyRegion());
   return success();
 }
@@ -344,7 +371,7 @@ struct LowerToLlvmPass : impl::LowerToLlvmBase<LowerToLlvmPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (failed(lowerProgram(getOperation(), firstStep, number, hasNext)))
+    if (failed(lowerProgram(getOperation(), firstStep, number, hasNext, cpuArch)))
       signalPassFailure();
   }
 };

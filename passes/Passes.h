@@ -17,6 +17,29 @@ inline constexpr int64_t kDefaultBucketBytes = int64_t{16} << 20;
 inline constexpr llvm::StringLiteral kTargetAttribute = "fsdp.target";
 inline constexpr llvm::StringLiteral kCudaArchAttribute = "fsdp.cuda_arch";
 
+inline bool targetsCuda(mlir::ModuleOp program) {
+  auto target = program->getAttrOfType<mlir::StringAttr>(kTargetAttribute);
+  return target && target == "cuda";
+}
+
+/// Marks the nested module that holds the generated kernels.
+inline constexpr llvm::StringLiteral kKernelsAttribute = "fsdp.kernels";
+/// Of a kernel: the sizes of its loops. Those that are dynamic are its first arguments.
+inline constexpr llvm::StringLiteral kLoopsAttribute = "fsdp.loops";
+/// Calls a kernel, with (name, rows, columns, whether it reduces, numbers..., tensors...).
+inline constexpr llvm::StringLiteral kKernelCallee = "fsdpc.kernel";
+
+/// The text of all kernels for CUDA.
+inline constexpr llvm::StringLiteral kPtxSymbol = "fsdpc_ptx";
+
+/// Null if the program has no kernels.
+inline mlir::ModuleOp findKernels(mlir::ModuleOp program) {
+  for (auto nested : program.getOps<mlir::ModuleOp>())
+    if (nested->hasAttr(kKernelsAttribute))
+      return nested;
+  return nullptr;
+}
+
 /// One rule of a freeze schedule, as `--fsdp-freeze` takes them.
 struct FreezeRule {
   bool freezes = true;

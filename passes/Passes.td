@@ -79,6 +79,81 @@ def SelectTarget : Fsdp_Pass<"select-target"> {
   ];
 }
 
+def SimplifyAttention : Fsdp_Pass<"simplify-attention"> {
+  let summary = "Recovers causal masks and grouped heads from the trace";
+  let description = [{
+    A mask that is computed from positions alone is evaluated symbolically. If it
+    is causal, or hides nothing, at every size, attention loses it. Keys and values
+    that were repeated for each head of a group are passed once.
+  }];
+}
+
+def FuseLoss : Fsdp_Pass<"fuse-loss"> {
+  let summary = "Fuses an output projection with its cross-entropy";
+  let description = [{
+    Where nothing else reads the logits, one call computes the loss and the
+    projection's gradients, for a chunk of rows at a time. A chunk has at least 256
+    rows, since each one passes over the weights and their gradient.
+  }];
+  let options = [
+    Option<"chunkBytes", "chunk-bytes", "int64_t", "0", "Of a chunk's logits (default: 8 MiB, and 512 MiB on CUDA)">
+  ];
+}
+
+def FoldProducts : Fsdp_Pass<"fold-products"> {
+  let summary = "Lets matrix products and embedding gradients add to what is there";
+  let description = [{
+    The sum of a product, or of an embedding's gradient, and a tensor that serves
+    nothing else becomes `fsdpc.add_product` or `fsdpc.add_rows`. A product of 16
+    bits that is widened to be a gradient becomes `fsdpc.product`. Neighbouring
+    casts of one tensor are made once.
+  }];
+}
+
+def HoistTables : Fsdp_Pass<"hoist-tables"> {
+  let summary = "Moves what does not depend on data or weights into the function `tables`";
+  let description = [{
+    On the CPU that includes what depends on small buffers, which the runtime
+    watches for changes. On a GPU, watching them would make the host wait.
+  }];
+}
+
+def DecomposeRows : Fsdp_Pass<"decompose-rows"> {
+  let summary = "Spells out softmax and layer norm along rows, and their gradients";
+  let description = [{ They become elementwise calls and reductions in f32, which can be fused. }];
+}
+
+def FuseKernels : Fsdp_Pass<"fuse-kernels"> {
+  let summary = "Turns chains of elementwise calls and row reductions into kernels";
+  let description = [{
+    A kernel is a function of `linalg` ops in a nested module, named after its
+    contents, so equal ones exist once. It reaches through views and concatenations,
+    and rounds wherever the calls did.
+
+    A value with several users is computed again by each, unless that would read
+    more bytes than it has. Likewise backward computes again what it can get from
+    tensors that it keeps anyway. A call that joins no other stays as it is.
+  }];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect", "::mlir::linalg::LinalgDialect",
+    "::mlir::math::MathDialect", "::mlir::memref::MemRefDialect"];
+}
+
+def AccumulateInPlace : Fsdp_Pass<"accumulate-in-place"> {
+  let summary = "Has `fsdpc.add_product` and `fsdpc.add_rows` overwrite an addend that nothing else reads";
+}
+
+def UpdateEarly : Fsdp_Pass<"update-early"> {
+  let summary = "Lets reductions apply the update, so that no gradient shard is stored";
+  let description = [{
+    Needs the serial schedule. It inserts `fsdp.allow_updates`, and moves each
+    reduction behind the tallies and the last gather of its segments.
+
+    It leaves a program alone that has replicas, resident weights or Muon, or whose
+    backward calls an operator that might fail: a failed step must change no weight.
+  }];
+}
+
 def InsertGuardedUpdate : Fsdp_Pass<"insert-guarded-update"> {
   let summary = "Adds the update that can clip, or skip a step";
   let description = [{
@@ -255,8 +330,24 @@ def VerifySchedule : Fsdp_Pass<"verify-schedule"> {
     - a gradient that is not reduced exactly once, or not applied exactly once;
     - replicas or resident weights that an update would leave behind;
     - a matrix of Muon's that is not orthogonalised exactly once, after its step;
+    - a tensor that is read after a call has overwritten it;
+    - an early update of weights that are still to be gathered;
     - an order of collectives that could differ between ranks.
   }];
+}
+
+def LowerKernels : Fsdp_Pass<"lower-kernels"> {
+  let summary = "Lowers generated kernels to `vector` loops, or to NVVM";
+  let description = [{
+    A CPU kernel takes its share of the rows through all of its `linalg` ops, one
+    row at a time. On a GPU a block does that if the kernel reduces; otherwise the
+    threads share all elements. Transcendental functions become polynomials.
+  }];
+  let dependentDialects = [
+    "::mlir::LLVM::LLVMDialect", "::mlir::NVVM::NVVMDialect", "::mlir::arith::ArithDialect",
+    "::mlir::cf::ControlFlowDialect", "::mlir::math::MathDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect"];
+  let options = [Option<"toLlvm", "to-llvm", "bool", "true", "Go on to the LLVM dialect">];
 }
 
 def LowerToLlvm : Fsdp_Pass<"lower-to-llvm"> {
@@ -271,7 +362,8 @@ def LowerToLlvm : Fsdp_Pass<"lower-to-llvm"> {
   let options = [
     Option<"firstStep", "first-step", "int64_t", "1", "The step from which this program runs">,
     Option<"number", "number", "unsigned", "0", "This program's place in the chain">,
-    Option<"hasNext", "has-next", "bool", "false", "Whether another program follows">
+    Option<"hasNext", "has-next", "bool", "false", "Whether another program follows">,
+    Option<"cpuArch", "cpu-arch", "std::string", "", "The instructions that the kernels will be compiled to">
   ];
 }
 

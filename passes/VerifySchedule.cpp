@@ -250,6 +250,43 @@ LogicalResult verifyCopiesFollow(fsdp::FuncOp function, fsdp::MeshOp mesh) {
   return success();
 }
 
+/// A call may write into another's result, which is then gone.
+LogicalResult verifyOverwrites(fsdp::FuncOp function) {
+  for (auto call : function.getOps<compute::CallOp>()) {
+    for (Value old : call.getDestinations()) {
+      while (isView(old.getDefiningOp()))
+        old = old.getDefiningOp()->getOperand(0);
+      if (Operation *last = getConsumers(old).back()->getOwner(); old.getDefiningOp<compute::CallOp>() && last != call)
+        return withNote(last->emitOpError("reads a tensor that has been overwritten"), call, "overwritten here");
+    }
+  }
+  return success();
+}
+
+LogicalResult verifyEarlyUpdates(fsdp::FuncOp function, fsdp::MeshOp mesh, bool hasMuon) {
+  auto permits = function.getOps<fsdp::AllowUpdatesOp>();
+  if (permits.empty())
+    return success();
+  fsdp::AllowUpdatesOp permit = *permits.begin();
+  if (mesh.getResident() || mesh.hasReplicas() || hasMuon)
+    return permit.emitOpError("needs a mesh without replicas or resident weights, and no matrix of Muon's");
+  DenseMap<Attribute, Operation *> updated;
+  for (Operation &op : *function.getBody()) {
+    auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op);
+    if (reduce ? op.isBeforeInBlock(permit) : isa<fsdp::TallyOp>(op) && permit->isBeforeInBlock(&op))
+      return withNote(permit.emitOpError("must come after the tallies and before the reductions"), &op,
+                      "this is on the wrong side");
+    for (const Attribute segment : reduce ? reduce.getSegments().getValue() : ArrayRef<Attribute>())
+      updated[segment] = reduce;
+    for (const Value whole : isa<fsdp::WaitOp>(op) ? ValueRange(op.getResults()) : ValueRange())
+      if (Operation *update = updated.lookup(fsdp::getSegmentOf(whole)))
+        return withNote(op.emitOpError("waits for ")
+                            << fsdp::getSegmentOf(whole) << ", whose shards may have been updated",
+                        update, "by this reduction");
+  }
+  return success();
+}
+
 LogicalResult verifySchedule(ModuleOp module) {
   const Layout layout(module);
   if (failed(layout.verifyComplete()))
@@ -259,7 +296,8 @@ LogicalResult verifySchedule(ModuleOp module) {
   for (auto function : module.getOps<fsdp::FuncOp>())
     if (failed(verifyUniform(function)) || failed(verifyWaits(function)) || failed(verifyReshards(function)) ||
         failed(verifyGradients(function, reduced)) || failed(verifyCopiesFollow(function, layout.getMesh())) ||
-        failed(verifyOrthogonalised(function, matrices)) || failed(verifyPlacement(function)))
+        failed(verifyOrthogonalised(function, matrices)) || failed(verifyOverwrites(function)) ||
+        failed(verifyEarlyUpdates(function, layout.getMesh(), !matrices.empty())) || failed(verifyPlacement(function)))
       return failure();
   return verifyApplied(module, reduced);
 }

@@ -30,22 +30,28 @@ add_library(fsdpc_runtime SHARED
   cpu/kernels/Attention.cpp
   cpu/kernels/Dropout.cpp
   cpu/kernels/Embedding.cpp
+  cpu/kernels/Loss.cpp
   cpu/kernels/Matmul.cpp
+  cpu/kernels/SmallGemm.cpp
   cpu/kernels/Update.cpp
   cpu/kernels/Widen.cpp
   device/Copies.cpp
   device/Device.cpp
   device/HostPages.cpp
+  device/Products.cpp
   exec/AtenOperator.cpp
   exec/Backend.cpp
   exec/Batch.cpp
   exec/CallSite.cpp
+  exec/EarlyUpdate.cpp
   exec/Executor.cpp
   exec/Optimizer.cpp
   exec/Orthogonalize.cpp
+  exec/Profile.cpp
   exec/ProgramAbi.cpp
   exec/Replays.cpp
   exec/State.cpp
+  exec/Tables.cpp
   exec/Trainer.cpp
   exec/TrainerApi.cpp
   io/Dataset.cpp

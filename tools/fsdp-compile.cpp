@@ -40,6 +40,11 @@ int main(int argc, char **argv) {
                                     cl::desc("Where it trains (default: cpu)"), shown);
   const cl::opt<std::string> cudaArch("cuda-arch", cl::value_desc("sm_NN"),
                                       cl::desc("The oldest GPU to run on (default: sm_80)"), shown);
+  const cl::opt<std::string> cpuArch("cpu-arch", cl::init("native"), cl::value_desc("x86-64|x86-64-v3|x86-64-v4"),
+                                     cl::desc("The oldest processor to run on (default: one like this)"), shown);
+  const cl::list<std::string> disabled(
+      "disable", cl::CommaSeparated, cl::value_desc("NAME,..."), shown,
+      cl::desc("Leave out simplify-attention, fuse-loss, fold-products, hoist-tables, fuse-kernels or update-early"));
   // Both kinds of rule go into one list, because their order matters.
   fsdpc::CompileRequest request;
   const auto addRule = [&](const std::string &kind) {
@@ -61,7 +66,8 @@ int main(int argc, char **argv) {
       "emit", cl::init(fsdpc::OutputKind::Executable), cl::desc("The kind of output"), shown,
       cl::values(clEnumValN(fsdpc::OutputKind::Executable, "executable", "A training executable (default)"),
                  clEnumValN(fsdpc::OutputKind::Library, "library", "A shared library for the runtime to load"),
-                 clEnumValN(fsdpc::OutputKind::Object, "object", "An object file")));
+                 clEnumValN(fsdpc::OutputKind::Object, "object", "An object file"),
+                 clEnumValN(fsdpc::OutputKind::Ptx, "ptx", "The generated kernels for CUDA, as text")));
   cl::HideUnrelatedOptions(category);
   cl::SetVersionPrinter([](llvm::raw_ostream &out) { out << "fsdp-compile " FSDPC_VERSION "\n"; });
   cl::ParseCommandLineOptions(argc, argv,
@@ -72,6 +78,8 @@ int main(int argc, char **argv) {
   request.output = output;
   request.kind = kind;
   request.runtimeFolder = findRuntimeFolder(argv[0]);
+  request.cpuArch = cpuArch;
+  request.pipeline.disabled = llvm::ArrayRef<std::string>(disabled);
   request.pipeline.worldSize = worldSize.getValue();
   request.pipeline.strategy = strategy.getValue();
   request.pipeline.shardSize = shardSize.getValue();

@@ -7,6 +7,8 @@
 int main(int argc, char **argv) {
   mlir::DialectRegistry registry;
   registry.insert<fsdpc::compute::ComputeDialect, fsdpc::fsdp::FsdpDialect, mlir::LLVM::LLVMDialect>();
+  fsdpc::createFuseKernels()->getDependentDialects(registry);
+  fsdpc::createLowerKernels()->getDependentDialects(registry);
   mlir::registerCanonicalizerPass();
   mlir::registerCSEPass();
   fsdpc::registerPassesAndPipeline();

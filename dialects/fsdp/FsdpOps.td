@@ -271,6 +271,27 @@ def Fsdp_ResidentOp : Fsdp_Op<"resident", [MemoryEffects<[MemRead]>, UsesSymbols
   let assemblyFormat = "$segment attr-dict `:` type($result)";
 }
 
+def Fsdp_TableOp : Fsdp_Op<"table", [MemoryEffects<[MemRead]>]> {
+  let summary = "Yields storage that keeps its contents from step to step";
+  let description = [{
+    The function `tables` writes it, whenever the batch's shape or a buffer that
+    it reads has changed. Other functions only read it.
+  }];
+  let arguments = (ins I64Attr:$number);
+  let results = (outs Compute_Tensor:$result);
+  let assemblyFormat = "$number attr-dict `:` type($result)";
+}
+
+def Fsdp_AllowUpdatesOp : Fsdp_Op<"allow_updates"> {
+  let summary = "Lets each later reduction apply the optimizer's update itself";
+  let description = [{
+    They do so in a step of one micro-batch that neither clips nor may be skipped.
+    This op then sums the loss's count over the ranks, with whether any has failed,
+    and the later `fsdp.optimizer_step` only yields the sum of squares.
+  }];
+  let assemblyFormat = "attr-dict";
+}
+
 def Fsdp_WaitOp : Fsdp_Op<"wait"> {
   let summary = "Holds the compute stream until a collective has finished";
   let description = [{

@@ -85,15 +85,23 @@ Value LlvmBuilder::evaluate(AffineExpr size, Value dims) {
   }
 }
 
+LLVM::GlobalOp LlvmBuilder::declareGlobal(StringRef name, Type type) {
+  auto atTop = ImplicitLocOpBuilder::atBlockBegin(target.getLoc(), target.getBody());
+  return LLVM::GlobalOp::create(atTop, type, /*isConstant=*/true, LLVM::Linkage::External, name, Attribute());
+}
+
+LLVM::LLVMFuncOp LlvmBuilder::declareFunction(StringRef name, ArrayRef<Type> arguments, Type result) {
+  LLVM::LLVMFuncOp &function = declared[name];
+  auto atTop = ImplicitLocOpBuilder::atBlockBegin(target.getLoc(), target.getBody());
+  if (!function)
+    function = LLVM::LLVMFuncOp::create(
+        atTop, name, LLVM::LLVMFunctionType::get(result ? result : LLVM::LLVMVoidType::get(getContext()), arguments));
+  return function;
+}
+
 Value LlvmBuilder::callRuntime(StringRef name, ValueRange arguments, Type result) {
-  LLVM::LLVMFuncOp &callee = declared[name];
-  if (!callee) {
-    auto atTop = ImplicitLocOpBuilder::atBlockBegin(target.getLoc(), target.getBody());
-    const Type returned = result ? result : LLVM::LLVMVoidType::get(getContext());
-    callee = LLVM::LLVMFuncOp::create(atTop, name,
-                                      LLVM::LLVMFunctionType::get(returned, llvm::to_vector(arguments.getTypes())));
-  }
-  auto call = LLVM::CallOp::create(*this, callee, arguments);
+  auto call =
+      LLVM::CallOp::create(*this, declareFunction(name, llvm::to_vector(arguments.getTypes()), result), arguments);
   return result ? call.getResult() : Value();
 }
 

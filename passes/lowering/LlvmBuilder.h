@@ -15,6 +15,9 @@ public:
   mlir::LLVM::LLVMFuncOp beginFunction(const llvm::Twine &name, unsigned pointers);
   /// Starts a constant global whose initialiser the caller builds and returns.
   mlir::LLVM::GlobalOp beginGlobal(llvm::StringRef name, mlir::Type type, mlir::LLVM::Linkage linkage);
+  /// These two are defined elsewhere. `result` may be null.
+  mlir::LLVM::GlobalOp declareGlobal(llvm::StringRef name, mlir::Type type);
+  mlir::LLVM::LLVMFuncOp declareFunction(llvm::StringRef name, llvm::ArrayRef<mlir::Type> arguments, mlir::Type result);
   /// Returns an aggregate of `fields` from the initialiser of a global.
   void returnAggregate(mlir::Type type, mlir::ValueRange fields);
 

@@ -1,5 +1,6 @@
 #include "passes/lowering/Manifest.h"
 
+#include "dialects/compute/Bounds.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Layout.h"
 #include "passes/analysis/Trained.h"
@@ -72,7 +73,7 @@ std::string hashOf(ModuleOp module) {
 
 } // namespace
 
-Manifest::Manifest(ModuleOp module, int64_t firstStep) {
+Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
   json::Array dims;
   for (auto dim : module.getOps<compute::DimOp>()) {
     addSize(getAffineSymbolExpr(dim.getNumber(), module.getContext()));
@@ -121,7 +122,30 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep) {
   auto arch = module->getAttrOfType<IntegerAttr>(kCudaArchAttribute);
   root["target"] = target ? text(target.getValue()) : "cpu";
   root["cuda_arch"] = arch ? arch.getInt() : 0;
+  if (ModuleOp nested = findKernels(module))
+    for (auto kernel : nested.getOps<SymbolOpInterface>())
+      kernels.push_back(kernel.getName());
+  root["kernels"] = json::Array(kernels);
+  root["cpu_arch"] = kernels.empty() || targetsCuda(module) ? "" : cpuArch.str();
+  root["updates_early"] = module.walk([](fsdp::AllowUpdatesOp) { return WalkResult::interrupt(); }).wasInterrupted();
   describeStorage(module);
+  describeTables(module);
+}
+
+void Manifest::describeTables(ModuleOp module) {
+  const compute::Bounds bounds(module);
+  std::vector<int64_t> bytes;
+  std::vector<int64_t> watched;
+  module.walk([&](fsdp::TableOp table) {
+    bytes.resize(std::max<size_t>(bytes.size(), table.getNumber() + 1));
+    bytes[table.getNumber()] = std::max(bytes[table.getNumber()], bounds.getMaxBytes(table.getType()).value_or(0));
+  });
+  module.walk([&](fsdp::ReadBufferOp read) {
+    if (read->getParentOfType<fsdp::FuncOp>().getName() == "tables")
+      watched.push_back(numberOf(read.getBufferAttr()));
+  });
+  root["table_bytes"] = json::Array(bytes);
+  root["table_buffers"] = json::Array(watched);
 }
 
 void Manifest::describeStorage(ModuleOp module) {

@@ -13,7 +13,7 @@ namespace fsdpc {
 /// the batch dimensions.
 class Manifest {
 public:
-  Manifest(mlir::ModuleOp module, int64_t firstStep);
+  Manifest(mlir::ModuleOp module, int64_t firstStep, llvm::StringRef cpuArch);
 
   /// The number of a parameter, buffer or segment.
   int64_t numberOf(mlir::FlatSymbolRefAttr symbol) const { return symbolNumbers.lookup(symbol.getAttr()); }
@@ -26,6 +26,7 @@ public:
   int64_t addTally() { return tallies++; }
 
   llvm::ArrayRef<mlir::AffineExpr> getSizes() const { return sizes.getArrayRef(); }
+  llvm::ArrayRef<llvm::StringRef> getKernels() const { return kernels; }
   const std::string &getConstants() const { return constants; }
 
   /// Call once, after the last addition.
@@ -33,6 +34,7 @@ public:
 
 private:
   void describeStorage(mlir::ModuleOp module);
+  void describeTables(mlir::ModuleOp module);
   int64_t encodeSize(mlir::AffineExpr size);
   llvm::json::Array encodeSizes(llvm::ArrayRef<mlir::AffineExpr> list);
   llvm::json::Value encodeArgument(mlir::Attribute argument);
@@ -44,6 +46,7 @@ private:
   llvm::json::Array reports;
   int64_t tallies = 0;
   std::string constants;
+  llvm::SmallVector<llvm::StringRef> kernels;
   llvm::SetVector<mlir::AffineExpr> sizes;
   llvm::DenseMap<mlir::Type, int64_t> typeNumbers;
   llvm::DenseMap<mlir::StringAttr, int64_t> symbolNumbers;

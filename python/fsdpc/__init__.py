@@ -2,6 +2,7 @@
 
 from ._checkpoints import Checkpoint
 from ._export import export
+from ._profile import Profile
 from ._trainer import StepResult, Trainer
 from ._weights import Shard
 from .errors import CaptureError, CommunicationError, CompileError, DeviceError, Error, StateError, StepError
@@ -13,6 +14,7 @@ __all__ = [
     "CompileError",
     "DeviceError",
     "Error",
+    "Profile",
     "Shard",
     "StateError",
     "StepError",

@@ -19,11 +19,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FSDPC_CACHE_DIR") or Path(base) / "fsdpc").absolute()
 
 
+def _processor() -> str:
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith("flags")), "")
+
+
 def compile_library(program: str, flags: Sequence[str]) -> Path:
     """The shared library for this MLIR text and these flags."""
     compiler = _install.compiler()
     build = compiler.stat()
-    key = hashlib.sha256(repr((str(compiler), build.st_size, build.st_mtime_ns, flags, program)).encode())
+    # Hosts with different processors may share the folder.
+    key = hashlib.sha256(repr((str(compiler), build.st_size, build.st_mtime_ns, _processor(), flags, program)).encode())
     folder = cache_folder() / key.hexdigest()[:32]
     source, library = folder / "model.mlir", folder / "program.so"
     try:

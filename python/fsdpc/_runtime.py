@@ -97,6 +97,8 @@ _METHODS: dict[str, tuple[Any, list[Any]]] = {
     "load_weights": (c_int, [c_char_p, c_char_p, _Receive]),
     "get_optimizer_state": (c_int, [c_int64, POINTER(_Tensors)]),
     "counters": (c_int, [_Report]),
+    "start_profile": (c_int, []),
+    "end_profile": (c_int, [_Receive]),
     "save": (c_int, [c_char_p, c_char_p, POINTER(_Tensors), c_int64, c_int64]),
     "finish_save": (c_int, []),
     "find_checkpoint": (c_int, [c_char_p, c_int64, c_char_p, _Receive]),
@@ -289,6 +291,18 @@ class NativeTrainer:
         counts: dict[str, int] = {}
         _check(self._call("counters", _Report(lambda name, value: counts.update({name.decode(): int(value)}))))
         return counts
+
+    @contextlib.contextmanager
+    def profiling(self) -> Iterator[dict[str, bytes]]:
+        """What it yields gets the table and the trace, once the block has ended without an error."""
+        results: dict[str, bytes] = {}
+        _check(self._call("start_profile"))
+        try:
+            yield results
+        except BaseException:
+            self._call("end_profile", _Receive())
+            raise
+        results.update(self._collect("end_profile"))
 
     def save(self, folder: bytes, groups: str, blobs: NamedTensors, keep: int, wait: bool) -> None:
         _check(self._call("save", folder, _text(groups), _describe(blobs), keep, wait))

@@ -24,6 +24,7 @@ from ._meta.initialise import Init, check_init
 from ._optimizer import Optimizers
 from ._optimizer_state import OptimizerState
 from ._placement import Placement
+from ._profile import Profile
 from ._programs import Programs
 from ._released import release
 from ._runtime import NativeTrainer, message_of, return_freed_memory
@@ -238,6 +239,12 @@ class Trainer:
         return {
             name: count for name, count in self._native.counters().items() if name not in ("step", "replayed_steps")
         }
+
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Times each operator and collective of the steps in the block. All ranks enter it."""
+        with self._native.profiling() as results:
+            yield Profile(results)
 
     def step(self, batch: Batch | Sequence[Batch]) -> StepResult:
         """Trains on this rank's batch, or accumulates over a list of them, which may be empty.

@@ -19,6 +19,9 @@ struct Transfer {
   int64_t shardBytes = 0;
   /// For sums: float32 or float64.
   c10::ScalarType dtype = c10::ScalarType::Float;
+  /// If the communicator `handsOnSums`: a reduce-scatter gives this each chunk of the shard, with its
+  /// offset in bytes, while that is in the cache, and does not write the shard.
+  std::function<void(int64_t, std::span<const std::byte>)> takeSums = nullptr;
 };
 
 /// The ranks that take part in a collective together. All ranks issue it, each with its own team.
@@ -82,8 +85,10 @@ public:
   virtual void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
   /// An uneven gather, and ordered with the gathers.
   virtual void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) = 0;
-  /// With `accumulate`, it adds the sum to the shard. It may change the wholes.
+  /// With `accumulate`, it adds the sum to the shard. It may change the wholes, and a shard may lie at its own place in
+  /// one.
   virtual void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) = 0;
+  virtual bool handsOnSums(Team /*team*/) const { return false; }
   virtual void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) = 0;
   /// Sums the shards, and has no use for wholes. Every member ends with the same bits.
   virtual void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;

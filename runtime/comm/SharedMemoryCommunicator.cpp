@@ -57,10 +57,12 @@ public:
         for (const Transfer &transfer : bucket)
           sum(team, transfer.dtype,
               {transfer.whole + (team.indexOf(rank()) * transfer.shardBytes), static_cast<size_t>(transfer.shardBytes)},
-              transfer.shard, accumulate);
+              transfer.shard, accumulate, transfer.takeSums);
       });
     });
   }
+
+  bool handsOnSums(Team /*team*/) const override { return true; }
 
   void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
     stream.run([this, team, values, sums] {
@@ -158,7 +160,8 @@ private:
   }
 
   /// Sums every member's `values` from the first upwards, a chunk at a time.
-  void sum(Team team, c10::ScalarType dtype, std::span<const std::byte> values, std::byte *sums, bool accumulate) {
+  void sum(Team team, c10::ScalarType dtype, std::span<const std::byte> values, std::byte *sums, bool accumulate,
+           const decltype(Transfer::takeSums) &take = nullptr) {
     for (size_t first = 0; first < values.size(); first += kChunkBytes) {
       const size_t bytes = std::min(kChunkBytes, values.size() - first);
       const auto chunkOf = [&](int index, std::span<std::byte> room) {
@@ -166,11 +169,13 @@ private:
       };
       const std::byte *soFar = chunkOf(0, scratch_->partial);
       for (int index = 1; index < team.size; ++index) {
-        std::byte *target = index == team.size - 1 && !accumulate ? sums + first : scratch_->partial.data();
+        std::byte *target = index == team.size - 1 && !accumulate && !take ? sums + first : scratch_->partial.data();
         add(dtype, target, soFar, chunkOf(index, scratch_->incoming), bytes);
         soFar = target;
       }
-      if (accumulate)
+      if (take)
+        take(static_cast<int64_t>(first), {soFar, bytes});
+      else if (accumulate)
         add(dtype, sums + first, sums + first, soFar, bytes);
       else if (soFar != sums + first)
         std::memcpy(sums + first, soFar, bytes);

@@ -3,9 +3,12 @@
 #include "runtime/cpu/HostMemory.h"
 #include "runtime/cpu/kernels/Kernels.h"
 #include "runtime/device/Copies.h"
+#include "runtime/device/Generated.h"
+#include "runtime/device/Products.h"
 #include "runtime/support/Error.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 #include <c10/util/ScopeExit.h>
 
@@ -19,6 +22,22 @@ bool hasBFloat16Instructions() {
 #else
   return false;
 #endif
+}
+
+const char *findLackFor(std::string_view arch) {
+  if (arch == "x86-64-v4" && __builtin_cpu_supports("x86-64-v4") == 0)
+    return "AVX-512";
+  return arch == "x86-64-v3" && __builtin_cpu_supports("x86-64-v3") == 0 ? "AVX2" : nullptr;
+}
+
+bool runGenerated(fsdpc_kernel *kernel, const KernelCall &call) {
+  const GeneratedCall work(call);
+  const int64_t parts = std::clamp<int64_t>(work.elements / at::internal::GRAIN_SIZE, 1, at::get_num_threads());
+  at::parallel_for(0, work.rows > 0 ? parts : 0, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part)
+      kernel(work.tensors.data(), work.numbers.data(), part, parts);
+  });
+  return true;
 }
 
 cpu::Gemm gemmNamed(std::string_view name) {
@@ -102,7 +121,24 @@ Kernel CpuDevice::findKernel(std::string_view op) {
   for (const auto &[name, kernel] : kernels)
     if (name == op)
       return kernel;
-  return findCopyKernel(op);
+  const auto multiply = [gemm = gemm_](const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds) {
+    if (a.scalar_type() == at::kBFloat16 && hasBFloat16Instructions())
+      multiplyWithAten(out, a, b, adds);
+    else
+      cpu::multiplyInFloat(gemm, out, a, b, adds);
+  };
+  const Kernel made = findProductKernel(op, multiply, cpu::rowLoss);
+  return made ? made : findCopyKernel(op);
+}
+
+std::map<std::string, Kernel> CpuDevice::load(const GeneratedCode &code) {
+  if (const char *lack = findLackFor(code.cpuArch))
+    throw Error("the program was compiled for ", code.cpuArch, ", but this processor has no ", lack,
+                "; compile it here, or with a lower --cpu-arch");
+  std::map<std::string, Kernel> kernels;
+  for (size_t number = 0; number < code.names.size(); ++number)
+    kernels[code.names[number]] = std::bind_front(runGenerated, static_cast<fsdpc_kernel *const *>(code.code)[number]);
+  return kernels;
 }
 
 void CpuDevice::runSeeded(uint64_t randomKey, const std::function<void()> &call) {

@@ -6,10 +6,14 @@
 #include "runtime/cuda/CudaMemory.h"
 #include "runtime/cuda/Kernels.h"
 #include "runtime/device/Copies.h"
+#include "runtime/device/Generated.h"
+#include "runtime/device/Products.h"
 
 #include <ATen/core/ivalue.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/empty.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include <cstring>
@@ -18,6 +22,21 @@ namespace fsdpc::cuda {
 namespace {
 
 cudaStream_t handleOf(Stream &stream) { return static_cast<cudaStream_t>(stream.handle()); }
+
+bool launchGenerated(cudaKernel_t kernel, const KernelCall &call, cudaStream_t stream) {
+  constexpr int64_t kPerBlock = int64_t{FSDPC_BLOCK_THREADS} * FSDPC_THREAD_ELEMENTS;
+  GeneratedCall work(call);
+  c10::SmallVector<void *, 48> arguments;
+  for (int64_t &number : work.numbers)
+    arguments.push_back(&number);
+  for (void *&tensor : work.tensors)
+    arguments.push_back(static_cast<void *>(&tensor));
+  const int64_t blocks = work.reduces ? work.rows : (work.elements + kPerBlock - 1) / kPerBlock;
+  check(cudaLaunchKernel(static_cast<const void *>(kernel), dim3(std::clamp<int64_t>(blocks, 1, INT32_MAX)),
+                         dim3(FSDPC_BLOCK_THREADS), arguments.data(), 0, stream),
+        "launch a kernel");
+  return true;
+}
 
 class CudaDevice final : public Device {
 public:
@@ -143,7 +162,29 @@ public:
       return seeded([this](const KernelCall &call) { return efficientAttention(capturing_ != nullptr, call); });
     if (op == "fsdpc.efficient_attention_backward")
       return [this](const KernelCall &call) { return efficientAttentionBackward(capturing_ != nullptr, call); };
-    return findCopyKernel(op);
+    const Kernel made = findProductKernel(op, multiplyWithAten, rowLossWithAten);
+    return made ? made : findCopyKernel(op);
+  }
+
+  std::map<std::string, Kernel> load(const GeneratedCode &code) override {
+    if (code.names.empty())
+      return {};
+    cudaLibrary_t loaded = nullptr;
+    check(cudaLibraryLoadData(&loaded, code.code, nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "load the generated kernels");
+    const std::shared_ptr<CUlib_st> library(loaded, cudaLibraryUnload);
+    std::map<std::string, Kernel> kernels;
+    for (const std::string &name : code.names) {
+      cudaKernel_t kernel = nullptr;
+      cudaFuncAttributes attributes = {};
+      check(cudaLibraryGetKernel(&kernel, loaded, name.c_str()), "find a generated kernel");
+      // This loads it now, and not at its first launch.
+      check(cudaFuncGetAttributes(&attributes, kernel), "compile a generated kernel");
+      kernels[name] = [this, library, kernel](const KernelCall &call) {
+        return launchGenerated(kernel, call, handleOf(compute_));
+      };
+    }
+    return kernels;
   }
 
   // Operators draw from the default generator. Pointing it at another's state is allowed in a capture.
@@ -195,13 +236,14 @@ private:
     int64_t blocks = 0;
     for (const RangeTable &table : tables)
       blocks += table.blocks();
-    const at::Tensor room = temporary(compute_, blocks * static_cast<int64_t>(sizeof(double)));
+    // Both are of the stream whose work this is.
+    const at::Tensor room = at::empty({blocks}, at::TensorOptions(at::kDouble).device(torchDevice()));
+    cudaStream_t stream = c10::cuda::getCurrentCUDAStream(index_);
     auto *partials = static_cast<double *>(room.data_ptr());
     for (double *next = partials; const RangeTable &table : tables)
-      check(launchUpdate(table, scale, changes, std::exchange(next, next + table.blocks()), handleOf(compute_)),
-            "launch a kernel");
+      check(launchUpdate(table, scale, changes, std::exchange(next, next + table.blocks()), stream), "launch a kernel");
     if (squares != nullptr)
-      check(launchSum(partials, blocks, squares, handleOf(compute_)), "launch a kernel");
+      check(launchSum(partials, blocks, squares, stream), "launch a kernel");
   }
 
   c10::DeviceIndex index_;

@@ -9,9 +9,10 @@ namespace fsdpc::cuda {
 namespace {
 
 /// It may be destroyed while work still waits for it.
-std::shared_ptr<CUevent_st> recordOn(cudaStream_t stream) {
+std::shared_ptr<CUevent_st> recordOn(cudaStream_t stream,
+                                     unsigned flags = cudaEventDisableTiming | cudaEventBlockingSync) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync), "create an event");
+  check(cudaEventCreateWithFlags(&event, flags), "create an event");
   std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);
   check(cudaEventRecord(event, stream), "record an event");
   return owner;
@@ -49,6 +50,21 @@ void CudaStream::wait(const Event &event) {
 void CudaStream::synchronize(const Event &event) {
   const c10::cuda::CUDAGuard current(stream_.device());
   check(cudaEventSynchronize(static_cast<cudaEvent_t>(event.handle.get())), "finish its work");
+}
+
+std::function<double()> CudaStream::stamp() {
+  const c10::cuda::CUDAGuard current(stream_.device());
+  std::shared_ptr<CUevent_st> origin = origin_.lock();
+  if (!origin) {
+    origin_ = origin = recordOn(stream_, cudaEventDefault);
+    check(cudaEventSynchronize(origin.get()), "finish its work");
+    originSeconds_ = secondsNow();
+  }
+  return [origin, start = originSeconds_, event = recordOn(stream_, cudaEventDefault)] {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, origin.get(), event.get()), "read an event's time");
+    return start + (milliseconds / 1e3);
+  };
 }
 
 void CudaStream::note(uint8_t activity) { check(launchNote(note_.get(), activity, stream_), "launch a kernel"); }

@@ -18,6 +18,7 @@ public:
   Event record() override;
   void wait(const Event &event) override;
   void synchronize(const Event &event) override;
+  std::function<double()> stamp() override;
   void *handle() override { return stream_.stream(); }
   void note(uint8_t activity) override;
   uint64_t lastNote() const override { return std::atomic_ref(*note_).load(); }
@@ -27,6 +28,9 @@ private:
   const uint64_t &epoch_;
   /// In pinned host memory, so that reading it takes no CUDA call, and a graph writes it too.
   std::shared_ptr<uint64_t> note_;
+  /// An event whose time the host knows, for as long as stamps refer to it.
+  std::weak_ptr<CUevent_st> origin_;
+  double originSeconds_ = 0;
 };
 
 /// Holds the later work of `waiting` until `awaited` has done what it has been given so far.

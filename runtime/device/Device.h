@@ -10,6 +10,7 @@
 #include <c10/core/Device.h>
 #include <c10/util/ArrayRef.h>
 
+#include <map>
 #include <memory>
 #include <string_view>
 
@@ -34,6 +35,13 @@ struct KernelCall {
 
 /// A device's own implementation of an operator. It returns false to leave a call to ATen.
 using Kernel = std::function<bool(const KernelCall &)>;
+
+/// A program's generated kernels, as fsdpc/program_abi.h describes them.
+struct GeneratedCode {
+  const void *code = nullptr;
+  std::span<const std::string> names;
+  std::string_view cpuArch;
+};
 
 /// Work on all streams, with its addresses and sizes, that can be queued again as a whole: a CUDA graph.
 class Recording {
@@ -97,6 +105,8 @@ public:
   virtual void addOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) = 0;
   /// Empty where the device leaves the operator to ATen.
   virtual Kernel findKernel(std::string_view op) = 0;
+  /// By their names. Throws if the device cannot run them.
+  virtual std::map<std::string, Kernel> load(const GeneratedCode &code) = 0;
 
   /// The seed of the micro-batch that is queued next.
   void setSeed(uint64_t seed) { seed_ = seed; }
@@ -104,7 +114,7 @@ public:
   /// Runs `call` with ATen's generator at an operator's seed, and puts the generator back.
   virtual void runSeeded(uint64_t randomKey, const std::function<void()> &call) = 0;
 
-  /// For work on the compute stream. Steps each range with its scaled gradients and, unless `squares`
+  /// For work on any stream. Steps each range with its scaled gradients and, unless `squares`
   /// is null, writes the sum of their squares there, in device memory.
   virtual void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) = 0;
   /// Writes that sum alone.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -30,6 +31,17 @@ public:
   /// Holds the caller until one of this stream's events has passed, and throws if its work has failed.
   virtual void synchronize(const Event &event) = 0;
   void drain() { synchronize(record()); }
+
+  /// Queues a reading of the clock. Once the stream has been synchronised, the result gives it, in the seconds of
+  /// `steady_clock`.
+  virtual std::function<double()> stamp() {
+    auto seconds = std::make_shared<double>();
+    run([seconds] { *seconds = secondsNow(); });
+    return [seconds] { return *seconds; };
+  }
+  static double secondsNow() {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
 
   /// What the device's own libraries know the stream by.
   virtual void *handle() { return this; }

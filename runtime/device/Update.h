@@ -102,8 +102,13 @@ struct GradientScale {
   double maxNorm = 0;
   /// With it, the step is skipped unless both this and the squares are finite.
   const double *loss = nullptr;
+  /// With it, the step is skipped unless it is 0.
+  const double *failures = nullptr;
 
-  FSDPC_SHARED bool skips() const { return loss != nullptr && !(std::isfinite(*loss) && std::isfinite(*squares)); }
+  FSDPC_SHARED bool skips() const {
+    return (failures != nullptr && *failures != 0) ||
+           (loss != nullptr && !(std::isfinite(*loss) && std::isfinite(*squares)));
+  }
 
   FSDPC_SHARED double factor() const {
     // The addend is that of torch.nn.utils.clip_grad_norm_. A NaN norm spreads, as it does there.

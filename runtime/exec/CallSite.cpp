@@ -60,9 +60,18 @@ private:
 
 } // namespace
 
-CallSite::CallSite(const SiteInfo &info, const Manifest &manifest, Device &device)
-    : info_(info), manifest_(manifest), device_(device), kernel_(device.findKernel(info.op)),
+CallSite::CallSite(const SiteInfo &info, const Manifest &manifest, Device &device,
+                   const std::map<std::string, Kernel> &generated)
+    : info_(info), manifest_(manifest), device_(device), name_(info.op), kernel_(device.findKernel(info.op)),
       aten_(AtenOperator::find(info.op)), addresses_(info.inputs.size() + info.results.size()) {
+  const auto *kernelName = info.op == "fsdpc.kernel" && !info.arguments.empty()
+                               ? std::get_if<std::string>(&info.arguments[0].value)
+                               : nullptr;
+  if (kernelName != nullptr && generated.contains(*kernelName)) {
+    kernel_ = generated.at(*kernelName);
+    // Its name ends in a digest.
+    name_ = kernelName->substr(0, kernelName->rfind('_'));
+  }
   if (!kernel_ && !aten_)
     throw Error(info.origin, ": this LibTorch has no operator ", info.op);
   if (const c10::DeviceType type = device.torchDevice().type(); !kernel_ && !aten_->runsOn(type))

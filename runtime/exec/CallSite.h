@@ -10,7 +10,12 @@ namespace fsdpc {
 class CallSite {
 public:
   /// Throws if neither the device nor ATen has a kernel for the operator.
-  CallSite(const SiteInfo &info, const Manifest &manifest, Device &device);
+  CallSite(const SiteInfo &info, const Manifest &manifest, Device &device,
+           const std::map<std::string, Kernel> &generated);
+
+  /// For the profile.
+  const std::string &name() const { return name_; }
+  const std::string &origin() const { return info_.origin; }
 
   struct Operands {
     std::vector<c10::IValue> arguments;
@@ -28,6 +33,7 @@ private:
   const SiteInfo &info_;
   const Manifest &manifest_;
   Device &device_;
+  std::string name_;
   Kernel kernel_;
   std::optional<AtenOperator> aten_;
 

@@ -1,5 +1,6 @@
 #include "runtime/exec/Executor.h"
 
+#include "runtime/comm/Agreement.h"
 #include "runtime/exec/CallSite.h"
 #include "runtime/support/Error.h"
 
@@ -21,12 +22,15 @@ constexpr const char *kLossSum = "guard/loss";
 
 Executor::Executor(std::shared_ptr<const Program> program, State &state, Communicator &communicator, Counters &counters)
     : program_(std::move(program)), state_(state), device_(state.device()), communicator_(communicator),
-      counters_(counters), optimizer_(manifest(), state), reportNames_(manifest().reports),
+      counters_(counters), optimizer_(manifest(), state), early_(state, communicator, optimizer_),
+      tables_(manifest(), device_), reportNames_(manifest().reports),
       hostReports_(device_, (reportNames_.size() + 1) * sizeof(double)), inputs_(manifest().inputs.size()) {
   state.checkLayout(manifest());
+  const std::map<std::string, Kernel> generated =
+      device_.load({program_->kernels(), manifest().kernels, manifest().cpuArch});
   sites_.reserve(manifest().sites.size());
   for (const SiteInfo &site : manifest().sites)
-    sites_.emplace_back(site, manifest(), device_);
+    sites_.emplace_back(site, manifest(), device_, generated);
   for (const BufferInfo &info : manifest().buffers) {
     const auto kept = std::ranges::find_if(state.buffers(), [&](const State::Buffer &buffer) {
       return static_cast<const TensorInfo &>(buffer.info) == info;
@@ -50,6 +54,13 @@ Executor::Executor(std::shared_ptr<const Program> program, State &state, Communi
 }
 
 Executor::~Executor() = default;
+
+void Executor::planStep(int64_t rounds) {
+  updatesEarly_ = manifest().updatesEarly && rounds == 1 && !optimizer_.guard().isOn();
+  if (!updatesEarly_ && !hasGradients_)
+    runTogether(communicator_, "allocating the gradients", [&] { optimizer_.provideGradients(); });
+  hasGradients_ |= !updatesEarly_;
+}
 
 uint64_t Executor::patternOf(std::span<const BoundBatch> batches) const {
   if (batches.empty() ||
@@ -81,12 +92,20 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool 
   // A failure here is thrown after the collectives.
   std::exception_ptr early;
   try {
-    if (batch != nullptr)
-      stage(*batch);
+    if (updatesEarly_) {
+      early_.reset();
+      optimizer_.uploadTable();
+    }
     if (isFirst)
       std::ignore = totals_.zero_();
+    if (batch != nullptr) {
+      stage(*batch);
+      tables_.refresh(dims_, buffers_, [&] { run("tables", arena); });
+    }
   } catch (...) {
     early = std::current_exception();
+    if (updatesEarly_)
+      early_.noteFailure();
   }
   isIdle_ = batch == nullptr;
   accumulates_ = !isFirst;
@@ -98,7 +117,7 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool 
 
 void Executor::runUpdate(const Memory &arena, Replays *replays) {
   const bool trains = !manifest().isEvaluation;
-  if (trains)
+  if (trains && !updatesEarly_)
     optimizer_.uploadTable();
   accumulates_ = false;
   run(trains && optimizer_.guard().isOn() ? "guarded_update" : "update", arena, replays);
@@ -161,7 +180,8 @@ void Executor::run(std::string_view function, const Memory &arena, Replays *repl
       queue(function, arena);
     else
       replays->run(
-          concat(function, accumulates_ ? " again" : ""), [&] { queue(function, arena); },
+          concat(function, accumulates_ ? " again" : "", updatesEarly_ ? " early" : ""),
+          [&] { queue(function, arena); },
           function == "micro_batch" ? std::ranges::count_if(manifest().sites, isRandom) : 0);
   });
 }
@@ -169,19 +189,43 @@ void Executor::run(std::string_view function, const Memory &arena, Replays *repl
 void Executor::queue(std::string_view function, const Memory &arena) {
   fsdpc_function &code = program_->function(function);
   device_.poison(arena.bytes());
+  if (updatesEarly_)
+    early_.enter();
   code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()), sizes_.data());
   tickets_.clear();
   if (failure_)
     std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
+template <typename Work>
+void Executor::timed(fsdpc_stream kind, std::string_view name, std::string_view origin, Work work) {
+  if (profile_ != nullptr)
+    profile_->time(kind, std::string(name), std::string(origin), work);
+  else
+    work();
+}
+
 template <typename Work> void Executor::compute(Work work) noexcept {
-  if (!isIdle_ && !failure_)
-    communicate(work);
+  if (isIdle_ || failure_)
+    return;
+  communicate(work);
+  if (failure_ && updatesEarly_)
+    communicate([&] { early_.noteFailure(); });
 }
 
 template <typename Work> void Executor::launch(Work work) noexcept {
-  compute([&] { device_.computeStream().run(std::move(work)); });
+  compute([&] {
+    device_.computeStream().run([this, work = std::move(work)] {
+      try {
+        work();
+      } catch (...) {
+        // In a replay on the CPU, this is all that learns of it in time.
+        if (updatesEarly_)
+          early_.noteFailure();
+        throw;
+      }
+    });
+  });
 }
 
 template <typename Work> void Executor::communicate(Work work) noexcept {
@@ -192,14 +236,14 @@ template <typename Work> void Executor::communicate(Work work) noexcept {
   }
 }
 
-template <typename Issue> int64_t Executor::start(fsdpc_stream kind, Issue issue) noexcept {
+template <typename Issue> int64_t Executor::start(fsdpc_stream kind, const char *name, Issue issue) noexcept {
   Stream &stream = device_.stream(kind);
   communicate([&] {
     if (kind != FSDPC_STREAM_COMPUTE)
       stream.wait(device_.computeStream().record());
-    issue(stream);
+    timed(kind, name, "", [&] { issue(stream); });
   });
-  Event &ticket = tickets_.emplace_back();
+  Event &ticket = tickets_.emplace_back(Event(), name).first;
   if (kind != FSDPC_STREAM_COMPUTE)
     communicate([&] { ticket = stream.record(); });
   return std::ssize(tickets_) - 1;
@@ -229,9 +273,17 @@ void Executor::writeBuffer(int64_t buffer, const void *value) {
 void Executor::call(int64_t site, void *const *tensors) {
   CallSite &callee = sites_[site];
   compute([&] {
-    device_.computeStream().run(
-        [&callee, operands = callee.bind(tensors, sizes_, sizesVersion_)] { callee.run(*operands); });
+    const auto operands = callee.bind(tensors, sizes_, sizesVersion_);
+    timed(FSDPC_STREAM_COMPUTE, callee.name(), callee.origin(),
+          [&] { launch([&callee, operands] { callee.run(*operands); }); });
   });
+}
+
+void Executor::allowUpdates(int64_t tally) {
+  if (!updatesEarly_)
+    return;
+  ++counters_.allReduces;
+  communicate([&] { early_.begin(totals_[tally][1]); });
 }
 
 int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
@@ -240,7 +292,7 @@ int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> entrie
   for (size_t entry = 0; entry < entries.size() / 2; ++entry)
     reshard(
         {static_cast<std::byte *>(wholes[entry]), static_cast<size_t>(elementsOf(entry) * entries[(2 * entry) + 1])});
-  return start(stream, [&](Stream &on) {
+  return start(stream, "all-gather", [&](Stream &on) {
     std::vector<Transfer> bucket;
     for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
       Transfer transfer = transfersOf(Store::Weights, entries.subspan(2 * entry, 1), wholes + entry).front();
@@ -265,18 +317,18 @@ int64_t Executor::allGatherResident(fsdpc_stream stream, std::span<const int64_t
   std::vector<void *> wholes(segments.size());
   std::ranges::transform(segments, wholes.begin(), [&](int64_t segment) { return resident(segment); });
   ++counters_.allGathers;
-  return start(stream, [&](Stream &on) {
+  return start(stream, "all-gather", [&](Stream &on) {
     communicator_.allGather(on, state_.replica(), transfersOf(Store::Weights, segments, wholes.data()));
   });
 }
 
 int64_t Executor::orthogonalStep(fsdpc_stream stream, std::span<const int64_t> entries, std::byte *room) {
   counters_.allGathers += 2;
-  wait(start(stream, [&](Stream &on) {
+  wait(start(stream, "gather for Muon", [&](Stream &on) {
     communicator_.broadcast(on, state_.replica(), optimizer().directionsToGather(entries, room));
   }));
-  compute([&] { optimizer().orthogonalizeOwn(entries, room); });
-  const int64_t ticket = start(stream, [&](Stream &on) {
+  compute([&] { timed(FSDPC_STREAM_COMPUTE, "Muon", "", [&] { optimizer().orthogonalizeOwn(entries, room); }); });
+  const int64_t ticket = start(stream, "gather for Muon", [&](Stream &on) {
     communicator_.broadcast(on, everyone(), optimizer().directionsToTakeBack(entries, room));
   });
   wait(ticket);
@@ -285,7 +337,7 @@ int64_t Executor::orthogonalStep(fsdpc_stream stream, std::span<const int64_t> e
 }
 
 int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
-  return start(stream, [&](Stream &on) {
+  return start(stream, "gather of state", [&](Stream &on) {
     std::vector<Piece> pieces;
     for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
       const int64_t parameter = entries[2 * entry];
@@ -309,32 +361,41 @@ int64_t Executor::reduceScatter(fsdpc_stream stream, std::span<const int64_t> se
       if (isIdle_)
         device_.computeStream().run([whole = device_.wrap(wholes[index], {segment.elements},
                                                           gradientDtypeOf(segment.dtype))] { whole.zero_(); });
-      if (!accumulates_)
+      if (!accumulates_ && !updatesEarly_)
         device_.poison(state_.shard(Store::Gradients, segments[index]));
     });
   }
   // Where nothing is sharded, this only adds the micro-batch to the rank's own gradients.
   counters_.reduceScatters += state_.mesh().resident && state_.mesh().shards == 1 ? 0 : 1;
-  return start(stream, [&](Stream &on) {
-    communicator_.reduceScatter(on, state_.replica(), transfersOf(Store::Gradients, segments, wholes), accumulates_);
+  return start(stream, updatesEarly_ ? "reduce-scatter and update" : "reduce-scatter", [&](Stream &on) {
+    if (updatesEarly_)
+      early_.reduceAndApply(on, segments, transfersOf(Store::Gradients, segments, wholes));
+    else
+      communicator_.reduceScatter(on, state_.replica(), transfersOf(Store::Gradients, segments, wholes), accumulates_);
   });
 }
 
 int64_t Executor::allReduce(fsdpc_stream stream, bool inReplica, std::span<const double> values, double *sums) {
   ++counters_.allReduces;
   const Team team = inReplica ? state_.replica() : everyone();
-  return start(stream, [&](Stream &on) { communicator_.allReduce(on, team, values, sums); });
+  return start(stream, "all-reduce", [&](Stream &on) { communicator_.allReduce(on, team, values, sums); });
 }
 
 int64_t Executor::allReduceReplicas(fsdpc_stream stream, std::span<const int64_t> segments) {
   ++counters_.allReduces;
-  return start(stream, [&](Stream &on) {
+  return start(stream, "all-reduce of replicas", [&](Stream &on) {
     communicator_.allReduceInPlace(on, state_.twins(), transfersOf(Store::Gradients, segments, nullptr));
   });
 }
 
 void Executor::wait(int64_t ticket) {
-  communicate([&] { device_.computeStream().wait(tickets_[ticket]); });
+  const auto hold = [&] { device_.computeStream().wait(tickets_[ticket].first); };
+  communicate([&] {
+    if (profile_ != nullptr && tickets_[ticket].first.stream != nullptr)
+      profile_->time(FSDPC_STREAM_COMPUTE, concat("waiting for: ", tickets_[ticket].second), "", hold);
+    else
+      hold();
+  });
 }
 
 void Executor::tally(int64_t number, const double *sum, const double *count) {
@@ -349,12 +410,20 @@ void Executor::totals(double *out) {
 }
 
 void Executor::gradientSquares(std::span<const int64_t> segments, const double *divisor, double *squares) {
-  compute([&] { optimizer().gradientSquares(segments, divisor, squares); });
+  compute([&] {
+    timed(FSDPC_STREAM_COMPUTE, "gradient norm", "", [&] { optimizer().gradientSquares(segments, divisor, squares); });
+  });
 }
 
 void Executor::optimizerStep(std::span<const int64_t> segments, const double *divisor, const double *guard,
                              double *squares) {
-  compute([&] { optimizer().step(segments, divisor, guard, reported(kLossSum), squares); });
+  compute([&] {
+    if (updatesEarly_)
+      early_.finish(squares);
+    else
+      timed(FSDPC_STREAM_COMPUTE, "update", "",
+            [&] { optimizer().step(segments, divisor, guard, reported(kLossSum), squares); });
+  });
 }
 
 void Executor::report(int64_t number, const double *value) {

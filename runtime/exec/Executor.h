@@ -2,8 +2,10 @@
 
 #include "runtime/device/HostPages.h"
 #include "runtime/exec/Batch.h"
-#include "runtime/exec/Optimizer.h"
+#include "runtime/exec/EarlyUpdate.h"
+#include "runtime/exec/Profile.h"
 #include "runtime/exec/Replays.h"
+#include "runtime/exec/Tables.h"
 
 #include <map>
 
@@ -31,6 +33,13 @@ public:
   const Manifest &manifest() const { return program_->manifest(); }
 
   Optimizer &optimizer() { return optimizer_; }
+  /// Collective. Decides how the next step, of so many micro-batches, is applied.
+  void planStep(int64_t rounds);
+  bool updatesEarly() const { return updatesEarly_; }
+  /// Whether the last micro-batch failed on this rank after weights may have changed.
+  bool isTorn() const { return updatesEarly_ && early_.isTorn(); }
+  /// It may be null.
+  void setProfile(Profile *profile) { profile_ = profile; }
   /// Stands for all in which the work for these micro-batches may differ from step to step, apart
   /// from the contents of device memory. It is 0 unless they have one shape.
   uint64_t patternOf(std::span<const BoundBatch> batches) const;
@@ -54,6 +63,8 @@ public:
   void *readBuffer(int64_t buffer) const { return buffers_[buffer].data_ptr(); }
   void *resident(int64_t segment) const { return state_.resident(segment); }
   void *readState(int64_t parameter, Store store) const { return state_.owned(store, parameter).bytes.data(); }
+  void *table(int64_t number) const { return tables_.place(number); }
+  void allowUpdates(int64_t tally);
   void writeBuffer(int64_t buffer, const void *value);
   void call(int64_t site, void *const *tensors);
   int64_t allGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
@@ -83,7 +94,8 @@ private:
   /// Runs `work` in any case. What it throws outranks an error in compute.
   template <typename Work> void communicate(Work work) noexcept;
   /// Has `issue` queue a collective behind the compute so far, and returns its ticket.
-  template <typename Issue> int64_t start(fsdpc_stream kind, Issue issue) noexcept;
+  template <typename Issue> int64_t start(fsdpc_stream kind, const char *name, Issue issue) noexcept;
+  template <typename Work> void timed(fsdpc_stream kind, std::string_view name, std::string_view origin, Work work);
   /// `wholes` may be null.
   std::vector<Transfer> transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const;
   Team everyone() const { return {0, 1, communicator_.size()}; }
@@ -102,6 +114,11 @@ private:
   std::vector<CallSite> sites_;
   std::vector<at::Tensor> buffers_;
   Optimizer optimizer_;
+  EarlyUpdate early_;
+  bool updatesEarly_ = false;
+  bool hasGradients_ = false;
+  Tables tables_;
+  Profile *profile_ = nullptr;
   at::Tensor totals_;
   /// The program's reports, and then whether the step was skipped.
   std::vector<std::string> reportNames_;
@@ -120,7 +137,8 @@ private:
   bool accumulates_ = false;
   const TensorSink *sink_ = nullptr;
   const StatePlaces *places_ = nullptr;
-  std::vector<Event> tickets_;
+  /// With each collective's name.
+  std::vector<std::pair<Event, const char *>> tickets_;
   std::exception_ptr failure_;
 };
 

@@ -74,8 +74,8 @@ int64_t plannedBytes(const Manifest &manifest) {
   int64_t sharded = 0;
   for (const ParameterInfo &info : manifest.parameters)
     if (info.trained)
-      sharded +=
-          bytesOf(gradientDtypeOf(info.dtype), info.elements()) * (1 + std::ssize(storesFor(info, manifest.settings)));
+      sharded += bytesOf(gradientDtypeOf(info.dtype), info.elements()) *
+                 ((manifest.updatesEarly ? 0 : 1) + std::ssize(storesFor(info, manifest.settings)));
   return manifest.arenaBytes + (weights / (manifest.mesh.resident ? 1 : manifest.mesh.shards)) +
          (sharded / manifest.mesh.shards);
 }
@@ -104,10 +104,13 @@ void Optimizer::prepare(const StepSettings &settings) {
       throw Error("the program's optimizer group ", number, " is of ", nameOf(compiled[number].algorithm),
                   ", but the step has settings for ", nameOf(settings.groups[number].algorithm));
   settings_ = settings;
+  state_.provideOptimizerState([&](size_t parameter) { return storesOf(parameter); });
+}
+
+void Optimizer::provideGradients() {
   for (const ParameterInfo &parameter : manifest_.parameters)
     if (parameter.trained)
       state_.provideGradients(parameter.segment);
-  state_.provideOptimizerState([&](size_t parameter) { return storesOf(parameter); });
 }
 
 uint64_t Optimizer::fingerprint() const {

@@ -13,8 +13,11 @@ public:
   Optimizer(const Manifest &manifest, State &state);
 
   /// Takes the next step's settings, which must be for the program's groups, and gives the trained
-  /// parameters the memory that those need.
+  /// parameters the optimizer state that those need.
   void prepare(const StepSettings &settings);
+  /// A step that updates early needs none.
+  void provideGradients();
+  std::vector<UpdateRange> rangesIn(std::span<const int64_t> segments) const;
   const Guard &guard() const { return settings_.guard; }
   uint64_t fingerprint() const;
   /// Queues the copy of this step's table. The records must be up to date.
@@ -50,7 +53,6 @@ private:
   UpdateStep stepOf(size_t parameter) const;
   /// `half` is 1 for the second half of Muon's update.
   UpdateRange rangeOf(size_t parameter, size_t half = 0) const;
-  std::vector<UpdateRange> rangesIn(std::span<const int64_t> segments) const;
 
   const Manifest &manifest_;
   State &state_;
@@ -62,7 +64,8 @@ private:
   at::Tensor wholeSquares_;
 };
 
-/// The least that a rank holds while it trains with a program: shards, gradients, optimizer state and the arena.
+/// The least that a rank holds while it trains with a program: shards, optimizer state, the arena and perhaps
+/// gradients.
 int64_t plannedBytes(const Manifest &manifest);
 
 } // namespace fsdpc

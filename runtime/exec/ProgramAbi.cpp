@@ -91,3 +91,7 @@ void fsdpc_report(fsdpc_context *context, int64_t report, const double *value) {
 void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t state, void *value) {
   executor(context).emit(parameter, static_cast<fsdpc::Store>(state), value);
 }
+
+void *fsdpc_table(fsdpc_context *context, int64_t table) { return executor(context).table(table); }
+
+void fsdpc_allow_updates(fsdpc_context *context, int64_t tally) { executor(context).allowUpdates(tally); }

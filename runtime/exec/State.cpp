@@ -30,6 +30,7 @@ State::State(const Program &program, Device &device, int rank)
     }
     stores_[index] = store == Store::Weights ? device.allocate(bytes) : device.reserve(bytes);
   }
+  words_ = device.allocate(kAlignmentBytes);
   for (const BufferInfo &info : program.manifest().buffers)
     if (!info.constant)
       buffers_.push_back({info, makeBuffer(program, info, device)});

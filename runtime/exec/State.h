@@ -28,6 +28,9 @@ public:
   void checkLayout(const Manifest &other) const;
   const Memory &memory(Store store) const { return *stores_[static_cast<size_t>(store)]; }
 
+  /// Room for a few float64 that the runtime itself sums over the ranks.
+  const Memory &words() const { return *words_; }
+
   Device &device() const { return device_; }
   const Mesh &mesh() const { return mesh_; }
   /// The ranks that hold one replica with this one, and those that hold the same shard as this one.
@@ -95,6 +98,7 @@ private:
   /// For each store, where each segment starts in it.
   std::array<std::vector<int64_t>, kStores.size()> offsetsBytes_;
   std::array<std::unique_ptr<Memory>, kStores.size()> stores_;
+  std::unique_ptr<Memory> words_;
   std::vector<bool> hasGradients_;
   /// For each parameter, the optimizer's stores that have memory for it.
   std::vector<std::set<Store>> provided_;

@@ -5,6 +5,7 @@
 #include "runtime/support/Hash.h"
 
 #include <ATen/ops/where.h>
+#include <c10/util/ScopeExit.h>
 
 #include <iomanip>
 
@@ -103,6 +104,8 @@ void Trainer::checkFits(const Manifest &manifest) const {
 }
 
 Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::function<void(Intent &)> &prepare) {
+  if (!torn_.empty())
+    throw CommunicationError(torn_);
   if (intent.error.empty())
     intent.error = errorOf([&] {
       if (executor == nullptr)
@@ -121,6 +124,7 @@ void Trainer::prepareMemory(const Executor &executor) {
       communicator_->prepare(team);
     for (const Store store : kStores)
       communicator_->registerMemory(state_->memory(store));
+    communicator_->registerMemory(state_->words());
   }
   if (const int64_t bytes = executor.manifest().arenaBytes; !arena_ || std::ssize(arena_->bytes()) < bytes) {
     if (arena_) {
@@ -156,9 +160,15 @@ void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
   }
   try {
     agree(*communicator_, {.call = "the update", .error = error});
-  } catch (const AgreedError &) {
+  } catch (const AgreedError &reason) {
     backup.restore();
-    throw;
+    if (agree(*communicator_, {.call = "a failed step", .count = executor.isTorn() ? 1 : 0}).count == 0)
+      throw;
+    torn_ = concat("step ", state_->step + 1,
+                   " failed after its update had begun, so the job must resume from a checkpoint "
+                   "(compiled with --disable=update-early, it could go on): ",
+                   reason.what());
+    throw CommunicationError(torn_);
   }
 }
 
@@ -168,6 +178,9 @@ void Trainer::runUpdate(Executor &executor, Replays *replays) {
   executor.runUpdate(*arena_, replays);
   pending_ = {device_->computeStream().record(), state_->step + 1, executor.optimizer().nextRecords()};
   lastToReport_ = &executor;
+  if (!executor.optimizer().guard().skipNonfinite)
+    for (auto &[parameter, record] : std::exchange(pending_->records, {}))
+      state_->setRecord(parameter, std::move(record));
 }
 
 void Trainer::step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal) {
@@ -179,11 +192,16 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
       bound.push_back(bindBatch(manifest(), batch, *device_));
     executor_->optimizer().prepare(settings);
     device_->runProgram([&] { backup = std::make_unique<BufferBackup>(*state_); });
-    own.pattern = executor_->patternOf(bound);
+    own.pattern = profile_ ? 0 : executor_->patternOf(bound);
   });
   if (rounds == 0)
     throw AgreedError("no rank has a batch for this step");
   prepareMemory(*executor_);
+  executor_->planStep(rounds);
+  if (executor_->updatesEarly() && pending_ && !pending_->records.empty())
+    settle();
+  executor_->setProfile(profile_.get());
+  const auto stopProfiling = c10::make_scope_exit([&] { executor_->setProfile(nullptr); });
   replays_->beginStep(pattern, manifest().hash);
   runMicroBatches(
       *executor_, rounds, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
@@ -192,6 +210,8 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
     device_->runProgram([&] { backup->restoreIf(numbers().at("skipped")); });
   counters_.replayedSteps += replays_->isReplaying() ? 1 : 0;
   ++state_->step;
+  if (profile_)
+    profile_->endStep();
   if (device_->isHost())
     settle();
 }

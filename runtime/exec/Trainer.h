@@ -36,7 +36,7 @@ public:
   /// The numbers of the last step or evaluation, in device memory.
   std::map<std::string, at::Tensor> numbers() const;
   /// Waits for the last step or evaluation, and returns its numbers. Only then do the optimizer's
-  /// records count that step, since it may have been skipped.
+  /// records count a step that might have been skipped.
   const Reports &settle();
   /// Of steps that have been settled: that a loss or a gradient was not finite.
   std::vector<std::string> takeWarnings() { return std::exchange(warnings_, {}); }
@@ -46,6 +46,11 @@ public:
   void gatherWeights(const TensorSink &sink);
   /// Fills `places` with the whole optimizer state of each parameter that has some.
   void gatherOptimizerState(const StatePlaces &places);
+
+  /// Times the steps from now on. They are not replayed, and each waits for the device.
+  void startProfile() { profile_ = std::make_unique<Profile>(*device_); }
+  /// Null if none was started.
+  std::unique_ptr<Profile> endProfile() { return std::move(profile_); }
 
   const Counters &counters() const { return counters_; }
 
@@ -81,11 +86,15 @@ private:
   std::unique_ptr<Memory> arena_;
   bool isStateRegistered_ = false;
   std::optional<Replays> replays_;
+  std::unique_ptr<Profile> profile_;
+  /// Why the weights are no longer those of any step; or "".
+  std::string torn_;
 
   /// An update that the device may still be working on.
   struct Pending {
     Event end;
     int64_t step;
+    /// Of a step that may have been skipped.
     std::map<size_t, OptimizerRecord> records;
   };
   std::optional<Pending> pending_;

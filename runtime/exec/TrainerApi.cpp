@@ -372,3 +372,19 @@ fsdpc_status fsdpc_trainer_restore(fsdpc_trainer *trainer) {
     restore(*trainer, *found);
   });
 }
+
+fsdpc_status fsdpc_trainer_start_profile(fsdpc_trainer *trainer) {
+  return settled(trainer, [&] { trainer->startProfile(); });
+}
+
+fsdpc_status fsdpc_trainer_end_profile(fsdpc_trainer *trainer, fsdpc_blob_fn *receive) {
+  return queued(trainer, [&] {
+    const std::unique_ptr<Profile> profile = trainer->endProfile();
+    if (receive == nullptr)
+      return;
+    agree(trainer->communicator(), {.call = "the end of a profile", .error = profile ? "" : "no profile was started"});
+    for (const auto &[name, text] :
+         {std::pair("table", profile->table()), {"trace", profile->trace(trainer->communicator())}})
+      receive(name, text.data(), std::ssize(text));
+  });
+}

@@ -131,6 +131,11 @@ Manifest Manifest::parse(std::string_view text) {
       .functions = root.at("functions"),
       .attachments = root.at("attachments"),
       .sources = root.at("sources"),
+      .kernels = root.at("kernels"),
+      .cpuArch = root.at("cpu_arch"),
+      .updatesEarly = root.at("updates_early"),
+      .tableBytes = root.at("table_bytes"),
+      .tableBuffers = root.at("table_buffers"),
   };
 }
 

@@ -163,6 +163,14 @@ struct Manifest {
   std::map<std::string, std::string> attachments;
   /// By a tensor's name: the other keys under which files may hold it, each with the element that it starts at.
   std::map<std::string, std::vector<std::pair<std::string, int64_t>>> sources;
+  /// The names of the generated kernels and, for the CPU, the level of x86-64 that they need.
+  std::vector<std::string> kernels;
+  std::string cpuArch;
+  /// Whether its reductions can apply the update.
+  bool updatesEarly = false;
+  /// The room for each table, and the buffers that the tables are computed from.
+  std::vector<int64_t> tableBytes;
+  std::vector<size_t> tableBuffers;
 };
 
 } // namespace fsdpc

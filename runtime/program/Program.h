@@ -18,6 +18,7 @@ public:
 
   const Manifest &manifest() const { return manifest_; }
   fsdpc_function &function(std::string_view name) const;
+  const void *kernels() const { return descriptor_.kernels; }
   /// The table of sizes for a batch with these dimensions.
   std::vector<int64_t> evaluateSizes(std::span<const int64_t> dims) const;
   /// The bytes that the program holds for a buffer; empty if they come from the weights.

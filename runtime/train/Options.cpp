@@ -153,6 +153,10 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
                  "The CPU's library for matrix products (default: onednn, if built with it)")
       ->check(CLI::IsMember({"auto", "onednn", "aten"}))
       ->group(running);
+  app.add_flag("--profile", options.showsProfile,
+               "Print the time in each operator and collective, after two steps of warm-up")
+      ->group(running);
+  addPath("--trace", options.trace, "Write the first profiled steps of all ranks, for Perfetto")->group(running);
   app.add_flag("--stress", options.device.isStressed, "Make the CPU as unforgiving as a GPU, to test a schedule; slow")
       ->group(running);
   app.add_flag("--share-gpus", options.device.sharesGpus, "Let ranks share a GPU, through host memory; slow")

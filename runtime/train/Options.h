@@ -18,6 +18,8 @@ struct Options {
   std::filesystem::path metrics;
   std::filesystem::path saveWeights;
   std::filesystem::path checkpointFolder;
+  std::filesystem::path trace;
+  bool showsProfile = false;
   int64_t steps = 0;
   /// 0 saves only at the end, and keeps all.
   int64_t checkpointEvery = 0;

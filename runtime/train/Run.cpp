@@ -46,6 +46,12 @@ void checkOutputs(const Options &options, bool hasFrozenModelInWeights) {
   for (const fs::path &other : inputs)
     if (isSameFile(options.metrics, other))
       throw Error("--metrics would write into ", options.metrics.string(), ", which another flag names too");
+  inputs.push_back(options.metrics);
+  for (const fs::path &other : inputs)
+    if (isSameFile(options.trace, other))
+      throw Error("--trace would overwrite ", options.trace.string(), ", which another flag names too");
+  if (!options.trace.empty())
+    const AtomicFile probe(options.trace);
   if (!options.checkpointFolder.empty()) {
     prepareRunFolder(options.checkpointFolder);
     const AtomicFile probe(options.checkpointFolder / "probe");
@@ -124,7 +130,11 @@ public:
   void train() {
     if (validation_ && trainer_.state().step == options_.steps)
       validate();
+    constexpr int64_t kWarmUpSteps = 2;
+    const int64_t unprofiled = std::min(trainer_.state().step + kWarmUpSteps, options_.steps - 1);
     while (trainer_.state().step < options_.steps) {
+      if (trainer_.state().step == unprofiled && (options_.showsProfile || !options_.trace.empty()))
+        trainer_.startProfile();
       StepRecord record = step();
       const bool isLast = record.step == options_.steps;
       const auto isDue = [&](int64_t every) { return every != 0 && record.step % every == 0; };
@@ -145,6 +155,8 @@ public:
                           ". Nothing more is saved. Lower --lr, or have --skip-nonfinite skip such steps");
     }
     progress_.endLine();
+    if (const std::unique_ptr<Profile> profile = trainer_.endProfile())
+      keepFirstError([&] { report(*profile); });
   }
 
   void finish() {
@@ -165,6 +177,14 @@ private:
       progress_.warn(error);
     if (lateError_.empty())
       lateError_ = error;
+  }
+
+  void report(const Profile &profile) {
+    if (isLeader_ && options_.showsProfile)
+      std::cout << "on rank 0, " << profile.table();
+    const std::string trace = options_.trace.empty() ? "" : profile.trace(communicator_);
+    if (isLeader_ && !trace.empty())
+      writeWholeFile(options_.trace, trace);
   }
 
   void requireFinite(const char *what) {

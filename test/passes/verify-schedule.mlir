@@ -541,3 +541,60 @@ fsdp.func "f" arena 1024 {
   %squares = fsdp.gradient_squares of [@s] count %n at [576]
   fsdp.wait %p : <>
 }
+
+// -----
+
+fsdp.mesh ranks 1 shards 1
+fsdp.func "f" arena 1024 {
+  %a = compute.call "aten.ones"([4, 4]) at [0] : () -> f32[4, 4]
+  %x = compute.call "aten.ones"([4, 4]) at [64] : () -> f32[4, 4]
+  // expected-note @below {{overwritten here}}
+  %b = compute.call "fsdpc.add_product"(%a, %x, %x) into(%a) at [-1] : (f32[4, 4], f32[4, 4], f32[4, 4]) -> f32[4, 4]
+  // expected-error @below {{reads a tensor that has been overwritten}}
+  %c = compute.call "aten.neg"(%a) at [128] : (f32[4, 4]) -> f32[4, 4]
+}
+
+// -----
+
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1 shards 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  fsdp.gradient %place of @w : f32[16]
+  fsdp.allow_updates
+  // expected-note @below {{by this reduction}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+  %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
+  // expected-error @below {{waits for @s, whose shards may have been updated}}
+  %whole = fsdp.wait %p : <f32[16]>
+  fsdp.reshard %whole : f32[16]
+}
+
+// -----
+
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1 shards 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
+fsdp.func "f" arena 1024 {
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[16]
+  %g = compute.call "aten.ones"([16]) into(%place) : () -> f32[16]
+  fsdp.gradient %place of @w : f32[16]
+  // expected-note @below {{this is on the wrong side}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  fsdp.wait %r : <>
+  // expected-error @below {{must come after the tallies and before the reductions}}
+  fsdp.allow_updates
+}
+
+// -----
+
+fsdp.mesh ranks 2 shards 1
+fsdp.func "f" arena 0 {
+  // expected-error @below {{needs a mesh without replicas or resident weights}}
+  fsdp.allow_updates
+}

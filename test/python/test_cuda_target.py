@@ -16,6 +16,7 @@ from zoo import MAIN
 
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 MLP = CASES["mlp"]
+OWN_KERNELS = r"fsdpc\.((flash|efficient)_attention(_backward)?|kernel|(add_)?product|add_rows|linear_cross_entropy)"
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
@@ -54,8 +55,8 @@ def test_every_operator_has_a_cuda_or_composite_kernel(name, tmp_path):
         program = succeed(BIN / "fsdp-opt", tmp_path / "model.mlir", pipeline).stdout
         callees = set(re.findall(r'compute\.call "([^"]+)"', program))
         own = {callee for callee in callees if not callee.startswith("aten.")}
-        assert len(callees) > 15
-        assert all(re.fullmatch(r"fsdpc\.((flash|efficient)_attention(_backward)?)", each) for each in own)
+        assert len(callees) > 8
+        assert all(re.fullmatch(OWN_KERNELS, each) for each in own)
         assert [callee for callee in callees - own if not runs_on_cuda(callee)] == []
 
 

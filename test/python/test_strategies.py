@@ -125,12 +125,13 @@ def count_collectives(_rank, _size, strategy):
     return counts
 
 
-# Four segments. Under full_shard the first two blocks are gathered again for backward.
+# Four segments. Under full_shard the first two blocks are gathered again for backward. An early update
+# sums the count once more.
 @pytest.mark.parametrize(
     ("strategy", "all_trained", "one_frozen"),
     [
-        ("full_shard", (6, 4, 2), (6, 3, 2)),
-        ("shard_grad_op", (4, 4, 2), (4, 3, 2)),
+        ("full_shard", (6, 4, 3), (6, 3, 3)),
+        ("shard_grad_op", (4, 4, 3), (4, 3, 3)),
         ("shard_optimizer", (1, 4, 2), (1, 3, 2)),
         ("no_shard", (0, 0, 2), (0, 0, 2)),
     ],

@@ -12,6 +12,7 @@ add_executable(fsdpc-runtime-tests
   DataTest.cpp
   JobTest.cpp
   KernelsTest.cpp
+  ProductsTest.cpp
   SafetensorsTest.cpp
   SettingsTest.cpp
   UpdateBlocksTest.cpp)

@@ -112,6 +112,17 @@ TEST_P(Conformance, ReducesABucketAndAccumulates) {
   });
 }
 
+TEST_P(Conformance, ReducesInPlace) {
+  onAll([&](Rank &self) {
+    const int64_t own = kWhole + (self.rank * kShard);
+    self.write(kWhole, valuesOf(self.rank, 0, self.size * kShard));
+    self.run(FSDPC_STREAM_REDUCE, [&](Stream &on) {
+      self.communicator().reduceScatter(on, self.all(), {transferOf(self, kShard, own)}, false);
+    });
+    expectSums(self.read(own, kShard), sumOf(self.all(), self.rank * kShard, kShard));
+  });
+}
+
 TEST_P(Conformance, SumsOnEveryRank) {
   onAll([](Rank &self) {
     self.write<double>(0, {1, static_cast<double>(self.rank)});

@@ -81,6 +81,24 @@ TEST_F(KernelsTest, MatrixProductsTakeAnyStrides) {
   }
 }
 
+TEST_F(KernelsTest, SmallProductsCoverEveryTile) {
+  for (int round = 0; round < 100; ++round) {
+    const bool isTransposed = round % 2 == 0;
+    const at::Tensor stored = at::randn({draw(1, 20), draw(1, 20)});
+    const at::Tensor a = isTransposed ? stored.t() : stored;
+    const at::Tensor b = at::randn({a.size(1), draw(1, 130)});
+    const float beta = round % 3 == 0 ? 0 : 2;
+    const at::Tensor c = beta == 0 ? unwritten({a.size(0), b.size(1)}) : at::randn({a.size(0), b.size(1)});
+    const at::Tensor expected = c.addmm(a, b, beta, 0.5);
+    const auto matrixOf = [](const at::Tensor &rows) {
+      return Matrix{rows.data_ptr<float>(), rows.size(0), rows.size(1), rows.size(1)};
+    };
+    smallGemm(atenGemm, 0.5, isTransposed ? matrixOf(stored).transposed() : matrixOf(stored), matrixOf(b), beta,
+              matrixOf(c));
+    ASSERT_TRUE(c.allclose(expected, 1e-5, 1e-5));
+  }
+}
+
 TEST_F(KernelsTest, MatrixProductsLeaveEmptyAndDoubleToAten) {
   EXPECT_FALSE(matmul(kBestGemm, {Arguments{at::randn({2, 0}), at::randn({0, 2})}, Results{unwritten({2, 2})}}));
   const at::Tensor doubles = at::ones({2, 2}, at::kDouble);

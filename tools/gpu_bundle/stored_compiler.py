@@ -31,7 +31,7 @@ def store(compiler: str, model: Path, flags: list[str], folder: Path) -> None:
             sys.exit(f"{model} declares the same as another program of the bundle")
         return
     for target in TARGETS:
-        output = "--emit=object", "-o", folder / f"{target}.o"
+        output = "--cpu-arch=x86-64-v3", "--emit=object", "-o", folder / f"{target}.o"
         subprocess.run([compiler, model, *flags, f"--target={target}", *output], check=True)
     known.write_text(source)
 

@@ -15,7 +15,8 @@
 namespace fsdpc::cpu {
 namespace {
 
-constexpr int64_t kBlockQueries = 64;
+constexpr int64_t kBlockQueries = 48;
+constexpr int64_t kLineFloats = 16;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 FSDPC_VECTORISED void hideUnless(float *scores, const uint8_t *visible, int64_t count) {
@@ -108,18 +109,56 @@ Heads writable(const at::Tensor &result) {
   return Heads(result);
 }
 
+/// Hands out a thread's scratch memory. Rows start on cache lines, an odd number of them apart, so that
+/// a column spreads over all sets of the cache.
+class Scratch {
+public:
+  explicit Scratch(float *start) : next_(start) {}
+
+  static int64_t leadingFor(int64_t columns) { return (((columns + kLineFloats - 1) / kLineFloats) | 1) * kLineFloats; }
+  Matrix take(int64_t rows, int64_t columns) {
+    return {std::exchange(next_, next_ + (rows * leadingFor(columns))), rows, columns, leadingFor(columns)};
+  }
+
+  Matrix copyOf(Matrix source) { return copy(source, take(source.rows, source.columns)); }
+
+  Matrix transposeOf(Matrix source) {
+    const Matrix target = take(source.columns, source.rows);
+    for (int64_t first = 0; first < source.rows; first += kLineFloats)
+      for (int64_t column = 0; column < source.columns; ++column)
+        for (int64_t row = first; row < std::min(first + kLineFloats, source.rows); ++row)
+          target.row(column)[row] = source.row(row)[column];
+    return target;
+  }
+
+  Matrix zerosLike(Matrix other) {
+    const Matrix zeros = take(other.rows, other.columns);
+    std::fill_n(zeros.data, zeros.rows * zeros.leading, 0);
+    return zeros;
+  }
+
+  static Matrix copy(Matrix source, Matrix target) {
+    for (int64_t row = 0; row < source.rows; ++row)
+      std::copy_n(source.row(row), source.columns, target.row(row));
+    return target;
+  }
+
+private:
+  float *next_;
+};
+
 /// Some consecutive queries of one head.
 struct Block {
   int64_t sample = 0;
   int64_t head = 0;
-  int64_t keyHead = 0;
   int64_t first = 0;
   int64_t queries = 0;
   /// No query of the block sees a key from here on. At least 1.
   int64_t keys = 0;
 
   Matrix ofQueries(const Heads &tensor) const { return tensor.at(sample, head).rowRange(first, queries); }
-  Matrix ofKeys(const Heads &tensor) const { return tensor.at(sample, keyHead).rowRange(0, keys); }
+  Matrix keyRows(Matrix all) const { return all.rowRange(0, keys); }
+  Matrix keyColumns(Matrix all) const { return {all.data, all.rows, keys, all.leading}; }
 };
 
 /// What forward and backward share.
@@ -138,25 +177,37 @@ public:
     return query.size(0) * query.size(1) * query.size(2) * query.size(3) * key.size(2) * value.size(3) == 0;
   }
 
-  /// Calls `visit(block, scores, spare)` for each block, with its masked scores and as much room
-  /// again. The blocks that share a head of keys run in order on one thread.
-  template <typename Visit> void forEachBlock(Visit visit) const {
-    const int64_t keyHeads = key.size(1);
-    const int64_t groupSize = query.size(1) / keyHeads;
-    const int64_t room = kBlockQueries * key.size(2);
-    const at::Tensor scratch = at::empty({at::get_num_threads(), 2 * room}, at::kFloat);
-    at::parallel_for(0, query.size(0) * keyHeads, 1, [&](int64_t begin, int64_t end) {
-      float *own = scratch.data_ptr<float>() + (at::get_thread_num() * scratch.stride(0));
-      for (int64_t head = begin * groupSize; head < end * groupSize; ++head) {
-        for (int64_t first = 0; first < query.size(2); first += kBlockQueries) {
-          const Block block = blockAt(head / query.size(1), head % query.size(1), first);
-          const Matrix scores{own, block.queries, block.keys, block.keys};
-          computeScores(block, scores);
-          visit(block, scores, Matrix{own + room, block.queries, block.keys, block.keys});
-        }
-      }
+  /// Calls `visit(sample, head of keys, scratch)` in parallel. The scratch has room for five matrices
+  /// like keys or values, either way round, and for two of a block's scores.
+  template <typename Visit> void forEachKeyHead(Visit visit) const {
+    const int64_t tokens = Scratch::leadingFor(key.size(2));
+    const int64_t room =
+        tokens * ((5 * Scratch::leadingFor(std::max(key.size(3), value.size(3)))) + (2 * kBlockQueries));
+    const at::Tensor scratch = at::empty({at::get_num_threads(), room}, at::kFloat);
+    at::parallel_for(0, key.size(0) * key.size(1), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t number = begin; number < end; ++number)
+        visit(number / key.size(1), number % key.size(1),
+              Scratch(scratch.data_ptr<float>() + (at::get_thread_num() * room)));
     });
   }
+
+  /// Calls `visit(block, masked scores)` for each block of the queries that share these keys.
+  template <typename Visit> void forEachBlock(int64_t sample, int64_t keyHead, Scratch &scratch, Visit visit) const {
+    const int64_t groupSize = query.size(1) / key.size(1);
+    const Matrix transposedKeys = scratch.transposeOf(key.at(sample, keyHead));
+    const Matrix room = scratch.take(kBlockQueries, key.size(2));
+    for (int64_t head = keyHead * groupSize; head < (keyHead + 1) * groupSize; ++head) {
+      for (int64_t first = 0; first < query.size(2); first += kBlockQueries) {
+        const Block block = blockAt(sample, head, first);
+        const Matrix scores = block.keyColumns(room.rowRange(0, block.queries));
+        multiply(scale, block.ofQueries(query), block.keyColumns(transposedKeys), 0, scores);
+        hide(block, scores);
+        visit(block, scores);
+      }
+    }
+  }
+
+  void multiply(float alpha, Matrix a, Matrix b, float beta, Matrix c) const { smallGemm(gemm_, alpha, a, b, beta, c); }
 
   /// The place of a query in a row-major [batch, heads, tokens].
   int64_t indexOf(const Block &block, int64_t row) const {
@@ -183,9 +234,7 @@ private:
   bool hasBooleanMask() const { return mask_.defined() && mask_.scalar_type() == at::kBool; }
 
   Block blockAt(int64_t sample, int64_t head, int64_t first) const {
-    Block block{
-        sample,     head, head / (query.size(1) / key.size(1)), first, std::min(kBlockQueries, query.size(2) - first),
-        key.size(2)};
+    Block block{sample, head, first, std::min(kBlockQueries, query.size(2) - first), key.size(2)};
     if (isCausal_)
       block.keys = std::min(block.keys, first + block.queries);
     if (hasBooleanMask()) {
@@ -196,13 +245,12 @@ private:
         if (const void *last = ::memrchr(visible + seen, 1, block.keys - seen))
           seen = static_cast<const uint8_t *>(last) - visible + 1;
       }
-      block.keys = seen;
+      block.keys = std::min(block.keys, (seen + kLineFloats - 1) / kLineFloats * kLineFloats);
     }
     return block;
   }
 
-  void computeScores(const Block &block, Matrix scores) const {
-    gemm_(scale, block.ofQueries(query), block.ofKeys(key).transposed(), 0, scores);
+  void hide(const Block &block, Matrix scores) const {
     for (int64_t row = 0; row < block.queries; ++row) {
       if (hasBooleanMask())
         hideUnless(scores.row(row), maskRow<uint8_t>(block, row), block.keys);
@@ -234,12 +282,15 @@ bool attention(Gemm gemm, const KernelCall &call) {
   }
   const Heads out = writable(call.results[0]);
   auto *logSumExp = call.results[1].data_ptr<float>();
-  problem.forEachBlock([&](const Block &block, Matrix scores, Matrix /*spare*/) {
-    for (int64_t row = 0; row < block.queries; ++row) {
-      logSumExp[problem.indexOf(block, row)] = softmax(scores.row(row), block.keys);
-      problem.drop(block, row, scores.row(row));
-    }
-    gemm(1, scores, block.ofKeys(problem.value), 0, block.ofQueries(out));
+  problem.forEachKeyHead([&](int64_t sample, int64_t keyHead, Scratch scratch) {
+    const Matrix values = scratch.copyOf(problem.value.at(sample, keyHead));
+    problem.forEachBlock(sample, keyHead, scratch, [&](const Block &block, Matrix scores) {
+      for (int64_t row = 0; row < block.queries; ++row) {
+        logSumExp[problem.indexOf(block, row)] = softmax(scores.row(row), block.keys);
+        problem.drop(block, row, scores.row(row));
+      }
+      problem.multiply(1, scores, block.keyRows(values), 0, block.ofQueries(out));
+    });
   });
   return true;
 }
@@ -249,10 +300,9 @@ bool attentionBackward(Gemm gemm, const KernelCall &call) {
     return false;
   const auto seed = static_cast<uint64_t>(*call.arguments[6].toTensor().const_data_ptr<int64_t>());
   const Problem problem(gemm, call.arguments.subspan(1), call.arguments.subspan(7), seed);
-  call.results[1].zero_();
-  call.results[2].zero_();
   if (problem.isEmpty()) {
-    call.results[0].zero_();
+    for (const at::Tensor &result : call.results)
+      result.zero_();
     return true;
   }
   const Heads outGradient(call.arguments[0].toTensor());
@@ -262,21 +312,31 @@ bool attentionBackward(Gemm gemm, const KernelCall &call) {
   const Heads keyGradient = writable(call.results[1]);
   const Heads valueGradient = writable(call.results[2]);
 
-  problem.forEachBlock([&](const Block &block, Matrix scores, Matrix gradients) {
-    const Matrix incoming = block.ofQueries(outGradient);
-    const Matrix outputs = block.ofQueries(out);
-    gemm(1, incoming, block.ofKeys(problem.value).transposed(), 0, gradients);
-    for (int64_t row = 0; row < block.queries; ++row) {
-      problem.drop(block, row, gradients.row(row));
-      // The mean of a row's gradients under its probabilities equals this much shorter sum.
-      const float meanGradient = dot(incoming.row(row), outputs.row(row), outputs.columns);
-      softmaxBackward(scores.row(row), gradients.row(row), block.keys, logSumExp[problem.indexOf(block, row)],
-                      meanGradient);
-      problem.drop(block, row, scores.row(row));
-    }
-    gemm(1, scores.transposed(), incoming, 1, block.ofKeys(valueGradient));
-    gemm(problem.scale, gradients, block.ofKeys(problem.key), 0, block.ofQueries(queryGradient));
-    gemm(problem.scale, gradients.transposed(), block.ofQueries(problem.query), 1, block.ofKeys(keyGradient));
+  problem.forEachKeyHead([&](int64_t sample, int64_t keyHead, Scratch scratch) {
+    const Matrix keys = scratch.copyOf(problem.key.at(sample, keyHead));
+    const Matrix transposedValues = scratch.transposeOf(problem.value.at(sample, keyHead));
+    const Matrix ofKeys = scratch.zerosLike(keys);
+    const Matrix ofValues = scratch.zerosLike(problem.value.at(sample, keyHead));
+    const Matrix room = scratch.take(kBlockQueries, keys.rows);
+    problem.forEachBlock(sample, keyHead, scratch, [&](const Block &block, Matrix scores) {
+      const Matrix incoming = block.ofQueries(outGradient);
+      const Matrix outputs = block.ofQueries(out);
+      const Matrix gradients = block.keyColumns(room.rowRange(0, block.queries));
+      problem.multiply(1, incoming, block.keyColumns(transposedValues), 0, gradients);
+      for (int64_t row = 0; row < block.queries; ++row) {
+        problem.drop(block, row, gradients.row(row));
+        // The mean of a row's gradients under its probabilities equals this much shorter sum.
+        const float meanGradient = dot(incoming.row(row), outputs.row(row), outputs.columns);
+        softmaxBackward(scores.row(row), gradients.row(row), block.keys, logSumExp[problem.indexOf(block, row)],
+                        meanGradient);
+        problem.drop(block, row, scores.row(row));
+      }
+      problem.multiply(1, scores.transposed(), incoming, 1, block.keyRows(ofValues));
+      problem.multiply(problem.scale, gradients, block.keyRows(keys), 0, block.ofQueries(queryGradient));
+      problem.multiply(problem.scale, gradients.transposed(), block.ofQueries(problem.query), 1, block.keyRows(ofKeys));
+    });
+    Scratch::copy(ofKeys, keyGradient.at(sample, keyHead));
+    Scratch::copy(ofValues, valueGradient.at(sample, keyHead));
   });
   return true;
 }

@@ -23,5 +23,7 @@ using Gemm = void (*)(float alpha, Matrix a, Matrix b, float beta, Matrix c);
 
 void oneDnnGemm(float alpha, Matrix a, Matrix b, float beta, Matrix c);
 void atenGemm(float alpha, Matrix a, Matrix b, float beta, Matrix c);
+/// For matrices in the cache, where `b` is not transposed. The library gets the columns that fill no vector.
+void smallGemm(Gemm library, float alpha, Matrix a, Matrix b, float beta, Matrix c);
 
 } // namespace fsdpc::cpu

@@ -81,6 +81,18 @@ bool matmul(Gemm gemm, const KernelCall &call) {
   return true;
 }
 
+void multiplyInFloat(Gemm gemm, const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds) {
+  if (a.numel() == 0 || b.numel() == 0) {
+    if (!adds)
+      out.zero_();
+    return;
+  }
+  const at::Tensor wide = out.to(at::kFloat);
+  multiply(gemm, 1, a.to(at::kFloat), b.to(at::kFloat), adds ? 1 : 0, wide);
+  if (!wide.is_same(out))
+    out.copy_(wide);
+}
+
 bool addMatmul(Gemm gemm, const KernelCall &call) {
   const at::Tensor &a = call.arguments[1].toTensor();
   const at::Tensor &b = call.arguments[2].toTensor();

@@ -21,44 +21,57 @@ struct Chunk {
   }
 };
 
-/// Calls `visit(i, scaled gradient)` in one vectorised pass, and returns the sum of the squares.
-template <typename Real, typename Visit>
-[[gnu::always_inline]] inline Real forEachGradient(Chunk chunk, Real scale, Visit visit) {
-  const Real *gradients = chunk.of<Real>(chunk.range.gradients);
+/// One vectorised pass, which returns the sum of the squares of the scaled gradients.
+///
+/// The rule is a constant, and the coefficients a local, because GCC otherwise leaves the loop scalar.
+template <UpdateRule kRule, typename Real>
+[[gnu::always_inline]] inline Real stepBy(Chunk chunk, Real *weights, Real scale) {
+  const auto c = chunk.range.step->coefficients.as<Real>();
+  auto *gradients = chunk.of<Real>(chunk.range.gradients);
+  auto *first = chunk.of<Real>(chunk.range.first);
+  auto *second = chunk.of<Real>(chunk.range.second);
   const int64_t count = chunk.count;
   Real squares = 0;
 #pragma omp simd reduction(+ : squares)
   for (int64_t i = 0; i < count; ++i) {
     const Real gradient = gradients[i] * scale;
     squares += gradient * gradient;
-    visit(i, gradient);
+    if constexpr (kRule == UpdateRule::Direction) {
+      gradients[i] = c.momentumDirection(gradient, first[i]);
+    } else {
+      const Real weight = weights[i];
+      Real direction = c.withDecay(gradient, weight);
+      if constexpr (kRule == UpdateRule::Adam)
+        direction = c.adamDirection(direction, first[i], second[i]);
+      else if constexpr (kRule == UpdateRule::Momentum)
+        direction = c.momentumDirection(direction, first[i]);
+      weights[i] = c.moved(weight, direction);
+    }
   }
   return squares;
 }
 
 template <typename Real> [[gnu::always_inline]] inline Real stepAs(Chunk chunk, Real *weights, Real scale) {
-  const auto c = chunk.range.step->coefficients.as<Real>();
-  auto *gradients = chunk.of<Real>(chunk.range.gradients);
-  auto *first = chunk.of<Real>(chunk.range.first);
-  auto *second = chunk.of<Real>(chunk.range.second);
   switch (chunk.range.step->rule) {
   case UpdateRule::Adam:
-    return forEachGradient(chunk, scale, [=](int64_t i, Real gradient) __attribute__((always_inline)) {
-      weights[i] = c.moved(weights[i], c.adamDirection(c.withDecay(gradient, weights[i]), first[i], second[i]));
-    });
+    return stepBy<UpdateRule::Adam>(chunk, weights, scale);
   case UpdateRule::Momentum:
-    return forEachGradient(chunk, scale, [=](int64_t i, Real gradient) __attribute__((always_inline)) {
-      weights[i] = c.moved(weights[i], c.momentumDirection(c.withDecay(gradient, weights[i]), first[i]));
-    });
+    return stepBy<UpdateRule::Momentum>(chunk, weights, scale);
   case UpdateRule::Direction:
-    return forEachGradient(chunk, scale, [=](int64_t i, Real gradient) __attribute__((always_inline)) {
-      gradients[i] = c.momentumDirection(gradient, first[i]);
-    });
+    return stepBy<UpdateRule::Direction>(chunk, weights, scale);
   default:
-    return forEachGradient(chunk, scale, [=](int64_t i, Real gradient) __attribute__((always_inline)) {
-      weights[i] = c.moved(weights[i], c.withDecay(gradient, weights[i]));
-    });
+    return stepBy<UpdateRule::Plain>(chunk, weights, scale);
   }
+}
+
+template <typename Real> [[gnu::always_inline]] inline Real measureAs(Chunk chunk, Real scale) {
+  const Real *gradients = chunk.of<Real>(chunk.range.gradients);
+  const int64_t count = chunk.count;
+  Real squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int64_t i = 0; i < count; ++i)
+    squares += (gradients[i] * scale) * (gradients[i] * scale);
+  return squares;
 }
 
 template <typename Narrow> [[gnu::always_inline]] inline float stepThroughMaster(Chunk chunk, float scale) {
@@ -86,9 +99,7 @@ FSDPC_VECTORISED double stepChunk(Chunk chunk, double scale) {
 }
 
 FSDPC_VECTORISED double measureChunk(Chunk chunk, double scale) {
-  const auto nothing = [](int64_t /*i*/, auto /*gradient*/) __attribute__((always_inline)) {};
-  return chunk.range.dtype == at::kDouble ? forEachGradient(chunk, scale, nothing)
-                                          : forEachGradient(chunk, static_cast<float>(scale), nothing);
+  return chunk.range.dtype == at::kDouble ? measureAs(chunk, scale) : measureAs(chunk, static_cast<float>(scale));
 }
 
 template <typename Visit> double sumOverChunks(std::span<const UpdateRange> ranges, Visit visit) {

@@ -32,6 +32,15 @@ enum fsdpc_state {
 /* `sizes` is the table that `evaluate_sizes` filled for the current batch. */
 typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes);
 
+/* A generated kernel for the CPU. It does one of `parts` equal shares of its work.
+ *
+ * One for CUDA takes the numbers and then the tensors as its arguments, in blocks of FSDPC_BLOCK_THREADS. Any number of
+ * blocks does all the work. The best is one for each row if it reduces, and otherwise a thread for each
+ * FSDPC_THREAD_ELEMENTS. */
+typedef void fsdpc_kernel(void *const *tensors, const int64_t *numbers, int64_t part, int64_t parts);
+#define FSDPC_BLOCK_THREADS 256
+#define FSDPC_THREAD_ELEMENTS 4
+
 /* Each program exports one of these, named `fsdpc_compiled_program`. */
 typedef struct fsdpc_program {
   int64_t abi_version;
@@ -45,6 +54,8 @@ typedef struct fsdpc_program {
   fsdpc_function *const *functions;
   /* The program that takes over at a later step of a freeze schedule, or the one that evaluates; or null. */
   const struct fsdpc_program *next;
+  /* For the CPU, a pointer to each of the manifest's "kernels"; for CUDA, their PTX. Null if there are none. */
+  const void *kernels;
 } fsdpc_program;
 
 /* Inputs, buffers, parameters, segments, tallies and reports are numbered as in the manifest. */
@@ -52,6 +63,7 @@ void *fsdpc_read_batch(fsdpc_context *context, int64_t input);
 void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer);
 void *fsdpc_resident(fsdpc_context *context, int64_t segment);
 void *fsdpc_read_state(fsdpc_context *context, int64_t parameter, int64_t state);
+void *fsdpc_table(fsdpc_context *context, int64_t table);
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
 
 /* `tensors` holds the addresses of the inputs, then those of the results. */
@@ -80,6 +92,8 @@ void fsdpc_wait(fsdpc_context *context, int64_t ticket);
 void fsdpc_reshard(fsdpc_context *context, void *whole, int64_t bytes);
 
 void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count);
+/* From here on, a reduce-scatter may apply the update. `tally` is that of the loss. */
+void fsdpc_allow_updates(fsdpc_context *context, int64_t tally);
 void fsdpc_totals(fsdpc_context *context, double *totals);
 void fsdpc_gradient_squares(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
                             double *squares);

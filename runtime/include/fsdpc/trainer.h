@@ -156,6 +156,11 @@ fsdpc_status fsdpc_trainer_warnings(fsdpc_trainer *trainer, fsdpc_blob_fn *recei
  * been issued. */
 fsdpc_status fsdpc_trainer_counters(fsdpc_trainer *trainer, fsdpc_report_fn *report);
 
+/* Times each operator and collective of the steps in between. The end is collective: it hands out this rank's "table",
+ * as text, and all ranks' "trace", as JSON for Perfetto. With a null `receive`, it involves no other rank. */
+fsdpc_status fsdpc_trainer_start_profile(fsdpc_trainer *trainer);
+fsdpc_status fsdpc_trainer_end_profile(fsdpc_trainer *trainer, fsdpc_blob_fn *receive);
+
 /* Collective. `groups` is JSON: the list that a step's settings have, with the names of each
  * group's "params". `blobs` are uint8 tensors of this rank's, to be handed back by a load. A `keep` of
  * 0 deletes no older checkpoint. Without `wait`, it returns once it has a copy of the state. */

@@ -1,0 +1,179 @@
+#include "passes/Builders.h"
+#include "passes/Passes.h"
+#include "passes/analysis/Aliases.h"
+#include "passes/analysis/Calls.h"
+#include "passes/analysis/Indexing.h"
+
+using namespace mlir;
+
+namespace fsdpc {
+
+#define GEN_PASS_DEF_FUSELOSS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+constexpr int64_t kLeastChunkRows = 256;
+
+/// A projection and its loss, with the calls of backward that yield its gradients.
+struct Head {
+  Value input;
+  Value weights;
+  Value bias;
+  Value seed;
+  /// Of the input, the weights and the bias. Each may be null.
+  std::array<compute::CallOp, 3> gradients;
+};
+
+bool isSameMatrix(Value a, Value b, bool transposed) {
+  const Strided left(a);
+  Strided right(b);
+  if (transposed) {
+    std::ranges::reverse(right.sizes);
+    std::ranges::reverse(right.strides);
+  }
+  return left.base == right.base && left.offset == right.offset && left.sizes == right.sizes &&
+         left.strides == right.strides;
+}
+
+bool hasOneConsumer(compute::CallOp call) { return getConsumers(call.getResult(0)).size() == 1; }
+
+bool findProjection(Value logits, Head &head) {
+  const Sizes sizes = sizesOf(logits);
+  if (auto cast = findProducer(logits, "aten._to_copy"); cast && hasOneConsumer(cast))
+    logits = cast.getInputs()[0];
+  compute::CallOp product = findProducer(logits, "aten.mm");
+  product = product ? product : findProducer(logits, "aten.addmm");
+  if (!product || !hasOneConsumer(product) || sizesOf(product.getResult(0)) != sizes ||
+      product.getArguments().size() != product.getInputs().size() || product.getInputs().size() < 2)
+    return false;
+  head.weights = product.getInputs().back();
+  head.input = product.getInputs().drop_back().back();
+  head.bias = product.getInputs().size() == 3 ? product.getInputs()[0] : Value();
+  return compute::typeOf(head.weights).isStatic() && (dtypeOf(logits).isF32() || dtypeOf(logits).isBF16()) &&
+         (!head.bias || sizesOf(head.bias) == Sizes{sizes[1]});
+}
+
+bool findGradients(Value ofLogits, Head &head) {
+  const compute::TensorType type = compute::typeOf(ofLogits);
+  if (auto cast = findOnlyConsumer(ofLogits, "aten._to_copy");
+      cast && findWholeResult(cast.getInputs()[0]) && findWholeResult(cast.getResult(0)))
+    ofLogits = cast.getResult(0);
+  const Sizes sizes = sizesOf(head.input);
+  const Polynomial classes(type.getSizes()[1]);
+  for (OpOperand *use : getConsumers(ofLogits)) {
+    auto call = dyn_cast<compute::CallOp>(use->getOwner());
+    if (!call || use->getOperandNumber() != 0 || !isPlain(call) || !findWholeResult(call.getResult(0)))
+      return false;
+    const Strided seen(use->get());
+    const bool isWhole = findWholeResult(use->get()) && seen.sizes == Sizes{sizes[0], classes};
+    const bool isTransposed =
+        seen.offset == 0 && seen.sizes == Sizes{classes, sizes[0]} && seen.strides == Sizes{1, classes};
+    const bool isProduct = call.getCallee() == "aten.mm";
+    const std::array matches = {
+        isProduct && isWhole && isSameMatrix(call.getInputs()[1], head.weights, /*transposed=*/true),
+        isProduct && isTransposed && isSameMatrix(call.getInputs()[1], head.input, /*transposed=*/false),
+        call.getCallee() == "aten.sum.dim_IntList" && isWhole && head.bias && dimOf(argumentOf(call, 1), 2) == 0};
+    const size_t which = llvm::find(matches, true) - matches.begin();
+    if (which == matches.size() || head.gradients[which])
+      return false;
+    head.gradients[which] = call;
+  }
+  return true;
+}
+
+/// `loss` takes (log-probabilities, labels, class weights, reduction, ignored label).
+std::optional<Head> findHead(compute::CallOp loss) {
+  constexpr int64_t kSum = 2;
+  Head head;
+  auto softmax = findProducer(tensorOf(loss, 0), "aten._log_softmax");
+  if (!softmax || loss.getInputs().size() != 2 || loss.getNumResults() != 2 || integerOf(argumentOf(loss, 3)) != kSum ||
+      !integerOf(argumentOf(loss, 4)) || !dtypeOf(loss.getInputs()[1]).isInteger(64) ||
+      !dtypeOf(loss.getResult(0)).isF32())
+    return std::nullopt;
+  const Value logs = softmax.getResult(0);
+  if (sizesOf(logs).size() != 2 || sizesOf(logs) != sizesOf(loss.getInputs()[0]) ||
+      dimOf(argumentOf(softmax, 1), 2) != 1 || !findProjection(softmax.getInputs()[0], head))
+    return std::nullopt;
+  if (loss.getResult(1).use_empty())
+    return hasOneConsumer(softmax) ? std::optional(head) : std::nullopt;
+
+  auto first = findOnlyConsumer(loss.getResult(1), "aten.nll_loss_backward");
+  auto second = first ? findOnlyConsumer(first.getResult(0), "aten._log_softmax_backward_data") : nullptr;
+  if (!second || getConsumers(logs).size() != 3 || findWholeResult(first.getInputs()[1]) != logs ||
+      findWholeResult(second.getInputs()[1]) != logs || second.getInputs()[0] != first.getResult(0) ||
+      !findGradients(second.getResult(0), head))
+    return std::nullopt;
+  head.seed = first.getInputs()[0];
+  return head;
+}
+
+bool isOne(Value seed) {
+  auto cast = findProducer(seed, "aten._to_copy");
+  return cast ? isOne(cast.getInputs()[0]) : findProducer(seed, "aten.ones_like") != nullptr;
+}
+
+/// `fused` is the gradient for a seed of 1, and for a parameter in f32.
+void replaceGradient(compute::CallOp old, Value fused, Value seed) {
+  if (auto cast = findOnlyConsumer(old.getResult(0), "aten._to_copy"); cast && findWholeResult(cast.getInputs()[0]) &&
+                                                                       findWholeResult(cast.getResult(0)) &&
+                                                                       dtypeOf(cast.getResult(0)) == dtypeOf(fused))
+    old = cast;
+  OpBuilder builder(old);
+  const compute::TensorType type = compute::typeOf(old.getResult(0));
+  if (!isOne(seed))
+    fused = createCall(builder, old.getLoc(), "aten.mul.Tensor", {fused, seed}, fused.getType()).getResult(0);
+  fused = createView(builder, fused, type.withElementType(dtypeOf(fused)));
+  old.getResult(0).replaceAllUsesWith(
+      fused.getType() == type ? fused : createCast(builder, old.getLoc(), fused, type).getResult(0));
+}
+
+void fuse(compute::CallOp loss, const Head &head, int64_t mostRows, int64_t chunkBytes) {
+  OpBuilder builder(loss);
+  const compute::TensorType weights = compute::typeOf(head.weights);
+  const int64_t width = weights.getShape()[0];
+  const int64_t classes = weights.getShape()[1];
+  const int64_t chunks =
+      std::max<int64_t>(1, mostRows / std::max(kLeastChunkRows, chunkBytes / classes / weights.getElementBytes()));
+  const Type f32 = builder.getF32Type();
+  const std::array<Type, 3> gradientTypes = {compute::typeOf(head.input).asRowMajor(),
+                                             compute::TensorType::get(f32, {classes, width}),
+                                             compute::TensorType::get(f32, {classes})};
+  SmallVector<Type> types = {
+      loss.getResult(0).getType(),
+      compute::TensorType::get(weights.getElementType(), {llvm::divideCeilSigned(mostRows, chunks), classes})};
+  SmallVector<bool> wanted;
+  for (auto [gradient, type] : llvm::zip_equal(head.gradients, gradientTypes)) {
+    wanted.push_back(gradient != nullptr);
+    if (gradient)
+      types.push_back(type);
+  }
+  auto fused = createCall(
+      builder, loss.getLoc(), "fsdpc.linear_cross_entropy",
+      {head.input, head.weights, head.bias, loss.getInputs()[1], argumentOf(loss, 4), builder.getBoolArrayAttr(wanted)},
+      types);
+  loss.getResult(0).replaceAllUsesWith(fused.getResult(0));
+  for (unsigned next = 2; const compute::CallOp gradient : head.gradients)
+    if (gradient)
+      replaceGradient(gradient, fused.getResult(next++), head.seed);
+}
+
+struct FuseLossPass : impl::FuseLossBase<FuseLossPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    const compute::Bounds bounds(getOperation());
+    const int64_t bytes = chunkBytes > 0 ? chunkBytes.getValue() : int64_t{targetsCuda(getOperation()) ? 512 : 8} << 20;
+    for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
+      for (auto call : llvm::to_vector(function.getOps<compute::CallOp>())) {
+        const std::optional<Head> head = call.getCallee() == "aten.nll_loss_forward" ? findHead(call) : std::nullopt;
+        if (head)
+          fuse(call, *head, bounds.getInterval(compute::typeOf(head->input).getSizes()[0])->high, bytes);
+      }
+      eraseDeadOps(function);
+    }
+  }
+};
+
+} // namespace
+} // namespace fsdpc

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "passes/analysis/Indexing.h"
+
+namespace fsdpc {
+
+/// A call that a kernel can compute one element at a time, and where each element's inputs lie.
+struct Fusible {
+  enum class Kind : uint8_t {
+    Elementwise,
+    /// The sum, mean or maximum of a row.
+    Reduction,
+    /// Its operands lie side by side along `joinedAxis`, with zeros in any gaps.
+    Join,
+  };
+
+  struct Operand {
+    mlir::Value base;
+    Polynomial offset;
+    /// For each axis.
+    Sizes strides;
+    /// In a join: where it starts and ends.
+    int64_t start = 0;
+    int64_t end = 0;
+  };
+
+  static std::optional<Fusible> of(compute::CallOp call, const compute::Bounds &bounds);
+
+  compute::CallOp call;
+  Kind kind = Kind::Elementwise;
+  /// The result's dimensions in the order of its storage, merged wherever all operands allow it.
+  Sizes axes;
+  llvm::SmallVector<Operand, 2> operands;
+  size_t joinedAxis = 0;
+  /// The loops of a kernel for this call alone. The last runs along a row.
+  Sizes loops;
+};
+
+} // namespace fsdpc

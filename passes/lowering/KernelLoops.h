@@ -1,0 +1,12 @@
+#pragma once
+
+#include "mlir/IR/Operation.h"
+
+namespace fsdpc {
+
+/// Each puts an `llvm.func` of `scf` loops beside a kernel's `func.func`, which must have the form that
+/// fuse-kernels gives it. fsdpc/program_abi.h has their arguments.
+void buildCpuLoops(mlir::Operation *kernel);
+void buildGpuLoops(mlir::Operation *kernel);
+
+} // namespace fsdpc

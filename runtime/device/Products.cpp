@@ -1,0 +1,101 @@
+#include "runtime/device/Products.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <ATen/ops/_log_softmax.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
+
+namespace fsdpc {
+namespace {
+
+/// The result, holding the first argument, which it may be already.
+const at::Tensor &startedSum(const KernelCall &call) {
+  if (call.results[0].const_data_ptr() != call.arguments[0].toTensor().const_data_ptr())
+    call.results[0].copy_(call.arguments[0].toTensor());
+  return call.results[0];
+}
+
+bool addRows(const KernelCall &call) {
+  const at::Tensor &table = startedSum(call);
+  const at::Tensor indices = call.arguments[2].toTensor().reshape({-1});
+  const at::Tensor rows = call.arguments[1].toTensor().reshape({indices.numel(), table.size(1)});
+  const int64_t padding = call.arguments[3].toInt();
+  table.index_add_(0, indices, padding < 0 ? rows : rows.masked_fill(indices.eq(padding).unsqueeze(1), 0));
+  return true;
+}
+
+bool linearCrossEntropy(const Multiply &multiply, const RowLoss &rowLoss, const KernelCall &call) {
+  const at::Tensor &input = call.arguments[0].toTensor();
+  const at::Tensor &weights = call.arguments[1].toTensor();
+  const at::Tensor &room = call.results[1];
+  std::array<at::Tensor, 3> gradients;
+  for (size_t which = 0, next = 2; which < gradients.size(); ++which)
+    if (call.arguments[5].toList().get(which).toBool())
+      gradients[which] = call.results[next++];
+  const auto &[ofInput, ofWeights, ofBias] = gradients;
+
+  const at::Tensor loss = at::zeros({}, input.options().dtype(at::kDouble));
+  if (ofBias.defined())
+    ofBias.zero_();
+  if (ofWeights.defined() && input.size(0) == 0)
+    ofWeights.zero_();
+  for (int64_t first = 0; first < input.size(0); first += room.size(0)) {
+    const int64_t count = std::min(room.size(0), input.size(0) - first);
+    const at::Tensor rows = input.narrow(0, first, count);
+    const at::Tensor logits = room.narrow(0, 0, count);
+    if (!call.arguments[2].isNone())
+      logits.copy_(call.arguments[2].toTensor());
+    multiply(logits, rows, weights, /*adds=*/!call.arguments[2].isNone());
+    loss.add_(rowLoss(logits, call.arguments[3].toTensor().narrow(0, first, count), call.arguments[4].toInt(),
+                      call.results.size() > 2));
+    if (ofInput.defined())
+      multiply(ofInput.narrow(0, first, count), logits, weights.t(), /*adds=*/false);
+    if (ofWeights.defined())
+      multiply(ofWeights, logits.t(), rows, /*adds=*/first > 0);
+    if (ofBias.defined())
+      ofBias.add_(logits.sum(0, /*keepdim=*/false, at::kFloat));
+  }
+  call.results[0].copy_(loss);
+  return true;
+}
+
+} // namespace
+
+void multiplyWithAten(const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds) {
+  at::Tensor target = out;
+  if (out.scalar_type() == a.scalar_type())
+    adds ? out.addmm_(a, b) : at::mm_out(target, a, b);
+  else if (out.is_cpu())
+    adds ? out.add_(at::mm(a, b)) : out.copy_(at::mm(a, b));
+  else
+    adds ? at::addmm_out(target, out, a, b, out.scalar_type()) : at::mm_out(target, a, b, out.scalar_type());
+}
+
+at::Tensor rowLossWithAten(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient) {
+  const at::Tensor isIgnored = labels.eq(ignored).unsqueeze(1);
+  const at::Tensor columns = labels.unsqueeze(1).masked_fill(isIgnored, 0);
+  const at::Tensor logs = at::_log_softmax(logits.to(at::kFloat), 1, /*half_to_float=*/false);
+  const at::Tensor picked = logs.gather(1, columns);
+  if (wantsGradient) {
+    // A product, so that NaN in an ignored row spreads as it does in PyTorch.
+    logs.exp_().scatter_(1, columns, picked.expm1()).mul_(isIgnored.logical_not());
+    logits.copy_(logs);
+  }
+  return picked.masked_fill(isIgnored, 0).sum(at::kDouble).neg();
+}
+
+Kernel findProductKernel(std::string_view op, const Multiply &multiply, const RowLoss &rowLoss) {
+  if (op == "fsdpc.product" || op == "fsdpc.add_product")
+    return [multiply, adds = op == "fsdpc.add_product"](const KernelCall &call) {
+      const auto factors = call.arguments.last(2);
+      multiply(adds ? startedSum(call) : call.results[0], factors[0].toTensor(), factors[1].toTensor(), adds);
+      return true;
+    };
+  if (op == "fsdpc.linear_cross_entropy")
+    return std::bind_front(linearCrossEntropy, multiply, rowLoss);
+  return op == "fsdpc.add_rows" ? Kernel(addRows) : Kernel();
+}
+
+} // namespace fsdpc

@@ -1,0 +1,28 @@
+#pragma once
+
+// The operators that the compiler makes out of matrix products, on any device's product.
+
+#include "runtime/device/Device.h"
+
+namespace fsdpc {
+
+/// out = a * b or, with `adds`, out += a * b. `out` is row-major, and may be float32 where the factors are bfloat16.
+using Multiply = std::function<void(const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds)>;
+/// Returns the rows' summed cross-entropy, in float64. With `wantsGradient`, it overwrites the logits with that.
+using RowLoss =
+    std::function<at::Tensor(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient)>;
+
+/// Neither waits for the device.
+void multiplyWithAten(const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds);
+at::Tensor rowLossWithAten(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient);
+
+/// Empty for any operator but these:
+///
+///     fsdpc.product(a, b)
+///     fsdpc.add_product(addend, a, b)
+///     fsdpc.add_rows(table, rows, indices, padding index)
+///     fsdpc.linear_cross_entropy(input, weights, bias, labels, ignored label, which gradients)
+///         -> (loss, room for a chunk's logits, the gradients of input, transposed weights and bias)
+Kernel findProductKernel(std::string_view op, const Multiply &multiply, const RowLoss &rowLoss);
+
+} // namespace fsdpc

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "runtime/exec/Optimizer.h"
+
+namespace fsdpc {
+
+/// The update of a step of one micro-batch, applied to each bucket as it is reduced.
+///
+/// A rank that fails before `begin` has all ranks skip it. A failure after that tears the step.
+class EarlyUpdate {
+public:
+  EarlyUpdate(State &state, Communicator &communicator, const Optimizer &optimizer);
+
+  /// Before the micro-batch, and outside any recording.
+  void reset();
+  /// For work on the compute stream.
+  void noteFailure();
+  bool isTorn() const { return isTorn_; }
+
+  // These queue work. `count` is this rank's, in device memory.
+  void enter();
+  void begin(const at::Tensor &count);
+  void reduceAndApply(Stream &stream, std::span<const int64_t> segments, std::vector<Transfer> bucket);
+  /// Writes the sum of the squares of this rank's gradients.
+  void finish(double *squares);
+
+private:
+  /// In the state's words: this rank's count and whether it has failed, then their sums over the ranks.
+  at::Tensor word(int64_t number) const;
+  GradientScale scale() const;
+
+  State &state_;
+  Device &device_;
+  Communicator &communicator_;
+  const Optimizer &optimizer_;
+  /// For each segment.
+  at::Tensor squares_;
+  bool hasBegun_ = false;
+  bool isTorn_ = false;
+};
+
+} // namespace fsdpc

@@ -1,0 +1,73 @@
+// The fused loss and the sums of products, on the CPU's own parts and on those that CUDA uses.
+
+#include "runtime/device/Products.h"
+#include "runtime/cpu/kernels/Kernels.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/embedding_dense_backward.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+#include <gtest/gtest.h>
+
+namespace fsdpc {
+namespace {
+
+using Arguments = std::vector<c10::IValue>;
+using Results = std::vector<at::Tensor>;
+
+class Products : public testing::TestWithParam<bool> {
+protected:
+  void SetUp() override { at::manual_seed(0); }
+  static Kernel kernel(std::string_view op) {
+    return GetParam() ? findProductKernel(op, multiplyWithAten, rowLossWithAten)
+                      : findProductKernel(op, std::bind_front(cpu::multiplyInFloat, cpu::atenGemm), cpu::rowLoss);
+  }
+  static at::Tensor unwritten(at::IntArrayRef shape) { return at::full(shape, NAN); }
+};
+INSTANTIATE_TEST_SUITE_P(, Products, testing::Bool(), [](const auto &info) { return info.param ? "Aten" : "Cpu"; });
+
+TEST_P(Products, TheChunkedLossAndItsGradientsMatchAutograd) {
+  const at::Tensor input = at::randn({11, 5}).requires_grad_();
+  const at::Tensor weights = at::randn({37, 5}).requires_grad_();
+  const at::Tensor bias = at::randn({37}).requires_grad_();
+  const at::Tensor labels = at::randint(37, {11}, at::kLong);
+  labels[4].fill_(-100);
+  const at::Tensor loss = at::cross_entropy_loss(bias.addmm(input, weights.t()), labels, {}, at::Reduction::Sum);
+  loss.backward();
+
+  const Results results = {unwritten({}), unwritten({4, 37}), unwritten({11, 5}), unwritten({37, 5}), unwritten({37})};
+  const Arguments arguments = {
+      input.detach(), weights.detach().t(), bias.detach(), labels, -100, c10::List<bool>({true, true, true})};
+  ASSERT_TRUE(kernel("fsdpc.linear_cross_entropy")({arguments, results}));
+  for (const auto &[number, expected] :
+       {std::pair(0, loss.detach()), {2, input.grad()}, {3, weights.grad()}, {4, bias.grad()}})
+    EXPECT_TRUE(results[number].allclose(expected, 1e-5, 1e-6)) << "result " << number;
+
+  labels[7].fill_(37);
+  EXPECT_THROW(kernel("fsdpc.linear_cross_entropy")({arguments, results}), c10::Error);
+}
+
+TEST_P(Products, AProductAddsToACopyOrInPlace) {
+  const at::Tensor addend = at::randn({3, 7});
+  const at::Tensor a = at::randn({3, 5});
+  const at::Tensor b = at::randn({7, 5}).t();
+  const at::Tensor expected = addend.addmm(a, b);
+  for (const at::Tensor &result : {unwritten({3, 7}), addend}) {
+    ASSERT_TRUE(kernel("fsdpc.add_product")({Arguments{addend, a, b}, Results{result}}));
+    EXPECT_TRUE(result.allclose(expected, 1e-5, 1e-6));
+  }
+}
+
+TEST_P(Products, RowsAddUpExceptForThePadding) {
+  const at::Tensor table = at::randn({4, 3});
+  const at::Tensor rows = at::randn({2, 9, 3});
+  const at::Tensor indices = at::randint(4, {2, 9}, at::kLong);
+  const at::Tensor expected = table.add(at::embedding_dense_backward(rows, indices, 4, 2, false));
+  ASSERT_TRUE(kernel("fsdpc.add_rows")({Arguments{table, rows, indices, 2}, Results{table}}));
+  EXPECT_TRUE(table.allclose(expected, 1e-5, 1e-6));
+}
+
+} // namespace
+} // namespace fsdpc
