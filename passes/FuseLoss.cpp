@@ -25,15 +25,11 @@ struct Head {
   std::array<compute::CallOp, 3> gradients;
 };
 
-bool isSameMatrix(Value a, Value b, bool transposed) {
-  const Strided left(a);
-  Strided right(b);
-  if (transposed) {
-    std::ranges::reverse(right.sizes);
-    std::ranges::reverse(right.strides);
-  }
-  return left.base == right.base && left.offset == right.offset && left.sizes == right.sizes &&
-         left.strides == right.strides;
+Strided transposed(Value matrix) {
+  Strided seen(matrix);
+  std::ranges::reverse(seen.sizes);
+  std::ranges::reverse(seen.strides);
+  return seen;
 }
 
 bool hasOneConsumer(compute::CallOp call) { return getConsumers(call.getResult(0)).size() == 1; }
@@ -70,10 +66,10 @@ bool findGradients(Value ofLogits, Head &head) {
     const bool isTransposed =
         seen.offset == 0 && seen.sizes == Sizes{classes, sizes[0]} && seen.strides == Sizes{1, classes};
     const bool isProduct = call.getCallee() == "aten.mm";
-    const std::array matches = {
-        isProduct && isWhole && isSameMatrix(call.getInputs()[1], head.weights, /*transposed=*/true),
-        isProduct && isTransposed && isSameMatrix(call.getInputs()[1], head.input, /*transposed=*/false),
-        call.getCallee() == "aten.sum.dim_IntList" && isWhole && head.bias && dimOf(argumentOf(call, 1), 2) == 0};
+    const std::array matches = {isProduct && isWhole && Strided(call.getInputs()[1]) == transposed(head.weights),
+                                isProduct && isTransposed && Strided(call.getInputs()[1]) == Strided(head.input),
+                                call.getCallee() == "aten.sum.dim_IntList" && isWhole && head.bias &&
+                                    dimOf(argumentOf(call, 1), 2) == 0};
     const size_t which = llvm::find(matches, true) - matches.begin();
     if (which == matches.size() || head.gradients[which])
       return false;
@@ -114,15 +110,20 @@ bool isOne(Value seed) {
 }
 
 /// `fused` is the gradient for a seed of 1, and for a parameter in f32.
-void replaceGradient(compute::CallOp old, Value fused, Value seed) {
+void replaceGradient(compute::CallOp old, Value fused, Value seed, Value ignoresAll) {
   if (auto cast = findOnlyConsumer(old.getResult(0), "aten._to_copy"); cast && findWholeResult(cast.getInputs()[0]) &&
                                                                        findWholeResult(cast.getResult(0)) &&
                                                                        dtypeOf(cast.getResult(0)) == dtypeOf(fused))
     old = cast;
   OpBuilder builder(old);
   const compute::TensorType type = compute::typeOf(old.getResult(0));
-  if (!isOne(seed))
+  if (!isOne(seed)) {
+    // A mean over no labels has a seed of 1 / 0, which PyTorch never reads.
+    seed = createCall(builder, old.getLoc(), "aten.masked_fill.Scalar", {seed, ignoresAll, builder.getF64FloatAttr(0)},
+                      seed.getType())
+               .getResult(0);
     fused = createCall(builder, old.getLoc(), "aten.mul.Tensor", {fused, seed}, fused.getType()).getResult(0);
+  }
   fused = createView(builder, fused, type.withElementType(dtypeOf(fused)));
   old.getResult(0).replaceAllUsesWith(
       fused.getType() == type ? fused : createCast(builder, old.getLoc(), fused, type).getResult(0));
@@ -153,9 +154,16 @@ void fuse(compute::CallOp loss, const Head &head, int64_t mostRows, int64_t chun
       {head.input, head.weights, head.bias, loss.getInputs()[1], argumentOf(loss, 4), builder.getBoolArrayAttr(wanted)},
       types);
   loss.getResult(0).replaceAllUsesWith(fused.getResult(0));
+  const Value labels = loss.getInputs()[1];
+  const Type ofEach = compute::typeOf(labels).withElementType(builder.getI1Type()).asRowMajor();
+  const Value isIgnored =
+      createCall(builder, loss.getLoc(), "aten.eq.Scalar", {labels, argumentOf(loss, 4)}, ofEach).getResult(0);
+  const Value ignoresAll =
+      createCall(builder, loss.getLoc(), "aten.all", {isIgnored}, compute::TensorType::get(builder.getI1Type(), {}))
+          .getResult(0);
   for (unsigned next = 2; const compute::CallOp gradient : head.gradients)
     if (gradient)
-      replaceGradient(gradient, fused.getResult(next++), head.seed);
+      replaceGradient(gradient, fused.getResult(next++), head.seed, ignoresAll);
 }
 
 struct FuseLossPass : impl::FuseLossBase<FuseLossPass> {

@@ -123,6 +123,10 @@ void simplify(compute::CallOp forward, Masks &masks) {
                      backward.getInputs().size() != forward.getInputs().size() + kBackwardShift
                : !forward.getResult(2).use_empty())
     return;
+  // Hooks on saved tensors may hand backward others.
+  for (auto [number, input] : llvm::enumerate(forward.getInputs()))
+    if (backward && Strided(input) != Strided(backward.getInputs()[number + (number == kMask ? kBackwardShift : 1)]))
+      return;
   const Value mask = tensorOf(forward, kMask);
   if (mask && dtypeOf(mask).isInteger(1) && (masks.isCausal(mask) || masks.hidesNothing(mask))) {
     dropMask(forward, 0, masks.isCausal(mask));

@@ -31,6 +31,7 @@ struct Linear {
 /// A tensor as elements of `base`, which is no view, or one that changes the dtype.
 struct Strided {
   explicit Strided(mlir::Value tensor);
+  bool operator==(const Strided &other) const = default;
 
   mlir::Value base;
   Polynomial offset;

@@ -100,6 +100,19 @@ Real geluBackward(const Arguments &a) {
   return a[0] * (((gate + 1) * 0.5) + (x * slope * (kGeluScale / 2)));
 }
 
+// MLIR's polynomials know no subnormal numbers, so these two move them into the normal range and back.
+Real exponential(const Arguments &a) {
+  constexpr double kShift = 32;
+  const Value isLow = a[0].is(CmpFPredicate::OLT, -80);
+  return a[0].orIf(isLow, a[0] + kShift).exp() * a[0].like(1).orIf(isLow, std::exp(-kShift));
+}
+
+Real logarithm(const Arguments &a) {
+  constexpr double kFactor = 1 << 24;
+  const Value isTiny = a[0].is(CmpFPredicate::OLT, std::numeric_limits<float>::min());
+  return a[0].orIf(isTiny, a[0] * kFactor).apply<math::LogOp>() - a[0].like(0).orIf(isTiny, std::log(kFactor));
+}
+
 Real siluBackward(const Arguments &a) {
   const Real gate = a[1].sigmoid();
   return a[0] * gate * ((a[1] * (-gate + 1)) + 1);
@@ -150,8 +163,8 @@ const llvm::StringMap<Formula> &formulas() {
       {"aten.native_dropout_backward", {[](A a) { return a[0] * (a[1] * a[2]); }}},
       {"aten.tanh_backward", {[](A a) { return a[0] * (-(a[1] * a[1]) + 1); }}},
       {"aten.sigmoid_backward", {[](A a) { return a[0] * (-a[1] + 1) * a[1]; }}},
-      {"aten.exp", {[](A a) { return a[0].exp(); }, true}},
-      {"aten.log", {[](A a) { return a[0].apply<math::LogOp>(); }, true}},
+      {"aten.exp", {exponential, true}},
+      {"aten.log", {logarithm, true}},
       {"aten.tanh", {[](A a) { return a[0].apply<math::TanhOp>(); }, true}},
       {"aten.erf", {[](A a) { return a[0].apply<math::ErfOp>(); }, true}},
       {"aten.sigmoid", {[](A a) { return a[0].sigmoid(); }, true}},

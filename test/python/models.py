@@ -11,6 +11,7 @@ from torch.nn import functional as F
 VOCABULARY = 101
 LENGTH = 13
 BATCH = 2
+MUON_DRAWS = 12
 
 
 def gpt2(dropout=0.0, layers=3, **options):
@@ -165,6 +166,14 @@ def oracle_on_ranks(case, model, optimizers, steps, max_grad_norm=None, autocast
         for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
             optimizer.step()
     return curve
+
+
+def with_last_bits_changed(model, draw):
+    """Its gradients then differ as those of another order of summation do. Draw 0 changes nothing."""
+    generator = torch.Generator().manual_seed(draw)
+    for parameter in model.parameters() if draw else ():
+        parameter.register_hook(lambda grad: grad * (1 + 2**-23 * torch.randn(grad.shape, generator=generator)))
+    return model
 
 
 def dealt(data, steps, size):

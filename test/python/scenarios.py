@@ -8,7 +8,18 @@ import torch
 from safetensors.torch import save_file
 
 import fsdpc
-from models import BATCH, CASES, Attender, Case, oracle_on_ranks, predict_tokens, rows, tokens
+from models import (
+    BATCH,
+    CASES,
+    MUON_DRAWS,
+    Attender,
+    Case,
+    oracle_on_ranks,
+    predict_tokens,
+    rows,
+    tokens,
+    with_last_bits_changed,
+)
 
 STEPS = 6
 
@@ -66,8 +77,13 @@ def prepare(scenario, folder):
         for step in range(STEPS)
     ]
     expected = {"start": copy.deepcopy(case.build()[0].state_dict())}
-    for precision in {"fp32", scenario.precision}:
+
+    def run_of(draw, autocast=False):
         model, optimizer = case.build()
-        curve = oracle_on_ranks(case, model, optimizer, steps, scenario.max_grad_norm, autocast=precision == "bf16")
-        expected[precision] = curve, model.state_dict()
+        with_last_bits_changed(model, draw)
+        return oracle_on_ranks(case, model, optimizer, steps, scenario.max_grad_norm, autocast), model.state_dict()
+
+    # One rounding in Muon can send PyTorch's own run down another path.
+    expected["fp32"] = [run_of(draw) for draw in range(MUON_DRAWS if scenario.has_muon else 1)]
+    expected["bf16"] = run_of(0, autocast=True) if scenario.precision == "bf16" else None
     torch.save(expected, folder / "expected")

@@ -68,7 +68,7 @@ def test_peft_loads_the_adapter(tmp_path):
 
 
 def test_the_classifier_gains_from_its_unfrozen_backbone(tmp_path):
-    output = on_two_ranks("classify.py", "--steps", 20, "--unfreeze-after", 5, "--output", tmp_path)
+    output = on_two_ranks("classify.py", "--steps", 40, "--unfreeze-after", 5, "--output", tmp_path)
     accuracies = list(map(float, re.findall(r"accuracy (\S+)", output)))
     assert accuracies[-1] > max(accuracies[0], 0.5)
 

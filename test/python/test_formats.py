@@ -135,10 +135,12 @@ def test_every_variant_optimizer_and_state_of_version_1_opens(precision, tmp_pat
     run = shutil.copytree(FORMATS / "checkpoint-v1" / "mixed", tmp_path / "run")
     options = {"compiler_flags": [f"--precision={precision}"]}
     validation = "--validation-data", tmp_path / "data"
-    curve, weights = run_executable(tmp_path, sample_data(), 2, 4, "--schedule", "linear", *validation, **options)
+    first_loss = run_executable(tmp_path, sample_data(), 2, 1, *validation, **options)[0][0][0]
+    # The run that the checkpoint came from.
+    curve, weights = run_executable(tmp_path, sample_data(), 2, 4, "--schedule", "linear")
     resumed = run_executable(tmp_path, sample_data(), 2, 4, "--checkpoint-dir", run, *validation, **options)
     model, _, loss_fn, _ = mixed_parts()
     # Muon works in bfloat16 in either precision.
     tolerance = {"rtol": 2**-6 if precision == "bf16" else 2**-8, "atol": 1e-3}
-    torch.testing.assert_close(curve[0][0], loss_fn(model, rows(sample_data(), 0, 6))["loss"].item(), **tolerance)
+    torch.testing.assert_close(first_loss, loss_fn(model, rows(sample_data(), 0, 6))["loss"].item(), **tolerance)
     torch.testing.assert_close(resumed, (curve[2:], weights), **tolerance)

@@ -64,6 +64,7 @@ aten = torch.ops.aten
 FORMULAS = {
     **{name: getattr(torch, name) for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "rsqrt", "reciprocal")},
     **{f"pow{number}": lambda x, power=power: x**power for number, power in enumerate((2, 3, -1, -2, 0.5, -0.5))},
+    "tiny_exp": lambda x: x.clamp(max=0).exp().gt(0).to(x.dtype),
     "relu": F.relu,
     "silu": F.silu,
     "gelu": F.gelu,
@@ -80,7 +81,7 @@ FORMULAS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_each_formula_holds_over_the_whole_range(dtype):
     magnitudes = torch.cat(
-        [torch.logspace(-30, 30, 301), torch.linspace(0, 100, 701), torch.tensor([math.inf, math.nan])]
+        [torch.logspace(-44, 38, 411), torch.linspace(0, 100, 701), torch.tensor([math.inf, math.nan])]
     )
     x = torch.cat([magnitudes, -magnitudes]).to(dtype)[None]
     model = nn.Linear(1, 1)
@@ -157,6 +158,19 @@ def test_a_loss_of_several_chunks_with_a_bias_and_a_factor_matches_pytorch():
     trainer, actual = train(0, case, [[batch] for batch in batches])
     assert_same_run((actual, trainer.state_dict()), curve, model)
     assert "fsdpc.linear_cross_entropy" in operators_in_a_step(trainer, batches[0])
+
+
+def test_a_fused_mean_over_no_labels_adds_nothing_to_the_gradient():
+    def loss_fn(model, batch):
+        hidden = model[0](batch["x"])
+        return hidden.square().mean() + F.cross_entropy(model[1](hidden), batch["labels"])
+
+    case = Case(lambda: nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 9)), None, loss_fn)
+    batch, (model, optimizer) = {"x": torch.ones(3, 5), "labels": torch.full((3,), -100)}, case.build()
+    oracle_on_ranks(case, model, optimizer, [[[batch]]])
+    trainer = fsdpc.Trainer(*case.build(), batch, loss_fn)
+    assert "fsdpc.linear_cross_entropy" in operators_in_a_step(trainer, batch)
+    assert_same_weights(trainer.state_dict(), model.state_dict())
 
 
 def test_a_table_follows_its_buffer_and_the_batchs_shape():
