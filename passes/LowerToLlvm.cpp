@@ -314,7 +314,7 @@ LLVM::GlobalOp declareKernels(LlvmBuilder &builder, const Manifest &manifest, bo
   const Type type = LLVM::LLVMArrayType::get(builder.pointerType(), functions.size());
   auto table = builder.beginGlobal("kernels", type, LLVM::Linkage::Private);
   builder.returnAggregate(type, llvm::map_to_vector(functions, [&](LLVM::LLVMFuncOp each) -> Value {
-                            return LLVM::AddressOfOp::create(builder, each);
+                            return LLVM::AddressOfOp::create(builder, each).getResult();
                           }));
   return table;
 }

@@ -132,7 +132,7 @@ std::optional<Linear> Masks::evaluateCat(compute::CallOp call) {
   if (wide == parts.end())
     return std::nullopt;
   const Polynomial step = std::get<0>(*wide).stepOf(*dim);
-  const Linear whole = std::get<0>(*wide) + Linear{std::get<1>(*wide) * step * -1, {}};
+  Linear whole = std::get<0>(*wide) + Linear{std::get<1>(*wide) * step * -1, {}};
   for (const auto &[value, first, size] : parts)
     if (value + (Linear::counter(*dim) * (size == 1 ? step : 0)) != whole + Linear{first * step, {}})
       return std::nullopt;

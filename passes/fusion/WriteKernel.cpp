@@ -237,7 +237,8 @@ private:
     offsets.back() = builder.getIndexAttr(piece.first);
     sizes.back() = builder.getIndexAttr(*piece.columns.asConstant());
     return memref::SubViewOp::create(builder, output, offsets, sizes,
-                                     SmallVector<OpFoldResult>(rank, builder.getIndexAttr(1)));
+                                     SmallVector<OpFoldResult>(rank, builder.getIndexAttr(1)))
+        .getResult();
   }
 
   void writeStores(const Kernel::Piece &piece, ArrayRef<Value> outputs, bool isPerRow) {

@@ -137,7 +137,7 @@ def test_every_variant_optimizer_and_state_of_version_1_opens(precision, tmp_pat
     validation = "--validation-data", tmp_path / "data"
     first_loss = run_executable(tmp_path, sample_data(), 2, 1, *validation, **options)[0][0][0]
     # The run that the checkpoint came from.
-    curve, weights = run_executable(tmp_path, sample_data(), 2, 4, "--schedule", "linear")
+    curve, weights = run_executable(tmp_path, sample_data(), 2, 4, "--schedule", "linear", *validation)
     resumed = run_executable(tmp_path, sample_data(), 2, 4, "--checkpoint-dir", run, *validation, **options)
     model, _, loss_fn, _ = mixed_parts()
     # Muon works in bfloat16 in either precision.

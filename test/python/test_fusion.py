@@ -23,7 +23,7 @@ from models import (
     oracle_on_ranks,
 )
 from programs import BIN, succeed
-from random_graphs import SAMPLES, batch_for, graphs, total
+from random_graphs import SAMPLES, VIEWS, batch_for, graphs, total
 from ranks import run_ranks
 from runs import assert_same_run, train
 
@@ -100,6 +100,23 @@ def test_each_formula_holds_over_the_whole_range(dtype):
     torch.testing.assert_close(
         actual, expected, rtol=8 * 2**-23 if dtype == torch.float32 else 2**-7, atol=1e-6, equal_nan=True
     )
+
+
+def test_threads_share_a_kernel_by_rows_or_by_columns():
+    x, model = torch.randn(1, 1303, 77), nn.Linear(1, 1)
+    formulas = {"flat": lambda x: (x * 2).tanh(), "rows": lambda x: x.softmax(-1), "pieces": VIEWS["rotated"]}
+    for name in formulas:
+        model.register_buffer(name, torch.empty_like(x))
+
+    def loss_fn(model, batch):
+        for name, formula in formulas.items():
+            model.get_buffer(name).copy_(formula(batch[name]))
+        return model.weight.sum()
+
+    batch = dict.fromkeys(formulas, x)
+    trainer = fsdpc.Trainer(model, torch.optim.SGD(model.parameters()), batch, loss_fn, threads=3)
+    assert sum(name.startswith("fused_") for name in operators_in_a_step(trainer, batch)) == 3
+    torch.testing.assert_close(dict(model.named_buffers()), {name: formula(x) for name, formula in formulas.items()})
 
 
 OPTIMISATIONS = {

@@ -66,10 +66,13 @@ std::string nameOfCase(const testing::TestParamInfo<Conformance::ParamType> &inf
   return concat(nameOf(std::get<Link>(info.param)), std::get<int>(info.param));
 }
 
-const auto kLinks = testing::Values(Link::SharedMemory, Link::Gloo, Link::TwoLevel, Link::Staged, Link::MockNccl,
-                                    Link::SharedGpu, Link::Nccl);
-INSTANTIATE_TEST_SUITE_P(, Conformance, testing::Combine(kLinks, testing::Values(1, 2, 3)), nameOfCase);
-INSTANTIATE_TEST_SUITE_P(, Teams, testing::Combine(kLinks, testing::Values(6)), nameOfCase);
+auto allLinks() {
+  return testing::Values(Link::SharedMemory, Link::Gloo, Link::TwoLevel, Link::Staged, Link::MockNccl, Link::SharedGpu,
+                         Link::Nccl);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Conformance, testing::Combine(allLinks(), testing::Values(1, 2, 3)), nameOfCase);
+INSTANTIATE_TEST_SUITE_P(, Teams, testing::Combine(allLinks(), testing::Values(6)), nameOfCase);
 INSTANTIATE_TEST_SUITE_P(, Faults,
                          testing::Combine(testing::Values(Link::SharedMemory, Link::Gloo, Link::Staged, Link::MockNccl,
                                                           Link::Nccl),

@@ -7,28 +7,27 @@
 namespace fsdpc::cuda {
 namespace {
 
-const Gpu kFirst{"H100", "first", 90};
-const Gpu kSecond{"A100", "second", 80};
-
 TEST(GpuChoice, EachRankGetsItsOwnOrAllHearWhyNot) {
   onProcesses(2, [](const Job &job) {
+    const Gpu first{"H100", "first", 90};
+    const Gpu second{"A100", "second", 80};
     const Meeting meeting = meet(job);
     const auto choose = [&](const std::vector<Gpu> &gpus, const DeviceRequest &request = {}) {
       return chooseGpu(meeting, request, [&] { return gpus; });
     };
-    EXPECT_EQ(choose({kFirst, kSecond}), job.rank);
-    EXPECT_EQ(choose({kFirst, kSecond}, {.index = 1 - job.rank}), 1 - job.rank);
-    EXPECT_EQ(choose({job.rank == 0 ? kFirst : kSecond}), 0);
-    EXPECT_EQ(choose({kFirst}, {.sharesGpus = true}), 0);
+    EXPECT_EQ(choose({first, second}), job.rank);
+    EXPECT_EQ(choose({first, second}, {.index = 1 - job.rank}), 1 - job.rank);
+    EXPECT_EQ(choose({job.rank == 0 ? first : second}), 0);
+    EXPECT_EQ(choose({first}, {.sharesGpus = true}), 0);
 
     const auto refuses = [&](const std::vector<Gpu> &gpus, const DeviceRequest &request, const std::string &message) {
       EXPECT_THAT([&] { choose(gpus, request); }, failsWith<AgreedError>(message));
     };
     refuses({}, {}, "no CUDA device");
-    refuses({kFirst}, {}, "too few GPUs: this host has 2 ranks, and they see 1");
-    refuses({kFirst, kSecond}, {.index = 0}, "several ranks ask for GPU 0");
-    refuses({kFirst, kSecond}, {.index = 2}, "there is no GPU 2");
-    refuses({kFirst, kSecond}, {.cudaArch = 90}, "rank 1: the A100 is sm_80, but the program needs sm_90 or newer");
+    refuses({first}, {}, "too few GPUs: this host has 2 ranks, and they see 1");
+    refuses({first, second}, {.index = 0}, "several ranks ask for GPU 0");
+    refuses({first, second}, {.index = 2}, "there is no GPU 2");
+    refuses({first, second}, {.cudaArch = 90}, "rank 1: the A100 is sm_80, but the program needs sm_90 or newer");
     refuses({{"T4", "a", 75}, {"T4", "b", 75}}, {}, "the T4 is sm_75, but the program needs sm_80");
   });
 }

@@ -60,6 +60,14 @@ TEST_P(Products, AProductAddsToACopyOrInPlace) {
   }
 }
 
+TEST_P(Products, AProductOfBFloat16LandsInFloat) {
+  const at::Tensor a = at::randn({3, 5}).to(at::kBFloat16);
+  const at::Tensor b = at::randn({5, 7}).to(at::kBFloat16);
+  const at::Tensor result = unwritten({3, 7});
+  ASSERT_TRUE(kernel("fsdpc.product")({Arguments{a, b}, Results{result}}));
+  EXPECT_TRUE(result.allclose(a.to(at::kFloat).mm(b.to(at::kFloat)), 1.0 / 256, 1e-6));
+}
+
 TEST_P(Products, RowsAddUpExceptForThePadding) {
   const at::Tensor table = at::randn({4, 3});
   const at::Tensor rows = at::randn({2, 9, 3});

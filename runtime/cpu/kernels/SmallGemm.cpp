@@ -37,9 +37,10 @@ template <int kLanes, int kVectors, int kRows>
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) {
-      Vector *target = reinterpret_cast<Vector *>(
-          c.row(row + i) + column + (j * kLanes)); // NOLINT(modernize-use-auto): that would lose the attributes.
-      *target = beta == 0 ? alpha * sums[i][j] : (alpha * sums[i][j]) + (beta * *target);
+      float *target = c.row(row + i) + column + (j * kLanes);
+      const Vector product = alpha * sums[i][j];
+      *reinterpret_cast<Vector *>(target) =
+          beta == 0 ? product : product + (beta * *reinterpret_cast<Vector *>(target));
     }
   }
 }
