@@ -15,6 +15,7 @@ from systems import Step, adamw, eager_step, with_fsdpc
 from workloads import RANKS, WORKLOADS, Workload
 
 OPTIMISATIONS = ("fuse-kernels", "fuse-loss", "fold-products", "simplify-attention", "hoist-tables", "update-early")
+STRATEGIES = ("full_shard", "no_shard")
 WARM_UP_STEPS = 2
 
 
@@ -55,20 +56,21 @@ def leave_each_out(rank: int, name: str, steps: int) -> list[tuple[float, int]]:
 
 
 def race_on_two_threads(rank: int, name: str, steps: int) -> list[float]:
+    """The times of the strategies, of torch.compile and of eager PyTorch, over the first one's."""
     torch.set_num_threads(2)
     workload = WORKLOADS[name]
     eager, compiled = workload.model(), workload.model()
     compiled.compile()
     runners = (
-        with_fsdpc(workload.model(), workload.batch(0, rank), threads=2),
+        *(with_fsdpc(workload.model(), workload.batch(0, rank), threads=2, strategy=each) for each in STRATEGIES),
         *(eager_step(each, adamw(each)) for each in (compiled, eager)),
     )
-    return race(workload, rank, [warmed_up(workload, rank, step) for step in runners], steps)[1:]
+    return race(workload, rank, [warmed_up(workload, rank, step) for step in runners], steps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["llama-256", "gpt2-256"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=7, help="timed steps of each (default: 7)")
     options = parser.parse_args()
     if options.steps < 1:
@@ -83,11 +85,11 @@ def main() -> None:
             *(f"{ratio - 1:+.1%} | {round(size / 2**20):+} |" for ratio, size in cells),
             flush=True,
         )
-    print("\n| One rank, two threads | Speed vs `torch.compile` | Speed vs eager |\n|---|--:|--:|")
+    print("\n| One rank, two threads | Strategy | Speed vs `torch.compile` | Speed vs eager |\n|---|---|--:|--:|")
     for name in names:
-        print(
-            f"| `{name}` |", *(f"{ratio:.2f} |" for ratio in on_ranks(1, race_on_two_threads, name, options.steps)[0])
-        )
+        *ours, compiled, eager = on_ranks(1, race_on_two_threads, name, options.steps)[0]
+        for strategy, own in zip(STRATEGIES, ours, strict=True):
+            print(f"| `{name}` | `{strategy}` | {compiled / own:.2f} | {eager / own:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

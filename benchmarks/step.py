@@ -78,7 +78,8 @@ def table(results: dict[str, Measurement], floor_seconds: float) -> str:
             f"| {system} | {seconds:.3f} | {best_seconds / seconds:.2f} | {ddp_seconds / seconds:.2f} "
             f"| {floor_seconds / seconds:.2f} | {result.peak_bytes >> 20} | {result.peak_bytes / least_bytes:.2f} |"
         )
-    return "\n".join(lines)
+    # A ratio to a system that did not run.
+    return "\n".join(lines).replace("| nan ", "| - ")
 
 
 def main() -> None:
