@@ -74,6 +74,20 @@ class View:
     origin: Origin
 
 
+@dataclass(frozen=True)
+class AutogradSite:
+    """How autograd saw a call."""
+
+    # The sequence number of the node that differentiates it, if one does.
+    node: int | None = None
+    # It is part of a custom function's forward, whose backward is the user's own.
+    in_custom_function: bool = False
+    # Activation checkpointing may run it again in backward.
+    is_checkpointed: bool = False
+    # It runs inside the forward of one of the models.
+    in_model: bool = False
+
+
 @dataclass(eq=False)
 class Call:
     """An operator. `arguments` follows its schema, with a `Value` for each tensor."""
@@ -83,6 +97,7 @@ class Call:
     results: list[Value]
     origin: Origin
     random_key: int | None = None
+    autograd: AutogradSite = AutogradSite()
 
     def operands(self) -> list[Value]:
         flat = [x for a in self.arguments for x in (a if isinstance(a, list) else [a])]

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CaptureError
-from .rewrites import Rewrites
+from .backward import Gradients
+from .graph import BackwardStart, Graph, Origin
+from .probe import Probe
+from .recorder import Recorder
 
 LossFn = Callable[[Any, Any], Any]
 
@@ -25,14 +28,6 @@ def default_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
     return loss
 
 
-def weighted_by_labels(loss: Any, rewrites: Rewrites) -> Any:
-    """A model's own loss weighs its counted labels, also where it adds to their mean, as routers' losses do."""
-    count = rewrites.only_label_count()
-    if count is None or not isinstance(loss, Tensor) or loss.numel() != 1 or rewrites.sum_and_count(loss):
-        return loss
-    return torch.where(count != 0, loss.double() * count, 0), count
-
-
 def _scalar(value: object, what: str) -> Tensor:
     if isinstance(value, int | float | torch.SymInt):
         return torch.scalar_tensor(value, dtype=torch.float64)
@@ -42,14 +37,14 @@ def _scalar(value: object, what: str) -> Tensor:
     return value.reshape(()).double()
 
 
-def tallies_of(result: object, samples: int | torch.SymInt, rewrites: Rewrites) -> dict[str, tuple[Tensor, Tensor]]:
+def tallies_of(result: object, samples: int | torch.SymInt) -> dict[str, tuple[Tensor, Tensor]]:
     """Name -> (sum, count) for what a loss function returned, with "loss" first."""
     named = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in named:
         raise CaptureError(f"the loss function returned the keys {list(named)}, but no 'loss'")
     tallies = {}
     for name, value in {"loss": None, **named}.items():
-        parts = rewrites.sum_and_count(value) if isinstance(value, Tensor) else None
+        parts = getattr(value, "sum_and_count", None)
         if isinstance(value, tuple | list) and len(value) == 2:
             parts = value[0], value[1]
         if parts is None:
@@ -61,3 +56,25 @@ def tallies_of(result: object, samples: int | torch.SymInt, rewrites: Rewrites) 
             raise CaptureError("the count of 'loss' depends on the parameters; detach it, or return the mean")
         tallies[str(name)] = total, count
     return tallies
+
+
+class Loss:
+    """What a loss function returned."""
+
+    def __init__(self, result: object, graph: Graph, recorder: Recorder) -> None:
+        self._graph, self._recorder = graph, recorder
+        self._result = result
+        for leaf in torch.utils._pytree.tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                leaf.detach()
+
+    def finish(self, probe: Probe, gradients: Gradients | None, has_hooks: bool) -> None:
+        """Adds the tallies to the graph and, with `gradients`, the backward pass."""
+        graph, recorder = self._graph, self._recorder
+        self._tallies = tallies_of(self._result, probe.samples)
+        for name, (total, count) in self._tallies.items():
+            graph.tallies[name] = recorder.value_of(total, Origin()), recorder.value_of(count, Origin())
+        graph.nodes.append(BackwardStart())
+        if gradients is not None:
+            found = gradients.of_sum(*self._tallies["loss"], has_hooks)
+            graph.gradients = {name: recorder.value_of(g, Origin()) for name, g in found.items()}

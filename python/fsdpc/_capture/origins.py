@@ -13,7 +13,7 @@ from types import FrameType
 import torch
 from torch import nn
 
-from .graph import Origin
+from .graph import AutogradSite, Origin
 
 _FRAMEWORK_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -43,15 +43,18 @@ class OriginTracker:
     def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
         self._paths = {id(module): path for path, module in modules}
         self._stack = [""]
+        self._in_model = [False]
         self._by_autograd_node: dict[int, Origin] = {}
 
     @contextlib.contextmanager
     def following_modules(self) -> Iterator[None]:
         def enter(module: nn.Module, *_: object) -> None:
             self._stack.append(self._paths.get(id(module), self._stack[-1]))
+            self._in_model.append(self._in_model[-1] or id(module) in self._paths)
 
         def leave(*_: object) -> None:
             self._stack.pop()
+            self._in_model.pop()
 
         hooks = nn.modules.module
         with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
@@ -65,6 +68,17 @@ class OriginTracker:
         # Autograd numbers an operator's node just before the operator runs.
         self._by_autograd_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin
+
+    def autograd_site(self, operands: Iterable[torch.Tensor]) -> AutogradSite:
+        """Describes the operator that is being dispatched."""
+        is_differentiated = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+        return AutogradSite(
+            node=torch._C._autograd._get_sequence_nr() - 1 if is_differentiated else None,
+            # Of all user code, only a custom function's forward runs without forward-mode differentiation.
+            in_custom_function=not torch._C._is_fwd_grad_enabled(),
+            is_checkpointed=torch._C._autograd._top_saved_tensors_default_hooks(True) is not None,
+            in_model=self._in_model[-1],
+        )
 
     def of_exception(self, error: BaseException) -> Origin:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))

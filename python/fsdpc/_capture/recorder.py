@@ -94,6 +94,12 @@ class Recorder(TorchDispatchMode):
         self._graph.nodes.append(Read(kind, name, value))
         return value
 
+    def tensor_of(self, value: Value) -> torch.Tensor:
+        """A fake tensor that holds `value`, which has static sizes."""
+        tensor = torch.empty_strided(value.type.sizes, value.type.strides, dtype=value.type.dtype)
+        self._storages[storage_key(tensor)] = _Storage(tensor.untyped_storage(), value, 0)
+        return tensor
+
     def has_read(self, real: torch.Tensor) -> bool:
         """Whether the trace took this real tensor as a constant."""
         return id(real) in self._constants
@@ -173,6 +179,7 @@ class Recorder(TorchDispatchMode):
         contents = [Value(TensorType.of(tensor)) for tensor in written]
         results = contents + [self._define(tensor) for tensor in fresh]
         call = self._append(str(op).removesuffix(".default"), converted, results, origin)
+        call.autograd = self._origins.autograd_site(_tensors_in(arguments))
         if torch.Tag.nondeterministic_seeded in op.tags:
             call.random_key = _draw_random_key()
         for tensor, value in zip(written, contents, strict=True):

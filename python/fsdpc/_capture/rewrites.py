@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .attention import scaled_dot_product_attention
+from .label_means import classification_loss
 from .outline import Outline
 
 _READ_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
@@ -41,7 +41,7 @@ def _without_gpus(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
 
 
 class Rewrites(TorchFunctionMode):
-    """Replaces attention and dropout, and remembers which tensors are means over labels.
+    """Replaces attention, dropout and means over labels.
 
     `fakes` maps the id of each real parameter and buffer to its stand-in, for code that holds one
     in a list or a closure. `frozen` has the ids of stand-ins that only pretend to need a gradient.
@@ -53,18 +53,6 @@ class Rewrites(TorchFunctionMode):
         self.saw_gradient_hook = False
         self._fakes = fakes
         self._frozen = frozen
-        self._label_means: list[tuple[Tensor, int, Tensor, Tensor]] = []
-
-    def sum_and_count(self, loss: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The two parts of `loss`, if it is a classification loss's mean over its labels."""
-        for mean, version, total, count in self._label_means:
-            if mean is loss and version == loss._version:
-                return total, count
-        return None
-
-    def only_label_count(self) -> Tensor | None:
-        """How many labels the step's classification loss counted, if it has exactly one such loss."""
-        return self._label_means[0][3] if len(self._label_means) == 1 else None
 
     def __torch_function__(
         self,
@@ -90,19 +78,5 @@ class Rewrites(TorchFunctionMode):
         if func is functional.dropout:
             return _dropout(*args, **kwargs)
         if func in (functional.cross_entropy, functional.nll_loss):
-            return self._classification_loss(func, inspect.signature(func).bind(*args, **kwargs))
+            return classification_loss(func, args, kwargs)
         return func(*args, **kwargs)
-
-    def _classification_loss(self, func: Callable[..., Tensor], call: inspect.BoundArguments) -> Tensor:
-        call.apply_defaults()
-        given = call.arguments
-        target, weight = given["target"], given["weight"]
-        legacy = given["size_average"] is not None or given["reduce"] is not None
-        if given["reduction"] != "mean" or legacy or target.is_floating_point():
-            return func(**given)
-        total = func(**{**given, "reduction": "sum"})
-        counted = target != given["ignore_index"]
-        count = counted.sum() if weight is None else (weight.take(target * counted) * counted).sum()
-        mean: Tensor = total / count
-        self._label_means.append((mean, mean._version, total, count))
-        return mean
