@@ -130,6 +130,8 @@ class Graph:
     buffer_updates: dict[str, Value] = field(default_factory=dict)
     # Name -> (sum, count). "loss" comes first.
     tallies: dict[str, tuple[Value, Value]] = field(default_factory=dict)
+    # If the step has PyTorch's meaning only on a global batch of one micro-batch: where and why, and the remedy.
+    indivisible: str = ""
 
     def varying_values(self) -> set[Value]:
         """Those that may differ from step to step."""
