@@ -82,7 +82,7 @@ class Capture:
         group_of = self.optimizer.group_of()
         graph = self._add(writer, variants[0], group_of)
         ranges = index_ranges(graph)
-        roles = token_roles(self._tracer.batch, ranges, labels)
+        roles = token_roles(self._tracer.batch, ranges, labels, graph, buffer_values)
         for variant in variants[1:]:
             try:
                 self._add(writer, variant, () if variant.evaluation else group_of)

@@ -21,7 +21,7 @@ def default_labels(model: Any) -> str | None:
 
 
 def token_roles(
-    batch: Mapping[str, torch.Tensor], ranges: Mapping[str, IndexRange], labels: str | None
+    batch: Mapping[str, torch.Tensor], ranges: Mapping[str, IndexRange], labels: str | None, *_: object
 ) -> dict[str, str]:
     """Key -> role. A key without a role makes the program refuse token files."""
     if labels is not None and labels not in _LABEL_ROLES:
