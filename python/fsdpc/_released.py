@@ -12,7 +12,9 @@ from torch import nn
 from .errors import Error
 
 _ATTRIBUTES = "device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_sparse layout ndim requires_grad shape"
-_METHODS = "__hash__ __len__ dim element_size is_complex is_floating_point nelement numel requires_grad_ size"
+_METHODS = (
+    "__hash__ __len__ dim element_size is_complex is_floating_point nelement numel register_hook requires_grad_ size"
+)
 _METADATA = frozenset(f"{_ATTRIBUTES} {_METHODS}".split())
 
 
