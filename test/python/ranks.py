@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -22,6 +23,9 @@ CONTEXT.set_forkserver_preload(
         "torch.distributed.checkpoint.state_dict",
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
+        # The first trace in a process would import these two.
+        "sympy.tensor.tensor",
+        "torch.fx.experimental.validator",
     ]
 )
 DEADLINE_SECONDS = 240
@@ -34,11 +38,37 @@ def _rank_main(variables, output, function, arguments):
         outcome = {"value": function(int(variables["RANK"]), int(variables["WORLD_SIZE"]), *arguments)}
     except BaseException:
         outcome = {"error": traceback.format_exc()}
-    torch.save(outcome, output)
+    # The rename keeps a rank that dies while it writes from leaving half a result.
+    torch.save(outcome, output.with_suffix(".partial"))
+    output.with_suffix(".partial").rename(output)
 
 
-def run_ranks(size, function, *arguments):
-    """Returns what `function(rank, size, *arguments)` returned on each rank; None for a rank that died."""
+def _describe(status):
+    return f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
+
+
+def _fault_of(status, outcome, expected_death):
+    """What is wrong with the way that a rank ended, or None. `status` is None if the rank was still running."""
+    if "error" in outcome:
+        return f"raised:\n{outcome['error']}"
+    if status is None:
+        return "hung"
+    ending = f"ended with {_describe(status)} {'after' if outcome else 'without'} returning"
+    if expected_death is None:
+        return None if outcome and status == 0 else ending
+    if outcome or status != expected_death:
+        return f"{ending}, but should have died with {_describe(expected_death)}"
+    return None
+
+
+def run_ranks(size, function, *arguments, dying=None):
+    """Returns what `function(rank, size, *arguments)` returned on each rank.
+
+    Every rank must return, and then exit with status 0. `dying` maps each rank that must end without returning to
+    its exit status, which is minus the signal's number if a signal ends it. Such a rank's result is None.
+    """
+    dying = dying or {}
+    assert set(dying) <= set(range(size)), f"a job of {size} has no ranks {set(dying) - set(range(size))}"
     with tempfile.TemporaryDirectory() as folder:
         job = {"WORLD_SIZE": str(size), "MASTER_PORT": uuid.uuid4().hex}
         job.update({name: os.environ[name] for name in ("FSDPC_CACHE_DIR", "XDG_CONFIG_HOME")})
@@ -52,13 +82,16 @@ def run_ranks(size, function, *arguments):
         deadline = time.monotonic() + DEADLINE_SECONDS
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
-        hung = [rank for rank, process in enumerate(processes) if process.is_alive()]
+        statuses = [process.exitcode for process in processes]
         for process in processes:
             process.kill()
         outcomes = [torch.load(output, weights_only=False) if output.exists() else {} for output in outputs]
-    errors = [f"rank {rank}: {outcome['error']}" for rank, outcome in enumerate(outcomes) if "error" in outcome]
-    assert not errors, "\n".join(errors)
-    assert not hung, f"ranks {hung} hung"
+    faults = [
+        f"rank {rank} {fault}"
+        for rank, (status, outcome) in enumerate(zip(statuses, outcomes, strict=True))
+        if (fault := _fault_of(status, outcome, dying.get(rank)))
+    ]
+    assert not faults, "\n".join(faults)
     return [outcome.get("value") for outcome in outcomes]
 
 

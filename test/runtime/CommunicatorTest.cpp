@@ -205,7 +205,7 @@ TEST_P(Teams, EachWorksByItself) {
 TEST_P(Faults, ADeadRankIsNamedWithTheCollective) {
   onAll([](Rank &self) {
     if (self.rank == 0)
-      ::_exit(0);
+      dieOnPurpose();
     EXPECT_THAT([&] { gather(self, self.all(), {transferOf(self)}); },
                 failsWith<CommunicationError>("rank 0 died or left the job, so an all-gather"));
     EXPECT_THAT([&] { self.communicator().exchange(""); }, failsWith<CommunicationError>("rank 0 died"));
@@ -242,7 +242,7 @@ TEST_P(Faults, DifferentCollectivesAreAnErrorAndNotGarbage) {
 TEST(HostFaults, ADeadRankIsNamedThroughRankZeroInAnExchange) {
   onRanks(Link::SharedMemory, 3, [](Rank &self) {
     if (self.rank == 2)
-      ::_exit(0);
+      dieOnPurpose();
     EXPECT_THAT([&] { self.communicator().exchange(""); }, failsWith<CommunicationError>("rank 2 died"));
   });
 }

@@ -3,6 +3,7 @@
 #include "runtime/comm/Agreement.h"
 #include "runtime/comm/StagedCommunicator.h"
 #include "runtime/cpu/StressDevice.h"
+#include "runtime/support/Error.h"
 #include "runtime/support/File.h"
 #include "runtime/train/Launcher.h"
 
@@ -11,6 +12,9 @@
 #include "test/runtime/MockNccl.h"
 #endif
 
+#include <sys/mman.h>
+
+#include <atomic>
 #include <thread>
 
 namespace fs = std::filesystem;
@@ -53,6 +57,22 @@ Backend open(Link link, Job job, const fs::path &folder) {
 }
 
 fs::path scratchFolder() { return fs::path(testing::TempDir()) / concat("fsdpc-ranks-", ::getpid()); }
+
+/// The number of ranks that have reached the end of their test. Forked ranks share it with their launcher.
+std::atomic<int> &finishedRanks() {
+  static void *const page =
+      ::mmap(nullptr, sizeof(std::atomic<int>), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED)
+    throwSystemError("cannot map the count of finished ranks");
+  return *static_cast<std::atomic<int> *>(page);
+}
+
+/// Returns the rank's exit status.
+int finishRank() {
+  ++finishedRanks();
+  std::ignore = std::fflush(stdout);
+  return testing::Test::HasFailure() ? 1 : 0;
+}
 
 } // namespace
 
@@ -112,14 +132,17 @@ void Rank::run(fsdpc_stream kind, const std::function<void(Stream &)> &issue) {
   communicator().check();
 }
 
+void dieOnPurpose() { ::_exit(finishRank()); }
+
 void onProcesses(int size, const std::function<void(const Job &)> &test, double timeoutSeconds) {
+  finishedRanks() = 0;
   const int status = launchRanks(size, [&](Job job) {
     job.timeout = std::chrono::duration<double>(timeoutSeconds);
     EXPECT_NO_THROW(test(job));
-    std::ignore = std::fflush(stdout);
-    return testing::Test::HasFailure() ? 1 : 0;
+    return finishRank();
   });
   EXPECT_EQ(status, 0);
+  EXPECT_EQ(finishedRanks().load(), size) << "a rank ended before its test did";
 }
 
 void onRanks(Link link, int size, const std::function<void(Rank &)> &test, double timeoutSeconds) {

@@ -58,7 +58,10 @@ private:
   std::unique_ptr<Memory> memory_;
 };
 
-/// Fails the test if any rank does.
+/// Ends this rank's process at once, for a test of what the others do when a rank dies.
+[[noreturn]] void dieOnPurpose();
+
+/// Fails the test if any rank fails, or ends before `test` has returned other than through `dieOnPurpose`.
 void onProcesses(int size, const std::function<void(const Job &)> &test, double timeoutSeconds = 60);
 void onRanks(Link link, int size, const std::function<void(Rank &)> &test, double timeoutSeconds = 60);
 

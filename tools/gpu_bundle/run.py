@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 BUILD = ROOT / "build"
 STAGES = ("build", "test", "race")
+# pytest and GoogleTest exit with 0 even if they skipped every test.
+SOME_TEST_PASSED = r"\b[1-9]\d* passed|\[  PASSED  \] [1-9]"
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -25,15 +28,18 @@ class Runner:
         path = os.pathsep.join([str(ROOT / "python"), str(ROOT / "third_party" / "python")])
         self._variables = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
 
-    def _run(self, name: str, *command: object, shown_lines: int = 0) -> bool:
+    def _run(self, name: str, *command: object, shown_lines: int = 0, must_print: str = "") -> bool:
+        """The command passes if it exits with 0, and its output has a match of the pattern `must_print`."""
         log = self._logs / f"{name}.log"
         with log.open("w") as output:
             words = list(map(str, command))
             status = subprocess.run(words, cwd=ROOT, env=self._variables, stdout=output, stderr=output).returncode
-        lines = log.read_text(errors="replace").splitlines()
-        shown = lines[max(0, len(lines) - (shown_lines if status == 0 else 60)) :]
-        print("\n".join([f"{name}: {'passed' if status == 0 else 'FAILED'} ({log})", *shown]), flush=True)
-        return status == 0
+        text = log.read_text(errors="replace")
+        lines, passed = text.splitlines(), status == 0 and re.search(must_print, text) is not None
+        shown = lines[max(0, len(lines) - (shown_lines if passed else 60)) :]
+        verdict = "passed" if passed else "FAILED" if status else "FAILED, because no test ran"
+        print("\n".join([f"{name}: {verdict} ({log})", *shown]), flush=True)
+        return passed
 
     def build(self) -> bool:
         settings = {
@@ -64,8 +70,12 @@ class Runner:
             "executables": (*pytest, "test/python/test_device_executables.py"),
             "trainers": (*pytest, "test/python/test_device_trainers.py"),
         }
+
+        def run_tests(name: str) -> bool:
+            return self._run(name, *commands[name], shown_lines=3, must_print=SOME_TEST_PASSED)
+
         with ThreadPoolExecutor(max(1, CORES // 2)) as pool:
-            return all(list(pool.map(lambda name: self._run(name, *commands[name], shown_lines=3), commands)))
+            return all(list(pool.map(run_tests, commands)))
 
     def race(self) -> bool:
         size = "1b" if self._target == "cuda" else "tiny"
