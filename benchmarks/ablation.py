@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from harness import describe_machine, memory_bytes, on_ranks
+from learning import FP32, batch_numbers, check_learning
 from systems import Step, adamw, eager_step, with_fsdpc
 from workloads import RANKS, WORKLOADS, Workload
 
@@ -32,26 +33,27 @@ def race(workload: Workload, rank: int, runners: Sequence[Step], steps: int) -> 
     return [statistics.median(column) for column in zip(*ratios, strict=True)]
 
 
-def warmed_up(workload: Workload, rank: int, step: Step) -> Step:
-    for number in range(WARM_UP_STEPS):
-        step(workload.batch(number, rank))
-    return step
+def warm_up(workload: Workload, rank: int, step: Step) -> list[float]:
+    """Returns the losses."""
+    return [step(workload.batch(number, rank)) for number in batch_numbers(WARM_UP_STEPS)]
 
 
 def leave_each_out(rank: int, name: str, steps: int) -> list[tuple[float, int]]:
-    workload = WORKLOADS[name]
+    workload, losses = WORKLOADS[name], {}
 
-    def start(*flags: str) -> tuple[Step, int]:
+    def start(system: str, *flags: str) -> tuple[Step, int]:
         gc.collect()
         before = memory_bytes("RssShmem")
-        step = warmed_up(workload, rank, with_fsdpc(workload.model(), workload.batch(0, rank), compiler_flags=flags))
+        step = with_fsdpc(workload.model(), workload.batch(0, rank), compiler_flags=flags)
+        losses[system] = warm_up(workload, rank, step)
         return step, memory_bytes("RssShmem") - before
 
-    (whole, whole_bytes), results = start(), []
+    (whole, whole_bytes), results = start("fsdpc"), []
     for optimisation in OPTIMISATIONS:
-        without, without_bytes = start(f"--disable={optimisation}")
+        without, without_bytes = start(f"fsdpc without {optimisation}", f"--disable={optimisation}")
         results.append((race(workload, rank, [whole, without], steps)[1], without_bytes - whole_bytes))
         del without
+    check_learning(losses, "fsdpc", FP32)
     return results
 
 
@@ -61,11 +63,11 @@ def race_on_two_threads(rank: int, name: str, steps: int) -> list[float]:
     workload = WORKLOADS[name]
     eager, compiled = workload.model(), workload.model()
     compiled.compile()
-    runners = (
-        *(with_fsdpc(workload.model(), workload.batch(0, rank), threads=2, strategy=each) for each in STRATEGIES),
-        *(eager_step(each, adamw(each)) for each in (compiled, eager)),
-    )
-    return race(workload, rank, [warmed_up(workload, rank, step) for step in runners], steps)
+    example = workload.batch(0, rank)
+    runners = {each: with_fsdpc(workload.model(), example, threads=2, strategy=each) for each in STRATEGIES}
+    runners |= {"torch.compile": eager_step(compiled, adamw(compiled)), "eager": eager_step(eager, adamw(eager))}
+    check_learning({system: warm_up(workload, rank, step) for system, step in runners.items()}, "eager", FP32)
+    return race(workload, rank, list(runners.values()), steps)
 
 
 def main() -> None:

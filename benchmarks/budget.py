@@ -17,6 +17,7 @@ from torch import distributed
 
 import fsdpc
 from harness import describe_machine, memory_bytes, on_ranks
+from learning import FP32, Tolerance, batch_numbers, check_learning
 from systems import adamw, eager_step, shard_with_fsdp2
 from workloads import RANKS, WORKLOADS, Workload
 
@@ -24,6 +25,9 @@ WARM_UP_STEPS = 2
 # Between the smallest budget and what an ample one is used for. Most changes near the smallest.
 BUDGET_SHARES = (0, 0.1, 0.3, 0.6, 1)
 AMPLE_BYTES = 2 << 30
+TOLERANCE = Tolerance(loss=2e-5, fall=FP32.fall)
+# The weights' distance from the oracle's, over how far those have moved.
+MAX_WEIGHT_ERROR = 1e-3
 PEERS = {"FSDP2": (False, False), "FSDP2, checkpointed": (False, True), "FSDP2, compiled": (True, False)}
 
 
@@ -54,8 +58,8 @@ def measure_rank(rank: int, name: str, system: int | str, machine: str, steps: i
         step = eager_step(model, adamw(model))
     else:
         trainer = fsdpc.Trainer(model, adamw(model), workload.batch(0, rank), memory_budget=system, machine=machine)
-    for number in range(WARM_UP_STEPS + steps):
-        batch = workload.batch(number, rank)
+    for number, batch_number in enumerate(batch_numbers(WARM_UP_STEPS + steps)):
+        batch = workload.batch(batch_number, rank)
         distributed.barrier()
         start = time.perf_counter()
         run.losses.append(step(batch) if trainer is None else float(trainer.step(batch).loss))
@@ -86,8 +90,8 @@ class Oracle:
         model = workload.model()
         self._start = {key: tensor.clone() for key, tensor in model.state_dict().items()}
         step = eager_step(model, adamw(model))
-        batches = ([workload.batch(number, rank) for rank in range(RANKS)] for number in range(steps))
-        self._losses = [step({key: torch.cat([each[key] for each in parts]) for key in parts[0]}) for parts in batches]
+        batches = ([workload.batch(number, rank) for rank in range(RANKS)] for number in batch_numbers(steps))
+        self.losses = [step({key: torch.cat([each[key] for each in parts]) for key in parts[0]}) for parts in batches]
         self._end = model.state_dict()
 
     def distances(self, run: Run, weights: str) -> tuple[float, float]:
@@ -96,7 +100,7 @@ class Oracle:
         def distance(state: dict[str, torch.Tensor]) -> float:
             return math.sqrt(sum(float((state[key] - end).square().sum()) for key, end in self._end.items()))
 
-        losses = max(abs(own / other - 1) for own, other in zip(run.losses, self._losses, strict=True))
+        losses = max(abs(own / other - 1) for own, other in zip(run.losses, self.losses, strict=True))
         return losses, distance(torch.load(weights)) / distance(self._start)
 
 
@@ -155,13 +159,14 @@ def main() -> None:
             runs[system] = run
             print(f"{system}: {run.step_seconds:.3f} s, {run.peak_bytes >> 20} MiB", file=sys.stderr)
             if isinstance(system, int):
+                check_learning({"PyTorch": oracle.losses, f"a budget of {system}": run.losses}, "PyTorch", TOLERANCE)
                 losses, moved = oracle.distances(run, weights)
                 worst = max(worst[0], losses), max(worst[1], moved)
     print_table(runs)
     print(f"\nFrom the oracle, at most: {worst[0]:.1e} of a loss, and {worst[1]:.1e} of how far the weights moved.")
     if options.plot:
         plot(runs, f"{options.workload}, {RANKS} ranks", options.plot)
-    if worst[0] > 2e-5 or any(runs[budget].peak_bytes > budget for budget in budgets):
+    if worst[1] > MAX_WEIGHT_ERROR or any(runs[budget].peak_bytes > budget for budget in budgets):
         sys.exit("a run left the oracle, or broke its budget")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -14,6 +13,7 @@ from matplotlib import pyplot
 
 import fsdpc
 from harness import describe_machine, on_ranks
+from learning import FP32, Tolerance, check_learning
 from workloads import RANKS
 
 MODEL = "distilbert/distilgpt2"
@@ -31,13 +31,15 @@ def start(steps: int) -> tuple[Any, torch.optim.Optimizer, Any]:
 
 
 def samples_for(steps: int) -> torch.Tensor:
-    """[step, rank, micro-batch, token], drawn from Python's language reference."""
+    """[step, rank, micro-batch, token], drawn from Python's language reference.
+
+    One more step at the end repeats the first one's samples, to show how far their loss fell.
+    """
     text = "\n\n".join(dict.fromkeys(topics.values()))
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False)["input_ids"])
     samples = tokens.unfold(0, LENGTH, LENGTH)
-    return samples[
-        torch.randint(len(samples), (steps, RANKS, MICRO_BATCHES), generator=torch.Generator().manual_seed(0))
-    ]
+    drawn = torch.randint(len(samples), (steps, RANKS, MICRO_BATCHES), generator=torch.Generator().manual_seed(0))
+    return samples[torch.cat([drawn, drawn[:1]])]
 
 
 def batch_of(ids: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -90,11 +92,10 @@ def main() -> None:
     theirs = train_with_pytorch(options.steps)
     ours = on_ranks(RANKS, train_with_fsdpc, options.steps)[0]
     differences = [abs(a / b - 1) for a, b in zip(ours, theirs, strict=True)]
-    plot(options.plot, ours, theirs, differences)
+    plot(options.plot, ours[:-1], theirs[:-1], differences[:-1])
     print(describe_machine())
-    print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}; largest relative difference from PyTorch: {max(differences):.1e}")
-    if not max(differences) <= MOST_DIFFERENCE:
-        sys.exit("error: the curves part")
+    print(f"loss {ours[0]:.4f} to {ours[-2]:.4f}; largest relative difference from PyTorch: {max(differences):.1e}")
+    check_learning({"PyTorch": theirs, "fsdpc": ours}, "PyTorch", Tolerance(loss=MOST_DIFFERENCE, fall=FP32.fall))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import statistics
 import sys
 import time
@@ -17,6 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fsdpc
 from harness import describe_machine, on_ranks
+from learning import BF16, batch_numbers, check_learning, mean_over_ranks
 from plain_llama import Llama, Sizes
 
 Batch = dict[str, Tensor]
@@ -36,7 +36,7 @@ class Measurement:
     step_seconds: float
     # What the GPU has in use, with the caches and NCCL's buffers.
     used_bytes: int
-    last_loss: float
+    losses: list[float]
 
 
 def batch_of(size: str, seed: int) -> Batch:
@@ -94,15 +94,17 @@ def measure_rank(rank: int, system: str, size: str, device_type: str) -> Measure
         step = with_fsdp2(model, device, compiled=system == "fsdp2-compiled")
     torch.cuda.empty_cache()
 
-    ranks, seconds, loss = distributed.get_world_size(), [], torch.zeros(())
-    for number, steps in enumerate([WARM_UP_STEPS, *[STEPS_IN_ROUND] * ROUNDS]):
-        batches = [batch_of(size, (number * 100 + each) * ranks + rank) for each in range(steps)]
+    ranks, seconds = distributed.get_world_size(), []
+    losses: list[Tensor] = []
+    rounds = [WARM_UP_STEPS, *[STEPS_IN_ROUND] * ROUNDS]
+    numbers = iter(batch_numbers(sum(rounds)))
+    for steps in rounds:
+        batches = [batch_of(size, next(numbers) * ranks + rank) for _ in range(steps)]
         start = time.perf_counter()
-        for batch in batches:
-            loss = step(batch)
+        losses += map(step, batches)
         settle()
         seconds.append((time.perf_counter() - start) / steps)
-    return Measurement(statistics.median(seconds[1:]), settle() - idle, float(loss))
+    return Measurement(statistics.median(seconds[1:]), settle() - idle, list(map(float, losses)))
 
 
 def only_compile(size: str) -> None:
@@ -135,9 +137,8 @@ def main() -> None:
             options.ranks, measure_rank, system, options.size, options.device, device=options.device
         )
         print(system, results[system], file=sys.stderr, flush=True)
-    losses = {system: statistics.mean(rank.last_loss for rank in ranks) for system, ranks in results.items()}
-    if not all(math.isclose(loss, losses["fsdp2"], rel_tol=2**-8) for loss in losses.values()):
-        sys.exit(f"the systems did not train the same model; their last losses are {losses}")
+    losses = {system: mean_over_ranks(rank.losses for rank in ranks) for system, ranks in results.items()}
+    check_learning(losses, "fsdp2", BF16)
 
     seconds = {system: max(rank.step_seconds for rank in ranks) for system, ranks in results.items()}
     best = min(seconds["fsdp2"], seconds["fsdp2-compiled"])

@@ -22,6 +22,7 @@ from torch import distributed, nn
 
 import fsdpc
 from harness import describe_machine, memory_bytes
+from learning import FP32, batch_numbers, check_learning, mean_over_ranks
 from systems import Batch, adamw, shard_with_fsdp2
 from workloads import RANKS, WORKLOADS
 
@@ -118,7 +119,7 @@ def as_rank(options: argparse.Namespace) -> dict[str, Any]:
     distributed.init_process_group("gloo")
     idle, rank, workload = memory_bytes("VmRSS"), distributed.get_rank(), WORKLOADS[options.workload]
     model: nn.Module = workload.model()
-    result: dict[str, Any] = {"seconds": []}
+    result: dict[str, Any] = {"seconds": [], "losses": []}
     with contextlib.ExitStack() as stack:
         if options.system.startswith("fsdp2"):
             step, trainer = with_fsdp2(model, options.system == "fsdp2-tuned"), None
@@ -130,13 +131,13 @@ def as_rank(options: argparse.Namespace) -> dict[str, Any]:
                 pins=SERIAL if options.system == "serial" else None,
             )
             trainer = fsdpc.Trainer(model, adamw(model), workload.batch(0, rank), **planned)
-        for number in range(1 + options.steps):
-            batches = [workload.batch(number * MICRO_BATCHES + each, rank) for each in range(MICRO_BATCHES)]
+        for number, batch_number in enumerate(batch_numbers(1 + options.steps)):
+            batches = [workload.batch(batch_number * MICRO_BATCHES + each, rank) for each in range(MICRO_BATCHES)]
             if trainer is not None and options.system == "serial" and number == 1:
                 profile = stack.enter_context(trainer.profile())
             distributed.barrier()
             start = time.perf_counter()
-            result["loss"] = step(batches) if trainer is None else float(trainer.step(batches).loss)
+            result["losses"].append(step(batches) if trainer is None else float(trainer.step(batches).loss))
             result["seconds"] += [time.perf_counter() - start] * (number > 0)
     result["peak_bytes"] = memory_bytes("VmHWM") - idle
     result["simulated"] = math.nan if trainer is None else trainer.plan().data["simulated"]["step_seconds"]
@@ -191,9 +192,8 @@ def race(link: Link, options: argparse.Namespace, machine: Path) -> None:
         speed = seconds["fixed"] / seconds[system]
         row = f"{seconds[system]:.2f} | {own[0][0]['simulated']:.2f} | {speed:.2f} | {memory}"
         print(f"| {SYSTEMS[system]} | {row.replace('nan', '')} |")
-    losses = [statistics.mean(rank["loss"] for rank in own[0]) for own in runs.values()]
-    if not math.isclose(min(losses), max(losses), rel_tol=1e-4):
-        sys.exit(f"the systems did not train the same model; their last losses are {losses}")
+    losses = {system: mean_over_ranks(rank["losses"] for rank in own[0]) for system, own in runs.items()}
+    check_learning(losses, "fsdp2", FP32)
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from torch import distributed
 
 from gemm_rate import gemm_rates
 from harness import describe_machine, memory_bytes, on_ranks
+from learning import BF16, FP32, batch_numbers, check_learning, mean_over_ranks
 from systems import BF16_SYSTEMS, SYSTEMS
 from workloads import RANKS, WORKLOADS
 
@@ -25,7 +26,7 @@ WARM_UP_STEPS = 2
 class Measurement:
     seconds: list[float]
     peak_bytes: int
-    last_loss: float
+    losses: list[float]
 
     @property
     def step_seconds(self) -> float:
@@ -36,30 +37,29 @@ def measure_rank(rank: int, workload_name: str, system: str, steps: int) -> Meas
     idle = memory_bytes("VmRSS")
     workload = WORKLOADS[workload_name]
     step = (SYSTEMS | BF16_SYSTEMS)[system](workload.model(), workload.batch(0, rank))
-    seconds, loss = [], math.nan
-    for number in range(WARM_UP_STEPS + steps):
+    seconds, losses = [], []
+    for number in batch_numbers(WARM_UP_STEPS + steps):
         batch = workload.batch(number, rank)
         distributed.barrier()
         start = time.perf_counter()
-        loss = step(batch)
+        losses.append(step(batch))
         seconds.append(time.perf_counter() - start)
-    return Measurement(seconds[WARM_UP_STEPS:], memory_bytes("VmHWM") - idle, loss)
+    return Measurement(seconds[WARM_UP_STEPS:], memory_bytes("VmHWM") - idle, losses)
 
 
 def measure(workload: str, systems: list[str], steps: int, rounds: int) -> dict[str, Measurement]:
     """The systems take turns, so that a slow spell of the machine does not fall on one alone."""
-    results = {system: Measurement([], 0, math.nan) for system in systems}
+    results = {system: Measurement([], 0, []) for system in systems}
     for _ in range(rounds):
         for system, result in results.items():
             ranks = on_ranks(RANKS, measure_rank, workload, system, steps)
             result.seconds += map(max, zip(*(rank.seconds for rank in ranks), strict=True))
             result.peak_bytes = max(result.peak_bytes, *(rank.peak_bytes for rank in ranks))
-            result.last_loss = statistics.mean(rank.last_loss for rank in ranks)
+            result.losses = mean_over_ranks(rank.losses for rank in ranks)
             print(f"{workload} {system}: {result.step_seconds:.3f} s", file=sys.stderr)
-    losses = {system: result.last_loss for system, result in results.items()}
-    tolerance = 2**-8 if BF16_SYSTEMS.keys() & systems else 1e-4
-    if not all(math.isclose(loss, losses[systems[0]], rel_tol=tolerance) for loss in losses.values()):
-        sys.exit(f"the systems did not train the same model on {workload}; their last losses are {losses}")
+        reference = next((system for system in systems if not system.startswith("fsdpc")), systems[0])
+        tolerance = BF16 if BF16_SYSTEMS.keys() & systems else FP32
+        check_learning({system: result.losses for system, result in results.items()}, reference, tolerance)
     return results
 
 
