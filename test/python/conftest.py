@@ -19,7 +19,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_folders(tmp_path_factory):
-    os.environ["FSDPC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    # The workers of xdist have their folders side by side, and share one compile cache.
+    own = tmp_path_factory.getbasetemp()
+    os.environ["FSDPC_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
 
 

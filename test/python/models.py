@@ -1,5 +1,6 @@
 """Small models whose sizes divide by neither 2 nor 3, their data, and the single-process oracle."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from torch.nn import functional as F
 VOCABULARY = 101
 LENGTH = 13
 BATCH = 2
-MUON_DRAWS = 24
+# What the oracle appends to a sequence that is shorter than another in its global batch.
+PADDING = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 
 
 def gpt2(dropout=0.0, layers=3, **options):
@@ -71,6 +73,21 @@ class Attender(nn.Module):
         return self.head(x)
 
 
+class Gated(nn.Module):
+    """On `clouds`, the gradient of each of its matrices has full rank, as a test of Muon needs.
+
+    Newton-Schulz magnifies the rounding errors in a null space several hundred times, in PyTorch as here.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 5), nn.GELU(), nn.Linear(5, 11))
+        self.gate = nn.Linear(7, 1)
+
+    def forward(self, x):
+        return self.layers(x) * self.gate(x).sigmoid()
+
+
 def predict_tokens(model, batch):
     return F.cross_entropy(model(batch["input_ids"])[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 
@@ -83,6 +100,10 @@ def tokens(samples, length=LENGTH):
 def points(samples):
     x = torch.randn(samples, 7)
     return {"x": x, "y": x.sum(1, keepdim=True).sin()}
+
+
+def clouds(samples):
+    return {"x": 2 * torch.randn(samples, 8, 7), "y": 12 * torch.randn(samples, 8, 11)}
 
 
 def squared_error(model, batch):
@@ -104,7 +125,10 @@ class Case:
     make_data: Callable
     loss_fn: Callable | None = None
     make_optimizer: Callable = adamw
-    # What a batch weighs in the mean.
+    # Whether the step depends on how the global batch is split, by one of the README's exceptions: the samples
+    # of a micro-batch interact (BatchNorm, in-batch negatives, a router's balance loss), or a step updates buffers.
+    per_micro_batch: bool = False
+    # What a micro-batch weighs in the loss of such a case. The oracle of the global batch never reads it.
     count: Callable = lambda batch: len(next(iter(batch.values())))
 
     def build(self):
@@ -143,10 +167,44 @@ def oracle(case, data, steps, global_batch):
     return [oracle_step(model, optimizer, case.loss(model, batch)) for batch in batches], model.state_dict()
 
 
-def oracle_on_ranks(case, model, optimizers, steps, max_grad_norm=None, autocast=False):
-    """`steps` has, for each step and rank, a list of batches. Returns each step's (loss, gradient norm).
+def global_batch_of(step):
+    """All ranks' micro-batches as one batch. Shorter sequences are padded on the right, and the padding is ignored."""
+    batches = [batch for batches in step for batch in batches]
 
-    Each rank has its own buffers, as in DDP, and the model is left with rank 0's.
+    def joined(key):
+        tensors = [batch[key] for batch in batches]
+        if len({tensor.shape[1:] for tensor in tensors}) == 1:
+            return torch.cat(tensors)
+        assert key in PADDING, f"the shape of {key!r} varies, and the oracle does not know how to pad it"
+        return nn.utils.rnn.pad_sequence([*itertools.chain(*tensors)], batch_first=True, padding_value=PADDING[key])
+
+    return batches[0] if len(batches) == 1 else {key: joined(key) for key in batches[0]}
+
+
+def _clip_and_update(model, optimizers, max_grad_norm):
+    """Returns the gradient's norm before clipping."""
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm or math.inf).item()
+    for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+        optimizer.step()
+    return norm
+
+
+def oracle_on_global_batches(case, model, optimizers, steps, max_grad_norm=None, autocast=False):
+    """Each step is one forward and one backward pass over its global batch, so nothing here weighs a loss."""
+    curve = []
+    for step in steps:
+        model.zero_grad()
+        with torch.autocast("cpu", enabled=autocast):
+            loss = case.loss(model, global_batch_of(step))
+        loss.backward()
+        curve.append((loss.item(), _clip_and_update(model, optimizers, max_grad_norm)))
+    return curve
+
+
+def oracle_per_micro_batch(case, model, optimizers, steps, max_grad_norm=None, autocast=False):
+    """DDP with gradient accumulation: each micro-batch has a pass of its own, and weighs `case.count(batch)`.
+
+    Each rank has its own buffers, and the model is left with rank 0's.
     """
     buffers = [[buffer.clone() for buffer in model.buffers()] for _ in steps[0]]
     curve = []
@@ -162,26 +220,14 @@ def oracle_on_ranks(case, model, optimizers, steps, max_grad_norm=None, autocast
                 loss.backward()
                 mean += loss.item()
             own[:] = [buffer.clone() for buffer in model.buffers()]
-        curve.append((mean, torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm or math.inf).item()))
-        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
-            optimizer.step()
+        curve.append((mean, _clip_and_update(model, optimizers, max_grad_norm)))
     return curve
 
 
-def with_last_bits_changed(model, draw):
-    """Its gradients then differ as those of another order of summation do. Draw 0 changes nothing."""
-    generator = torch.Generator().manual_seed(draw)
-
-    def changed(grad):
-        error = 2**-23 * torch.randn(grad.shape, generator=generator)
-        if draw < MUON_DRAWS // 2:
-            return grad * (1 + error)
-        # Where terms cancel, their last bit differs and not the sum's: by about 2**-22 of a typical element.
-        return grad + 2 * error * grad.square().mean().sqrt() * (grad != 0)
-
-    for parameter in model.parameters() if draw else ():
-        parameter.register_hook(changed)
-    return model
+def oracle_on_ranks(case, model, optimizers, steps, max_grad_norm=None, autocast=False):
+    """`steps` has, for each step and rank, a list of batches. Returns each step's (loss, gradient norm)."""
+    run = oracle_per_micro_batch if case.per_micro_batch else oracle_on_global_batches
+    return run(case, model, optimizers, steps, max_grad_norm, autocast)
 
 
 def dealt(data, steps, size):

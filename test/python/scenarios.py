@@ -1,25 +1,13 @@
 """Runs of executables, each with its files and what PyTorch gives. The GPU bundle carries them ready-made."""
 
-import copy
-import dataclasses
 from dataclasses import dataclass
 
 import torch
 from safetensors.torch import save_file
 
 import fsdpc
-from models import (
-    BATCH,
-    CASES,
-    MUON_DRAWS,
-    Attender,
-    Case,
-    oracle_on_ranks,
-    predict_tokens,
-    rows,
-    tokens,
-    with_last_bits_changed,
-)
+from bounds import bound_for_bf16, bound_for_muon, pytorchs_run
+from models import BATCH, CASES, Attender, Case, Gated, clouds, predict_tokens, rows, squared_error, tokens
 
 STEPS = 6
 
@@ -32,7 +20,6 @@ class Scenario:
     micro_batches: int = 1
     max_grad_norm: float | None = None
     precision: str = "fp32"
-    has_muon: bool = False
 
 
 SCENARIOS = {
@@ -46,7 +33,7 @@ SCENARIOS = {
     "llama-hybrid_shard": Scenario("llama", 4, "--strategy=hybrid_shard --shard-size=2"),
     "attender-no_shard": Scenario("attender", 2, "--strategy=no_shard"),
     "gpt2-bf16": Scenario("gpt2", 2, precision="bf16"),
-    "muon": Scenario("mlp", 3, has_muon=True),
+    "muon": Scenario("muon", 3),
 }
 
 
@@ -59,12 +46,12 @@ def muon(model):
 def case_of(scenario):
     from zoo import ZOO
 
-    case = {**CASES, **ZOO, "attender": Case(Attender, tokens, predict_tokens)}[scenario.model]
-    return dataclasses.replace(case, make_optimizer=muon) if scenario.has_muon else case
+    own = {"attender": Case(Attender, tokens, predict_tokens), "muon": Case(Gated, clouds, squared_error, muon)}
+    return {**CASES, **ZOO, **own}[scenario.model]
 
 
 def prepare(scenario, folder):
-    """Writes the export, the data, and `expected`: the first weights, and runs of PyTorch in both precisions."""
+    """Writes the export, the data, and `expected`: PyTorch's curve and weights, or a `Bound` if the run rounds."""
     case, in_step = case_of(scenario), scenario.ranks * scenario.micro_batches
     data = case.data(STEPS * in_step * BATCH)
     options = {"precision": scenario.precision, "max_grad_norm": scenario.max_grad_norm}
@@ -76,14 +63,6 @@ def prepare(scenario, folder):
         [batches[step * in_step + rank : (step + 1) * in_step : scenario.ranks] for rank in range(scenario.ranks)]
         for step in range(STEPS)
     ]
-    expected = {"start": copy.deepcopy(case.build()[0].state_dict())}
-
-    def run_of(draw, autocast=False):
-        model, optimizer = case.build()
-        with_last_bits_changed(model, draw)
-        return oracle_on_ranks(case, model, optimizer, steps, scenario.max_grad_norm, autocast), model.state_dict()
-
-    # One rounding in Muon can send PyTorch's own run down another path.
-    expected["fp32"] = [run_of(draw) for draw in range(MUON_DRAWS if scenario.has_muon else 1)]
-    expected["bf16"] = run_of(0, autocast=True) if scenario.precision == "bf16" else None
-    torch.save(expected, folder / "expected")
+    expect = bound_for_bf16 if scenario.precision == "bf16" else pytorchs_run
+    expect = bound_for_muon if case.make_optimizer is muon else expect
+    torch.save(expect(case, steps, scenario.max_grad_norm), folder / "expected")

@@ -1,16 +1,18 @@
 """Executables give PyTorch's numbers on GPUs, and on the CPU when it behaves as they do."""
 
 import functools
+import itertools
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from bounds import Bound
 from models import BATCH, assert_same_curve, assert_same_weights
-from places import PLACES
+from places import PLACES, REAL_PLACES
 from programs import ROOT, compile_executable, read_curve, read_metrics, succeed
-from runs import distance
+from repeats import combinations
 from scenarios import SCENARIOS, STEPS, prepare
 
 
@@ -40,29 +42,30 @@ def train(scenario, folder, place, output, *flags):
     return read_curve(output / "metrics"), load_file(output / "out")
 
 
-def assert_as_expected(scenario, folder, curve, weights):
-    expected = torch.load(folder / "expected")
-    exact_curve, exact = min(expected["fp32"], key=lambda run: distance(weights, run[1]))
-    if scenario.precision == "bf16":
-        rounded = expected["bf16"][1]
-        assert 0.1 < distance(weights, exact) / distance({key: rounded[key] for key in weights}, exact) <= 2
-        torch.testing.assert_close(torch.tensor(curve)[:, 0], torch.tensor(exact_curve)[:, 0], rtol=2**-8, atol=0)
-    elif scenario.has_muon:
-        # It rounds to bfloat16, so the last bit of a gradient can move an element of its update by a part in 256.
-        torch.testing.assert_close(torch.tensor(curve), torch.tensor(exact_curve), rtol=2**-8, atol=0)
-        assert distance(weights, exact) < 2**-7 * distance(expected["start"], exact)
+def assert_as_expected(folder, curve, weights):
+    expected = torch.load(folder / "expected", weights_only=False)
+    if isinstance(expected, Bound):
+        expected.check(curve, weights)
     else:
-        assert_same_curve(curve, exact_curve)
-        assert_same_weights(weights, {key: exact[key] for key in weights})
+        assert_same_curve(curve, expected[0])
+        assert_same_weights(weights, {key: expected[1][key] for key in weights})
 
 
-@pytest.mark.parametrize("where", PLACES)
-@pytest.mark.parametrize("name", SCENARIOS)
+# The mocks replace only the communicator, so a few scenarios reach all of its collectives.
+QUICK = [
+    *itertools.product(SCENARIOS, REAL_PLACES),
+    *itertools.product(["gpt2-bf16", "llama-hybrid_shard", "muon"], ["mock-nccl", "mock-shared"]),
+    ("gpt2", "mock-nccl"),
+    ("attender-no_shard", "mock-nccl"),
+]
+
+
+@pytest.mark.parametrize(("name", "where"), combinations(SCENARIOS, PLACES, quick=QUICK))
 def test_matches_pytorch(name, where, prepared, tmp_path):
     scenario, place = SCENARIOS[name], PLACES[where]
     place.require(scenario.ranks)
     folder = prepared(name)
-    assert_as_expected(scenario, folder, *train(scenario, folder, place, tmp_path, "--steps", STEPS))
+    assert_as_expected(folder, *train(scenario, folder, place, tmp_path, "--steps", STEPS))
     replayed = [record.get("replayed", False) for record in read_metrics(tmp_path / "metrics")]
     assert replayed == [False, False, *[place.replays] * (STEPS - 2)]
 
@@ -77,5 +80,5 @@ def test_saves_in_the_background_and_resumes_without_graphs(name, where, prepare
     shutil.rmtree(max((tmp_path / "run").glob("step*")))
     (tmp_path / "metrics").unlink()
     rest, weights = train(scenario, folder, place, tmp_path, *saving, "--steps", STEPS, "--no-cuda-graphs")
-    assert_as_expected(scenario, folder, curve[:3] + rest, weights)
+    assert_as_expected(folder, curve[:3] + rest, weights)
     assert not any("replayed" in record for record in read_metrics(tmp_path / "metrics"))

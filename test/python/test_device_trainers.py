@@ -33,6 +33,7 @@ WITH_BUFFERS = Case(
     lambda: nn.Sequential(nn.Linear(7, 13, bias=False), nn.BatchNorm1d(13), nn.Linear(13, 1)),
     lambda samples: {key: tensor.view(samples, 4, -1) for key, tensor in points(4 * samples).items()},
     lambda model, batch: squared_error(model, {key: tensor.flatten(0, 1) for key, tensor in batch.items()}),
+    per_micro_batch=True,
 )
 STEPS = 12
 ODD_STEP, FREEZING_STEP, BAD_STEP = 4, 8, 3

@@ -1,5 +1,6 @@
 """Optimizers, clipping, schedules, and steps that are not finite."""
 
+import dataclasses
 import math
 
 import pytest
@@ -8,26 +9,29 @@ import transformers
 from torch import nn, optim
 
 import fsdpc
+from bounds import bound_for_muon
 from models import (
     BATCH,
     CASES,
-    MUON_DRAWS,
     Case,
+    Gated,
     assert_identical,
     assert_same_curve,
     assert_same_weights,
+    clouds,
     dealt,
     numbers,
     oracle_on_ranks,
     points,
     squared_error,
-    with_last_bits_changed,
 )
 from programs import BIN, fail, read_curve, read_metrics, run, succeed
 from ranks import run_ranks
-from runs import assert_same_run, command_for, distance, run_executable, train
+from repeats import combinations
+from runs import assert_same_run, command_for, run_executable, train
 
 MLP = CASES["mlp"]
+GATED = Case(Gated, clouds, squared_error)
 STEPS = 6
 
 
@@ -67,56 +71,57 @@ SHARDINGS = [
 
 
 def builder(name):
-    def build():
-        model = MLP.build()[0]
-        return model, OPTIMIZERS[name](model)
-
-    return build
+    return dataclasses.replace(MLP, make_optimizer=OPTIMIZERS[name]).build
 
 
-def steps_for(size, count=STEPS):
-    return dealt(MLP.data(count * size * BATCH), count, size)
+def case_for(name):
+    return dataclasses.replace(GATED if name.startswith("muon") else MLP, make_optimizer=OPTIMIZERS[name])
+
+
+def steps_for(size, count=STEPS, case=MLP):
+    return dealt(case.data(count * size * BATCH), count, size)
 
 
 def states_of(model, optimizers):
     return {name: each.state[p] for name, p in model.named_parameters() for each in optimizers if each.state.get(p)}
 
 
-def train_each_optimizer(rank, size, options):
-    outcomes = {}
-    for name in OPTIMIZERS:
-        for norm in (None, 0.7):
-            trainer, curve = train(rank, MLP, steps_for(size), builder(name), max_grad_norm=norm, **options)
-            outcomes[name, norm] = curve, trainer.state_dict(), trainer.optimizer_state_dict()["state"]
-    return outcomes
+def train_with_optimizer(rank, size, options, name, norm):
+    case = case_for(name)
+    trainer, curve = train(rank, case, steps_for(size, case=case), max_grad_norm=norm, **options)
+    return curve, trainer.state_dict(), trainer.optimizer_state_dict()["state"]
 
 
-def assert_matches_oracle(actual, name, steps, norm):
-    start = builder(name)()[0].state_dict()
-
-    def run_of(draw):
-        model, optimizers = builder(name)()
-        return model, optimizers, oracle_on_ranks(MLP, with_last_bits_changed(model, draw), optimizers, steps, norm)
-
-    # One rounding in Muon can send PyTorch's own run down another path, so any of its paths will do.
-    runs = map(run_of, range(MUON_DRAWS if name.startswith("muon") else 1))
-    model, optimizers, curve = min(runs, key=lambda run: distance(actual[1], run[0].state_dict()))
+def assert_matches_oracle(actual, name, size, norm):
+    """Returns PyTorch's optimizer state."""
+    case = case_for(name)
+    (model, optimizers), steps = case.build(), steps_for(size, case=case)
+    curve = oracle_on_ranks(case, model, optimizers, steps, norm)
     assert max(norm for _, norm in curve) > 0.7
-    if not name.startswith("muon"):
+    if name.startswith("muon"):
+        bound_for_muon(case, steps, norm).check(*actual[:2])
+    else:
         assert_same_run(actual, curve, model)
-        return states_of(model, optimizers), 1e-5
-    # Muon rounds to bfloat16, so the last bit of a gradient can move an element of its update by a part in 256.
-    torch.testing.assert_close(torch.tensor(actual[0]), torch.tensor(curve), rtol=2**-8, atol=0)
-    assert distance(actual[1], model.state_dict()) < 2**-7 * distance(start, model.state_dict())
-    return states_of(model, optimizers), 2**-8
+    return states_of(model, optimizers)
 
 
-@pytest.mark.parametrize(("size", "options"), SHARDINGS, ids=str)
-def test_each_optimizer_matches_pytorch_with_and_without_clipping(size, options):
-    results = run_ranks(size, train_each_optimizer, options)
-    for (name, norm), actual in results[0].items():
-        states, tolerance = assert_matches_oracle(actual, name, steps_for(size), norm)
-        torch.testing.assert_close(actual[2], states, rtol=1e-4, atol=tolerance)
+# Every optimizer runs with and without clipping. Muon has collectives of its own, and so meets every sharding.
+QUICK = [
+    *((*SHARDINGS[number % 2], name, None) for number, name in enumerate(OPTIMIZERS)),
+    *((*SHARDINGS[number % 4], name, 0.7) for number, name in enumerate(OPTIMIZERS)),
+    (*SHARDINGS[2], "muon", None),
+    (*SHARDINGS[3], "muon", None),
+    (*SHARDINGS[4], "muon", 0.7),
+]
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "name", "norm"), combinations(SHARDINGS, OPTIMIZERS, [None, 0.7], quick=QUICK), ids=str
+)
+def test_each_optimizer_matches_pytorch_with_and_without_clipping(size, options, name, norm):
+    results = run_ranks(size, train_with_optimizer, options, name, norm)
+    states = assert_matches_oracle(results[0], name, size, norm)
+    torch.testing.assert_close(results[0][2], states, rtol=1e-4, atol=2**-12 if name.startswith("muon") else 1e-5)
     assert_identical(results[-1], results[0])
 
 
@@ -129,10 +134,11 @@ def test_muons_first_step_is_pytorchs():
 
 @pytest.mark.parametrize("name", ["adam", "nesterov", "muon"])
 def test_executables_take_each_optimizer(name, tmp_path):
-    fsdpc.export(*builder(name)(), MLP.data(BATCH), tmp_path, MLP.loss_fn, max_grad_norm=0.7, precision="fp32")
+    case = case_for(name)
+    fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn, max_grad_norm=0.7, precision="fp32")
     for size, flags, norm in ((2, (), 0.7), (3, ("--max-grad-norm", 0), None), (3, ("--max-grad-norm", 0.2), 0.2)):
-        actual = run_executable(tmp_path, MLP.data(STEPS * size * BATCH), size, STEPS, *flags)
-        assert_matches_oracle(actual, name, steps_for(size), norm)
+        actual = run_executable(tmp_path, case.data(STEPS * size * BATCH), size, STEPS, *flags)
+        assert_matches_oracle(actual, name, size, norm)
 
 
 def stop_and_resume(rank, size, name, folder):
@@ -212,8 +218,9 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("flags", SCHEDULES)
+@pytest.mark.parametrize(
+    ("flags", "size"), combinations(SCHEDULES, [2, 3], quick=list(zip(SCHEDULES, [2, 3, 2, 3], strict=True)))
+)
 def test_schedules_are_those_of_transformers(flags, size, exported):
     model, optimizer = MLP.build()
     scheduler, curve, rates = SCHEDULES[flags](optimizer), [], []
@@ -242,6 +249,7 @@ NORMED = Case(
     lambda: nn.Sequential(nn.Linear(7, 5, bias=False), nn.BatchNorm1d(5, eps=0.1), nn.Linear(5, 1)),
     points,
     squared_error,
+    per_micro_batch=True,
 )
 BAD_STEP = 2
 

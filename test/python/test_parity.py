@@ -19,9 +19,10 @@ from models import (
 )
 from programs import compile_executable, read_curve, succeed
 from ranks import run_ranks
+from repeats import combinations
 
 STEPS = 10
-WITH_DROPOUT = Case(lambda: gpt2(dropout=0.1), tokens)
+WITH_DROPOUT = Case(lambda: gpt2(dropout=0.1, layers=1), tokens)
 
 
 def train(rank, size, name, options):
@@ -34,9 +35,13 @@ def train(rank, size, name, options):
 
 # A bucket size of 0 gives each block its own collectives, as the blocks of a large model have.
 @pytest.mark.parametrize(
-    ("size", "bucket_bytes", "stress"), [(1, 0, False), (2, 0, True), (3, 0, False), (2, None, False)]
+    ("name", "size", "bucket_bytes", "stress"),
+    combinations(
+        CASES,
+        [(1, 0, False), (2, 0, True), (3, 0, False), (2, None, False)],
+        quick=[("gpt2", 1, 0, False), ("llama", 2, 0, True), ("mlp", 3, 0, False), ("mlp", 2, None, False)],
+    ),
 )
-@pytest.mark.parametrize("name", CASES)
 def test_trainer_matches_pytorch(name, size, bucket_bytes, stress):
     case = CASES[name]
     curve, weights = oracle(case, case.data(STEPS * size * BATCH), STEPS, size * BATCH)
@@ -48,9 +53,18 @@ def test_trainer_matches_pytorch(name, size, bucket_bytes, stress):
 
 
 @pytest.mark.parametrize(
-    ("size", "flags"), [(1, ""), (2, "--bucket-bytes=0"), (3, "--bucket-bytes=0"), (3, "--bucket-bytes=0 --prefetch=2")]
+    ("name", "size", "flags"),
+    combinations(
+        CASES,
+        [(1, ""), (2, "--bucket-bytes=0"), (3, "--bucket-bytes=0"), (3, "--bucket-bytes=0 --prefetch=2")],
+        quick=[
+            ("llama", 1, ""),
+            ("mlp", 2, "--bucket-bytes=0"),
+            ("gpt2", 3, "--bucket-bytes=0"),
+            ("llama", 3, "--bucket-bytes=0 --prefetch=2"),
+        ],
+    ),
 )
-@pytest.mark.parametrize("name", CASES)
 def test_executable_matches_pytorch(name, size, flags, exported, tmp_path):
     case, folder = CASES[name], exported(name)
     data = case.data(STEPS * size * BATCH)

@@ -83,10 +83,9 @@ def train_ragged(rank, size):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_ragged_steps_gather_and_reduce_once(size):
-    case = Case(llama, tokens, count=lambda batch: batch["labels"][:, 1:].numel())
-    model, optimizer = case.build()
+    model, optimizer = LLAMA.build()
     run, counters = run_ranks(size, train_ragged)[-1]
-    assert_same_run(run, oracle_on_ranks(case, model, optimizer, ragged_steps(size)), model)
+    assert_same_run(run, oracle_on_ranks(LLAMA, model, optimizer, ragged_steps(size)), model)
     # Four segments, in each step and for the state dict.
     assert (counters["all_gather"], counters["reduce_scatter"]) == (4 * (STEPS + 1), 4 * STEPS)
 

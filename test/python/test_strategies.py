@@ -19,6 +19,7 @@ from models import (
 )
 from programs import compile_executable, read_curve, succeed
 from ranks import run_ranks
+from repeats import combinations
 
 STEPS = 5
 MESHES = [
@@ -30,6 +31,13 @@ MESHES = [
     ("hybrid_shard", 4, 2),
     ("hybrid_shard", 3, 3),
     ("hybrid_shard", 2, 1),
+]
+QUICK = [
+    ("full_shard", 3, None, "flat"),
+    ("shard_grad_op", 1, None, "per_param"),
+    ("shard_optimizer", 2, None, "per_param"),
+    ("no_shard", 2, None, "flat"),
+    ("hybrid_shard", 4, 2, "per_param"),
 ]
 # (step, pattern, requires_grad). Block 1 starts frozen, and backward passes through it; one bias of
 # block 0 pauses in a segment that goes on training; the final norm's weight is never trained.
@@ -69,8 +77,9 @@ def train(rank, size, options):
     return curve, trainer.state_dict(), trainer.optimizer_state_dict()["state"]
 
 
-@pytest.mark.parametrize("layout", ["flat", "per_param"])
-@pytest.mark.parametrize(("strategy", "size", "shard_size"), MESHES)
+@pytest.mark.parametrize(
+    ("strategy", "size", "shard_size", "layout"), combinations(MESHES, ["flat", "per_param"], quick=QUICK)
+)
 def test_matches_pytorch_in_weights_and_optimizer_state(strategy, size, shard_size, layout):
     curve, weights, state = oracle_with_schedule(size * 2)
     results = run_ranks(size, train, {"strategy": strategy, "shard_size": shard_size, "layout": layout})

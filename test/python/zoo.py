@@ -105,12 +105,8 @@ def next_labels(batch):
     return (batch["labels"][:, 1:] != -100).sum()
 
 
-def labels(batch):
-    return (batch["labels"] != -100).sum()
-
-
 def causal(make):
-    return Case(make, padded, count=next_labels)
+    return Case(make, padded)
 
 
 T5 = {
@@ -127,8 +123,8 @@ T5 = {
 MAIN = {
     "gpt2": causal(lambda: gpt2(layers=2)),
     "llama": causal(lambda: llama(layers=2)),
-    "bert": Case(build("BertForMaskedLM", **TEXT, **NO_DROPOUT, max_position_embeddings=19), masked, count=labels),
-    "t5": Case(build("T5ForConditionalGeneration", **T5), translated, count=labels),
+    "bert": Case(build("BertForMaskedLM", **TEXT, **NO_DROPOUT, max_position_embeddings=19), masked),
+    "t5": Case(build("T5ForConditionalGeneration", **T5), translated),
     "vit": Case(build("ViTForImageClassification", **SIZES, image_size=32, patch_size=8, num_labels=CLASSES), images),
     "resnet": Case(
         build(
@@ -140,13 +136,18 @@ MAIN = {
             num_labels=CLASSES,
         ),
         images,
+        per_micro_batch=True,
     ),
     "lora": causal(lora),
     "switch": Case(switch, tokens, predict_tokens),
-    "mixtral": causal(
+    # The router's balance loss is taken within a micro-batch, and weighs as that micro-batch's counted labels.
+    "mixtral": Case(
         build(
             "MixtralForCausalLM", **{**DECODER, "intermediate_size": 44}, num_local_experts=3, output_router_logits=True
-        )
+        ),
+        padded,
+        per_micro_batch=True,
+        count=next_labels,
     ),
 }
 
@@ -164,13 +165,11 @@ OTHERS = {
     "roberta": Case(
         build("RobertaForSequenceClassification", **TEXT | ONE_LAYER, **NO_DROPOUT, num_labels=CLASSES), classified
     ),
-    "deberta": Case(
-        build("DebertaV2ForMaskedLM", **TEXT | ONE_LAYER, **NO_DROPOUT, relative_attention=True), masked, count=labels
-    ),
+    "deberta": Case(build("DebertaV2ForMaskedLM", **TEXT | ONE_LAYER, **NO_DROPOUT, relative_attention=True), masked),
     "modernbert": Case(
-        build("ModernBertForMaskedLM", **TEXT, local_attention=6, cls_token_id=1, sep_token_id=2), masked, count=labels
+        build("ModernBertForMaskedLM", **TEXT, local_attention=6, cls_token_id=1, sep_token_id=2), masked
     ),
-    "bart": Case(build("BartForConditionalGeneration", **SEQ2SEQ), translated, count=labels),
+    "bart": Case(build("BartForConditionalGeneration", **SEQ2SEQ), translated),
     "whisper": Case(
         build(
             "WhisperForConditionalGeneration",
@@ -180,7 +179,6 @@ OTHERS = {
             begin_suppress_tokens=None,
         ),
         speech,
-        count=labels,
     ),
     "swin": Case(
         build(
@@ -202,6 +200,7 @@ OTHERS = {
         lambda n: images(n, 96),
         classify,
         lambda model: torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9),
+        per_micro_batch=True,
     ),
     "mixer": Case(
         lambda: timm.models.MlpMixer(CLASSES, 32, patch_size=8, num_blocks=2, embed_dim=14), images, classify
