@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +16,13 @@ import torch
 from ._optimizer import OptimizerView
 from ._runtime import NativeTrainer
 from ._settings import as_torch_group
-from ._weights import Weights
+from ._weights import Weights, refuse
 from .errors import StateError
 
 PathLike = str | os.PathLike[str]
+
+# The name of a blob with a module's extra state is this and its key.
+_EXTRA_STATE = "extra_state/"
 
 
 def _numpy_globals() -> list[Any]:
@@ -80,6 +84,10 @@ class Checkpoints:
             # Schedulers keep entries of their own in the groups.
             blobs = {"param_groups": _encode(self._optimizer.described_groups(), "a group of the optimizer")}
             blobs["extra"] = _encode(extra, "extra")
+            for key, value in self._weights.extra_state().items():
+                blobs[_EXTRA_STATE + key] = _encode(value, f"the extra state '{key}'")
+            if digests := self._weights.unstored.digests:
+                blobs["unstored_buffers"] = _encode(digests, "the digests of the buffers")
         self._native.save(folder, groups, blobs, keep or 0, wait)
 
     def load(self, run_dir: PathLike, step: int | None, missing_ok: bool) -> Checkpoint:
@@ -104,6 +112,18 @@ class Checkpoints:
             groups = [as_torch_group(group) for group in json.loads(found["groups"])]
             if "blob/param_groups" in found:
                 groups = _decode(found["blob/param_groups"], "the checkpoint's optimizer groups")
+            extra_state = self._extra_state(found)
+            digests = found.get("blob/unstored_buffers")
+            repairs = self._weights.unstored.before_load(_decode(digests, "the checkpoint") if digests else {})
         self._native.restore()
         self._optimizer.update_groups(groups)
+        self._weights.finish_load("load", None, repairs, extra_state)
         return Checkpoint(int(found["step"]), extra)
+
+    def _extra_state(self, found: Mapping[str, bytes]) -> dict[str, Any]:
+        prefix = f"blob/{_EXTRA_STATE}"
+        saved = {name.removeprefix(prefix): data for name, data in found.items() if name.startswith(prefix)}
+        # An executable runs no Python, so it neither changes nor saves extra state, and the modules keep theirs.
+        if "blob/extra" in found:
+            refuse("the checkpoint's extra state", self._weights.extra_state_problems(saved))
+        return {key: _decode(data, f"the checkpoint's '{key}'") for key, data in saved.items()}

@@ -175,10 +175,7 @@ def test_files_fill_the_base_and_init_the_adapter(tmp_path):
     base = LLAMA.build()[0]
     base.save_pretrained(tmp_path)
     config = peft.LoraConfig(r=3, target_modules=["q_proj"], modules_to_save=["lm_head"])
-    with pytest.warns(UserWarning, match="the weights lack .*lora_A"):
-        trainer, _ = train(
-            0, LLAMA, [], on_meta(lambda: peft.get_peft_model(llama(), config)), weights=tmp_path, init=True
-        )
+    trainer, _ = train(0, LLAMA, [], on_meta(lambda: peft.get_peft_model(llama(), config)), weights=tmp_path, init=True)
     torch.testing.assert_close(trainer.evaluate(LLAMA.data(BATCH)).loss, base(**LLAMA.data(BATCH)).loss)
     assert all(tensor.any() == ("lora_B" not in key) for key, tensor in trainer.state_dict(trainable_only=True).items())
 

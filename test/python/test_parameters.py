@@ -54,7 +54,7 @@ def oddities():
     return nn.Sequential(Oddities(shared), Oddities(shared), nn.Linear(7, 1))
 
 
-ODD = Case(oddities, points, squared_error)
+ODD = Case(oddities, points, squared_error, per_micro_batch=True)
 
 
 def steps_of(case, size, count=STEPS):

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from .._capture.adapters import Start
 from .._capture.hugging_face import is_pretrained_model
 from .._capture.inventory import Entry, Inventory
 from .._capture.sandbox import Sandbox
 from .._runtime import Part
 from ..errors import CaptureError
-from .pager import Gather, Paged, Pager
+from .pager import Gather, Paged, Pager, RawAccess
 
 # True stands for each module's own.
 Init = Callable[[Any], object] | Literal[True]
@@ -44,20 +45,27 @@ def _children_first(module: nn.Module, owner: Any, seen: set[nn.Module]) -> Iter
     yield module, owner
 
 
-def _own_initialiser(module: Any, owner: Any, adapters: Mapping[str, Any]) -> None:
-    """By the conventions of PEFT, of Hugging Face models, of PyTorch and of timm."""
-    if hasattr(type(module), "reset_lora_parameters"):
-        for adapter in (*module.lora_A, *module.lora_embedding_A):
-            kind = getattr(adapters.get(adapter), "init_lora_weights", True)
-            if kind not in (True, "gaussian"):
-                raise CaptureError(f"init=True does not support PEFT's init_lora_weights={kind!r}; pass a function")
-            module.reset_lora_parameters(adapter, kind)
-    elif owner is not None:
+def _own_initialiser(module: Any, owner: Any) -> None:
+    """By the conventions of Hugging Face models, of PyTorch and of timm."""
+    if owner is not None:
         owner._init_weights(module)
     else:
         for name in ("reset_parameters", "_reset_parameters", "init_non_persistent_buffers"):
             if hasattr(type(module), name):
                 getattr(module, name)()
+
+
+def fresh_adapters(inventory: Inventory) -> set[str]:
+    """The tensors of adapters that can be given PEFT's first values without any of the base model's."""
+    starts = (s for s in inventory.adapters if s.compute and not s.bases and not s.is_for_inference)
+    return {name for start in starts for name in start.tensors}
+
+
+def refuse_adapter(start: Start, why: str) -> CaptureError:
+    return CaptureError(
+        f"the adapter's {listed(start.tensors)} ({start.method}) cannot start where PEFT would start it: {why}. On "
+        "rank 0, load the base with from_pretrained before PEFT adds the adapter, and pass no weights="
+    )
 
 
 class Initialiser:
@@ -70,16 +78,48 @@ class Initialiser:
         self._seed = seed
         self.digests: dict[str, int] = {}
 
-    def fill(self, lacking: Collection[str], init: Init | None) -> set[str]:
+    def fill(self, lacking: Collection[str], init: Init | None, new: Collection[str] = ()) -> set[str]:
         """Gives values to the tensors named in `lacking`, and to no others. Returns those that still have none.
 
-        No file holds a buffer outside the state dict, so the model's own initialiser fills those that `init` leaves.
+        The model's own initialisers fill what `init` leaves of those in `new`, of adapters, and of the buffers
+        outside the state dict. What PEFT computes from other tensors comes last, whatever `init` is.
         """
-        left = self._run(lacking, init) if init is not None and lacking else set(lacking)
-        unstored = left - {entry.name for entry in self._inventory.stored()}
-        return left - unstored | self._run(unstored, True) if unstored and init is not True else left
+        inventory = self._inventory
+        for one, other in inventory.overlaps:
+            if one.name in lacking or other.name in lacking:
+                raise CaptureError(
+                    f"'{one.name}' and '{other.name}' share memory on meta, and an initialiser would part them; keep "
+                    "one of them and take the view in forward, or build the model with values on rank 0"
+                )
+        derived = [start for start in inventory.adapters if start.bases and start.compute]
+        derived_names = {name for start in derived for name in start.tensors}.intersection(lacking)
+        left = set(lacking) - derived_names
+        if callable(init):
+            left = self._run(left, lambda module, _: init(module), self._seed)
 
-    def _run(self, lacking: Collection[str], init: Init) -> set[str]:
+        unstored = left - {entry.name for entry in inventory.stored()}
+        own = set(left) if init is True else unstored | left.intersection(new)
+        own -= {name for start in inventory.adapters for name in start.tensors}
+        left = left - own | self._run(own, _own_initialiser, self._seed)
+
+        wanted = set(left) if init is True else left & fresh_adapters(inventory)
+        left = left - wanted | self._compute([start for start in inventory.adapters if not start.bases], wanted)
+        for start in inventory.adapters:
+            if start.compute is None and not left.isdisjoint(start.tensors):
+                raise refuse_adapter(start, "it is on meta, and its initialiser cannot be run there")
+        return left | self._compute([start for start in derived if left.isdisjoint(start.bases)], derived_names)
+
+    def _compute(self, starts: Sequence[Start], lacking: Collection[str]) -> set[str]:
+        by_module: dict[nn.Module, list[Callable[[], object]]] = {}
+        for start in starts:
+            if start.compute and any(name in lacking for name in start.tensors):
+                by_module.setdefault(start.module, []).append(start.compute)
+        # With the seed itself, an adapter would repeat the draws of the base model.
+        return self._run(lacking, lambda module, _: [each() for each in by_module.get(module, ())], self._seed ^ 1)
+
+    def _run(self, lacking: Collection[str], visit: Callable[[nn.Module, Any], object], seed: int) -> set[str]:
+        if not lacking:
+            return set()
         inventory = self._inventory
         entries = inventory.parameters + inventory.buffers
         paged = {e.name: Paged(e.name, e.tensor.shape, self._homes[e.name], e.name in lacking) for e in entries}
@@ -93,9 +133,6 @@ class Initialiser:
             for entry, key in owned.get(module, ()):
                 _adopt(module, key, entry, stand_ins[id(entry.tensor)], paged[entry.name])
 
-        adapters = {
-            name: config for _, m in inventory.modules() for name, config in vars(m).get("peft_config", {}).items()
-        }
         pager, seen = Pager(list(paged.values()), self._gather), set[nn.Module]()
         order = [pair for model in inventory.models.values() for pair in _children_first(model, None, seen)]
         with (
@@ -104,16 +141,17 @@ class Initialiser:
             torch.no_grad(),
             torch.device("cpu"),
         ):
-            torch.default_generator.manual_seed(self._seed)
+            torch.default_generator.manual_seed(seed)
             with pager:
                 for module, owner in order:
                     # A model with nothing to fill, or such a part of one, costs no time.
                     if not any(entry.name in lacking for part in module.modules() for entry, _ in owned.get(part, ())):
                         continue
-                    _own_initialiser(module, owner, adapters) if init is True else init(module)
+                    with RawAccess(pager):
+                        visit(module, owner)
                     for part in module.modules():
                         adopt_assignments(part)
-                    pager.drop_unwanted_writes()
+                    pager.end_call()
             pager.flush()
         self.digests.update(pager.digests)
         return {name for name in lacking if not paged[name].has_values}

@@ -1,28 +1,34 @@
 """Lets code work on whole tensors of which only a few blocks are in memory at a time.
 
 Each tensor is a range of addresses with no pages behind it. A dispatch mode brings in the blocks that an
-operator is about to touch, and puts the least recently used ones away in the tensor's home.
+operator is about to touch, and puts the least recently used ones away in the tensor's home. Code that asks for a
+tensor's memory, as NumPy does, gets all of its blocks. Any other access to a block that is not there is refused.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import mmap
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from .._capture.recorder import storage_key
 from .._device import raw_bytes
 from .._runtime import Part
+from ..errors import CaptureError
 
 aten = torch.ops.aten
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 BLOCK_ELEMENTS = 1 << 21
 _MOST_RESIDENT_BYTES = 32 << 20
@@ -30,6 +36,11 @@ _MOST_RESIDENT_BYTES = 32 << 20
 # `normal_`, that holds for pieces that are multiples of 16 elements, and a last one that has at least so many.
 _FILLS = (aten.normal_.default, aten.uniform_.default, aten.zero_.default, aten.fill_.Scalar)
 _LEAST_PIECE = 16
+# The methods of a tensor that read its memory, or hand it out, without an operator.
+_RAW_ACCESS = frozenset(
+    "numpy __array__ __dlpack__ data_ptr storage untyped_storage tolist __deepcopy__ __reduce_ex__ __repr__ apply_ "  # noqa: SIM905
+    "map_ map2_".split()
+)
 
 # Takes a name, the first element wanted, and a tensor for it and those that follow.
 Gather = Callable[[str, int, Tensor], None]
@@ -51,6 +62,9 @@ class Paged:
     def __post_init__(self) -> None:
         dtype, elements = self.home.view.dtype, self.shape.numel()
         self.memory = mmap.mmap(-1, max(elements, 1) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # A huge page would reach into the next block, which would then seem to have been touched.
+        with contextlib.suppress(OSError):
+            self.memory.madvise(mmap.MADV_NOHUGEPAGE)
         self.flat = torch.frombuffer(self.memory, dtype=dtype)[:elements]
         self.blocks = range(-(-elements // BLOCK_ELEMENTS))
         if not self.is_open:
@@ -62,6 +76,20 @@ class Paged:
     @property
     def has_values(self) -> bool:
         return len(self.stored) == len(self.blocks) and not self.unset
+
+
+def _has_pages(address: int, size: int) -> bool:
+    """Whether anything has read or written this memory since it was mapped or given back."""
+    pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+    if _LIBC.mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), pages) != 0:
+        raise OSError(ctypes.get_errno(), "mincore failed")
+    return any(flags & 1 for flags in set(pages.raw))
+
+
+def _reports_pages() -> bool:
+    """Some sandboxes report every page as present, and so does a process that has locked its memory."""
+    with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as untouched:
+        return not _has_pages(ctypes.addressof(ctypes.c_char.from_buffer(untouched)), mmap.PAGESIZE)
 
 
 def overlap(part: Part, first: int, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,6 +106,9 @@ class Pager(TorchDispatchMode):
         self._gather = gather
         # From the least recently used on, with their bytes.
         self._resident: dict[tuple[Paged, int], int] = {}
+        # The blocks whose memory has been handed out. They stay until `end_call`.
+        self._pinned: set[tuple[Paged, int]] = set()
+        self._reports_pages = _reports_pages()
         # Of a sample of each tensor's values, for ranks to compare.
         self.digests: dict[str, int] = {}
 
@@ -94,14 +125,47 @@ class Pager(TorchDispatchMode):
             return args[0]
         return self._run(func, args, kwargs)
 
-    def drop_unwanted_writes(self) -> None:
-        """From now on, tensors that are not open show their own values again."""
-        for paged, number in [key for key in self._resident if not key[0].is_open and key[1] in key[0].dirty]:
-            self._put_away(paged, number)
+    def pin(self, tensor: object) -> None:
+        """Brings in the whole of the tensor that this is a view of, for code that works on its memory."""
+        with _disable_current_modes():  # type: ignore[no-untyped-call]
+            if paged := self._paged(tensor):
+                for number in paged.blocks:
+                    if (paged, number) not in self._resident:
+                        self._bring_in(paged, number)
+                        self._resident[paged, number] = paged.block(number).nbytes
+                    paged.dirty.add(number)
+                    self._pinned.add((paged, number))
+
+    def end_call(self) -> None:
+        """From now on, tensors that are not open show their own values again, and pinned blocks may be put away."""
+        self._pinned.clear()
+        with _disable_current_modes():  # type: ignore[no-untyped-call]
+            for paged, number in [key for key in self._resident if not key[0].is_open and key[1] in key[0].dirty]:
+                self._put_away(paged, number)
+            self._make_room(())
 
     def flush(self) -> None:
         for key in list(self._resident):
             self._put_away(*key)
+        for paged in self._by_storage.values():
+            for number in paged.blocks:
+                self._check_untouched(paged, number)
+
+    def _check_untouched(self, paged: Paged, number: int) -> None:
+        block = paged.block(number)
+        if _has_pages(block.data_ptr(), block.nbytes) if self._reports_pages else block.view(torch.uint8).any():
+            raise CaptureError(
+                f"init reaches the memory of '{paged.name}' without PyTorch, as from another thread, an extension or "
+                "an array that an earlier call made. Only a part of the model is in memory at a time, so compute the "
+                "values apart and write them with tensor.copy_(...)"
+            )
+
+    def _make_room(self, needed: Collection[tuple[Paged, int]]) -> None:
+        excess = sum(self._resident.values()) - _MOST_RESIDENT_BYTES
+        for key in list(self._resident) if excess > 0 else ():
+            if excess > 0 and key not in needed and key not in self._pinned:
+                excess -= self._resident[key]
+                self._put_away(*key)
 
     def _paged(self, value: object) -> Paged | None:
         is_dense = isinstance(value, Tensor) and value.layout == torch.strided and value.numel() > 0
@@ -126,11 +190,11 @@ class Pager(TorchDispatchMode):
         result = func(*args, **kwargs)
         for paged, number in written:
             paged.dirty.add(number)
-        while sum(self._resident.values()) > _MOST_RESIDENT_BYTES and next(iter(self._resident)) not in needed:
-            self._put_away(*next(iter(self._resident)))
+        self._make_room(needed)
         return result
 
     def _bring_in(self, paged: Paged, number: int) -> None:
+        self._check_untouched(paged, number)
         block = paged.block(number)
         if number in paged.stored:
             self._gather(paged.name, number * BLOCK_ELEMENTS, block)
@@ -139,7 +203,10 @@ class Pager(TorchDispatchMode):
 
     def _put_away(self, paged: Paged, number: int) -> None:
         block = paged.block(number)
-        if number in paged.dirty and paged.is_open:
+        # A block may have been written without an operator while it was here. Among floats, NaN marks what is unset.
+        if paged.is_open and (
+            number in paged.dirty or number in paged.stored or block.is_floating_point() or block.any()
+        ):
             home, values = overlap(paged.home, number * BLOCK_ELEMENTS, block)
             home.copy_(values)
             paged.stored.add(number)
@@ -149,6 +216,24 @@ class Pager(TorchDispatchMode):
         paged.dirty.discard(number)
         paged.memory.madvise(mmap.MADV_DONTNEED, number * BLOCK_ELEMENTS * block.itemsize, block.nbytes)
         del self._resident[paged, number]
+
+
+class RawAccess(TorchFunctionMode):
+    """Has the pager bring in a tensor before a method reaches its memory directly."""
+
+    def __init__(self, pager: Pager) -> None:
+        self._pager = pager
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        for argument in args if getattr(func, "__name__", "") in _RAW_ACCESS else ():
+            self._pager.pin(argument)
+        return func(*args, **(kwargs or {}))
 
 
 def _blocks_under(tensor: Tensor, paged: Paged) -> dict[int, bool]:
