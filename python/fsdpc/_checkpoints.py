@@ -123,7 +123,9 @@ class Checkpoints:
     def _extra_state(self, found: Mapping[str, bytes]) -> dict[str, Any]:
         prefix = f"blob/{_EXTRA_STATE}"
         saved = {name.removeprefix(prefix): data for name, data in found.items() if name.startswith(prefix)}
-        # An executable runs no Python, so it neither changes nor saves extra state, and the modules keep theirs.
+        problems = self._weights.extra_state_problems(saved)
         if "blob/extra" in found:
-            refuse("the checkpoint's extra state", self._weights.extra_state_problems(saved))
+            refuse("the checkpoint's extra state", problems)
+        elif problems:
+            warnings.warn("an executable saves no extra state, so the modules keep the one they have", stacklevel=4)
         return {key: _decode(data, f"the checkpoint's '{key}'") for key, data in saved.items()}

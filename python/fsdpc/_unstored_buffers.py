@@ -35,6 +35,8 @@ def digest_of(tensor: Tensor) -> int:
 
 
 def _are_close(one: Tensor, other: Tensor) -> bool:
+    if one.is_complex():
+        one, other = torch.view_as_real(one), torch.view_as_real(other)
     if not one.is_floating_point():
         return torch.equal(one, other)
     return torch.allclose(one.double(), other.double(), rtol=_RELATIVE_TOLERANCE, atol=1e-7)
@@ -93,8 +95,16 @@ class UnstoredBuffers:
 
     def _repairs(self, values: Mapping[str, Tensor], names: Collection[str]) -> tuple[dict[str, Tensor], list[str]]:
         """Also returns the names for which no initialiser gives fixed values."""
-        fresh = self._initialised(values, names, seed=0)
-        differing = [name for name in fresh if not _are_close(values[name].cpu(), fresh[name])]
+        fresh = self._initialised(values, self._models if names else (), seed=0)
+        matching = {name for name in fresh if _are_close(values[name].cpu(), fresh[name])}
+        intact = {name.rpartition(".")[0] for name in matching if fresh[name].any()}
+
+        def is_rescaled(name: str) -> bool:
+            """`to_empty` spares no buffer of a module, and does not keep the signs of one."""
+            is_alike = not fresh[name].is_complex() and torch.equal(values[name].cpu() > 0, fresh[name] > 0)
+            return is_alike and name.rpartition(".")[0] in intact
+
+        differing = [name for name in names if name in fresh and name not in matching and not is_rescaled(name)]
         again = self._initialised(values, differing, seed=1)
         drawn = [name for name in differing if name not in again or not torch.equal(fresh[name], again[name])]
         wrong = [name for name in differing if name not in drawn]

@@ -203,6 +203,16 @@ def test_a_rotary_table_is_right_on_all_ranks_after_to_empty(pretrained, tmp_pat
     assert all(run_ranks(3, start_after_to_empty, pretrained[0], tmp_path))
 
 
+def test_a_rotary_table_that_was_set_on_purpose_is_kept(pretrained):
+    scaled, rounded = tied_llama(), tied_llama().bfloat16().float()
+    table_of(scaled).div_(4)
+    for model in (scaled, rounded):
+        expected = table_of(model).clone()
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            start(model, weights=pretrained[0])
+        assert_identical(table_of(model), expected)
+
+
 class Tabled(nn.Linear):
     def __init__(self):
         super().__init__(5, 5)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 # The methods whose first values take only shapes from the base model. Any other is taken to read its weights.
 _INDEPENDENT = frozenset(
-    """ADALORA ADAPTION_PROMPT BEFT BOFT C3A FOURIERFT GLORA GRALORA HIRA HRA IA3 LILY LOHA LOKR MISS OFT PEANUT POLY
-    PREFIX_TUNING PVERA P_TUNING RANDLORA ROAD SHIRA UNILORA VBLORA VERA WAVEFT""".split()  # noqa: SIM905
+    """ADALORA ADAPTION_PROMPT BEFT BOFT C3A FOURIERFT GLORA GRALORA HIRA HRA IA3 LILY LOHA LOKR MISS OFT PACA PEANUT
+    POLY PREFIX_TUNING PVERA P_TUNING RANDLORA ROAD SHIRA UNILORA VBLORA VERA WAVEFT""".split()  # noqa: SIM905
 )
 _INDEPENDENT_LORA = (True, False, "gaussian", "orthogonal", "nora")
 # For layers whose first values come from one call: its name, and the option that must be True for PEFT to make it.
