@@ -23,7 +23,7 @@ _RELATIVE_TOLERANCE = 2.0**-7
 
 def emptied_tensors(inventory: Inventory) -> list[str]:
     """The tensors of Hugging Face models that were built on meta, and have since been given memory."""
-    found = set()
+    found: set[int] = set()
     for _, module in inventory.modules():
         if is_uninitialised(module) and not any(parameter.is_meta for parameter in module.parameters()):
             found.update(map(id, [*module.parameters(), *module.buffers()]))

@@ -73,11 +73,11 @@ class StoredKeys:
         if file.suffix == ".json":
             self.files = {key: file.parent / name for key, name in json.loads(file.read_bytes())["weight_map"].items()}
         else:
-            with safe_open(file, "pt") as opened:  # type: ignore[no-untyped-call]
+            with safe_open(file, "pt") as opened:
                 self.files = dict.fromkeys(opened.keys(), file)
 
     def read(self, key: str) -> Tensor:
-        with safe_open(self.files[key], "pt") as opened:  # type: ignore[no-untyped-call]
+        with safe_open(self.files[key], "pt") as opened:
             tensor: Tensor = opened.get_tensor(key).clone()
         return tensor
 

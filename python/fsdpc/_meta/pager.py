@@ -127,7 +127,7 @@ class Pager(TorchDispatchMode):
 
     def pin(self, tensor: object) -> None:
         """Brings in the whole of the tensor that this is a view of, for code that works on its memory."""
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             if paged := self._paged(tensor):
                 for number in paged.blocks:
                     if (paged, number) not in self._resident:
@@ -139,7 +139,7 @@ class Pager(TorchDispatchMode):
     def end_call(self) -> None:
         """From now on, tensors that are not open show their own values again, and pinned blocks may be put away."""
         self._pinned.clear()
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             for paged, number in [key for key in self._resident if not key[0].is_open and key[1] in key[0].dirty]:
                 self._put_away(paged, number)
             self._make_room(())
