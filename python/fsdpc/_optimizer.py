@@ -10,7 +10,8 @@ import torch
 
 from ._capture.inventory import Inventory
 from ._settings import Settings, check_optimizer, settings_of
-from .errors import CaptureError, StateError
+from ._sharded_state import REMEDY, ShardedState
+from .errors import CaptureError, StateError, StepError
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
@@ -21,6 +22,7 @@ class OptimizerView:
     def __init__(self, optimizer: Optimizers, inventory: Inventory) -> None:
         self.optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         self._names = {id(entry.tensor): entry.name for entry in inventory.parameters if not entry.frozen_model}
+        self._states = [ShardedState() for _ in self.optimizers]
         if not self.optimizers:
             raise CaptureError("the list of optimizers is empty")
         for each in self.optimizers:
@@ -72,10 +74,24 @@ class OptimizerView:
                 "and trainer.load_optimizer_state_dict()"
             )
 
+        has_state = any(optimizer.state for optimizer in self.optimizers)
         for optimizer in self.optimizers:
             optimizer.state.clear()
             optimizer.register_state_dict_pre_hook(refuse)
             optimizer.register_load_state_dict_pre_hook(refuse)
+        self.mark_loaded(has_state)
+
+    def mark_loaded(self, has_state: bool) -> None:
+        """The trainer has been given new state, which stands for whatever the optimizers hold."""
+        for optimizer, state in zip(self.optimizers, self._states, strict=True):
+            state.fill(p for group in optimizer.param_groups if has_state for p in group["params"])
+            vars(optimizer)["state"] = state
+
+    def check_state(self) -> None:
+        """Refuses to go on after an assignment to `optimizer.state` that would change something in PyTorch."""
+        for optimizer, state in zip(self.optimizers, self._states, strict=True):
+            if optimizer.state is not state and (state or optimizer.state):
+                raise StepError(f"optimizer.state was replaced, but the trainer holds that state; {REMEDY}")
 
     def settings(self, changes: Sequence[Mapping[str, Any]] = ()) -> list[Settings]:
         """Each group's hyperparameters, or what they would be with a mapping of `changes` for each."""
@@ -84,5 +100,6 @@ class OptimizerView:
 
     def mark_stepped(self) -> None:
         """Keeps PyTorch's schedulers from warning that the optimizer never stepped."""
+        self.mark_loaded(has_state=True)
         for optimizer in self.optimizers:
             optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -176,6 +176,8 @@ class Trainer:
         chosen = choose_device(device, [model, *(frozen.values() if isinstance(frozen, Mapping) else ())])
         self._native = NativeTrainer(DeviceRequest(chosen, gemm, share_gpus, cuda_graphs, stress), timeout, seed)
         self._threads = threads or self._native.threads
+        # It is kept in Python, where a loss function that reads it is guarded.
+        self._completed_steps = 0
 
         with self._native.together("Trainer()", CaptureError):
             flags = [
@@ -257,7 +259,7 @@ class Trainer:
     @property
     def completed_steps(self) -> int:
         """Those before a load included."""
-        return self._native.counters()["step"]
+        return self._completed_steps
 
     def counters(self) -> dict[str, int]:
         """The collectives issued so far, a bucket counting once: all_gather, reduce_scatter and all_reduce."""
@@ -278,14 +280,15 @@ class Trainer:
     def step(self, batch: Batch | Sequence[Batch]) -> StepResult:
         """Trains on this rank's batch, or accumulates over a list of them, which may be empty.
 
-        It reads the optimizer's groups, each `requires_grad` and each module's mode anew. On a GPU it
-        returns once the work is queued, and a warning about this step comes with the next.
+        It follows the optimizer's groups, each `requires_grad`, each module's mode, and the Python state that
+        the step reads. On a GPU it returns once the work is queued, and a warning about this step comes with the next.
 
         Raises:
             StepError: On all ranks, if any has a bad batch. No weight or buffer has changed.
             CommunicationError: Another rank died or does not answer.
         """
         numbers = self._run(batch, evaluation=False)
+        self._completed_steps += 1
         self._optimizer.mark_stepped()
         self._programs.note_step()
         for warning in self._native.take_warnings():
@@ -305,6 +308,7 @@ class Trainer:
         try:
             batches = [_dense(each, self.device) for each in (batch if isinstance(batch, list | tuple) else [batch])]
             if not evaluation:
+                self._optimizer.check_state()
                 settings = json.dumps({"groups": self._optimizer.settings(), **asdict(self._guard)})
                 if not self._programs.is_planned_for(len(batches)):
                     raise StepError(_MORE_MICRO_BATCHES)
@@ -314,13 +318,19 @@ class Trainer:
             # The other ranks are in this call, so the refusal has to reach them through it.
             failure = error
         try:
+            inputs = {} if failure else self._programs.agreed_inputs("evaluate" if evaluation else "step")
             with self._own_threads():
-                return self._native.run(batches, settings, message_of(failure) if failure else "")
+                whole = [{**each, **inputs} for each in batches]
+                return self._native.run(whole, settings, message_of(failure) if failure else "")
         except StepError as agreed:
             is_about_shapes = _TIED_DIMENSIONS in str(agreed)
             if _MORE_MICRO_BATCHES in str(agreed):
                 self._programs.plan_for(len(batches))
-            elif not is_about_shapes or not self._programs.widen([shapes_of(each) for each in batches], evaluation):
+            elif not (
+                self._programs.widen([shapes_of(each) for each in batches], evaluation)
+                if is_about_shapes
+                else self._programs.reconcile(agreed)
+            ):
                 raise agreed from failure
         return self._run(batch, evaluation)
 
@@ -373,6 +383,7 @@ class Trainer:
         plain optimizer's `state_dict`.
         """
         self._optimizer_state.load(state)
+        self._optimizer.mark_loaded(has_state=bool(state["state"]))
 
     def save(self, run_dir: PathLike, extra: Any = None, keep: int | None = None, wait: bool = True) -> None:
         """Writes a checkpoint of this step into `run_dir`. It appears whole or not at all.
@@ -404,7 +415,10 @@ class Trainer:
         With `missing_ok`, a run without checkpoints gives step 0. Damaged ones are never passed
         over in silence: there is a warning or, if none is whole, an error.
         """
-        return self._checkpoints().load(run_dir, step, missing_ok)
+        checkpoint = self._checkpoints().load(run_dir, step, missing_ok)
+        self._completed_steps = self._native.counters()["step"]
+        self._optimizer.mark_loaded(has_state=self._completed_steps > 0)
+        return checkpoint
 
     def _checkpoints(self) -> Checkpoints:
         return Checkpoints(self._native, self._optimizer, self._weights)

@@ -17,6 +17,7 @@ from .graph import Graph, Variant
 from .indices import index_ranges
 from .inventory import Inventory
 from .loss import LossFn
+from .python_state.tracing import PythonState
 from .rounding import used_unrounded
 from .token_roles import token_roles
 from .trace import Tracer
@@ -38,6 +39,7 @@ class Capture:
         self.inventory = inventory
         self.optimizer = OptimizerView(optimizer, inventory)
         self._tracer = Tracer(inventory, example_batch, loss_fn, max_shapes, seen)
+        self._loss_fn = loss_fn
         self._starts_frozen = self._frozen(self.optimizer.group_of())
         self._exact: frozenset[str] | None = None
 
@@ -61,15 +63,18 @@ class Capture:
         group_of = self.optimizer.group_of()
         return frozenset(group_of) - self._frozen(group_of)
 
-    def program(self, variant: Variant, with_state: frozenset[str] = frozenset()) -> str:
+    def program(
+        self, variant: Variant, with_state: frozenset[str], varying: Collection[str]
+    ) -> tuple[str, PythonState]:
         """For a Trainer, which supplies settings and buffers itself. Without them, the cache serves any.
 
-        `with_state` names the frozen parameters that have optimizer state all the same.
+        `with_state` names the frozen parameters that have optimizer state all the same, and `varying` the
+        Python numbers that are to be inputs.
         """
         writer = ProgramWriter(self.inventory, {})
-        graph = self._add(writer, variant, ())
+        graph, state = self._add(writer, variant, (), varying)
         training = self._training([neutral(group) for group in self.optimizer.settings()], Guard())
-        return writer.text(dataclasses.replace(training, with_state=with_state), index_ranges(graph), {})
+        return writer.text(dataclasses.replace(training, with_state=with_state), index_ranges(graph), {}), state
 
     def export(
         self, variants: Sequence[Variant], guard: Guard, labels: str | None, buffer_values: Mapping[str, torch.Tensor]
@@ -80,7 +85,7 @@ class Capture:
         """
         writer = ProgramWriter(self.inventory, buffer_values)
         group_of = self.optimizer.group_of()
-        graph = self._add(writer, variants[0], group_of)
+        graph, _ = self._add(writer, variants[0], group_of)
         ranges = index_ranges(graph)
         roles = token_roles(self._tracer.batch, ranges, labels, graph, buffer_values)
         for variant in variants[1:]:
@@ -93,16 +98,20 @@ class Capture:
                 warnings.warn(f"the export has no graph for {purpose}: {error}", stacklevel=3)
         return writer.text(self._training(self.optimizer.settings(), guard), ranges, roles)
 
-    def _add(self, writer: ProgramWriter, variant: Variant, may_unfreeze: Collection[str]) -> Graph:
+    def _add(
+        self, writer: ProgramWriter, variant: Variant, may_unfreeze: Collection[str], varying: Collection[str] = ()
+    ) -> tuple[Graph, PythonState]:
         frozen = self._frozen(self.optimizer.group_of())
         for entry in self.inventory.parameters:
             if entry.name not in frozen and not entry.tensor.is_floating_point():
                 raise CaptureError(f"'{entry.name}' is {entry.tensor.dtype}; only real numbers can be trained")
-        graph, symbols = self._tracer.trace(variant, may_unfreeze)
+        state = PythonState(self.inventory, self._loss_fn, varying)
+        with state.tracing():
+            graph, symbols = self._tracer.trace(variant, may_unfreeze)
         writer.add(variant, graph, symbols)
         if variant.bf16 and self._exact is None:
             self._exact = used_unrounded(graph)
-        return graph
+        return graph, state
 
     def _training(self, groups: Sequence[Settings], guard: Guard) -> Training:
         group_of = self.optimizer.group_of()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, uninteresting_files
+from torch.utils._pytree import tree_leaves
 
 from ..errors import CaptureError
 from .backward import Gradients
@@ -22,9 +25,16 @@ from .inventory import Inventory
 from .loss import Loss, LossFn, default_loss
 from .origins import OriginTracker
 from .probe import Probe
+from .python_state.digests import Digests
+from .python_state.modes import WatchedRecorder, WatchedRewrites
+from .python_state.numbers import fixed
+from .python_state.rehearsal import Play
+from .python_state.tracing import PythonState
 from .recorder import Recorder, storage_key
 from .rewrites import Rewrites
-from .sandbox import Sandbox, refuse_state
+from .sandbox import Sandbox
+
+Sizes = Mapping[str, Sequence[int | torch.SymInt]]
 
 # So that a branch on a size is reported at the model's line, and not at ours.
 uninteresting_files().update(str(file) for file in Path(__file__).parent.rglob("*.py"))
@@ -77,6 +87,19 @@ def _tracing_conditions(env: ShapeEnv | None) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
+class _Stage:
+    """The model with fake tensors in it, and what records their operators."""
+
+    graph: Graph
+    gradients: Gradients
+    origins: OriginTracker
+    recorder: Recorder
+    rewrites: Rewrites
+    fakes: dict[int, Tensor]
+    sandbox: Sandbox
+
+
+@dataclass(frozen=True)
 class Step:
     """`batch` gives the keys and dtypes. The parameters in `may_unfreeze` get a gradient even if they require none."""
 
@@ -86,49 +109,107 @@ class Step:
     variant: Variant
     may_unfreeze: Collection[str]
 
-    def run(
-        self, shapes: Mapping[str, Sequence[int | torch.SymInt]], env: ShapeEnv | None, probe: Probe | None
-    ) -> Graph:
+    def run(self, shapes: Sizes, env: ShapeEnv | None, probe: Probe | None) -> Graph:
         """Without a `probe`, which tells how the graph changes with the number of samples, it stops after forward."""
+        inventory, state = self.inventory, PythonState.current()
+        with self._stage(env) as stage:
+            graph, recorder, rewrites, gradients = stage.graph, stage.recorder, stage.rewrites, stage.gradients
+            storages = {entry.name: storage_key(stage.fakes[id(entry.tensor)]) for entry in inventory.parameters}
+            before = self._buffer_values(recorder)
+            batch = self._fake_batch(stage, shapes)
+            self._set_modes(stage)
+            with state.step(graph, recorder) as inputs, self._recording(stage), inputs:
+                result = self._forward(batch)
+                loss = Loss(result, graph, recorder)
+                graph.outline = list(rewrites.outline.calls)
+                if probe is None:
+                    return graph
+                has_hooks = rewrites.saw_gradient_hook or any(entry.hooks for entry in inventory.parameters)
+                loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks)
+                self._record_buffer_updates(graph, recorder, before)
+            stage.sandbox.check_parameters()
+            for entry in inventory.parameters:
+                if storage_key(stage.fakes[id(entry.tensor)]) != storages[entry.name]:
+                    raise CaptureError(f"the step assigns '{entry.name}.data'; only the optimizer may change it")
+        sizes = {key: [s if isinstance(s, int) else s.node.hint for s in shape] for key, shape in shapes.items()}
+        state.rehearse = functools.partial(self._rehearsing, sizes)
+        return graph
+
+    @contextlib.contextmanager
+    def _stage(self, env: ShapeEnv | None) -> Iterator[_Stage]:
         inventory, graph, gradients = self.inventory, Graph(), Gradients()
         origins = OriginTracker(inventory.modules())
-        recorder = Recorder(graph, origins, inventory)
+        recorder = WatchedRecorder(graph, origins, inventory)
         with _tracing_conditions(env):
             fakes = self._fake_state(recorder, gradients)
-            storages = {entry.name: storage_key(fakes[id(entry.tensor)]) for entry in inventory.parameters}
-            before = {e.name: recorder.value_of(fakes[id(e.tensor)], Origin()) for e in inventory.buffers}
-            batch = {}
-            for key, example in self.batch.items():
-                batch[key] = torch.empty(shapes[key], dtype=example.dtype)
-                graph.inputs[key] = recorder.declare("batch", key, batch[key], None)
-            rewrites = Rewrites(
+            rewrites = WatchedRewrites(
                 fakes, {id(fakes[id(e.tensor)]) for e in inventory.parameters if not e.tensor.requires_grad}
             )
+            with Sandbox(inventory.modules(), fakes) as sandbox, PythonState.current().watch.restoring():
+                yield _Stage(graph, gradients, origins, recorder, rewrites, fakes, sandbox)
 
-            def forward() -> object:
-                # With its cache, the gradients of a weight's several uses would add up in bfloat16.
-                with torch.autocast("cpu", torch.bfloat16, enabled=self.variant.bf16, cache_enabled=False):
-                    if self.loss_fn is not None:
-                        return self.loss_fn(inventory.model, dict(batch))
-                    return default_loss(inventory.model, batch)
+    @contextlib.contextmanager
+    def _recording(self, stage: _Stage) -> Iterator[None]:
+        with (
+            stage.origins.following_modules(),
+            _reported_at_source(stage.origins),
+            stage.recorder,
+            stage.rewrites,
+            PythonState.current().watch.watching(),
+        ):
+            yield
 
-            with Sandbox(inventory.modules(), fakes) as sandbox, origins.following_modules():
-                with _reported_at_source(origins), recorder, rewrites:
-                    for model in inventory.models.values() if self.variant.evaluation else ():
-                        model.eval()
-                    loss = Loss(forward(), graph, recorder)
-                    graph.outline = list(rewrites.outline.calls)
-                    if probe is None:
-                        return graph
-                    has_hooks = rewrites.saw_gradient_hook or any(entry.hooks for entry in inventory.parameters)
-                    loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks)
-                    self._record_buffer_updates(graph, recorder, before)
-                    _check_leftovers(sandbox, graph, recorder, forward)
-                sandbox.check_replacements(recorder.has_read)
-            for entry in inventory.parameters:
-                if storage_key(fakes[id(entry.tensor)]) != storages[entry.name]:
-                    raise CaptureError(f"the step assigns '{entry.name}.data'; only the optimizer may change it")
-        return graph
+    def _set_modes(self, stage: _Stage) -> None:
+        if self.variant.evaluation:
+            with self._recording(stage):
+                for model in self.inventory.models.values():
+                    model.eval()
+
+    def _forward(self, batch: Mapping[str, Tensor]) -> object:
+        # With its cache, the gradients of a weight's several uses would add up in bfloat16.
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.variant.bf16, cache_enabled=False):
+            if self.loss_fn is not None:
+                return self.loss_fn(self.inventory.model, dict(batch))
+            return default_loss(self.inventory.model, batch)
+
+    @contextlib.contextmanager
+    def _rehearsing(self, shapes: Sizes) -> Iterator[Play]:
+        """Yields a function that traces one more step, from the Python state that the last has left."""
+        with self._stage(None) as stage:
+            digests = [Digests(stage.graph, keeps_constants) for keeps_constants in (False, True)]
+
+            def play(mode: contextlib.AbstractContextManager[object]) -> list[str]:
+                for each in digests:
+                    each.begin_step(self._buffer_values(stage.recorder))
+                batch = self._fake_batch(stage, shapes)
+                self._set_modes(stage)
+                with self._recording(stage), mode:
+                    outcome = self._outcome(stage, self._forward(batch))
+                return [repr([each.of(x) if isinstance(x, Value) else x for x in outcome]) for each in digests]
+
+            yield play
+
+    def _outcome(self, stage: _Stage, result: object) -> list[object]:
+        """What the loss function returned, the gradients, and the new contents of the buffers."""
+        loss = tree_leaves(result.get("loss") if isinstance(result, Mapping) else result)
+        roots = [leaf.sum() for leaf in loss if isinstance(leaf, Tensor) and leaf.requires_grad]
+        if roots and not self.variant.evaluation:
+            edges, seeds = [get_gradient_edge(root) for root in roots], [torch.ones_like(root) for root in roots]
+            torch.autograd.backward(edges, seeds)
+        found = [fixed(leaf) for leaf in tree_leaves(dict(result) if isinstance(result, Mapping) else result)]
+        for entry in self.inventory.parameters:
+            found.append(stage.fakes[id(entry.tensor)].grad)
+            stage.fakes[id(entry.tensor)].grad = None
+        found = [stage.recorder.value_of(each, Origin()) if isinstance(each, Tensor) else each for each in found]
+        return [*found, *self._buffer_values(stage.recorder).values()]
+
+    def _fake_batch(self, stage: _Stage, shapes: Sizes) -> dict[str, Tensor]:
+        batch = {key: torch.empty(shapes[key], dtype=example.dtype) for key, example in self.batch.items()}
+        stage.graph.inputs.update({key: stage.recorder.declare("batch", key, batch[key], None) for key in batch})
+        return batch
+
+    def _buffer_values(self, recorder: Recorder) -> dict[str, Value]:
+        return {e.name: recorder.value_of(self.inventory.current_buffer(e), Origin()) for e in self.inventory.buffers}
 
     def _fake_state(self, recorder: Recorder, gradients: Gradients) -> dict[int, Tensor]:
         """Fake parameters and buffers, by the id of the real ones."""
@@ -138,6 +219,8 @@ class Step:
             may_unfreeze = entry.name in self.may_unfreeze and fake.is_floating_point()
             needs_gradient = (entry.tensor.requires_grad or may_unfreeze) and not entry.frozen_model
             fake = torch.nn.Parameter(fake, requires_grad=needs_gradient)
+            # Scripts and libraries mark parameters with attributes of their own.
+            vars(fake).update({**vars(entry.tensor), **vars(fake)})
             if fake.requires_grad:
                 for hook in entry.hooks:
                     fake.register_hook(hook)
@@ -161,24 +244,3 @@ class Step:
             graph.buffer_updates[entry.name] = recorder.value_of(
                 now.detach().clone(memory_format=torch.contiguous_format), Origin()
             )
-
-
-def _check_leftovers(sandbox: Sandbox, graph: Graph, recorder: Recorder, forward: Callable[[], object]) -> None:
-    """Runs forward again, to see whether a tensor that the step left in the model reaches the next step.
-
-    One that is only kept for looking at does not, and a cached constant does no harm.
-    """
-    leftovers = sandbox.leftovers()
-    if not leftovers:
-        return
-    length = len(graph.nodes)
-    values = [recorder.value_of(tensor, Origin()) for _, tensor in leftovers]
-    varying = graph.varying_values()
-    recorder.reads.clear()
-    forward()
-    reads, still_there = set(recorder.reads), {id(tensor) for _, tensor in sandbox.leftovers()}
-    for (name, tensor), value in zip(leftovers, values, strict=True):
-        is_cache = value not in varying and id(tensor) in still_there and recorder.value_of(tensor, Origin()) is value
-        if storage_key(tensor) in reads and not is_cache:
-            raise refuse_state(name)
-    del graph.nodes[length:]

@@ -1,0 +1,59 @@
+"""The recorder and the rewrites, as they run while the Python state is watched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+
+from ..recorder import Recorder
+from ..rewrites import Rewrites
+from .tracing import PythonState
+from .watch import paused
+
+
+class WatchedRecorder(Recorder):
+    """Nearly all of a trace's Python calls are below it, and none of them is the user's."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # PyTorch would wrap the method below, and the one that it calls is wrapped already.
+        return False
+
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        with paused():
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+class WatchedRewrites(Rewrites):
+    """Notes the real tensors whose values may be read without an operator, as by `tolist`."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        with paused():
+            name = getattr(func, "__name__", "")
+            if args and isinstance(args[0], torch.Tensor) and type(args[0]) is not FakeTensor and name != "__get__":
+                PythonState.current().watch.note_used(args[0])
+            if not _may_call_user(func, name, [*args, *(kwargs or {}).values()]):
+                return super().__torch_function__(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _may_call_user(func: object, name: str, arguments: Sequence[object]) -> bool:
+    is_foreign = not (getattr(func, "__module__", None) or "torch").startswith("torch")
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return is_foreign or has_hooks or name in ("backward", "grad") or any(map(callable, arguments))

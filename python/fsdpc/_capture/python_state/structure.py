@@ -1,0 +1,29 @@
+"""Refuses a model whose parameters are no longer those that a trainer has sharded."""
+
+from __future__ import annotations
+
+from ...errors import CaptureError
+from ..inventory import Entry, Inventory
+
+
+def _holder_of(inventory: Inventory, entry: Entry, name: str, table: str) -> object:
+    path, _, key = name.removeprefix(f"{entry.frozen_model}/" if entry.frozen_model else "").rpartition(".")
+    module = inventory.models[entry.frozen_model]
+    try:
+        return getattr(module.get_submodule(path), table).get(key)
+    except AttributeError:
+        return None
+
+
+def check_structure(inventory: Inventory) -> None:
+    remedy = (
+        "put the old one back, and change values with trainer.load_state_dict(); "
+        "for another architecture, make a new model and a new Trainer from trainer.state_dict()"
+    )
+    for entry in inventory.parameters:
+        for name in entry.names:
+            if _holder_of(inventory, entry, name, "_parameters") is not entry.tensor:
+                raise CaptureError(f"the parameter '{name}' was replaced or removed after Trainer(); {remedy}")
+    for entry in inventory.buffers:
+        if _holder_of(inventory, entry, entry.name, "_buffers") is None:
+            raise CaptureError(f"the buffer '{entry.name}' was removed after Trainer(); {remedy}")

@@ -1,0 +1,112 @@
+"""Follows the Python state through all the runs of a step that one program is made from."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ...errors import CaptureError
+from ..graph import Graph
+from ..inventory import Inventory
+from ..recorder import Recorder
+from . import holders
+from .guards import Guards
+from .holders import MISSING, Holder, Place, is_number
+from .inputs import MAX_ELEMENTS, Inputs
+from .numbers import Condition, Number, PlainNumbers, Variable, following_numbers, is_math_function, spelled
+from .rehearsal import Play, Rehearsal
+from .watch import Watch
+
+Rehearse = Callable[[], contextlib.AbstractContextManager[Play]]
+
+_current: contextvars.ContextVar[PythonState] = contextvars.ContextVar("python_state")
+
+
+class PythonState:
+    """The numbers and small tensors with a label in `varying` become inputs of the program, as far as they can."""
+
+    def __init__(self, inventory: Inventory, loss_fn: object, varying: Collection[str] = ()) -> None:
+        self.watch = Watch(inventory, loss_fn)
+        self._inventory, self._varying = inventory, varying
+        self._names: dict[Place, str] = {}
+        self._conditions: list[Condition] = []
+        # By the hidden key of the batch that holds its value.
+        self.expressions: dict[str, Any] = {}
+        # Traces further steps at fixed sizes. Each whole run sets it.
+        self.rehearse: Rehearse | None = None
+        self._needs_rehearsal = False
+
+    @staticmethod
+    def current() -> PythonState:
+        return _current.get()
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """The block traces the step. Afterwards, a step that no program can stand for is refused."""
+        token = _current.set(self)
+        try:
+            yield
+            if self.rehearse is not None and (self._needs_rehearsal or self.watch.unrepeatable()):
+                with self.rehearse() as play:
+                    Rehearsal(self.watch, play).check()
+            if self.rehearse is not None and any(not isinstance(h, holders.TensorValues) for h, _ in self._names):
+                self._check_stand_ins(self.rehearse)
+        finally:
+            self.rehearse = None
+            _current.reset(token)
+
+    @contextlib.contextmanager
+    def step(self, graph: Graph, recorder: Recorder) -> Iterator[contextlib.AbstractContextManager[object]]:
+        """Surrounds one run. What it yields is to be entered above all other modes."""
+        watch, tensors = self.watch, dict[int, str]()
+        before, inputs = watch.snapshot(), Inputs(graph, recorder, self.expressions, tensors)
+
+        def stand_in(holder: Holder, key: Any, value: Any) -> Any:
+            if type(value) is Tensor and holder.label_of(key) in self._varying and _can_be_input(value):
+                values = watch.values_of(value, holder.label_of(key))
+                tensors[id(value)] = self._name((values, "values"))
+            return self._stand_in(holder, key, value)
+
+        with watch.substituting(stand_in) if self._varying else contextlib.nullcontext():
+            yield inputs if self._varying else contextlib.nullcontext()
+        inputs.check_unwritten()
+        changes = watch.changes(before, watch.snapshot())
+        self._needs_rehearsal |= any(watch.is_read(*p) or isinstance(p[0], holders.GeneratorState) for p in changes)
+        for tensor in graph.constants.values():
+            watch.note_used(tensor)
+
+    def guards(self) -> Guards:
+        conditions = {spelled(condition.expression): condition for condition in self._conditions}
+        variables = {name: place for place, name in self._names.items()}
+        return Guards(self._inventory, self.watch, variables, list(conditions.values()))
+
+    def _name(self, place: Place) -> str:
+        if place not in self._names:
+            label, taken = place[0].label_of(place[1]), set(self._names.values())
+            self._names[place] = next(n for count in range(len(taken) + 1) if (n := label + "'" * count) not in taken)
+        return self._names[place]
+
+    def _stand_in(self, holder: Holder, key: Any, value: Any) -> Any:
+        if is_number(value) and holder.label_of(key) in self._varying:
+            return Number(Variable(self._name((holder, key))), value, self._conditions)
+        return following_numbers(value) if is_math_function(value) else MISSING
+
+    def _check_stand_ins(self, rehearse: Rehearse) -> None:
+        """Code can tell a stand-in from a number, as by `type(x) is float`, and must not have."""
+        count = len(self._conditions)
+        with rehearse() as play:
+            start, plain = self.watch.snapshot(), play(contextlib.nullcontext())
+            self.watch.reset(start)
+            with self.watch.substituting(self._stand_in):
+                is_same = any(one == other for one, other in zip(play(PlainNumbers()), plain, strict=True))
+        del self._conditions[count:]
+        if not is_same:
+            raise CaptureError("the step treats a stand-in for a number otherwise than the number")
+
+
+def _can_be_input(tensor: Tensor) -> bool:
+    return 0 < tensor.numel() <= MAX_ELEMENTS and tensor.is_floating_point() and not tensor.requires_grad

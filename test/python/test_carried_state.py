@@ -1,0 +1,277 @@
+"""A step that depends on a draw or on an earlier step is refused, and one that only seems to is not."""
+
+import copy
+import functools
+import itertools
+import random
+import re
+import time
+from collections import OrderedDict, deque
+from random import uniform
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+import fsdpc
+from test_python_state import Net, assert_follows, classify, traced
+
+CALLS = 0
+
+
+class Center(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(5))
+
+    def forward(self, h):
+        result = h - self.center
+        self.center = 0.9 * self.center + 0.1 * h.detach().mean(0)
+        return result
+
+
+class Frozen(OrderedDict):
+    def _refuse(self, *_, **__):
+        raise TypeError("this mapping is frozen")
+
+    update = clear = pop = setdefault = __delitem__ = _refuse
+
+
+def model_with(function):
+    model = Net(function, calls=0, ready=False, rate=1.0, log=[], queue=deque(maxlen=300), never=0.0, table=None)
+    model.beside, model.totals, model.config = [Center()], {"calls": 0}, Frozen(width=5)
+    model.own, model.generator = random.Random(0), numpy.random.default_rng(0)
+    model.ticks, model.schedule, model.array = itertools.count(), iter([1.0, 2.0]), numpy.zeros(2)
+    model.register_buffer("mean", torch.zeros(5))
+    model.register_buffer("unset", None)
+    return model
+
+
+def visible_state(model):
+    kept = {key: vars(model)[key] for key in ("calls", "ready", "rate", "log", "queue", "table", "totals", "config")}
+    generators = random.getstate(), numpy.random.get_state()[1].tolist(), numpy.random.get_state()[2:]
+    generators += model.own.getstate(), model.generator.bit_generator.state
+    others = repr(model.ticks), model.array.tolist(), model.beside[0].center.tolist(), model.unset, CALLS
+    return copy.deepcopy((kept, list(vars(model)), generators, others, len(model.last._forward_hooks)))
+
+
+def first_batch(m, h):
+    if not m.ready:
+        m.mean.copy_(h.detach().mean(0))
+        m.ready = True
+    return h - m.mean
+
+
+def warm_up(m, h):
+    m.calls += 1
+    return h if m.calls < 100 else h * 2
+
+
+def one_late_step(m, h):
+    m.totals["calls"] += 1
+    return h * 2 if m.totals["calls"] == 123456 else h
+
+
+def late_flag(m, h):
+    h = h * 2 if m.ready else h
+    m.calls += 1
+    if m.calls > 500:
+        m.ready = True
+    return h
+
+
+def stages(_, h):
+    global CALLS
+    CALLS += 1
+    return h * (1, 2)[CALLS // 1000 % 2]
+
+
+def decay(m, h):
+    m.rate *= 0.999
+    return h * max(m.rate, 0.5)
+
+
+def counter_in_backward(m, h):
+    m.calls += 1
+    strength = float(2 / (1 + numpy.exp(-m.calls / 1000)) - 1)
+    h.register_hook(lambda gradient: -strength * gradient)
+    return h
+
+
+def late_queue(m, h):
+    m.queue.append(h.detach())
+    return h + m.queue[0] if len(m.queue) > 200 else h
+
+
+def fill_a_buffer(m, h):
+    m.unset = h.detach().mean(0) if m.unset is None else m.unset
+    return h - m.unset
+
+
+def count_in_an_array(m, h):
+    m.array[0] += 1
+    return h * float(m.array[0])
+
+
+def add_a_hook_each_time(m, h):
+    m.last.register_forward_hook(lambda *arguments: arguments[2] * 2)
+    return h
+
+
+def shuffle(_, h):
+    order = [0, 1, 2, 3, 4]
+    random.shuffle(order)
+    return h[:, order]
+
+
+def draw_for_the_next_step(m, h):
+    h = h * 2 if m.ready else h
+    m.ready = random.random() < 0.001
+    return h
+
+
+REFUSED = [
+    (first_batch, "in 'ready'"),
+    (warm_up, "in 'calls'"),
+    (one_late_step, r"in 'totals\['calls'\]'"),
+    (late_flag, "in 'calls'"),
+    (stages, "CALLS'"),
+    (decay, "in 'rate'"),
+    (counter_in_backward, "in 'calls'"),
+    (late_queue, "in 'queue'"),
+    (fill_a_buffer, "in 'unset'"),
+    (count_in_an_array, "in 'array'"),
+    (add_a_hook_each_time, "in 'last._forward_hooks'"),
+    (lambda m, h: m.beside[0](h), r"in 'beside\[0\].center'"),
+    (lambda m, h: h * next(m.schedule), "the iterator 'schedule'"),
+    (lambda m, h: h * 2 if next(m.ticks) > 50 else h, "in 'ticks'"),
+    (lambda _, h: h * random.random(), r"Python's random \(random\)"),
+    (lambda _, h: h if random.random() > 1e-9 else h * 0, "Python's random"),
+    (lambda _, h: h * 2 if uniform(0, 10) > 9.9999 else h, r"Python's random \(uniform\)"),
+    (lambda m, h: m.own.choice([torch.sin, torch.cos])(h), r"Python's random \(choice\)"),
+    (lambda _, h: h * 2 if random.SystemRandom().random() < 0.01 else h, "Python's random"),
+    (shuffle, r"Python's random \(shuffle\)"),
+    (draw_for_the_next_step, "Python's random"),
+    (lambda _, h: h * numpy.random.beta(2, 2), r"NumPy \(beta\)"),
+    (lambda _, h: h * 2 if numpy.random.rand(3)[1] < 1e-6 else h, r"NumPy \(rand\)"),
+    (lambda m, h: h + torch.from_numpy(m.generator.normal(size=5)).float(), r"NumPy \(normal\)"),
+    (lambda _, h: h * 2 if numpy.random.default_rng().integers(10**6) == 0 else h, r"NumPy \(integers\)"),
+    (lambda _, h: h * (time.time() % 7), r"time.time\(\)"),
+]
+
+
+@pytest.mark.parametrize(("function", "cause"), REFUSED)
+def test_refuses_by_name_and_line_and_leaves_everything_as_it_was(function, cause):
+    model = model_with(function)
+    before = visible_state(model)
+    with pytest.raises(fsdpc.CaptureError, match=rf"^{re.escape(__file__)}:\d+: the step .*{cause}"):
+        traced(model)
+    assert visible_state(model) == before
+
+
+@functools.cache
+def cached_table(width):
+    return torch.arange(width).cos()
+
+
+def count_and_log(m, h):
+    m.calls += 1
+    assert m.calls > 0
+    if m.calls % 100 == 0:
+        m.log.append(f"call {m.calls}: {h.mean().item():.3f}")
+    return h
+
+
+def cache_and_warn_once(m, h):
+    if not m.ready:
+        m.ready, m.table = True, torch.arange(5.0).sin() + m.mean
+    return h * m.table * cached_table(5)
+
+
+def collect_with_a_hook(m, h):
+    if not m.act._forward_hooks:
+        m.act.register_forward_hook(lambda _, __, output: m.queue.append(output))
+    m.act(h)
+    return h + m.queue[-1]
+
+
+def keep_an_average(m, h):
+    m.table = h.detach().mean() if m.table is None else 0.9 * m.table + 0.1 * h.detach().mean()
+    m.log.append(h.detach())
+    m.totals["calls"] += len(m.log)
+    return h
+
+
+def drop_no_layer(m, h):
+    if random.random() < m.never or not m.generator.uniform(0, 1) > m.never or (numpy.random.rand(3) < m.never).any():
+        return h * 0
+    return h
+
+
+def time_it(m, h):
+    start = time.perf_counter()
+    h = h.sin()
+    m.rate += time.perf_counter() - start
+    m.log.append((next(m.ticks), random.choice("ab")))
+    return h
+
+
+def draw_with_a_seed(_, h):
+    return h * numpy.random.RandomState(3).rand() * random.Random(4).random() * numpy.random.default_rng(5).random()
+
+
+HARMLESS = [
+    count_and_log,
+    cache_and_warn_once,
+    collect_with_a_hook,
+    keep_an_average,
+    drop_no_layer,
+    time_it,
+    draw_with_a_seed,
+]
+
+
+@pytest.mark.parametrize("function", HARMLESS)
+def test_takes_what_cannot_change_a_later_step_and_leaves_everything_as_it_was(function):
+    model = model_with(function)
+    before = visible_state(model)
+    _, guards = traced(model)
+    assert visible_state(model) == before
+    assert not guards.changes()
+    assert not isinstance(cached_table(5), FakeTensor)
+    cached_table.cache_clear()
+
+
+def test_all_of_that_together_trains_like_pytorch():
+    def function(m, h):
+        for each in (count_and_log, cache_and_warn_once, collect_with_a_hook, drop_no_layer, draw_with_a_seed):
+            h = each(m, h)
+        return h
+
+    assert_follows(lambda: (model_with(function), classify, lambda _: None), 3)
+
+
+def test_a_draw_is_refused_once_it_can_matter():
+    model = model_with(drop_no_layer)
+    _, guards = traced(model)
+    model.never = 0.01
+    assert guards.changes()
+    with pytest.raises(fsdpc.CaptureError, match="depends on a draw"):
+        traced(model)
+
+
+def test_what_an_import_in_the_step_registers_stays(tmp_path, monkeypatch):
+    def function(_, h):
+        import registers_itself  # noqa: F401
+
+        return REGISTRY["act"](h)
+
+    (tmp_path / "registers_itself.py").write_text(f"import torch, {__name__} as m\nm.REGISTRY['act'] = torch.sin\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "aten.sin" in traced(Net(function))[0]
+    assert list(REGISTRY) == ["act"]
+
+
+REGISTRY = {}

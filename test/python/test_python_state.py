@@ -1,0 +1,390 @@
+"""A trainer follows the Python state that its step reads."""
+
+import argparse
+import copy
+import dataclasses
+import functools
+import math
+import os
+import sys
+import types
+import warnings
+from collections import defaultdict
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fsdpc
+from fsdpc import _programs
+from fsdpc._capture.graph import Variant
+from fsdpc._capture.inventory import Inventory
+from fsdpc._capture.program import Capture
+from models import assert_same_curve, assert_same_weights, numbers, oracle_step
+from ranks import run_ranks
+
+BATCH = {"x": torch.linspace(-2, 3, 24).view(6, 4).sin(), "y": torch.tensor([0, 2, 1, 1, 0, 2])}
+SCALE = 1.0
+settings = types.ModuleType("settings")
+
+
+class Net(nn.Module):
+    def __init__(self, function=lambda _, h: h, **attributes):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.act, self.drop, self.last = nn.Linear(4, 5), nn.Tanh(), nn.Dropout(0.0), nn.Linear(5, 3)
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x):
+        return self.last(self.function(self, self.drop(self.act(self.first(x)))))
+
+
+def classify(model, batch):
+    return F.cross_entropy(model(batch["x"]), batch["y"])
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.05, eps=1e-3)
+
+
+def traced(model, loss_fn=classify):
+    """The program's text and its guards. A batch of one sample takes a single, quick trace."""
+    capture = Capture(Inventory(model), adamw(model), {key: each[:1] for key, each in BATCH.items()}, loss_fn, None)
+    text, state = capture.program(Variant(), frozenset(), ())
+    return text, state.guards()
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The text of each program that is traced. Only a new one costs a compilation."""
+    texts, compile_library = [], _programs.compile_library
+    monkeypatch.setattr(_programs, "compile_library", lambda text, f: texts.append(text) or compile_library(text, f))
+    return texts
+
+
+def assert_follows(build, steps):
+    """`build` gives a model, a loss function, and a function that is called with the step's number before each."""
+    reference, loss_fn, change = build()
+    optimizer, expected = adamw(reference), []
+    for step in range(steps):
+        change(step)
+        expected.append(oracle_step(reference, optimizer, loss_fn(reference, BATCH)))
+    model, loss_fn, change = build()
+    change(0)
+    trainer, actual = fsdpc.Trainer(model, adamw(model), BATCH, loss_fn), []
+    for step in range(steps):
+        change(step) if step else None
+        actual.append(numbers(trainer.step(BATCH)))
+    assert_same_curve(actual, expected)
+    assert_same_weights(trainer.state_dict(), reference.state_dict())
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+class Renaming:
+    """As the configurations of transformers do."""
+
+    def __init__(self):
+        self.inner_name = 1.0
+
+    def __getattribute__(self, name):
+        return super().__getattribute__({"scale": "inner_name"}.get(name, name))
+
+
+def everything_that_can_change(monkeypatch):
+    """A model and a loss that read state of every kind, and a change for each kind."""
+
+    class Base:
+        shared = 1.0
+
+    class Objective(Base):
+        def __init__(self):
+            self.own, self.by_name, self.in_vars = 1.0, 1.0, 1.0
+
+        @property
+        def doubled(self):
+            return 2 * self.own
+
+        @torch.enable_grad()
+        def loss(self, model, batch, options, default=1.0, *, keyword=1.0):
+            factors = [self.shared, self.doubled, getattr(self, "by_" + options["suffix"]), vars(opened)["hidden"]]
+            factors += [default, keyword, cell, SCALE, settings.scale, getattr(model, "optional", 1.0), *weights]
+            factors += [slotted.scale, renaming.scale, namespace.scale, nested["loss"]["scale"], nested.get("new", 1.0)]
+            factors += [len(members), float(os.environ["FSDPC_TEST_SCALE"]), float(array[1]), listed.tolist()[0]]
+            factors += [getattr(model.last.bias, "mark", 1.0), torch.ones(()).element_size()]
+            return F.cross_entropy(model(batch["x"]), batch["y"], class_weights) * math.prod(factors)
+
+    def set_cell():
+        nonlocal cell
+        cell = 2.0
+
+    monkeypatch.setattr(settings, "scale", 1.0, raising=False)
+    monkeypatch.setenv("FSDPC_TEST_SCALE", "1")
+    cell, weights, members, nested = 1.0, [1.0], {"a"}, {"loss": {"scale": 1.0}}
+    slotted, renaming, namespace, opened = Slotted(), Renaming(), argparse.Namespace(scale=1.0), Objective()
+    opened.hidden = 1.0
+    array, listed, class_weights = numpy.ones(3), torch.ones(2), torch.ones(3)
+    model, objective = Net(lambda m, h: h * 2 if m.mode == "double" else h, mode="plain"), Objective()
+    loss_fn = functools.partial(objective.loss, options={"suffix": "name"})
+    function, undo = Objective.loss.__wrapped__, []
+    changes = {
+        "a string": lambda: setattr(model, "mode", "double"),
+        "dropout's p": lambda: setattr(model.drop, "p", 0.5),
+        "a module without parameters": lambda: setattr(model, "act", nn.ReLU()),
+        "a patched forward": lambda: setattr(model.act, "forward", torch.sigmoid),
+        "a patched class": lambda: monkeypatch.setattr(nn.Linear, "forward", lambda m, x: x @ m.weight.T),
+        "a patched function of torch": lambda: monkeypatch.setattr(F, "dropout", lambda x, *_: x * 3),
+        "a forward hook": lambda: model.first.register_forward_hook(lambda *a: a[2] * 3),
+        "a pre-hook": lambda: model.last.register_forward_pre_hook(lambda _, x: x[0] + 1),
+        "a backward hook": lambda: model.last.register_full_backward_hook(lambda _, g, __: (g[0] * 2,)),
+        "a parameter's hook": lambda: model.last.weight.register_hook(lambda g: g * 2),
+        "a global hook": lambda: undo.append(nn.modules.module.register_module_forward_hook(lambda *a: a[2] * 2)),
+        "an attribute that was absent": lambda: setattr(model, "optional", 2.0),
+        "an attribute of a parameter": lambda: setattr(model.last.bias, "mark", 2.0),
+        "a base class's attribute": lambda: setattr(Base, "shared", 2.0),
+        "one that hides the class's": lambda: setattr(objective, "shared", 3.0),
+        "what a property reads": lambda: setattr(objective, "own", 2.0),
+        "a computed name": lambda: setattr(objective, "by_name", 2.0),
+        "through vars": lambda: setattr(opened, "hidden", 2.0),
+        "a default": lambda: setattr(function, "__defaults__", (2.0,)),
+        "a keyword's default": lambda: function.__kwdefaults__.update(keyword=2.0),
+        "a partial's argument": lambda: loss_fn.keywords.update(default=5.0),
+        "a cell": set_cell,
+        "a global": lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 2.0),
+        "another module's global": lambda: setattr(settings, "scale", 2.0),
+        "a list's item": lambda: weights.__setitem__(0, 2.0),
+        "a longer list": lambda: weights.append(2.0),
+        "a set": lambda: members.add("b"),
+        "a nested dict": lambda: nested["loss"].update(scale=2.0),
+        "a key that was absent": lambda: nested.update(new=2.0),
+        "a slot": lambda: setattr(slotted, "scale", 2.0),
+        "a renamed attribute": lambda: setattr(renaming, "inner_name", 2.0),
+        "a namespace": lambda: setattr(namespace, "scale", 2.0),
+        "the environment": lambda: monkeypatch.setenv("FSDPC_TEST_SCALE", "2"),
+        "an array": lambda: array.fill(2),
+        "a tensor that is read as a list": lambda: listed.mul_(2),
+        "a tensor's data": lambda: class_weights.data[0].mul_(2),
+        "a tensor through NumPy": lambda: class_weights.numpy().fill(3),
+        "the default dtype": lambda: torch.set_default_dtype(torch.float64),
+    }
+    return model, loss_fn, changes, undo
+
+
+def test_each_kind_of_change_fails_the_guards_and_gives_another_program(monkeypatch):
+    model, loss_fn, changes, undo = everything_that_can_change(monkeypatch)
+    text, guards = traced(model, loss_fn)
+    try:
+        for name, change in changes.items():
+            assert not guards.changes(), name
+            change()
+            assert guards.changes(), name
+            before, (text, guards) = text, traced(model, loss_fn)
+            assert text != before, name
+    finally:
+        torch.set_default_dtype(torch.float32)
+        for handle in undo:
+            handle.remove()
+
+
+def test_what_the_step_does_not_read_fails_no_guard():
+    def loss_fn(model, batch):
+        run["losses"].append(loss := classify(model, batch) * run["weight"] * model.options[0] * run.get("more", 1))
+        model.kept = loss.detach()
+        return loss
+
+    model, run = Net(options=[1.0], global_step=0), {"weight": 0.5, "step": 0, "losses": []}
+    _, guards = traced(model, loss_fn)
+    for step in range(3):
+        model.global_step, model.notes, model.kept, run["step"], run[f"epoch {step}"] = step, [step], step, step, step
+        run["losses"].append(step)
+        # Equal values, in new objects.
+        run["weight"], model.options = float("0.5"), [1.0]
+        assert not guards.changes()
+    model.options[0] = 2.0
+    assert [change.label for change in guards.changes()] == ["options[0]"]
+
+
+def test_a_change_compiles_once_and_changing_it_back_reuses_the_program(programs):
+    def build():
+        model, handles = Net(lambda m, h: h.square() if m.squares else h, squares=False), []
+
+        def change(step):
+            model.squares, model.global_step = step in (1, 3), step
+            if step == 5:
+                handles.append(model.last.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01)))
+                handles.append(model.first.register_forward_hook(lambda *arguments: 3 * arguments[2]))
+            while step == 6 and handles:
+                handles.pop().remove()
+
+        return model, classify, change
+
+    assert_follows(build, 8)
+    assert len(programs) == 3
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * -ctx.strength, None
+
+
+def test_numbers_that_keep_changing_become_inputs_of_one_program(programs):
+    def build():
+        def function(model, h):
+            assert isinstance(model.temperature, float)
+            assert model.temperature > 0
+            h = Reverse.apply(h / model.temperature, model.strength) * model.betas[1] + model.offsets
+            h = h * math.cos(model.step / 10) * numpy.exp(-model.step / 50) + (h > model.temperature / 9) * model.step
+            h = torch.add(h, h.sin(), alpha=model.strength).clamp(min=-2, max=model.temperature)
+            return h.mul_(model.temperature) + (1 - model.strength) ** h.detach() + torch.tensor(model.temperature)
+
+        def loss_fn(model, batch):
+            return classify(model, batch) * weight + model.last.weight.square().sum() * model.options["decay"]
+
+        def change(step):
+            nonlocal weight
+            model.temperature, model.strength, weight = 2 * 0.9**step, numpy.float64(step / 10), 1 / (1 + step)
+            model.step, model.betas, model.options = step, (0.9, 1 + step / 7), {"decay": step / 100}
+            model.offsets.data.fill_(step / 5)[1] = -1
+
+        model, weight = Net(function, offsets=torch.zeros(5)), 1.0
+        return model, loss_fn, change
+
+    assert_follows(build, 6)
+    assert len(programs) == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        pytest.param(lambda m, h: h * min(1.0, m.value / 2.5), 3, id="a comparison"),
+        pytest.param(lambda m, h: h * [1, 3][int(m.value / 3)], 3, id="a conversion", marks=pytest.mark.soak),
+        pytest.param(lambda m, h: F.leaky_relu(h, m.value), 5, id="an argument", marks=pytest.mark.soak),
+        pytest.param(lambda m, h: h * m.value if type(m.value) is float else h, 5, id="a type", marks=pytest.mark.soak),
+    ],
+)
+def test_a_use_of_a_number_that_cannot_be_an_input_is_followed_by_a_new_trace(function, expected, programs):
+    def build():
+        model = Net(function)
+        return model, classify, lambda step: setattr(model, "value", step + 0.25)
+
+    assert_follows(build, 5)
+    assert len(programs) == expected
+
+
+def test_evaluate_follows_too_and_a_loss_may_read_the_trainers_step(programs):
+    def loss_fn(model, batch):
+        return classify(model, batch) * model.scale / (1 + (trainer.completed_steps if trainer else 0))
+
+    model, trainer = Net(scale=1.0), None
+    reference = copy.deepcopy(model)
+    trainer = fsdpc.Trainer(model, torch.optim.SGD(model.parameters(), lr=0), BATCH, loss_fn)
+    for step in range(4):
+        model.scale = 1.0 + step
+        model.train(step % 2 == 0)
+        torch.testing.assert_close(trainer.evaluate(BATCH).loss, classify(reference, BATCH).detach())
+        model.train()
+        torch.testing.assert_close(trainer.step(BATCH).loss, classify(reference, BATCH).detach())
+    assert len(programs) <= 5
+
+
+def test_an_annealed_dropout_drops_its_share_in_one_program(programs):
+    def loss_fn(model, batch):
+        kept = model.drop(torch.ones(20000))
+        return {"loss": classify(model, batch), "dropped": (kept == 0).float().mean(), "mean": kept.mean()}
+
+    model = Net()
+    trainer = fsdpc.Trainer(model, adamw(model), BATCH, loss_fn)
+    for p in (0.1, 0.3, 0.6):
+        model.drop.p = p
+        metrics = trainer.step(BATCH).metrics
+        # Five standard deviations.
+        assert metrics["dropped"].item() == pytest.approx(p, abs=0.018)
+        assert metrics["mean"].item() == pytest.approx(1, abs=0.045)
+    assert len(programs) == 2
+
+
+def anneal_on_ranks(rank, size):
+    model = Net(lambda m, h: h / m.temperature, temperature=1.0)
+    trainer = fsdpc.Trainer(model, adamw(model), BATCH, classify)
+    own = [
+        {key: each[start:stop] for key, each in BATCH.items()} for start, stop in [[(0, 1), (1, 4)], [], [(4, 6)]][rank]
+    ]
+    curve = []
+    # One rank alone changes it. From then on, that one has an input where the others have a constant.
+    model.temperature = 0.5 if rank == 1 else 1.0
+    with pytest.raises(fsdpc.StepError, match=r"the ranks disagree on the model's code.*test_python_state.py"):
+        trainer.step(own)
+    for step in range(4):
+        model.temperature = 1.0 + step
+        curve.append(numbers(trainer.step(own)))
+    model.temperature = 7.0 + rank
+    with pytest.raises(fsdpc.StepError, match=r"the Python number temperature: rank 0 has 7.0, and rank 1 has 8.0"):
+        trainer.step(own)
+    model.temperature, last = 5.0, model.last
+    model.last = nn.Linear(5, 3) if rank == size - 1 else last
+    with pytest.raises(fsdpc.StepError, match=r"rank 2: the parameter 'last.weight' was replaced"):
+        trainer.step(own)
+    model.last = last
+    return [*curve, numbers(trainer.step(own))]
+
+
+def test_ranks_anneal_together_or_all_get_an_error():
+    model, expected = Net(lambda m, h: h / m.temperature), []
+    optimizer = adamw(model)
+    for step in range(5):
+        model.temperature = 1.0 + step
+        expected.append(oracle_step(model, optimizer, classify(model, BATCH)))
+    for curve in run_ranks(3, anneal_on_ranks):
+        assert_same_curve(curve, expected)
+
+
+def test_a_replaced_parameter_and_edits_of_the_optimizers_state_are_refused():
+    model = Net()
+    optimizer, old = adamw(model), dict(model.last.named_parameters())
+    trainer = fsdpc.Trainer(model, optimizer, BATCH, classify)
+    optimizer.state.clear()
+    trainer.step(BATCH)
+    model.last.load_state_dict(nn.Linear(5, 3).state_dict(), assign=True)
+    for call in (trainer.step, trainer.evaluate):
+        with pytest.raises(fsdpc.StepError, match=r"the parameter 'last.weight' was replaced"):
+            call(BATCH)
+    model.last.weight, model.last.bias = old["weight"], old["bias"]
+
+    state, weight = optimizer.state, model.last.weight
+    edits = [state.clear, lambda: state.pop(weight, None), lambda: state.__delitem__(weight)]
+    edits += [lambda: state.update({weight: {}}), lambda: state[weight].update(step=0), lambda: state[weight].clear()]
+    edits += [lambda: [each["exp_avg"].zero_() for each in state.values()]]
+    for edit in edits:
+        with pytest.raises(fsdpc.StateError, match=r"optimizer.state is sharded.*load_optimizer_state_dict"):
+            edit()
+    optimizer.state = defaultdict(dict)
+    with pytest.raises(fsdpc.StepError, match=r"optimizer.state was replaced"):
+        trainer.step(BATCH)
+    trainer.load_optimizer_state_dict({**trainer.optimizer_state_dict(), "state": {}})
+    trainer.step(BATCH)
+    assert trainer.optimizer_state_dict()["state"]["last.bias"]["step"] == 1
+
+
+def test_a_step_that_is_traced_again_and_again_says_why(programs):
+    model = Net(lambda m, h: h if m.phase else -h, phase="0")
+    trainer = fsdpc.Trainer(model, adamw(model), {key: each[:1] for key, each in BATCH.items()}, classify)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for step in range(1, 11):
+            model.phase = str(step)
+            trainer.step({key: each[:1] for key, each in BATCH.items()})
+    assert [(str(each.message)[:20], each.filename) for each in seen] == [("phase keeps changing", __file__)]
+    assert len(set(programs)) == 1
