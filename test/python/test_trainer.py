@@ -208,7 +208,7 @@ def lose_a_rank(rank, _size):
 
 
 def test_when_a_rank_dies_the_others_raise():
-    assert run_ranks(3, lose_a_rank) == [True, None, True]
+    assert run_ranks(3, lose_a_rank, dying={1: -signal.SIGKILL}) == [True, None, True]
 
 
 def alternate_in_a_process_group(rank, size, store):
