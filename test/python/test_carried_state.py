@@ -69,6 +69,11 @@ def warm_up(m, h):
     return h if m.calls < 100 else h * 2
 
 
+def freeze_at_first(m, h):
+    m.calls += 1
+    return h.detach() if m.calls < 100 else h
+
+
 def one_late_step(m, h):
     m.totals["calls"] += 1
     return h * 2 if m.totals["calls"] == 123456 else h
@@ -136,6 +141,7 @@ REFUSED = [
     (first_batch, "in 'ready'"),
     (warm_up, "in 'calls'"),
     (one_late_step, r"in 'totals\['calls'\]'"),
+    (freeze_at_first, "in 'calls'"),
     (late_flag, "in 'calls'"),
     (stages, "CALLS'"),
     (decay, "in 'rate'"),

@@ -25,7 +25,7 @@ from .inventory import Inventory
 from .loss import Loss, LossFn, default_loss
 from .origins import OriginTracker
 from .probe import Probe
-from .python_state.digests import Digests
+from .python_state.digests import Digests, autograd_digest
 from .python_state.modes import WatchedRecorder, WatchedRewrites
 from .python_state.numbers import fixed
 from .python_state.rehearsal import Play
@@ -193,10 +193,14 @@ class Step:
         """What the loss function returned, the gradients, and the new contents of the buffers."""
         loss = tree_leaves(result.get("loss") if isinstance(result, Mapping) else result)
         roots = [leaf.sum() for leaf in loss if isinstance(leaf, Tensor) and leaf.requires_grad]
-        if roots and not self.variant.evaluation:
-            edges, seeds = [get_gradient_edge(root) for root in roots], [torch.ones_like(root) for root in roots]
-            torch.autograd.backward(edges, seeds)
-        found = [fixed(leaf) for leaf in tree_leaves(dict(result) if isinstance(result, Mapping) else result)]
+        edges = [] if self.variant.evaluation else [get_gradient_edge(root) for root in roots]
+        names = {id(stage.fakes[id(entry.tensor)]): entry.name for entry in self.inventory.parameters}
+        found: list[object] = [autograd_digest(edge.node, names) for edge in edges]
+        # Backward takes most of the time, and matters only if the user's code is part of it.
+        may_hook = not PythonState.current().watch.names.keys().isdisjoint(("register_hook", "register_prehook"))
+        if edges and (None in found or may_hook or any(entry.hooks for entry in self.inventory.parameters)):
+            torch.autograd.backward(edges, [torch.ones_like(root) for root in roots])
+        found += map(fixed, tree_leaves(dict(result) if isinstance(result, Mapping) else result))
         for entry in self.inventory.parameters:
             found.append(stage.fakes[id(entry.tensor)].grad)
             stage.fakes[id(entry.tensor)].grad = None

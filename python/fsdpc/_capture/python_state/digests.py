@@ -6,6 +6,8 @@ import hashlib
 from collections.abc import Mapping
 
 import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._device import raw_bytes
@@ -17,6 +19,25 @@ _STEP = "/"
 
 def _digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(errors="replace"), digest_size=16).hexdigest()
+
+
+def autograd_digest(root: Node, names: Mapping[int, str]) -> str | None:
+    """Which derivatives backward would take, down to the parameters, whose `names` are by their ids.
+
+    It is None if backward would run a function of the user's.
+    """
+    digests: dict[Node | None, str] = {None: ""}
+    pending = [root]
+    while pending:
+        node = pending[-1]
+        if isinstance(node, BackwardCFunction) and not node._forward_cls.__module__.startswith("fsdpc."):
+            return None
+        if missing := [edge for edge, _ in node.next_functions if edge is not None and edge not in digests]:
+            pending += missing
+            continue
+        edges = [(digests[edge], number) for edge, number in node.next_functions]
+        digests[pending.pop()] = _digest(node.name(), names.get(id(getattr(node, "variable", None))), edges)
+    return digests[root]
 
 
 class Digests:

@@ -7,6 +7,7 @@ import contextvars
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...errors import CaptureError
@@ -50,11 +51,15 @@ class PythonState:
         token = _current.set(self)
         try:
             yield
+            # The rehearsals take these tensors as constants, and the program does not.
+            inputs = [holder for holder, key in self._names if key not in holder.read]
             if self.rehearse is not None and (self._needs_rehearsal or self.watch.unrepeatable()):
                 with self.rehearse() as play:
                     Rehearsal(self.watch, play).check()
             if self.rehearse is not None and any(not isinstance(h, holders.TensorValues) for h, _ in self._names):
                 self._check_stand_ins(self.rehearse)
+            for holder in inputs:
+                holder.read.pop("values", None)
         finally:
             self.rehearse = None
             _current.reset(token)
@@ -109,4 +114,5 @@ class PythonState:
 
 
 def _can_be_input(tensor: Tensor) -> bool:
-    return 0 < tensor.numel() <= MAX_ELEMENTS and tensor.is_floating_point() and not tensor.requires_grad
+    with torch._C.DisableTorchFunction():
+        return 0 < tensor.numel() <= MAX_ELEMENTS and tensor.is_floating_point() and not tensor.requires_grad
