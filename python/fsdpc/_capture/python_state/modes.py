@@ -14,6 +14,9 @@ from ..rewrites import Rewrites
 from .tracing import PythonState
 from .watch import paused
 
+# These read no values.
+_LAYOUT = ("__get__", "__len__", "dim", "is_floating_point", "numel", "size")
+
 
 class WatchedRecorder(Recorder):
     """Nearly all of a trace's Python calls are below it, and none of them is the user's."""
@@ -46,7 +49,7 @@ class WatchedRewrites(Rewrites):
     ) -> Any:
         with paused():
             name = getattr(func, "__name__", "")
-            if args and isinstance(args[0], torch.Tensor) and type(args[0]) is not FakeTensor and name != "__get__":
+            if args and isinstance(args[0], torch.Tensor) and type(args[0]) is not FakeTensor and name not in _LAYOUT:
                 PythonState.current().watch.note_used(args[0])
             if not _may_call_user(func, name, [*args, *(kwargs or {}).values()]):
                 return super().__torch_function__(func, types, args, kwargs)
