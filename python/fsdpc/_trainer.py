@@ -34,6 +34,7 @@ from ._released import release
 from ._runtime import NativeTrainer, message_of, return_freed_memory
 from ._settings import Guard, is_bf16
 from ._signals import StopSignals, stop_signals
+from ._weight_files import Exemptions
 from ._weights import IncompatibleKeys, Shard, Weights
 from .errors import CaptureError, StepError
 
@@ -123,7 +124,9 @@ class Trainer:
         pins: Module pattern -> choices that the planner must keep, as in `{"layers.*": {"recompute": "all"}}`.
         frozen: Further models that `loss_fn` calls, by name. They are sharded too, and never saved.
         weights: Safetensors to start from: a file, an index or a folder. Or a mapping of such, for
-            "model" and for frozen models.
+            "model" and for frozen models. They must hold the whole model, apart from its adapters.
+        new_weights: Modules or glob patterns, such as "classifier", for the tensors that `weights` may lack.
+        unused_weights: The same for keys of `weights` that the model drops on purpose, such as further layers.
         init: Called on each module, children first, to fill what is on meta and not in `weights`.
             True calls each module's own initialiser.
         seed: Seeds `init`, and dropout together with the step and the rank.
@@ -159,6 +162,8 @@ class Trainer:
         pins: Pins | None = None,
         frozen: Mapping[str, nn.Module] | None = None,
         weights: WeightFiles | None = None,
+        new_weights: Sequence[str] = (),
+        unused_weights: Sequence[str] = (),
         init: Init | None = None,
         seed: int = 0,
         device: Device | None = None,
@@ -190,6 +195,7 @@ class Trainer:
             planning = Planning.checked(memory_budget, pins, micro_batches)
             inventory = Inventory(model, frozen)
             files, shapes = files_by_model(weights, inventory), shapes_of(check_batch(example_batch))
+            exemptions = Exemptions.checked(new_weights, unused_weights, inventory)
             check_init(init)
             options = {
                 "strategy": strategy,
@@ -206,6 +212,8 @@ class Trainer:
                 "max_shapes": {key: list(bounds) for key, bounds in sorted((max_shapes or {}).items())},
                 "frozen": list(frozen or ()),
                 "weights": f"files for {[name or 'model' for name in files]}",
+                "new_weights": exemptions.new,
+                "unused_weights": exemptions.unused,
                 "init": "none" if init is None else "one",
             }
         self._native.agree("Trainer()", {f"the option {name}": value for name, value in options.items()}, CaptureError)
@@ -226,11 +234,11 @@ class Trainer:
             self._programs.follow_model()
 
         is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
-        FirstValues(self._native, inventory, is_split).fill(files, init, seed)
+        unstored = FirstValues(self._native, inventory, is_split).fill(files, init, seed, exemptions)
         placement = Placement(
             self._native, shard_size or self.world_size, is_split, layout == "per_param", chosen.type, share_gpus
         )
-        self._weights = Weights(self._native, inventory, placement)
+        self._weights = Weights(self._native, inventory, placement, unstored)
         self._weights.share_buffers()
         self._optimizer_state = OptimizerState(self._native, inventory, self._optimizer)
         self._optimizer_state.take_from_optimizer()
@@ -334,8 +342,10 @@ class Trainer:
                 raise agreed from failure
         return self._run(batch, evaluation)
 
-    def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Tensor]:
+    def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:
         """Whole tensors under the model's keys, as copies on the CPU. Tied keys share one, and buffers are rank 0's.
+
+        A module's extra state is a copy of this rank's.
 
         Args:
             rank0_only: The other ranks take part, but get an empty dict and never hold the model.
@@ -343,7 +353,7 @@ class Trainer:
         """
         return self._weights.gather(rank0_only, trainable_only)
 
-    def sharded_state_dict(self) -> dict[str, Tensor]:
+    def sharded_state_dict(self) -> dict[str, Any]:
         """Live views of this rank's part of each parameter, and this rank's buffers.
 
         They alias the training storage for the trainer's life. With "flat", a part is one-dimensional,
@@ -356,7 +366,7 @@ class Trainer:
         """Where the tensors of `sharded_state_dict` lie in the originals."""
         return self._weights.layout()
 
-    def load_state_dict(self, state: Mapping[str, Tensor], strict: bool = True) -> IncompatibleKeys:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Copies whole tensors, DTensors or this rank's parts into the storage, in place.
 
         Raises:

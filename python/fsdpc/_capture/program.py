@@ -84,7 +84,9 @@ class Capture:
         Any variant but the first is left out, with a warning, if it cannot be captured.
         """
         writer = ProgramWriter(self.inventory, buffer_values)
-        group_of = self.optimizer.group_of()
+        # A frozen parameter that shares memory is left out of its group, so that no schedule can unfreeze it.
+        tied = self.inventory.sharing_memory()
+        group_of = {name: group for name, group in self.optimizer.group_of().items() if name not in tied}
         graph, _ = self._add(writer, variants[0], group_of)
         ranges = index_ranges(graph)
         roles = token_roles(self._tracer.batch, ranges, labels, graph, buffer_values)
@@ -96,7 +98,8 @@ class Capture:
                     f"{'evaluation' if variant.evaluation else 'training'} in {'bf16' if variant.bf16 else 'fp32'}"
                 )
                 warnings.warn(f"the export has no graph for {purpose}: {error}", stacklevel=3)
-        return writer.text(self._training(self.optimizer.settings(), guard), ranges, roles)
+        training = dataclasses.replace(self._training(self.optimizer.settings(), guard), group_of=group_of)
+        return writer.text(training, ranges, roles)
 
     def _add(
         self, writer: ProgramWriter, variant: Variant, may_unfreeze: Collection[str], varying: Collection[str] = ()
@@ -108,6 +111,7 @@ class Capture:
         state = PythonState(self.inventory, self._loss_fn, varying)
         with state.tracing():
             graph, symbols = self._tracer.trace(variant, may_unfreeze)
+        self.inventory.note_changes(self.trained(), graph.buffer_updates)
         writer.add(variant, graph, symbols)
         if variant.bf16 and self._exact is None:
             self._exact = used_unrounded(graph)
