@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import copy
 import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,8 +66,6 @@ def main() -> None:
         divergence = functional.kl_div((output.logits / TEMPERATURE).log_softmax(-1), targets, reduction="sum")
         return {"loss": (divergence * TEMPERATURE**2, ids.numel()), "next_token": output.loss}
 
-    # The student leaves most of the teacher's layers unread.
-    warnings.filterwarnings("ignore", "the model has no use for")
     optimizer = torch.optim.AdamW(student.parameters(), lr=2e-4)
     trainer = fsdpc.Trainer(
         student,
@@ -77,6 +74,8 @@ def main() -> None:
         loss_fn,
         frozen={"teacher": teacher},
         weights={"model": folder, "teacher": folder},
+        # The student takes the teacher's first layers, and drops the others.
+        unused_weights=["*"],
         max_grad_norm=1.0,
     )
     rank, ranks = trainer.rank, trainer.world_size
