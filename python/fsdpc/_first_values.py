@@ -23,7 +23,6 @@ from .errors import CaptureError, StateError
 WeightFiles = PathLike | Mapping[str, PathLike]
 
 _CALL = "Trainer()"
-_NONE = Exemptions()
 
 
 def files_by_model(weights: WeightFiles | None, inventory: Inventory) -> dict[str, bytes]:
@@ -66,9 +65,7 @@ class FirstValues:
         self._parts = Parts(native, inventory, is_split, self._homes.__getitem__)
         self._extra_state: dict[str, object] = {}
 
-    def fill(
-        self, files: Mapping[str, bytes], init: Init | None, seed: int, exemptions: Exemptions = _NONE
-    ) -> UnstoredBuffers:
+    def fill(self, files: Mapping[str, bytes], init: Init | None, seed: int, exemptions: Exemptions) -> UnstoredBuffers:
         native, inventory = self._native, self._inventory
         native.share_buffers(self._buffers)
         on_meta = self._follow_rank_zero()

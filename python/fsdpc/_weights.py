@@ -100,9 +100,9 @@ class Parts:
 
 class Weights:
     def __init__(
-        self, native: NativeTrainer, inventory: Inventory, placement: Placement, unstored: UnstoredBuffers | None = None
+        self, native: NativeTrainer, inventory: Inventory, placement: Placement, unstored: UnstoredBuffers
     ) -> None:
-        self.unstored = unstored or UnstoredBuffers(inventory, {e.name: e.tensor for e in inventory.buffers}, (), ())
+        self.unstored = unstored
         self._native = native
         self._inventory = inventory
         self._placement = placement
