@@ -1,4 +1,4 @@
-"""Reads each input as a text file and as JSONL. It takes libFuzzer's flags."""
+"""Reads each input as text, as JSON and as CSV. It takes libFuzzer's flags."""
 
 import contextlib
 import sys
@@ -8,16 +8,18 @@ import atheris
 
 import fsdpc
 
-with atheris.instrument_imports(include=["fsdpc._commands.text_files"]):
-    from fsdpc._commands.text_files import Text, read_documents
+with atheris.instrument_imports(include=["fsdpc._commands.data_files", "fsdpc._commands.documents"]):
+    from fsdpc._commands.data_files import read_file
+    from fsdpc._commands.documents import Text, document_of
 
 
 def read(data):
-    for path in map(Path, ("data.txt", "data.jsonl")):
-        path.unlink(missing_ok=True)
-        path.write_bytes(data)
+    path = Path("data")
+    path.write_bytes(data)
+    for name in ("data.txt", "data.jsonl", "data.csv"):
         with contextlib.suppress(fsdpc.Error):
-            for document in read_documents(path):
+            for record in read_file(path, name, None, Path()):
+                document = record if isinstance(record, Text) else document_of(record, None)
                 # A tokenizer takes only what encodes.
                 (document.prompt + document.text if isinstance(document, Text) else str(document.messages)).encode()
 

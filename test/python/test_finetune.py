@@ -1,19 +1,29 @@
 """`fsdpc finetune`, run as a user runs it."""
 
+import argparse
+import contextlib
+import io
 import json
 import re
 import shutil
+import signal
 import sys
 import tempfile
 import time
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn import functional as F
 
+import fsdpc
+from fsdpc._commands import finetune, tuning
+from fsdpc._commands.batch_form import BatchForm
 from fsdpc._commands.long_work import long_work
 from fsdpc._commands.samples import Samples, write_samples
 from fsdpc._commands.tokenizing import STORED
@@ -23,10 +33,9 @@ from jobs import Job
 from models import assert_identical
 from programs import ROOT, fail, read_metrics, run, succeed, torchrun
 from ranks import run_ranks
-from tiny_hub import TEXT, write_model
+from tiny_hub import TEXT, assistant, make_tokenizer, user, write_model
 
 FINETUNE = sys.executable, "-m", "fsdpc", "finetune"
-SAMPLE = ROOT / "test" / "formats" / "finetune-v1"
 
 
 @pytest.fixture(scope="module")
@@ -41,29 +50,58 @@ def losses_in(folder, key="loss"):
     return [record[key] for record in read_metrics(folder / "metrics.jsonl") if key in record]
 
 
-def test_it_trains_as_pytorch_does_and_tensorboard_reads_it(inputs, tmp_path):
-    flags = "--ranks", 3, "--steps", 3, "--global-batch", 7, "--batch", 2, "--lr", 1e-3, "--warmup-steps", 1
-    succeed(*FINETUNE, *inputs, *flags, "-o", tmp_path)
+def write_chats(path, count):
+    """Returns each chat's tokens and labels, spelled out for the template of `tiny_hub`."""
+    tokenizer, chats, examples = make_tokenizer(), [], []
+    for number in range(count):
+        turns = [(f"{number}?", "#" * (1 + number % 4) + str(turn)) for turn in range(1 + number % 2)]
+        chats.append([message for question, answer in turns for message in (user(question), assistant(answer))])
+        ids, labels = [], []
+        for question, answer in turns:
+            read, learned = (tokenizer.encode(text) for text in (f"user: {question}</s>assistant: ", f"{answer}</s>"))
+            ids, labels = ids + read + learned, labels + [-100] * len(read) + learned
+        assert ids == tokenizer.apply_chat_template(chats[-1], return_dict=False)
+        examples.append((ids, labels))
+    path.write_text(json.dumps([{"messages": chat} for chat in chats]))
+    return examples
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(inputs[0], dtype=torch.float32).train()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+
+def loss_alone(model, examples):
+    """The mean over the labels of all the examples, each of which is run by itself."""
+    logits = torch.cat([model(torch.tensor([ids])).logits[0, :-1] for ids, _ in examples])
+    return F.cross_entropy(logits, torch.tensor([label for _, labels in examples for label in labels[1:]]))
+
+
+def test_it_trains_as_pytorch_does_on_each_chat_alone_and_tensorboard_reads_it(tmp_path):
+    source, examples = write_model(tmp_path / "model", 64), write_chats(tmp_path / "chats.json", 50)
+    flags = "--ranks", 3, "--steps", 3, "--global-batch", 7, "--batch", 2, "--lr", 1e-3, "--warmup-steps", 1
+    output = succeed(*FINETUNE, source, "--data", tmp_path / "chats.json", *flags, "-o", tmp_path).stdout
+    assert "0 of 50 example(s) are longer than 64 tokens\nstarting" in output
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).train()
     optimizer, expected = torch.optim.AdamW(model.parameters(), weight_decay=0), []
     with tempfile.TemporaryFile() as file:
-        write_samples([np.array([*tokenizer(TEXT)["input_ids"], tokenizer.eos_token_id], STORED)], 32, file)
+        write_samples([np.array(ids, STORED) for ids, _ in examples], 64, True, file)
         file.flush()
-        samples = Samples(file, 32, 0.05, 0)
+        samples = Samples(file, 64, BatchForm(), 0.05, 0)
+        assert samples.held_out.stop < 40
+
+        def examples_in(numbers):
+            rows = str(samples.batch(numbers)["input_ids"].tolist())
+            return [(ids, labels) for ids, labels in examples if str(ids)[1:-1] in rows]
+
         for step, lr in enumerate((5e-4, 1e-3, 5e-4)):
             optimizer.param_groups[0]["lr"] = lr
             optimizer.zero_grad()
-            loss = model(**samples.batch(samples.from_position(7 * step, 7))).loss
+            loss = loss_alone(model, examples_in(samples.from_position(7 * step, 7)))
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
             expected.append(loss.item())
-        held_out = samples.batch(samples.held_out)
-    assert losses_in(tmp_path) == pytest.approx(expected, rel=2e-5)
+        held_out = examples_in(samples.held_out)
+    assert losses_in(tmp_path) == pytest.approx(expected, rel=2e-6)
     for each in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
-        assert losses_in(tmp_path, "validation_loss")[-1] == pytest.approx(each(**held_out).loss.item(), rel=2e-5)
+        assert losses_in(tmp_path, "validation_loss")[-1] == pytest.approx(loss_alone(each, held_out).item(), rel=2e-6)
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in board.Scalars("loss")] == list(enumerate(losses_in(tmp_path), 1))
 
@@ -84,13 +122,81 @@ def test_after_ctrl_c_and_a_kill_it_ends_at_the_same_bits(inputs, tmp_path):
     assert_identical(*(load_file(tmp_path / name / "model.safetensors") for name in "ab"))
 
 
-def test_a_run_of_version_1_resumes_but_not_on_other_data(tmp_path):
-    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
-    command = *FINETUNE, tmp_path / "model", "--ranks", 1, "--steps", 3, "--data"
-    (tmp_path / "other.txt").write_text("Other words than those.")
-    assert "finetuned holds a run with other data" in fail(*command, "other.txt", cwd=tmp_path)
-    output = succeed(*command, "data.txt", cwd=tmp_path).stdout
+def finetune_here(*flags):
+    """Runs one rank in this process, which saves the seconds that a start takes."""
+    parser, handler = argparse.ArgumentParser(), signal.getsignal(signal.SIGTERM)
+    finetune.declare(parser)
+    options = parser.parse_args([*map(str, flags), "--device=cpu", "--precision=fp32"])
+    try:
+        with mock.patch("warnings.formatwarning"), contextlib.redirect_stdout(io.StringIO()) as output:
+            tuning.tune(options)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return output.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("bloom", {}, "the model lets the examples of a sample affect each other"),
+        ("mistral", {"intermediate_size": 8, "num_key_value_heads": 1, "sliding_window": 5}, None),
+    ],
+)
+def test_other_layers_give_the_loss_of_each_chat_alone(kind, settings, reason, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 301, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.5, **sizes, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for each in (model, make_tokenizer()):
+        each.save_pretrained(tmp_path / "model")
+    examples = write_chats(tmp_path / "a.json", 3)
+    flags = "--length", 100, "--steps", 1, "--global-batch", 3, "-o", tmp_path / "out"
+    output = finetune_here(tmp_path / "model", "--data", tmp_path / "a.json", *flags)
+    assert f"padded to a sample of its own, because {reason}" in output if reason else "3 of 1 samples" in output
+    assert losses_in(tmp_path / "out") == pytest.approx([loss_alone(model, examples).item()], rel=2e-6)
+
+
+@pytest.fixture
+def stored_run(tmp_path, monkeypatch):
+    """Copies a sample of test/formats, and goes there."""
+    monkeypatch.chdir(tmp_path)
+    return lambda name: shutil.copytree(ROOT / "test" / "formats" / name, tmp_path, dirs_exist_ok=True)
+
+
+def test_a_run_of_version_1_on_a_text_goes_on_where_it_was(stored_run):
+    stored_run("finetune-v1")
+    Path("other.txt").write_text("Other words than those.")
+    with pytest.raises(fsdpc.Error, match="finetuned holds a run with other data"):
+        finetune_here("model", "--data", "other.txt", "--steps", 3)
+    output = finetune_here("model", "--data", "data.txt", "--steps", 3)
     assert "resuming after step 2: 3 steps on 1 rank(s); 3 of" in output
+    assert "new order" not in output
+    # Version 1 itself gave this loss for the step.
+    assert losses_in(Path("finetuned")) == pytest.approx([2.2142658], rel=2e-6)
+
+
+def test_a_run_of_version_1_on_chats_keeps_its_share_of_a_pass(stored_run):
+    stored_run("finetune-v1-chats")
+    output = finetune_here("model", "--data", "data.jsonl", "--steps", 3)
+    assert "from version 1, which cut its data into other samples. It goes on after 0.75 passes" in output
+    assert "resuming after step 2: 3 steps" in output
+
+
+def test_a_run_of_version_2_resumes_on_another_day_but_not_with_other_data_or_another_model(stored_run):
+    """The sample was started in 2001, and its chat template writes something else in any other year."""
+    stored_run("finetune-v2")
+    Path("other.jsonl").write_text(Path("data.jsonl").read_text().replace('"weight": 0', '"weight": 1'))
+    with pytest.raises(fsdpc.Error, match="finetuned holds a run with other data"):
+        finetune_here("model", "--data", "other.jsonl", "--steps", 3)
+    shutil.copytree("model", "other")
+    save_file(
+        {name: each + 1 for name, each in load_file("model/model.safetensors").items()}, "other/model.safetensors"
+    )
+    with pytest.raises(fsdpc.Error, match="finetuned holds a run with another model"):
+        finetune_here("other", "--data", "data.jsonl", "--steps", 3)
+    output = finetune_here("model", "--data", "data.jsonl", "--steps", 3)
+    assert "resuming after step 2: 3 steps on 1 rank(s); 3 of" in output
+    assert "new order" not in output
 
 
 def work_for_long(rank, _size):
@@ -112,9 +218,11 @@ def test_a_bad_line_is_reported_once(inputs, tmp_path):
 
 def test_it_never_overwrites_a_model(inputs, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    assert "holds a model, which the result would overwrite" in fail(*FINETUNE, *inputs, "--ranks", 1, "-o", tmp_path)
+    with pytest.raises(fsdpc.Error, match="holds a model, which the result would overwrite"):
+        finetune_here(*inputs, "-o", tmp_path)
 
 
+@pytest.mark.soak
 def test_a_model_from_the_hub(inputs, tmp_path):
     flags = "--steps", 3, "--length", 32, "--global-batch", 2, "-o", tmp_path
     result = run(*FINETUNE, "distilbert/distilgpt2", *inputs[1:], *flags)

@@ -1,80 +1,230 @@
-"""From a user's text to samples."""
+"""From a user's files and folders to documents."""
 
+import bz2
+import csv
+import gzip
 import json
-import tempfile
+import lzma
+import socket
+from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
+import datasets
 import pytest
-import tokenizers
-import transformers
 
 import fsdpc
-from fsdpc._commands.samples import Samples, shuffled, write_samples
-from fsdpc._commands.text_files import Text, read_documents
-from fsdpc._commands.tokenizing import STORED, Tokenizing
-from tiny_hub import make_tokenizer
+from fsdpc._commands.arguments import is_hub_name
+from fsdpc._commands.data_sources import DataSource
+from fsdpc._commands.documents import Chat, Record, Text, document_of
+from tiny_hub import assistant, user
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+MESSAGES = [SYSTEM, user("2024-01-02"), assistant("007"), user('NA\n\n"é", null'), assistant("1e3")]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_marks_line_ends_and_blank_lines_change_nothing(encoding, tmp_path):
+@pytest.fixture(autouse=True)
+def _in_a_folder_without_network_or_cache(tmp_path, monkeypatch):
+    addresses, cache = [], tmp_path / "cache"
+
+    def refuse(*address, **_):
+        addresses.append(address)
+        raise OSError("no network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    for name in ("HF_DATASETS_CACHE", "DOWNLOADED_DATASETS_PATH", "EXTRACTED_DATASETS_PATH"):
+        monkeypatch.setattr(datasets.config, name, cache)
+    monkeypatch.chdir(tmp_path)
+    Path("out").mkdir()
+    yield
+    assert not addresses
+    assert not cache.exists()
+    assert not [*Path("out").glob("tmp*")]
+
+
+def source(name, field=None, split=None, subset=None):
+    return DataSource(str(name), field, split, subset, Path("out"), Path("out"))
+
+
+def documents(data, field=None):
+    made = [document_of(each, field) if isinstance(each, Record) else each for each in data.records()]
+    return [replace(each, place="", as_text=None) if isinstance(each, Chat) else each for each in made]
+
+
+def read(name, field=None, **flags):
+    return documents(source(name, field, **flags), field)
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def write_csv(path, records, encoding="utf-8", **options):
+    with Path(path).open("w", encoding=encoding, newline="") as file:
+        writer = csv.DictWriter(file, dict.fromkeys(key for record in records for key in record), **options)
+        writer.writeheader()
+        writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in each.items()} for each in records)
+
+
+def stored_in_every_format(records):
+    text, whole = lines(records).encode(), json.dumps(records, indent=1)
+    files = {"a [1]?.jsonl": text, "a.jsonl.gz": gzip.compress(text), "a.ndjson.bz2": bz2.compress(text)}
+    files |= {"a.json": f"\n {whole}".encode("utf-8-sig"), "A.JSON.XZ": lzma.compress(whole.encode("utf-16"))}
+    for name, contents in files.items():
+        Path(name).write_bytes(contents)
+    write_csv("a.csv", records)
+    write_csv("b.csv", records, "utf-8-sig", delimiter=";")
+    write_csv("a.tsv", records, "utf-16", delimiter="\t")
+    keys = dict.fromkeys(key for record in records for key in record)
+    table = datasets.Dataset.from_list([keys | record for record in records])
+    table.to_parquet("a.parquet")
+    table.save_to_disk("saved")
+    datasets.DatasetDict(test=table.select([0]), train=table).save_to_disk("splits")
+    return [*files, "a.csv", "b.csv", "a.tsv", "a.parquet", "saved", "splits"]
+
+
+def test_every_format_gives_the_values_as_written():
+    def calling(**arguments):
+        calls = [{"type": "function", "function": {"name": "find", "arguments": arguments}}]
+        return [user("Find it."), assistant("", tool_calls=calls), {"role": "tool", "content": "42"}, assistant("42")]
+
+    tools = [{"type": "function", "function": {"name": "find"}}]
+    first, second = calling(day="2024-01-02", count=3), calling(share=0.12345678901234568)
+    records = [{"messages": MESSAGES}, {"messages": first, "tools": tools}, {"messages": second}]
+    records += [{"text": "NA"}, {"text": "007"}, {"prompt": "1.50", "completion": "null"}, {"text": "é" * 140_000}]
+    expected = [Chat(MESSAGES, [2, 4], None, ""), Chat(first, [1, 3], tools, ""), Chat(second, [1, 3], None, "")]
+    expected += [Text("NA"), Text("007"), Text("null", prompt="1.50"), Text("é" * 140_000)]
+    for name in stored_in_every_format(records):
+        # The representation tells 3 from 3.0.
+        assert [read(name), repr(read(name)[1].messages[1]["tool_calls"])] == [
+            expected,
+            repr(first[1]["tool_calls"]),
+        ], name
+
+
+def test_every_form_of_record_gives_the_same_chat():
+    speakers = {"system": "system", "user": "human", "assistant": "gpt"}
+    shared = [{"from": speakers[each["role"]], "value": each["content"]} for each in MESSAGES]
+    parts = [
+        each | {"content": [{"type": "text", "text": text} for text in (each["content"][:1], each["content"][1:])]}
+        for each in MESSAGES
+    ]
+    alpaca = {"instruction": "NA", "input": '"é", null', "output": "1e3", "history": [["2024-01-02", "007"]]}
+    records = [
+        {"messages": MESSAGES, "prompt": "2024-01-02", "text": "the chat in some other template"},
+        {"messages": parts, "tools": None},
+        {"conversations": shared},
+        {"conversations": shared[1:], "system": "Be brief.", "tools": "[]"},
+        {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]},
+        alpaca | {"system": "Be brief.", "text": "the record in Alpaca's own prompt"},
+    ]
+    Path("a.jsonl").write_text(lines(records))
+    write_csv("a.csv", records)
+    assert read("a.jsonl") == read("a.csv") == [Chat(MESSAGES, [2, 4], None, "")] * len(records)
+
+
+def test_what_each_form_learns():
+    call = {"name": "find", "arguments": {"a": 1}}
+    turns = [("human", "Q"), ("function_call", json.dumps(call)), ("observation", "R"), ("gpt", "A")]
+    records = [
+        {"prompt": MESSAGES[:4], "completion": "1e3"},
+        {"messages": [*MESSAGES[:4], assistant("1e3", weight=0)]},
+        {"conversations": [{"from": speaker, "value": value} for speaker, value in turns]},
+        {"text": "T", "instruction": "metadata", "messages": 3},
+    ]
+    Path("a.jsonl").write_text(lines(records))
+    completion, weighted, calling, text = read("a.jsonl")
+    assert [completion, weighted, text] == [Chat(MESSAGES, [4], None, ""), Chat(MESSAGES, [2], None, ""), Text("T")]
+    assert [message["role"] for message in calling.messages] == ["user", "assistant", "tool", "assistant"]
+    assert (calling.answers, calling.messages[1]["tool_calls"][0]["function"]) == ([1, 3], call)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_marks_line_ends_and_blank_lines_change_nothing(encoding):
     text = "één\n\ntwee\u2028drie\n" * 9000
-    (tmp_path / "a.txt").write_text(text, encoding, newline="\r\n")
-    parts = list(read_documents(tmp_path / "a.txt"))
+    Path("a.txt").write_text(text, encoding, newline="\r\n")
+    parts = read("a.txt")
     assert "".join(part.text for part in parts) == text
     assert [(part.starts, part.ends) for part in parts] == [(True, False), (False, False), (False, True)]
-    (tmp_path / "a.jsonl").write_text('{"text": "é\u2028"}\n\n  \n{"text": "b", "c": "d"}', encoding, newline="\r\n")
-    assert list(read_documents(tmp_path / "a.jsonl")) == [Text("é\u2028"), Text("b")]
+    Path("a.jsonl").write_text('{"text": "é\u2028"}\n\n  \n\ufeff{"text": "b", "c": "d"}', encoding, newline="\r\n")
+    assert read("a.jsonl") == [Text("é\u2028"), Text("b")]
+
+
+def test_a_field_is_read_from_any_name_and_anew_each_time():
+    for body in "ab":
+        Path("notes").write_text(lines([{"body": body, "text": "other"}]))
+        assert read("notes", "body") == [Text(body)]
 
 
 @pytest.mark.parametrize(
-    ("contents", "message"),
+    ("name", "contents", "message"),
     [
-        (b'\n{"text": "a"', "line 2 is not JSON"),
-        (b"[]", "line 1 is not a JSON object"),
-        (b'{"body": "a"}', r"has the keys \['body'\].*--field"),
-        (b'{"text": 3}', "has no string 'text'"),
-        (b'{"text": "\\ud800"}', "half a surrogate pair"),
-        (b'{"messages": [{"role": "user"}]}', "a message has no string 'content'"),
-        (b"[" * 100_000, "nests too deeply"),
-        (b"\x1f\x8b\x08", "is not UTF-8 text"),
+        ("a.jsonl", b'\n{"text": "a"', "line 2 is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n[]', "line 2 is not a JSON object"),
+        ("a.jsonl", b'{"body": "a"}', r"has the keys \['body'\].*--field"),
+        ("a.jsonl", b'{"text": 3}', "has no string 'text'"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "half a surrogate pair"),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: message 1 has no string 'content'"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no answer"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of the type 'image'"),
+        ("a.jsonl", b'{"conversations": [{"from": "Ann", "value": "a"}]}', "message 1 is from 'ann'"),
+        ("a.jsonl", lines([{"messages": [user("a"), assistant("b", weight=0.5)]}]).encode(), "a weight is 0 or 1"),
+        ("a.jsonl", b"[" * 100_000, "nests too deeply"),
+        ("a.jsonl", b"\x1f\x8b\x08", "is not UTF-8 text"),
+        ("a.json", b'[{"text": "a"},\n{"instruction": "b"}]', "record 2 has no string 'output'"),
+        ("a.json", b'\n[{"text": "a"},\n{"text": }]', "line 3 is not JSON"),
+        ("a.txt", "abc".encode("utf-16-le"), "zero bytes"),
+        ("a.txt.gz", gzip.compress(b"abc" * 100)[:-9], "cannot read a.txt.gz"),
+        ("a.parquet", b"PAR1", "cannot read a.parquet"),
+        ("a.csv", b"prompt,completion\na,b,c\n", "line 2"),
+        ("a.csv", b"prompt,completion\na,b\nc\n", "record 2 has 1 cells"),
+        ("a.csv", b'prompt,completion\na,"b\nc,d\n', "cannot read a.csv"),
+        ("a.csv", b"text,text\na,b\n", "several columns named 'text'"),
+        ("a.csv", b"prompt,completion\n\"[{'role': 'user'}]\",b\n", "record 1 has a string for 'prompt' that is not"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: str(value)[:20] if isinstance(value, str) else "",
 )
-def test_a_bad_line_is_named(contents, message, tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(contents)
+def test_a_bad_record_is_named(name, contents, message):
+    Path(name).write_bytes(contents)
     with pytest.raises(fsdpc.Error, match=message):
-        list(read_documents(tmp_path / "a.jsonl"))
+        read(name)
 
 
-def test_prompts_are_read_but_not_learned_and_text_stays_text(tmp_path):
-    chat = [{"role": role, "content": role[0].upper()} for role in ("system", "user", "assistant", "user", "assistant")]
-    records = {"prompt": "Q?", "completion": "A</s>"}, {"messages": chat}
-    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
-    tokenizer = make_tokenizer()
-    stored = np.concatenate([*Tokenizing(tokenizer, 301).tokens_of(read_documents(tmp_path / "a.jsonl"))])
-    assert tokenizer.decode(stored[stored >= 0].tolist()) == "A</s></s>A</s>A</s>"
-    assert (stored == tokenizer.eos_token_id).sum() == 3
-    assert tokenizer.decode((~stored[stored < 0]).tolist()).startswith("Q?system: S</s>user: U</s>assistant: user")
+def write_folder(folder, files):
+    for name, contents in files.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_text(contents)
 
 
-def test_parts_give_the_tokens_of_the_whole_where_a_tokenizer_marks_each_start():
-    pieces = tokenizers.Tokenizer(tokenizers.models.BPE({"▁": 0, "a": 1, "\n": 2}, []))
-    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
-    tokenizing = Tokenizing(transformers.PreTrainedTokenizerFast(tokenizer_object=pieces), 3)
-    parts = Text("a\n", ends=False), Text("a", starts=False), Text("a", prompt="a\n")
-    assert [tokens.tolist() for tokens in tokenizing.tokens_of(parts)] == [[0, 1, 2], [1], [~0, ~1, ~2, 1]]
+def test_a_folder_gives_all_its_files_but_other_splits_and_the_output():
+    files = {"b.jsonl": lines([{"text": "B"}]), "a/c.csv": "text\nA\n", "dev-notes.md": "C", "test.txt": "held out"}
+    write_folder(".", files | {"a.pdf": "", "README.md": "about", ".hidden.txt": "no", "out/metrics.jsonl": "{}"})
+    data = source(".")
+    assert documents(data) == [Text("A"), Text("B"), Text("C")]
+    assert data.unread == ["a.pdf", "the split test"]
+    assert read(".", split="test") == [Text("held out")]
+    with pytest.raises(fsdpc.Error, match="no split 'other'; --split chooses among train, test"):
+        read(".", split="other")
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])
-def test_shuffling_is_a_permutation(count):
-    assert sorted(shuffled(position, count, "key") for position in range(count)) == list(range(count))
+CARD = """---
+configs:
+- config_name: rows
+  data_files: [{split: sft, path: rows/*}]
+- config_name: lines
+  default: true
+  data_files: [{split: train, path: one.jsonl}, {split: test, path: two.jsonl}]
+---
+"""
 
 
-def test_every_sample_is_whole_and_has_something_to_learn():
-    with tempfile.TemporaryFile() as file:
-        assert write_samples([np.array(part, STORED) for part in ([~1, 2, 3, 7], [~7, ~7, 4, 5])], 3, file) == 1
-        file.flush()
-        samples = Samples(file, 3, 0.5, 0)
-        batch = samples.batch([0, *samples.held_out])
-    assert batch["input_ids"].tolist() == [[1, 2, 3], [4, 5, 0]]
-    assert batch["labels"].tolist() == [[-100, 2, 3], [4, 5, -100]]
+def test_a_card_chooses_the_files():
+    files = {"one.jsonl": lines([{"messages": MESSAGES}]), "two.jsonl": "{}", "rows/a.jsonl": lines([{"text": "A"}])}
+    write_folder("copy", files | {"README.md": CARD})
+    assert read("copy") == [Chat(MESSAGES, [2, 4], None, "")]
+    assert read("copy", subset="rows", split="sft") == [Text("A")]
+
+
+def test_only_what_cannot_be_a_mistyped_path_is_a_hub_name():
+    assert is_hub_name("owner/chats-v1.5")
+    assert not any(map(is_hub_name, ["chats", "out/chats", "data/chats.jsonl", "/data/chats", "a/b/c", "../chats"]))

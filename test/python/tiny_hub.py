@@ -1,9 +1,13 @@
 """A Hugging Face model folder that needs no download, and text for it."""
 
+import datetime
+
+import numpy as np
 import tokenizers
 import torch
 import transformers
 
+from fsdpc._commands.tokenizing import Tokenizing
 from programs import ROOT
 
 TEXT = (ROOT / "LICENSE").read_text()
@@ -21,7 +25,25 @@ def make_tokenizer():
     )
 
 
-def write_model(folder):
+def tokenizing_for(tokenizer, stop_ids=(), now=None):
+    return Tokenizing(tokenizer, len(tokenizer), stop_ids, now or datetime.datetime.now())
+
+
+def learned_runs(tokenizer, stored):
+    """The text of each run of learned tokens."""
+    runs = np.split(stored, np.flatnonzero(np.diff(stored >= 0)) + 1)
+    return [tokenizer.decode(run) for run in runs if run[0] >= 0]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def write_model(folder, positions=32):
     """As models come: in 16 bits, in several files, and with a tied head."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
@@ -30,7 +52,7 @@ def write_model(folder):
         intermediate_size=31,
         num_hidden_layers=1,
         num_attention_heads=2,
-        max_position_embeddings=32,
+        max_position_embeddings=positions,
         tie_word_embeddings=True,
     )
     transformers.LlamaForCausalLM(config).half().save_pretrained(folder, max_shard_size="13KB")

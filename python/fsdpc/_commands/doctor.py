@@ -77,7 +77,9 @@ def _gpus() -> str:
 
 def _packages() -> str:
     try:
-        return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("transformers", "tensorboard"))
+        return ", ".join(
+            f"{name} {importlib.metadata.version(name)}" for name in ("transformers", "datasets", "tensorboard")
+        )
     except importlib.metadata.PackageNotFoundError as error:
         raise _AbsentError(f"fsdpc finetune needs it: pip install {error.name}") from error
 

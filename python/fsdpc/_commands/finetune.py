@@ -1,4 +1,4 @@
-"""Fine-tunes a Hugging Face language model on a text or JSONL file."""
+"""Fine-tunes a Hugging Face language model on texts or chats."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from .._trainer import STRATEGIES
 from ..errors import Error
 from . import ranks
-from .arguments import above_zero, amount, positive, share, whole
+from .arguments import above_zero, amount, is_hub_name, positive, share, whole
 
 NAME = "finetune"
 
@@ -19,8 +19,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example: fsdpc finetune distilbert/distilgpt2 --data notes.txt -o tuned. Run it again to resume."
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
-    add("--data", type=Path, required=True, metavar="FILE", help="text, or JSONL with text, prompts or chats")
-    add("--field", metavar="KEY", help="the key of the text in each line of JSONL")
+    add("--data", required=True, help="a text, JSON, JSONL, CSV or Parquet file, a folder, or a data set on the hub")
+    add("--field", metavar="KEY", help="the key of the text in each record")
+    add("--split", metavar="NAME", help="of a folder or a data set (default: train)")
+    add("--subset", metavar="NAME", help="of a data set that has several")
     add("-o", "--output", type=Path, default=Path("finetuned"), metavar="DIR", help="default: %(default)s")
 
     training = parser.add_argument_group("training")
@@ -28,7 +30,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     duration("--epochs", type=above_zero, default=1.0, metavar="X", help="passes over the data (default: 1)")
     duration("--steps", type=positive, metavar="N", help="the step to train up to")
     add = training.add_argument
-    add("--length", type=positive, metavar="N", help="tokens in a sample (default: 512, or the model's most)")
+    add("--length", type=positive, metavar="N", help="tokens in a sample (default: 512, or the model's maximum)")
     add("--global-batch", type=positive, metavar="N", help="samples in a step (default: 8, or a batch for each rank)")
     add("--batch", type=positive, default=1, metavar="N", help="samples that a rank takes at once (default: 1)")
     add("--lr", type=above_zero, default=5e-5, metavar="X", help="AdamW's peak rate (default: %(default)s)")
@@ -51,8 +53,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if not options.data.is_file():
-        raise Error(f"{options.data} is not a file")
+    if not Path(options.data).exists() and not is_hub_name(options.data):
+        raise Error(f"{options.data} is not a file or a folder. A data set on the Hugging Face hub is OWNER/NAME")
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     options.precision = options.precision or ("bf16" if options.device == "cuda" else "fp32")
     if not ranks.is_launched():

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 import transformers
 
 from ..errors import Error
+from .explaining import explaining
 
 # The configuration, the tokenizer, and the weights as `save_pretrained` names them.
 _WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "model*.safetensors"]
@@ -20,20 +19,11 @@ _SAMPLED_BLOCKS = 64
 _BLOCK_BYTES = 4096
 
 
-@contextlib.contextmanager
-def _explaining(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        reason = " ".join(str(error).strip().partition("\n\n")[0].split())
-        raise Error(f"{what}: {reason}") from error
-
-
 def find_model(name: str) -> Path:
     """A folder; the hub's models are downloaded into its cache."""
     folder = Path(name)
     if not folder.is_dir():
-        with _explaining(f"{name} is not a folder, and cannot be loaded from the Hugging Face hub"):
+        with explaining(f"{name} is not a folder, and cannot be loaded from the Hugging Face hub"):
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
     if not (folder / "config.json").is_file():
         raise Error(f"{name} has no config.json, so it is not a Hugging Face model")
@@ -54,7 +44,7 @@ def fingerprint(folder: Path) -> str:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    with _explaining(f"cannot load the tokenizer in {folder}"):
+    with explaining(f"cannot load the tokenizer in {folder}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise Error(f"{folder} has no tokenizer files")
@@ -63,7 +53,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 def build_on_meta(folder: Path) -> Any:
     transformers.logging.set_verbosity_error()
-    with _explaining(f"{folder} is not a causal language model that transformers knows"):
+    with explaining(f"{folder} is not a causal language model that transformers knows"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
@@ -75,3 +65,9 @@ def build_on_meta(folder: Path) -> Any:
     if config.is_encoder_decoder or (is_encoder and not getattr(config, "is_decoder", False)):
         raise Error(f"{folder} is a {kind} model, not a causal language model; train it with fsdpc.Trainer")
     return model.train()
+
+
+def stop_token_ids(model: Any) -> list[int]:
+    """The tokens at which `generate` stops."""
+    ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

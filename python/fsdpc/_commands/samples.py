@@ -1,21 +1,22 @@
-"""Cuts a file of stored tokens into samples, and deals them out. Its memory does not grow with the file."""
+"""Packs examples into a file of samples, and deals those out. Its memory does not grow with the file."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
 import os
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from .tokenizing import STORED
+from .batch_form import BatchForm
+from .tokenizing import STORED, Tokens
 
 IGNORED_LABEL = -100
-_MOST_HELD_OUT = 64
+_MAX_HELD_OUT = 64
+_OPEN_SAMPLES = 64
 _FEISTEL_ROUNDS = 4
 
 Batch = dict[str, torch.Tensor]
@@ -33,29 +34,46 @@ def shuffled(position: int, count: int, key: str) -> int:
             return position
 
 
-def write_samples(parts: Iterable[NDArray[np.int32]], length: int, file: BinaryIO) -> int:
-    """Writes whole samples; the last is filled with what is not learned. Returns how many had nothing to learn."""
-    rest, left_out = np.empty(0, STORED), 0
-    for part in itertools.chain(parts, [np.full(length - 1, ~0, STORED)]):
-        stream = np.concatenate([rest, part])
-        samples, rest = np.split(stream, [len(stream) // length * length])
-        samples = samples.reshape(-1, length)
-        # A sample's first token is never predicted.
-        teaching = samples[(samples[:, 1:] >= 0).any(axis=1)]
-        file.write(teaching.tobytes())
-        left_out += len(samples) - len(teaching)
-    return left_out
+def held_out_count(total: int, share: float) -> int:
+    return min(int(total * share), _MAX_HELD_OUT)
+
+
+def write_samples(examples: Iterable[Tokens], length: int, packs: bool, file: BinaryIO) -> None:
+    """With `packs`, an example joins the fullest of the latest samples that has room. Otherwise it gets its own."""
+    samples: deque[list[Tokens]] = deque()
+    free: deque[int] = deque()
+    for example in examples:
+        fitting = [(room, index) for index, room in enumerate(free) if packs and room >= len(example)]
+        if not fitting:
+            samples.append([])
+            free.append(length)
+        _, index = min(fitting, default=(length, -1))
+        samples[index].append(example)
+        free[index] -= len(example)
+        if len(samples) > _OPEN_SAMPLES:
+            file.write(_sample_of(samples.popleft(), free.popleft()))
+    file.writelines(map(_sample_of, samples, free))
+
+
+def _sample_of(examples: list[Tokens], padding: int) -> bytes:
+    """The stored tokens, and then their positions. The padding counts as one more example, and is not learned."""
+    parts = [*examples, np.full(padding, ~0, STORED)]
+    tokens = np.concatenate(parts)
+    positions = np.concatenate([np.arange(len(part), dtype=STORED) for part in parts])
+    # An example's first token would be predicted from the example before it.
+    return np.where(positions == 0, np.minimum(tokens, ~tokens), tokens).tobytes() + positions.tobytes()
 
 
 class Samples:
     """The last ones are held out."""
 
-    def __init__(self, file: BinaryIO, length: int, held_out_share: float, seed: int) -> None:
+    def __init__(self, file: BinaryIO, length: int, form: BatchForm, held_out_share: float, seed: int) -> None:
         self._file = file
-        self._length = length
+        self._sample_bytes = 2 * length * STORED.itemsize
+        self._form = form
         self._seed = seed
-        total = os.fstat(file.fileno()).st_size // (length * STORED.itemsize)
-        self.count = total - min(int(total * held_out_share), _MOST_HELD_OUT)
+        total = os.fstat(file.fileno()).st_size // self._sample_bytes
+        self.count = total - held_out_count(total, held_out_share)
         self.held_out = range(self.count, total)
 
     def from_position(self, first: int, count: int) -> list[int]:
@@ -64,13 +82,16 @@ class Samples:
         return [shuffled(place, self.count, f"{self._seed}/{epoch}") for epoch, place in places]
 
     def batch(self, numbers: Sequence[int]) -> Batch:
-        size = self._length * STORED.itemsize
+        size = self._sample_bytes
         rows = [np.frombuffer(os.pread(self._file.fileno(), size, number * size), STORED) for number in numbers]
-        stored = np.stack(rows).astype(np.int64)
-        return {
-            "input_ids": torch.from_numpy(np.maximum(stored, ~stored)),
-            "labels": torch.from_numpy(np.where(stored < 0, IGNORED_LABEL, stored)),
+        stored, positions = torch.from_numpy(np.stack(rows)).long().chunk(2, dim=1)
+        labels = torch.where(stored < 0, IGNORED_LABEL, stored)
+        # Rolling puts the first label last, and that one is always ignored.
+        batch = {
+            "input_ids": torch.maximum(stored, ~stored),
+            "labels": labels.roll(-1, 1) if self._form.needs_shifted_labels else labels,
         }
+        return batch | {"position_ids": positions.contiguous()} if self._form.packs else batch
 
     def deal(self, numbers: Sequence[int], batch: int, rank: int, ranks: int) -> list[Batch]:
         """Batch n goes to rank n modulo the ranks."""

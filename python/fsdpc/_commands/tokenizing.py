@@ -1,80 +1,83 @@
-"""Turns documents into one stream of tokens. A token that is read but not learned is stored as its complement."""
+"""Turns texts and chats into tokens. A token that is read but not learned is stored as its complement."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import datetime
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Error
-from .text_files import Chat, Text
+from .chat_template import ChatTemplate, Span
+from .documents import Chat, Text
 
 STORED = np.dtype("<i4")
 
+Tokens = NDArray[np.int32]
+
 
 class Tokenizing:
-    """Each document is tokenized whole, since some tokenizers mark the start of whatever they are given."""
+    """Each document is tokenized whole, since some tokenizers mark the start of whatever they are given.
 
-    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        self._tokenizer = tokenizer
+    `stop_ids` are the tokens that end generation, and `now` is the time for chat templates that write the date.
+    """
+
+    def __init__(self, tokenizer: Any, vocabulary: int, stop_ids: Collection[int], now: datetime.datetime) -> None:
+        self.tokenizer = tokenizer
         self._vocabulary = vocabulary
         first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._opening = [~first] if tokenizer("a")["input_ids"][:1] == [first] else []
         self._closing = [] if last is None else [last]
+        self._added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
+        stop_tokens = [self._added[number] for number in (*self._closing, *stop_ids) if number in self._added]
+        self._template = ChatTemplate(tokenizer, stop_tokens, now)
 
-    def tokens_of(self, documents: Iterable[Text | Chat]) -> Iterator[NDArray[np.int32]]:
-        for document in documents:
-            tokens = np.array(
-                self._of_text(document) if isinstance(document, Text) else self._of_chat(document), STORED
+    def of_text(self, part: Text) -> Tokens:
+        tokens = self._encode_text(part.prompt, part.text) if part.starts else self._encode_inner(part.text)
+        return self._checked(self._opening * part.starts + tokens + self._closing * part.ends if tokens else [])
+
+    def of_chat(self, chat: Chat) -> Tokens:
+        """The chat must end with an answer."""
+        if not self.tokenizer.chat_template:
+            raise Error(
+                f"{chat.place} is a chat, but the model's tokenizer has no chat template. "
+                "Choose a model that has one, or give a 'prompt' and a 'completion' in plain text"
             )
-            if (largest := np.maximum(tokens, ~tokens).max(initial=0)) >= self._vocabulary:
-                raise Error(f"the tokenizer gives the token {largest}, but the model has only {self._vocabulary}")
-            yield tokens
+        rendered, tokens = self._template.render(chat), []
+        for token, (start, end) in self.with_spans(rendered.text, reads_special_tokens=True):
+            pieces, content = [token], self._added.get(token, "").strip()
+            # The span of a special token may take in the white space around it.
+            if content and (offset := rendered.text.find(content, start, end)) >= 0:
+                pieces = self._encode_inner(rendered.text[start:end]) if offset in rendered.quoted else pieces
+                start, end = offset, offset + len(content)
+            is_learned = any(first < end and (start < last or end == last) for first, last in rendered.answers)
+            tokens += pieces if is_learned else [~piece for piece in pieces]
+        return self._checked(tokens)
 
-    def _encode(self, text: str, learned: Sequence[tuple[int, int]], has_markers: bool = False) -> list[int]:
-        """A token is learned if it ends in one of the ranges of characters.
-
-        Without `has_markers`, what looks like a special token stays text.
-        """
-        options = {"add_special_tokens": False, "split_special_tokens": not has_markers, "verbose": False}
-        if list(learned) == [(0, len(text))]:
-            return list(self._tokenizer(text, **options)["input_ids"])
-        if not self._tokenizer.is_fast:
+    def with_spans(self, text: str, reads_special_tokens: bool = False) -> list[tuple[int, Span]]:
+        """Each token, with its range of characters."""
+        if not self.tokenizer.is_fast:
             raise Error("prompts, chats and long texts need a fast tokenizer, as from a tokenizer.json")
-        encoded = self._tokenizer(text, return_offsets_mapping=True, **options)
-        return [
-            token if any(first < end <= last for first, last in learned) else ~token
-            for token, (_, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        ]
+        encoded = self._call(text, split_special_tokens=not reads_special_tokens, return_offsets_mapping=True)
+        return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))
 
-    def _of_text(self, part: Text) -> list[int]:
-        # A later part follows a line's end, whose own tokens are then dropped.
-        before = part.prompt if part.starts else "\n"
-        tokens = self._encode(before + part.text, [(len(before), len(before) + len(part.text))])
-        tokens = tokens if part.starts else [token for token in tokens if token >= 0]
-        return self._opening * part.starts + tokens + self._closing * part.ends if tokens else []
+    def _call(self, text: str, **options: bool) -> Any:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
 
-    def _of_chat(self, chat: Chat) -> list[int]:
-        """Only the assistant's turns are learned, unless the template rewrites earlier turns."""
-        if not self._tokenizer.chat_template:
-            raise Error(f"{chat.place} has 'messages', but the model's tokenizer has no chat template")
+    def _encode_text(self, prompt: str, text: str) -> list[int]:
+        """A token is learned if it ends after the prompt. What looks like a special token stays text."""
+        if not prompt:
+            return list(self._call(text, split_special_tokens=True)["input_ids"])
+        return [token if end > len(prompt) else ~token for token, (_, end) in self.with_spans(prompt + text)]
 
-        def render(count: int, invites: bool = False) -> str:
-            options = {"tools": chat.tools, "tokenize": False, "add_generation_prompt": invites}
-            try:
-                return str(self._tokenizer.apply_chat_template(chat.messages[:count], **options))
-            except Exception as error:
-                raise Error(f"{chat.place} does not suit the model's chat template: {error}") from error
+    def _encode_inner(self, text: str) -> list[int]:
+        """Text that continues a document is tokenized after a line's end, whose own tokens are then dropped."""
+        return [token for token in self._encode_text("\n", text) if token >= 0]
 
-        answers = [number for number, each in enumerate(chat.messages) if number and each["role"] == "assistant"]
-        if not answers:
-            raise Error(f"{chat.place} has no answer of the role 'assistant' to learn")
-        whole = render(answers[-1] + 1)
-        turns = [(render(number, invites=True), render(number + 1)) for number in answers]
-        is_stable = all(whole.startswith(after) and after.startswith(before) for before, after in turns)
-        learned = [(len(before), len(after)) for before, after in turns] if is_stable else [(0, len(whole))]
-        tokens = self._encode(whole, learned, has_markers=True)
-        # A template may put a line's end after its own.
-        return tokens if set(self._closing) & set(tokens[-2:]) else tokens + self._closing
+    def _checked(self, tokens: Sequence[int]) -> Tokens:
+        stored = np.array(tokens, STORED)
+        if (largest := np.maximum(stored, ~stored).max(initial=0)) >= self._vocabulary:
+            raise Error(f"the tokenizer gives the token {largest}, but the model has only {self._vocabulary}")
+        return stored

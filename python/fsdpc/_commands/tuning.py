@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import datetime
 import math
 import signal
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,18 +21,19 @@ from .._device import DeviceRequest
 from .._runtime import NativeTrainer
 from .._signals import SIGNAL_STATUS
 from .._trainer import Trainer
-from ..errors import Error
+from ..errors import CaptureError, Error
+from .batch_form import BatchForm, find_batch_form, packed_loss
 from .long_work import long_work
 from .pretrained import build_on_meta, find_model, fingerprint, load_tokenizer
 from .progress import Progress, say
-from .samples import Batch, Samples
-from .tokenizing import Tokenizing
+from .samples import Batch, held_out_count
+from .tuning_data import TuningData
 from .tuning_folder import TuningFolder
 
 # Of what a checkpoint's `extra` holds. docs/formats.md describes it.
-STATE_VERSION = 1
-_USUAL_LENGTH = 512
-_USUAL_GLOBAL_BATCH = 8
+STATE_VERSION = 2
+_DEFAULT_LENGTH = 512
+_DEFAULT_GLOBAL_BATCH = 8
 _WARMUP_SHARE = 0.05
 
 
@@ -45,10 +49,10 @@ def tune(options: argparse.Namespace) -> None:
 
 
 def _choose_length(asked: int | None, config: Any) -> int:
-    most = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
-    length = asked or int(min(_USUAL_LENGTH, most))
-    if not 2 <= length <= most:
-        raise Error(f"--length must be from 2 to the model's {most} positions, not {length}")
+    maximum = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    length = asked or int(min(_DEFAULT_LENGTH, maximum))
+    if not 2 <= length <= maximum:
+        raise Error(f"--length must be from 2 to the model's {maximum} positions, not {length}")
     return length
 
 
@@ -69,36 +73,45 @@ class _Tuning:
             source = find_model(options.model)
             model, self._tokenizer = build_on_meta(source), load_tokenizer(source)
             weights_digest = fingerprint(source)
-            length, digest = _choose_length(options.length, model.config), ""
+            self._length, found = _choose_length(options.length, model.config), None
             if self._is_leader:
                 stack.enter_context(self._folder.claim(source))
-                tokenizing = Tokenizing(self._tokenizer, model.get_input_embeddings().weight.shape[0])
-                digest = self._folder.write_tokens(options.data, options.field, tokenizing, length)
-        with self._job.together("finetune"):
-            tokens = stack.enter_context(self._folder.tokens.open("rb"))
-            self._samples = Samples(tokens, length, options.validation_share, options.seed)
-            if self._samples.count == 0:
-                raise Error(f"{options.data} has no tokens to learn")
-        if self._is_leader:
-            self._folder.tokens.unlink()
+                found = asdict(find_batch_form(model.config, self._length))
+        self._started = datetime.datetime.now()
+        self._data = TuningData(options, self._job, model, self._tokenizer, stack)
+        self._data.prepare(self._length, BatchForm(**self._job.exchange_json(found)[0]), self._started)
+        self._say("\n".join(self._data.report))
 
-        # What makes it the same run.
+        # What makes it the same run, besides the data.
         self._identity = {
-            "data": self._job.exchange_json(digest)[0],
             "model": self._job.exchange_json(weights_digest)[0],
-            "--length": length,
+            "--length": self._length,
             "--seed": options.seed,
             "--validation-share": options.validation_share,
         }
         self._position = 0
-        self._global_batch = options.global_batch or max(_USUAL_GLOBAL_BATCH, options.batch * self._job.size)
+        self._global_batch = options.global_batch or max(_DEFAULT_GLOBAL_BATCH, options.batch * self._job.size)
+        try:
+            self._start_trainer(model, source)
+        except CaptureError:
+            if not self._data.form.packs:
+                raise
+            # A model may branch on its positions, which is harmless only while they are not an input.
+            padded = replace(self._data.form, why_padded="the model cannot be compiled for packed examples")
+            self._data.prepare(self._length, padded, self._started)
+            self._start_trainer(build_on_meta(source), source)
+            self._say(self._data.report[-1])
+
+    def _start_trainer(self, model: Any, weights: Path) -> None:
+        options = self._options
         groups = [{"params": [p for p in model.parameters() if (p.dim() > 1) == is_matrix]} for is_matrix in (1, 0)]
         self._optimizer = torch.optim.AdamW(groups, options.lr)
         self._trainer = Trainer(
             model,
             self._optimizer,
-            self._samples.batch([0] * options.batch),
-            weights=source,
+            self._data.samples.batch([0] * options.batch),
+            packed_loss if self._data.form.packs else None,
+            weights=weights,
             max_grad_norm=options.max_grad_norm or None,
             micro_batches=math.ceil(self._global_batch / (options.batch * self._job.size)),
             **{
@@ -116,21 +129,57 @@ class _Tuning:
                 raise Error(f"{self._folder.checkpoints} is not from fsdpc finetune; choose another --output")
             if state["version"] > STATE_VERSION:
                 raise Error(f"{options.output} has version {state['version']}, but this release reads {STATE_VERSION}")
-            for name, value in reversed(self._identity.items()):
-                if state["identity"][name] != value:
-                    was = {"data": "other data", "model": "another model"}.get(
-                        name, f"{name} {state['identity'][name]}"
-                    )
-                    raise Error(f"{options.output} holds a run with {was}; choose another --output")
-            self._position, self._global_batch = state["position"], options.global_batch or state["global_batch"]
-        left = options.epochs * self._samples.count - self._position
+            self._check_flags_and_model(state)
+            (self._resume_version_1 if state["version"] == 1 else self._resume_data)(state)
+            self._global_batch = options.global_batch or state["global_batch"]
+        left = options.epochs * self._data.samples.count - self._position
         self._last_step = options.steps or loaded.step + max(math.ceil(left / self._global_batch), 0)
         if loaded.step > self._last_step:
             raise Error(f"{options.output} is already at step {loaded.step}; --steps is the total")
         self._say(
             f"{'resuming after step ' + str(loaded.step) if loaded.step else 'starting'}: {self._last_step} steps on "
-            f"{self._job.size} rank(s); {self._global_batch} of {self._samples.count} samples in a step, "
-            f"each of {self._identity['--length']} tokens"
+            f"{self._job.size} rank(s); {self._global_batch} of {self._data.samples.count} samples in a step, "
+            f"each of {self._length} tokens"
+        )
+
+    def _refusal(self, what: str) -> Error:
+        return Error(f"{self._options.output} holds a run with {what}; choose another --output")
+
+    def _check_flags_and_model(self, state: Mapping[str, Any]) -> None:
+        for name, value in self._identity.items():
+            was = state["identity"][name]
+            # Version 1 cut up examples that are now left out unless the samples grow.
+            may_differ = state["version"] == 1 and name == "--length" and value > was
+            if was != value and not may_differ:
+                raise self._refusal("another model" if name == "model" else f"{name} {was}")
+
+    def _resume_data(self, state: Mapping[str, Any]) -> None:
+        self._started = datetime.datetime.fromisoformat(state["started"])
+        if self._data.digest != state["identity"]["data"]:
+            # The chat template may write the date, which has to be that of the first start.
+            self._data.prepare(self._length, self._data.form, self._started)
+        if self._data.digest != state["identity"]["data"]:
+            raise self._refusal("other data")
+        self._position = state["position"]
+        if state["samples"] != self._data.samples.count:
+            self._move_position(state["samples"], "the run's examples are now packed differently")
+
+    def _resume_version_1(self, state: Mapping[str, Any]) -> None:
+        length = state["identity"]["--length"]
+        found = self._data.as_in_version_1(length)
+        if found is None or found[0] != state["identity"]["data"]:
+            raise self._refusal("other data")
+        self._position = state["position"]
+        count = found[1] - held_out_count(found[1], self._options.validation_share)
+        if not (self._data.is_one_document and length == self._length):
+            self._move_position(count, "the run is from version 1, which cut its data into other samples")
+
+    def _move_position(self, old_count: int, reason: str) -> None:
+        passes = self._position / old_count
+        self._position = -(-self._position * self._data.samples.count // old_count)
+        self._say(
+            f"{reason}. It goes on after {passes:.2f} passes over the data, in a new order: this pass may repeat some "
+            "examples and skip others, and the held-out samples are not the same"
         )
 
     def train(self, stack: contextlib.ExitStack) -> None:
@@ -161,7 +210,7 @@ class _Tuning:
         self._say(f"the trained model is in {self._folder.path}")
 
     def _own(self, numbers: Sequence[int]) -> list[Batch]:
-        return self._samples.deal(numbers, self._options.batch, self._job.rank, self._job.size)
+        return self._data.samples.deal(numbers, self._options.batch, self._job.rank, self._job.size)
 
     def _step(self) -> None:
         options, start, done = self._options, time.perf_counter(), self._trainer.completed_steps
@@ -169,29 +218,35 @@ class _Tuning:
         lr = options.lr * rate_factor(done, warmup, self._last_step)
         for group, decay in zip(self._optimizer.param_groups, (options.weight_decay, 0.0), strict=True):
             group.update(lr=lr, weight_decay=decay)
-        result = self._trainer.step(self._own(self._samples.from_position(self._position, self._global_batch)))
+        result = self._trainer.step(self._own(self._data.samples.from_position(self._position, self._global_batch)))
         self._position += self._global_batch
         numbers = {"loss": result.loss.item(), "grad_norm": result.grad_norm.item(), "lr": lr}
         seconds = time.perf_counter() - start
         if self._progress:
             speed = {
                 "step_seconds": seconds,
-                "tokens_per_second": self._global_batch * self._identity["--length"] / seconds,
+                "tokens_per_second": self._global_batch * self._length / seconds,
             }
             self._progress.note_step(done + 1, numbers | speed)
         if not math.isfinite(numbers["grad_norm"]):
             raise Error(f"the gradient of step {done + 1} is not finite, and nothing more is saved; lower --lr")
 
     def _validate(self) -> None:
-        if self._samples.held_out:
-            loss = self._trainer.evaluate(self._own(self._samples.held_out)).loss.item()
+        if self._data.samples.held_out:
+            loss = self._trainer.evaluate(self._own(self._data.samples.held_out)).loss.item()
             if self._progress:
                 self._progress.note_validation(self._trainer.completed_steps, loss)
 
     def _save(self) -> None:
-        state = {"identity": self._identity, "position": self._position, "global_batch": self._global_batch}
-        extra = {"finetune": {"version": STATE_VERSION, **state}}
-        self._trainer.save(self._folder.checkpoints, extra, self._options.checkpoint_keep, wait=False)
+        state = {
+            "version": STATE_VERSION,
+            "identity": self._identity | {"data": self._data.digest},
+            "position": self._position,
+            "samples": self._data.samples.count,
+            "global_batch": self._global_batch,
+            "started": self._started.isoformat(),
+        }
+        self._trainer.save(self._folder.checkpoints, {"finetune": state}, self._options.checkpoint_keep, wait=False)
 
     def _say(self, line: str) -> None:
         if self._is_leader:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
-import warnings
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,6 @@ from typing import Any
 from .. import _install
 from .._children import ending_with_parent, run_program
 from ..errors import Error
-from .samples import write_samples
-from .text_files import read_documents
-from .tokenizing import Tokenizing
 
 _MODEL_FILES = ("model*.safetensors", "*config.json", "tokenizer*", "chat_template*")
 
@@ -24,8 +20,10 @@ class TuningFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
+        # It holds data while that is unpacked and tokenized, and goes when the job ends or the next one starts.
+        self.scratch = path / ".fsdpc-scratch"
         # Made anew at each start, and removed as soon as all ranks have opened it.
-        self.tokens = path / ".tokens"
+        self.tokens = self.scratch / "tokens"
 
     @contextlib.contextmanager
     def claim(self, model: Path) -> Iterator[None]:
@@ -42,20 +40,12 @@ class TuningFolder:
                 raise Error(f"another job is using {self.path}; end it, or choose another --output") from None
             except OSError:
                 pass  # The file system has no locks.
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir(mode=0o700, exist_ok=True)
             try:
                 yield
             finally:
-                self.tokens.unlink(missing_ok=True)
-
-    def write_tokens(self, data: Path, field: str | None, tokenizing: Tokenizing, length: int) -> str:
-        """Returns their digest."""
-        with self.tokens.open("w+b") as file:
-            left_out = write_samples(tokenizing.tokens_of(read_documents(data, field)), length, file)
-            # The last may hold a single token.
-            if left_out > 1:
-                warnings.warn(f"{left_out} samples hold only prompts, and are left out; raise --length", stacklevel=2)
-            file.seek(0)
-            return hashlib.file_digest(file, "sha256").hexdigest()
+                shutil.rmtree(self.scratch, ignore_errors=True)
 
     def write_model(self, step: int, tokenizer: Any) -> None:
         """From the checkpoint, tensor by tensor, so that no rank ever holds the whole model."""

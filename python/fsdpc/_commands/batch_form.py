@@ -1,0 +1,85 @@
+"""Finds out, by running a model's code, whether examples may share a sample, and which labels it expects."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .stand_in import keep_first_logits, skip_repeated_layers, stand_in
+
+_SHORT_LENGTH = 12
+# It is odd, so that the second example lines up with no block or chunk of the model's.
+_FIRST_EXAMPLE_TOKENS = 3
+_COMPARED_LOGITS = 64
+# A share of the logits' spread over the tokens. Parts of a model compute in float32, whatever its dtype.
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class BatchForm:
+    # Why each example gets a sample of its own. It is None where they are packed.
+    why_padded: str | None = None
+    # The model scores each position against the label at that position, and not against the next.
+    needs_shifted_labels: bool = False
+
+    @property
+    def packs(self) -> bool:
+        return self.why_padded is None
+
+
+def packed_loss(model: Any, batch: Mapping[str, Tensor]) -> Any:
+    return _run_packed(model, batch).loss
+
+
+def _run_packed(model: Any, batch: Mapping[str, Tensor]) -> Any:
+    """Transformers tells examples apart by their positions, but only without a cache and without an attention mask."""
+    return model(**batch, use_cache=False)
+
+
+def find_batch_form(config: Any, length: int) -> BatchForm:
+    """Examples are packed only if that is seen to leave their logits as they are alone, at this length."""
+    needs_shifted_labels = False
+    try:
+        with warnings.catch_warnings(action="ignore"), stand_in(config) as model:
+            short = min(length, _SHORT_LENGTH)
+            needs_shifted_labels = _needs_shifted_labels(model, short)
+            keep_first_logits(model, _COMPARED_LOGITS)
+            is_apart = _keeps_examples_apart(model, short)
+            # Windows and chunks of attention show only at the real length, where one layer of each kind has to do.
+            skip_repeated_layers(model)
+            is_apart = is_apart and _keeps_examples_apart(model, length)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        return BatchForm(f"a trial of the model on packed examples failed ({reason})", needs_shifted_labels)
+    return BatchForm(
+        None if is_apart else "the model lets the examples of a sample affect each other", needs_shifted_labels
+    )
+
+
+def _random_tokens(model: Any, length: int) -> Tensor:
+    return torch.randint(model.get_input_embeddings().weight.shape[0], (1, length))
+
+
+def _needs_shifted_labels(model: Any, length: int) -> bool:
+    tokens = _random_tokens(model, length)
+    output = model(input_ids=tokens, labels=tokens, use_cache=False)
+    return bool(torch.isclose(output.loss.double(), functional.cross_entropy(output.logits[0].double(), tokens[0])))
+
+
+def _keeps_examples_apart(model: Any, length: int) -> bool:
+    def some_logits(batch: Mapping[str, Tensor]) -> Tensor:
+        logits: Tensor = _run_packed(model, batch).logits
+        return logits[0, :, :_COMPARED_LOGITS].clone()
+
+    tokens = _random_tokens(model, length)
+    examples = tokens.tensor_split([min(_FIRST_EXAMPLE_TOKENS, length - 1)], dim=1)
+    positions = torch.cat([torch.arange(example.shape[1]) for example in examples])
+    packed = some_logits({"input_ids": tokens, "position_ids": positions[None]})
+    alone = torch.cat([some_logits({"input_ids": example}) for example in examples])
+    return bool((packed - alone).abs().max() < _TOLERANCE * alone.std(dim=0).mean())
