@@ -1,5 +1,6 @@
 """A step that depends on a draw or on an earlier step is refused, and one that only seems to is not."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -16,7 +17,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 import fsdpc
-from test_python_state import Net, assert_follows, classify, traced
+from fsdpc._capture.graph import Variant
+from test_python_state import Net, assert_follows, capture_of, classify, traced
 
 CALLS = 0
 
@@ -72,6 +74,13 @@ def warm_up(m, h):
 def freeze_at_first(m, h):
     m.calls += 1
     return h.detach() if m.calls < 100 else h
+
+
+def count_in_a_new_dict(m, h):
+    if not hasattr(m, "statistics"):
+        m.statistics = {"calls": 0}
+    m.statistics["calls"] += 1
+    return h * 2 if m.statistics["calls"] > 100 else h
 
 
 def one_late_step(m, h):
@@ -142,6 +151,7 @@ REFUSED = [
     (warm_up, "in 'calls'"),
     (one_late_step, r"in 'totals\['calls'\]'"),
     (freeze_at_first, "in 'calls'"),
+    (count_in_a_new_dict, r"in 'statistics\['calls'\]'"),
     (late_flag, "in 'calls'"),
     (stages, "CALLS'"),
     (decay, "in 'rate'"),
@@ -266,6 +276,36 @@ def test_a_draw_is_refused_once_it_can_matter():
     assert guards.changes()
     with pytest.raises(fsdpc.CaptureError, match="depends on a draw"):
         traced(model)
+
+
+def statistic_for_evaluation(m, h):
+    if m.training:
+        m.table = h.detach().mean(0)
+    return h if m.training or m.table is None else h - m.table
+
+
+def count_for_evaluation(m, h):
+    m.calls += m.training
+    return h if m.training or m.calls < 100 else h * 2
+
+
+def count_in_training(m, h):
+    if m.training:
+        m.calls += 1
+        m.log.append(h.detach())
+        m.table = m.log[-1]
+    return h
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(statistic_for_evaluation, "table"), (count_for_evaluation, "calls"), (count_in_training, "")],
+)
+def test_evaluation_is_refused_if_it_depends_on_what_training_leaves(function, name):
+    capture = capture_of(model_with(function))
+    capture.program(Variant(), frozenset(), ())
+    with pytest.raises(fsdpc.CaptureError, match=f"in '{name}'") if name else contextlib.nullcontext():
+        assert "evaluation" in capture.program(Variant(evaluation=True), frozenset(), ())[0]
 
 
 def test_what_an_import_in_the_step_registers_stays(tmp_path, monkeypatch):

@@ -51,10 +51,14 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=0.05, eps=1e-3)
 
 
+def capture_of(model, loss_fn=classify):
+    """A batch of one sample is the quickest to trace."""
+    return Capture(Inventory(model), adamw(model), {key: each[:1] for key, each in BATCH.items()}, loss_fn, None)
+
+
 def traced(model, loss_fn=classify):
-    """The program's text and its guards. A batch of one sample takes a single, quick trace."""
-    capture = Capture(Inventory(model), adamw(model), {key: each[:1] for key, each in BATCH.items()}, loss_fn, None)
-    text, state = capture.program(Variant(), frozenset(), ())
+    """The program's text and its guards."""
+    text, state = capture_of(model, loss_fn).program(Variant(), frozenset(), ())
     return text, state.guards()
 
 
@@ -137,8 +141,8 @@ def everything_that_can_change(monkeypatch):
     changes = {
         "a string": lambda: setattr(model, "mode", "double"),
         "dropout's p": lambda: setattr(model.drop, "p", 0.5),
-        "a module without parameters": lambda: setattr(model, "act", nn.ReLU()),
         "a patched forward": lambda: setattr(model.act, "forward", torch.sigmoid),
+        "a module without parameters": lambda: setattr(model, "act", nn.ReLU()),
         "a patched class": lambda: monkeypatch.setattr(nn.Linear, "forward", lambda m, x: x @ m.weight.T),
         "a patched function of torch": lambda: monkeypatch.setattr(F, "dropout", lambda x, *_: x * 3),
         "a forward hook": lambda: model.first.register_forward_hook(lambda *a: a[2] * 3),
@@ -177,16 +181,19 @@ def everything_that_can_change(monkeypatch):
     return model, loss_fn, changes, undo
 
 
-def test_each_kind_of_change_fails_the_guards_and_gives_another_program(monkeypatch):
+@pytest.mark.parametrize("traces_again", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_each_kind_of_change_fails_the_guards(traces_again, monkeypatch):
     model, loss_fn, changes, undo = everything_that_can_change(monkeypatch)
-    text, guards = traced(model, loss_fn)
+    text, state = capture_of(model, loss_fn).program(Variant(), frozenset(), ())
     try:
         for name, change in changes.items():
+            guards = state.guards()
             assert not guards.changes(), name
             change()
             assert guards.changes(), name
-            before, (text, guards) = text, traced(model, loss_fn)
-            assert text != before, name
+            if traces_again:
+                before, (text, state) = text, capture_of(model, loss_fn).program(Variant(), frozenset(), ())
+                assert text != before, name
     finally:
         torch.set_default_dtype(torch.float32)
         for handle in undo:
@@ -245,6 +252,11 @@ def test_numbers_that_keep_changing_become_inputs_of_one_program(programs):
         def function(model, h):
             assert isinstance(model.temperature, float)
             assert model.temperature > 0
+            # A Python number does not widen a tensor, not even one of no dimensions.
+            halved, whole = h.bfloat16().sum() * model.temperature, (h > 0).int()
+            products = halved, whole * model.temperature, whole * model.step, whole / (model.step + 1)
+            assert [each.dtype for each in products] == [torch.bfloat16, torch.float32, torch.int32, torch.float32]
+            h = h + (products[1] + products[2] + products[3]) / 9
             h = Reverse.apply(h / model.temperature, model.strength) * model.betas[1] + model.offsets
             h = h * math.cos(model.step / 10) * numpy.exp(-model.step / 50) + (h > model.temperature / 9) * model.step
             h = torch.add(h, h.sin(), alpha=model.strength).clamp(min=-2, max=model.temperature)

@@ -17,6 +17,7 @@ from .graph import Graph, Variant
 from .indices import index_ranges
 from .inventory import Inventory
 from .loss import LossFn
+from .python_state.leftovers import Leftovers
 from .python_state.tracing import PythonState
 from .rounding import used_unrounded
 from .token_roles import token_roles
@@ -39,7 +40,7 @@ class Capture:
         self.inventory = inventory
         self.optimizer = OptimizerView(optimizer, inventory)
         self._tracer = Tracer(inventory, example_batch, loss_fn, max_shapes, seen)
-        self._loss_fn = loss_fn
+        self._loss_fn, self._leftovers = loss_fn, Leftovers()
         self._starts_frozen = self._frozen(self.optimizer.group_of())
         self._exact: frozenset[str] | None = None
 
@@ -108,7 +109,7 @@ class Capture:
         for entry in self.inventory.parameters:
             if entry.name not in frozen and not entry.tensor.is_floating_point():
                 raise CaptureError(f"'{entry.name}' is {entry.tensor.dtype}; only real numbers can be trained")
-        state = PythonState(self.inventory, self._loss_fn, varying)
+        state = PythonState(self.inventory, self._loss_fn, self._leftovers, varying)
         with state.tracing():
             graph, symbols = self._tracer.trace(variant, may_unfreeze)
         self.inventory.note_changes(self.trained(), graph.buffer_updates)

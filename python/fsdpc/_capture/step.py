@@ -76,6 +76,8 @@ def _tracing_conditions(env: ShapeEnv | None) -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast("cuda", enabled=False),
         contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
+        # Code that torch.compile has made reads Python state where no guard of ours sees it.
+        torch.compiler.set_stance("force_eager"),
         # It logs a traceback for each error that it then raises.
         mock.patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),
         # PyTorch's Transformer reads the mask's values, only to take a faster path.

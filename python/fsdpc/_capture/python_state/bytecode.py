@@ -30,6 +30,7 @@ READ: Path = (Use.READ,)
 _WRITERS = ("append", "appendleft", "extend", "add", "update", "clear")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _LOADS_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
+_TAKE_ATTRIBUTE_NAMES = ("attrgetter", "methodcaller", "__getattribute__")
 _FILLERS = ("EXTENDED_ARG", "NOP", "PRECALL", "COPY")
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -127,8 +128,12 @@ def names_in(code: CodeType) -> Names:
             path = _path_from(instructions, at + 1)
             if path[0] is Use.VARS:
                 names.opened[name[-1] if isinstance(name, tuple) else name].add(path)
-    if "__setattr__" in names.attributes:
-        names.stored.update(constant for constant in code.co_consts if isinstance(constant, str))
+    strings = [part for each in code.co_consts if isinstance(each, str) for part in each.split(".")]
+    if "__setattr__" in code.co_names:
+        names.stored.update(strings)
+    for takers, uses in ((_TAKE_ATTRIBUTE_NAMES, names.attributes), (("globals",), names.globals)):
+        for name in () if set(takers).isdisjoint(code.co_names) else strings:
+            uses[name].add(READ)
     # A function that is defined during the step shares the cells of the one that defines it.
     for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
         for name, paths in names_in(inner).cells.items():

@@ -54,7 +54,7 @@ class Guards:
         self._parameters = [entry.tensor for entry in inventory.parameters]
         self._hooks = self._gradient_hooks()
         self._variables, self._conditions = variables, conditions
-        self._free = set(variables.values())
+        self._free = {place for place in variables.values() if watch.can_substitute(place[0])}
         self._names = watch.names.keys()
         self._holders_of, self._found_at = dict(watch.holders_of), dict(watch.found_at)
         self._expected = {h: {key: h.get(key) for key in h.read if key not in h.unguarded} for h in watch.holders}

@@ -307,6 +307,22 @@ class Elements(Holder):
         return f"{self.label}[{key}]"
 
 
+class Tuple(Elements):
+    """Putting an item into a tuple puts a new tuple where the old one was found."""
+
+    found_at: Place | None = None
+
+    def put(self, key: Any, value: Any) -> None:
+        if self.found_at is not None and type(self.target) is tuple:
+            holder, own_key = self.found_at
+            now = holder.get(own_key)
+            items = [value if at == key else item for at, item in enumerate(now)]
+            holder.put(own_key, self.target if all(map(operator.is_, items, self.target)) else tuple(items))
+
+    def live_keys(self) -> None:
+        return None
+
+
 class Members(Holder):
     """A set."""
 

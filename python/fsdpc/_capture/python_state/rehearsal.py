@@ -25,9 +25,10 @@ from ...errors import CaptureError
 from ..graph import Origin
 from .bytecode import is_watched
 from .holders import MISSING, Holder, Namespace, Place, is_number, is_same
+from .leftovers import Leftover, put_back
 from .numbers import Condition, Number, PlainNumbers, Variable, evaluate, following_numbers, is_math_function, leaves_of
 from .unknowns import STEPS_AHEAD, Unknown, Unknowns, later_values
-from .watch import Snapshot, Watch, count_of
+from .watch import Snapshot, Watch
 
 # Runs one more step under a torch function mode, and returns digests of all that it computes.
 # Two steps are the same if any digest is.
@@ -38,7 +39,7 @@ _MAX_TRIALS = 32
 _MAX_SUSPECTS = 8
 _STATE_REMEDY = (
     "only a buffer that is registered with a tensor beforehand, in the model or in a submodule of it, can do that. "
-    "A number or a flag can also be set between steps"
+    "Or set it between steps, or reset it at the start of each"
 )
 _DRAW_REMEDY = (
     "a compiled step would repeat one value. Draw with torch.rand and choose with torch.where, "
@@ -98,18 +99,23 @@ class Rehearsal:
         self._counters: dict[Place, Any] = {}
         self._growing: dict[int, tuple[Holder, int]] = {}
 
-    def check(self) -> None:
-        """Raises a CaptureError unless all steps compute the same."""
+    def check(self, leftovers: Sequence[Leftover]) -> None:
+        """Raises a CaptureError unless all steps compute the same, also with what other programs leave behind."""
         watch = self._watch
         start = watch.snapshot()
         self._first = self._step({})
+        for each in leftovers:
+            put_back(each)
+        watch.adopt(self._read_changes(start, watch.snapshot()))
         before, after = start, watch.snapshot()
         for _ in range(_MAX_STEPS if self._read_changes(before, after) or not self._unknowns.known else 0):
             if not self._is_as_first({}):
                 raise self._blame(start, after)
+            watch.adopt(self._read_changes(after, watch.snapshot()))
             before, after = after, watch.snapshot()
             if not self._unsettled(before, after):
                 break
+        self._counters = {(e.holder, e.key): e.before for e in leftovers if is_number(e.before) and is_number(e.after)}
         for holder, key in self._read_changes(before, after):
             was = before.get(holder, holder.saved)
             if is_number(was.get(key)) and is_number(after[holder].get(key)):
@@ -142,7 +148,7 @@ class Rehearsal:
         self._unknowns.begin_step(chosen)
         with (
             self._watch.substituting(self._stand_in),
-            mock.patch.object(self._watch, "next_count", self._next_count),
+            mock.patch.object(self._watch, "counted", self._counted),
             mock.patch.object(builtins, "len", functools.partial(self._length, len))
             if self._growing
             else contextlib.nullcontext(),
@@ -166,8 +172,7 @@ class Rehearsal:
             )
         return following_numbers(value) if is_math_function(value) else self._unknowns.stand_in(value)
 
-    def _next_count(self, counter: Any, label: str) -> Any:
-        value, step = count_of(counter)
+    def _counted(self, value: Any, step: Any, label: str) -> Any:
         return self._unknowns.of_call(value, lambda: later_values(value - step, value), _carries(label))
 
     def _length(self, builtin: Callable[[Any], int], container: Any) -> Any:

@@ -18,6 +18,7 @@ from . import holders
 from .guards import Guards
 from .holders import MISSING, Holder, Place, is_number
 from .inputs import MAX_ELEMENTS, Inputs
+from .leftovers import Leftover, Leftovers
 from .numbers import Condition, Number, PlainNumbers, Variable, following_numbers, is_math_function, spelled
 from .rehearsal import Play, Rehearsal
 from .watch import Watch
@@ -30,8 +31,11 @@ _current: contextvars.ContextVar[PythonState] = contextvars.ContextVar("python_s
 class PythonState:
     """The numbers and small tensors with a label in `varying` become inputs of the program, as far as they can."""
 
-    def __init__(self, inventory: Inventory, loss_fn: object, varying: Collection[str] = ()) -> None:
-        self.watch = Watch(inventory, loss_fn)
+    def __init__(self, inventory: Inventory, loss_fn: object, leftovers: Leftovers, varying: Collection[str]) -> None:
+        # A stand-in has to be in its place before any code copies the object that holds it.
+        self.watch = Watch(inventory, loss_fn, [label.rpartition(".")[2] for label in varying])
+        self._leftovers = leftovers
+        self._written: list[Leftover] = []
         self._inventory, self._varying = inventory, varying
         self._names: dict[Place, str] = {}
         self._conditions: list[Condition] = []
@@ -53,13 +57,15 @@ class PythonState:
             yield
             # The rehearsals take these tensors as constants, and the program does not.
             inputs = [holder for holder, key in self._names if key not in holder.read]
-            if self.rehearse is not None and (self._needs_rehearsal or self.watch.unrepeatable()):
+            found = self._leftovers.found_by(self.watch, self._written)
+            if self.rehearse is not None and (found or self._needs_rehearsal or self.watch.unrepeatable()):
                 with self.rehearse() as play:
-                    Rehearsal(self.watch, play).check()
+                    Rehearsal(self.watch, play).check(found)
             if self.rehearse is not None and any(not isinstance(h, holders.TensorValues) for h, _ in self._names):
                 self._check_stand_ins(self.rehearse)
             for holder in inputs:
                 holder.read.pop("values", None)
+            self._leftovers.add(self._written)
         finally:
             self.rehearse = None
             _current.reset(token)
@@ -80,6 +86,7 @@ class PythonState:
             yield inputs if self._varying else contextlib.nullcontext()
         inputs.check_unwritten()
         changes = watch.changes(before, watch.snapshot())
+        self._written += Leftovers.of(place for place in changes if not isinstance(place[0], holders.GeneratorState))
         self._needs_rehearsal |= any(watch.is_read(*p) or isinstance(p[0], holders.GeneratorState) for p in changes)
         for tensor in graph.constants.values():
             watch.note_used(tensor)
