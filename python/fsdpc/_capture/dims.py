@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import sympy
 import torch
@@ -14,7 +12,8 @@ from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from ..errors import CaptureError
-from .graph import Size
+from . import conditions
+from .graph import Origin, Size
 
 MaxShapes = Mapping[str, Sequence[int]]
 # A batch's shapes, by key.
@@ -23,11 +22,6 @@ Shapes = Mapping[str, Sequence[int]]
 Place = tuple[str, int]
 # Dimension number -> size.
 Point = dict[int, int]
-
-# A condition on several dimensions is tried at about this many combinations of sizes.
-_GRID_POINTS = 1 << 12
-# A branch taken at no more sizes than this may be a mere shortcut, and is looked at.
-_MAX_PROBES = 3
 
 
 @dataclass
@@ -141,6 +135,8 @@ class Symbols:
         self.dims = [replace(dim) for dim in dims]
         self.hints = list(hints)
         self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, specialize_zero_one=False)
+        # For each size in the trace, the first line that makes a tensor with it.
+        self.origins: dict[Size, Origin] = {}
         self.symbols: list[sympy.Symbol] = []
         self.sizes: list[torch.SymInt] = []
         for number, (dim, hint) in enumerate(zip(dims, hints, strict=True)):
@@ -158,32 +154,13 @@ class Symbols:
         values = {s: sympy.Integer(point.get(n, self.hints[n])) for n, s in enumerate(self.symbols)}
         return int(size.xreplace(values))
 
-    def points(self, expr: sympy.Basic) -> Iterator[tuple[Point, Any]]:
-        """The value of `expr` over the ranges of the dimensions in it."""
-        numbers = [n for n, symbol in enumerate(self.symbols) if symbol in expr.free_symbols]
-        most = max(4, round(_GRID_POINTS ** (1 / max(1, len(numbers)))))
-        for sizes in itertools.product(*(_spread(self.dims[n], most) for n in numbers)):
-            point = dict(zip(numbers, sizes, strict=True))
-            yield point, expr.xreplace({self.symbols[n]: sympy.Integer(s) for n, s in point.items()})
+    def failures(self, condition: sympy.Basic) -> list[Point]:
+        """Where in the ranges `condition` fails; see `conditions.failures`."""
+        ranges = {symbol: range(dim.low, dim.high + 1) for symbol, dim in zip(self.symbols, self.dims, strict=True)}
+        found = conditions.failures(condition, ranges)
+        return [{self.symbols.index(symbol): size for symbol, size in sizes.items()} for sizes in found]
 
-    def narrow(self, is_same_at: Callable[[Point], bool]) -> None:
-        """Cuts each range down to where the branches that the trace took are the right ones.
-
-        Libraries often branch on a size of 1 only to save a copy. `is_same_at` traces such
-        a point by itself and tells whether it computes the same.
-        """
-        for guard in self.env.guards:
-            # A long range is only sampled, but densely at its start. So the bound creeps up to the true edge.
-            lows = None
-            while lows != (lows := [dim.low for dim in self.dims]):
-                failing = [point for point, holds in self.points(guard.expr) if not holds]
-                # Once a symbol has been replaced by its value, the rest of the trace no longer follows it.
-                if len(failing) <= _MAX_PROBES and guard.expr.free_symbols.isdisjoint(self.env.replacements):
-                    failing = [point for point in failing if not is_same_at(point)]
-                if failing:
-                    self._exclude(failing, f"the code at {str(guard.sloc).strip('()')} depends on it")
-
-    def _exclude(self, points: list[Point], reason: str) -> None:
+    def exclude(self, points: list[Point], reason: str) -> None:
         """Raises the one lower bound that rules out all the points at the least loss, if one does."""
         lows = {number: max(point[number] for point in points) + 1 for number in points[0]}
         best = min(lows, key=lambda number: (lows[number] - 1) / self.dims[number].high)
@@ -199,11 +176,3 @@ class Symbols:
         low = dim.high if low is None else low
         if low > dim.low:
             dim.low, dim.reason = low, reason
-
-
-def _spread(dim: Dim, most: int) -> list[int]:
-    """Every size in the range or, of a long range, both ends and evenly spaced sizes between."""
-    sizes = range(dim.low, dim.high + 1)
-    if len(sizes) <= most:
-        return list(sizes)
-    return sorted({*sizes[:3], *sizes[-3:], *sizes[:: (len(sizes) // most) | 1]})

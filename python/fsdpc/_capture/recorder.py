@@ -8,27 +8,28 @@ in-place operator just gives its storage a new value, which every alias sees.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from ..errors import CaptureError
 from .graph import Call, Graph, Origin, Read, Size, TensorType, Value, View, to_size
 from .inventory import Inventory
-from .origins import OriginTracker
+from .origins import OriginTracker, portable_path
+from .real_kernels import as_real_kernel_yields
 
 aten = torch.ops.aten
 
 _NAMESPACES = ("aten", "fsdpc")
 _REALLOCATING = (aten.resize_, aten.resize_as_, aten.set_)
-_NORMS = (aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm, aten._native_batch_norm_legit)
 _ASSERTIONS = (aten._assert_async, aten._linalg_check_errors)
 
 
@@ -40,6 +41,8 @@ class _Storage:
     offset: Size
     # What to call it in an error, if the step must not write it.
     read_only: str | None = None
+    # See `Recorder.source_of`.
+    source: str | torch.Tensor | None = None
     views: dict[tuple[TensorType, Size], Value] = field(default_factory=dict)
 
 
@@ -56,11 +59,11 @@ def _in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
-def _with_true_statistics(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
-    """A norm with float32 parameters keeps its mean and deviation in float32, which fake tensors do not know."""
-    if op.overloadpacket not in _NORMS or all(tensor.dtype != torch.float32 for tensor in _tensors_in(args)):
-        return result
-    return result[0], *(statistic.float() for statistic in result[1:])
+def _guard_squeezed_sizes(tensor: torch.Tensor, dim: int | Sequence[int] | None = None) -> None:
+    """Comparing a symbolic size makes the trace depend on it. PyTorch's `squeeze` just assumes that it is not 1."""
+    axes = range(tensor.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
+    for axis in axes if tensor.dim() else ():
+        bool(tensor.shape[axis] == 1)
 
 
 def _draw_random_key() -> int:
@@ -87,10 +90,15 @@ class Recorder(TorchDispatchMode):
         self._storages: dict[int, _Storage] = {}
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
+    @staticmethod
+    def active() -> Recorder:
+        return next(mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder))
+
     def declare(self, kind: str, name: str, tensor: torch.Tensor, read_only: str | None) -> Value:
         """Makes `tensor` stand for a parameter, a buffer or a batch key."""
         value = self._define(tensor)
         self._storages[storage_key(tensor)].read_only = read_only
+        self._storages[storage_key(tensor)].source = f"{kind} {name}"
         self._graph.nodes.append(Read(kind, name, value))
         return value
 
@@ -103,6 +111,28 @@ class Recorder(TorchDispatchMode):
     def has_read(self, real: torch.Tensor) -> bool:
         """Whether the trace took this real tensor as a constant."""
         return id(real) in self._constants
+
+    def source_of(self, tensor: torch.Tensor) -> str | torch.Tensor | None:
+        """The name under which a fake tensor's storage was declared, or the real tensor that it is a copy of."""
+        storage = self._storages.get(storage_key(tensor))
+        return None if storage is None else storage.source
+
+    @contextlib.contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Leaves out of the graph what runs inside. The trace must end afterwards."""
+        length = len(self._graph.nodes)
+        yield
+        del self._graph.nodes[length:]
+
+    def present_line(self) -> str:
+        """The user's line that is running or, in backward, that is being differentiated."""
+        origin = self._origins.current()
+        return f"{portable_path(origin.file)}:{origin.line}" if origin.file else "the loss"
+
+    def needs_whole_batch(self, what: str, remedy: str) -> None:
+        """Notes that the running code has PyTorch's meaning only if it sees the whole global batch at once."""
+        message = f"{self._origins.current()}: {what}, and would see only one micro-batch of one rank; {remedy}"
+        self._graph.indivisible = self._graph.indivisible or message
 
     def value_of(self, tensor: torch.Tensor, origin: Origin) -> Value:
         """The present contents of `tensor`."""
@@ -144,14 +174,17 @@ class Recorder(TorchDispatchMode):
             literal = func(*args)
             source = self.value_of(args[0], origin)
             self._append("aten.clone", [source], [self._define(literal)], origin)
+            self._storages[storage_key(literal)].source = None if isinstance(args[0], FakeTensor) else args[0]
             return literal
+        if func.overloadpacket in (aten.squeeze, aten.squeeze_):
+            _guard_squeezed_sizes(*args, **kwargs)
         if func is aten.native_batch_norm.default and args[3] is not None and args[5]:
             # Its schema hides the update of the running statistics; this one's does not.
             func = aten._native_batch_norm_legit.default
         args, kwargs = torch.utils._pytree.tree_map_only(
             torch.Tensor, lambda tensor: self._as_fake(tensor, origin), (args, kwargs)
         )
-        result = _with_true_statistics(func, args, func(*args, **kwargs))
+        result = as_real_kernel_yields(func, args, func(*args, **kwargs))
         if torch.Tag.inplace_view not in func.tags:
             self._record(func, _in_schema_order(func, args, kwargs), result, origin)
         return result
@@ -159,7 +192,12 @@ class Recorder(TorchDispatchMode):
     def _record(self, op: OpOverload, arguments: list[Any], result: Any, origin: Origin) -> None:
         schema = op._schema.arguments
         written = _tensors_in([a for a, s in zip(arguments, schema, strict=True) if s.is_write])
-        mask = next((a for a, s in zip(arguments, schema, strict=True) if s.name == "output_mask"), None)
+        named = {s.name: a for a, s in zip(arguments, schema, strict=True)}
+        if named.get("scale_grad_by_freq") and "backward" in op.name():
+            self.needs_whole_batch(
+                "scale_grad_by_freq counts each index over the global batch", "set scale_grad_by_freq=False"
+            )
+        mask = named.get("output_mask")
         returned = _tensors_in(result if mask is None else list(itertools.compress(result, mask)))
         for tensor in returned:
             if tensor.layout != torch.strided or tensor.device.type != "cpu":

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._guards import SLoc, detect_fake_mode
+from torch.autograd.graph import _engine_run_backward
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from . import recurrent
 from .attention import scaled_dot_product_attention
 from .label_means import classification_loss
+from .origins import _FRAMEWORK_FOLDERS
 from .outline import Outline
+from .recorder import Recorder
+from .torch_modules import traceable_modules
 
 _READ_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
@@ -23,6 +33,19 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     if not training or not 0 < p < 1 or inplace:
         return functional.dropout(input, p, training, inplace)
     return torch.native_dropout(input, p, True)[0]
+
+
+_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    functional.scaled_dot_product_attention: scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention: scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
+    functional.dropout: _dropout,
+    **recurrent.REPLACEMENTS,
+}
+# PyTorch's Python functions that call one of the rewritten functions.
+_CALL_REWRITTEN = (functional.multi_head_attention_forward, functional.linear_cross_entropy)
+# These run the model's code, in hooks and to recompute activations.
+_RUN_BACKWARD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
 def _is_gpu(value: object) -> bool:
@@ -40,19 +63,56 @@ def _without_gpus(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
     return func, args, {**kwargs, "device": "cpu"} if _is_gpu(kwargs.get("device")) else kwargs
 
 
+def _is_pytorchs_derivative() -> bool:
+    """Whether backward is running, and no code of the model's stands between autograd's engine and this call."""
+    if torch._C._current_autograd_node() is None:
+        return False
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is _engine_run_backward.__code__:
+            break
+        if not frame.f_code.co_filename.startswith(_FRAMEWORK_FOLDERS):
+            return False
+    return True
+
+
+def _branches_located(recorder: Recorder) -> contextlib.AbstractContextManager[object]:
+    """PyTorch would locate a branch on a size in its own code, if that is where the size is compared."""
+    env = getattr(detect_fake_mode(), "shape_env", None)
+
+    def locate(_framework_location: str | None = None) -> SLoc:
+        return SLoc(recorder.present_line(), None)
+
+    return contextlib.nullcontext() if env is None else mock.patch.object(env, "_get_sloc", locate)
+
+
 class Rewrites(TorchFunctionMode):
-    """Replaces attention, dropout and means over labels.
+    """Replaces attention, recurrent layers, dropout and means over labels.
 
     `fakes` maps the id of each real parameter and buffer to its stand-in, for code that holds one
     in a list or a closure. `frozen` has the ids of stand-ins that only pretend to need a gradient.
+    It is entered inside a `Recorder`.
     """
 
     def __init__(self, fakes: Mapping[int, Tensor], frozen: Collection[int]) -> None:
         super().__init__()
-        self.outline = Outline()
+        self.outline = Outline(fakes.values())
         self.saw_gradient_hook = False
         self._fakes = fakes
         self._frozen = frozen
+        self._is_inside_pytorch = False
+        self._entries: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> Rewrites:
+        self._entries.append(contextlib.ExitStack())
+        if len(self._entries) == 1:
+            self._entries[0].enter_context(traceable_modules(Recorder.active()))
+            self._entries[0].enter_context(_branches_located(Recorder.active()))
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._entries.pop():
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self,
@@ -61,22 +121,32 @@ class Rewrites(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        leaves, structure = tree_flatten((args, kwargs or {}))
+        kwargs = kwargs or {}
+        leaves, structure = tree_flatten((args, kwargs))
         if any(id(leaf) in self._fakes for leaf in leaves):
-            leaves = [self._fakes.get(id(leaf), leaf) for leaf in leaves]
-            args, kwargs = tree_unflatten(leaves, structure)
+            args, kwargs = tree_unflatten([self._fakes.get(id(leaf), leaf) for leaf in leaves], structure)
         if func == _READ_REQUIRES_GRAD and id(args[0]) in self._frozen:
             return False
-        self.saw_gradient_hook |= func is Tensor.register_hook
-        result = self._call(*_without_gpus(func, args, kwargs or {}))
-        self.outline.add(func, leaves, result)
+        if func is Tensor.register_hook:
+            self.saw_gradient_hook = True
+            args, kwargs = (args[0], self.outline.watching(*args[1:], **kwargs)), {}
+        if self._is_inside_pytorch or (not self.outline.is_in_hook and _is_pytorchs_derivative()):
+            return self._call(*_without_gpus(func, args, kwargs))
+        described = self.outline.arguments(func, args, kwargs)
+        result = self._call(*_without_gpus(func, args, kwargs))
+        self.outline.add(func, args, described, result)
         return result
 
     def _call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if func is functional.scaled_dot_product_attention:
-            return scaled_dot_product_attention(*args, **kwargs)
-        if func is functional.dropout:
-            return _dropout(*args, **kwargs)
+        if func in _REPLACEMENTS:
+            return _REPLACEMENTS[func](*args, **kwargs)
         if func in (functional.cross_entropy, functional.nll_loss):
             return classification_loss(func, args, kwargs)
+        if func in _CALL_REWRITTEN or func in _RUN_BACKWARD:
+            # PyTorch switches a mode off inside each function that the mode handles.
+            with (
+                self,
+                mock.patch.object(self, "_is_inside_pytorch", self._is_inside_pytorch or func in _CALL_REWRITTEN),
+            ):
+                return redispatch_function(func, (), tuple(args), dict(kwargs))
         return func(*args, **kwargs)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import sympy
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-from .dims import Symbols
+from .dims import Point, Symbols
 from .graph import Size
+from .origins import portable_path
 
 
 class SizeWriter:
@@ -40,13 +41,30 @@ class SizeWriter:
         if isinstance(expr, FloorDiv | Mod | PythonMod):
             operator = "floordiv" if isinstance(expr, FloorDiv) else "mod"
             return f"{self._factor(expr.args[0])} {operator} {self._factor(expr.args[1])}"
-        if isinstance(expr, Max | Min):
-            for choice in expr.args:
-                if all(gap == 0 for _, gap in self._symbols.points(expr - choice)):
-                    return self._write(choice)
-        # No affine form: the program is right at the largest sizes only.
         largest = {n: dim.high for n, dim in enumerate(self._symbols.dims)}
+        if isinstance(expr, Max | Min):
+            return self._write(self._branch_of(expr, largest))
+        # No affine form: the program is right at the largest sizes only.
         for number, symbol in enumerate(self._symbols.symbols):
             if symbol in expr.free_symbols:
-                self._symbols.raise_low(number, None, f"a size in the model is {expr}")
+                self._symbols.raise_low(number, None, f"{self._origin_of(expr)} makes a size that is not affine in it")
         return str(self._symbols.evaluate(expr, largest))
+
+    def _branch_of(self, expr: sympy.Expr, largest: Point) -> sympy.Expr:
+        """The argument that a maximum or minimum takes at the largest sizes. Others are ruled out, if they differ."""
+        symbols = self._symbols
+        failing = {
+            choice: symbols.failures(sympy.Eq(expr, choice, evaluate=False))
+            for choice in expr.args
+            if symbols.evaluate(choice, largest) == symbols.evaluate(expr, largest)
+        }
+        best = min(failing, key=lambda choice: len(failing[choice]))
+        if failing[best]:
+            reason = f"at smaller sizes, a tensor is empty or a slice is cut short in {self._origin_of(expr)}"
+            symbols.exclude(failing[best], reason)
+        return best
+
+    def _origin_of(self, expr: sympy.Expr) -> str:
+        found = (origin for size, origin in self._symbols.origins.items() if sympy.S(size).has(expr))
+        origin = next((origin for origin in found if origin.file), None)
+        return f"the code at {portable_path(origin.file)}:{origin.line}" if origin else "the model"

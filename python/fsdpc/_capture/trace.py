@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..errors import CaptureError
-from .dims import BatchShapes, MaxShapes, Place, Point, Shapes, Symbols, possible_bounds, shapes_of
-from .graph import Graph, Variant
+from .dims import BatchShapes, MaxShapes, Place, Shapes, Symbols, possible_bounds, shapes_of
+from .graph import Call, Graph, Origin, Size, Variant, View
 from .inventory import Inventory
 from .loss import LossFn
-from .outline import evaluated
+from .outline import lacks_backward
 from .probe import run_with_probe
+from .ranges import Narrower
 from .step import Step
 
 # A range that starts at or below this size lost nothing to an unlucky bound.
@@ -42,6 +45,16 @@ def _other_hints(symbols: Symbols) -> Iterator[list[int]]:
     if apart != highs:
         yield apart
     yield [max(2, hint - 1) for hint in apart]
+
+
+def _origins_of_sizes(graph: Graph) -> dict[Size, Origin]:
+    origins: dict[Size, Origin] = {}
+    for node in graph.nodes:
+        if isinstance(node, Call | View):
+            for value in node.results if isinstance(node, Call) else [node.result]:
+                for size in value.type.sizes + value.type.strides:
+                    origins.setdefault(size, node.origin)
+    return origins
 
 
 class Tracer:
@@ -108,20 +121,19 @@ class Tracer:
 
     def _trace_over_ranges(self, step: Step, hints: list[int]) -> tuple[Graph, Symbols]:
         symbols = Symbols(self.shapes.dims, hints)
+
+        def outline_at(sizes: Sequence[int | SymInt], env: ShapeEnv | None) -> list[object]:
+            return step.run({key: self.shapes.shape_of(key, sizes) for key in self.batch}, env, None).outline
+
+        @functools.cache
+        def outline() -> list[object]:
+            if step.variant.evaluation or not lacks_backward(graph.outline):
+                return graph.outline
+            return outline_at(symbols.sizes, symbols.env)
+
         # Otherwise PyTorch assumes, without a guard, that no symbolic size is 1.
-        oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-        with oblivious:
+        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             graph = run_with_probe(step.run, self.shapes, symbols)
-        verdicts: dict[tuple[int, ...], bool] = {}
-
-        def is_same_at(point: Point) -> bool:
-            sizes = tuple(point.get(number, hint) for number, hint in enumerate(hints))
-            if sizes not in verdicts:
-                verdicts[sizes] = False
-                with contextlib.suppress(CaptureError):
-                    there = step.run({key: self.shapes.shape_of(key, sizes) for key in self.batch}, None, None)
-                    verdicts[sizes] = there.outline == evaluated(graph.outline, symbols, point)
-            return verdicts[sizes]
-
-        symbols.narrow(is_same_at)
+            Narrower(symbols, outline, outline_at).run()
+        symbols.origins = _origins_of_sizes(graph)
         return graph, symbols

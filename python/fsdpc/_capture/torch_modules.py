@@ -1,0 +1,70 @@
+"""Stands in, during a trace, for the modules of `torch.nn` whose forward asks about devices, ranks or values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from .recorder import Recorder
+
+_encoder_forward = nn.TransformerEncoder.forward
+_sync_batch_norm_forward = nn.SyncBatchNorm.forward
+
+
+def _never() -> bool:
+    return False
+
+
+def _drops_padding(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
+    """Whether PyTorch would pack the tokens into a nested tensor, given a padding mask that allows it."""
+    layer = encoder.layers[0]
+    return (
+        torch.backends.mha.get_fastpath_enabled()
+        and getattr(encoder, "use_nested_tensor", False)
+        and not layer.training
+        and src.dim() == 3
+        and not (torch.is_grad_enabled() and any(each.requires_grad for each in (src, *layer.parameters())))
+    )
+
+
+def _encode(
+    self: nn.TransformerEncoder,
+    src: Tensor,
+    mask: Tensor | None = None,
+    src_key_padding_mask: Tensor | None = None,
+    is_causal: bool | None = None,
+) -> Tensor:
+    """Takes the dense path, since the nested one reads the mask's values. The nested path leaves zeros as padding."""
+    with mock.patch.object(torch.backends.mha, "get_fastpath_enabled", _never):
+        output = _encoder_forward(self, src, mask, src_key_padding_mask, is_causal)
+    if mask is not None or src_key_padding_mask is None or not _drops_padding(self, src):
+        return output
+    is_padding = src_key_padding_mask != 0
+    if getattr(self, "mask_check", True):
+        is_at_the_end = (is_padding.cumsum(1) > 0) == is_padding
+        is_padding = is_padding & is_at_the_end.all()
+    zeros = output.new_zeros(1, 1, output.shape[2])
+    return torch.where(is_padding[..., None], zeros if self.norm is None else self.norm(zeros), output)
+
+
+@contextlib.contextmanager
+def traceable_modules(recorder: Recorder) -> Iterator[None]:
+    def normalize(self: nn.SyncBatchNorm, input: Tensor) -> Any:
+        if self.training:
+            recorder.needs_whole_batch(
+                "SyncBatchNorm takes its statistics over the global batch",
+                "use BatchNorm, whose statistics are those of a micro-batch, or GroupNorm, or put it in eval mode",
+            )
+        with mock.patch.object(torch.distributed, "is_initialized", _never):
+            return _sync_batch_norm_forward(self, input)
+
+    with (
+        mock.patch.object(nn.TransformerEncoder, "forward", _encode),
+        mock.patch.object(nn.SyncBatchNorm, "forward", normalize),
+    ):
+        yield
