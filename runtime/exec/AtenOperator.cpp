@@ -2,10 +2,13 @@
 
 #include "runtime/support/Error.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
+#include <c10/core/DefaultDtype.h>
 #include <torch/csrc/jit/runtime/operator.h>
 
 #include <algorithm>
+#include <array>
 
 namespace fsdpc {
 namespace {
@@ -57,6 +60,60 @@ template <typename Visit> void replaceTensors(c10::IValue &value, Visit visit) {
   }
 }
 
+/// Whether only backward reads this result, and the kernels of the CPU and of CUDA differ in whether they fill it.
+/// Each device's backward does without it.
+bool isFilledOnOneDeviceOnly(const c10::FunctionSchema &schema, size_t returned) {
+  constexpr auto kOperators = std::to_array<std::string_view>(
+      {"aten::log_sigmoid_forward", "aten::_embedding_bag", "aten::_embedding_bag_forward_only",
+       "aten::native_batch_norm", "aten::_native_batch_norm_legit", "aten::_native_batch_norm_legit_no_training"});
+  return returned > 0 && std::ranges::find(kOperators, schema.name()) != kOperators.end();
+}
+
+/// Whether the out overload converts to the dtype of the tensor that it is given, where others refuse a wrong one.
+bool convertsResults(const c10::OperatorHandle &functional) {
+  const std::string &name = functional.schema().name();
+  return functional.hasTag(at::Tag::pointwise) || functional.hasTag(at::Tag::reduction) || name == "aten::cat" ||
+         name == "aten::cumsum" || name == "aten::cumprod";
+}
+
+/// Whether a float result takes the default dtype of the process. The program's is that of the process that traced.
+bool yieldsDefaultDtype(std::span<const c10::IValue> arguments) {
+  return std::ranges::none_of(arguments, [](c10::IValue argument) {
+    bool hasFloats = false;
+    replaceTensors(argument, [&](const at::Tensor &tensor) {
+      hasFloats |= !at::isIntegralType(tensor.scalar_type(), /*includeBool=*/true) &&
+                   !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      return tensor;
+    });
+    return hasFloats;
+  });
+}
+
+/// Exports of release 0.1.0 give these operators' results the widest dtype of their arguments, which loses nothing.
+bool wasExportedWider(const c10::FunctionSchema &schema) {
+  constexpr auto kOperators = std::to_array<std::string_view>(
+      {"aten::native_group_norm_backward", "aten::mse_loss_backward", "aten::smooth_l1_loss_backward",
+       "aten::huber_loss", "aten::huber_loss_backward", "aten::soft_margin_loss", "aten::soft_margin_loss_backward"});
+  return std::ranges::find(kOperators, schema.name()) != kOperators.end();
+}
+
+void checkDtype(const c10::FunctionSchema &schema, std::span<const c10::IValue> arguments, c10::ScalarType real,
+                c10::ScalarType traced) {
+  if (real == traced || (wasExportedWider(schema) && c10::promoteTypes(real, traced) == traced))
+    return;
+  if (real == c10::get_default_dtype_as_scalartype() && c10::isFloatingType(traced) && yieldsDefaultDtype(arguments))
+    return;
+  throw Error("it yields the dtype ", c10::getDtypeNames(real).first, " where ", c10::getDtypeNames(traced).first,
+              " was traced");
+}
+
+/// A tensor on the CPU that holds a single 1, and is promoted as `tensor` is.
+at::Tensor oneLike(const at::Tensor &tensor) {
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    return tensor;
+  return at::Tensor(at::detail::empty_cpu(std::vector<int64_t>(tensor.dim(), 1), tensor.scalar_type())).fill_(1);
+}
+
 } // namespace
 
 std::optional<AtenOperator> AtenOperator::find(std::string_view name) {
@@ -94,12 +151,36 @@ void AtenOperator::call(std::span<const c10::IValue> arguments, std::span<const 
   const bool fits =
       results.size() == schema().returns().size() &&
       (isPointwise_ || std::ranges::all_of(results, [](const at::Tensor &result) { return result.is_contiguous(); }));
+  if (out_ && fits && !hasCheckedDtypes_) {
+    checkDtypesOnOneElement(arguments, results);
+    hasCheckedDtypes_ = true;
+  }
   if (out_ && fits && tryOutOverload(*out_, arguments, results))
     return;
   callAndCopy(arguments, results);
   // The call is good, so it was the overload that failed.
   if (fits)
     out_.reset();
+}
+
+// Dtypes do not depend on sizes, and a full-sized call would need memory that the plan has not set aside.
+void AtenOperator::checkDtypesOnOneElement(std::span<const c10::IValue> arguments,
+                                           std::span<const at::Tensor> results) const {
+  if (!convertsResults(functional_) || functional_.hasTag(at::Tag::nondeterministic_seeded))
+    return;
+  std::vector<c10::IValue> stack(arguments.begin(), arguments.end());
+  try {
+    IgnoreWarnings ignore;
+    const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
+    for (c10::IValue &argument : stack)
+      replaceTensors(argument, oneLike);
+    functional_.callBoxed(stack);
+  } catch (const std::exception &) {
+    // The true call reports bad arguments, and may fit into a budget that leaves no temporaries.
+    return;
+  }
+  for (size_t index = 0; index < results.size(); ++index)
+    checkDtype(schema(), arguments, stack[index].toTensor().scalar_type(), results[index].scalar_type());
 }
 
 // A few overloads use their result as scratch space of another size or layout, which planned memory
@@ -128,17 +209,20 @@ bool AtenOperator::tryOutOverload(const OutOverload &overload, std::span<const c
 
 void AtenOperator::callAndCopy(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) {
   size_t used = 0;
+  bool mayBeUnfilled = false;
   const auto copyToNextResult = [&](const at::Tensor &tensor) {
     if (used == results.size())
       throw Error("it yields more than the ", results.size(), " results that were traced");
     const at::Tensor &result = results[used++];
-    // CUDA's kernels leave some results empty that only the CPU's backward reads.
-    if (!result.is_cpu() && tensor.numel() == 0)
+    if (mayBeUnfilled && !result.is_cpu() && (tensor.numel() == 0 || result.numel() == 0))
       return result;
-    if (tensor.sizes() != result.sizes() && result.numel() != 0)
+    if (tensor.sizes() != result.sizes())
       throw Error("it yields the shape ", formatShape(tensor.sizes()), " where ", formatShape(result.sizes()),
                   " was traced");
-    return result.numel() != 0 ? result.copy_(tensor) : result;
+    if (result.numel() == 0)
+      return result;
+    checkDtype(schema(), arguments, tensor.scalar_type(), result.scalar_type());
+    return result.copy_(tensor);
   };
 
   stack_.assign(arguments.begin(), arguments.end());
@@ -148,9 +232,11 @@ void AtenOperator::callAndCopy(std::span<const c10::IValue> arguments, std::span
   functional_.callBoxed(stack_);
   // Some kernels return a result that the mask did not ask for, because it came for free.
   const std::optional<int> mask = schema().argumentIndexWithName("output_mask");
-  for (size_t index = 0; index < stack_.size(); ++index)
+  for (size_t index = 0; index < stack_.size(); ++index) {
+    mayBeUnfilled = isFilledOnOneDeviceOnly(schema(), index);
     if (!isWritten(schema().returns()[index]) && (!mask || arguments[*mask].toBoolList().get(index)))
       replaceTensors(stack_[index], copyToNextResult);
+  }
   stack_.clear();
   if (used != results.size())
     throw Error("it yields ", used, " results where ", results.size(), " were traced");

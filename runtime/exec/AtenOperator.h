@@ -18,7 +18,7 @@ public:
   bool runsOn(c10::DeviceType device) const;
 
   /// `results` holds first the new contents of each argument that the operator writes, which is
-  /// itself left alone, and then the operator's own results.
+  /// itself left alone, and then the operator's own results. Throws if one has another shape or dtype.
   void call(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);
 
 private:
@@ -30,6 +30,7 @@ private:
   };
 
   explicit AtenOperator(const c10::OperatorHandle &functional);
+  void checkDtypesOnOneElement(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) const;
   bool tryOutOverload(const OutOverload &overload, std::span<const c10::IValue> arguments,
                       std::span<const at::Tensor> results);
   void callAndCopy(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);
@@ -37,6 +38,7 @@ private:
   c10::OperatorHandle functional_;
   std::optional<OutOverload> out_;
   bool isPointwise_;
+  bool hasCheckedDtypes_ = false;
   std::vector<c10::IValue> stack_;
 };
 

@@ -53,5 +53,34 @@ TEST_F(AtenOperatorTest, RefusesAResultOfAnotherShape) {
               failsWith("the shape [2, 3] where [3, 2] was traced"));
 }
 
+TEST_F(AtenOperatorTest, RefusesAResultThatIsEmptyOnOneSideOnly) {
+  EXPECT_THAT([&] { call("aten.neg", {x}, {planned({0}, {1})}); }, failsWith("the shape [2, 3] where [0] was traced"));
+  EXPECT_THAT([&] { call("aten.neg", {x.narrow(0, 0, 0)}, {planned({2, 3}, {3, 1})}); },
+              failsWith("the shape [0, 3] where [2, 3] was traced"));
+}
+
+TEST_F(AtenOperatorTest, RefusesAResultOfAnotherDtype) {
+  const at::Tensor wide = x.to(at::kDouble);
+  const auto isRefused = failsWith("the dtype float64 where float32 was traced");
+  EXPECT_THAT([&] { call("aten.mul.Tensor", {wide, x}, {planned({2, 3}, {3, 1})}); }, isRefused);
+  EXPECT_THAT([&] { call("aten.sum", {wide, {}}, {planned({}, {})}); }, isRefused);
+  EXPECT_THAT([&] { call("aten.cumsum", {wide, 1, {}}, {planned({2, 3}, {3, 1})}); }, isRefused);
+  EXPECT_THAT([&] { call("aten.cumsum", {wide, 1, {}}, {planned({2, 3}, {1, 2})}); }, isRefused);
+  EXPECT_THAT([&] { call("aten.tril", {wide, 0}, {planned({2, 3}, {3, 1})}); }, isRefused);
+  EXPECT_THAT([&] { call("aten.eq.Tensor", {x, x}, {planned({2, 3}, {3, 1})}); }, failsWith("the dtype bool"));
+}
+
+TEST_F(AtenOperatorTest, WidensAGradientThatOlderExportsTracedWider) {
+  const at::Tensor narrow = x.to(at::kBFloat16);
+  call("aten.mse_loss_backward", {x * 0 + 1, narrow, x * 0, at::Reduction::None}, {planned({2, 3}, {1, 2})});
+  EXPECT_THAT(memory, testing::ElementsAre(0, 6, 2, 8, 4, 10));
+}
+
+TEST_F(AtenOperatorTest, KeepsTheDefaultDtypeOfTheProcessThatTraced) {
+  const at::Tensor result = x.to(at::kDouble);
+  call("aten.div.Scalar", {x.to(at::kLong), 2}, {result});
+  EXPECT_EQ(result.sum().item<double>(), 7.5);
+}
+
 } // namespace
 } // namespace fsdpc
