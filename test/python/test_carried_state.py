@@ -46,6 +46,7 @@ def model_with(function):
     model.beside, model.totals, model.config = [Center()], {"calls": 0}, Frozen(width=5)
     model.own, model.generator = random.Random(0), numpy.random.default_rng(0)
     model.ticks, model.schedule, model.array = itertools.count(), iter([1.0, 2.0]), numpy.zeros(2)
+    model.sums = torch.zeros(())
     model.register_buffer("mean", torch.zeros(5))
     model.register_buffer("unset", None)
     return model
@@ -81,6 +82,11 @@ def count_in_a_new_dict(m, h):
         m.statistics = {"calls": 0}
     m.statistics["calls"] += 1
     return h * 2 if m.statistics["calls"] > 100 else h
+
+
+def accumulate_in_a_plain_tensor(m, h):
+    m.sums = m.sums + h.detach().sum()
+    return h
 
 
 def one_late_step(m, h):
@@ -152,6 +158,7 @@ REFUSED = [
     (one_late_step, r"in 'totals\['calls'\]'"),
     (freeze_at_first, "in 'calls'"),
     (count_in_a_new_dict, r"in 'statistics\['calls'\]'"),
+    (accumulate_in_a_plain_tensor, "in 'sums'"),
     (late_flag, "in 'calls'"),
     (stages, "CALLS'"),
     (decay, "in 'rate'"),
@@ -306,6 +313,20 @@ def test_evaluation_is_refused_if_it_depends_on_what_training_leaves(function, n
     capture.program(Variant(), frozenset(), ())
     with pytest.raises(fsdpc.CaptureError, match=f"in '{name}'") if name else contextlib.nullcontext():
         assert "evaluation" in capture.program(Variant(evaluation=True), frozenset(), ())[0]
+
+
+def test_a_branch_that_only_later_steps_take_writes_no_file(tmp_path, capsys):
+    def function(m, h):
+        m.calls += 1
+        if m.calls % 1000 == 0:
+            print("saving")
+            torch.save(h, tmp_path / "kept")
+            (tmp_path / "kept").write_text("replaced")
+        return h
+
+    (tmp_path / "kept").write_text("kept")
+    traced(model_with(function))
+    assert ((tmp_path / "kept").read_text(), capsys.readouterr().out) == ("kept", "")
 
 
 def test_what_an_import_in_the_step_registers_stays(tmp_path, monkeypatch):

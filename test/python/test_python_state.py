@@ -312,6 +312,19 @@ def test_evaluate_follows_too_and_a_loss_may_read_the_trainers_step(programs):
     assert len(programs) <= 5
 
 
+@pytest.mark.soak
+def test_inputs_round_as_python_numbers_do_under_autocast():
+    model = Net(lambda m, h: (h / m.temperature).softmax(1) * m.temperature, temperature=1.0)
+    reference = copy.deepcopy(model)
+    trainer = fsdpc.Trainer(model, torch.optim.SGD(model.parameters(), lr=0), BATCH, classify, precision="bf16")
+    for temperature in (1.0, 0.37, 3.3):
+        model.temperature = reference.temperature = temperature
+        with torch.autocast("cpu"):
+            expected = classify(reference, BATCH).detach()
+        # The result has bfloat16's eight bits at best.
+        torch.testing.assert_close(trainer.step(BATCH).loss, expected, rtol=2**-8, atol=0)
+
+
 def test_an_annealed_dropout_drops_its_share_in_one_program(programs):
     def loss_fn(model, batch):
         kept = model.drop(torch.ones(20000))

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -133,7 +134,7 @@ class Step:
             for entry in inventory.parameters:
                 if storage_key(stage.fakes[id(entry.tensor)]) != storages[entry.name]:
                     raise CaptureError(f"the step assigns '{entry.name}.data'; only the optimizer may change it")
-        sizes = {key: [s if isinstance(s, int) else s.node.hint for s in shape] for key, shape in shapes.items()}
+        sizes: Any = {key: [s if isinstance(s, int) else s.node.hint for s in shape] for key, shape in shapes.items()}
         state.rehearse = functools.partial(self._rehearsing, sizes)
         return graph
 

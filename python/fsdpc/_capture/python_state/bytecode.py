@@ -131,9 +131,9 @@ def names_in(code: CodeType) -> Names:
     strings = [part for each in code.co_consts if isinstance(each, str) for part in each.split(".")]
     if "__setattr__" in code.co_names:
         names.stored.update(strings)
-    for takers, uses in ((_TAKE_ATTRIBUTE_NAMES, names.attributes), (("globals",), names.globals)):
+    for takers, loaded in ((_TAKE_ATTRIBUTE_NAMES, names.attributes), (("globals",), names.globals)):
         for name in () if set(takers).isdisjoint(code.co_names) else strings:
-            uses[name].add(READ)
+            loaded[name].add(READ)
     # A function that is defined during the step shares the cells of the one that defines it.
     for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
         for name, paths in names_in(inner).cells.items():

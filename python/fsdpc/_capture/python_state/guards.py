@@ -57,7 +57,10 @@ class Guards:
         self._free = {place for place in variables.values() if watch.can_substitute(place[0])}
         self._names = watch.names.keys()
         self._holders_of, self._found_at = dict(watch.holders_of), dict(watch.found_at)
-        self._expected = {h: {key: h.get(key) for key in h.read if key not in h.unguarded} for h in watch.holders}
+        # The trainer reads the modes itself.
+        self._expected = {
+            h: {key: h.get(key) for key in h.read if not (h.is_of_model and key == "training")} for h in watch.holders
+        }
         self._keys = {holder: list(holder.contents()) for holder in watch.holders if self._has_key_guard(holder)}
         self._classes = {h: type(h.target) for h in watch.holders if _has_class_guard(h)}
         self._default_dtype = torch.get_default_dtype()

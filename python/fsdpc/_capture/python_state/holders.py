@@ -32,7 +32,8 @@ def _numpy_classes(kind: type) -> frozenset[str]:
 
 def is_numpy(value: object, *kinds: str) -> bool:
     """Whether one of the value's classes is NumPy's of such a name. NumPy need not be installed."""
-    return not _numpy_classes(type(value)).isdisjoint(kinds)
+    kind: Any = type(value)
+    return not _numpy_classes(kind).isdisjoint(kinds)
 
 
 def is_number(value: object) -> bool:
@@ -82,8 +83,8 @@ class Holder:
         self.is_written = False
         # The keys that something else follows.
         self.ignored: Collection[Any] = ()
-        # The keys that need no guard.
-        self.unguarded: Collection[Any] = ()
+        # Whether it has the attributes of a module of one of the models.
+        self.is_of_model = False
 
     def contents(self) -> Contents:
         raise NotImplementedError
@@ -228,7 +229,8 @@ class ClassAttributes(Namespace):
         type.__delattr__(self.target, key) if value is MISSING else type.__setattr__(self.target, key, value)
 
     def live_keys(self) -> Collection[Any]:
-        return vars(self.target).keys()
+        names: Mapping[str, Any] = vars(self.target)
+        return names.keys()
 
 
 class Fields(Namespace):

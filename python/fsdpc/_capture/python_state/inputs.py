@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -144,14 +143,13 @@ class Inputs(TorchFunctionMode):
         # The call tells the result's type. With a zero, the program is the same for every value.
         args[at] = type(number.value)(0)
         zeros: Tensor = func(*args, **kwargs)
-        return zeros + self._tensor(number, zeros.dtype)
+        return zeros.add(self._tensor(number, zeros.dtype))
 
     def _dropout(self, input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
         if not training:
             return input
-        if type(p) is not Number or not 0 < p < 1:
+        if not 0 < p < 1:
             return None
         kept = torch.rand_like(input, dtype=torch.float32) >= self._tensor(p, torch.float32)
         factor = (kept * self._tensor(1 / (1 - p), torch.float32)).to(input.dtype)
-        result: Tensor = (operator.imul if inplace else operator.mul)(input, factor)
-        return result
+        return input.mul_(factor) if inplace else input * factor

@@ -11,13 +11,17 @@ import builtins
 import contextlib
 import dis
 import functools
+import io
 import math
+import os
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 
@@ -78,6 +82,27 @@ class _UnknownValues(PlainNumbers):
         return value if (conversion := convert[func]) is None else conversion(value)
 
 
+@contextlib.contextmanager
+def _without_output() -> Iterator[None]:
+    """A branch that only later steps take may print or save, and must not do so with made-up values."""
+    builtin = open
+
+    def opening(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        is_own = threading.get_ident() == thread and not isinstance(file, int)
+        if is_own and set(mode) & set("wax+"):
+            file, mode = os.devnull, mode.replace("x", "w")
+        return builtin(file, mode, *arguments, **options)
+
+    thread = threading.get_ident()
+    with (
+        mock.patch.object(builtins, "open", opening),
+        mock.patch.object(io, "open", opening),
+        mock.patch.object(builtins, "print", lambda *_, **__: None),
+        mock.patch.object(torch, "save", lambda *_, **__: None),
+    ):
+        yield
+
+
 def _is_plain_failure(error: BaseException) -> bool:
     """Whether PyTorch would stop at such a value too, or the value is one that the step never gives itself."""
     last = error.__traceback__
@@ -118,6 +143,9 @@ class Rehearsal:
         self._counters = {(e.holder, e.key): e.before for e in leftovers if is_number(e.before) and is_number(e.after)}
         for holder, key in self._read_changes(before, after):
             was = before.get(holder, holder.saved)
+            # The script would find such a statistic in its model, and take it for the present one.
+            if holder.is_of_model and watch.is_used(holder.saved.get(key)):
+                raise CaptureError(f"{watch.origin_of(holder, key)}: the step {_carries(holder.label_of(key))}")
             if is_number(was.get(key)) and is_number(after[holder].get(key)):
                 self._counters[holder, key] = was[key]
             elif not isinstance(holder, Namespace) and len(after[holder]) > len(was):
@@ -148,6 +176,7 @@ class Rehearsal:
         self._unknowns.begin_step(chosen)
         with (
             self._watch.substituting(self._stand_in),
+            _without_output() if chosen else contextlib.nullcontext(),
             mock.patch.object(self._watch, "counted", self._counted),
             mock.patch.object(builtins, "len", functools.partial(self._length, len))
             if self._growing

@@ -43,7 +43,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     _LRU_CACHE: ("__wrapped__",),
 }
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _DEFAULTS = {name: vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
 
 
@@ -115,6 +115,11 @@ class Walk:
         """The step depends on the values of this real tensor."""
         if id(tensor) not in self._own:
             self.values_of(tensor, "a tensor that the step reads").read["values"] = None
+
+    def is_used(self, value: object) -> bool:
+        """Whether it is a real tensor on whose values the step depends."""
+        found = self.holders_of.get(id(value), ())
+        return any(isinstance(holder, holders.TensorValues) and "values" in holder.read for holder in found)
 
     def values_of(self, tensor: Tensor, label: str) -> Holder:
         self._meet(tensor, label)
@@ -206,8 +211,8 @@ class Walk:
 
     def _add_module(self, module: nn.Module, path: str) -> None:
         attributes = self._add(module, holders.Attributes(module, path))
-        # The trainer reads the modes itself, and stand-ins take the place of the models' own tensors.
-        attributes.ignored, attributes.unguarded = _TABLES, ("training",)
+        # Stand-ins take the place of the models' own tensors.
+        attributes.ignored, attributes.is_of_model = _TABLES, True
         attributes.read.update(dict.fromkeys(_TABLES))
         self._follow_names(attributes)
         self._pending.append((type(module), "", READ, None))

@@ -19,7 +19,7 @@ import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from gc import get_referents
-from importlib import _bootstrap  # type: ignore[attr-defined]
+from importlib import _bootstrap
 from typing import Any
 from unittest import mock
 
@@ -38,7 +38,7 @@ from .walk import Walk
 Snapshot = dict[Holder, Contents]
 
 _BUILTINS = vars(builtins)
-_IMPORT = _bootstrap._find_and_load.__code__
+_IMPORT = vars(_bootstrap)["_find_and_load"].__code__
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 
 
@@ -66,8 +66,8 @@ def holds_stand_in(value: object, depth: int = 5) -> bool:
 
 def _count_of(counter: Any) -> tuple[Any, Any]:
     """The next value and the step of an `itertools.count`, which stays where it is."""
-    value, step, *_ = *ast.literal_eval(repr(counter).removeprefix("count").replace(")", ",)")), 1
-    return value, step
+    arguments = ast.literal_eval(repr(counter).removeprefix("count").replace(")", ",)"))
+    return arguments[0], arguments[1] if arguments[1:] else 1
 
 
 class Watch(Walk):
