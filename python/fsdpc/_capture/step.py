@@ -123,9 +123,11 @@ class Step:
             self._set_modes(stage)
             with state.step(graph, recorder) as inputs, self._recording(stage), inputs:
                 result = self._forward(batch)
+                graph.outline = rewrites.outline.of_forward(result, map(inventory.current_buffer, inventory.buffers))
                 loss = Loss(result, graph, recorder)
-                graph.outline = list(rewrites.outline.calls)
                 if probe is None:
+                    if not self.variant.evaluation:
+                        graph.outline += rewrites.outline.of_backward(result)
                     return graph
                 has_hooks = rewrites.saw_gradient_hook or any(entry.hooks for entry in inventory.parameters)
                 loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks)
