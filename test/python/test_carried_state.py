@@ -46,7 +46,7 @@ def model_with(function):
     model.beside, model.totals, model.config = [Center()], {"calls": 0}, Frozen(width=5)
     model.own, model.generator = random.Random(0), numpy.random.default_rng(0)
     model.ticks, model.schedule, model.array = itertools.count(), iter([1.0, 2.0]), numpy.zeros(2)
-    model.sums = torch.zeros(())
+    model.sums, model.recurrent = torch.zeros(()), nn.GRU(5, 5) if function is recur else None
     model.register_buffer("mean", torch.zeros(5))
     model.register_buffer("unset", None)
     return model
@@ -241,6 +241,11 @@ def time_it(m, h):
     return h
 
 
+def recur(m, h):
+    """A recurrent layer keeps a list of its weights up to date."""
+    return m.recurrent(h)[0]
+
+
 def draw_with_a_seed(_, h):
     return h * numpy.random.RandomState(3).rand() * random.Random(4).random() * numpy.random.default_rng(5).random()
 
@@ -252,6 +257,7 @@ HARMLESS = [
     keep_an_average,
     drop_no_layer,
     time_it,
+    recur,
     draw_with_a_seed,
 ]
 

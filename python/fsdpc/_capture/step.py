@@ -202,13 +202,15 @@ class Step:
         names = {id(stage.fakes[id(entry.tensor)]): entry.name for entry in self.inventory.parameters}
         found: list[object] = [autograd_digest(edge.node, names) for edge in edges]
         # Backward takes most of the time, and matters only if the user's code is part of it.
-        may_hook = not PythonState.current().watch.names.keys().isdisjoint(("register_hook", "register_prehook"))
-        if edges and (None in found or may_hook or any(entry.hooks for entry in self.inventory.parameters)):
-            torch.autograd.backward(edges, [torch.ones_like(root) for root in roots])
+        has_hooks = PythonState.current().watch.may_register_hooks() or any(e.hooks for e in self.inventory.parameters)
+        if edges and (None in found or has_hooks):
+            with contextlib.ExitStack() as hooks:
+                for fake in (fake for fake in stage.fakes.values() if id(fake) in names):
+                    fake.grad = None
+                    if fake.requires_grad:
+                        hooks.enter_context(get_gradient_edge(fake).node.register_prehook(found.extend))
+                torch.autograd.backward(edges, [torch.ones_like(root) for root in roots])
         found += map(fixed, tree_leaves(dict(result) if isinstance(result, Mapping) else result))
-        for entry in self.inventory.parameters:
-            found.append(stage.fakes[id(entry.tensor)].grad)
-            stage.fakes[id(entry.tensor)].grad = None
         found = [stage.recorder.value_of(each, Origin()) if isinstance(each, Tensor) else each for each in found]
         return [*found, *self._buffer_values(stage.recorder).values()]
 

@@ -120,6 +120,8 @@ class Rehearsal:
     def __init__(self, watch: Watch, play: Play) -> None:
         self._watch, self._play = watch, play
         self._unknowns = Unknowns()
+        # What the last step raised, if it did.
+        self._failure: Exception | None = None
         # With what each was a step earlier, and how many items each gains in a step.
         self._counters: dict[Place, Any] = {}
         self._growing: dict[int, tuple[Holder, int]] = {}
@@ -135,7 +137,8 @@ class Rehearsal:
         before, after = start, watch.snapshot()
         for _ in range(_MAX_STEPS if self._read_changes(before, after) or not self._unknowns.known else 0):
             if not self._is_as_first({}):
-                raise self._blame(start, after)
+                cause = self._failure
+                raise self._blame(start, after) from cause
             watch.adopt(self._read_changes(after, watch.snapshot()))
             before, after = after, watch.snapshot()
             if not self._unsettled(before, after):
@@ -174,6 +177,7 @@ class Rehearsal:
 
     def _step(self, chosen: Mapping[str, Any]) -> Sequence[str]:
         self._unknowns.begin_step(chosen)
+        self._failure = None
         with (
             self._watch.substituting(self._stand_in),
             _without_output() if chosen else contextlib.nullcontext(),
@@ -188,6 +192,7 @@ class Rehearsal:
         try:
             return any(own == first for own, first in zip(self._step(chosen), self._first, strict=True))
         except Exception as error:
+            self._failure = error
             is_feasible = not chosen or any(self._unknowns.known[name].is_length for name in chosen)
             return not is_feasible and _is_plain_failure(error.__cause__ or error)
 
@@ -227,7 +232,7 @@ class Rehearsal:
             if not is_same_step or (self._differs_from(usual) and not self._is_as_first({})):
                 unknown = next(each for name in reversed(chosen) if (each := self._unknowns.known[name]).fault)
                 remedy = "" if _STATE_REMEDY in unknown.fault else f"; {_DRAW_REMEDY}"
-                raise CaptureError(f"{unknown.origin}: the step {unknown.fault}{remedy}")
+                raise CaptureError(f"{unknown.origin}: the step {unknown.fault}{remedy}") from self._failure
 
     def _differs_from(self, usual: Snapshot) -> bool:
         now = self._watch.snapshot()

@@ -178,6 +178,11 @@ class Watch(Walk):
             names = [name for name in self._origins if re.fullmatch(r"register_\w*hook", name)] + names
         return next((self._origins[name] for name in names if name in self._origins), Origin())
 
+    def may_register_hooks(self) -> bool:
+        """Whether the user's code names a method that has backward call it."""
+        names = ("register_hook", "register_prehook", "register_multi_grad_hook", "saved_tensors_hooks")
+        return any(name in self._origins for name in names)
+
     def _may_write(self, holder: Holder, key: Any, value: object) -> bool:
         """Other threads, and the trace's own patches, also change attributes."""
         if not isinstance(holder, Namespace) or key in self._stored or type(value) is FakeTensor:
