@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from fsdpc import _programs
@@ -258,6 +259,7 @@ def test_numbers_that_keep_changing_become_inputs_of_one_program(programs):
             assert [each.dtype for each in products] == [torch.bfloat16, torch.float32, torch.int32, torch.float32]
             h = h + (products[1] + products[2] + products[3]) / 9
             h = Reverse.apply(h / model.temperature, model.strength) * model.betas[1] + model.offsets
+            h = checkpoint(lambda x: (x * model.temperature).sin(), h, use_reentrant=False)
             h = h * math.cos(model.step / 10) * numpy.exp(-model.step / 50) + (h > model.temperature / 9) * model.step
             h = torch.add(h, h.sin(), alpha=model.strength).clamp(min=-2, max=model.temperature)
             return h.mul_(model.temperature) + (1 - model.strength) ** h.detach() + torch.tensor(model.temperature)
@@ -328,13 +330,19 @@ def test_inputs_round_as_python_numbers_do_under_autocast():
 def test_an_annealed_dropout_drops_its_share_in_one_program(programs):
     def loss_fn(model, batch):
         kept = model.drop(torch.ones(20000))
-        return {"loss": classify(model, batch), "dropped": (kept == 0).float().mean(), "mean": kept.mean()}
+        return {
+            "loss": classify(model, batch),
+            "dropped": (kept == 0).float().mean(),
+            "mean": kept.mean(),
+            "p": model.drop.p,
+        }
 
     model = Net()
     trainer = fsdpc.Trainer(model, adamw(model), BATCH, loss_fn)
     for p in (0.1, 0.3, 0.6):
         model.drop.p = p
         metrics = trainer.step(BATCH).metrics
+        assert metrics["p"].item() == pytest.approx(p)
         # Five standard deviations.
         assert metrics["dropped"].item() == pytest.approx(p, abs=0.018)
         assert metrics["mean"].item() == pytest.approx(1, abs=0.045)

@@ -27,12 +27,12 @@ from .loss import Loss, LossFn, default_loss
 from .origins import OriginTracker
 from .probe import Probe
 from .python_state.digests import Digests, autograd_digest
+from .python_state.inputs import with_tensors
 from .python_state.modes import WatchedRecorder, WatchedRewrites
 from .python_state.numbers import fixed
 from .python_state.rehearsal import Play
 from .python_state.tracing import PythonState
 from .recorder import Recorder, storage_key
-from .rewrites import Rewrites
 from .sandbox import Sandbox
 
 Sizes = Mapping[str, Sequence[int | torch.SymInt]]
@@ -97,7 +97,7 @@ class _Stage:
     gradients: Gradients
     origins: OriginTracker
     recorder: Recorder
-    rewrites: Rewrites
+    rewrites: WatchedRewrites
     fakes: dict[int, Tensor]
     sandbox: Sandbox
 
@@ -121,8 +121,8 @@ class Step:
             before = self._buffer_values(recorder)
             batch = self._fake_batch(stage, shapes)
             self._set_modes(stage)
-            with state.step(graph, recorder) as inputs, self._recording(stage), inputs:
-                result = self._forward(batch)
+            with state.step(graph, recorder) as rewrites.inputs, self._recording(stage):
+                result = with_tensors(self._forward(batch))
                 graph.outline = rewrites.outline.of_forward(result, map(inventory.current_buffer, inventory.buffers))
                 loss = Loss(result, graph, recorder)
                 if probe is None:

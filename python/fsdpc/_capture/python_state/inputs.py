@@ -43,6 +43,15 @@ def _element(tensor: Tensor, index: int) -> Any:
     return tensor.reshape(-1)[index].item()
 
 
+def with_tensors(result: object) -> object:
+    """What a loss function returned, with tensors for the stand-ins that it reports, as a metric may be."""
+    if type(result) is Number:
+        return torch.scalar_tensor(result, dtype=torch.float64)  # type: ignore[arg-type]
+    if type(result) in (tuple, list, dict):
+        return tree_map(lambda leaf: with_tensors(leaf) if type(leaf) is Number else leaf, result)
+    return result
+
+
 class Inputs(TorchFunctionMode):
     """Each number that meets a tensor becomes a 0-d float64 key of the batch.
 

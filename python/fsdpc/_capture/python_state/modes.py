@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,18 @@ class WatchedRecorder(Recorder):
 
 class WatchedRewrites(Rewrites):
     """Notes the real tensors whose values may be read without an operator, as by `tolist`."""
+
+    # The mode that turns numbers into inputs. The rewrites enter themselves again for backward, and it with them.
+    inputs: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+
+    def __enter__(self) -> Rewrites:
+        super().__enter__()
+        self.inputs.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.inputs.__exit__(None, None, None)
+        super().__exit__(*error)
 
     def __torch_function__(
         self,

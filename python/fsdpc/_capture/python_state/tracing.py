@@ -72,7 +72,7 @@ class PythonState:
 
     @contextlib.contextmanager
     def step(self, graph: Graph, recorder: Recorder) -> Iterator[contextlib.AbstractContextManager[object]]:
-        """Surrounds one run. What it yields is to be entered above all other modes."""
+        """Surrounds one run. It yields the mode that turns numbers into inputs."""
         watch, tensors = self.watch, dict[int, str]()
         before, inputs = watch.snapshot(), Inputs(graph, recorder, self.expressions, tensors)
 
