@@ -130,8 +130,8 @@ def _layers(
     return sequence.transpose(0, 1) if batch_first else sequence, *map(torch.stack, zip(*finals, strict=True))
 
 
+_CELLS: dict[str, Cell] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
-    getattr(torch, name + suffix): functools.partial(function, cell)
-    for name, cell in {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}.items()
-    for suffix, function in {"": _layers, "_cell": _one_step}.items()
+    **{getattr(torch, name): functools.partial(_layers, cell) for name, cell in _CELLS.items()},
+    **{getattr(torch, name + "_cell"): functools.partial(_one_step, cell) for name, cell in _CELLS.items()},
 }
