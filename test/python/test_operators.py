@@ -135,6 +135,7 @@ def translate(model, batch):
     return mean_square(model(x, x, tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding) - x)
 
 
+@pytest.mark.soak
 def test_pytorchs_transformer_trains_and_evaluates_on_padded_batches():
     model, batches = nn.Transformer(4, 2, 1, 1, 8, dropout=0, batch_first=True), padded((3, 5), (1, 2), (2, 7))
     trainer, reference = assert_trains_like_pytorch(model, translate, batches, max_shapes={"x": (3, 7, 4)})
@@ -153,7 +154,7 @@ def test_a_frozen_encoder_leaves_at_padding_what_its_nested_tensors_do():
     assert_trains_like_pytorch(nn.Sequential(encoder.eval().requires_grad_(False), nn.Linear(4, 1)), loss_fn, batches)
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("dropout", [0.0, pytest.param(0.1, marks=pytest.mark.soak)])
 def test_pytorchs_attention_layers_become_the_devices_attention(dropout, tmp_path):
     def loss_fn(layer, batch):
         return mean_square(checkpoint(layer, batch["x"].requires_grad_(), use_reentrant=False))

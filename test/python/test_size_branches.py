@@ -205,7 +205,9 @@ def two_ahead(model, batch):
     return F.cross_entropy(model(batch["ids"])[:, :-2].flatten(0, 1), batch["ids"][:, 2:].flatten())
 
 
-@pytest.mark.parametrize(("loss_fn", "shortest"), [(shifted_losses, 2), (two_ahead, 3)])
+@pytest.mark.parametrize(
+    ("loss_fn", "shortest"), [(shifted_losses, 2), pytest.param(two_ahead, 3, marks=pytest.mark.soak)]
+)
 def test_shifted_slices_train_at_every_length_that_leaves_a_token(loss_fn, shortest):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
