@@ -106,6 +106,18 @@ def test_it_trains_as_pytorch_does_on_each_chat_alone_and_tensorboard_reads_it(t
     assert [(event.step, event.value) for event in board.Scalars("loss")] == list(enumerate(losses_in(tmp_path), 1))
 
 
+def test_after_ctrl_c_it_ends_at_the_same_bits(inputs, tmp_path):
+    flags = *inputs, "--steps", 300, "--global-batch", 1, "--validation-share", 0
+    with Job((*FINETUNE, *flags, "--ranks", 1, "-o", tmp_path / "a")) as job:
+        job.wait_for("step 3/").press_ctrl_c()
+        assert job.end() == 130, job.output
+        step = int(re.search(r"stopped by a signal after step (\d+)", job.output)[1])
+    assert f"resuming after step {step}:" in finetune_here(*flags, "-o", tmp_path / "a")
+    finetune_here(*flags, "-o", tmp_path / "b")
+    assert_identical(*(load_file(tmp_path / name / "model.safetensors") for name in "ab"))
+
+
+@pytest.mark.soak
 def test_after_ctrl_c_and_a_kill_it_ends_at_the_same_bits(inputs, tmp_path):
     flags = *inputs, "--steps", 300, "--global-batch", 2, "--checkpoint-every", 20, "--validation-share", 0
     command = *FINETUNE, *flags, "--ranks", 2, "-o", tmp_path / "a"
@@ -154,6 +166,21 @@ def test_other_layers_give_the_loss_of_each_chat_alone(kind, settings, reason, t
     output = finetune_here(tmp_path / "model", "--data", tmp_path / "a.json", *flags)
     assert f"padded to a sample of its own, because {reason}" in output if reason else "3 of 1 samples" in output
     assert losses_in(tmp_path / "out") == pytest.approx([loss_alone(model, examples).item()], rel=2e-6)
+
+
+def test_a_model_that_branches_on_its_positions_is_padded(tmp_path, monkeypatch):
+    forward = transformers.LlamaForCausalLM.forward
+
+    def checking(self, input_ids, position_ids=None, **others):
+        assert position_ids is None or position_ids.min() == 0
+        return forward(self, input_ids, position_ids=position_ids, **others)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", checking)
+    source, examples = write_model(tmp_path / "model", 64), write_chats(tmp_path / "a.json", 3)
+    output = finetune_here(source, "--data", tmp_path / "a.json", "--steps", 1, "--global-batch", 3, "-o", tmp_path)
+    assert "because the model cannot be compiled for packed examples" in output
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    assert losses_in(tmp_path) == pytest.approx([loss_alone(model, examples).item()], rel=2e-6)
 
 
 @pytest.fixture

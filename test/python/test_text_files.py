@@ -150,6 +150,12 @@ def test_marks_line_ends_and_blank_lines_change_nothing(encoding):
     assert read("a.jsonl") == [Text("é\u2028"), Text("b")]
 
 
+def test_a_spreadsheet_may_capitalise_its_header_and_leave_empty_rows():
+    Path("a.csv").write_bytes(b"\r\nPrompt, COMPLETION\r\n,\r\na,b\r\n")
+    assert read("a.csv") == [Text("b", prompt="a")]
+    assert read("a.csv", "Prompt") == [Text("a")]
+
+
 def test_a_field_is_read_from_any_name_and_anew_each_time():
     for body in "ab":
         Path("notes").write_text(lines([{"body": body, "text": "other"}]))

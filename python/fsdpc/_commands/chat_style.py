@@ -60,8 +60,7 @@ class ChatStyle:
         self._added = tuple(token.content for token in added)
         self._special = tuple(token.content for token in added if token.special)
         self._unit = re.compile(f"{any_of(self._added).pattern}|.", re.DOTALL)
-        system = [{"role": "system", "content": "Be brief."}] if has_system else []
-        self._render = lambda turns, invites=False: self.render([*system, *turns], tools, invites)
+        self._system, self._tools = [{"role": "system", "content": "Be brief."}] if has_system else [], tools
 
         turns = [
             {"role": role, "content": content}
@@ -103,6 +102,10 @@ class ChatStyle:
         """The end-of-turn token, or other special token, with which the text ends."""
         candidates = (*self._special, self.closing) if self.closing.endswith(self._added) else self._special
         return next((token for token in candidates if text.endswith(token)), None)
+
+    def _render(self, turns: Sequence[Message], invites: bool = False) -> str:
+        """Renders turns of the made-up chat."""
+        return self.render([*self._system, *turns], self._tools, invites)
 
     def _common_start(self, first: str, second: str) -> str:
         """It never ends inside a special token."""

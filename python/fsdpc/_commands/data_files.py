@@ -8,7 +8,7 @@ import csv
 import itertools
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -51,7 +51,7 @@ def read_file(path: Path, name: str, field: str | None, scratch: Path) -> Iterat
         encoding = _encoding_of(plain)
         try:
             if kind == "csv":
-                yield from _csv_records(plain, name, encoding)
+                yield from _csv_records(plain, name, field, encoding)
             elif kind == "json" or field is not None:
                 yield from _json_records(_lines(plain, name, encoding), name)
             else:
@@ -64,13 +64,10 @@ def read_file(path: Path, name: str, field: str | None, scratch: Path) -> Iterat
 def read_table(table: Any, name: str, field: str | None) -> Iterator[Record]:
     """The rows of a `Dataset` or an `IterableDataset`."""
     # Other columns may hold images or sound, which are slow to decode.
-    if wanted := [column for column in table.column_names if column == field or (column in KEYS and not field)]:
-        unused = {column: None for column in table.column_names if column not in wanted}
-        table = table.select_columns(wanted)
-    else:
-        unused = {}
-    for number, row in enumerate(table.with_format(None), start=1):
-        yield Record(unused | _without_fill(row, table.features), f"{name}, record {number}")
+    wanted = [column for column in table.column_names if column in ((field,) if field else KEYS)]
+    blank = dict.fromkeys(table.column_names)
+    for number, row in enumerate((table.select_columns(wanted) if wanted else table).with_format(None), start=1):
+        yield Record(blank | _without_fill(row, table.features), f"{name}, record {number}")
 
 
 def _without_fill(value: Any, feature: Any) -> Any:
@@ -111,7 +108,7 @@ def _encoding_of(path: Path) -> str:
     return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
-def _lines(path: Path, name: str, encoding: str) -> Iterator[str]:
+def _lines(path: Path, name: str, encoding: str) -> Generator[str]:
     """Line ends become LF."""
     with _streamed("text", path, encoding=encoding, keep_linebreaks=True) as lines:
         for batch in lines.iter(_BATCH_ROWS):
@@ -168,9 +165,9 @@ def _parse(text: str, name: str, first_line: int) -> Any:
         raise Error(f"{name}, line {first_line} is not JSON: {error}") from None
 
 
-def _csv_records(path: Path, name: str, encoding: str) -> Iterator[Record]:
+def _csv_records(path: Path, name: str, field: str | None, encoding: str) -> Iterator[Record]:
     """Every cell stays a string, be it "NA", "007" or empty."""
-    with contextlib.closing(_lines(path, name, encoding)) as lines:  # type: ignore[type-var]
+    with contextlib.closing(_lines(path, name, encoding)) as lines:
         first = next((line for line in lines if line.strip()), None)
     if first is None:
         return
@@ -184,6 +181,7 @@ def _csv_records(path: Path, name: str, encoding: str) -> Iterator[Record]:
         rows = (list(row.values()) for row in table)
         filled = (cells for cells in rows if any(cells))
         header = [(cell or "").strip() for cell in next(filled, [])]
+        header = [key.lower() if key.lower() in KEYS and not field else key for key in header]
         if repeated := [key for key in header if key and header.count(key) > 1]:
             raise Error(f"{name} has several columns named {repeated[0]!r}")
         for number, cells in enumerate(filled, start=1):

@@ -207,13 +207,13 @@ def _tool_call(call: Any, place: str) -> dict[str, Any]:
     if "function" not in call:
         call = call | {"type": "function", "function": {k: call[k] for k in ("name", "arguments") if k in call}}
     _string(call["function"], "name", f"{place}: a tool call")
-    arguments = call["function"].get("arguments")
+    arguments = call["function"].get("arguments") or {}
     try:
-        parsed = json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
         # Some tools take code, or other bare text.
-        return dict(call)
-    return call | {"function": call["function"] | {"arguments": parsed if isinstance(parsed, dict) else arguments}}
+        return {**call}
+    return {**call, "function": {**call["function"], "arguments": parsed if isinstance(parsed, dict) else arguments}}
 
 
 def _is_weighted(message: Message, place: str) -> bool:

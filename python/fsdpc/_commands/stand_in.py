@@ -68,7 +68,8 @@ def skip_repeated_layers(model: Any) -> None:
             layer.forward = functools.partial(run_once, (repr(layer), *settings), layer.forward)
 
 
-def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> Any:
+    """The parameter to register instead, or None to keep this one."""
     if parameter is None or parameter.is_meta:
         return None
     return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
