@@ -31,7 +31,7 @@ from fsdpc._device import DeviceRequest
 from fsdpc._runtime import NativeTrainer
 from jobs import Job
 from models import assert_identical
-from programs import ROOT, fail, read_metrics, run, succeed, torchrun
+from programs import BIN, ROOT, fail, read_metrics, run, succeed, torchrun
 from ranks import run_ranks
 from tiny_hub import TEXT, assistant, make_tokenizer, user, write_model
 
@@ -204,7 +204,12 @@ def test_a_run_of_version_1_on_a_text_goes_on_where_it_was(stored_run):
 
 def test_a_run_of_version_1_on_chats_keeps_its_share_of_a_pass(stored_run):
     stored_run("finetune-v1-chats")
-    output = finetune_here("model", "--data", "data.jsonl", "--steps", 3)
+    # The model as version 1 left it, whose checkpoint is deleted before the new model is written.
+    succeed(BIN / "fsdp-ckpt", "export", "finetuned/checkpoints", "-o", "finetuned")
+    Path("finetuned/.fsdpc-export").unlink(missing_ok=True)
+    before = Path("finetuned/model.safetensors").read_bytes()
+    output = finetune_here("model", "--data", "data.jsonl", "--steps", 3, "--checkpoint-keep", 1)
+    assert Path("finetuned/model.safetensors").read_bytes() != before
     assert "from version 1, which cut its data into other samples. It goes on after 0.75 passes" in output
     assert "resuming after step 2: 3 steps" in output
 

@@ -173,6 +173,9 @@ class _Tuning:
         count = found[1] - held_out_count(found[1], self._options.validation_share)
         if not (self._data.is_one_document and length == self._length):
             self._move_position(count, "the run is from version 1, which cut its data into other samples")
+        with long_work(self._job, "finetune"):
+            if self._is_leader:
+                self._folder.adopt_model(self._trainer.completed_steps)
 
     def _move_position(self, old_count: int, reason: str) -> None:
         passes = self._position / old_count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,9 +50,23 @@ class TuningFolder:
 
     def write_model(self, step: int, tokenizer: Any) -> None:
         """From the checkpoint, tensor by tensor, so that no rank ever holds the whole model."""
+        if failure := self._export(step):
+            command = shlex.join(["fsdp-ckpt", "export", str(self.checkpoints), "-o"])
+            raise Error(f"the model was not written, but `{command} DIR` gets it from the checkpoint: {failure}")
         tokenizer.save_pretrained(self.path)
+
+    def adopt_model(self, step: int) -> None:
+        """Exports again a model that version 1 wrote, while the checkpoint that shows it to be this run's is there.
+
+        Version 1 left no record of an export, without which a later one may not replace it.
+        """
+        if (self.path / "model.safetensors").exists():
+            # A model from elsewhere stays, and `write_model` reports it.
+            self._export(step)
+
+    def _export(self, step: int) -> str | None:
+        """Returns the reason if it fails."""
         paths = self.checkpoints.absolute(), self.path.absolute()
         command = [str(_install.program("fsdp-ckpt")), "export", f"--step={step}", *map(str, paths)]
         result = run_program(command, ending_with_parent())
-        if result.returncode != 0:
-            raise Error(f"the model was not written, but the checkpoint holds it: {result.stderr.strip()}")
+        return None if result.returncode == 0 else result.stderr.strip() or f"exit status {result.returncode}"
