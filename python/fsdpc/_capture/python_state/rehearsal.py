@@ -97,8 +97,8 @@ def _without_output() -> Iterator[None]:
     with (
         mock.patch.object(builtins, "open", opening),
         mock.patch.object(io, "open", opening),
-        mock.patch.object(builtins, "print", lambda *_, **__: None),
-        mock.patch.object(torch, "save", lambda *_, **__: None),
+        mock.patch.object(builtins, "print"),
+        mock.patch.object(torch, "save"),
     ):
         yield
 
