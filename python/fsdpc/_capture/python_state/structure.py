@@ -6,11 +6,11 @@ from ...errors import CaptureError
 from ..inventory import Entry, Inventory
 
 
-def _holder_of(inventory: Inventory, entry: Entry, name: str, table: str) -> object:
-    path, _, key = name.removeprefix(f"{entry.frozen_model}/" if entry.frozen_model else "").rpartition(".")
+def _holder_of(inventory: Inventory, entry: Entry, path: str, table: str) -> object:
+    parent, _, key = path.rpartition(".")
     module = inventory.models[entry.frozen_model]
     try:
-        return getattr(module.get_submodule(path), table).get(key)
+        return getattr(module.get_submodule(parent), table).get(key)
     except AttributeError:
         return None
 
@@ -21,9 +21,10 @@ def check_structure(inventory: Inventory) -> None:
         "for another architecture, make a new model and a new Trainer from trainer.state_dict()"
     )
     for entry in inventory.parameters:
-        for name in entry.names:
-            if _holder_of(inventory, entry, name, "_parameters") is not entry.tensor:
+        for path in entry.paths:
+            if _holder_of(inventory, entry, path, "_parameters") is not entry.tensor:
+                name = f"{entry.frozen_model}/{path}".removeprefix("/")
                 raise CaptureError(f"the parameter '{name}' was replaced or removed after Trainer(); {remedy}")
     for entry in inventory.buffers:
-        if _holder_of(inventory, entry, entry.name, "_buffers") is None:
+        if _holder_of(inventory, entry, entry.paths[0], "_buffers") is None:
             raise CaptureError(f"the buffer '{entry.name}' was removed after Trainer(); {remedy}")
