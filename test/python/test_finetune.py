@@ -23,7 +23,7 @@ from torch.nn import functional as F
 
 import fsdpc
 from fsdpc._commands import finetune, tuning
-from fsdpc._commands.batch_form import BatchForm
+from fsdpc._commands.batch_form import BatchForm, find_batch_form
 from fsdpc._commands.long_work import long_work
 from fsdpc._commands.samples import Samples, write_samples
 from fsdpc._commands.tokenizing import STORED
@@ -181,6 +181,20 @@ def test_a_model_that_branches_on_its_positions_is_padded(tmp_path, monkeypatch)
     assert "because the model cannot be compiled for packed examples" in output
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     assert losses_in(tmp_path) == pytest.approx([loss_alone(model, examples).item()], rel=2e-6)
+
+
+def test_a_length_at_which_padding_changes_an_example_is_refused(tmp_path):
+    scaling = {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [1.0, 4.0], "rope_theta": 1e4}
+    sizes = {"vocab_size": 301, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "pad_token_id": 0}
+    config = transformers.Phi3Config(
+        intermediate_size=4, original_max_position_embeddings=64, rope_parameters=scaling, **sizes
+    )
+    for each in (transformers.Phi3ForCausalLM(config), make_tokenizer()):
+        each.save_pretrained(tmp_path / "model")
+    write_chats(tmp_path / "a.json", 3)
+    with pytest.raises(fsdpc.Error, match=r"other results than it does alone.*lower --length"):
+        finetune_here(tmp_path / "model", "--data", tmp_path / "a.json", "--length", 80, "-o", tmp_path / "out")
+    assert find_batch_form(config, 64).packs
 
 
 @pytest.fixture

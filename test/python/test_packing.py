@@ -123,6 +123,7 @@ def test_each_model_gets_samples_with_the_loss_of_its_examples_alone(name):
     config = transformers.AutoConfig.for_model(kind, **SIZES, **settings)
     form = find_batch_form(config, 24)
     assert form.packs == packs
+    assert not form.is_changed_by_padding
     assert "failed" not in (form.why_padded or "")
 
     torch.manual_seed(0)

@@ -27,6 +27,8 @@ class BatchForm:
     why_padded: str | None = None
     # The model scores each position against the label at that position, and not against the next.
     needs_shifted_labels: bool = False
+    # Even padding after an example changes its logits, as when a rotary table is chosen by the sample's length.
+    is_changed_by_padding: bool = False
 
     @property
     def packs(self) -> bool:
@@ -54,12 +56,12 @@ def find_batch_form(config: Any, length: int) -> BatchForm:
             # Windows and chunks of attention show only at the real length, where one layer of each kind has to do.
             skip_repeated_layers(model)
             is_apart = is_apart and _keeps_examples_apart(model, length)
+            is_changed_by_padding = not is_apart and _is_changed_by_padding(model, length)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         return BatchForm(f"a trial of the model on packed examples failed ({reason})", needs_shifted_labels)
-    return BatchForm(
-        None if is_apart else "the model lets the examples of a sample affect each other", needs_shifted_labels
-    )
+    why_padded = None if is_apart else "the model lets the examples of a sample affect each other"
+    return BatchForm(why_padded, needs_shifted_labels, is_changed_by_padding)
 
 
 def _random_tokens(model: Any, length: int) -> Tensor:
@@ -72,14 +74,25 @@ def _needs_shifted_labels(model: Any, length: int) -> bool:
     return bool(torch.isclose(output.loss.double(), functional.cross_entropy(output.logits[0].double(), tokens[0])))
 
 
-def _keeps_examples_apart(model: Any, length: int) -> bool:
-    def some_logits(batch: Mapping[str, Tensor]) -> Tensor:
-        logits: Tensor = _run_packed(model, batch).logits
-        return logits[0, :, :_COMPARED_LOGITS].clone()
+def _logits(model: Any, **batch: Tensor) -> Tensor:
+    logits: Tensor = _run_packed(model, batch).logits
+    return logits[0, :, :_COMPARED_LOGITS].clone()
 
+
+def _difference(logits: Tensor, alone: Tensor) -> float:
+    return float((logits - alone).abs().max() / alone.std(dim=0).mean())
+
+
+def _keeps_examples_apart(model: Any, length: int) -> bool:
     tokens = _random_tokens(model, length)
     examples = tokens.tensor_split([min(_FIRST_EXAMPLE_TOKENS, length - 1)], dim=1)
     positions = torch.cat([torch.arange(example.shape[1]) for example in examples])
-    packed = some_logits({"input_ids": tokens, "position_ids": positions[None]})
-    alone = torch.cat([some_logits({"input_ids": example}) for example in examples])
-    return bool((packed - alone).abs().max() < _TOLERANCE * alone.std(dim=0).mean())
+    alone = torch.cat([_logits(model, input_ids=example) for example in examples])
+    return _difference(_logits(model, input_ids=tokens, position_ids=positions[None]), alone) < _TOLERANCE
+
+
+def _is_changed_by_padding(model: Any, length: int) -> bool:
+    """It leads to a refusal, so the difference must be well clear of rounding."""
+    tokens = _random_tokens(model, length)
+    alone = _logits(model, input_ids=tokens[:, :_SHORT_LENGTH])
+    return _difference(_logits(model, input_ids=tokens)[:_SHORT_LENGTH], alone) > 10 * _TOLERANCE

@@ -58,6 +58,12 @@ class TuningData:
             self.samples = Samples(file, length, form, options.validation_share, options.seed)
             if self.samples.count == 0:
                 raise Error("; ".join([f"{options.data} has no tokens to learn", *self.report]))
+            # The pieces of one long text fill their samples.
+            if form.is_changed_by_padding and not self.is_one_document:
+                raise Error(
+                    f"in samples of {length} tokens, the model gives a short example other results than it does alone. "
+                    "If the model extends its context by scaling positions, lower --length to the original context"
+                )
         if job.rank == 0:
             self._folder.tokens.unlink()
 
