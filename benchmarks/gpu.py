@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -45,11 +45,12 @@ def batch_of(size: str, seed: int) -> Batch:
     return {"input_ids": ids[:, :-1].contiguous(), "labels": ids[:, 1:].contiguous()}
 
 
-def adamw(model: nn.Module, fused: bool = False) -> torch.optim.AdamW:
-    return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=fused)
+def adamw(model: Llama, fused: bool = False) -> torch.optim.AdamW:
+    # A narrower model needs a larger learning rate, or its loss would hardly fall by more than bf16's noise.
+    return torch.optim.AdamW(model.parameters(), lr=1e-5 * 2048 / model.embedding.embedding_dim, fused=fused)
 
 
-def with_fsdpc(model: nn.Module, example: Batch, graphs: bool) -> Step:
+def with_fsdpc(model: Llama, example: Batch, graphs: bool) -> Step:
     trainer = fsdpc.Trainer(model, adamw(model), example, lambda m, b: m(**b), precision="bf16", cuda_graphs=graphs)
     return lambda batch: trainer.step(batch).loss
 
