@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -16,14 +17,13 @@ from ._capture.graph import Variant
 from ._capture.inventory import Entry, Inventory
 from ._capture.loss import LossFn
 from ._capture.program import Capture
-from ._capture.token_roles import default_labels
 from ._files import replacing
-from ._meta.initialise import Init, Initialiser, check_init, listed
+from ._meta.initialise import Init, Initialiser, check_init, fresh_adapters, listed
 from ._meta.pager import overlap
 from ._optimizer import Optimizers
 from ._runtime import Part
 from ._settings import Guard, is_bf16
-from .errors import CaptureError
+from .errors import CaptureError, StateError
 
 
 def export(
@@ -41,6 +41,7 @@ def export(
     frozen: Mapping[str, nn.Module] | None = None,
     init: Init | None = None,
     seed: int = 0,
+    overwrite: bool = False,
 ) -> None:
     """Writes `model.mlir` and `weights.safetensors` into `directory`. The model is left as it is.
 
@@ -52,15 +53,18 @@ def export(
         loss_fn: `(model, batch) -> loss`. By default, `model(**batch).loss`.
         max_shapes: Key -> the largest shape, for dimensions that vary besides the first.
         labels: For training from a token file: "shifted" if the loss expects each label to be
-            the next token, "unshifted" if it shifts them itself. Needed with a `loss_fn`.
+            the next token, "unshifted" if it shifts them itself. By default it is derived from the
+            traced step; where it cannot be, the executable refuses token files.
         precision: "fp32" or "bf16" traces only that one. By default, `fsdp-compile` can choose.
         max_grad_norm, skip_nonfinite: The executable's defaults.
         frozen: As for `Trainer`. Their weights go into the same file.
         init, seed: As for `Trainer`. Without `init`, the file lacks what is on meta, and the
             executable needs that from a further `--weights`.
+        overwrite: Replaces the two files even if they are not an earlier export of this model.
 
     Raises:
         CaptureError: The step cannot be compiled. The message names the model's file and line.
+        StateError: The directory holds another model's files.
     """
     check_init(init)
     guard = Guard.checked(max_grad_norm, skip_nonfinite)
@@ -69,8 +73,12 @@ def export(
     inventory = Inventory(model, frozen)
     capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes)
     folder = Path(directory)
+    if not overwrite:
+        unread = _left_to_files(inventory, init)
+        stored = (entry for entry in inventory.stored() if entry.name not in unread)
+        _refuse_other_files(folder, {entry.name: list(entry.tensor.shape) for entry in stored})
     values = _values_of(inventory, init, seed, folder)
-    program = capture.export(variants, guard, labels or (None if loss_fn else default_labels(model)), values)
+    program = capture.export(variants, guard, labels, values)
     tensors = {entry.name: values[entry.name] for entry in inventory.stored() if entry.name in values}
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / "model.mlir") as text, replacing(folder / "weights.safetensors") as weights:
@@ -78,11 +86,43 @@ def export(
         save_file(_unshared(tensors), weights, metadata={"format": "pt"})
 
 
+def _refuse_other_files(folder: Path, shapes: Mapping[str, list[int]]) -> None:
+    """An export replaces only an earlier export, and only if it has a new value for each of that one's tensors."""
+    text, weights = folder / "model.mlir", folder / "weights.safetensors"
+
+    def refusal(path: Path, reason: str) -> StateError:
+        return StateError(
+            f"the export would replace {path}, {reason}; choose another directory, or pass overwrite=True"
+        )
+
+    if text.is_file():
+        with text.open("rb") as file:
+            if b"fsdp.format" not in file.read(256):
+                raise refusal(text, "which fsdpc.export did not write")
+    if not weights.is_file():
+        return
+    if not text.is_file():
+        raise refusal(weights, "which is not part of an earlier export")
+    try:
+        with safe_open(weights, "pt") as stored:  # type: ignore[no-untyped-call]
+            lost = [name for name in stored.keys() if stored.get_slice(name).get_shape() != shapes.get(name)]  # noqa: SIM118
+    except SafetensorError as error:
+        raise refusal(weights, "which is not a safetensors file") from error
+    if lost:
+        raise refusal(weights, f"which is another model's: this one has no values of the shape of its {lost[0]!r}")
+
+
+def _left_to_files(inventory: Inventory, init: Init | None) -> set[str]:
+    """The tensors that the executable must get from a further `--weights`. No pretrained file holds a new adapter."""
+    on_meta = {entry.name for entry in inventory.stored() if entry.tensor.is_meta}
+    return on_meta - fresh_adapters(inventory) if init is None else set()
+
+
 def _values_of(inventory: Inventory, init: Init | None, seed: int, folder: Path) -> dict[str, Tensor]:
     """Of every tensor that has or gets some."""
     entries = inventory.parameters + inventory.buffers
     values = {entry.name: entry.tensor.detach().cpu().contiguous() for entry in entries if not entry.tensor.is_meta}
-    unread = {entry.name for entry in inventory.stored()} if init is None else set()
+    unread = _left_to_files(inventory, init)
     lacking = [entry for entry in entries if entry.tensor.is_meta and entry.name not in unread]
     if not lacking:
         return values

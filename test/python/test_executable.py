@@ -54,9 +54,9 @@ def test_a_token_file_matches_pytorch(command, tmp_path, launcher, global_batch)
     assert_same_curve(read_curve(tmp_path / "m"), curve)
 
 
-def test_a_custom_loss_must_say_how_labels_relate_to_tokens(tmp_path):
+def test_labels_that_the_step_does_not_explain_must_be_named(tmp_path):
     def loss_fn(model, batch):
-        return F.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())
+        return F.cross_entropy(model(batch["input_ids"])[:, :-2].flatten(0, 1), batch["labels"][:, 2:].flatten())
 
     case = Case(lambda: nn.Sequential(nn.Embedding(VOCABULARY, 5), nn.Linear(5, VOCABULARY)), tokens, loss_fn)
     TOKENS.tofile(tmp_path / "tokens.bin")
