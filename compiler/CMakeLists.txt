@@ -1,2 +1,2 @@
-add_library(fsdpc_compiler STATIC Compile.cpp Emit.cpp Link.cpp ModelText.cpp Pipeline.cpp PlanReport.cpp)
+add_library(fsdpc_compiler STATIC Compile.cpp Emit.cpp Link.cpp ModelText.cpp Overwrites.cpp Pipeline.cpp PlanReport.cpp)
 target_link_libraries(fsdpc_compiler PUBLIC fsdpc_passes)

@@ -6,8 +6,12 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
 add_library(fsdpc_runtime SHARED
+  checkpoint/Choice.cpp
   checkpoint/Commands.cpp
+  checkpoint/Export.cpp
+  checkpoint/History.cpp
   checkpoint/Index.cpp
+  checkpoint/Nonfinite.cpp
   checkpoint/Reader.cpp
   checkpoint/Resume.cpp
   checkpoint/RunFolder.cpp
@@ -55,7 +59,9 @@ add_library(fsdpc_runtime SHARED
   exec/Tables.cpp
   exec/Trainer.cpp
   exec/TrainerApi.cpp
+  io/BareTokens.cpp
   io/Dataset.cpp
+  io/Digest.cpp
   io/Loader.cpp
   io/Safetensors.cpp
   io/TokenLayout.cpp
@@ -72,6 +78,7 @@ add_library(fsdpc_runtime SHARED
   support/Json.cpp
   support/Module.cpp
   support/Processes.cpp
+  train/Inputs.cpp
   train/Launcher.cpp
   train/Options.cpp
   train/Outputs.cpp

@@ -1,4 +1,5 @@
 #include "compiler/Compile.h"
+#include "compiler/Overwrites.h"
 #include "planner/Machine.h"
 
 #include "llvm/Support/CommandLine.h"
@@ -34,6 +35,7 @@ int main(int argc, char **argv) {
   const cl::opt<std::string> input(cl::Positional, cl::Required, cl::desc("<model.mlir>"), shown);
   const cl::opt<std::string> output("o", cl::init("train"), cl::desc("What to write (default: train)"),
                                     cl::value_desc("file"), shown);
+  const cl::opt<bool> overwrites("overwrite", cl::desc("Let an output replace a file of another kind"), shown);
   const cl::opt<int64_t> worldSize("world-size", cl::init(1), cl::desc("The number of ranks (default: 1)"), shown);
   const cl::opt<fsdpc::Strategy> strategy("strategy", cl::init(fsdpc::Strategy::FullShard), cl::desc("What is sharded"),
                                           fsdpc::strategyNames(), shown);
@@ -137,7 +139,10 @@ int main(int argc, char **argv) {
   request.pipeline.arenaBytes = arenaBytes.getValue();
   request.report = {planOnly, json, page, trace};
   request.isPlanOnly = planOnly;
-  if (llvm::Error error = fsdpc::compile(request)) {
+  llvm::Error error = overwrites ? llvm::Error::success() : fsdpc::refuseOtherFiles(request);
+  if (!error)
+    error = fsdpc::compile(request);
+  if (error) {
     llvm::WithColor::error(llvm::errs(), "fsdp-compile") << llvm::toString(std::move(error)) << '\n';
     return 1;
   }

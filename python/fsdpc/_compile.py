@@ -46,7 +46,7 @@ def compile_library(program: str, flags: Sequence[str]) -> Path:
         if not is_sealed(files):
             with replacing(source) as partial:
                 partial.write_text(program, encoding="ascii")
-            run_compiler([str(source), "--emit=library", "-o", str(library), *flags])
+            run_compiler([str(source), "--emit=library", "--overwrite", "-o", str(library), *flags])
             seal(files)
     return library
 

@@ -94,7 +94,7 @@ _METHODS: dict[str, tuple[Any, list[Any]]] = {
     "use": (c_int, [c_char_p]),
     "part": (c_int, [c_int64, c_int64, POINTER(_Part)]),
     "set_record": (c_int, [c_int64, c_int64, c_int64]),
-    "load_weights": (c_int, [c_char_p, c_char_p, _Receive]),
+    "load_fitting_weights": (c_int, [c_char_p, c_char_p, c_int64, POINTER(c_char_p), _Receive]),
     "get_optimizer_state": (c_int, [c_int64, POINTER(_Tensors)]),
     "counters": (c_int, [_Report]),
     "start_profile": (c_int, []),
@@ -229,9 +229,13 @@ class NativeTrainer:
     def exchange_json(self, value: object) -> list[Any]:
         return [json.loads(each) for each in self.exchange(json.dumps(value).encode())]
 
-    def load_weights(self, path: bytes, frozen_model: str) -> tuple[list[str], list[str]]:
-        """Returns the names that are missing from the files, and those that the model has no use for."""
-        received = self._collect("load_weights", path, _text(frozen_model))
+    def load_weights(self, path: bytes, frozen_model: str, reshaped: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+        """Returns the names that are missing from the files, and those that the model has no use for.
+
+        A tensor in `reshaped` counts as missing if the files have it in another shape.
+        """
+        names = (c_char_p * len(reshaped))(*map(_text, reshaped))
+        received = self._collect("load_fitting_weights", path, _text(frozen_model), len(reshaped), names)
         missing, unused = (
             [n.decode(errors="replace") for kind, n in received if kind == k] for k in ("missing", "unused")
         )

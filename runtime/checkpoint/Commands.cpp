@@ -1,8 +1,7 @@
 #include "runtime/checkpoint/Commands.h"
 
-#include "runtime/checkpoint/Reader.h"
-#include "runtime/checkpoint/RunFolder.h"
-#include "runtime/io/Safetensors.h"
+#include "runtime/checkpoint/Choice.h"
+#include "runtime/checkpoint/Export.h"
 
 #include <CLI/CLI.hpp>
 
@@ -54,16 +53,23 @@ void describe(const CheckpointIndex &index) {
 
 int inspect(const Checkpoints &checkpoints) {
   std::optional<CheckpointIndex> newest;
+  bool isSuperseded = false;
   for (const ListedCheckpoint &checkpoint : checkpoints) {
     try {
       const CheckpointReader reader(checkpoint.folder);
       int64_t bytes = 0;
-      for (const SavedFile &file : reader.index().files)
+      Nonfinite nonfinite;
+      for (const SavedFile &file : reader.index().files) {
         bytes += file.bytes;
+        nonfinite.add(file.nonfinite.value_or(Nonfinite{}).harmful());
+      }
       std::cout << checkpoint.folder.string() << ": step " << reader.index().step << ", " << reader.index().files.size()
-                << " rank(s), " << bytes << " bytes\n";
-      if (!newest)
+                << " rank(s), " << bytes << " bytes" << (checkpoint.isSuperseded ? ", superseded" : "")
+                << (nonfinite.keys.empty() ? "" : ", with " + nonfinite.describe({})) << '\n';
+      if (!newest || (isSuperseded && !checkpoint.isSuperseded)) {
         newest = reader.index();
+        isSuperseded = checkpoint.isSuperseded;
+      }
     } catch (const Error &error) {
       std::cerr << error.what() << '\n';
     }
@@ -87,43 +93,17 @@ int verify(const Checkpoints &checkpoints) {
   return status;
 }
 
-void exportModel(const CheckpointReader &checkpoint, const fs::path &output) {
-  const CheckpointIndex &index = checkpoint.index();
-  for (const auto &[name, contents] : index.attachments)
-    if (fs::path(name).filename() != name || !name.ends_with(".json"))
-      throw Error(checkpoint.folder().string(), " has the attachment '", printable(name),
-                  "', which is not the plain name of a JSON file");
-  checkpoint.verifyAll();
-
-  std::vector<TensorInfo> tensors(index.parameters.begin(), index.parameters.end());
-  std::ranges::copy_if(index.buffers, std::back_inserter(tensors), &SavedBuffer::isInStateDict);
-  createFolder(output);
-  SafetensorsWriter writer(output / "model.safetensors", tensors);
-  std::vector<std::byte> bytes;
-  for (size_t number = 0; number < tensors.size(); ++number) {
-    const bool isBuffer = number >= index.parameters.size();
-    bytes.resize(tensors[number].bytes());
-    checkpoint.read({isBuffer ? concat(kBufferPrefix, tensors[number].name()) : keyOf(Store::Weights, tensors[number]),
-                     0, std::ssize(bytes), isBuffer ? std::optional<size_t>(0) : std::nullopt},
-                    bytes.data());
-    writer.write(tensors[number].name(), bytes);
-  }
-  writer.commit();
-  for (const auto &[name, contents] : index.attachments)
-    writeWholeFile(output / name, contents);
-}
-
-int exportNewest(const Checkpoints &checkpoints, const fs::path &output) {
-  for (const ListedCheckpoint &checkpoint : checkpoints) {
-    try {
-      exportModel(CheckpointReader(checkpoint.folder), output);
-      std::cout << "exported step " << checkpoint.step << " to " << output.string() << '\n';
-      return 0;
-    } catch (const DamagedCheckpoint &error) {
-      std::cerr << "warning: " << error.what() << '\n';
-    }
-  }
-  throw Error("there is no whole checkpoint to export");
+int exportNewest(const fs::path &runFolder, const Checkpoints &checkpoints, std::optional<int64_t> step,
+                 const fs::path &output, bool overwrites) {
+  const Choice choice =
+      chooseCheckpoint(runFolder, checkpoints, step,
+                       {[](const fs::path &folder) { return CheckpointReader(folder).findNonfinite(); },
+                        [](const fs::path &folder) { CheckpointReader(folder).verifyAll(); }});
+  for (const std::string &warning : choice.warnings)
+    std::cerr << "warning: " << warning << '\n';
+  exportModel(CheckpointReader(choice.checkpoint.folder), output, overwrites);
+  std::cout << "exported step " << choice.checkpoint.step << " to " << output.string() << '\n';
+  return 0;
 }
 
 } // namespace
@@ -145,8 +125,12 @@ int checkpointMain(int argc, char **argv) {
   };
   const CLI::App *inspecting = addCommand("inspect", "List the checkpoints, and what the newest holds");
   const CLI::App *verifying = addCommand("verify", "Check every byte of every checkpoint against its checksum");
-  addCommand("export", "Write the newest whole checkpoint's weights, with a Hugging Face model's configuration")
-      ->add_option("output,-o,--output", output, "The folder to write (default: RUN/export)");
+  CLI::App *exporting = addCommand(
+      "export",
+      "Write the weights of the checkpoint that a resume would load, with a Hugging Face model's configuration");
+  exporting->add_option("output,-o,--output", output, "The folder to write (default: RUN/export)");
+  bool overwrites = false;
+  exporting->add_flag("--overwrite", overwrites, "Write even if the folder holds another model");
   try {
     app.parse(argc, argv);
     const Checkpoints checkpoints = select(runFolder, step);
@@ -154,7 +138,8 @@ int checkpointMain(int argc, char **argv) {
       return inspect(checkpoints);
     return verifying->parsed()
                ? verify(checkpoints)
-               : exportNewest(checkpoints, output.empty() ? fs::path(runFolder) / "export" : fs::path(output));
+               : exportNewest(runFolder, checkpoints, step,
+                              output.empty() ? fs::path(runFolder) / "export" : fs::path(output), overwrites);
   } catch (const CLI::ParseError &error) {
     return app.exit(error) == 0 ? 0 : 2;
   } catch (const std::exception &error) {

@@ -64,16 +64,42 @@ static void from_json(const json &entry, SavedPiece &piece) {
     throw Error("a piece of ", piece.bytes, " bytes has ", piece.checksums.size(), " checksums");
 }
 
+static void to_json(json &entry, const Nonfinite &nonfinite) {
+  entry = json::object();
+  for (const std::string &key : nonfinite.keys)
+    entry[key] = nonfinite.nanKeys.contains(key) ? "nan" : "inf";
+}
+
+static void from_json(const json &entry, Nonfinite &nonfinite) {
+  for (const auto &[key, kind] : entry.get<std::map<std::string, std::string>>()) {
+    nonfinite.keys.insert(key);
+    if (kind == "nan")
+      nonfinite.nanKeys.insert(key);
+  }
+}
+
+static void to_json(json &entry, const Attempt &attempt) {
+  entry = {{"id", attempt.id}, {"last_step", attempt.lastStep}};
+}
+
+static void from_json(const json &entry, Attempt &attempt) {
+  attempt = {entry.at("id"), readCount(entry.at("last_step"))};
+}
+
 static void to_json(json &entry, const SavedFile &file) {
   entry = {{"bytes", file.bytes},
            {"header_bytes", file.headerBytes},
            {"header_checksum", file.headerChecksum},
            {"pieces", file.pieces}};
+  if (file.nonfinite)
+    entry["nonfinite"] = *file.nonfinite;
 }
 
 static void from_json(const json &entry, SavedFile &file) {
   file = {readCount(entry.at("bytes")), readCount(entry.at("header_bytes")), entry.at("header_checksum"),
           entry.at("pieces")};
+  if (entry.contains("nonfinite"))
+    file.nonfinite = entry.at("nonfinite").get<Nonfinite>();
   const auto isOutside = [&](const auto &piece) { return piece.second.fileOffset + piece.second.bytes > file.bytes; };
   if (file.headerBytes > file.bytes || std::ranges::any_of(file.pieces, isOutside))
     throw Error("a piece lies outside its file");
@@ -133,10 +159,17 @@ std::string checksumOf(std::span<const std::byte> bytes) {
   return concat(std::hex, std::setfill('0'), std::setw(16), XXH3_64bits(bytes.data(), bytes.size()));
 }
 
+bool passesThrough(const Lineage &lineage, const Attempt &state) {
+  return std::ranges::any_of(
+      lineage, [&](const Attempt &each) { return each.id == state.id && each.lastStep >= state.lastStep; });
+}
+
 std::string fileNameOf(size_t rank) { return concat("rank-", std::setfill('0'), std::setw(5), rank, ".safetensors"); }
 
 std::string formatFile(const SavedFile &file) { return json(file).dump(); }
 SavedFile parseFile(const std::string &text) { return json::parse(text); }
+std::string formatNonfinite(const Nonfinite &nonfinite) { return json(nonfinite).dump(); }
+Nonfinite parseNonfinite(const std::string &text) { return json::parse(text); }
 std::string formatGroups(const std::vector<SavedGroup> &groups) { return json(groups).dump(); }
 std::vector<SavedGroup> parseGroups(const std::string &text) { return json::parse(text); }
 
@@ -152,10 +185,16 @@ void CheckpointIndex::write(const std::filesystem::path &folder) const {
                      {"parameters", parameters},
                      {"buffers", buffers},
                      {"attachments", attachments},
-                     {"files", files}};
+                     {"files", files},
+                     {"inputs", inputs},
+                     {"lineage", lineage}};
   const std::string text = root.dump(1) + "\n";
   writeWholeFile(folder / kManifestName, text);
   writeWholeFile(folder / kChecksumName, checksumLine(text));
+}
+
+std::string CheckpointIndex::readChecksum(const std::filesystem::path &folder) {
+  return readWholeFile(folder / kChecksumName, kMostChecksumBytes);
 }
 
 CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
@@ -168,13 +207,16 @@ CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
     // Before the checksum, which a newer version may keep in another way.
     version = readCount(root.at("version"));
     if (version <= kCheckpointVersion) {
-      if (readWholeFile(folder / kChecksumName, kMostChecksumBytes) != checksumLine(text))
+      const std::string checksum = readChecksum(folder);
+      if (checksum != checksumLine(text))
         throw Error(kManifestName, " does not match its checksum");
       if (root.at("files").empty())
         throw Error(kManifestName, " lists no files");
       const json &data = root.at("data");
       const json recipe = root.value("recipe", json());
-      return {readCount(root.at("step")),
+      const int64_t step = readCount(root.at("step"));
+      const Lineage lineage = root.value("lineage", Lineage());
+      return {step,
               root.at("seed"),
               data.is_null() ? std::nullopt : std::optional(data.get<DataPosition>()),
               recipe.is_null() ? std::nullopt : std::optional(recipe.get<Recipe>()),
@@ -183,7 +225,10 @@ CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
               root.at("parameters"),
               root.at("buffers"),
               root.at("attachments"),
-              root.at("files")};
+              root.at("files"),
+              root.value("inputs", InputDigests()),
+              lineage.empty() ? Lineage{{checksum.substr(0, checksum.size() - 1), step}} : lineage,
+              !lineage.empty()};
     }
   } catch (const AccessError &) {
     throw;

@@ -2,6 +2,7 @@
 
 // A checkpoint's manifest. docs/formats.md describes the format.
 
+#include "runtime/checkpoint/Nonfinite.h"
 #include "runtime/exec/Store.h"
 #include "runtime/program/Manifest.h"
 #include "runtime/support/Error.h"
@@ -42,6 +43,8 @@ struct SavedFile {
   int64_t headerBytes = 0;
   std::string headerChecksum;
   std::map<std::string, SavedPiece> pieces;
+  /// A manifest may lack it; `CheckpointReader::findNonfinite` then reads the pieces.
+  std::optional<Nonfinite> nonfinite = std::nullopt;
 };
 
 struct SavedParameter : TensorInfo {
@@ -75,6 +78,21 @@ struct Recipe {
   Guard guard;
 };
 
+/// The training that one trainer or executable did, from its start or from a load up to a step.
+struct Attempt {
+  std::string id;
+  int64_t lastStep = 0;
+};
+
+/// The attempts that led to a state, oldest first. The last one names the state itself.
+using Lineage = std::vector<Attempt>;
+
+/// Whether a lineage leads through the state that `state` names.
+bool passesThrough(const Lineage &lineage, const Attempt &state);
+
+/// An executable's: the digests of its "data", its first "weights" and each "frozen/NAME".
+using InputDigests = std::map<std::string, std::string>;
+
 struct CheckpointIndex {
   int64_t step = 0;
   uint64_t seed = 0;
@@ -87,9 +105,15 @@ struct CheckpointIndex {
   std::map<std::string, std::string> attachments;
   /// By rank.
   std::vector<SavedFile> files;
+  InputDigests inputs;
+  /// Never empty. If the manifest does not record one, it is a single attempt whose id is the manifest's checksum.
+  Lineage lineage;
+  bool recordsLineage = true;
 
   /// Throws `DamagedCheckpoint`, or a plain `Error` for a version that is too new.
   static CheckpointIndex read(const std::filesystem::path &folder);
+  /// What the folder gives as its manifest's checksum, unverified.
+  static std::string readChecksum(const std::filesystem::path &folder);
   void write(const std::filesystem::path &folder) const;
 };
 
@@ -99,6 +123,8 @@ std::string fileNameOf(size_t rank);
 // As JSON, in the form that they have in the manifest.
 std::string formatFile(const SavedFile &file);
 SavedFile parseFile(const std::string &text);
+std::string formatNonfinite(const Nonfinite &nonfinite);
+Nonfinite parseNonfinite(const std::string &text);
 std::string formatGroups(const std::vector<SavedGroup> &groups);
 std::vector<SavedGroup> parseGroups(const std::string &text);
 

@@ -61,6 +61,32 @@ void CheckpointReader::read(const Range &range, std::byte *target) const {
   });
 }
 
+Nonfinite CheckpointReader::findNonfinite(size_t firstRank, size_t stride) const {
+  Nonfinite found;
+  std::vector<std::byte> bytes;
+  for (size_t rank = firstRank; rank < index_.files.size(); rank += stride) {
+    const SavedFile &file = index_.files[rank];
+    if (file.nonfinite) {
+      found.add(*file.nonfinite);
+      continue;
+    }
+    const auto scan = [&](const std::string &key, Dtype dtype) {
+      const auto piece = file.pieces.find(key);
+      for (int64_t start = 0; piece != file.pieces.end() && start < piece->second.bytes; start += kChecksumBlockBytes) {
+        bytes.resize(std::min(kChecksumBlockBytes, piece->second.bytes - start));
+        read({key, piece->second.firstByte + start, std::ssize(bytes), rank}, bytes.data());
+        found.scan(key, dtype, bytes);
+      }
+    };
+    for (const SavedParameter &parameter : index_.parameters)
+      for (const Store store : parameter.record.withWeights())
+        scan(keyOf(store, parameter), dtypeIn(store, parameter.dtype));
+    for (const SavedBuffer &buffer : index_.buffers)
+      scan(concat(kBufferPrefix, buffer.name()), buffer.dtype);
+  }
+  return found;
+}
+
 void CheckpointReader::verifyHeader(size_t rank) const {
   checked([&] {
     std::vector<std::byte> header(index_.files[rank].headerBytes);

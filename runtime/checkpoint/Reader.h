@@ -26,6 +26,10 @@ public:
   /// With a null target, it only verifies.
   void read(const Range &range, std::byte *target) const;
 
+  /// What is not finite in the files of every `stride`th rank from `firstRank` on. It reads them only if the
+  /// manifest does not say.
+  Nonfinite findNonfinite(size_t firstRank = 0, size_t stride = 1) const;
+
   void verifyHeader(size_t rank) const;
   /// Every byte of every file, and that no tensor lacks a part.
   void verifyAll() const;

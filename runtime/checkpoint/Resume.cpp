@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/Resume.h"
 
-#include "runtime/checkpoint/RunFolder.h"
+#include "runtime/checkpoint/Choice.h"
+#include "runtime/support/Json.h"
 
 namespace fsdpc {
 namespace {
@@ -115,11 +116,41 @@ CheckpointReader openAndVerify(Trainer &trainer, const std::filesystem::path &fo
   return checkpoint;
 }
 
+/// Collective. If `work` finds a checkpoint damaged on any rank, all ranks throw `DamagedCheckpoint`.
+void inspectTogether(Communicator &communicator, const std::function<void()> &work) {
+  std::string damage;
+  runTogether(communicator, "load", [&] {
+    try {
+      work();
+    } catch (const DamagedCheckpoint &error) {
+      damage = error.what();
+    }
+  });
+  for (const std::string &verdict : communicator.exchange(damage))
+    if (!verdict.empty())
+      throw DamagedCheckpoint(verdict);
+}
+
+/// Collective. Rank 0's list counts, in case the folder changes while the ranks look.
+std::vector<ListedCheckpoint> listOfRankZero(Communicator &communicator, const std::vector<ListedCheckpoint> &own) {
+  using nlohmann::json;
+  json entries = json::array();
+  for (const ListedCheckpoint &each : own)
+    entries.push_back({each.step, each.folder.string(), each.isSuperseded});
+  // CBOR, because a path need not be UTF-8.
+  std::string bytes;
+  json::to_cbor(entries, bytes);
+  std::vector<ListedCheckpoint> listed;
+  for (const json &entry : json::from_cbor(communicator.exchange(bytes).front()))
+    listed.push_back({entry.at(0), entry.at(1).get<std::string>(), entry.at(2)});
+  return listed;
+}
+
 } // namespace
 
-std::optional<CheckpointReader> findCheckpoint(Trainer &trainer, const std::filesystem::path &runFolder,
-                                               std::optional<int64_t> step, const std::vector<SavedGroup> &groups,
-                                               const std::function<void(const std::string &)> &warn) {
+std::optional<FoundCheckpoint> findCheckpoint(Trainer &trainer, const std::filesystem::path &runFolder,
+                                              std::optional<int64_t> step, const std::vector<SavedGroup> &groups,
+                                              const std::function<void(const std::string &)> &warn) {
   Communicator &communicator = trainer.communicator();
   std::vector<ListedCheckpoint> candidates;
   const Intent intent{
@@ -131,37 +162,26 @@ std::optional<CheckpointReader> findCheckpoint(Trainer &trainer, const std::file
       candidates = listCheckpoints(runFolder, step);
   });
 
-  // Rank 0's list counts, in case the folder changes while the ranks look.
-  std::vector<std::string> damages;
-  while (true) {
-    const std::string folder =
-        communicator.exchange(damages.size() < candidates.size() ? candidates[damages.size()].folder.string() : "")
-            .front();
-    if (folder.empty() && damages.empty())
-      return std::nullopt;
-    if (folder.empty())
-      throw AgreedError(runFolder.string(), " has no whole checkpoint", step ? concat(" of step ", *step) : "", ":",
-                        formatList(damages));
+  candidates = listOfRankZero(communicator, candidates);
+  if (candidates.empty())
+    return std::nullopt;
 
-    std::optional<CheckpointReader> checkpoint;
-    std::string damage;
-    runTogether(communicator, "load", [&] {
-      try {
-        checkpoint = openAndVerify(trainer, folder, groups);
-      } catch (const DamagedCheckpoint &error) {
-        damage = error.what();
-      }
-    });
-    const std::vector<std::string> verdicts = communicator.exchange(damage);
-    const auto bad = std::ranges::find_if_not(verdicts, &std::string::empty);
-    if (bad != verdicts.end()) {
-      damages.push_back(*bad);
-      continue;
-    }
-    for (const std::string &each : damages)
-      warn(concat(each, "; loading ", folder, " instead"));
-    return checkpoint;
-  }
+  const auto findNonfinite = [&](const std::filesystem::path &folder) {
+    Nonfinite found;
+    inspectTogether(communicator,
+                    [&] { found = CheckpointReader(folder).findNonfinite(communicator.rank(), communicator.size()); });
+    for (const std::string &text : communicator.exchange(formatNonfinite(found)))
+      found.add(parseNonfinite(text));
+    return found;
+  };
+  std::optional<CheckpointReader> checkpoint;
+  const auto verify = [&](const std::filesystem::path &folder) {
+    inspectTogether(communicator, [&] { checkpoint = openAndVerify(trainer, folder, groups); });
+  };
+  const Choice choice = chooseCheckpoint(runFolder, candidates, step, {findNonfinite, verify});
+  for (const std::string &warning : choice.warnings)
+    warn(warning);
+  return FoundCheckpoint{std::move(checkpoint).value(), choice.passedOver};
 }
 
 void restore(Trainer &trainer, const CheckpointReader &checkpoint) {

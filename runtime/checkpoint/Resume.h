@@ -5,14 +5,20 @@
 
 namespace fsdpc {
 
-/// Collective. Finds the checkpoint of a step or, without one, the newest whole one, and verifies all
-/// that the ranks will read of it. It changes nothing, and returns nothing if the folder has no checkpoints.
+struct FoundCheckpoint {
+  CheckpointReader reader;
+  /// Newer ones that are damaged or not finite.
+  std::vector<std::filesystem::path> passedOver;
+};
+
+/// Collective. Finds the checkpoint that `chooseCheckpoint` picks, and verifies all that the ranks will read
+/// of it. It changes nothing, and returns nothing if the folder has no checkpoints.
 ///
 /// It throws on all ranks if the checkpoint is of another model, other optimizer groups or a newer
 /// version, and if all candidates are damaged. `warn` hears of each one that is passed over.
-std::optional<CheckpointReader> findCheckpoint(Trainer &trainer, const std::filesystem::path &runFolder,
-                                               std::optional<int64_t> step, const std::vector<SavedGroup> &groups,
-                                               const std::function<void(const std::string &)> &warn);
+std::optional<FoundCheckpoint> findCheckpoint(Trainer &trainer, const std::filesystem::path &runFolder,
+                                              std::optional<int64_t> step, const std::vector<SavedGroup> &groups,
+                                              const std::function<void(const std::string &)> &warn);
 
 /// Collective. Loads weights, buffers, optimizer state, the step and the seed, in place.
 void restore(Trainer &trainer, const CheckpointReader &checkpoint);

@@ -2,6 +2,7 @@
 
 #include "runtime/checkpoint/RunFolder.h"
 #include "runtime/io/Safetensors.h"
+#include "runtime/support/Json.h"
 
 #include <iostream>
 
@@ -19,20 +20,47 @@ struct Outgoing {
   bool isOnDevice = true;
 };
 
+/// What rank 0 decides for a save. Any rank may be the one to publish it.
+struct Decisions {
+  std::string draftFolder;
+  History::Changes changes;
+  Lineage lineage;
+  InputDigests inputs;
+};
+
+/// Collective.
+Decisions decisionsOfRankZero(Communicator &communicator, const Decisions &own) {
+  using nlohmann::json;
+  json lineage = json::array();
+  for (const Attempt &attempt : own.lineage)
+    lineage.push_back(json::array({attempt.id, attempt.lastStep}));
+  // CBOR, because a path need not be UTF-8.
+  std::string bytes;
+  json::to_cbor(json::array({own.draftFolder, own.changes.toSupersede, own.changes.toReinstate, own.inputs, lineage}),
+                bytes);
+  const json fields = json::from_cbor(communicator.exchange(bytes).front());
+  Decisions decisions{fields.at(0), {fields.at(1), fields.at(2)}, {}, fields.at(3)};
+  for (const json &attempt : fields.at(4))
+    decisions.lineage.push_back({attempt.at(0), attempt.at(1)});
+  return decisions;
+}
+
 } // namespace
 
 /// One rank's share in one save.
 class Saver::Draft {
 public:
-  Draft(Trainer &trainer, SaveRequest request, fs::path folder, std::unique_ptr<HostPages> &snapshot)
-      : request_(std::move(request)), folder_(std::move(folder)), hold_(holdDraft(folder_)),
-        rank_(trainer.communicator().rank()), ranks_(trainer.communicator().size()) {
+  Draft(Trainer &trainer, SaveRequest request, const Decisions &decisions, std::unique_ptr<HostPages> &snapshot)
+      : request_(std::move(request)), changes_(decisions.changes), folder_(decisions.draftFolder),
+        hold_(holdDraft(folder_)), rank_(trainer.communicator().rank()), ranks_(trainer.communicator().size()) {
     const State &state = trainer.state();
     index_.step = state.step;
     index_.seed = state.seed;
     index_.data = request_.data;
     index_.recipe = request_.recipe;
     index_.freezeSchedule = request_.freezeSchedule;
+    index_.inputs = decisions.inputs;
+    index_.lineage = decisions.lineage;
     index_.groups = request_.groups;
     index_.attachments = trainer.manifest().attachments;
     listParameters(state);
@@ -59,13 +87,16 @@ public:
     else
       output.file().writeAt(0, header);
     SavedFile file{layout_.fileBytes, std::ssize(header), checksumOf(header), {}};
+    Nonfinite &nonfinite = file.nonfinite.emplace();
     for (const Outgoing &each : outgoing_) {
       SavedPiece piece{each.firstByte, std::ssize(each.bytes), layout_.places.at(each.info.name()).offsetBytes, {}};
       if (image_.empty())
         output.file().writeAt(piece.fileOffset, each.bytes);
-      for (int64_t start = 0; start < piece.bytes; start += kChecksumBlockBytes)
-        piece.checksums.push_back(
-            checksumOf(each.bytes.subspan(start, std::min(kChecksumBlockBytes, piece.bytes - start))));
+      for (int64_t start = 0; start < piece.bytes; start += kChecksumBlockBytes) {
+        const std::span block = each.bytes.subspan(start, std::min(kChecksumBlockBytes, piece.bytes - start));
+        piece.checksums.push_back(checksumOf(block));
+        nonfinite.scan(each.info.name(), each.info.dtype, block);
+      }
       file.pieces[each.info.name()] = std::move(piece);
     }
     output.commit();
@@ -82,17 +113,22 @@ public:
     const fs::path claimed = folder_ / "claimed";
     if (fs::rename(receiptOf(0), claimed, lost); lost)
       return;
+    Nonfinite nonfinite;
     for (size_t rank = 0; rank < ranks_; ++rank) {
       const fs::path receipt = rank == 0 ? claimed : receiptOf(rank);
       index_.files.push_back(parseFile(readWholeFile(receipt)));
+      nonfinite.add(index_.files.back().nonfinite.value_or(Nonfinite{}));
       fs::remove(receipt);
     }
     index_.write(folder_);
+    refuseToReplaceBetter(nonfinite);
+    markOthers();
     publishDraft(folder_, index_.step);
     isPublisher_ = true;
     if (request_.keep == 0)
       return;
-    if (const std::string error = errorOf([&] { keepLast(folder_.parent_path(), index_.step, request_.keep); });
+    if (const std::string error =
+            errorOf([&] { keepLast(folder_.parent_path(), index_.step, request_.keep, nonfinite); });
         !error.empty())
       std::cerr << concat("warning: older checkpoints were not deleted: ", error, "\n");
   }
@@ -102,6 +138,36 @@ public:
 private:
   /// A rank's receipt says that its file is on disk, and holds its entry for the manifest.
   fs::path receiptOf(size_t rank) const { return folder_ / concat("receipt-", rank); }
+
+  void refuseToReplaceBetter(const Nonfinite &nonfinite) const {
+    if (nonfinite.keys.empty())
+      return;
+    for (const ListedCheckpoint &other : listCheckpoints(folder_.parent_path(), index_.step)) {
+      const auto isAmong = [&](const auto &folders) { return std::ranges::count(folders, other.folder.string()) > 0; };
+      if (other.isSuperseded ? !isAmong(changes_.toReinstate) : isAmong(changes_.toSupersede))
+        continue;
+      try {
+        if (const Nonfinite theirs = CheckpointReader(other.folder).findNonfinite(); !nonfinite.isWithin(theirs))
+          throw Error("it is not finite: it has ", nonfinite.describe(theirs), ", and would replace ",
+                      other.folder.string(), ", which has not; save it into another folder");
+      } catch (const DamagedCheckpoint &) {
+        continue;
+      }
+    }
+  }
+
+  /// The oldest is superseded first, so that a crash in between leaves the same checkpoint to resume from.
+  void markOthers() const {
+    for (const std::string &folder : changes_.toReinstate)
+      reinstate(folder);
+    for (const std::string &folder : changes_.toSupersede)
+      supersede(folder);
+    if (!changes_.toSupersede.empty())
+      std::cerr << concat(
+          "warning: step ", index_.step, " does not continue these checkpoints, which are of another run ",
+          "or were undone by a rewind. They are now superseded: a resume passes them over, and they stay ",
+          "until you delete them:", formatList(changes_.toSupersede), "\n");
+  }
 
   void listParameters(const State &state) {
     const bool isInFirstReplica = state.replica().first == 0;
@@ -156,6 +222,7 @@ private:
   }
 
   SaveRequest request_;
+  History::Changes changes_;
   fs::path folder_;
   File hold_;
   size_t rank_;
@@ -187,22 +254,20 @@ void Saver::save(Trainer &trainer, SaveRequest request) {
       [] {});
   const bool writesInPlace = !trainer.hasRoomToCopyState();
   request.inBackground &= !writesInPlace;
-  fs::path folder;
+  Decisions decisions;
   runTogether(communicator, "save", [&] {
     if (communicator.rank() != 0)
       return;
     claim(runFolder);
-    folder = createDraft(runFolder);
-    const std::vector<ListedCheckpoint> present = listCheckpoints(runFolder);
-    if (!present.empty() && present.front().step > trainer.state().step)
-      std::cerr << concat("warning: saving step ", trainer.state().step, ", but a resume will prefer ",
-                          present.front().folder.string(),
-                          " if that is whole; delete it if it is of an abandoned run\n");
+    decisions.changes = history_.changesFor(runFolder, trainer.state());
+    decisions.lineage = history_.lineageAt(trainer.state().step);
+    decisions.inputs = request.inputs;
+    decisions.draftFolder = createDraft(runFolder);
   });
-  folder = communicator.exchange(folder.string()).front();
+  decisions = decisionsOfRankZero(communicator, decisions);
   std::unique_ptr<Draft> draft;
   runTogether(communicator, "save",
-              [&] { draft = std::make_unique<Draft>(trainer, std::move(request), folder, snapshot_); });
+              [&] { draft = std::make_unique<Draft>(trainer, std::move(request), decisions, snapshot_); });
 
   draft_ = std::move(draft);
   writer_ = std::jthread([this, inBackground] {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/checkpoint/Index.h"
+#include "runtime/checkpoint/History.h"
 #include "runtime/checkpoint/RunLock.h"
 #include "runtime/exec/Trainer.h"
 
@@ -17,6 +17,8 @@ struct SaveRequest {
   std::optional<DataPosition> data = std::nullopt;
   std::optional<Recipe> recipe = std::nullopt;
   FreezeSchedule freezeSchedule = {};
+  /// Rank 0's count.
+  InputDigests inputs = {};
   /// This rank's own, by name.
   std::map<std::string, std::string> blobs = {};
 };
@@ -33,6 +35,8 @@ public:
 
   /// For rank 0. Creates the folder, and keeps other jobs out of it until another is claimed. A save does that too.
   void claim(const std::filesystem::path &runFolder);
+  /// Says that the state now comes from this checkpoint. No save may be under way.
+  void continueFrom(const FoundCheckpoint &loaded) { history_ = History(loaded); }
   /// Collective. In the background, it returns once it has a copy of the state.
   void save(Trainer &trainer, SaveRequest request);
   /// Collective. Waits until the last save is on disk, and throws on all ranks if it failed.
@@ -40,6 +44,8 @@ public:
 
 private:
   class Draft;
+  /// Only rank 0's is used.
+  History history_;
   std::shared_ptr<RunLock> lock_;
   /// The image of this rank's file. The next save uses it again, which spares that the page faults.
   std::unique_ptr<HostPages> snapshot_;

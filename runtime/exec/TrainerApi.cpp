@@ -16,7 +16,7 @@ struct fsdpc_trainer : Trainer {
 
   int ranksOnHost = 1;
   Saver saver;
-  std::optional<CheckpointReader> found;
+  std::optional<FoundCheckpoint> found;
 };
 
 namespace {
@@ -237,10 +237,19 @@ fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter,
 
 fsdpc_status fsdpc_trainer_load_weights(fsdpc_trainer *trainer, const char *path, const char *frozen_model,
                                         fsdpc_blob_fn *receive) {
+  return fsdpc_trainer_load_fitting_weights(trainer, path, frozen_model, 0, nullptr, receive);
+}
+
+fsdpc_status fsdpc_trainer_load_fitting_weights(fsdpc_trainer *trainer, const char *path, const char *frozen_model,
+                                                int64_t count, const char *const *reshaped, fsdpc_blob_fn *receive) {
   return settled(trainer, [&] {
     WeightsOutcome outcome;
     runTogether(trainer->communicator(), "loading weights", [&] {
-      outcome = loadWeights(*trainer, {{path}, frozen_model, /*allowsMissing=*/true, /*allowsUnused=*/true});
+      outcome = loadWeights(*trainer, {.paths = {path},
+                                       .frozenModel = frozen_model,
+                                       .allowsMissing = true,
+                                       .allowsUnused = true,
+                                       .reshaped = std::set<std::string>(reshaped, reshaped + count)});
     });
     agree(trainer->communicator(),
           {.call = "loading weights",
@@ -356,9 +365,9 @@ fsdpc_status fsdpc_trainer_find_checkpoint(fsdpc_trainer *trainer, const char *r
     runTogether(trainer->communicator(), "load", [&] {
       if (!trainer->found)
         return;
-      send(receive, "step", concat(trainer->found->index().step));
-      send(receive, "groups", formatGroups(trainer->found->index().groups));
-      for (const auto &[key, bytes] : readBlobs(*trainer->found, trainer->communicator()))
+      send(receive, "step", concat(trainer->found->reader.index().step));
+      send(receive, "groups", formatGroups(trainer->found->reader.index().groups));
+      for (const auto &[key, bytes] : readBlobs(trainer->found->reader, trainer->communicator()))
         send(receive, key, bytes);
     });
   });
@@ -366,10 +375,11 @@ fsdpc_status fsdpc_trainer_find_checkpoint(fsdpc_trainer *trainer, const char *r
 
 fsdpc_status fsdpc_trainer_restore(fsdpc_trainer *trainer) {
   return settled(trainer, [&] {
-    const std::optional<CheckpointReader> found = std::exchange(trainer->found, std::nullopt);
+    const std::optional<FoundCheckpoint> found = std::exchange(trainer->found, std::nullopt);
     if (!found)
       throw Error("no checkpoint has been found to restore");
-    restore(*trainer, *found);
+    restore(*trainer, found->reader);
+    trainer->saver.continueFrom(*found);
   });
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/io/Dataset.h"
 
 #include "runtime/exec/Batch.h"
+#include "runtime/io/Digest.h"
 #include "runtime/io/Safetensors.h"
 #include "runtime/io/TokenLayout.h"
 #include "runtime/support/Error.h"
@@ -20,18 +21,20 @@ template <typename Number> Number loadAt(std::span<const std::byte> bytes, int64
 /// Sample n is the tokens from n * length on. Shifted labels reach one token further.
 class TokenFile final : public Dataset {
 public:
-  TokenFile(File file, const Manifest &manifest) : file_(std::move(file)), inputs_(manifest.inputs) {
+  TokenFile(File file, const Manifest &manifest, TokenBits tokenBits)
+      : file_(std::move(file)), inputs_(manifest.inputs) {
     int64_t lookahead = 0;
     int64_t vocabulary = 0;
     for (const InputInfo &input : inputs_) {
       if (input.role == TokenRole::None || input.sizes.size() != 2)
         throw Error(file_.name(), " is not a safetensors file, and tokens alone cannot fill the batch key '", input.key,
-                    "'. If it holds labels, export with labels=\"shifted\" or \"unshifted\"");
+                    "'. If it holds labels, the traced step did not show how they follow from the tokens: export with "
+                    "labels=\"shifted\" or \"unshifted\"");
       length_ = manifest.rangeOf(input.sizes[1]).high;
       lookahead = std::max<int64_t>(lookahead, input.role == TokenRole::NextTokens ? 1 : 0);
       vocabulary = std::max(vocabulary, input.indexLimit.value_or(0));
     }
-    layout_ = TokenLayout::of(file_, vocabulary);
+    layout_ = TokenLayout::of(file_, vocabulary, tokenBits);
     const int64_t count = layout_.count;
     samples_ = length_ > 0 ? (count - lookahead) / length_ : 0;
     if (samples_ < 1)
@@ -59,6 +62,11 @@ public:
       else
         std::memcpy(place, &token, bytesOf(input.dtype));
     }
+  }
+
+  std::string digest() const override {
+    return digestOf(std::array{
+        Extent{&file_, layout_.offsetBytes, layout_.count * layout_.tokenBytes, concat(layout_.count, " tokens")}});
   }
 
 private:
@@ -110,6 +118,17 @@ public:
     }
   }
 
+  std::string digest() const override {
+    std::vector<Extent> extents;
+    for (size_t number = 0; number < inputs_.size(); ++number) {
+      const SafetensorsReader::Entry &entry = entries_[number];
+      extents.push_back({&file_.file(), entry.offsetBytes, bytesOf(inputs_[number].dtype, elementsIn(entry.shape)),
+                         concat(inputs_[number].key, formatShape(entry.shape))});
+    }
+    std::ranges::sort(extents, {}, &Extent::label);
+    return digestOf(extents);
+  }
+
 private:
   const std::string &name() const { return file_.file().name(); }
 
@@ -136,7 +155,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Dataset> Dataset::open(const std::filesystem::path &path, const Manifest &manifest) {
+std::unique_ptr<Dataset> Dataset::open(const std::filesystem::path &path, const Manifest &manifest,
+                                       TokenBits tokenBits) {
   if (manifest.inputs.empty())
     throw Error("the program takes no batch, so it cannot train on ", path.string());
   for (const InputInfo &input : manifest.inputs)
@@ -146,7 +166,7 @@ std::unique_ptr<Dataset> Dataset::open(const std::filesystem::path &path, const 
   File file = File::openForReading(path);
   if (SafetensorsReader::recognises(file) || path.extension() == ".safetensors")
     return std::make_unique<TensorFile>(path, manifest);
-  return std::make_unique<TokenFile>(std::move(file), manifest);
+  return std::make_unique<TokenFile>(std::move(file), manifest, tokenBits);
 }
 
 } // namespace fsdpc

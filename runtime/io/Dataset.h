@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/io/BareTokens.h"
 #include "runtime/program/Manifest.h"
 
 #include <filesystem>
@@ -14,7 +15,8 @@ public:
   virtual ~Dataset() = default;
 
   /// Opens a safetensors file or a token file, and checks that it fits the program.
-  static std::unique_ptr<Dataset> open(const std::filesystem::path &path, const Manifest &manifest);
+  static std::unique_ptr<Dataset> open(const std::filesystem::path &path, const Manifest &manifest,
+                                       TokenBits tokenBits = {});
 
   /// At least 1.
   virtual int64_t samples() const = 0;
@@ -22,6 +24,8 @@ public:
   virtual Shape sampleShape(size_t input) const = 0;
   /// Copies one sample of an input. An index outside the vocabulary is an error that names its position.
   virtual void read(size_t input, int64_t sample, std::span<std::byte> target) const = 0;
+  /// Identifies the contents that the program reads.
+  virtual std::string digest() const = 0;
 };
 
 } // namespace fsdpc

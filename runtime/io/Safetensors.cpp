@@ -113,6 +113,14 @@ SafetensorsLayout::SafetensorsLayout(std::vector<TensorInfo> tensors) {
   fileBytes += std::ssize(header);
 }
 
+bool SafetensorsLayout::describes(const File &file) const {
+  if (file.size() != fileBytes)
+    return false;
+  std::string start(header.size(), '\0');
+  file.readAt(0, std::as_writable_bytes(std::span(start)));
+  return start == header;
+}
+
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path &path, std::vector<TensorInfo> tensors)
     : output_(path), layout_(std::move(tensors)) {
   output_.file().writeAt(0, std::as_bytes(std::span(layout_.header)));

@@ -42,6 +42,9 @@ struct SafetensorsLayout {
     int64_t bytes = 0;
   };
 
+  /// Whether a file has this very header and size, as only one that fsdpc wrote for the same tensors does.
+  bool describes(const File &file) const;
+
   /// All that comes before the first tensor.
   std::string header;
   std::map<std::string, Place> places;

@@ -14,8 +14,6 @@ namespace fsdpc {
 namespace {
 
 constexpr int64_t kInspectedBytes = 16 << 10;
-// No signature tells bare tokens from other files, and less than this says too little.
-constexpr size_t kLeastToJudge = 256;
 constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 std::string bytesAt(const File &file, int64_t offset, int64_t most) {
@@ -110,63 +108,17 @@ TokenLayout readNpyLayout(const File &file, std::string_view start) {
   return checkedAgainstSize(file, {static_cast<int64_t>(textAt + length), count, type[2] - '0', type[1] == 'i'});
 }
 
-/// These would otherwise pass for bare tokens, and train on nonsense.
-void refuseOtherFormats(const File &file, std::string_view start) {
-  for (const auto &[magic, format] : {std::pair{"PK\x03\x04"sv, "a zip archive, a .npz or a torch.save file"},
-                                      {"PAR1"sv, "a Parquet file"},
-                                      {"ARROW1"sv, "an Arrow file"},
-                                      {"\x1F\x8B\x08\x08"sv, "compressed with gzip"},
-                                      {"\x28\xB5\x2F\xFD"sv, "compressed with zstd"}})
-    if (start.starts_with(magic))
-      throw Error(file.name(), " is ", format, "; write the tokens with numpy.save");
-  // Common tokens have small numbers, whose high bytes would be control characters in text.
-  const auto isPrintable = [](unsigned char byte) { return byte >= ' ' || std::isspace(byte) != 0; };
-  const bool isUtf16 = (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) &&
-                       std::cmp_greater(std::ranges::count_if(start, isPrintable) + std::ranges::count(start, '\0'),
-                                        start.size() * 9 / 10);
-  if (start.size() >= kLeastToJudge && (isUtf16 || std::ranges::all_of(start, isPrintable)))
-    throw Error(file.name(), " is text; tokenize it first, or give it to fsdpc finetune");
-}
-
-/// Narrow tokens that are read as wide ones give numbers far outside any vocabulary, so the widest
-/// reading that gives hardly any is right. The start, the middle and the end of the file decide.
-TokenLayout guessBareLayout(const File &file, int64_t vocabulary) {
-  constexpr int64_t kWidest = sizeof(uint64_t);
-  const int64_t size = file.size();
-  std::string sample;
-  for (const int64_t offset : {int64_t{0}, size / 2, std::max<int64_t>(size - kInspectedBytes, 0)}) {
-    sample += bytesAt(file, offset / kWidest * kWidest, kInspectedBytes);
-    sample.resize(sample.size() / kWidest * kWidest);
-  }
-  const uint64_t limit = std::max<int64_t>(vocabulary, UINT16_MAX + 1);
-  // A few bad tokens must not change the verdict: they are to be reported. Zeros fit any width.
-  const auto fits = [&](size_t width) {
-    constexpr int kMajority = 9;
-    int64_t balance = 0;
-    for (size_t offset = 0; offset < sample.size(); offset += width)
-      if (const uint64_t token = unsignedAt(sample, offset, width); token != 0)
-        balance += token < limit ? 1 : -kMajority;
-    return balance > 0;
-  };
-  int64_t width = std::cmp_greater_equal(size, kLeastToJudge) ? kWidest : 2;
-  while (width > 2 && !fits(width))
-    width /= 2;
-  if (size % width != 0)
-    throw Error(file.name(), " is not a whole file of ", width * 8, "-bit tokens: it has an odd number of bytes, ",
-                size);
-  return {0, size / width, width};
-}
-
 } // namespace
 
-TokenLayout TokenLayout::of(const File &file, int64_t vocabulary) {
+TokenLayout TokenLayout::of(const File &file, int64_t vocabulary, TokenBits given) {
   const std::string start = bytesAt(file, 0, kInspectedBytes);
   if (start.starts_with(kNpyMagic))
     return readNpyLayout(file, start);
   if (const std::optional<TokenLayout> layout = findLlmcLayout(file, start))
     return *layout;
-  refuseOtherFormats(file, start);
-  return guessBareLayout(file, vocabulary);
+  const int64_t tokenBytes = bareTokenBytes(file, vocabulary, given);
+  // No vocabulary reaches 2^31, and a padding of -100 is best reported as that.
+  return {0, file.size() / tokenBytes, tokenBytes, tokenBytes > 2};
 }
 
 void TokenLayout::read(const File &file, int64_t first, std::span<int64_t> tokens) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/support/File.h"
+#include "runtime/io/BareTokens.h"
 
 namespace fsdpc {
 
@@ -11,8 +11,8 @@ struct TokenLayout {
   int64_t tokenBytes = 2;
   bool isSigned = false;
 
-  /// Tells the format from the contents. The vocabulary's size, or 0, helps with a file that has no header.
-  static TokenLayout of(const File &file, int64_t vocabulary);
+  /// Tells the format from the contents. The vocabulary's size, or 0, and `given` are for a file that has no header.
+  static TokenLayout of(const File &file, int64_t vocabulary, TokenBits given);
 
   void read(const File &file, int64_t first, std::span<int64_t> tokens) const;
 };

@@ -58,4 +58,15 @@ void WeightFiles::openIndex(const fs::path &index) {
   }
 }
 
+fs::path findWeightsHiddenBy(const fs::path &path) {
+  std::error_code ignored;
+  if (path.filename() != "model.safetensors" || fs::exists(path, ignored))
+    return {};
+  for (const char *name : {"model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
+                           "adapter_model.safetensors", "adapter_model.bin", "tf_model.h5", "flax_model.msgpack"})
+    if (fs::exists(path.parent_path() / name, ignored))
+      return path.parent_path() / name;
+  return {};
+}
+
 } // namespace fsdpc

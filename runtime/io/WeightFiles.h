@@ -27,4 +27,8 @@ private:
   std::map<std::string, Tensor> tensors_;
 };
 
+/// Another model's weights that `from_pretrained` would no longer load, or would mix with ours, once the new file
+/// `path` is written; or an empty path.
+std::filesystem::path findWeightsHiddenBy(const std::filesystem::path &path);
+
 } // namespace fsdpc

@@ -1,5 +1,6 @@
 #include "runtime/io/Weights.h"
 
+#include "runtime/io/Digest.h"
 #include "runtime/io/WeightNames.h"
 #include "runtime/support/Error.h"
 
@@ -25,6 +26,8 @@ struct Wanted {
   Part part;
   bool isRequired;
   std::vector<Source> sources = {};
+  /// Which of the request's paths the sources are in, counted from 1.
+  size_t path = 0;
 };
 
 bool canConvert(std::optional<Dtype> from, Dtype to) {
@@ -52,6 +55,24 @@ void read(const Source &source, const Wanted &wanted, Device &device) {
   }
 }
 
+/// Whether two tensors of one dtype and shape differ, judged by some blocks from all over them.
+bool differ(const WeightFiles::Tensor &one, const WeightFiles::Tensor &other) {
+  constexpr int64_t kBlocks = 64;
+  constexpr int64_t kBlockBytes = 4096;
+  if (!one.entry.dtype || one.entry.dtype != other.entry.dtype || one.entry.shape != other.entry.shape)
+    return false;
+  const int64_t bytes = bytesOf(*one.entry.dtype, elementsIn(one.entry.shape));
+  for (int64_t first = 0; first < bytes; first += std::max(kBlockBytes, bytes / kBlocks)) {
+    std::vector<std::byte> ones(std::min(kBlockBytes, bytes - first));
+    std::vector<std::byte> others(ones.size());
+    one.file->readAt(one.entry.offsetBytes + first, ones);
+    other.file->readAt(other.entry.offsetBytes + first, others);
+    if (ones != others)
+      return true;
+  }
+  return false;
+}
+
 /// Finds a model's tensors in files, and collects all that is wrong with them.
 class Matcher {
 public:
@@ -77,9 +98,14 @@ public:
       std::ranges::copy(partsOf(*each.info) | std::views::keys, std::back_inserter(spellings));
     }
     const WeightNames names(files, spellings, request_.frozenModel, request_.needsModelName);
-    for (Wanted &each : wanted_)
-      if (each.isRequired && !findWhole(each, files, names))
-        findParts(each, files, names);
+    const size_t unusedBefore = outcome_.unused.size();
+    bool hasMatch = false;
+    for (Wanted &each : wanted_) {
+      if (each.isRequired && (findWhole(each, files, names) || findParts(each, files, names))) {
+        each.path = files_.size();
+        hasMatch = true;
+      }
+    }
 
     std::set<std::string> known;
     for (const std::string &name : spellings)
@@ -87,9 +113,12 @@ public:
     for (const auto &[key, tensor] : files.tensors())
       if (!known.contains(key) && !names.isForeign(key) && !otherModels_.contains(key.substr(0, key.find('/') + 1)))
         outcome_.unused.push_back(key);
+    if (!hasMatch && !request_.allowsMissing && outcome_.unused.size() > unusedBefore)
+      problems_.push_back(concat(files.name(), " matches nothing in the model"));
   }
 
   WeightsOutcome readAll() {
+    checkAdapters();
     for (const Wanted &each : wanted_)
       if (each.isRequired && each.sources.empty())
         outcome_.missing.push_back(each.info->name());
@@ -111,11 +140,42 @@ public:
     return outcome_;
   }
 
+  std::string identity() const {
+    std::vector<Extent> extents;
+    for (const Wanted &each : wanted_) {
+      for (const Source &source : each.sources) {
+        const SafetensorsReader::Entry &entry = source.tensor->entry;
+        extents.push_back({source.tensor->file, entry.offsetBytes,
+                           entry.dtype ? bytesOf(*entry.dtype, elementsIn(entry.shape)) : 0,
+                           concat(each.info->name(), "@", source.firstElement, entry.dtypeName)});
+      }
+    }
+    std::ranges::sort(extents, {}, &Extent::label);
+    return extents.empty() ? "" : digestOf(extents);
+  }
+
 private:
   std::span<const std::pair<std::string, int64_t>> partsOf(const TensorInfo &info) const {
     const auto found = manifest_.sources.find(info.name());
     return found != manifest_.sources.end() ? std::span(found->second)
                                             : std::span<const std::pair<std::string, int64_t>>();
+  }
+
+  /// PEFT computes these tensors from their layer's weight, so they cannot outlast a file that replaces that weight.
+  void checkAdapters() {
+    for (const Wanted &each : wanted_) {
+      for (const std::string_view part : {".lora_magnitude_vector.", ".trainable_tokens_delta."}) {
+        const size_t place = each.info->name().find(part);
+        if (place == std::string::npos || each.path == 0)
+          continue;
+        const std::string base = each.info->name().substr(0, place) + ".base_layer.weight";
+        if (std::ranges::any_of(wanted_, [&](const Wanted &other) {
+              return other.path > each.path && std::ranges::count(other.info->names, base) > 0;
+            }))
+          problems_.push_back(concat("'", each.info->name(), "' was computed from a '", base,
+                                     "' that a later file replaces; export the model with its base loaded"));
+      }
+    }
   }
 
   size_t sampleDigest() const {
@@ -143,31 +203,42 @@ private:
     const TensorInfo &info = *wanted.info;
     for (const std::string &name : info.names) {
       const auto stored = files.tensors().find(names.find(name));
-      if (stored == files.tensors().end())
+      if (stored == files.tensors().end() ||
+          (stored->second.entry.shape != info.shape && request_.reshaped.contains(info.name())))
         continue;
       if (const SafetensorsReader::Entry &entry = stored->second.entry;
           !canConvert(entry.dtype, info.dtype) || entry.shape != info.shape)
         refuse(stored->first, entry, info, formatShape(info.shape));
+      for (const std::string &tied : info.names)
+        if (const auto other = files.tensors().find(names.find(tied));
+            other != files.tensors().end() && other != stored && differ(stored->second, other->second))
+          problems_.push_back(concat("'", stored->first, "' and '", other->first,
+                                     "' have different values, but the model ties them; build it untied, or keep one "
+                                     "of them in the files"));
       wanted.sources = {{&stored->second, 0}};
       return true;
     }
     return false;
   }
 
-  void findParts(Wanted &wanted, const WeightFiles &files, const WeightNames &names) {
+  bool findParts(Wanted &wanted, const WeightFiles &files, const WeightNames &names) {
     const TensorInfo &info = *wanted.info;
     const auto parts = partsOf(info);
     if (parts.empty() || std::ranges::any_of(parts, [&](const auto &part) { return names.find(part.first).empty(); }))
-      return;
-    wanted.sources.clear();
+      return false;
+    std::vector<Source> sources;
     for (size_t number = 0; number < parts.size(); ++number) {
       const auto &[key, tensor] = *files.tensors().find(names.find(parts[number].first));
       const int64_t elements =
           (number + 1 < parts.size() ? parts[number + 1].second : info.elements()) - parts[number].second;
+      if (elementsIn(tensor.entry.shape) != elements && request_.reshaped.contains(info.name()))
+        return false;
       if (!canConvert(tensor.entry.dtype, info.dtype) || elementsIn(tensor.entry.shape) != elements)
         refuse(key, tensor.entry, info, concat("with ", elements, " elements, in '", info.name(), "'"));
-      wanted.sources.push_back({&tensor, parts[number].second});
+      sources.push_back({&tensor, parts[number].second});
     }
+    wanted.sources = std::move(sources);
+    return true;
   }
 
   Device &device_;
@@ -190,16 +261,27 @@ WeightsOutcome loadWeights(Trainer &trainer, const WeightsRequest &request) {
   return matcher.readAll();
 }
 
+std::string identifyWeights(Trainer &trainer, const WeightsRequest &request) {
+  Matcher matcher(trainer.state(), trainer.manifest(), request);
+  for (const std::filesystem::path &path : request.paths)
+    matcher.lookIn(path);
+  return matcher.identity();
+}
+
+std::vector<TensorInfo> savedTensorsOf(const State &state) {
+  std::vector<TensorInfo> tensors;
+  std::ranges::copy_if(state.parameters(), std::back_inserter(tensors), &TensorInfo::isSaved);
+  for (const State::Buffer &buffer : state.buffers())
+    if (buffer.info.isInStateDict())
+      tensors.push_back(buffer.info);
+  return tensors;
+}
+
 void saveWeights(Trainer &trainer, const std::filesystem::path &path) {
   std::optional<SafetensorsWriter> writer;
   runTogether(trainer.communicator(), "saving the weights", [&] {
-    std::vector<TensorInfo> tensors;
-    std::ranges::copy_if(trainer.state().parameters(), std::back_inserter(tensors), &TensorInfo::isSaved);
-    for (const State::Buffer &buffer : trainer.state().buffers())
-      if (buffer.info.isInStateDict())
-        tensors.push_back(buffer.info);
     if (trainer.communicator().rank() == 0)
-      writer.emplace(path, std::move(tensors));
+      writer.emplace(path, savedTensorsOf(trainer.state()));
   });
   trainer.gatherWeights([&](const TensorInfo &info, std::span<const std::byte> bytes) {
     if (writer)

@@ -3,6 +3,7 @@
 #include "runtime/exec/Trainer.h"
 
 #include <filesystem>
+#include <set>
 
 namespace fsdpc {
 
@@ -15,6 +16,8 @@ struct WeightsRequest {
   bool allowsUnused = false;
   /// Whether the files are the trained model's too, and so must hold the frozen one under its name, as an export does.
   bool needsModelName = false;
+  /// Tensors that count as missing, and not as an error, where the files have them in another shape.
+  std::set<std::string> reshaped = {};
 };
 
 struct WeightsOutcome {
@@ -29,6 +32,12 @@ struct WeightsOutcome {
 /// first. Any one name of a tied tensor will do, floats are converted, and the names may all lack or
 /// all have a prefix, as between a Hugging Face model and its base. No other rank is involved.
 WeightsOutcome loadWeights(Trainer &trainer, const WeightsRequest &request);
+
+/// A digest of the tensors that `loadWeights` would read, whichever files hold them; or "" if there are none.
+std::string identifyWeights(Trainer &trainer, const WeightsRequest &request);
+
+/// The tensors of a file that `saveWeights` writes.
+std::vector<TensorInfo> savedTensorsOf(const State &state);
 
 /// Collective. Rank 0 writes the whole model, with each tied tensor under its first name only.
 void saveWeights(Trainer &trainer, const std::filesystem::path &path);

@@ -59,11 +59,16 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
   addPath("--data", options.data,
           "Tokens as nanoGPT, llm.c or numpy.save write them, or safetensors with a tensor for each batch key")
       ->required();
+  app.add_option("--token-bits", options.tokenBits,
+                 "The width of tokens in a file without a header (default: the only one that fits)")
+      ->check(CLI::IsMember({16, 32, 64}));
   app.add_option("--steps", options.steps, "The step to train up to, counting those before a resume")
       ->required()
       ->check(within(0, 1e9, "from 0 to 999999999"));
   addPath("--metrics", options.metrics, "Append one JSON object for each step");
   addPath("--save-weights", options.saveWeights, "Write the trained weights, as safetensors");
+  app.add_flag("--overwrite", options.overwrites,
+               "Let --save-weights, --metrics and --trace write to a file that is not such an output of this model");
   app.add_option("--global-batch", options.globalBatch,
                  "Samples in a step, by accumulation (default: one batch for each rank)")
       ->check(count);
@@ -83,6 +88,13 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
       ->group(checkpoints);
   app.add_option("--checkpoint-keep", options.checkpointKeep, "Delete all but the last so many (default: delete none)")
       ->check(count)
+      ->needs(folder)
+      ->group(checkpoints);
+  app.add_flag("--allow-other-data", options.allowOtherData, "Resume even if --data is not what the run was trained on")
+      ->needs(folder)
+      ->group(checkpoints);
+  app.add_flag("--allow-other-weights", options.allowOtherWeights,
+               "Resume even if --weights or a frozen model's weights are not those that the run started from")
       ->needs(folder)
       ->group(checkpoints);
 

@@ -28,7 +28,12 @@ struct Options {
   int64_t validateEvery = 0;
   int64_t validationSamples = 0;
   int64_t logEvery = 1;
+  /// Of tokens without a header; with 0, the file must show it.
+  int64_t tokenBits = 0;
   bool allowUnusedWeights = false;
+  bool allowOtherData = false;
+  bool allowOtherWeights = false;
+  bool overwrites = false;
   int threads = 0;
   double timeoutSeconds = 1800;
   DeviceRequest device;

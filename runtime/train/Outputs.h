@@ -1,10 +1,11 @@
 #pragma once
 
+#include "runtime/exec/State.h"
 #include "runtime/train/Options.h"
 
 namespace fsdpc {
 
-/// Refuses outputs that would destroy an input, or fail only when the run is over.
-void checkOutputs(const Options &options, bool hasFrozenModelInWeights);
+/// Refuses outputs that would destroy an input or a file of another kind, or fail only when the run is over.
+void checkOutputs(const Options &options, const State &state, bool hasFrozenModelInWeights);
 
 } // namespace fsdpc

@@ -5,6 +5,7 @@
 #include "runtime/io/Loader.h"
 #include "runtime/io/Weights.h"
 #include "runtime/support/Error.h"
+#include "runtime/train/Inputs.h"
 #include "runtime/train/Outputs.h"
 #include "runtime/train/Progress.h"
 #include "runtime/train/Signals.h"
@@ -39,17 +40,6 @@ FreezeSchedule scheduleOf(const Programs &programs) {
   return schedule;
 }
 
-std::set<std::string> frozenModelsOf(const Manifest &manifest) {
-  std::set<std::string> names;
-  for (const ParameterInfo &parameter : manifest.parameters)
-    names.insert(parameter.frozenModel);
-  for (const BufferInfo &buffer : manifest.buffers)
-    if (!buffer.valueOffset)
-      names.insert(buffer.frozenModel);
-  names.erase("");
-  return names;
-}
-
 class Run {
 public:
   Run(Trainer &trainer, Programs programs, const Options &options)
@@ -71,13 +61,16 @@ public:
       if (isLeader_ && !options_.checkpointFolder.empty())
         saver_.claim(options_.checkpointFolder);
       if (isLeader_)
-        checkOutputs(options_, frozenModels_.size() > options_.frozenWeights.size());
+        checkOutputs(options_, trainer_.state(), frozenModels_.size() > options_.frozenWeights.size());
     });
-    const bool isResumed = !options_.checkpointFolder.empty() && resume();
+    const std::optional<CheckpointIndex> resumed = options_.checkpointFolder.empty() ? std::nullopt : resume();
     runTogether(communicator_, "starting", [&] {
-      readWeights(isResumed);
+      readWeights(resumed.has_value());
       applyFlags();
-      openData();
+      openData(resumed ? resumed->data : std::nullopt);
+      if (isLeader_ && !options_.checkpointFolder.empty())
+        inputs_ = identifyInputs(trainer_, *loader_, options_, resumed ? &*resumed : nullptr);
+      loader_->check(data_.position, data_.position + ((options_.steps - trainer_.state().step) * data_.globalBatch));
       openValidation();
       if (isLeader_ && !options_.metrics.empty())
         metrics_ = File::openForAppending(options_.metrics);
@@ -170,47 +163,45 @@ private:
                            .inBackground = inBackground,
                            .data = data_,
                            .recipe = recipe_,
-                           .freezeSchedule = scheduleOf(programs_)});
+                           .freezeSchedule = scheduleOf(programs_),
+                           .inputs = inputs_});
   }
 
-  bool resume() {
+  std::optional<CheckpointIndex> resume() {
     const auto warn = [&](const std::string &warning) {
       std::cerr << (isLeader_ ? concat("warning: ", warning, "\n") : "");
     };
-    const std::optional<CheckpointReader> checkpoint =
+    const std::optional<FoundCheckpoint> found =
         findCheckpoint(trainer_, options_.checkpointFolder, std::nullopt, groups_, warn);
-    if (!checkpoint)
-      return false;
-    const CheckpointIndex &index = checkpoint->index();
+    if (!found)
+      return std::nullopt;
+    const CheckpointReader &checkpoint = found->reader;
+    const CheckpointIndex &index = checkpoint.index();
     if (index.step > options_.steps)
-      throw AgreedError(checkpoint->folder().string(), " is already past step ", options_.steps,
+      throw AgreedError(checkpoint.folder().string(), " is already past step ", options_.steps,
                         "; --steps is the total");
     if (!index.freezeSchedule.empty() && index.freezeSchedule != scheduleOf(programs_))
       warn("the checkpoint was trained under another freeze schedule; this executable's holds from here on");
-    restore(trainer_, *checkpoint);
+    restore(trainer_, checkpoint);
+    saver_.continueFrom(*found);
     groups_ = index.groups;
     recipe_ = index.recipe.value_or(recipe_);
-    resumedData_ = index.data;
     if (isLeader_)
-      std::cout << "resuming after step " << trainer_.state().step << " from " << checkpoint->folder().string() << '\n';
-    return true;
+      std::cout << "resuming after step " << trainer_.state().step << " from " << checkpoint.folder().string() << '\n';
+    return index;
   }
 
   void readWeights(bool isResumed) {
     if (!isResumed && options_.weights.empty())
       throw Error(options_.checkpointFolder.string(), " has no checkpoint to resume from, so --weights is required");
     if (!isResumed)
-      loadWeights(trainer_, {.paths = options_.weights, .allowsUnused = options_.allowUnusedWeights});
+      loadWeights(trainer_, weightsRequestFor(options_, ""));
     for (const std::string &name : frozenModels_) {
-      const auto own = options_.frozenWeights.find(name);
-      const bool isInWeights = own == options_.frozenWeights.end();
-      if (isInWeights && options_.weights.empty())
+      const WeightsRequest request = weightsRequestFor(options_, name);
+      if (request.paths.empty())
         throw Error("checkpoints do not hold the frozen model '", name,
                     "', so --weights or --frozen-weights is required");
-      loadWeights(trainer_, {.paths = isInWeights ? options_.weights : std::vector{own->second},
-                             .frozenModel = name,
-                             .allowsUnused = options_.allowUnusedWeights,
-                             .needsModelName = isInWeights});
+      loadWeights(trainer_, request);
     }
   }
 
@@ -236,27 +227,25 @@ private:
     if (!evaluation_)
       throw Error("--validation-data needs a graph for evaluation, and the model was exported without one");
     trainer_.use(evaluation_);
-    validation_ = std::make_unique<Validation>(trainer_, evaluation_->manifest(), options_.validationData,
-                                               options_.validationSamples);
+    validation_ =
+        std::make_unique<Validation>(trainer_, evaluation_->manifest(), options_.validationData,
+                                     options_.validationSamples, TokenBits{options_.tokenBits, /*isOfThisFile=*/false});
   }
 
-  void openData() {
+  void openData(const std::optional<DataPosition> &resumed) {
     const State &state = trainer_.state();
-    data_ = resumedData_.value_or(DataPosition{});
+    data_ = resumed.value_or(DataPosition{});
     data_.shuffle = options_.shuffle.value_or(data_.shuffle);
     const Loader::Options dealing{communicator_.rank(), communicator_.size(),
                                   options_.globalBatch.value_or(data_.globalBatch),
                                   data_.shuffle ? std::optional(state.seed) : std::nullopt};
-    loader_ = std::make_unique<Loader>(Dataset::open(options_.data, trainer_.manifest()), trainer_.manifest(), dealing);
-    if (isLeader_ && resumedData_ && data_.samples != loader_->samples())
-      std::cerr << concat("warning: ", options_.data.string(), " has ", loader_->samples(),
-                          " samples, but the checkpoint's data had ", data_.samples, "\n");
+    loader_ = std::make_unique<Loader>(Dataset::open(options_.data, trainer_.manifest(), {options_.tokenBits}),
+                                       trainer_.manifest(), dealing);
     data_.samples = loader_->samples();
     data_.globalBatch = loader_->globalBatch();
     // A checkpoint from Python has steps, but no place in the data.
-    if (!resumedData_)
+    if (!resumed)
       data_.position = state.step * data_.globalBatch;
-    loader_->check(data_.position, data_.position + ((options_.steps - state.step) * data_.globalBatch));
   }
 
   void announce() {
@@ -333,7 +322,8 @@ private:
   Progress progress_;
   std::unique_ptr<Loader> loader_;
   std::unique_ptr<Validation> validation_;
-  std::optional<DataPosition> resumedData_;
+  /// Only rank 0 has them.
+  InputDigests inputs_;
   DataPosition data_;
   Saver saver_;
   std::optional<File> metrics_;

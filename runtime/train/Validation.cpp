@@ -5,8 +5,8 @@
 namespace fsdpc {
 
 Validation::Validation(Trainer &trainer, const Manifest &manifest, const std::filesystem::path &path,
-                       int64_t mostSamples)
-    : trainer_(trainer), loader_(Dataset::open(path, manifest), manifest,
+                       int64_t mostSamples, TokenBits tokenBits)
+    : trainer_(trainer), loader_(Dataset::open(path, manifest, tokenBits), manifest,
                                  {trainer.communicator().rank(), trainer.communicator().size(), 0, std::nullopt}),
       batchSizes_(manifest.rangeOf(manifest.inputs.front().sizes[0])),
       samples_(mostSamples > 0 ? std::min(mostSamples, loader_.samples()) : loader_.samples()),

@@ -9,7 +9,8 @@ namespace fsdpc {
 class Validation {
 public:
   /// Takes the first `mostSamples` or, with 0, all. It checks them, and involves no other rank.
-  Validation(Trainer &trainer, const Manifest &manifest, const std::filesystem::path &path, int64_t mostSamples);
+  Validation(Trainer &trainer, const Manifest &manifest, const std::filesystem::path &path, int64_t mostSamples,
+             TokenBits tokenBits);
 
   /// Collective.
   Reports run();

@@ -273,14 +273,6 @@ def test_an_executable_says_what_is_odd_about_a_resume(run, exported, tmp_path):
     assert "another freeze schedule" in succeed(other, *data, "--checkpoint-dir", run, "--steps", 4).stderr
 
 
-def test_saving_after_a_rewind_warns_of_the_later_checkpoint(run, capfd):
-    trainer = start()
-    trainer.load(run, step=1)
-    trainer.save(run, keep=1)
-    assert "a resume will prefer" in capfd.readouterr().err
-    assert steps_in(run) == ["step-00000001", "step-00000002"]
-
-
 def test_a_checkpoint_that_was_being_replaced_still_loads(run):
     (run / "step-00000002").rename(run / "step-00000002.replaced")
     trainer = start()
@@ -335,10 +327,10 @@ def test_extra_that_would_not_load_is_refused_when_it_is_saved(tmp_path):
 
 
 def test_keep_does_not_count_a_damaged_checkpoint(run):
-    DAMAGES["truncated"](run / "step-00000002")
     trainer = start()
-    for _ in range(3):
-        trainer.step(MLP.data(BATCH))
+    trainer.load(run)
+    DAMAGES["truncated"](run / "step-00000002")
+    trainer.step(MLP.data(BATCH))
     trainer.save(run, keep=2)
     assert steps_in(run) == ["step-00000001", "step-00000002", "step-00000003"]
 
@@ -363,7 +355,7 @@ def fail_to_save(rank, _size, run, fault):
 
 @pytest.mark.parametrize("fault", ["error", "death"])
 def test_a_save_that_fails_leaves_the_earlier_checkpoints(fault, run):
-    assert run_ranks(2, fail_to_save, run, fault)[0]
+    assert run_ranks(2, fail_to_save, run, fault, dying={1: -signal.SIGXFSZ} if fault == "death" else None)[0]
     assert succeed(CKPT, "verify", run).stdout.count("is whole") == 2
     trainer = start()
     assert trainer.load(run).step == 2

@@ -244,7 +244,7 @@ def save_and_fork(_rank, _size, run_dir):
 
 
 def test_a_worker_that_outlives_its_job_does_not_keep_the_folder(tmp_path):
-    run_ranks(1, save_and_fork, tmp_path / "run")
+    run_ranks(1, save_and_fork, tmp_path / "run", dying={0: 0})
     try:
         fsdpc.Trainer(*MLP.build(), MLP.data(BATCH), MLP.loss_fn).save(tmp_path / "run")
     finally:

@@ -1,8 +1,11 @@
 #include "runtime/cpu/CpuDevice.h"
+#include "runtime/io/Digest.h"
 #include "runtime/io/Loader.h"
 #include "test/runtime/Helpers.h"
 
+#include <fstream>
 #include <numeric>
+#include <random>
 #include <set>
 
 namespace fsdpc {
@@ -42,6 +45,18 @@ protected:
     return {Dataset::open(write("data", bytes), manifest), manifest, options};
   }
 
+  void setVocabulary(int64_t size) {
+    for (InputInfo &input : manifest.inputs)
+      input.indexLimit = size;
+  }
+
+  template <typename Token> static std::vector<Token> randomTokens(int64_t vocabulary) {
+    std::mt19937 generator(0);
+    std::vector<Token> tokens(3002);
+    std::ranges::generate(tokens, [&] { return static_cast<Token>(generator() % vocabulary); });
+    return tokens;
+  }
+
   static std::vector<int64_t> valuesOf(const BatchTensor &tensor) {
     const auto *first = static_cast<const int64_t *>(tensor.data);
     return {first, first + elementsIn(tensor.shape)};
@@ -65,21 +80,63 @@ TEST_F(DataTest, ReadsEveryKindOfTokenFileAlike) {
   }
 }
 
-TEST_F(DataTest, TellsTheWidthOfBareTokens) {
-  for (const std::string &bytes : {counting<uint16_t>(200), counting<uint32_t>(200), counting<int64_t>(200)}) {
-    Loader loader = load(bytes);
-    EXPECT_EQ(loader.samples(), 66);
-    EXPECT_THAT(valuesOf(loader.batchAt(5, 1)[0]), ElementsAre(15, 16, 17));
+TEST_F(DataTest, AcceptsTheOnlyWidthThatFits) {
+  const auto expectRead = [&](const auto &tokens) {
+    Loader loader = load(asBytes(tokens));
+    EXPECT_EQ(loader.samples(), 1000);
+    EXPECT_THAT(valuesOf(loader.batchAt(5, 1)[0]), ElementsAre(tokens[15], tokens[16], tokens[17]));
+  };
+  for (const int64_t vocabulary : {2, 4, 256, 32'000, 50'257, 65'024, 65'536, 128'256}) {
+    SCOPED_TRACE(vocabulary);
+    setVocabulary(vocabulary);
+    if (vocabulary < 65'536)
+      expectRead(randomTokens<uint16_t>(vocabulary));
+    expectRead(randomTokens<uint32_t>(vocabulary));
+    expectRead(randomTokens<uint32_t>(std::min<int64_t>(vocabulary, 100)));
+    expectRead(randomTokens<int64_t>(vocabulary));
   }
-  std::vector<uint32_t> wide(200, 128'000);
-  wide[1] = 7;
-  for (InputInfo &input : manifest.inputs)
-    input.indexLimit = 128'256;
-  EXPECT_THAT(valuesOf(load(asBytes(wide)).batchAt(0, 1)[0]), ElementsAre(128'000, 7, 128'000));
-  wide[4] = 4'000'000;
-  EXPECT_THAT([&] { load(asBytes(wide)).check(0, 1000); }, failsWith("position 4 is 4000000"));
   // These begin as a safetensors file does.
   EXPECT_EQ(load(asBytes(std::vector<int64_t>(200, 0x100 + '{'))).samples(), 66);
+}
+
+TEST_F(DataTest, AsksForTheWidthOfAnythingElse) {
+  std::vector<int32_t> padded = randomTokens<int32_t>(1000);
+  padded[2000] = -100;
+  for (const int64_t vocabulary : {50'257, 128'256}) {
+    setVocabulary(vocabulary);
+    for (const std::string &bytes :
+         {asBytes(padded), asBytes(randomTokens<uint32_t>(2 * vocabulary)), asBytes(randomTokens<uint16_t>(65'536)),
+          asBytes(randomTokens<float>(100)), asBytes(randomTokens<float>(512)), asBytes(randomTokens<float>(50'000)),
+          asBytes(randomTokens<double>(50'000)), asBytes(randomTokens<c10::Half>(2000)),
+          asBytes(randomTokens<c10::BFloat16>(200)), std::string(800, '\0')})
+      EXPECT_THAT([&] { load(bytes); }, failsWith("--token-bits"));
+  }
+  EXPECT_THAT([&] { load(asBytes(padded)); }, failsWith("position 2000 is -100"));
+  // Any two bytes are a token of this vocabulary, so only the flag can tell these from a compressed file.
+  const std::filesystem::path narrow = write("narrow", asBytes(randomTokens<uint16_t>(50'257)));
+  EXPECT_THAT([&] { Dataset::open(narrow, manifest); }, failsWith("--token-bits"));
+  EXPECT_EQ(Dataset::open(narrow, manifest, {16})->samples(), 1000);
+  EXPECT_THAT([&] { Dataset::open(narrow, manifest, {64}); }, failsWith("not a whole file of 64-bit tokens"));
+  EXPECT_THAT([&] { Dataset::open(write("xz", "\xFD\x37zXZ..."), manifest, {16}); }, failsWith("compressed with xz"));
+}
+
+TEST_F(DataTest, ADigestSeesAnyByteOfASmallFileAndAnyLongRunOfALargeOne) {
+  const std::filesystem::path path = write("data", "");
+  const auto digest = [&] {
+    const File file = File::openForReading(path);
+    return digestOf(std::array{Extent{&file, 0, file.size(), ""}});
+  };
+  const auto expectSeen = [&](int64_t offset, size_t bytes) {
+    const std::string before = digest();
+    std::fstream(path).seekp(offset) << std::string(bytes, 'x');
+    EXPECT_NE(digest(), before) << offset;
+  };
+  std::filesystem::resize_file(path, 3 << 20);
+  expectSeen(1'234'567, 1);
+  std::filesystem::resize_file(path, 1 << 30);
+  expectSeen(0, 1);
+  expectSeen((1 << 30) - 1, 1);
+  expectSeen(777'777'777, 1 << 20);
 }
 
 TEST_F(DataTest, AFileThatShrinksIsAnError) {

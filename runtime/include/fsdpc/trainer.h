@@ -124,6 +124,9 @@ fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter,
  * "unused" there. */
 fsdpc_status fsdpc_trainer_load_weights(fsdpc_trainer *trainer, const char *path, const char *frozen_model,
                                         fsdpc_blob_fn *receive);
+/* The same, but the `count` tensors named in `reshaped` are "missing" where the files have them in another shape. */
+fsdpc_status fsdpc_trainer_load_fitting_weights(fsdpc_trainer *trainer, const char *path, const char *frozen_model,
+                                                int64_t count, const char *const *reshaped, fsdpc_blob_fn *receive);
 /* Makes the caller's device memory the storage of these buffers. It must outlive its use by the trainer. */
 fsdpc_status fsdpc_trainer_share_buffers(fsdpc_trainer *trainer, const fsdpc_tensors *buffers);
 /* Collective. Fills the given parameters and buffers, which may be none, with their whole values. */
@@ -163,15 +166,16 @@ fsdpc_status fsdpc_trainer_end_profile(fsdpc_trainer *trainer, fsdpc_blob_fn *re
 
 /* Collective. `groups` is JSON: the list that a step's settings have, with the names of each
  * group's "params". `blobs` are uint8 tensors of this rank's, to be handed back by a load. A `keep` of
- * 0 deletes no older checkpoint. Without `wait`, it returns once it has a copy of the state. */
+ * 0 deletes no older checkpoint, and none deletes the newest finite one. Without `wait`, it returns once it has
+ * a copy of the state. */
 fsdpc_status fsdpc_trainer_save(fsdpc_trainer *trainer, const char *run_folder, const char *groups,
                                 const fsdpc_tensors *blobs, int64_t keep, int64_t wait);
 /* Collective. Waits for a save in the background, and reports its failure. */
 fsdpc_status fsdpc_trainer_finish_save(fsdpc_trainer *trainer);
 
-/* Collective. Finds and verifies the checkpoint of a step or, with -1, the newest whole one, and changes
- * nothing. It calls `receive` with a "warning" for each that it passes over. If it finds one, it calls it
- * with "step" as text, "groups" as above, and "blob/NAME" for each blob. */
+/* Collective. Finds and verifies the checkpoint of a step or, with -1, the newest that is whole, finite and not
+ * superseded, and changes nothing. It calls `receive` with a "warning" for each that it passes over. If it finds
+ * one, it calls it with "step" as text, "groups" as above, and "blob/NAME" for each blob. */
 fsdpc_status fsdpc_trainer_find_checkpoint(fsdpc_trainer *trainer, const char *run_folder, int64_t step,
                                            const char *groups, fsdpc_blob_fn *receive);
 /* Collective. Loads the checkpoint that was last found. */
