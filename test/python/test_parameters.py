@@ -13,6 +13,7 @@ from models import (
     adamw,
     assert_identical,
     dealt,
+    global_batch_of,
     llama,
     numbers,
     oracle_on_ranks,
@@ -132,13 +133,10 @@ def oracle_with_masters(dtype, size, compute_dtype):
     for number, step in enumerate(steps_of(LLAMA, size, NARROW_STEPS)):
         worker.requires_grad_(True).model.layers[1].requires_grad_(number >= UNFROZEN_AT)
         worker.load_state_dict(master.state_dict())
-        optimizer.zero_grad()
-        for [batch] in step:
-            worker.zero_grad()
-            worker(**batch).loss.backward()
-            for wide, narrow in zip(master.parameters(), worker.parameters(), strict=True):
-                if narrow.grad is not None:
-                    wide.grad = narrow.grad.float() / size + (0 if wide.grad is None else wide.grad)
+        worker.zero_grad()
+        worker(**global_batch_of(step)).loss.backward()
+        for wide, narrow in zip(master.parameters(), worker.parameters(), strict=True):
+            wide.grad = None if narrow.grad is None else narrow.grad.float()
         optimizer.step()
     return master.state_dict()
 
