@@ -122,7 +122,9 @@ class FirstValues:
     ) -> set[str]:
         """Returns the names of the tensors that the files have filled."""
         inventory, where = self._inventory, os.fsdecode(path)
-        missing, unused = self._native.load_weights(path, model)
+        # An adapter of another rank is a mistake, even where a wide pattern names it as new.
+        adapters = {name for start in inventory.adapters if not start.is_copy for name in start.tensors}
+        missing, unused = self._native.load_weights(path, model, [n for n in exemptions.new if n not in adapters])
         wanted = [entry.name for entry in inventory.stored() if entry.frozen_model == model]
         loaded = set(wanted).difference(missing)
         with self._native.together(_CALL):

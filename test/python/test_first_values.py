@@ -18,8 +18,9 @@ from fsdpc._capture.inventory import Inventory
 from fsdpc._capture.shared_memory import overlapping
 from fsdpc._meta.pager import BLOCK_ELEMENTS
 from models import adamw, assert_identical, assert_same_weights, oracle_step
-from programs import fail
+from programs import fail, succeed
 from ranks import run_ranks
+from runs import command_for
 
 X = {"x": torch.linspace(-1, 1, 10).view(2, 5)}
 
@@ -289,6 +290,27 @@ def test_files_must_hold_all_that_is_not_named_as_new(tmp_path):
     assert 0.1 < state["head.weight"].abs().max() <= 5**-0.5
 
 
+def test_a_new_head_may_have_another_shape_than_the_old_one(tmp_path):
+    old = classifier()
+    old["head"] = nn.Linear(5, 7)
+    save_file(old.state_dict(), tmp_path / "file")
+    with pytest.raises(fsdpc.StateError, match=r"'head.weight' is F32 \[7, 5\]"):
+        start(classifier(), weights=tmp_path / "file")
+    expected = old.state_dict() | seeded(classifier)["head"].state_dict(prefix="head.")
+    assert_identical(start(seeded(classifier), weights=tmp_path / "file", new_weights=["head"]).state_dict(), expected)
+
+
+def test_a_model_cannot_tie_what_the_files_keep_apart(tmp_path):
+    model = pair()
+    model[1].weight = model[0].weight
+    state = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    save_file(state | {"1.weight": -state["1.weight"]}, tmp_path / "apart")
+    save_file(state, tmp_path / "alike")
+    with pytest.raises(fsdpc.StateError, match=r"'0.weight' and '1.weight' have different values"):
+        start(model, weights=tmp_path / "apart")
+    assert_identical(start(model, weights=tmp_path / "alike").state_dict(), state)
+
+
 def test_a_frozen_models_files_are_judged_alike(tmp_path):
     save_file(classifier()["body"].state_dict(prefix="body."), tmp_path / "file")
     options = {"frozen": {"teacher": classifier()}, "weights": {"teacher": tmp_path / "file"}}
@@ -381,6 +403,24 @@ def test_a_copy_starts_from_its_original_under_init_too(tmp_path):
     fsdpc.export(model, adamw(model), X, tmp_path, sum_of_tensors, init=True, precision="fp32")
     state = {key.removeprefix("base_model.model."): t for key, t in load_file(tmp_path / "weights.safetensors").items()}
     assert_identical(state["lm_head.modules_to_save.tuned.weight"], state["lm_head.original_module.weight"])
+
+
+def test_an_executable_starts_adapters_by_the_same_rules(pretrained, tmp_path):
+    def command(kind, **options):
+        model = adapted(on_meta(tied_llama), ADAPTERS[kind]())
+        fsdpc.export(model, adamw(model), X, tmp_path / kind, sum_of_tensors, precision="fp32", **options)
+        return *command_for(tmp_path / kind, X, 1), "--steps", 1, "--lr", 0, "--weights"
+
+    folder, base = pretrained
+    copies = command("copies")
+    succeed(*copies, folder, "--save-weights", tmp_path / "out")
+    state = {key.removeprefix("base_model.model."): t for key, t in load_file(tmp_path / "out").items()}
+    assert_identical(state["lm_head.modules_to_save.tuned.weight"], base.lm_head.weight.detach())
+    assert [bool(state[f"model.layers.0.self_attn.q_proj.lora_{f}.tuned.weight"].any()) for f in "AB"] == [True, False]
+
+    save_file({"kernel": torch.ones(1)}, tmp_path / "foreign")
+    assert "matches nothing" in fail(*copies, folder, "--weights", tmp_path / "foreign", "--allow-unused-weights")
+    assert "that a later file replaces" in fail(*command("dora", init=True), folder)
 
 
 # Writes that go around PyTorch's operators
