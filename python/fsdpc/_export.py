@@ -104,7 +104,7 @@ def _refuse_other_files(folder: Path, shapes: Mapping[str, list[int]]) -> None:
     if not text.is_file():
         raise refusal(weights, "which is not part of an earlier export")
     try:
-        with safe_open(weights, "pt") as stored:  # type: ignore[no-untyped-call]
+        with safe_open(weights, "pt") as stored:
             lost = [name for name in stored.keys() if stored.get_slice(name).get_shape() != shapes.get(name)]  # noqa: SIM118
     except SafetensorError as error:
         raise refusal(weights, "which is not a safetensors file") from error
