@@ -29,5 +29,7 @@ add_library(fsdpc_dialects STATIC
   fsdp/FsdpDeclarations.cpp
   fsdp/FsdpDialect.cpp
   fsdp/FsdpOps.cpp)
+# TableGen gives the two dialects' type parsers one name.
+set_source_files_properties(fsdp/FsdpDialect.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_dependencies(fsdpc_dialects fsdpc_dialects_generated)
 target_link_libraries(fsdpc_dialects PUBLIC fsdpc_mlir)

@@ -87,6 +87,14 @@ add_library(fsdpc_runtime SHARED
   train/Signals.cpp
   train/Train.cpp
   train/Validation.cpp)
+# A unity build compiles each folder at once. The kernels stay apart, so that what is inlined in one does not depend on another.
+set_target_properties(fsdpc_runtime PROPERTIES UNITY_BUILD_MODE GROUP)
+get_target_property(sources fsdpc_runtime SOURCES)
+foreach(source ${sources})
+  if(source MATCHES "^([a-z]+)/[^/]+$")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+  endif()
+endforeach()
 target_include_directories(fsdpc_runtime PUBLIC include)
 target_include_directories(fsdpc_runtime SYSTEM PUBLIC ${JSON_INCLUDE_DIR} PRIVATE ${CLI11_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
 # Without these, sqrt and comparisons keep loops from being vectorised. No result changes.

@@ -17,7 +17,7 @@ namespace {
 using Messages = std::vector<Network::Message>;
 
 constexpr uint64_t kExchangeChannel = 2;
-constexpr const char *kExchange = "an exchange between the ranks";
+constexpr const char *kHostExchange = "an exchange between the ranks";
 // What a rank holds of the others' addends at a time.
 constexpr size_t kScratchBytes = 8 << 20;
 
@@ -50,10 +50,10 @@ public:
       }
       std::vector<uint64_t> theirs(sizes.size());
       transfer(kExchangeChannel, {{to, std::as_bytes(std::span(sizes))}}, {{from, std::as_bytes(std::span(theirs))}},
-               kExchange);
+               kHostExchange);
       std::string received(std::reduce(theirs.begin(), theirs.end()), '\0');
       transfer(kExchangeChannel, {{to, std::as_bytes(std::span(sent))}}, {{from, std::as_bytes(std::span(received))}},
-               kExchange);
+               kHostExchange);
       for (size_t start = 0; const uint64_t bytes : theirs)
         known.push_back(received.substr(std::exchange(start, start + bytes), bytes));
     }
