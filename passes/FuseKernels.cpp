@@ -281,7 +281,7 @@ private:
 bool onlyReads(fsdp::FuncOp function) {
   bool hasWritten = false;
   for (Operation &op : *function.getBody()) {
-    hasWritten |= isa<fsdp::WriteBufferOp, fsdp::OptimizerStepOp, fsdp::Collective>(op);
+    hasWritten |= isa<fsdp::WriteBufferOp, fsdp::WriteCountsOp, fsdp::OptimizerStepOp, fsdp::Collective>(op);
     if (auto call = dyn_cast<compute::CallOp>(op); call && (hasWritten || !call.getDestinations().empty()))
       return false;
   }

@@ -118,6 +118,23 @@ void shardUpdate(fsdp::FuncOp function, ArrayAttr reducedSegments, fsdp::MeshOp 
       shardStep(step, reducedSegments, mesh);
 }
 
+void insertSumOfCounts(fsdp::FuncOp count) {
+  const auto writes = count.getOps<fsdp::WriteCountsOp>();
+  if (writes.empty() || fsdp::findFunction(count->getParentOfType<ModuleOp>(), "sum_counts", count.getVariant()))
+    return;
+  const Location loc = count.getLoc();
+  const compute::TensorType type = (*writes.begin()).getValue().getType();
+  OpBuilder builder(count.getContext());
+  builder.setInsertionPointAfter(count);
+  auto function = fsdp::FuncOp::create(builder, loc, "sum_counts", count.getBf16(), count.getEvaluation(), nullptr);
+  builder.createBlock(&function.getRegion());
+  const Value stored = fsdp::ReadCountsOp::create(builder, loc, type);
+  // The other ranks can read the arena, but not the place where the counts are stored.
+  const Value own = compute::CallOp::create(builder, loc, "aten.clone", stored, type).getResult(0);
+  fsdp::WriteCountsOp::create(builder, loc, own);
+  sumOverRanks(own, /*inReplica=*/false);
+}
+
 struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatterPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
@@ -146,6 +163,9 @@ struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatt
         names.push_back(FlatSymbolRefAttr::get(segment));
     for (auto function : module.getOps<fsdp::FuncOp>())
       shardUpdate(function, ArrayAttr::get(&getContext(), names), layout.getMesh());
+    for (auto function : llvm::to_vector(module.getOps<fsdp::FuncOp>()))
+      if (function.getName() == "count")
+        insertSumOfCounts(function);
   }
 };
 

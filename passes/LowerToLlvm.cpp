@@ -73,7 +73,7 @@ private:
               fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp,
               fsdp::AllReduceReplicasOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadStateOp,
               fsdp::ResidentOp, fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp, fsdp::ReshardOp, fsdp::TableOp,
-              fsdp::AllowUpdatesOp>([&](auto known) {
+              fsdp::AllowUpdatesOp, fsdp::ReadCountsOp, fsdp::WriteCountsOp>([&](auto known) {
           lower(known);
           return success();
         })
@@ -172,6 +172,9 @@ private:
   void lower(fsdp::WriteBufferOp op) {
     builder.callRuntime("fsdpc_write_buffer", {context, numberOf(op.getBufferAttr()), pointerTo(op.getValue())});
   }
+
+  void lower(fsdp::ReadCountsOp op) { fetch(op, "fsdpc_read_counts", {}); }
+  void lower(fsdp::WriteCountsOp op) { builder.callRuntime("fsdpc_write_counts", {context, pointerTo(op.getValue())}); }
 
   void lower(fsdp::GradientBufferOp op) { addresses[op] = planned(op, 0); }
 

@@ -153,8 +153,9 @@ def UpdateEarly : Fsdp_Pass<"update-early"> {
     Needs the serial schedule. It inserts `fsdp.allow_updates`, and moves each
     reduction behind the tallies and the last gather of its segments.
 
-    It leaves a program alone that has replicas, resident weights or Muon, or whose
-    backward calls an operator that might fail: a failed step must change no weight.
+    It leaves a program alone that has replicas, resident weights or Muon, or that
+    computes the gradients' divisor after the last micro-batch. So it does if backward
+    calls an operator that might fail: a failed step must change no weight.
   }];
 }
 
@@ -231,6 +232,8 @@ def InsertReduceScatter : Fsdp_Pass<"insert-reduce-scatter"> {
     and the totals and the gradient's norm are summed over the ranks. Replicas
     sum their gradient shards before that step, once for all micro-batches, and
     resident weights take in the other ranks' shards after it.
+
+    A function `count` is followed by `sum_counts`, which sums its counts over the ranks.
   }];
 }
 

@@ -81,10 +81,20 @@ void allowUpdates(fsdp::FuncOp function) {
   }
 }
 
+/// An early update divides by the sum of the loss's counts, and cannot wait for anything that is computed from it.
+bool dividesByTotal(ModuleOp module) {
+  const auto check = [](fsdp::OptimizerStepOp step) {
+    return getStorage(step.getCount()).getDefiningOp<compute::CallOp>() ? WalkResult::interrupt()
+                                                                        : WalkResult::advance();
+  };
+  return !module.walk(check).wasInterrupted();
+}
+
 struct UpdateEarlyPass : impl::UpdateEarlyBase<UpdateEarlyPass> {
   void runOnOperation() override {
     auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(getOperation());
-    if (mesh && !mesh.getResident() && !mesh.hasReplicas() && findTrainedByMuon(getOperation()).empty())
+    if (mesh && !mesh.getResident() && !mesh.hasReplicas() && findTrainedByMuon(getOperation()).empty() &&
+        dividesByTotal(getOperation()))
       llvm::for_each(getOperation().getOps<fsdp::FuncOp>(), allowUpdates);
   }
 };

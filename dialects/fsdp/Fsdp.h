@@ -15,7 +15,7 @@
 namespace fsdpc::fsdp {
 
 /// The newest version of the exported format. Every older one is read too.
-inline constexpr int64_t kFormatVersion = 1;
+inline constexpr int64_t kFormatVersion = 2;
 
 /// Of gradients and optimizer state: the weights' type, with 16-bit floats widened to f32.
 compute::TensorType getGradientType(compute::TensorType weights);

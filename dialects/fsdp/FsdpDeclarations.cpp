@@ -152,6 +152,14 @@ LogicalResult ParameterOp::verify() {
   return verifyBounded(*this, getType(), compute::Bounds());
 }
 
+LogicalResult IndivisibleOp::verify() {
+  auto mesh = findDeclaration<MeshOp>((*this)->getParentOfType<ModuleOp>());
+  if (mesh && mesh.getRanks() > 1)
+    return mlir::emitError(getLoc()) << "the batch cannot be divided among " << mesh.getRanks()
+                                     << " ranks: " << getReason();
+  return success();
+}
+
 LogicalResult BufferOp::verify() {
   if (failed(verifyBounded(*this, getType(), compute::Bounds())))
     return failure();

@@ -19,6 +19,18 @@ def Fsdp_FormatOp : Fsdp_Declaration<"format"> {
   let hasVerifier = 0;
 }
 
+def Fsdp_IndivisibleOp : Fsdp_Declaration<"indivisible"> {
+  let summary = "States that a step is right only if one micro-batch is the whole global batch";
+  let description = [{
+    That is so for a loss such as the root of a mean. `reason` names the user's line
+    and a remedy. The runtime refuses a second micro-batch with it.
+
+    Constraints: the mesh, if there is one, has one rank.
+  }];
+  let arguments = (ins StrAttr:$reason);
+  let assemblyFormat = "$reason attr-dict";
+}
+
 def Fsdp_InputOp : Fsdp_Declaration<"input"> {
   let summary = "Declares a key of the batch";
   let description = [{
@@ -253,10 +265,11 @@ def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, NoR
   let description = [{
     `micro_batch` runs forward and backward and reduces the gradients, `update`
     or `guarded_update` ends a step, and `gather_weights` and
-    `gather_optimizer_state` hand out whole tensors. The name is no symbol, so
+    `gather_optimizer_state` hand out whole tensors. If the loss needs counts of the
+    global batch, `count` and `sum_counts` come first. The name is no symbol, so
     that it cannot collide with a parameter's. `arena` is the planned memory in bytes.
 
-    An export holds `micro_batch` and `update` in several variants: traced in
+    An export holds `count`, `micro_batch` and `update` in several variants: traced in
     `bf16` or not, and for `evaluation` or for training. A program has one.
 
     Constraints: names are unique within a variant, sizes use declared dimensions

@@ -69,6 +69,17 @@ LogicalResult verifyResident(Operation *user) {
   return verifyMesh(user, "that is resident", [](MeshOp mesh) { return mesh.getResident(); });
 }
 
+LogicalResult verifyCounts(Operation *user, compute::TensorType type) {
+  auto own = user->getParentOfType<FuncOp>();
+  auto count = own ? findFunction(own->getParentOfType<ModuleOp>(), "count", own.getVariant()) : FuncOp();
+  if (!count || count.getOps<WriteCountsOp>().empty())
+    return user->emitOpError("needs a function \"count\" that writes the counts");
+  const Type written = (*count.getOps<WriteCountsOp>().begin())->getOperand(0).getType();
+  if (type != written)
+    return user->emitOpError("has the type ") << type << ", but the counts are " << written;
+  return success();
+}
+
 } // namespace
 
 AllGatherOp getGatherOf(Value whole) {
@@ -116,6 +127,18 @@ LogicalResult WriteBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
 LogicalResult GradientOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getValue().getType().asRowMajor(), symbols,
                                    Form::Gradient);
+}
+
+LogicalResult ReadCountsOp::verify() { return verifyCounts(*this, getType()); }
+
+LogicalResult WriteCountsOp::verify() {
+  const compute::TensorType type = getValue().getType();
+  if (type.getSizes().size() != 1 || !type.isStatic() || !type.getElementType().isF64())
+    return emitOpError("writes a vector of f64 only");
+  auto function = (*this)->getParentOfType<FuncOp>();
+  if (!function || (function.getName() != "count" && function.getName() != "sum_counts"))
+    return emitOpError("must stand in \"count\" or \"sum_counts\"");
+  return verifyCounts(*this, type);
 }
 
 LogicalResult TotalsOp::verify() {

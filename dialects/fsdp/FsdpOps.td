@@ -64,6 +64,40 @@ def Fsdp_TallyOp : Fsdp_Op<"tally"> {
   let assemblyFormat = "$name `sum` $sum `count` $count attr-dict";
 }
 
+def Fsdp_ReadCountsOp : Fsdp_Op<"read_counts", [MemoryEffects<[MemRead]>]> {
+  let summary = "Yields the step's counts";
+  let description = [{
+    Counts are sums over the batch that backward needs, such as how many labels
+    each term of the loss has. They are zero when a step begins. The function
+    `count` adds each micro-batch's, and `sum_counts` sums them over the ranks. So
+    `micro_batch` and `update` see those of the global batch.
+
+    ```mlir
+    fsdp.func "count" {
+      %before = fsdp.read_counts : f64[2]
+      %after = compute.call "aten.add.Tensor"(%before, %own) : (f64[2], f64[2]) -> f64[2]
+      fsdp.write_counts %after : f64[2]
+    }
+    ```
+
+    Constraints: the variant's function `count` writes counts of this type.
+  }];
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Fsdp_WriteCountsOp : Fsdp_Op<"write_counts"> {
+  let summary = "Replaces this rank's counts";
+  let description = [{
+    Constraints: they are a vector of f64, of one length in a variant, and only
+    `count` and `sum_counts` write them.
+  }];
+  let arguments = (ins Compute_DenseTensor:$value);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+  let hasVerifier = 1;
+}
+
 def Fsdp_TotalsOp : Fsdp_Op<"totals"> {
   let summary = "Yields the sum and the count of each tally, in the order of the tallies";
   let description = [{

@@ -129,6 +129,10 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
   root["kernels"] = json::Array(kernels);
   root["cpu_arch"] = kernels.empty() || targetsCuda(module) ? "" : cpuArch.str();
   root["updates_early"] = module.walk([](fsdp::AllowUpdatesOp) { return WalkResult::interrupt(); }).wasInterrupted();
+  root["counts"] = 0;
+  module.walk([&](fsdp::WriteCountsOp write) { root["counts"] = write.getValue().getType().getNumElements(); });
+  auto indivisible = fsdp::findDeclaration<fsdp::IndivisibleOp>(module);
+  root["indivisible"] = text(indivisible ? indivisible.getReason() : "");
   root["kept_bytes"] = findKeptBytes(module);
   if (auto budget = fsdp::findDeclaration<fsdp::BudgetOp>(module))
     root["budget"] = json::Object{{"bytes", budget.getBytes()},

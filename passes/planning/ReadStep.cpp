@@ -48,7 +48,8 @@ public:
     else if (auto reshard = dyn_cast<fsdp::ReshardOp>(op))
       schedule.steps.push_back({Kind::Reshard, members.lookup(reshard.getGathered())});
     else
-      return isView(op) || isa<fsdp::ReadBatchOp, fsdp::ReadBufferOp, fsdp::ResidentOp, fsdp::TableOp>(op);
+      return isView(op) ||
+             isa<fsdp::ReadBatchOp, fsdp::ReadBufferOp, fsdp::ReadCountsOp, fsdp::ResidentOp, fsdp::TableOp>(op);
     return true;
   }
 

@@ -43,6 +43,7 @@ Executor::Executor(std::shared_ptr<const Program> program, State &state, Communi
   }
   const auto doubles = at::TensorOptions(Dtype::Double).device(device_.torchDevice());
   totals_ = at::zeros({manifest().tallyCount, 2}, doubles);
+  counts_ = at::zeros({manifest().counts}, doubles);
   if (!manifest().isEvaluation)
     reportNames_.emplace_back("skipped");
   reports_ = at::zeros({std::ssize(reportNames_)}, doubles);
@@ -98,6 +99,13 @@ void Executor::stage(const BoundBatch &batch) {
       device_.upload(device_.computeStream(), static_cast<std::byte *>(inputs_[input]), batch.inputs[input]);
   }
 }
+
+void Executor::runCount(const Memory &arena, const BoundBatch &batch) {
+  stage(batch);
+  run("count", arena);
+}
+
+void Executor::runSumCounts(const Memory &arena) { run("sum_counts", arena); }
 
 void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, bool isLast, uint64_t seed,
                              Replays *replays) {
@@ -283,6 +291,10 @@ void Executor::writeBuffer(int64_t buffer, const void *value) {
   launch([this, value, target = buffers_[buffer]] {
     target.copy_(device_.wrap(value, target.sizes(), target.scalar_type()));
   });
+}
+
+void Executor::writeCounts(const double *counts) {
+  launch([=, this] { counts_.copy_(device_.wrap(counts, counts_.sizes(), Dtype::Double)); });
 }
 
 void Executor::call(int64_t site, void *const *tensors) {

@@ -40,11 +40,17 @@ public:
   bool updatesEarly() const { return updatesEarly_; }
   /// Whether the last micro-batch failed on this rank after weights may have changed.
   bool isTorn() const { return updatesEarly_ && early_.isTorn(); }
-  /// It may be null.
+  /// `profile` is null when profiling is off.
   void setProfile(Profile *profile) { profile_ = profile; }
   /// Stands for all in which the work for these micro-batches may differ from step to step, apart
   /// from the contents of device memory. It is 0 unless they have one shape.
   uint64_t patternOf(std::span<const BoundBatch> batches) const;
+
+  /// Adds a micro-batch to this rank's counts. No other rank is involved.
+  void runCount(const Memory &arena, const BoundBatch &batch);
+  void clearCounts() { std::ignore = counts_.zero_(); }
+  /// Collective. Makes the counts those of the global batch.
+  void runSumCounts(const Memory &arena);
 
   /// Each of these takes part in all of its collectives before it throws. The first two only queue
   /// their work, and with `replays` may do so from a recording.
@@ -67,6 +73,8 @@ public:
   void *resident(int64_t segment) const { return state_.resident(segment); }
   void *readState(int64_t parameter, Store store) const { return state_.owned(store, parameter).bytes.data(); }
   void *table(int64_t number) const { return tables_.place(number); }
+  void *readCounts() const { return counts_.data_ptr(); }
+  void writeCounts(const double *counts);
   void allowUpdates(int64_t tally);
   void writeBuffer(int64_t buffer, const void *value);
   void call(int64_t site, void *const *tensors);
@@ -130,6 +138,7 @@ private:
   Tables tables_;
   Profile *profile_ = nullptr;
   at::Tensor totals_;
+  at::Tensor counts_;
   /// The program's reports, and then whether the step was skipped.
   std::vector<std::string> reportNames_;
   at::Tensor reports_;

@@ -26,6 +26,10 @@ void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *valu
   executor(context).writeBuffer(buffer, value);
 }
 
+void *fsdpc_read_counts(fsdpc_context *context) { return executor(context).readCounts(); }
+
+void fsdpc_write_counts(fsdpc_context *context, const double *counts) { executor(context).writeCounts(counts); }
+
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors) { executor(context).call(site, tensors); }
 
 int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,

@@ -22,6 +22,11 @@ std::vector<Fact> factsOf(const StepSettings &settings) {
   return facts;
 }
 
+void checkDivisible(const Manifest &manifest, int64_t microBatches) {
+  if (microBatches > 1 && !manifest.indivisible.empty())
+    throw AgreedError("the batch cannot be divided into ", microBatches, " micro-batches: ", manifest.indivisible);
+}
+
 } // namespace
 
 /// The buffers that programs write, as they were when it was made.
@@ -159,9 +164,21 @@ bool Trainer::hasRoomToCopyState() {
          (2 * budget->fixedBytes) + budget->workspaceBytes + arenaBytes_ <= budget->bytes;
 }
 
+void Trainer::runCounts(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt) {
+  const std::string error = errorOf([&] {
+    executor.clearCounts();
+    for (int64_t number = 0; number < count; ++number)
+      executor.runCount(*arena_, batchAt(number));
+  });
+  agree(*communicator_, {.call = "counting the batch", .error = error});
+  executor.runSumCounts(*arena_);
+}
+
 void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
                               const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup,
                               Replays *replays) {
+  if (executor.manifest().counts > 0)
+    runCounts(executor, count, batchAt);
   // A rank that fails still takes part in every collective, and tells the others at the end. It
   // computes no more, unless a recording is all that it can take part with.
   std::string error;
@@ -222,6 +239,7 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   });
   if (rounds == 0)
     throw AgreedError("no rank has a batch for this step");
+  checkDivisible(manifest(), rounds);
   executor_->checkBudget(rounds, settings.guard);
   prepareMemory(*executor_);
   executor_->planStep(rounds);
@@ -251,6 +269,7 @@ void Trainer::evaluate(int64_t count, const std::function<Batch(int64_t)> &batch
       }).count;
   if (rounds == 0)
     throw AgreedError("no rank has a batch to evaluate");
+  checkDivisible(evaluator_->manifest(), rounds);
   prepareMemory(*evaluator_);
   const auto boundAt = [&](int64_t number) { return bindBatch(evaluator_->manifest(), batchAt(number), *device_); };
   runMicroBatches(*evaluator_, rounds, count, boundAt, *backup, nullptr);

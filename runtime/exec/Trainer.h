@@ -75,6 +75,8 @@ private:
   int64_t arenaBytesFor(const Executor &executor) const;
   /// Collective. Call it only once all ranks are known to run the same program.
   void prepareMemory(const Executor &executor);
+  /// Collective. Sums what the loss counts over this rank's `count` micro-batches and those of the other ranks.
+  void runCounts(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt);
   /// Collective. Runs `rounds` micro-batches, of which this rank has the first `count`. If any rank
   /// fails, all put their buffers back and throw.
   void runMicroBatches(Executor &executor, int64_t rounds, int64_t count,

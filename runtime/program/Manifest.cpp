@@ -142,6 +142,8 @@ Manifest Manifest::parse(std::string_view text) {
       .tableBuffers = root.at("table_buffers"),
       .keptBytes = root.value("kept_bytes", int64_t{0}),
       .budget = root.contains("budget") ? std::optional(readBudget(root["budget"])) : std::nullopt,
+      .counts = root.value("counts", int64_t{0}),
+      .indivisible = root.value("indivisible", ""),
   };
 }
 

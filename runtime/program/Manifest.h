@@ -184,6 +184,10 @@ struct Manifest {
   /// At the bottom of the arena: what one micro-batch leaves for the next.
   int64_t keptBytes = 0;
   std::optional<Budget> budget;
+  /// How many numbers the function "count" sums over the global batch; 0 if there is no such function.
+  int64_t counts = 0;
+  /// Why a step must be one micro-batch, if it must.
+  std::string indivisible;
 };
 
 } // namespace fsdpc

@@ -1,6 +1,6 @@
 // RUN: fsdp-opt %s --split-input-file --verify-diagnostics
 
-// expected-error @below {{has format version 99, but this release of fsdpc reads versions 1 to 1}}
+// expected-error @below {{has format version 99, but this release of fsdpc reads versions 1 to 2}}
 fsdp.format version 99
 fsdp.something_new
 
@@ -229,3 +229,9 @@ fsdp.budget 10 fixed -1 workspace 0 smallest 0
 fsdp.budget 10 fixed 1 workspace 0 smallest 0
 // expected-error @below {{is declared twice}}
 fsdp.budget 10 fixed 1 workspace 0 smallest 0
+
+// -----
+
+// expected-error @below {{the batch cannot be divided among 3 ranks: the loss is a root}}
+fsdp.indivisible "the loss is a root"
+fsdp.mesh ranks 3 shards 3

@@ -403,3 +403,39 @@ fsdp.func "f" {
   // expected-error @below {{has no room for @w}}
   %p = fsdp.orthogonal_step [@w] by [1] : <f32[7]>
 }
+
+// -----
+
+fsdp.func "count" bf16 {
+  %counts = compute.call "count"() : () -> f64[2]
+  fsdp.write_counts %counts : f64[2]
+}
+fsdp.func "micro_batch" {
+  // expected-error @below {{needs a function "count" that writes the counts}}
+  %counts = fsdp.read_counts : f64[2]
+}
+
+// -----
+
+fsdp.func "count" {
+  // expected-error @below {{but the counts are}}
+  %before = fsdp.read_counts : f64[3]
+  %counts = compute.call "count"() : () -> f64[2]
+  fsdp.write_counts %counts : f64[2]
+}
+
+// -----
+
+fsdp.func "count" {
+  %counts = compute.call "count"() : () -> f32[2]
+  // expected-error @below {{writes a vector of f64 only}}
+  fsdp.write_counts %counts : f32[2]
+}
+
+// -----
+
+fsdp.func "micro_batch" {
+  %counts = compute.call "count"() : () -> f64[2]
+  // expected-error @below {{must stand in "count" or "sum_counts"}}
+  fsdp.write_counts %counts : f64[2]
+}

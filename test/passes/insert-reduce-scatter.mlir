@@ -65,3 +65,16 @@ fsdp.func "update" {
   %squares = fsdp.optimizer_step count %count
   fsdp.report %squares as "squares"
 }
+
+// CHECK-LABEL: fsdp.func "count"
+// CHECK-NOT:  fsdp.all_reduce
+// CHECK-LABEL: fsdp.func "sum_counts"
+// CHECK-NEXT: %[[STORED:.*]] = fsdp.read_counts : f64[3]
+// CHECK-NEXT: %[[OWN:.*]] = compute.call "aten.clone"(%[[STORED]])
+// CHECK-NEXT: %[[P:.*]] = fsdp.all_reduce %[[OWN]]
+// CHECK-NEXT: %[[COUNTS:.*]] = fsdp.wait %[[P]]
+// CHECK-NEXT: fsdp.write_counts %[[COUNTS]]
+fsdp.func "count" {
+  %counts = compute.call "count"() : () -> f64[3]
+  fsdp.write_counts %counts : f64[3]
+}

@@ -65,6 +65,8 @@ void *fsdpc_resident(fsdpc_context *context, int64_t segment);
 void *fsdpc_read_state(fsdpc_context *context, int64_t parameter, int64_t state);
 void *fsdpc_table(fsdpc_context *context, int64_t table);
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
+void *fsdpc_read_counts(fsdpc_context *context);
+void fsdpc_write_counts(fsdpc_context *context, const double *counts);
 
 /* `tensors` holds the addresses of the inputs, then those of the results. */
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors);
