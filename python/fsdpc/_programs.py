@@ -72,7 +72,7 @@ class Programs:
         if evaluation and options.planning.budget is not None:
             flags.append(f"--arena-bytes={self.plan().data['memory']['arena_bytes']}")
         with_state = frozenset() if evaluation else self._with_state - capture.trained()
-        source, state = capture.program(Variant(options.bf16, evaluation), with_state, varying)
+        source, state = capture.program(Variant(options.bf16, evaluation), with_state, varying, self._native.size)
         library = compile_library(source, flags)
         if not evaluation:
             self._sources[library] = zlib.compress(source.encode(), level=1)

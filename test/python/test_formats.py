@@ -84,11 +84,25 @@ def test_a_model_of_version_1_compiles_and_trains(tmp_path):
     assert_same_weights(saved, {key: model.state_dict()[key] for key in saved})
 
 
+def loss_with_counts(model, batch):
+    scores = model(batch["ids"]).flatten(0, 1)
+    labels = batch["labels"].flatten()
+    return F.cross_entropy(scores, labels, ignore_index=0) + F.cross_entropy(scores, labels, ignore_index=1)
+
+
+def test_a_model_of_version_2_sums_its_counts(tmp_path):
+    shutil.copytree(FORMATS / "model-v2", tmp_path, dirs_exist_ok=True)
+    curve, _ = run_executable(tmp_path, sample_data(), 2, 4)
+    model, optimizer = start_sample()
+    losses = (loss_with_counts(model, rows(sample_data(), 6 * step, 6)) for step in range(4))
+    assert_same_curve(curve, [oracle_step(model, optimizer, loss) for loss in losses])
+
+
 def test_a_newer_model_is_refused_with_both_versions(tmp_path):
     text = (FORMATS / "model-v1" / "model.mlir").read_text()
     (tmp_path / "model.mlir").write_text(text.replace("fsdp.format version 1", "fsdp.format version 7"))
     message = fail(BIN / "fsdp-compile", tmp_path / "model.mlir", "-o", tmp_path / "train")
-    assert "format version 7, but this release of fsdpc reads versions 1 to 1" in message
+    assert "format version 7, but this release of fsdpc reads versions 1 to 2" in message
 
 
 @pytest.mark.parametrize("writer", ["trainer", "executable"])

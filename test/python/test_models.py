@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fsdpc
-from bounds import bound_for_bf16, pytorchs_run
-from models import BATCH, dealt
+from bounds import bound_for_bf16
+from models import BATCH, dealt, oracle_on_ranks
 from ranks import run_ranks
 from repeats import combinations
 from runs import assert_same_run, run_executable, train
@@ -25,7 +25,8 @@ def steps_of(case, size):
 
 
 def oracle_of(case, size):
-    return pytorchs_run(case, steps_of(case, size))
+    model, optimizer = case.build()
+    return oracle_on_ranks(case, model, optimizer, steps_of(case, size)), model
 
 
 def train_model(rank, size, name):

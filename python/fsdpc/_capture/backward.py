@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -18,16 +19,19 @@ def gradient_dtype(weights: torch.dtype) -> torch.dtype:
     return torch.float32 if weights in (torch.bfloat16, torch.float16) else weights
 
 
-def _has_custom_function(root: Node) -> bool:
-    seen, pending = {root}, [root]
+def autograd_nodes(root: Tensor) -> dict[int, Node]:
+    """Those that a backward pass from `root` runs, by their sequence numbers."""
+    pending = [] if root.grad_fn is None else [root.grad_fn]
+    seen = set(pending)
     while pending:
-        node = pending.pop()
-        if isinstance(node, BackwardCFunction) and node._forward_cls is not Attention:
-            return True
-        following = [edge for edge, _ in node.next_functions if edge is not None and edge not in seen]
+        following = {edge for edge, _ in pending.pop().next_functions if edge is not None} - seen
         seen.update(following)
         pending += following
-    return False
+    return {node._sequence_nr(): node for node in seen}
+
+
+def has_custom_function(nodes: Iterable[Node]) -> bool:
+    return any(isinstance(node, BackwardCFunction) and node._forward_cls is not Attention for node in nodes)
 
 
 class Gradients:
@@ -45,21 +49,10 @@ class Gradients:
         if incoming[0] is not None:
             self._gradients[name] = self._gradients[name] + incoming[0] if name in self._gradients else incoming[0]
 
-    def of_sum(self, total: Tensor, count: Tensor, from_mean: bool) -> dict[str, Tensor]:
-        """The gradients of the mean `total / count`, times `count`, in at least float32.
-
-        With `from_mean`, backward sees what it would in PyTorch.
-        """
+    def of(self, root: Tensor, seed: Tensor) -> dict[str, Tensor]:
+        """By the parameter's name, in at least float32."""
         if self._gradients:
             raise CaptureError("the loss function calls backward() itself; return the sum of its losses instead")
-        if not total.requires_grad:
-            raise CaptureError("the loss does not depend on any parameter that is trained")
-        edge = get_gradient_edge(total)
-        # PyTorch's own derivatives are linear, so starting from the sum saves a pass over every
-        # gradient. A user's hook or function may clip or add, and must see the mean's gradient.
-        is_linear = not from_mean and not _has_custom_function(edge.node)
-        seed = torch.ones_like(total) if is_linear else torch.where(count != 0, 1 / count, 0)
         # `Tensor.backward` would switch the rewrites off, and recomputed activations need them.
-        torch.autograd.backward([edge], [seed])
-        wide = {name: g.to(gradient_dtype(g.dtype)) for name, g in self._gradients.items()}
-        return wide if is_linear else {name: g * count.to(g.dtype) for name, g in wide.items()}
+        torch.autograd.backward([get_gradient_edge(root)], [seed])
+        return {name: g.to(gradient_dtype(g.dtype)) for name, g in self._gradients.items()}

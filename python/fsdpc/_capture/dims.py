@@ -120,12 +120,15 @@ class BatchShapes:
         votes = Counter(sizes.values())
         return max(sizes, key=lambda key: ((key, 0) in self._dim_at, votes[sizes[key]]), default=None)
 
-    def shape_of(self, key: str, sizes: Sequence[int | torch.SymInt]) -> list[int | torch.SymInt]:
-        """The shape of a batch key, given the size of each varying dimension."""
-        return [
-            sizes[self._dim_at[key, axis]] if (key, axis) in self._dim_at else size
-            for axis, size in enumerate(self._batch[key].shape)
-        ]
+    def at(self, sizes: Sequence[int | torch.SymInt]) -> dict[str, list[int | torch.SymInt]]:
+        """The shape of each key, given the size of each varying dimension."""
+        return {
+            key: [
+                sizes[self._dim_at[key, axis]] if (key, axis) in self._dim_at else size
+                for axis, size in enumerate(tensor.shape)
+            ]
+            for key, tensor in self._batch.items()
+        }
 
 
 class Symbols:

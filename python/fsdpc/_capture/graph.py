@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -59,7 +60,7 @@ class Value:
 
 @dataclass(eq=False)
 class Read:
-    """Names a parameter, a buffer or a tensor of the batch."""
+    """Names a parameter, a buffer, a tensor of the batch, the step's counts or its totals."""
 
     kind: str
     name: str
@@ -86,6 +87,8 @@ class AutogradSite:
     is_checkpointed: bool = False
     # It runs inside the forward of one of the models.
     in_model: bool = False
+    # In backward: the line of the hook or custom function that makes the call, if one does.
+    user_line: Origin | None = None
 
 
 @dataclass(eq=False)
@@ -128,8 +131,15 @@ class Graph:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: dict[str, Value] = field(default_factory=dict)
     buffer_updates: dict[str, Value] = field(default_factory=dict)
-    # Name -> (sum, count). "loss" comes first.
-    tallies: dict[str, tuple[Value, Value]] = field(default_factory=dict)
+    # Each a name, a sum and a count, which the step adds up over the global batch. The loss's comes first.
+    tallies: list[tuple[str, Value, Value]] = field(default_factory=list)
+    # What runs on each micro-batch before the first is trained on, and the new counts that it yields; if anything.
+    counting: list[Node] = field(default_factory=list)
+    counts: Value | None = None
+    # What runs after the last micro-batch. It yields the step's numbers, and the divisor of the summed gradients.
+    ending: list[Node] = field(default_factory=list)
+    reports: dict[str, Value] = field(default_factory=dict)
+    divisor: Value | None = None
     # If the step has PyTorch's meaning only on a global batch of one micro-batch: where and why, and the remedy.
     indivisible: str = ""
 
@@ -145,3 +155,20 @@ class Graph:
                 case Call() if node.random_key is not None or not varying.isdisjoint(node.operands()):
                     varying.update(node.results)
         return varying
+
+
+def live_nodes(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
+    """Those that `results` need, and the assertions."""
+    live = set(results)
+    kept: list[Node] = []
+    for node in reversed(nodes):
+        if isinstance(node, Call):
+            if node.results and live.isdisjoint(node.results):
+                continue
+            live.update(node.operands())
+        elif isinstance(node, View | Read) and node.result not in live:
+            continue
+        if isinstance(node, View):
+            live.add(node.source)
+        kept.append(node)
+    return kept[::-1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import traceback
@@ -31,6 +32,14 @@ def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]
         if not frame.f_code.co_filename.startswith(_FRAMEWORK_FOLDERS):
             return frame.f_code.co_filename, line
     return "", 0
+
+
+def _python_caller_in_backward() -> Origin | None:
+    """None if autograd's engine itself calls the operator, as it does for PyTorch's own derivatives."""
+    frames = traceback.walk_stack(sys._getframe())
+    above = list(itertools.takewhile(lambda entry: entry[0].f_code.co_name != "_engine_run_backward", frames))
+    is_from_python = any(frame.f_code.co_name == "__torch_function__" for frame, _ in above)
+    return Origin("", *_first_user_line(above)) if is_from_python else None
 
 
 @functools.cache
@@ -82,6 +91,7 @@ class OriginTracker:
             in_custom_function=not torch._C._is_fwd_grad_enabled(),
             is_checkpointed=torch._C._autograd._top_saved_tensors_default_hooks(True) is not None,
             in_model=self._in_model[-1],
+            user_line=None if torch._C._current_autograd_node() is None else _python_caller_in_backward(),
         )
 
     def of_exception(self, error: BaseException) -> Origin:

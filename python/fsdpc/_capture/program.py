@@ -65,7 +65,7 @@ class Capture:
         return frozenset(group_of) - self._frozen(group_of)
 
     def program(
-        self, variant: Variant, with_state: frozenset[str], varying: Collection[str]
+        self, variant: Variant, with_state: frozenset[str], varying: Collection[str], ranks: int = 1
     ) -> tuple[str, PythonState]:
         """For a Trainer, which supplies settings and buffers itself. Without them, the cache serves any.
 
@@ -74,6 +74,8 @@ class Capture:
         """
         writer = ProgramWriter(self.inventory, {})
         graph, state = self._add(writer, variant, (), varying)
+        if writer.indivisible and ranks > 1:
+            raise CaptureError(f"the batch cannot be divided among {ranks} ranks: {writer.indivisible}")
         training = self._training([neutral(group) for group in self.optimizer.settings()], Guard())
         return writer.text(dataclasses.replace(training, with_state=with_state), index_ranges(graph), {}), state
 

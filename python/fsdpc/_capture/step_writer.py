@@ -1,4 +1,4 @@
-"""Writes one traced graph as the functions `micro_batch` and `update`."""
+"""Writes one traced graph as the functions `count`, `micro_batch` and `update`."""
 
 from __future__ import annotations
 
@@ -9,33 +9,22 @@ import torch
 
 from . import syntax
 from .dims import Symbols
-from .graph import Call, Graph, Node, Origin, Read, Size, TensorType, Value, Variant, View
+from .graph import BackwardStart, Call, Graph, Node, Origin, Read, Size, TensorType, Value, Variant, View, live_nodes
 from .sizes import SizeWriter
 from .syntax import quoted, symbol
 
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
-_READS = {"parameter": "fsdp.read_parameter", "buffer": "fsdp.read_buffer", "batch": "fsdp.read_batch"}
+_READS = {
+    "parameter": "fsdp.read_parameter",
+    "buffer": "fsdp.read_buffer",
+    "batch": "fsdp.read_batch",
+    "counts": "fsdp.read_counts",
+    "totals": "fsdp.totals",
+}
 
 
 def function_lines(header: str, body: Iterable[str]) -> list[str]:
     return [f"fsdp.func {header} {{", *(f"  {line}" for line in body), "}"]
-
-
-def _live_nodes(graph: Graph) -> list[Node]:
-    live = {*graph.gradients.values(), *graph.buffer_updates.values()}
-    live.update(value for parts in graph.tallies.values() for value in parts)
-    kept: list[Node] = []
-    for node in reversed(graph.nodes):
-        if isinstance(node, Call):
-            if node.results and live.isdisjoint(node.results):
-                continue
-            live.update(node.operands())
-        elif isinstance(node, View | Read) and node.result not in live:
-            continue
-        if isinstance(node, View):
-            live.add(node.source)
-        kept.append(node)
-    return kept[::-1]
 
 
 class StepWriter:
@@ -56,50 +45,63 @@ class StepWriter:
 
     def lines(self, variant: Variant) -> list[str]:
         marks = " bf16" * variant.bf16 + " evaluation" * variant.evaluation
-        return [
-            *function_lines('"micro_batch"' + marks, self._micro_batch_lines(variant)),
-            *function_lines('"update"' + marks, self._update_lines(variant)),
-        ]
+        bodies = {"count": self._count_lines()} if self._graph.counts else {}
+        bodies |= {"micro_batch": self._micro_batch_lines(variant), "update": self._update_lines(variant)}
+        lines = []
+        for name, body in bodies.items():
+            self._names.clear()
+            lines += function_lines(quoted(name) + marks, body)
+        return lines
 
     def input_type(self, key: str) -> str:
         return self._type(self._graph.inputs[key].type)
 
+    def _count_lines(self) -> Iterator[str]:
+        counts = self._graph.counts
+        assert counts is not None
+        yield from map(self._node, live_nodes(self._graph.counting, [counts]))
+        yield f"fsdp.write_counts {self._names[counts]} : {self._type(counts.type)}"
+
     def _micro_batch_lines(self, variant: Variant) -> Iterator[str]:
         graph = self._graph
-        for node in _live_nodes(graph):
-            if isinstance(node, Read):
-                name = quoted(node.name) if node.kind == "batch" else symbol(self._constants.get(node.name, node.name))
-                type_text = self._type(node.result.type)
-                yield f"{self._define(node.result)} = {_READS[node.kind]} {name} : {type_text}"
-            elif isinstance(node, View):
-                yield self._view(node)
-            elif isinstance(node, Call):
-                yield self._call(node)
-            else:
-                for name, (total, count) in graph.tallies.items():
-                    yield f"fsdp.tally {quoted(name)} sum {self._names[total]} count {self._names[count]}"
-                if not variant.evaluation:
-                    yield "fsdp.backward"
+        tallied = [value for _, *parts in graph.tallies for value in parts]
+        for node in live_nodes(graph.nodes, [*graph.gradients.values(), *graph.buffer_updates.values(), *tallied]):
+            if not isinstance(node, BackwardStart):
+                yield self._node(node)
+                continue
+            for name, total, count in graph.tallies:
+                yield f"fsdp.tally {quoted(name)} sum {self._names[total]} count {self._names[count]}"
+            if not variant.evaluation:
+                yield "fsdp.backward"
         for name, value in graph.gradients.items():
             yield f"fsdp.gradient {self._names[value]} of {symbol(name)} : {self._type(value.type)}"
         for name, value in graph.buffer_updates.items():
             yield f"fsdp.write_buffer {self._names[value]} to {symbol(name)} : {self._type(value.type)}"
 
     def _update_lines(self, variant: Variant) -> Iterator[str]:
-        totals = f"f64[{2 * len(self._graph.tallies)}]"
-        yield f"%totals = fsdp.totals : {totals}"
-        for number, name in enumerate(self._graph.tallies):
-            yield f"%sum{number} = compute.view %totals offset {2 * number} : {totals} -> f64[]"
-            yield f"%count{number} = compute.view %totals offset {2 * number + 1} : {totals} -> f64[]"
-            operands = f"(%sum{number}, %count{number}) : (f64[], f64[])"
-            yield f'%mean{number} = compute.call "aten.div.Tensor"{operands} -> f64[]'
-            yield f"fsdp.report %mean{number} as {quoted(name if name == 'loss' else 'metrics/' + name)}"
-        yield 'fsdp.report %count0 as "count"'
+        graph = self._graph
+        assert graph.divisor is not None
+        yield from map(self._node, live_nodes(graph.ending, [*graph.reports.values(), graph.divisor]))
+        for name, value in graph.reports.items():
+            yield f"fsdp.report {self._names[value]} as {quoted(name)}"
         if variant.evaluation:
             return
-        yield "%squares = fsdp.optimizer_step count %count0"
+        yield f"%squares = fsdp.optimizer_step count {self._names[graph.divisor]}"
         yield '%norm = compute.call "aten.sqrt"(%squares) : (f64[]) -> f64[]'
         yield 'fsdp.report %norm as "grad_norm"'
+
+    def _node(self, node: Node) -> str:
+        if isinstance(node, View):
+            return self._view(node)
+        if isinstance(node, Call):
+            return self._call(node)
+        assert isinstance(node, Read)
+        words = [_READS[node.kind]]
+        if node.kind == "batch":
+            words.append(quoted(node.name))
+        elif node.kind in ("parameter", "buffer"):
+            words.append(symbol(self._constants.get(node.name, node.name)))
+        return f"{self._define(node.result)} = {' '.join(words)} : {self._type(node.result.type)}"
 
     def _view(self, view: View) -> str:
         offset = f" offset {self._size(view.offset)}" if view.offset != 0 else ""

@@ -120,10 +120,8 @@ class Tracer:
         return best
 
     def _trace_over_ranges(self, step: Step, hints: list[int]) -> tuple[Graph, Symbols]:
-        symbols = Symbols(self.shapes.dims, hints)
-
         def outline_at(sizes: Sequence[int | SymInt], env: ShapeEnv | None) -> list[object]:
-            return step.run({key: self.shapes.shape_of(key, sizes) for key in self.batch}, env, None).outline
+            return step.run(self.shapes.at(sizes), env, None).outline
 
         @functools.cache
         def outline() -> list[object]:
@@ -133,7 +131,7 @@ class Tracer:
 
         # Otherwise PyTorch assumes, without a guard, that no symbolic size is 1.
         with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            graph = run_with_probe(step.run, self.shapes, symbols)
+            graph, symbols = run_with_probe(step.run, self.shapes, hints)
             Narrower(symbols, outline, outline_at).run()
         symbols.origins = _origins_of_sizes(graph)
         return graph, symbols

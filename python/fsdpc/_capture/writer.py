@@ -13,13 +13,13 @@ from .._settings import Guard, Settings
 from ..errors import CaptureError
 from . import syntax
 from .dims import Dim, Symbols
-from .graph import Graph, Origin, Variant
+from .graph import Graph, Origin, Read, Variant, live_nodes
 from .indices import IndexRange
 from .inventory import Entry, Inventory
 from .step_writer import StepWriter, function_lines
 from .syntax import quoted, symbol
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class ProgramWriter:
         self._functions: list[str] = []
         self._input_types: dict[str, str] = {}
         self._dims: list[Dim] = []
+        # Why the first variant's batch cannot be divided, if it cannot.
+        self.indivisible = ""
 
     def add(self, variant: Variant, graph: Graph, symbols: Symbols) -> None:
         """The variants share their dimensions, which keep the sizes that suit all. After an error, nothing is added."""
@@ -58,6 +60,11 @@ class ProgramWriter:
         for dim in symbols.dims:
             if dim.low > dim.example:
                 raise CaptureError(f"{dim.label} cannot vary up to {dim.high}: {dim.reason}")
+        indivisible = graph.indivisible or _why_counts_go_stale(graph)
+        if not self._functions:
+            self.indivisible = indivisible
+        elif indivisible and not self.indivisible:
+            raise CaptureError(indivisible)
         self._functions += lines
         self._input_types = self._input_types or {key: step.input_type(key) for key in graph.inputs}
         pairs = zip(self._dims or symbols.dims, symbols.dims, strict=True)
@@ -66,6 +73,7 @@ class ProgramWriter:
     def text(self, training: Training, ranges: Mapping[str, IndexRange], roles: Mapping[str, str]) -> str:
         lines = [
             f"fsdp.format version {FORMAT_VERSION}",
+            *([f"fsdp.indivisible {quoted(self.indivisible)}"] if self.indivisible else []),
             *self._dim_lines(),
             *(self._input(key, ranges.get(key), roles.get(key)) for key in self._input_types),
             *(self._parameter(entry, training) for entry in self._inventory.parameters),
@@ -137,6 +145,16 @@ class ProgramWriter:
             type_text = _static_type(entry.tensor)
             yield f"%{number} = fsdp.read_parameter {symbol(entry.name)} : {type_text}"
             yield f"fsdp.emit %{number} as {symbol(entry.name)} : {type_text}"
+
+
+def _why_counts_go_stale(graph: Graph) -> str:
+    for node in live_nodes(graph.counting, [graph.counts] if graph.counts else []):
+        if isinstance(node, Read) and node.kind == "buffer" and node.name in graph.buffer_updates:
+            return (
+                f"the loss is divided by a count that depends on the buffer '{node.name}', which each micro-batch "
+                "changes; return the loss as (sum, count)"
+            )
+    return ""
 
 
 def _declaration(op: str, entry: Entry) -> str:

@@ -1,0 +1,117 @@
+"""What the analysis of a loss knows about ATen's operators."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..graph import Call, Size, Value
+
+# Linear in all tensors together, apart from a condition.
+_ADDITIVE = frozenset(
+    {"add", "sub", "rsub", "cat", "stack", "where", "masked_fill", "copy", "as_strided_scatter"}
+    | {"neg", "clone", "_to_copy", "sum", "mean"}
+)
+_CONTRACTIONS = frozenset({"dot", "vdot", "mv", "mm", "bmm"})
+# With a `reduction`, these average over the elements of their first argument, over its rows, or over the labels.
+_LOSSES = frozenset(
+    {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"}
+    | {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+)
+_LOSSES_OF_ROWS = frozenset({"multi_margin_loss", "multilabel_margin_loss_forward"})
+_LOSSES_OF_LABELS = frozenset({"nll_loss_forward", "nll_loss2d_forward"})
+_MEAN, _SUM = 1, 2
+
+
+def name_of(call: Call) -> str:
+    """Without the overload, and the same for the form that works in place."""
+    return call.operator.split(".")[1].removesuffix("_")
+
+
+def overload_of(call: Call) -> Any:
+    namespace, name, overload = [*call.operator.split("."), "default"][:3]
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+
+def argument_of(call: Call, name: str) -> Any:
+    for index, argument in enumerate(overload_of(call)._schema.arguments):
+        if argument.name == name:
+            return call.arguments[index] if index < len(call.arguments) else argument.default_value
+    return None
+
+
+def elements_of(value: Value) -> Size:
+    return math.prod(value.type.sizes)
+
+
+def ignores_values(call: Call) -> bool:
+    return name_of(call).endswith("_like") or name_of(call).startswith("new_")
+
+
+def condition_of(call: Call) -> object:
+    """The operand that chooses among the others, if there is one."""
+    position = {"where": 0, "masked_fill": 1}.get(name_of(call))
+    return None if position is None else call.arguments[position]
+
+
+def is_additive(call: Call) -> bool:
+    truncates = any(v.type.dtype.is_floating_point for v in call.operands()) and not all(
+        value.type.dtype.is_floating_point for value in call.results
+    )
+    return name_of(call) in _ADDITIVE and not truncates
+
+
+def adds_number(call: Call) -> bool:
+    """Whether an additive call brings in a number other than 0, besides its tensors."""
+    position = {"add": 1, "sub": 1, "rsub": 1, "masked_fill": 2}.get(name_of(call))
+    return position is not None and not isinstance(call.arguments[position], Value) and call.arguments[position] != 0
+
+
+def is_division(call: Call) -> bool:
+    return name_of(call) == "div" and len(call.arguments) == 2
+
+
+def is_scaling(call: Call) -> bool:
+    return name_of(call) == "mul" or is_division(call)
+
+
+def is_product(call: Call) -> bool:
+    return is_scaling(call) or name_of(call) in _CONTRACTIONS
+
+
+def is_over_labels(call: Call) -> bool:
+    return name_of(call) in _LOSSES_OF_LABELS
+
+
+def fill_position(call: Call) -> int | None:
+    """Where the number stands of which the call makes a tensor."""
+    return {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}.get(name_of(call))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A sum or, with a `count` of what it averages, a mean."""
+
+    count: Size | Value | None = None
+
+
+def reduction_of(call: Call) -> Reduction | None:
+    name = name_of(call)
+    if name in ("sum", "nansum", "count_nonzero", *_CONTRACTIONS):
+        return Reduction()
+    if name == "linalg_vector_norm":
+        return Reduction() if argument_of(call, "ord") == 1 else None
+    first = call.operands()[0]
+    if name == "mean":
+        sizes = first.type.sizes
+        return Reduction(math.prod(sizes[axis] for axis in argument_of(call, "dim") or range(len(sizes))))
+    if name not in _LOSSES | _LOSSES_OF_ROWS | _LOSSES_OF_LABELS or argument_of(call, "reduction") not in (_MEAN, _SUM):
+        return None
+    if argument_of(call, "reduction") == _SUM:
+        return Reduction()
+    if name in _LOSSES_OF_LABELS:
+        return Reduction(call.results[1])
+    return Reduction(math.prod(first.type.sizes[: -1 if name in _LOSSES_OF_ROWS else None]))
