@@ -36,16 +36,8 @@ def test_a_number_of_samples_is_told_from_a_constant(name):
     check(WITH_FIXED_SIZE[name], [2] * 4)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        if name in ("ce + l2", "sum, then mean", "mean, then sum", "over shape[0]", "over len", "loop, then mean")
-        else pytest.param(name, marks=pytest.mark.soak)
-        for name in [*DERIVED, *WITH_FIXED_SIZE]
-        if name != "clipped activation gradient"
-    ],
-)
+@pytest.mark.parametrize("name", [name for name in DERIVED | WITH_FIXED_SIZE if name != "clipped activation gradient"])
+@pytest.mark.soak(but="then|over shape|over len")
 def test_micro_batches_of_one_sample_have_no_symbol_to_follow(name):
     check({**DERIVED, **WITH_FIXED_SIZE}[name], [1] * 8)
 
@@ -59,6 +51,16 @@ def test_code_for_one_sample_weighs_its_tokens():
     trainer, reference = start(loss_fn, rows(data, 0, 1))
     one_row = {key: tensor.flatten(0, 1)[None] for key, tensor in data.items() if key != "w"}
     assert_step_is_global(trainer, reference, loss_fn, split(data, [1] * 8), one_row)
+
+
+@pytest.mark.filterwarnings("ignore:.*must always be")
+def test_a_key_without_samples_is_the_same_in_all_micro_batches():
+    def loss_fn(m, b):
+        return (m(b["x"]) * b["per_class"]).square().sum(0).mean() * b["scale"][0] + ce(m, b) / b["temperature"]
+
+    settings = {"per_class": torch.linspace(1, 2, 5), "scale": torch.tensor([0.5]), "temperature": torch.tensor(2.0)}
+    parts = [part | settings for part in split(tagged(), UNEVEN)]
+    assert_step_is_global(*start(loss_fn, parts[2]), loss_fn, parts, tagged() | settings)
 
 
 def test_a_mean_weighs_its_elements_where_lengths_differ():
@@ -103,6 +105,7 @@ def train_on_ranks(rank, size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="3")
 def test_ranks_share_their_counts_also_with_one_that_has_no_batch(size):
     run_ranks(size, train_on_ranks)
 
@@ -118,6 +121,7 @@ def test_replayed_steps_follow_their_counts():
 
 
 @pytest.mark.parametrize("name", NOT_DERIVED)
+@pytest.mark.soak(but="product|maximum|dice|first|outputs|gradient|metric")
 def test_what_cannot_be_derived_is_refused(name, tmp_path):
     model = losses.Tagger()
     fsdpc.export(model, torch.optim.SGD(model.parameters()), tagged(), tmp_path, NOT_DERIVED[name], precision="fp32")

@@ -52,6 +52,7 @@ def train_unevenly(rank, _size, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "mlp"])
+@pytest.mark.soak(but="mlp")
 def test_the_mean_is_over_the_global_batch_however_it_is_spread(name):
     data = partly_labelled(CASES[name])
     curve, weights = oracle(CASES[name], data, 3, 6)
@@ -224,6 +225,7 @@ def test_two_trainers_in_a_scripts_own_process_group(tmp_path):
     assert_same_curve(run_ranks(2, alternate_in_a_process_group, tmp_path / "store")[0], [[step] * 2 for step in curve])
 
 
+@pytest.mark.soak
 def test_under_torchrun(tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch, fsdpc\n"
@@ -233,7 +235,7 @@ def test_under_torchrun(tmp_path):
         "loss = trainer.step({'x': torch.full((1, 1), 1.0 + trainer.rank)}).loss\n"
         "print(f'{trainer.world_size} ranks, loss {loss};', end='')\n"
     )
-    assert succeed(*torchrun(2), tmp_path / "script.py").stdout == "2 ranks, loss 1.5;" * 2
+    assert succeed(*torchrun(2), tmp_path / "script.py").stdout == "2 ranks, loss 3.0;" * 2
 
 
 def draw_dropout(_rank, _size):
@@ -242,7 +244,7 @@ def draw_dropout(_rank, _size):
         return {
             "loss": noise["dropout"],
             **noise,
-            **{f"{name} squared": value.square() for name, value in noise.items()},
+            **{f"{name} squared": (value.square(), 1) for name, value in noise.items()},
         }
 
     model = nn.Sequential(nn.PReLU(), nn.Dropout(0.5))

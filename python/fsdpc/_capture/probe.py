@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import CaptureError
-from .dims import BatchShapes, Symbols
+from .dims import BatchShapes, Shapes, Symbols
 from .graph import Call, Graph, Origin, Size, Value, to_size
 
 Sizes = Mapping[str, Sequence[int | torch.SymInt]]
@@ -149,7 +150,7 @@ class _NeedsComparison(CaptureError):
 @dataclass(frozen=True)
 class Probe:
     symbols: Symbols
-    # Dimension 0 of each key that has one, and that of the key that counts the samples.
+    # Dimension 0 of each key that has samples, and that of the key that counts the samples.
     first_sizes: Sequence[int | torch.SymInt]
     samples: int | torch.SymInt
     # Whether a trace at another size has been tried.
@@ -183,31 +184,43 @@ class Probe:
         return Growth() if self.other is None else _FromComparison(graph, *self.other, self.symbols)
 
 
-def _other_sizes(example: Mapping[str, Sequence[int]]) -> Iterator[tuple[Sizes, float]]:
-    """Beside larger ones, a first dimension of 1 may be a row of packed samples, or be meant to broadcast."""
-    for ratio in (2, 0.5):
-        for least in sorted({1, min((shape[0] for shape in example.values() if shape and shape[0] > 1), default=1)}):
-            firsts = {key: shape[0] * ratio for key, shape in example.items() if shape and shape[0] >= least}
-            if all(first == int(first) for first in firsts.values()):
-                yield {k: [int(firsts[k]), *shape[1:]] if k in firsts else shape for k, shape in example.items()}, ratio
+def _keys_with_samples(example: Shapes) -> list[str]:
+    """Beside larger first dimensions, a key of one element is a setting."""
+    has_several = any(shape and shape[0] > 1 for shape in example.values())
+    return [key for key, shape in example.items() if shape and not (has_several and math.prod(shape) == 1)]
+
+
+def _other_sizes(example: Shapes, samples: int) -> Iterator[tuple[Sizes, float]]:
+    """If the step fails with all keys resized, some are meant to broadcast, or are tables such as class weights."""
+    firsts = {key: example[key][0] for key in _keys_with_samples(example)}
+    choices = [
+        tuple(firsts),
+        tuple(key for key, first in firsts.items() if first > 1),
+        tuple(key for key, first in firsts.items() if first == samples),
+    ]
+    for keys, ratio in itertools.product(filter(None, dict.fromkeys(choices)), (2, 0.5)):
+        if all(firsts[key] * ratio % 1 == 0 for key in keys):
+            yield {**example, **{key: [int(firsts[key] * ratio), *example[key][1:]] for key in keys}}, ratio
 
 
 def run_with_probe(
     run: Callable[[Sizes, ShapeEnv | None, Probe | None], Graph], shapes: BatchShapes, hints: Sequence[int]
 ) -> tuple[Graph, Symbols]:
     """Has `run` trace the whole step, along the branches that it takes at the sizes `hints`."""
+    example = {key: list(map(int, shape)) for key, shape in shapes.at(hints).items()}
+    sample_key = shapes.sample_key()
 
     def trace(has_tried: bool, other: tuple[Graph, float] | None) -> tuple[Graph, Symbols]:
-        symbols, key = Symbols(shapes.dims, hints), shapes.sample_key()
+        symbols = Symbols(shapes.dims, hints)
         sizes = shapes.at(symbols.sizes)
-        firsts = [shape[0] for shape in sizes.values() if shape]
-        probe = Probe(symbols, firsts, 1 if key is None else sizes[key][0], has_tried, other)
+        firsts = [sizes[key][0] for key in _keys_with_samples(example)]
+        probe = Probe(symbols, firsts, 1 if sample_key is None else sizes[sample_key][0], has_tried, other)
         return run(sizes, symbols.env if hints else None, probe), symbols
 
     with contextlib.suppress(_NeedsComparison):
         return trace(False, None)
     other = None
-    for sizes, ratio in _other_sizes({key: list(map(int, shape)) for key, shape in shapes.at(hints).items()}):
+    for sizes, ratio in _other_sizes(example, 1 if sample_key is None else example[sample_key][0]):
         with contextlib.suppress(CaptureError):
             other = run(sizes, None, None), ratio
             break

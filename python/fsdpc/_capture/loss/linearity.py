@@ -44,7 +44,8 @@ def _is_linear(call: Call, gradients: set[Value], zeros: set[Value]) -> bool:
 
 def nonlinear_calls(nodes: Sequence[Node], seed: Value) -> Iterator[Call]:
     """Among the `nodes` of a backward pass. PyTorch's own derivatives are linear."""
-    gradients, zeros = {seed}, set()
+    gradients = {seed}
+    zeros: set[Value] = set()
     for node in nodes:
         if isinstance(node, View):
             for values in (gradients, zeros):

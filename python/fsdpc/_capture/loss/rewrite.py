@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ..graph import Call, Node, Value, View
+from ..graph import BackwardStart, Call, Node, Value, View
 from . import operators
 from .builder import Builder, mapped
 
@@ -42,7 +42,9 @@ class Rewrite:
     ) -> None:
         """Appends copies of the nodes that a change reaches. `operands` are changed for one call alone."""
         for node in nodes:
-            values = node.results if isinstance(node, Call) else [getattr(node, "result", None)]
+            if isinstance(node, BackwardStart):
+                break
+            values = node.results if isinstance(node, Call) else [node.result]
             if isinstance(node, View) and node.source in self._new:
                 self._new[node.result] = self._step.copy(node, self)[0]
             elif isinstance(node, Call) and values and not self._drops(node):
