@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <ranges>
 
 namespace fsdpc {
 namespace {
@@ -66,12 +67,12 @@ bool Nonfinite::isWithin(const Nonfinite &other) const {
 
 std::string Nonfinite::describe(const Nonfinite &other) const {
   // From the end, because "weights/" sorts last.
-  for (auto key = nanKeys.rbegin(); key != nanKeys.rend(); ++key)
-    if (!other.nanKeys.contains(*key))
-      return concat("NaN in '", printable(*key), "'");
-  for (auto key = keys.rbegin(); key != keys.rend(); ++key)
-    if (!other.keys.contains(*key))
-      return concat("an infinity in '", printable(*key), "'");
+  for (const std::string &key : std::views::reverse(nanKeys))
+    if (!other.nanKeys.contains(key))
+      return concat("NaN in '", printable(key), "'");
+  for (const std::string &key : std::views::reverse(keys))
+    if (!other.keys.contains(key))
+      return concat("an infinity in '", printable(key), "'");
   return "";
 }
 

@@ -9,7 +9,6 @@
 namespace fs = std::filesystem;
 
 namespace fsdpc {
-namespace {
 
 /// A piece that this rank writes.
 struct Outgoing {
@@ -19,6 +18,8 @@ struct Outgoing {
   std::span<const std::byte> bytes;
   bool isOnDevice = true;
 };
+
+namespace {
 
 /// What rank 0 decides for a save. Any rank may be the one to publish it.
 struct Decisions {

@@ -51,7 +51,7 @@ protected:
   }
 
   template <typename Token> static std::vector<Token> randomTokens(int64_t vocabulary) {
-    std::mt19937 generator(0);
+    std::mt19937 generator(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
     std::vector<Token> tokens(3002);
     std::ranges::generate(tokens, [&] { return static_cast<Token>(generator() % vocabulary); });
     return tokens;
