@@ -1,5 +1,7 @@
 import functools
+import gc
 import os
+import re
 
 import pytest
 
@@ -11,8 +13,20 @@ def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the long tests in place of the others")
 
 
+def pytest_collection_finish():
+    # The imported libraries stay, so no later collection of garbage need look at them.
+    gc.freeze()
+
+
+def is_long(item):
+    return any(
+        "but" not in mark.kwargs or not re.search(mark.kwargs["but"], item.callspec.id)
+        for mark in item.iter_markers("soak")
+    )
+
+
 def pytest_collection_modifyitems(config, items):
-    others = [item for item in items if bool(item.get_closest_marker("soak")) != config.getoption("soak")]
+    others = [item for item in items if is_long(item) != config.getoption("soak")]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
 

@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import time
 import traceback
 import uuid
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -23,9 +26,7 @@ CONTEXT.set_forkserver_preload(
         "torch.distributed.checkpoint.state_dict",
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
-        # The first trace in a process would import these two.
-        "sympy.tensor.tensor",
-        "torch.fx.experimental.validator",
+        "warm_up",
     ]
 )
 DEADLINE_SECONDS = 240
@@ -77,6 +78,9 @@ def run_ranks(size, function, *arguments, dying=None):
             CONTEXT.Process(target=_rank_main, args=({**job, "RANK": str(rank)}, output, function, arguments))
             for rank, output in enumerate(outputs)
         ]
+        # The server does not take over `sys.path`.
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+            forkserver.ensure_running()
         for process in processes:
             process.start()
         deadline = time.monotonic() + DEADLINE_SECONDS

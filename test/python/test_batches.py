@@ -58,6 +58,7 @@ def train_ragged(rank, size, name, cache):
 
 
 @pytest.mark.parametrize(("name", "size"), [("llama", 3), ("gpt2", 2), ("roberta", 3), ("t5", 2)])
+@pytest.mark.soak(but="gpt2")
 def test_shapes_differ_between_steps_and_ranks_in_one_program(name, size, tmp_path):
     model, optimizer = zoo.ZOO[name].build()
     curve = oracle_on_ranks(zoo.ZOO[name], model, optimizer, ragged(name, size))
@@ -148,6 +149,7 @@ def survive_bad_shapes(rank, size):
     return [numbers(trainer.step(good[0][rank]))], trainer.state_dict()
 
 
+@pytest.mark.soak
 def test_a_batch_that_does_not_fit_is_named_on_all_ranks_and_training_goes_on():
     case = zoo.ZOO["neox"]
     model, optimizer = case.build()
@@ -168,6 +170,7 @@ def test_a_failed_step_leaves_the_buffers_too():
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="2")
 def test_an_executable_accumulates_over_counted_labels_at_any_length(size, tmp_path):
     case = zoo.ZOO["neox"]
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, max_shapes={"input_ids": (BATCH, 17)}, precision="fp32")
@@ -207,6 +210,7 @@ def train_with_dropout(rank, size, folder):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak
 def test_dropout_is_the_same_with_checkpointing_after_a_resume_and_in_an_executable(size, tmp_path):
     curve = run_ranks(size, train_with_dropout, tmp_path / "run")[0]
     case = with_dropout(False)
@@ -251,5 +255,6 @@ def disagree_on_everything(rank, size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="2")
 def test_ranks_that_disagree_hear_of_the_difference(size):
     assert all(run_ranks(size, disagree_on_everything))

@@ -168,6 +168,7 @@ def test_convolution_and_batch_norm_with_its_running_statistics():
 
 
 @pytest.mark.parametrize("frozen", ["1.weight", "1.bias", "2.weight"])
+@pytest.mark.soak(but="1.bias")
 def test_a_frozen_parameter_that_shares_a_backward_operator(frozen, tmp_path):
     def build():
         torch.manual_seed(0)
@@ -204,6 +205,7 @@ def test_unused_scalar_and_empty_parameters_and_gradient_hooks():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.soak(but="gpt2")
 def test_padded_batches_of_every_shape_run_in_one_program(name):
     batches = []
     for samples, length in [(2, 9), (3, 20), (1, 2), (1, 20), (3, 5)]:

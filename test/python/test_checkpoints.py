@@ -84,6 +84,7 @@ def train_stateful(rank, size, run, until, wait):
 
 
 @pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.soak(but="False")
 def test_a_resumed_trainer_is_bit_identical(wait, tmp_path):
     straight = run_ranks(2, train_stateful, tmp_path / "straight", 6, True)[0]
     first, second = (run_ranks(2, train_stateful, tmp_path / "a rün", until, wait)[0] for until in (3, 6))
@@ -231,6 +232,7 @@ def load_past_the_damage(_rank, _size, run):
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.soak(but="flipped data|missing file")
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning(damage, run, pristine):
     DAMAGES[damage](run / "step-00000002")
     assert_identical(run_ranks(2, load_past_the_damage, run), [pristine[1][0]] * 2)

@@ -29,6 +29,7 @@ def assemble(folder, *flags):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.soak(but="gpt2")
 def test_ptxas_assembles_a_models_kernels(name, tmp_path):
     case = CASES[name]
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path)
@@ -82,6 +83,7 @@ def step_emulated(folder, data):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.soak(but="llama")
 def test_a_models_emulated_kernels_match_pytorch(name, exported, tmp_path):
     case = CASES[name]
     for file in ("model.mlir", "weights.safetensors"):
@@ -92,6 +94,7 @@ def test_a_models_emulated_kernels_match_pytorch(name, exported, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.soak(but="0")
 def test_random_graphs_assemble_and_agree_with_aten_when_emulated(seed, tmp_path):
     model = graphs(seed)
     batch, optimizer = batch_for(model), torch.optim.SGD(model.parameters(), lr=1)

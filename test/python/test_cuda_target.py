@@ -44,6 +44,7 @@ def runs_on_cuda(callee):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "resnet"])
+@pytest.mark.soak(but="gpt2")
 def test_every_operator_has_a_cuda_or_composite_kernel(name, tmp_path):
     if not torch.backends.cuda.is_built():
         pytest.skip("this PyTorch has no CUDA kernels")

@@ -52,11 +52,13 @@ def evaluate_unevenly(rank, size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="3")
 def test_evaluate_gives_the_global_means_in_eval_mode_and_changes_nothing(size):
     run_ranks(size, evaluate_unevenly)
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="3")
 def test_an_executable_validates_on_each_sample_once(size, tmp_path):
     # Without BatchNorm's statistics, which are each rank's own.
     model, optimizer = SCORED.build()
@@ -157,12 +159,14 @@ def train_with_second(rank, size, name, folder):
 
 
 @pytest.mark.parametrize(("name", "size"), [("distillation", 3), ("dpo", 2), ("disable_adapter", 2)])
+@pytest.mark.soak(but="dpo")
 def test_a_loss_with_a_second_model_matches_pytorch(name, size, tmp_path):
     assert_same_run(run_ranks(size, train_with_second, name, tmp_path)[0], *oracle_of(name, size))
     assert "second" not in succeed(BIN / "fsdp-ckpt", "inspect", tmp_path).stdout.partition("\n")[2]
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.soak(but="disable_adapter")
 def test_an_executable_with_a_second_model_matches_pytorch(name, tmp_path):
     case, second = PAIRS[name]()
     fsdpc.export(

@@ -17,6 +17,7 @@ def held_out_losses(output):
     return tuple(map(float, re.search(r"transformers: (\S+) before, (\S+) after", output).groups()))
 
 
+@pytest.mark.soak
 def test_fine_tunes_distilgpt2(tmp_path):
     result = run(*EXAMPLE, "--steps", 6, "--length", 64, "--output", tmp_path)
     if NO_HUB in result.stderr:
@@ -48,6 +49,7 @@ def on_two_ranks(name, *arguments):
     return result.stdout
 
 
+@pytest.mark.soak
 def test_pretrains_a_llama_and_resumes_on_other_ranks(tmp_path):
     example = sys.executable, ROOT / "examples" / "pretrain.py", "--length", 32, "--output", tmp_path
     succeed(*example, "--steps", 15)
@@ -57,6 +59,7 @@ def test_pretrains_a_llama_and_resumes_on_other_ranks(tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").config.num_hidden_layers == 4
 
 
+@pytest.mark.soak
 def test_peft_loads_the_adapter(tmp_path):
     output = on_two_ranks(
         "lora.py", "--model", "distilbert/distilgpt2", "--steps", 4, "--length", 48, "--output", tmp_path
@@ -67,12 +70,14 @@ def test_peft_loads_the_adapter(tmp_path):
     assert len(set(re.findall(r"shape (.*)", output))) > 1
 
 
+@pytest.mark.soak
 def test_the_classifier_gains_from_its_unfrozen_backbone(tmp_path):
     output = on_two_ranks("classify.py", "--steps", 40, "--unfreeze-after", 5, "--output", tmp_path)
     accuracies = list(map(float, re.findall(r"accuracy (\S+)", output)))
     assert accuracies[-1] > max(accuracies[0], 0.5)
 
 
+@pytest.mark.soak
 def test_the_student_nears_its_teacher(tmp_path):
     output = on_two_ranks("distill.py", "--steps", 3, "--length", 16, "--layers", 1, "--output", tmp_path)
     before, after = map(float, re.search(r"(\S+) before, (\S+) after", output).groups())

@@ -256,6 +256,7 @@ def test_long_work_on_one_rank_is_no_timeout():
     assert run_ranks(2, work_for_long) == [[0, 1]] * 2
 
 
+@pytest.mark.soak
 def test_a_bad_line_is_reported_once(inputs, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": "a"}) + "\nnonsense\n")
     message = fail(*FINETUNE, inputs[0], "--data", tmp_path / "a.jsonl", "--ranks", 2, "-o", tmp_path / "out")

@@ -44,6 +44,7 @@ def operators_in_a_step(trainer, batch):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.soak(but="^[0-3]$")
 def test_random_graphs_agree_with_aten(seed):
     model = graphs(seed)
     reference, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
@@ -143,6 +144,7 @@ def test_an_optimisation_can_be_left_out():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("lengths", [None, {"input_ids": (BATCH, 20)}], ids=["fixed", "varying"])
+@pytest.mark.soak(but="varying-fp32|fixed-bf16")
 def test_llamas_mask_and_groups_are_recovered_and_its_logits_never_stored(lengths, precision, tmp_path):
     case = CASES["llama"]
     model, optimizer = case.build()

@@ -40,6 +40,7 @@ def torchrun_on(host, ranks):
 
 
 @pytest.mark.parametrize("flags", ["--strategy=full_shard", "--strategy=hybrid_shard --shard-size=2"])
+@pytest.mark.soak(but="hybrid")
 def test_two_hosts_of_two_ranks_match_pytorch(flags, hosts, exported, tmp_path):
     command = [*training(exported("llama"), tmp_path, 4, *flags.split()), "--checkpoint-dir", tmp_path / "run"]
     succeed_together([[*on, *torchrun_on(host, 2), "--no-python", *command] for host, on in enumerate(hosts)])

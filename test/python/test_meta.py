@@ -61,6 +61,7 @@ def train_from_files(rank, size, name, path, options):
     ],
     ids=str,
 )
+@pytest.mark.soak(but="mixtral")
 def test_sharded_hugging_face_files_fill_a_meta_model(name, size, options, tmp_path):
     model, optimizer = zoo.ZOO[name].build()
     model.save_pretrained(tmp_path, max_shard_size="5KB")
@@ -70,6 +71,7 @@ def test_sharded_hugging_face_files_fill_a_meta_model(name, size, options, tmp_p
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="2")
 def test_an_executable_of_a_meta_model_reads_sharded_files_of_another_dtype(size, tmp_path):
     model, optimizer = LLAMA.build()
     model.model.layers.bfloat16()
@@ -134,6 +136,7 @@ def awkward_weights():
 @pytest.mark.parametrize(
     ("size", "options"), [(1, {}), (2, {}), (3, {"layout": "per_param"}), (2, {"strategy": "shard_optimizer"})], ids=str
 )
+@pytest.mark.soak(but="per_param")
 def test_init_gives_what_apply_gives_at_any_world_size(size, options, awkward_weights):
     assert_identical(run_ranks(size, initialise_awkwardly, options)[0], awkward_weights)
 
@@ -158,6 +161,7 @@ def train_from_own_initialiser(rank, size, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "switch"])
+@pytest.mark.soak(but="qwen3")
 def test_a_models_own_initialiser(name):
     starts = []
     for size in (2, 3):

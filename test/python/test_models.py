@@ -35,6 +35,7 @@ def train_model(rank, size, name):
 
 
 @pytest.mark.parametrize(("name", "size"), list(zip(MAIN, itertools.cycle([3, 2]))))
+@pytest.mark.soak(but="bert|t5|vit|lora")
 def test_trainer_matches_pytorch(name, size):
     assert_same_run(run_ranks(size, train_model, name)[-1], *oracle_of(ZOO[name], size))
 
@@ -45,6 +46,7 @@ def on_two_and_three_ranks(names):
 
 
 @pytest.mark.parametrize(("name", "size"), on_two_and_three_ranks(OTHERS))
+@pytest.mark.soak(but="mixer|opt|modernbert")
 def test_further_architectures_match_pytorch(name, size, tmp_path):
     case = OTHERS[name]
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn, precision="fp32")
@@ -58,6 +60,7 @@ def assert_as_close_as_autocast(run, case, size):
 
 
 @pytest.mark.parametrize(("name", "size"), on_two_and_three_ranks(MAIN))
+@pytest.mark.soak(but="resnet|switch")
 def test_executables_match_pytorch_in_both_precisions(name, size, tmp_path):
     case, data = MAIN[name], data_of(MAIN[name], size)
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn)
@@ -83,5 +86,6 @@ def train_in_bf16(rank, size, name, options):
         ("switch", 2, {"strategy": "no_shard"}),
     ],
 )
+@pytest.mark.soak(but="gpt2")
 def test_a_trainer_in_bf16_is_as_close_to_fp32_as_autocast(name, size, options):
     assert_as_close_as_autocast(run_ranks(size, train_in_bf16, name, options)[0], ZOO[name], size)

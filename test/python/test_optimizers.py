@@ -118,6 +118,7 @@ QUICK = [
 @pytest.mark.parametrize(
     ("size", "options", "name", "norm"), combinations(SHARDINGS, OPTIMIZERS, [None, 0.7], quick=QUICK), ids=str
 )
+@pytest.mark.soak(but="0.7|{}-muon")
 def test_each_optimizer_matches_pytorch_with_and_without_clipping(size, options, name, norm):
     results = run_ranks(size, train_with_optimizer, options, name, norm)
     states = assert_matches_oracle(results[0], name, size, norm)
@@ -133,6 +134,7 @@ def test_muons_first_step_is_pytorchs():
 
 
 @pytest.mark.parametrize("name", ["adam", "nesterov", "muon"])
+@pytest.mark.soak(but="nesterov")
 def test_executables_take_each_optimizer(name, tmp_path):
     case = case_for(name)
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn, max_grad_norm=0.7, precision="fp32")
@@ -163,6 +165,7 @@ def stop_and_resume(rank, size, name, folder):
 
 
 @pytest.mark.parametrize("name", ["sgd", "momentum", "muon"])
+@pytest.mark.soak(but="muon")
 def test_each_optimizers_state_survives_checkpoints_and_state_dicts(name, tmp_path):
     run_ranks(2, stop_and_resume, name, tmp_path)
     assert ("muon" if name == "muon" else "sgd") + " group" in succeed(BIN / "fsdp-ckpt", "inspect", tmp_path).stdout
@@ -290,6 +293,7 @@ def skip_one_step(rank, size, optimizer, value, options):
         (3, "momentum", math.nan, {"strategy": "no_shard"}),
     ],
 )
+@pytest.mark.soak(but="adam|muon")
 def test_a_skipped_step_changes_nothing_on_any_rank(size, optimizer, value, options):
     run_ranks(size, skip_one_step, optimizer, value, options)
 
@@ -312,6 +316,7 @@ def test_a_loss_that_is_not_finite_counts_though_its_gradient_is():
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="2")
 def test_an_executable_skips_or_stops_at_a_step_that_is_not_finite(size, tmp_path):
     fsdpc.export(*NORMED.build(), NORMED.data(BATCH), tmp_path, NORMED.loss_fn, precision="fp32")
     data, folder = poisoned(size), tmp_path / "run"

@@ -74,6 +74,7 @@ def train_oddities(rank, size, options, folder):
 
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("options", [{}, {"layout": "per_param"}, {"strategy": "no_shard"}], ids=str)
+@pytest.mark.soak(but="{}-3|per_param'}-2")
 def test_odd_parameters_match_pytorch_across_a_resume(size, options, tmp_path):
     model, optimizer = ODD.build()
     actual = run_ranks(size, train_oddities, options, tmp_path)[0]
@@ -83,6 +84,7 @@ def test_odd_parameters_match_pytorch_across_a_resume(size, options, tmp_path):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="2")
 def test_odd_parameters_in_an_executable(size, tmp_path):
     fsdpc.export(*ODD.build(), ODD.data(BATCH), tmp_path, ODD.loss_fn)
     model, optimizer = ODD.build()
@@ -171,6 +173,7 @@ def train_narrow(rank, size, dtype, options, folder):
     ],
     ids=str,
 )
+@pytest.mark.soak(but="torch.float16")
 def test_a_model_stored_in_16_bits_trains_through_float32_masters(size, dtype, options, tmp_path):
     weights, masters = run_ranks(size, train_narrow, dtype, options, tmp_path)[0]
     exact, mixed = (oracle_with_masters(dtype, size, each) for each in (torch.float32, dtype))
@@ -183,6 +186,7 @@ def test_a_model_stored_in_16_bits_trains_through_float32_masters(size, dtype, o
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="2")
 def test_an_executable_trains_a_model_stored_in_bf16(size, tmp_path):
     fsdpc.export(*narrow_llama(torch.bfloat16), LLAMA.data(BATCH), tmp_path, precision="bf16")
     data, unfreeze = LLAMA.data(NARROW_STEPS * size * BATCH), f"--unfreeze=*@{UNFROZEN_AT + 1}"

@@ -45,6 +45,7 @@ KEEP_ALL = {"*": {"gathered": "step", "reduce": "last"}}
     ("name", "size", "flags"),
     [("t5", 3, "--layout=per_param"), ("resnet", 2, "--strategy=shard_grad_op"), ("lora", 1, "--strategy=full_shard")],
 )
+@pytest.mark.soak(but="resnet")
 def test_the_smallest_budget_matches_pytorch(name, size, flags, tmp_path):
     case, flags = ZOO[name], [flags, "--machine=cpu"]
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn, precision="fp32")
@@ -82,6 +83,7 @@ def train_ragged(rank, size):
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.soak(but="3")
 def test_ragged_steps_gather_and_reduce_once(size):
     model, optimizer = LLAMA.build()
     run, counters = run_ranks(size, train_ragged)[-1]
@@ -102,6 +104,7 @@ def test_recomputation_repeats_dropout_bit_for_bit():
     assert_identical(*runs)
 
 
+@pytest.mark.soak
 def test_a_models_own_checkpointing_stays_whatever_the_budget(tmp_path):
     plans = []
     for checkpoints in (False, True):

@@ -30,6 +30,7 @@ def refusal(folder, *flags):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.soak(but="^[235]$")
 def test_every_plan_passes_the_verifier_and_fits(seed, exported):
     """The compiler verifies each schedule, its arena against the budget included."""
     draw = random.Random(seed)

@@ -95,6 +95,7 @@ def keep_views(rank, size, options, folder):
 
 @pytest.mark.parametrize("layout", ["flat", "per_param"])
 @pytest.mark.parametrize("strategy", ["full_shard", "shard_optimizer"])
+@pytest.mark.soak(but="full_shard-per_param")
 def test_views_stay_live_and_padding_stays_zero(strategy, layout, tmp_path):
     sizes = run_ranks(3, keep_views, {"strategy": strategy, "layout": layout}, tmp_path)
     copies = 1 if strategy == "full_shard" else 3
@@ -146,6 +147,7 @@ def take_everything_unsharded(rank, size, layout, folder):
 
 @pytest.mark.parametrize("layout", ["flat", "per_param"])
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.soak(but="2-flat")
 def test_no_shard_gathers_nothing_and_flattens_nothing(size, layout, tmp_path):
     result = run_ranks(size, take_everything_unsharded, layout, tmp_path)[-1]
     assert_identical(result[::2], result[1::2])
@@ -171,6 +173,7 @@ def gather_optimizer_state(_rank, _size, flags):
 @pytest.mark.parametrize(
     ("flags", "gathers"), [([], 1), (["--bucket-bytes=600"], 3), (["--fuse-state-gathers=false"], 12)]
 )
+@pytest.mark.soak(but="flags1")
 def test_optimizer_state_is_gathered_once_for_each_bucket(flags, gathers):
     model, optimizer = fine_tuning_setup()
     oracle_step(model, optimizer, MLP.loss(model, DATA))

@@ -93,6 +93,7 @@ def test_matches_pytorch_in_weights_and_optimizer_state(strategy, size, shard_si
 
 
 @pytest.mark.parametrize("strategy", ["full_shard", "shard_optimizer"])
+@pytest.mark.soak(but="full_shard")
 def test_an_executable_follows_its_freeze_schedule_across_a_resume(strategy, tmp_path):
     model, optimizer = GPT2.build()
     model.transformer.h[1].requires_grad_(False)
@@ -145,5 +146,6 @@ def count_collectives(_rank, _size, strategy):
         ("no_shard", (0, 0, 2), (0, 0, 2)),
     ],
 )
+@pytest.mark.soak(but="full_shard|shard_optimizer")
 def test_counts_the_collectives_of_a_step(strategy, all_trained, one_frozen):
     assert run_ranks(2, count_collectives, strategy) == [[all_trained, one_frozen]] * 2
