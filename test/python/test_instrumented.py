@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,3 +123,14 @@ def test_fuzzing_finds_nothing(reader, tmp_path):
     )
     output = output_of(*fuzzer, "corpus", "-seed=1", "-timeout=10", f"-max_total_time={FUZZ_SECONDS}", cwd=tmp_path)
     print(reader, re.search(r"Done \d+ runs.*", output)[0])
+
+
+def test_no_using_declaration_is_unused(tmp_path):
+    """clang-tidy makes this check in a unit's main file only, which the sources of a unity build are not."""
+    output_of("cmake", "--preset", "default", "-B", tmp_path, "-DCMAKE_UNITY_BUILD=OFF")
+    output_of("cmake", "--build", tmp_path, "--target", "fsdpc_dialects_generated", "fsdpc_passes_generated")
+    files = [Path(entry["file"]) for entry in json.loads((tmp_path / "compile_commands.json").read_text())]
+    declaring = [file for file in files if re.search(r"^ *using [\w:]+;", file.read_text(), re.MULTILINE)]
+    assert declaring
+    for file in declaring:
+        output_of("clang-tidy-22", "-p", tmp_path, "--quiet", "--checks=-*,misc-unused-using-decls", file)

@@ -6,17 +6,15 @@ import torch
 
 from fsdpc._capture.graph import Variant
 from fsdpc._capture.inventory import Inventory
-from fsdpc._capture.python_state.tracing import PythonState
-from fsdpc._capture.trace import Tracer
-from models import BATCH, gpt2, llama, tokens
+from fsdpc._capture.program import Capture
+from models import BATCH, adamw, gpt2, llama, tokens
 
 # A forked process can use neither CUDA, autograd's engine nor OpenMP's threads once its parent has.
 if not torch.cuda.device_count():
     torch.set_num_threads(1)
-    for make in (gpt2, llama):
-        inventory = Inventory(make(layers=1))
-        with PythonState(inventory, None, ()).tracing():
-            Tracer(inventory, tokens(BATCH), None, None, ()).trace(Variant(evaluation=True), ())
+    for model in (gpt2(layers=1), llama(layers=1)):
+        capture = Capture(Inventory(model), adamw(model), tokens(BATCH), None, None)
+        capture.program(Variant(evaluation=True), frozenset(), ())
 
 # Otherwise each rank's first collection would copy all of the server's pages.
 gc.collect()
