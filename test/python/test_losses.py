@@ -63,6 +63,13 @@ def test_a_key_without_samples_is_the_same_in_all_micro_batches():
     assert_step_is_global(*start(loss_fn, parts[2]), loss_fn, parts, tagged() | settings)
 
 
+def test_a_sum_over_a_scalar_of_the_batch_is_refused_since_that_may_count_either_batch():
+    parts = [part | {"labels": (part["y"] != -100).sum()} for part in split(tagged(), UNEVEN)]
+    trainer, _ = start(lambda m, b: ce(m, b, reduction="sum") / b["labels"], parts[2])
+    with pytest.raises(fsdpc.StepError, match=r"test_losses\.py:\d+.*aten\.div.*\(sum, count\)"):
+        trainer.step(parts)
+
+
 def test_a_mean_weighs_its_elements_where_lengths_differ():
     def loss_fn(m, b):
         return (m(b["x"]) - b["target"]).square().mean()
@@ -151,6 +158,8 @@ def test_a_hook_on_a_parameter_must_be_linear():
 
     keep = torch.arange(9) % 2
     assert_step_is_global(*trainer_with(lambda g: 3 * g * keep), ce, split(tagged(), UNEVEN), tagged())
+    only_looks = trainer_with(lambda g: [g.norm(), g][1])
+    assert_step_is_global(*only_looks, ce, split(tagged(), UNEVEN), tagged())
     with pytest.raises(fsdpc.StepError, match=r"test_losses\.py:\d+.*aten\.clamp"):
         trainer_with(lambda g: g.clamp(-0.01, 0.01))[0].step(split(tagged(), UNEVEN))
 

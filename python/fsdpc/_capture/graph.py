@@ -12,6 +12,9 @@ import torch
 
 Size: TypeAlias = int | sympy.Expr
 
+# A key of the batch that starts with this holds a Python number, which a trainer adds itself.
+HIDDEN_KEY_PREFIX = "python "
+
 
 def to_size(value: int | torch.SymInt) -> Size:
     """Unwraps a size without making the trace depend on its example value."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import CaptureError
 from ..backward import Gradients, autograd_nodes, has_custom_function
-from ..graph import BackwardStart, Call, Graph, Origin, TensorType, Value, View, to_size
+from ..graph import BackwardStart, Call, Graph, Origin, TensorType, Value, View, live_nodes, to_size
 from ..probe import Growth, Probe
 from ..recorder import Recorder
 from . import operators
@@ -88,7 +88,9 @@ class Loss:
                 )
         start = len(graph.nodes)
         seed = self._run_backward(gradients, step, share, scale)
-        for call in nonlinear_calls(graph.nodes[start:], seed) if has_user_backward else ():
+        if not has_user_backward:
+            return
+        for call in nonlinear_calls(live_nodes(graph.nodes[start:], graph.gradients.values()), seed):
             if not (is_global and is_pointwise(call) and terms.growth.of_value(call.results[0])):
                 graph.indivisible = graph.indivisible or (
                     f"{call.autograd.user_line}: a hook or a custom backward applies {call.operator} to a gradient, "

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import sympy
 
-from ..graph import Call, Graph, Read, Size, Value, View
+from ..graph import HIDDEN_KEY_PREFIX, Call, Graph, Read, Size, Value, View
 from ..probe import Growth
 from . import operators
 from .operators import Reduction
@@ -79,6 +79,8 @@ class Term:
     grows: bool = False
     # Whether all the sums in it have several elements, as a router's loads of its experts have.
     is_of_vectors: bool = False
+    # Whether it comes of a key of the batch that has no samples.
+    has_setting: bool = False
     # The sites that need their global meaning, and those that keep their micro-batch's because samples interact.
     sites: frozenset[Site] = frozenset()
     local_sites: frozenset[Site] = frozenset()
@@ -104,6 +106,7 @@ def _merged(kind: Kind, terms: Sequence[Term]) -> Term:
         has_gradient=any(term.has_gradient for term in terms),
         grows=any(term.grows for term in terms),
         is_of_vectors=all(term.is_of_vectors for term in terms if term.kind is Kind.STATISTIC),
+        has_setting=any(term.has_setting for term in terms),
         sites=frozenset().union(*(term.sites for term in terms)),
         local_sites=frozenset().union(*(term.local_sites for term in terms)),
         divisors=frozenset().union(*(term.divisors for term in terms)),
@@ -149,7 +152,8 @@ class Terms:
             return Term(Kind.UNIFORM, is_from_batch=False, has_gradient=True)
         if read.kind == "batch":
             has_samples = read.result.type.sizes and self.growth.of_value(read.result) != 0
-            return Term(Kind.SAMPLES if has_samples else Kind.UNIFORM)
+            has_setting = not has_samples and not read.name.startswith(HIDDEN_KEY_PREFIX)
+            return Term(Kind.SAMPLES if has_samples else Kind.UNIFORM, has_setting=has_setting)
         degree = self.growth.of_constant(read.name)
         if degree == 1:
             return self._sum(Term(Kind.SAMPLES), read.result, None, Reduction())
@@ -305,6 +309,9 @@ class Terms:
     def _product(self, call: Call, term: Term, operands: Sequence[Value], terms: Sequence[Term]) -> Term:
         varying = [each for each in terms if each.kind is not Kind.UNIFORM]
         divisor = terms[1] if operators.is_division(call) and len(terms) == 2 else None
+        if divisor is not None and divisor.kind is Kind.UNIFORM and divisor.has_setting and terms[0].grows:
+            # Nothing shows whether the divisor counts this micro-batch or the global batch.
+            return replace(term, kind=Kind.STATISTIC, obstacle=term.obstacle or call)
         if len(varying) == 1 and varying[0] is not divisor and isinstance(call.arguments[0], Value):
             return replace(term, per=varying[0].per)
         if divisor is not None and divisor.kind is not Kind.UNIFORM:

@@ -47,7 +47,7 @@ def _explained(obstacle: Read | View | Call) -> Underivable:
         return Underivable(f"{obstacle.origin}: it picks some of the samples, or spreads a mean of the batch over them")
     return Underivable(
         f"{obstacle.origin}: with {obstacle.operator} it is no longer made of sums and means over the samples, "
-        "divided by counts that the batch alone gives"
+        "divided by counts of the batch's own tensors"
     )
 
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...errors import CaptureError
-from ..graph import Graph
+from ..graph import HIDDEN_KEY_PREFIX, Graph
 from ..recorder import Recorder
 from .holders import is_number
 from .numbers import Apply, Number, Variable, spelled, with_values
@@ -89,7 +89,7 @@ class Inputs(TorchFunctionMode):
             raise CaptureError("the step writes a tensor that is not part of the model")
 
     def _input(self, expression: Any) -> Tensor:
-        key = "python " + hashlib.sha256(spelled(expression).encode(errors="replace")).hexdigest()[:16]
+        key = HIDDEN_KEY_PREFIX + hashlib.sha256(spelled(expression).encode(errors="replace")).hexdigest()[:16]
         if key not in self._declared:
             self._expressions[key] = expression
             self._declared[key] = torch.empty((), dtype=torch.float64)
