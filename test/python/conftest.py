@@ -1,3 +1,4 @@
+import atexit
 import functools
 import gc
 import os
@@ -16,6 +17,7 @@ def pytest_addoption(parser):
 def pytest_collection_finish():
     # The imported libraries stay, so no later collection of garbage need look at them.
     gc.freeze()
+    atexit.register(gc.unfreeze)
 
 
 def is_long(item):

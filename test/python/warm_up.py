@@ -1,5 +1,6 @@
 """Imported by the server from which ranks are forked. It does once what each rank's first trace would do."""
 
+import atexit
 import gc
 
 import torch
@@ -19,3 +20,4 @@ if not torch.cuda.device_count():
 # Otherwise each rank's first collection would copy all of the server's pages.
 gc.collect()
 gc.freeze()
+atexit.register(gc.unfreeze)
