@@ -18,7 +18,7 @@ from fsdpc._capture.inventory import Inventory
 from fsdpc._capture.shared_memory import overlapping
 from fsdpc._meta.pager import BLOCK_ELEMENTS
 from models import adamw, assert_identical, assert_same_weights, oracle_step
-from programs import fail, succeed
+from programs import BIN, fail, succeed
 from ranks import run_ranks
 from runs import command_for
 
@@ -128,7 +128,8 @@ def test_views_that_do_not_meet_or_never_change_train(tmp_path):
 
     model, reference = seeded(build), seeded(build)
     fsdpc.export(model, adamw(model), X, tmp_path, mean_square, precision="fp32")
-    assert "0.weight" in fail("fsdp-compile", tmp_path / "model.mlir", "--unfreeze=0.weight", "-o", tmp_path / "train")
+    command = BIN / "fsdp-compile", tmp_path / "model.mlir", "--unfreeze=0.weight", "-o", tmp_path / "train"
+    assert "0.weight" in fail(*command)
     trainer = start(model, mean_square)
     trainer.step(X)
     oracle_step(reference, adamw(reference), mean_square(reference, X))
