@@ -54,6 +54,19 @@ private:
   std::map<size_t, Nonfinite> found_;
 };
 
+/// An earlier step that was written after a checkpoint which does not record its lineage. A rewind leaves that, but so
+/// may a copy of the folder.
+const ListedCheckpoint *findEarlierStepWrittenLater(const ListedCheckpoint &chosen,
+                                                    const std::vector<ListedCheckpoint> &candidates) {
+  const auto timeOf = [](const ListedCheckpoint &checkpoint) {
+    std::error_code ignored;
+    return fs::last_write_time(checkpoint.folder / fileNameOf(0), ignored);
+  };
+  const ListedCheckpoint &last = *std::ranges::max_element(candidates, {}, timeOf);
+  const bool isSuspect = last.step < chosen.step && timeOf(last) > timeOf(chosen);
+  return isSuspect && !CheckpointIndex::read(chosen.folder).recordsLineage ? &last : nullptr;
+}
+
 } // namespace
 
 Choice chooseCheckpoint(const fs::path &runFolder, const std::vector<ListedCheckpoint> &listed,
@@ -91,6 +104,9 @@ Choice chooseCheckpoint(const fs::path &runFolder, const std::vector<ListedCheck
       choice.warnings.push_back(concat(reason, "; loading ", folder, " instead"));
     if (const std::string doubt = step ? "" : comparison.doubtAbout(number); !doubt.empty())
       choice.warnings.push_back(concat(folder, " is not finite: it has ", doubt));
+    if (const ListedCheckpoint *later = findEarlierStepWrittenLater(choice.checkpoint, candidates))
+      choice.warnings.push_back(concat("loading ", folder, ", but ", later->folder.string(),
+                                       " was written after it. If the run was rewound, name the step to load"));
     return choice;
   }
   throw AgreedError(runFolder.string(), " has no whole checkpoint",

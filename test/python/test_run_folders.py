@@ -105,6 +105,16 @@ def test_the_newest_finite_checkpoint_survives_and_is_resumed(wait, run, trainer
     assert names_in(run) == ["7", "8"]
 
 
+def test_later_steps_that_the_first_release_left_after_a_rewind_are_named(three_steps, trainer, tmp_path):
+    run = shutil.copytree(three_steps, tmp_path / "run")
+    (run / "step-00000002" / "rank-00000.safetensors").touch()
+    with warnings.catch_warnings(action="error"):
+        trainer.load(run)
+    drop_records(run)
+    with pytest.warns(UserWarning, match="step-00000003, but .*step-00000002 was written after it"):
+        trainer.load(run)
+
+
 def test_a_checkpoint_that_does_not_record_its_nan_is_read(three_steps, trainer, tmp_path):
     trainer.load(three_steps)
     train(trainer, tmp_path, X, NAN, X)
