@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import itertools
 import random
 import re
@@ -46,6 +47,7 @@ def model_with(function):
     model.beside, model.totals, model.config = [Center()], {"calls": 0}, Frozen(width=5)
     model.own, model.generator = random.Random(0), numpy.random.default_rng(0)
     model.ticks, model.schedule, model.array = itertools.count(), iter([1.0, 2.0]), numpy.zeros(2)
+    model.once, model.cycle, model.flags = model.parameters(), itertools.cycle([1.0, 2.0]), bytearray(2)
     model.sums, model.recurrent = torch.zeros(()), nn.GRU(5, 5) if function is recur else None
     model.register_buffer("mean", torch.zeros(5))
     model.register_buffer("unset", None)
@@ -57,6 +59,7 @@ def visible_state(model):
     generators = random.getstate(), numpy.random.get_state()[1].tolist(), numpy.random.get_state()[2:]
     generators += model.own.getstate(), model.generator.bit_generator.state
     others = repr(model.ticks), model.array.tolist(), model.beside[0].center.tolist(), model.unset, CALLS
+    others += model.flags, model.schedule.__length_hint__(), inspect.getgeneratorstate(model.once)
     return copy.deepcopy((kept, list(vars(model)), generators, others, len(model.last._forward_hooks)))
 
 
@@ -135,6 +138,11 @@ def count_in_an_array(m, h):
     return h * float(m.array[0])
 
 
+def count_in_bytes(m, h):
+    m.flags[0] += 1
+    return h * m.flags[0]
+
+
 def add_a_hook_each_time(m, h):
     m.last.register_forward_hook(lambda *arguments: arguments[2] * 2)
     return h
@@ -169,6 +177,10 @@ REFUSED = [
     (add_a_hook_each_time, "in 'last._forward_hooks'"),
     (lambda m, h: m.beside[0](h), r"in 'beside\[0\].center'"),
     (lambda m, h: h * next(m.schedule), "the iterator 'schedule'"),
+    (lambda m, h: h * sum(each for each in m.schedule), "the iterator 'schedule'"),
+    (lambda m, h: h + sum(map(torch.norm, m.once)), "the iterator 'once'"),
+    (lambda m, h: h * dict(zip("a", m.cycle, strict=False))["a"], "the iterator 'cycle'"),
+    (count_in_bytes, "in 'flags'"),
     (lambda m, h: h * 2 if next(m.ticks) > 50 else h, "in 'ticks'"),
     (lambda _, h: h * random.random(), r"Python's random \(random\)"),
     (lambda _, h: h if random.random() > 1e-9 else h * 0, "Python's random"),
@@ -319,6 +331,37 @@ def test_evaluation_is_refused_if_it_depends_on_what_training_leaves(function, n
     capture.program(Variant(), frozenset(), ())
     with pytest.raises(fsdpc.CaptureError, match=f"in '{name}'") if name else contextlib.nullcontext():
         assert "evaluation" in capture.program(Variant(evaluation=True), frozenset(), ())[0]
+
+
+def test_training_is_refused_once_it_depends_on_what_evaluation_leaves():
+    def function(m, h):
+        m.ready = m.ready if m.training else True
+        return h * 2 if m.training and m.ready else h
+
+    def only_evaluation_writes(m, h):
+        if not m.training:
+            m.table = h.detach().mean(0)
+        return h - m.table if m.training and m.table is not None else h
+
+    for each, name in (function, "ready"), (only_evaluation_writes, "table"):
+        capture = capture_of(model_with(each))
+        guards = capture.program(Variant(), frozenset(), ())[1].guards()
+        capture.program(Variant(evaluation=True), frozenset(), ())
+        assert [change.label for change in guards.changes()] == [name]
+        with pytest.raises(fsdpc.CaptureError, match=f"in '{name}'"):
+            capture.program(Variant(), frozenset(), ())
+
+
+def test_a_writable_memmap_is_followed_or_refused(tmp_path):
+    small, large = (numpy.memmap(tmp_path / str(size), "f4", "w+", shape=size) for size in (2, 5 << 20))
+    _, guards = traced(Net(lambda _, h: h * float(small[0]) / len(large)))
+    assert not guards.changes()
+    small[0] = 2
+    assert [change.label for change in guards.changes()] == ["small"]
+    with pytest.raises(fsdpc.CaptureError, match="reads 'large', a large memmap"):
+        traced(Net(lambda _, h: h * float(large[0])))
+    constant = numpy.memmap(large.filename, "f4", "r")
+    assert not traced(Net(lambda _, h: h + float(constant[0])))[1].changes()
 
 
 def test_a_branch_that_only_later_steps_take_writes_no_file(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """A trainer follows the Python state that its step reads."""
 
 import argparse
+import array as array_module
 import copy
 import dataclasses
 import functools
@@ -123,6 +124,7 @@ def everything_that_can_change(monkeypatch):
             factors += [default, keyword, cell, SCALE, settings.scale, getattr(model, "optional", 1.0), *weights]
             factors += [slotted.scale, renaming.scale, namespace.scale, nested["loss"]["scale"], nested.get("new", 1.0)]
             factors += [len(members), float(os.environ["FSDPC_TEST_SCALE"]), float(array[1]), listed.tolist()[0]]
+            factors += [raw[0], packed[0]]
             factors += [getattr(model.last.bias, "mark", 1.0), torch.ones(()).element_size()]
             return F.cross_entropy(model(batch["x"]), batch["y"], class_weights) * math.prod(factors)
 
@@ -135,6 +137,7 @@ def everything_that_can_change(monkeypatch):
     cell, weights, members, nested = 1.0, [1.0], {"a"}, {"loss": {"scale": 1.0}}
     slotted, renaming, namespace, opened = Slotted(), Renaming(), argparse.Namespace(scale=1.0), Objective()
     opened.hidden = 1.0
+    raw, packed = bytearray([1]), array_module.array("d", [1])
     array, listed, class_weights = numpy.ones(3), torch.ones(2), torch.ones(3)
     model, objective = Net(lambda m, h: h * 2 if m.mode == "double" else h, mode="plain"), Objective()
     loss_fn = functools.partial(objective.loss, options={"suffix": "name"})
@@ -174,6 +177,8 @@ def everything_that_can_change(monkeypatch):
         "a namespace": lambda: setattr(namespace, "scale", 2.0),
         "the environment": lambda: monkeypatch.setenv("FSDPC_TEST_SCALE", "2"),
         "an array": lambda: array.fill(2),
+        "a bytearray": lambda: raw.__setitem__(0, 2),
+        "an array of Python's": lambda: packed.__setitem__(0, 2),
         "a tensor that is read as a list": lambda: listed.mul_(2),
         "a tensor's data": lambda: class_weights.data[0].mul_(2),
         "a tensor through NumPy": lambda: class_weights.numpy().fill(3),

@@ -17,6 +17,7 @@ from ..inventory import Inventory
 from . import holders
 from .checks import Checks
 from .holders import MISSING, Holder, Place, is_same
+from .leftovers import LaterLeftovers
 from .numbers import Condition, evaluate
 from .watch import Watch
 
@@ -25,7 +26,7 @@ _COMPARED_BY_CONTENTS = (list, tuple, set, dict, OrderedDict, defaultdict, types
 
 
 def _has_bytes(holder: Holder) -> bool:
-    return isinstance(holder, holders.Array | holders.TensorValues)
+    return isinstance(holder, holders.Array | holders.Bytes | holders.TensorValues)
 
 
 def _has_class_guard(holder: Holder) -> bool:
@@ -49,8 +50,14 @@ class Guards:
     """`variables` are the places whose values may change, by name, as long as the `conditions` on them hold."""
 
     def __init__(
-        self, inventory: Inventory, watch: Watch, variables: Mapping[str, Place], conditions: Sequence[Condition]
+        self,
+        inventory: Inventory,
+        watch: Watch,
+        variables: Mapping[str, Place],
+        conditions: Sequence[Condition],
+        later: LaterLeftovers,
     ) -> None:
+        self._later = later
         self._parameters = [entry.tensor for entry in inventory.parameters]
         self._hooks = self._gradient_hooks()
         self._variables, self._conditions = variables, conditions
@@ -87,6 +94,8 @@ class Guards:
             return [Change("PyTorch's default dtype")]
         if self._gradient_hooks() != self._hooks:
             return [Change("the hooks of a parameter")]
+        if labels := self._later.labels():
+            return list(map(Change, labels))
         return self._compare() or list(self._variable_changes())
 
     def _byte_changes(self) -> list[Change]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
 import operator
@@ -358,6 +359,22 @@ class Array(Holder):
         dtype, shape, data = value
         with contextlib.suppress(ValueError):
             self.target[...] = type(self.target.view().__array__())(shape, dtype, data)
+
+    def label_of(self, key: Any) -> str:
+        return self.label
+
+
+class Bytes(Holder):
+    """A bytearray or an `array.array`."""
+
+    def contents(self) -> Contents:
+        return {"values": self.get("values")}
+
+    def get(self, key: Any) -> Any:
+        return bytes(self.target)
+
+    def put(self, key: Any, value: Any) -> None:
+        self.target[:] = array.array(self.target.typecode, value) if isinstance(self.target, array.array) else value
 
     def label_of(self, key: Any) -> str:
         return self.label

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ class Leftovers:
 
     def __init__(self) -> None:
         self._known: dict[object, dict[Any, Leftover]] = {}
+        self.additions = 0
 
     @staticmethod
     def of(places: Iterable[Place]) -> list[Leftover]:
@@ -43,6 +45,7 @@ class Leftovers:
         for each in written:
             found.setdefault(_identity(each.holder, each.key), {})[each.key] = each
         self._known.update(found)
+        self.additions += bool(found)
 
     def found_by(self, watch: Watch, written: Iterable[Leftover]) -> list[Leftover]:
         """Those that the watched step may read, if neither it nor the script has written them since."""
@@ -57,6 +60,23 @@ class Leftovers:
                 if is_same(holder.saved.get(each.key, MISSING), each.before):
                     found.append(Leftover(holder, each.key, each.before, each.after))
         return found
+
+
+class LaterLeftovers:
+    """Tells when a program that was traced after this one leaves something that this one may read."""
+
+    def __init__(self, leftovers: Leftovers, watch: Watch, written: Sequence[Leftover]) -> None:
+        self._leftovers, self._additions = leftovers, leftovers.additions
+        self._find = functools.partial(leftovers.found_by, watch, written)
+        self._rehearsed = {_identity(each.holder, each.key) for each in self._find()}
+
+    def labels(self) -> list[str]:
+        if self._additions == self._leftovers.additions:
+            return []
+        new = [each for each in self._find() if _identity(each.holder, each.key) not in self._rehearsed]
+        if not new:
+            self._additions = self._leftovers.additions
+        return [each.holder.label_of(each.key) for each in new]
 
 
 def put_back(leftover: Leftover) -> None:

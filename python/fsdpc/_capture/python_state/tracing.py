@@ -18,7 +18,7 @@ from . import holders
 from .guards import Guards
 from .holders import MISSING, Holder, Place, is_number
 from .inputs import MAX_ELEMENTS, Inputs
-from .leftovers import Leftover, Leftovers
+from .leftovers import LaterLeftovers, Leftover, Leftovers
 from .numbers import Condition, Number, PlainNumbers, Variable, following_numbers, is_math_function, spelled
 from .rehearsal import Play, Rehearsal
 from .watch import Watch
@@ -82,7 +82,7 @@ class PythonState:
                 tensors[id(value)] = self._name((values, "values"))
             return self._stand_in(holder, key, value)
 
-        with watch.substituting(stand_in) if self._varying else contextlib.nullcontext():
+        with watch.substituting(stand_in if self._varying else lambda *_: MISSING):
             yield inputs if self._varying else contextlib.nullcontext()
         inputs.check_unwritten()
         changes = watch.changes(before, watch.snapshot())
@@ -94,7 +94,8 @@ class PythonState:
     def guards(self) -> Guards:
         conditions = {spelled(condition.expression): condition for condition in self._conditions}
         variables = {name: place for place, name in self._names.items()}
-        return Guards(self._inventory, self.watch, variables, list(conditions.values()))
+        later = LaterLeftovers(self._leftovers, self.watch, self._written)
+        return Guards(self._inventory, self.watch, variables, list(conditions.values()), later)
 
     def _name(self, place: Place) -> str:
         if place not in self._names:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import array
 import contextlib
 import contextvars
 import functools
@@ -45,6 +46,17 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _DEFAULTS = {name: vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
+# A writable memmap of up to this size is compared in every step, like any array.
+_MAX_MAPPED_BYTES = 16 << 20
+
+
+def _is_unguarded(value: Any) -> bool:
+    kind = type(value)
+    if is_numpy(value, "memmap"):
+        return bool(value.flags.writeable and value.nbytes > _MAX_MAPPED_BYTES)
+    if kind is types.GeneratorType:
+        return value.gi_frame is not None
+    return hasattr(kind, "__next__") and not callable(value) and not is_watched(kind.__module__)
 
 
 class Walk:
@@ -61,8 +73,8 @@ class Walk:
         self._on_read: Callable[[Holder, Any], None] = lambda holder, key: None
         self._unrepeatable: list[Place] = []
         self._caches: list[Any] = []
-        # The labels of the iterators that have been met, by their ids.
-        self._iterators: dict[int, str] = {}
+        # By id, the labels of the iterators and the large memmaps that have been met.
+        self._labels_of_unguarded: dict[int, str] = {}
         # By an attribute's name, the holders that have one.
         self._having: dict[str, list[Holder]] = defaultdict(list)
         # By the id of a code object, which the entry keeps alive: whether it uses the `__dict__` of an argument.
@@ -149,6 +161,8 @@ class Walk:
             holder.read[key] = None
             if type(value) is itertools.count or (not is_plain(value) and is_unrepeatable(value)):
                 self._unrepeatable.append((holder, key))
+            if _is_unguarded(value):
+                self._meet(value, holder.label_of(key))
             self._on_read(holder, key)
         if value is not MISSING and not is_plain(value):
             self._pending.append((value, holder.label_of(key), path, (holder, key)))
@@ -185,7 +199,7 @@ class Walk:
             is_by_key = is_standard(type(holder.target).__module__)
         if isinstance(holder, holders.TensorValues):
             holder.read["layout"] = None
-        elif is_by_key and path[0] is Use.WRITE and not isinstance(holder, holders.Array):
+        elif is_by_key and path[0] is Use.WRITE and not isinstance(holder, holders.Array | holders.Bytes):
             holder.is_written = True
         elif is_by_key and isinstance(holder, holders.Items | Namespace) and not isinstance(path[0], Use):
             self._read(holder, path[0], path[1:])
@@ -246,8 +260,8 @@ class Walk:
             self._meet_function(value)
         elif kind is _LRU_CACHE:
             self._caches.append(value)
-        elif hasattr(kind, "__next__") and not is_watched(kind.__module__):
-            self._iterators[id(value)] = label
+        elif _is_unguarded(value):
+            self._labels_of_unguarded[id(value)] = label
         if not is_standard(str(kind.__module__)) or issubclass(kind, (*_NAMESPACES, *_READ_WHOLE)):
             self._meet_attributes(value, label)
 
@@ -258,13 +272,17 @@ class Walk:
             deque: holders.Elements,
             tuple: Tuple,
             set: holders.Members,
+            bytearray: holders.Bytes,
+            array.array: holders.Bytes,
             contextvars.ContextVar: holders.ContextVariable,
         }
         if id(value) not in self._own:
             kinds[Tensor] = holders.TensorValues
         if holders.is_generator(value) and not isinstance(value, random.SystemRandom):
             return holders.GeneratorState(value, label)
-        if is_numpy(value, "ndarray") and not is_numpy(value, "memmap"):
+        if is_numpy(value, "memmap") and (_is_unguarded(value) or not value.flags.writeable):
+            return None
+        if is_numpy(value, "ndarray"):
             return holders.Array(value, label)
         return next((holder(value, label) for kind, holder in kinds.items() if issubclass(type(value), kind)), None)
 

@@ -33,6 +33,7 @@ from . import holders
 from .bytecode import READ, Path, Use, is_standard, is_watched, names_in
 from .holders import MISSING, Contents, Holder, Namespace, Place, Tuple, differing
 from .numbers import Number, user_line
+from .unguarded import LargeMapping, OlderIterator
 from .walk import Walk
 
 Snapshot = dict[Holder, Contents]
@@ -128,13 +129,17 @@ class Watch(Walk):
 
     @contextlib.contextmanager
     def substituting(self, stand_in: Callable[[Holder, Any, Any], Any]) -> Iterator[None]:
-        """Each place that is read gets what `stand_in` gives for it and its value, unless that is `MISSING`."""
+        """Each place that is read gets what `stand_in` gives for it and its value, unless that is `MISSING`.
+
+        What cannot be guarded gets a stand-in in any case.
+        """
         replaced = []
 
         def substitute(holder: Holder, key: Any) -> None:
             if isinstance(holder, Namespace | holders.Items | holders.Elements) and key not in holder.ignored:
                 old = holder.get(key)
-                if (new := stand_in(holder, key, old)) is not MISSING:
+                new = self._unguarded(old) if id(old) in self._labels_of_unguarded else stand_in(holder, key, old)
+                if new is not MISSING:
                     replaced.append((holder, key, old, new))
                     holder.put(key, new)
 
@@ -190,11 +195,22 @@ class Watch(Walk):
         return holder.is_read_whole or holder.is_written or (not holder.is_shared and key in self.names)
 
     def _next(self, builtin: Callable[..., Any], iterator: Any, *default: Any) -> Any:
-        """An iterator that is older than the step could not be rewound."""
+        """Covers the iterators in places that can hold no stand-in, such as a function's defaults."""
         is_users = sys.getprofile() is self._hook and is_watched(sys._getframe(1).f_globals.get("__name__"))
-        if not is_users or id(iterator) not in self._iterators:
+        if not is_users or id(iterator) not in self._labels_of_unguarded:
             return builtin(iterator, *default)
-        label = self._iterators[id(iterator)]
+        return self._take(iterator)
+
+    def _unguarded(self, value: Any) -> Any:
+        if holders.is_numpy(value, "memmap"):
+            return LargeMapping(value, self._labels_of_unguarded[id(value)])
+        return OlderIterator(value, self._take)
+
+    def _take(self, iterator: Any) -> Any:
+        """An iterator that is older than the step could not be rewound. Other threads may use it."""
+        if sys.getprofile() is not self._hook:
+            return next(iterator)
+        label = self._labels_of_unguarded[id(iterator)]
         if type(iterator) is itertools.count:
             first, step = _count_of(iterator)
             self._taken[id(iterator)] += 1
