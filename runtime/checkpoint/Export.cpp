@@ -33,7 +33,7 @@ void readTensor(const CheckpointReader &checkpoint, size_t number, const TensorI
 
 std::string digestOfFile(const fs::path &path) {
   const File file = File::openForReading(path);
-  return digestOf(std::array{Extent{&file, 0, file.size(), ""}});
+  return formatDigest(digestTermOf({{&file, 0, file.size(), ""}}));
 }
 
 /// Whether a file is, byte for byte, what an export of the checkpoint writes under its name.

@@ -1,7 +1,6 @@
 #include "runtime/io/Dataset.h"
 
 #include "runtime/exec/Batch.h"
-#include "runtime/io/Digest.h"
 #include "runtime/io/Safetensors.h"
 #include "runtime/io/TokenLayout.h"
 #include "runtime/support/Error.h"
@@ -64,9 +63,8 @@ public:
     }
   }
 
-  std::string digest() const override {
-    return digestOf(std::array{
-        Extent{&file_, layout_.offsetBytes, layout_.count * layout_.tokenBytes, concat(layout_.count, " tokens")}});
+  std::vector<Extent> extents() const override {
+    return {{&file_, layout_.offsetBytes, layout_.count * layout_.tokenBytes, concat(layout_.count, " tokens")}};
   }
 
 private:
@@ -118,15 +116,14 @@ public:
     }
   }
 
-  std::string digest() const override {
+  std::vector<Extent> extents() const override {
     std::vector<Extent> extents;
     for (size_t number = 0; number < inputs_.size(); ++number) {
       const SafetensorsReader::Entry &entry = entries_[number];
       extents.push_back({&file_.file(), entry.offsetBytes, bytesOf(inputs_[number].dtype, elementsIn(entry.shape)),
                          concat(inputs_[number].key, formatShape(entry.shape))});
     }
-    std::ranges::sort(extents, {}, &Extent::label);
-    return digestOf(extents);
+    return extents;
   }
 
 private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/io/BareTokens.h"
+#include "runtime/io/Digest.h"
 #include "runtime/program/Manifest.h"
 
 #include <filesystem>
@@ -24,8 +25,8 @@ public:
   virtual Shape sampleShape(size_t input) const = 0;
   /// Copies one sample of an input. An index outside the vocabulary is an error that names its position.
   virtual void read(size_t input, int64_t sample, std::span<std::byte> target) const = 0;
-  /// Identifies the contents that the program reads.
-  virtual std::string digest() const = 0;
+  /// The parts of the file that the program reads.
+  virtual std::vector<Extent> extents() const = 0;
 };
 
 } // namespace fsdpc

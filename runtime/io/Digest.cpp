@@ -5,35 +5,31 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <algorithm>
 #include <iomanip>
-#include <vector>
 
 namespace fsdpc {
 
-std::string digestOf(std::span<const Extent> extents) {
-  constexpr int64_t kMaxWholeBytes = 256 << 20;
-  constexpr int64_t kBlockBytes = 64 << 10;
-  constexpr int64_t kSampledBlocks = 1024;
-  int64_t totalBytes = 0;
-  for (const Extent &extent : extents)
-    totalBytes += extent.bytes;
-
-  uint64_t digest = 0;
+uint64_t digestTermOf(std::vector<Extent> extents, DigestShare share) {
+  constexpr int64_t kBlockBytes = 4 << 20;
+  std::ranges::sort(extents, {}, &Extent::label);
+  uint64_t sum = 0;
+  int64_t turn = 0;
   std::vector<std::byte> buffer(kBlockBytes);
   for (const Extent &extent : extents) {
-    const std::string heading = concat(extent.label, ":", extent.bytes);
-    digest = XXH3_64bits_withSeed(heading.data(), heading.size(), digest);
-    const int64_t blocks = (extent.bytes + kBlockBytes - 1) / kBlockBytes;
-    const int64_t wanted =
-        totalBytes <= kMaxWholeBytes ? blocks : std::min(blocks, 3 + (extent.bytes / (totalBytes / kSampledBlocks)));
-    for (int64_t number = 0; number < wanted; ++number) {
-      const int64_t start = (wanted == blocks ? number : number * (blocks - 1) / (wanted - 1)) * kBlockBytes;
+    // An empty extent has one empty block, so that its label counts.
+    for (int64_t start = 0; start < std::max<int64_t>(extent.bytes, 1); start += kBlockBytes) {
+      if (turn++ % share.count != share.index)
+        continue;
+      const std::string heading = concat(extent.label, ":", extent.bytes, ":", start);
       const std::span block = std::span(buffer).first(std::min(kBlockBytes, extent.bytes - start));
       extent.file->readAt(extent.offsetBytes + start, block);
-      digest = XXH3_64bits_withSeed(block.data(), block.size(), digest);
+      sum += XXH3_64bits_withSeed(block.data(), block.size(), XXH3_64bits(heading.data(), heading.size()));
     }
   }
-  return concat(std::hex, std::setfill('0'), std::setw(16), digest);
+  return sum;
 }
+
+std::string formatDigest(uint64_t digest) { return concat(std::hex, std::setfill('0'), std::setw(16), digest); }
 
 } // namespace fsdpc

@@ -2,6 +2,8 @@
 
 #include "runtime/support/File.h"
 
+#include <vector>
+
 namespace fsdpc {
 
 /// Consecutive bytes of a file, and what they mean, such as a tensor's name and shape.
@@ -12,10 +14,18 @@ struct Extent {
   std::string label;
 };
 
-/// Identifies labels, sizes and contents, wherever they are stored. Up to 256 MiB in all, it reads every byte. Of
-/// more, it reads about 1,024 evenly spaced blocks of 64 KiB, with the start, middle and end of each extent.
+/// Which of several readers this is. Readers take the blocks of their extents in turn.
+struct DigestShare {
+  int index = 0;
+  int count = 1;
+};
+
+/// One reader's term of a digest of labels, sizes and every byte, wherever they are stored. The sum of all readers'
+/// terms does not depend on how many they are. Labels must differ from each other.
 ///
 /// Checkpoints store these digests, so the method is part of their format.
-std::string digestOf(std::span<const Extent> extents);
+uint64_t digestTermOf(std::vector<Extent> extents, DigestShare share = {});
+
+std::string formatDigest(uint64_t digest);
 
 } // namespace fsdpc

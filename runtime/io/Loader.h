@@ -27,7 +27,7 @@ public:
   Loader(std::unique_ptr<Dataset> dataset, const Manifest &manifest, Options options);
 
   int64_t samples() const { return dataset_->samples(); }
-  std::string digest() const { return dataset_->digest(); }
+  std::vector<Extent> extents() const { return dataset_->extents(); }
   int64_t globalBatch() const { return options_.globalBatch; }
   /// The length of a sample if the model embeds tokens, and otherwise 1.
   int64_t tokensPerSample() const;

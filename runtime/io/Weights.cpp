@@ -1,6 +1,5 @@
 #include "runtime/io/Weights.h"
 
-#include "runtime/io/Digest.h"
 #include "runtime/io/WeightNames.h"
 #include "runtime/support/Error.h"
 
@@ -55,15 +54,15 @@ void read(const Source &source, const Wanted &wanted, Device &device) {
   }
 }
 
-/// Whether two tensors of one dtype and shape differ, judged by some blocks from all over them.
-bool differ(const WeightFiles::Tensor &one, const WeightFiles::Tensor &other) {
-  constexpr int64_t kBlocks = 64;
-  constexpr int64_t kBlockBytes = 4096;
+/// Whether two tensors of one dtype and shape differ in the elements of `part`.
+bool differ(const WeightFiles::Tensor &one, const WeightFiles::Tensor &other, const Part &part) {
+  constexpr int64_t kBlockBytes = 1 << 20;
   if (!one.entry.dtype || one.entry.dtype != other.entry.dtype || one.entry.shape != other.entry.shape)
     return false;
-  const int64_t bytes = bytesOf(*one.entry.dtype, elementsIn(one.entry.shape));
-  for (int64_t first = 0; first < bytes; first += std::max(kBlockBytes, bytes / kBlocks)) {
-    std::vector<std::byte> ones(std::min(kBlockBytes, bytes - first));
+  const Dtype dtype = *one.entry.dtype;
+  const int64_t end = bytesOf(dtype, std::min(part.firstElement + part.elements, elementsIn(one.entry.shape)));
+  for (int64_t first = bytesOf(dtype, part.firstElement); first < end; first += kBlockBytes) {
+    std::vector<std::byte> ones(std::min(kBlockBytes, end - first));
     std::vector<std::byte> others(ones.size());
     one.file->readAt(one.entry.offsetBytes + first, ones);
     other.file->readAt(other.entry.offsetBytes + first, others);
@@ -140,7 +139,7 @@ public:
     return outcome_;
   }
 
-  std::string identity() const {
+  std::vector<Extent> extents() const {
     std::vector<Extent> extents;
     for (const Wanted &each : wanted_) {
       for (const Source &source : each.sources) {
@@ -150,8 +149,7 @@ public:
                            concat(each.info->name(), "@", source.firstElement, entry.dtypeName)});
       }
     }
-    std::ranges::sort(extents, {}, &Extent::label);
-    return extents.empty() ? "" : digestOf(extents);
+    return extents;
   }
 
 private:
@@ -211,7 +209,7 @@ private:
         refuse(stored->first, entry, info, formatShape(info.shape));
       for (const std::string &tied : info.names)
         if (const auto other = files.tensors().find(names.find(tied));
-            other != files.tensors().end() && other != stored && differ(stored->second, other->second))
+            other != files.tensors().end() && other != stored && differ(stored->second, other->second, wanted.part))
           problems_.push_back(concat("'", stored->first, "' and '", other->first,
                                      "' have different values, but the model ties them; build it untied, or keep one "
                                      "of them in the files"));
@@ -261,11 +259,12 @@ WeightsOutcome loadWeights(Trainer &trainer, const WeightsRequest &request) {
   return matcher.readAll();
 }
 
-std::string identifyWeights(Trainer &trainer, const WeightsRequest &request) {
+std::optional<uint64_t> weightsDigestTerm(Trainer &trainer, const WeightsRequest &request, DigestShare share) {
   Matcher matcher(trainer.state(), trainer.manifest(), request);
   for (const std::filesystem::path &path : request.paths)
     matcher.lookIn(path);
-  return matcher.identity();
+  const std::vector<Extent> extents = matcher.extents();
+  return extents.empty() ? std::nullopt : std::optional(digestTermOf(extents, share));
 }
 
 std::vector<TensorInfo> savedTensorsOf(const State &state) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/exec/Trainer.h"
+#include "runtime/io/Digest.h"
 
 #include <filesystem>
 #include <set>
@@ -33,8 +34,8 @@ struct WeightsOutcome {
 /// all have a prefix, as between a Hugging Face model and its base. No other rank is involved.
 WeightsOutcome loadWeights(Trainer &trainer, const WeightsRequest &request);
 
-/// A digest of the tensors that `loadWeights` would read, whichever files hold them; or "" if there are none.
-std::string identifyWeights(Trainer &trainer, const WeightsRequest &request);
+/// A term of the digest of the tensors that `loadWeights` would read, whichever files hold them, if there are any.
+std::optional<uint64_t> weightsDigestTerm(Trainer &trainer, const WeightsRequest &request, DigestShare share);
 
 /// The tensors of a file that `saveWeights` writes.
 std::vector<TensorInfo> savedTensorsOf(const State &state);

@@ -1,5 +1,7 @@
 #include "runtime/train/Inputs.h"
 
+#include "runtime/comm/Agreement.h"
+
 #include <iostream>
 
 namespace fsdpc {
@@ -7,6 +9,26 @@ namespace {
 
 constexpr const char *kData = "data";
 constexpr const char *kWeights = "weights";
+
+/// Collective. Each rank reads its share of the bytes. The digest is "" if `termOf` finds nothing to read.
+std::string digestTogether(Communicator &communicator,
+                           const std::function<std::optional<uint64_t>(DigestShare)> &termOf) {
+  std::optional<uint64_t> own;
+  runTogether(communicator, "starting", [&] { own = termOf({communicator.rank(), communicator.size()}); });
+  uint64_t sum = 0;
+  for (const std::string &term : communicator.exchange(own ? std::to_string(*own) : "")) {
+    if (term.empty())
+      return "";
+    sum += std::stoull(term);
+  }
+  return formatDigest(sum);
+}
+
+/// Collective.
+std::string identifyWeights(Trainer &trainer, const WeightsRequest &request) {
+  return digestTogether(trainer.communicator(),
+                        [&](DigestShare share) { return weightsDigestTerm(trainer, request, share); });
+}
 
 /// Stores a digest, and says whether another one was there.
 bool replaces(InputDigests &digests, const std::string &name, const std::string &digest) {
@@ -20,19 +42,21 @@ void checkUnreadWeights(Trainer &trainer, const Options &options, InputDigests &
   const std::string remedy = concat(". Choose another --checkpoint-dir for a new run. To resume the one in ", folder,
                                     ", leave --weights out, or pass --allow-other-weights");
   std::string digest;
-  if (const std::string error = errorOf([&] { digest = identifyWeights(trainer, weightsRequestFor(options, "")); });
-      !error.empty())
-    throw Error(error, remedy);
+  try {
+    digest = identifyWeights(trainer, weightsRequestFor(options, ""));
+  } catch (const AgreedError &error) {
+    throw AgreedError(error.what(), remedy);
+  }
   const auto isInWeights = [&](const std::string &name) { return !options.frozenWeights.contains(name); };
   if (digest.empty() && std::ranges::any_of(frozenModelsOf(trainer.manifest()), isInWeights))
     return;
   if (digest.empty())
-    throw Error("--weights has none of the model's tensors", remedy);
-  if (!digests.contains(kWeights))
+    throw AgreedError("--weights has none of the model's tensors", remedy);
+  if (!digests.contains(kWeights) && trainer.communicator().rank() == 0)
     std::cerr << concat("warning: the trained weights come from the checkpoint in ", folder,
                         ", not from --weights, and it does not record which weights it started from\n");
   if (replaces(digests, kWeights, digest))
-    throw Error("--weights are not those that the run in ", folder, " started from", remedy);
+    throw AgreedError("--weights are not those that the run in ", folder, " started from", remedy);
 }
 
 } // namespace
@@ -69,15 +93,19 @@ InputDigests identifyInputs(Trainer &trainer, const Loader &loader, const Option
   for (const std::string &name : frozenModelsOf(trainer.manifest()))
     if (replaces(digests, "frozen/" + name, identifyWeights(trainer, weightsRequestFor(options, name))) &&
         !options.allowOtherWeights)
-      throw Error("the weights of the frozen model '", name, "' are not those that the run in ", folder,
-                  " was trained with. Choose another --checkpoint-dir for a new run, or pass --allow-other-weights");
+      throw AgreedError(
+          "the weights of the frozen model '", name, "' are not those that the run in ", folder,
+          " was trained with. Choose another --checkpoint-dir for a new run, or pass --allow-other-weights");
 
   const int64_t samplesBefore = resumed != nullptr && resumed->data ? resumed->data->samples : loader.samples();
   const bool hasOtherSamples = samplesBefore != loader.samples();
-  if ((replaces(digests, kData, loader.digest()) || hasOtherSamples) && !options.allowOtherData)
-    throw Error(options.data.string(), " is not the data that the run in ", folder, " was trained on",
-                hasOtherSamples ? concat(": it has ", loader.samples(), " samples, and that had ", samplesBefore) : "",
-                ". Choose another --checkpoint-dir for a new run, or pass --allow-other-data");
+  const std::string data =
+      digestTogether(trainer.communicator(), [&](DigestShare share) { return digestTermOf(loader.extents(), share); });
+  if ((replaces(digests, kData, data) || hasOtherSamples) && !options.allowOtherData)
+    throw AgreedError(options.data.string(), " is not the data that the run in ", folder, " was trained on",
+                      hasOtherSamples ? concat(": it has ", loader.samples(), " samples, and that had ", samplesBefore)
+                                      : "",
+                      ". Choose another --checkpoint-dir for a new run, or pass --allow-other-data");
   return digests;
 }
 

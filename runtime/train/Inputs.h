@@ -15,8 +15,8 @@ std::set<std::string> frozenModelsOf(const Manifest &manifest);
 /// Where the flags say that the trained model's weights are or, with a name, a frozen model's.
 WeightsRequest weightsRequestFor(const Options &options, const std::string &frozenModel);
 
-/// The digests for a run's checkpoints to hold. `resumed` is the checkpoint that the run starts from, or null.
-/// It throws if that one was trained on other data or from other weights, unless a flag allows it.
+/// Collective. The digests for a run's checkpoints to hold. `resumed` is the checkpoint that the run starts from, or
+/// null. It throws if that one was trained on other data or from other weights, unless a flag allows it.
 InputDigests identifyInputs(Trainer &trainer, const Loader &loader, const Options &options,
                             const CheckpointIndex *resumed);
 

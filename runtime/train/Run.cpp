@@ -68,8 +68,10 @@ public:
       readWeights(resumed.has_value());
       applyFlags();
       openData(resumed ? resumed->data : std::nullopt);
-      if (isLeader_ && !options_.checkpointFolder.empty())
-        inputs_ = identifyInputs(trainer_, *loader_, options_, resumed ? &*resumed : nullptr);
+    });
+    if (!options_.checkpointFolder.empty())
+      inputs_ = identifyInputs(trainer_, *loader_, options_, resumed ? &*resumed : nullptr);
+    runTogether(communicator_, "starting", [&] {
       loader_->check(data_.position, data_.position + ((options_.steps - trainer_.state().step) * data_.globalBatch));
       openValidation();
       if (isLeader_ && !options_.metrics.empty())

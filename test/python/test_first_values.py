@@ -312,6 +312,26 @@ def test_a_model_cannot_tie_what_the_files_keep_apart(tmp_path):
     assert_identical(start(model, weights=tmp_path / "alike").state_dict(), state)
 
 
+def start_with_tied_tables(_rank, _size, path):
+    model = nn.Sequential(nn.Linear(4, 50_000, bias=False), nn.Linear(50_000, 4), nn.Linear(4, 50_000, bias=False))
+    model[2].weight = model[0].weight
+    with pytest.raises(fsdpc.StateError, match="have different values"):
+        fsdpc.Trainer(
+            model,
+            torch.optim.SGD(model.parameters()),
+            {"x": torch.ones(1, 4)},
+            lambda m, b: m(b["x"]).mean(),
+            weights=path,
+        )
+
+
+def test_one_row_tells_tied_tensors_apart_on_all_ranks(tmp_path):
+    state = {"0.weight": torch.ones(50_000, 4), "1.weight": torch.ones(4, 50_000), "1.bias": torch.ones(4)}
+    state["2.weight"] = state["0.weight"].index_fill(0, torch.tensor(49_990), 2)
+    save_file(state, tmp_path / "file")
+    run_ranks(2, start_with_tied_tables, tmp_path / "file")
+
+
 def test_a_frozen_models_files_are_judged_alike(tmp_path):
     save_file(classifier()["body"].state_dict(prefix="body."), tmp_path / "file")
     options = {"frozen": {"teacher": classifier()}, "weights": {"teacher": tmp_path / "file"}}

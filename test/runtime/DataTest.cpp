@@ -120,23 +120,23 @@ TEST_F(DataTest, AsksForTheWidthOfAnythingElse) {
   EXPECT_THAT([&] { Dataset::open(write("xz", "\xFD\x37zXZ..."), manifest, {16}); }, failsWith("compressed with xz"));
 }
 
-TEST_F(DataTest, ADigestSeesAnyByteOfASmallFileAndAnyLongRunOfALargeOne) {
+TEST_F(DataTest, ADigestSeesAnyByteHoweverManyReadersShareIt) {
+  constexpr int64_t kBytes = (300 << 20) + 5;
   const std::filesystem::path path = write("data", "");
-  const auto digest = [&] {
+  std::filesystem::resize_file(path, kBytes);
+  const auto digest = [&](int readers) {
     const File file = File::openForReading(path);
-    return digestOf(std::array{Extent{&file, 0, file.size(), ""}});
+    uint64_t sum = 0;
+    for (int reader = 0; reader < readers; ++reader)
+      sum += digestTermOf({{&file, 7, kBytes - 7, "rest"}, {&file, 0, 7, "start"}}, {reader, readers});
+    return sum;
   };
-  const auto expectSeen = [&](int64_t offset, size_t bytes) {
-    const std::string before = digest();
-    std::fstream(path).seekp(offset) << std::string(bytes, 'x');
-    EXPECT_NE(digest(), before) << offset;
-  };
-  std::filesystem::resize_file(path, 3 << 20);
-  expectSeen(1'234'567, 1);
-  std::filesystem::resize_file(path, 1 << 30);
-  expectSeen(0, 1);
-  expectSeen((1 << 30) - 1, 1);
-  expectSeen(777'777'777, 1 << 20);
+  uint64_t before = digest(1);
+  for (const int64_t offset : {int64_t{0}, int64_t{177'777'777}, kBytes - 1}) {
+    std::fstream(path).seekp(offset) << 'x';
+    EXPECT_NE(std::exchange(before, digest(3)), digest(2)) << offset;
+  }
+  EXPECT_EQ(before, digest(1));
 }
 
 TEST_F(DataTest, AFileThatShrinksIsAnError) {

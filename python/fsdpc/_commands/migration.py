@@ -1,4 +1,4 @@
-"""Recognises the data of a run that was stored in version 1.
+"""Recognises the model and the data of a run that was stored in version 1.
 
 Such a run knows its data only by a digest of its samples, which were cut from one stream of all documents. So that
 digest is computed here as it was then. Nothing trains on these samples.
@@ -9,12 +9,25 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .documents import Record, Text
+from .pretrained import weights_files
 from .tokenizing import STORED, Tokenizing, Tokens
+
+
+def version_1_fingerprint(folder: Path) -> str:
+    """A digest of 64 blocks from all over each weights file."""
+    digest = hashlib.sha256()
+    for path in weights_files(folder):
+        with path.open("rb") as file:
+            for block in range(64):
+                file.seek(path.stat().st_size * block // 64)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
 
 
 def version_1_samples(

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
 import transformers
+import xxhash
 
 from ..errors import Error
 from .explaining import explaining
 
 # The configuration, the tokenizer, and the weights as `save_pretrained` names them.
 _WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "model*.safetensors"]
-_SAMPLED_BLOCKS = 64
-_BLOCK_BYTES = 4096
+_BLOCK_BYTES = 4 << 20
+
+
+def weights_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors"))
 
 
 def find_model(name: str) -> Path:
@@ -27,19 +30,18 @@ def find_model(name: str) -> Path:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
     if not (folder / "config.json").is_file():
         raise Error(f"{name} has no config.json, so it is not a Hugging Face model")
-    if not any(folder.glob("model*.safetensors")):
+    if not weights_files(folder):
         raise Error(f"{name} has no safetensors. Other weight files can run code; convert them with save_pretrained")
     return folder
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells models apart, wherever they lie: a digest of some blocks from all over each weights file."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("model*.safetensors")):
+    """Tells models apart, wherever they lie: a digest of every byte of the weights files."""
+    digest = xxhash.xxh3_128()
+    for path in weights_files(folder):
         with path.open("rb") as file:
-            for block in range(_SAMPLED_BLOCKS):
-                file.seek(path.stat().st_size * block // _SAMPLED_BLOCKS)
-                digest.update(file.read(_BLOCK_BYTES))
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
     return digest.hexdigest()
 
 

@@ -24,6 +24,7 @@ from .._trainer import Trainer
 from ..errors import CaptureError, Error
 from .batch_form import BatchForm, find_batch_form, packed_loss
 from .long_work import long_work
+from .migration import version_1_fingerprint
 from .pretrained import build_on_meta, find_model, fingerprint, load_tokenizer
 from .progress import Progress, say
 from .samples import Batch, held_out_count
@@ -70,9 +71,9 @@ class _Tuning:
         with long_work(self._job, "finetune"):
             if options.ranks not in (None, self._job.size):
                 raise Error(f"--ranks is {options.ranks}, but the launcher started {self._job.size}")
-            source = find_model(options.model)
+            self._source = source = find_model(options.model)
             model, self._tokenizer = build_on_meta(source), load_tokenizer(source)
-            weights_digest = fingerprint(source)
+            weights_digest = fingerprint(source) if self._is_leader else None
             self._length, found = _choose_length(options.length, model.config), None
             if self._is_leader:
                 stack.enter_context(self._folder.claim(source))
@@ -146,7 +147,8 @@ class _Tuning:
         return Error(f"{self._options.output} holds a run with {what}; choose another --output")
 
     def _check_flags_and_model(self, state: Mapping[str, Any]) -> None:
-        for name, value in self._identity.items():
+        old = {"model": version_1_fingerprint(self._source)} if state["version"] == 1 else {}
+        for name, value in (self._identity | old).items():
             was = state["identity"][name]
             # Version 1 cut up examples that are now left out unless the samples grow.
             may_differ = state["version"] == 1 and name == "--length" and value > was
