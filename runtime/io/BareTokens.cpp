@@ -91,6 +91,8 @@ void refuseOtherFormats(const File &file, std::string_view start) {
                                       {"\xFD\x37zXZ"sv, "compressed with xz"}})
     if (start.starts_with(magic))
       throw Error(file.name(), " is ", format, "; write the tokens with numpy.save");
+  if (constexpr size_t kTarMagicAt = 257; start.size() > kTarMagicAt && start.substr(kTarMagicAt).starts_with("ustar"))
+    throw Error(file.name(), " is a tar archive; unpack it");
 }
 
 /// Common tokens have small numbers, whose high bytes would be control characters in text.
@@ -120,6 +122,27 @@ bool looksLikeFloats(const Sample &sample) {
   };
   // From 2^-10 to the largest float16, a range that holds the everyday bfloat16 too; and from 2^-20 to 2^32 in float32.
   return nearlyAllWithin(2, 0x1400, 0x7BFF) || nearlyAllWithin(4, 0x3580'0000, 0x4F80'0000);
+}
+
+/// What else the numbers of a width may be, by the values that their bytes take; or "".
+std::string_view otherReadingOf(const Sample &sample, int64_t width, int64_t vocabulary) {
+  constexpr int64_t kMinNumbers = 64;
+  constexpr int64_t kMaxVocabularyOfCharacters = 1024;
+  int64_t count = 0;
+  int64_t characters = 0;
+  std::array<uint64_t, 2> maxima = {};
+  sample.forEach(width, [&](int64_t /*position*/, uint64_t number) {
+    ++count;
+    characters += number <= '~' && (number >= ' ' || std::isspace(static_cast<int>(number)) != 0) ? 1 : 0;
+    maxima = {std::max(maxima[0], number & 0xFF), std::max(maxima[1], number >> 8)};
+  });
+  if (count < kMinNumbers)
+    return "";
+  if (vocabulary > kMaxVocabularyOfCharacters && characters > count * 9 / 10)
+    return "text in UTF-16 or UTF-32";
+  // The low bytes of real tokens take all values, so they would not fit the vocabulary as high bytes.
+  const bool fitsSwapped = width == 2 && maxima[1] != 0 && std::cmp_less(maxima[0] << 8, vocabulary);
+  return fitsSwapped ? "numbers of 8 bits, or big-endian ones" : "";
 }
 
 /// Whether one file of random bytes in a hundred would have as few tokens outside the vocabulary.
@@ -177,8 +200,10 @@ int64_t bareTokenBytes(const File &file, int64_t vocabulary, TokenBits given) {
   if (fitting.size() > 1)
     throw Error(file.name(), " has no header, and fits the vocabulary as tokens of ", 8 * fitting[0], " and of ",
                 8 * fitting[1], " bits. ", kRemedy);
-  if (looksLikeFloats(sample))
-    throw Error(file.name(), " has no header, and could as well hold floating-point numbers. ", kRemedy);
+  if (const std::string_view other =
+          looksLikeFloats(sample) ? "floating-point numbers" : otherReadingOf(sample, fitting.front(), vocabulary);
+      !other.empty())
+    throw Error(file.name(), " has no header, and could as well hold ", other, ". ", kRemedy);
   return fitting.front();
 }
 

@@ -102,13 +102,19 @@ TEST_F(DataTest, AcceptsTheOnlyWidthThatFits) {
 TEST_F(DataTest, AsksForTheWidthOfAnythingElse) {
   std::vector<int32_t> padded = randomTokens<int32_t>(1000);
   padded[2000] = -100;
+  const auto asText = [](auto characters) {
+    for (auto &character : characters)
+      character += 'a';
+    return asBytes(characters);
+  };
   for (const int64_t vocabulary : {50'257, 128'256}) {
     setVocabulary(vocabulary);
     for (const std::string &bytes :
          {asBytes(padded), asBytes(randomTokens<uint32_t>(2 * vocabulary)), asBytes(randomTokens<uint16_t>(65'536)),
           asBytes(randomTokens<float>(100)), asBytes(randomTokens<float>(512)), asBytes(randomTokens<float>(50'000)),
           asBytes(randomTokens<double>(50'000)), asBytes(randomTokens<c10::Half>(2000)),
-          asBytes(randomTokens<c10::BFloat16>(200)), std::string(800, '\0')})
+          asBytes(randomTokens<c10::BFloat16>(200)), std::string(800, '\0'), asText(randomTokens<uint16_t>(26)),
+          asText(randomTokens<uint32_t>(26)), asBytes(randomTokens<uint8_t>(65)).substr(0, 3000)})
       EXPECT_THAT([&] { load(bytes); }, failsWith("--token-bits"));
   }
   EXPECT_THAT([&] { load(asBytes(padded)); }, failsWith("position 2000 is -100"));
@@ -118,6 +124,8 @@ TEST_F(DataTest, AsksForTheWidthOfAnythingElse) {
   EXPECT_EQ(Dataset::open(narrow, manifest, {16})->samples(), 1000);
   EXPECT_THAT([&] { Dataset::open(narrow, manifest, {64}); }, failsWith("not a whole file of 64-bit tokens"));
   EXPECT_THAT([&] { Dataset::open(write("xz", "\xFD\x37zXZ..."), manifest, {16}); }, failsWith("compressed with xz"));
+  const std::string archive = std::string(257, '\0') + "ustar" + std::string(250, '\0');
+  EXPECT_THAT([&] { Dataset::open(write("tar", archive), manifest, {16}); }, failsWith("a tar archive"));
 }
 
 TEST_F(DataTest, ADigestSeesAnyByteHoweverManyReadersShareIt) {
