@@ -12,6 +12,7 @@ from torch import Tensor
 from ._capture.adapters import Start
 from ._capture.inventory import Inventory
 from ._checkpoints import PathLike
+from ._load_hooks import check_load_hooks
 from ._meta.initialise import Init, Initialiser, listed, refuse_adapter
 from ._runtime import NativeTrainer, Part
 from ._unstored_buffers import UnstoredBuffers, digest_of, emptied_tensors
@@ -84,6 +85,10 @@ class FirstValues:
         with native.together(_CALL, CaptureError):
             for start in inventory.adapters:
                 lacking |= self._outdated(start, loaded, changed, emptied, exemptions.new)
+        if init is not None and not on_meta and not files and native.rank == 0:
+            warnings.warn(
+                "init= fills what is on meta, but nothing is: the model keeps the values that it has", stacklevel=3
+            )
         self._initialise(lacking, init, seed, files, exemptions)
         self._parts.follow(loaded)
 
@@ -128,6 +133,7 @@ class FirstValues:
         wanted = [entry.name for entry in inventory.stored() if entry.frozen_model == model]
         loaded = set(wanted).difference(missing)
         with self._native.together(_CALL):
+            check_load_hooks(inventory.models[model], where)
             if wanted and not loaded:
                 raise StateError(
                     f"the weights in {where} match nothing in the model: they have {listed(unused) or 'no tensors'}, "

@@ -1,5 +1,7 @@
 #include "runtime/io/WeightNames.h"
 
+#include "runtime/support/Error.h"
+
 #include <algorithm>
 #include <array>
 #include <set>
@@ -43,12 +45,18 @@ WeightNames::WeightNames(const WeightFiles &files, const std::vector<std::string
   }
   std::pair<std::string, std::string> best;
   int64_t most = 0;
+  std::string rival;
   for (const auto &renaming : listRenamings(files, names)) {
     std::tie(dropped_, added_) = renaming;
     const int64_t found = std::ranges::count_if(names, [&](const std::string &name) { return !find(name).empty(); });
     if (found > most)
-      std::tie(best, most) = std::pair(renaming, found);
+      std::tie(best, most, rival) = std::tuple(renaming, found, "");
+    else if (found == most && !best.second.empty() && !added_.empty())
+      rival = added_;
   }
+  if (!rival.empty())
+    throw Error(files.name(), " holds the model twice, under '", printable(best.second), "' and under '",
+                printable(rival), "'; save the one that you mean by itself");
   std::tie(dropped_, added_) = best;
 }
 

@@ -332,6 +332,48 @@ def test_one_row_tells_tied_tensors_apart_on_all_ranks(tmp_path):
     run_ranks(2, start_with_tied_tables, tmp_path / "file")
 
 
+def test_files_that_hold_the_model_twice_are_refused(tmp_path):
+    save_file(classifier().state_dict(prefix="model.") | classifier().state_dict(prefix="ema."), tmp_path / "file")
+    with pytest.raises(fsdpc.StateError, match=r"holds the model twice, under 'ema\.' and under 'model\.'"):
+        start(classifier(), weights=tmp_path / "file")
+
+
+def test_a_load_hook_that_computes_is_refused(tmp_path):
+    model = classifier()
+    save_file(model.state_dict(), tmp_path / "file")
+    for register, hook in [
+        (model["head"].register_load_state_dict_pre_hook, lambda _, state, *__: state["weight"].t()),
+        (model["head"].register_load_state_dict_post_hook, lambda module, _: module.weight.norm()),
+    ]:
+        with register(hook), pytest.raises(fsdpc.StateError, match="'head' has a load_state_dict hook that computes"):
+            start(model, weights=tmp_path / "file")
+    model.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.clear())
+    assert_identical(start(model, weights=tmp_path / "file").state_dict(), load_file(tmp_path / "file"))
+
+
+def test_flags_and_attributes_that_init_sets_stay_and_its_ties_are_refused():
+    def start_with(change):
+        def init(module):
+            change(module) if module is model else module.reset_parameters()
+
+        model = on_meta(lambda: nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)))
+        model.scale = 1
+        return model, start(model, lambda m, b: m.scale * mean_square(m, b), init=init)
+
+    _, trainer = start_with(lambda m: (m[0].weight.requires_grad_(False), setattr(m, "scale", 3)))
+    before, reference = trainer.state_dict(), nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+    reference.load_state_dict(before)
+    torch.testing.assert_close(trainer.step(X).loss, 3 * mean_square(reference, X))
+    assert [key for key, each in trainer.state_dict().items() if torch.equal(each, before[key])] == ["0.weight"]
+    for change, message in [
+        (lambda m: setattr(m[1], "weight", m[0].weight), r"ties '1\.weight' to '0\.weight'"),
+        (lambda m: setattr(m, "first", m[0].weight.data.t()), r"ties 'first' to '0\.weight'"),
+        (lambda m: m.register_buffer("more", torch.ones(1)), "adds 'more'"),
+    ]:
+        with pytest.raises(fsdpc.CaptureError, match=message):
+            start_with(change)
+
+
 def test_a_frozen_models_files_are_judged_alike(tmp_path):
     save_file(classifier()["body"].state_dict(prefix="body."), tmp_path / "file")
     options = {"frozen": {"teacher": classifier()}, "weights": {"teacher": tmp_path / "file"}}

@@ -40,6 +40,21 @@ class Sandbox:
             if keys := differing(holder.saved, holder.contents()):
                 holder.reset(holder.saved, keys)
 
+    def changes(self) -> list[tuple[str, object]]:
+        """The attributes that have been assigned, apart from parameters and buffers, with their paths."""
+        return [
+            (module.label_of(key), module.get(key))
+            for module in self._modules
+            for key in differing(module.saved, module.contents())
+            if key not in _TABLES
+        ]
+
+    def keep_changes(self) -> None:
+        """Only the parameters and the buffers are put back at the end."""
+        self._containers.clear()
+        for module in self._modules:
+            module.saved = module.contents() | {table: module.saved[table] for table in _TABLES}
+
     def check_parameters(self) -> None:
         """Refuses a step that replaces a parameter."""
         for module in self._modules:

@@ -95,7 +95,7 @@ class Initialiser:
         derived_names = {name for start in derived for name in start.tensors}.intersection(lacking)
         left = set(lacking) - derived_names
         if callable(init):
-            left = self._run(left, lambda module, _: init(module), self._seed)
+            left = self._run(left, lambda module, _: init(module), self._seed, is_users=True)
 
         unstored = left - {entry.name for entry in inventory.stored()}
         own = set(left) if init is True else unstored | left.intersection(new)
@@ -117,7 +117,10 @@ class Initialiser:
         # With the seed itself, an adapter would repeat the draws of the base model.
         return self._run(lacking, lambda module, _: [each() for each in by_module.get(module, ())], self._seed ^ 1)
 
-    def _run(self, lacking: Collection[str], visit: Callable[[nn.Module, Any], object], seed: int) -> set[str]:
+    def _run(
+        self, lacking: Collection[str], visit: Callable[[nn.Module, Any], object], seed: int, is_users: bool = False
+    ) -> set[str]:
+        """A function of the user's may do more than fill tensors. The rest of that stays, or is refused."""
         if not lacking:
             return set()
         inventory = self._inventory
@@ -129,14 +132,23 @@ class Initialiser:
             for module, key in inventory.places_of(entry):
                 owned.setdefault(module, []).append((entry, key))
 
+        starts = {each.flat.untyped_storage().data_ptr(): each.name for each in paged.values()}
+
+        def refuse_alias(name: str, value: object) -> None:
+            if not is_users or not isinstance(value, Tensor) or value.layout != torch.strided or not value.numel():
+                return
+            if (other := starts.get(value.untyped_storage().data_ptr(), name)) != name:
+                raise CaptureError(f"init ties '{name}' to '{other}'; tie them beforehand, or assign a .clone()")
+
         def adopt_assignments(module: nn.Module) -> None:
             for entry, key in owned.get(module, ()):
+                refuse_alias(entry.name, getattr(module, key))
                 _adopt(module, key, entry, stand_ins[id(entry.tensor)], paged[entry.name])
 
         pager, seen = Pager(list(paged.values()), self._gather), set[nn.Module]()
         order = [pair for model in inventory.models.values() for pair in _children_first(model, None, seen)]
         with (
-            Sandbox(inventory.modules(), stand_ins),
+            Sandbox(inventory.modules(), stand_ins) as sandbox,
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),
             torch.device("cpu"),
@@ -153,8 +165,22 @@ class Initialiser:
                         adopt_assignments(part)
                     pager.end_call()
             pager.flush()
+            if is_users:
+                _refuse_new_tensors(inventory, {(module, key) for module in owned for _, key in owned[module]})
+                for name, value in sandbox.changes():
+                    refuse_alias(name, value)
+                sandbox.keep_changes()
+                for entry in inventory.parameters:
+                    entry.tensor.requires_grad_(stand_ins[id(entry.tensor)].requires_grad)
         self.digests.update(pager.digests)
         return {name for name in lacking if not paged[name].has_values}
+
+
+def _refuse_new_tensors(inventory: Inventory, known: Collection[tuple[nn.Module, str]]) -> None:
+    for path, module in inventory.modules():
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and (module, key) not in known:
+                raise CaptureError(f"init adds '{path}{'.' * bool(path)}{key}' to the model; register it beforehand")
 
 
 def _stand_in(entry: Entry, paged: Paged) -> Tensor:
@@ -172,4 +198,6 @@ def _adopt(module: nn.Module, key: str, entry: Entry, stand_in: Tensor, paged: P
     if not now.is_meta:
         whole.copy_(now.clone() if now.untyped_storage().data_ptr() == whole.data_ptr() else now)
     stand_in.data = whole
+    if isinstance(now, nn.Parameter):
+        stand_in.requires_grad_(now.requires_grad)
     setattr(module, key, stand_in)
