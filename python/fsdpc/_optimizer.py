@@ -88,8 +88,9 @@ class OptimizerView:
             vars(optimizer)["state"] = state
 
     def check_state(self) -> None:
-        """Refuses to go on after an assignment to `optimizer.state` that would change something in PyTorch."""
+        """Refuses to go on after a new hook, or an assignment to `optimizer.state`, that would matter in PyTorch."""
         for optimizer, state in zip(self.optimizers, self._states, strict=True):
+            check_optimizer(optimizer)
             if optimizer.state is not state and (state or optimizer.state):
                 raise StepError(f"optimizer.state was replaced, but the trainer holds that state; {REMEDY}")
 

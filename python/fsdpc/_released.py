@@ -35,7 +35,7 @@ class ReleasedParameter(nn.Parameter):
         if name not in _METADATA:
             raise Error(
                 "this parameter is sharded, and the model no longer holds its values; "
-                "get them from trainer.state_dict()"
+                "get them from trainer.state_dict(), and set them with trainer.load_state_dict(state, strict=False)"
             )
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))

@@ -310,6 +310,8 @@ class Trainer:
         """
         return StepResult._of(self._run(batch, evaluation=True))
 
+    # Memory that a call in inference mode had allocated could not be written by the next step.
+    @torch.inference_mode(False)
     def _run(self, batch: Batch | Sequence[Batch], evaluation: bool) -> dict[str, Tensor]:
         batches: list[Batch] = []
         settings, failure = None if evaluation else "", None

@@ -115,7 +115,8 @@ Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::func
     intent.error = errorOf([&] {
       if (executor == nullptr)
         throw Error("the trainer has no program for ", intent.call, " yet");
-      intent.facts.push_back({"the program, perhaps because of an option of the compiler", executor->manifest().hash});
+      intent.facts.push_back({"the program, perhaps because of an option of the compiler or a loop over a set",
+                              executor->manifest().hash});
       intent.facts.push_back({"the number of steps so far", concat(state_->step)});
       intent.details = [executor] { return factsOf(executor->program()); };
       prepare(intent);

@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import datetime
 import functools
 import inspect
 import itertools
+import logging
+import os
 import random
 import re
 import time
@@ -160,7 +163,37 @@ def draw_for_the_next_step(m, h):
     return h
 
 
+def by_table(look_up):
+    def function(m, h):
+        m.calls += 1
+        return h * look_up(m.calls)
+
+    return function
+
+
+def unfreeze_late(m, h):
+    m.calls += 1
+    m.last.requires_grad_(m.calls < 20)
+    return h
+
+
+def draw_fixed_noise(_, h):
+    torch.manual_seed(0)
+    return h + torch.randn(5)
+
+
+MILESTONES, RATES, FLAT_AT_FIRST, DRAINED = {20, 40}, {30: 3.0}, [1.0] * 30 + [2.0, 1.0], [1.0] * 30
+RAMP = numpy.ones(100) + numpy.arange(100) // 50
+
 REFUSED = [
+    (by_table(lambda calls: 2 if calls in MILESTONES else 1), "in 'calls'"),
+    (by_table(lambda calls: RATES.get(calls, 1.0)), "in 'calls'"),
+    (by_table(lambda calls: FLAT_AT_FIRST[calls]), "in 'calls'"),
+    (by_table(lambda calls: float(RAMP[calls])), "in 'calls'"),
+    (lambda _, h: h * DRAINED.pop(0), "DRAINED'"),
+    (unfreeze_late, "in 'calls'"),
+    (draw_fixed_noise, "seeds PyTorch's generator"),
+    (lambda _, h: h * datetime.datetime.now().microsecond, "something else each time"),
     (first_batch, "in 'ready'"),
     (warm_up, "in 'calls'"),
     (one_late_step, r"in 'totals\['calls'\]'"),
@@ -262,7 +295,21 @@ def draw_with_a_seed(_, h):
     return h * numpy.random.RandomState(3).rand() * random.Random(4).random() * numpy.random.default_rng(5).random()
 
 
+def log_values(m, h):
+    m.calls += 1
+    if m.calls % 100 == 0:
+        m.log.append((h.mean(0).tolist(), h.detach().cpu().numpy().max(), h[h > 0].mean().item()))
+    return h
+
+
+def move_a_table(m, h):
+    m.sums = m.sums.detach().to(h.device)
+    return h + m.sums
+
+
 HARMLESS = [
+    log_values,
+    move_a_table,
     count_and_log,
     cache_and_warn_once,
     collect_with_a_hook,
@@ -292,6 +339,64 @@ def test_all_of_that_together_trains_like_pytorch():
         return h
 
     assert_follows(lambda: (model_with(function), classify, lambda _: None), 3)
+
+
+def test_a_cache_may_come_of_frozen_weights_only():
+    def function(m, h):
+        m.table = m.first.bias.detach().sin() if m.table is None else m.table
+        return h * m.table
+
+    model = model_with(function)
+    with pytest.raises(fsdpc.CaptureError, match="in 'table'"):
+        traced(model)
+    model.first.requires_grad_(False)
+    assert "aten.sin" in traced(model)[0]
+
+
+def test_what_an_earlier_program_would_have_kept_is_refused_once_it_matters():
+    def function(m, h):
+        m.table = m.rate if m.table is None else m.table
+        return h * (m.rate / m.table)
+
+    model = model_with(function)
+    capture = capture_of(model)
+    capture.program(Variant(), frozenset(), ())
+    model.rate = 0.5
+    with pytest.raises(fsdpc.CaptureError, match="in 'table'"):
+        capture.program(Variant(), frozenset(), ())
+
+
+def test_a_step_may_freeze_for_good_or_for_a_moment_but_not_unfreeze():
+    def loss_fn(model, batch):
+        model.last.requires_grad_(False)
+        held = classify(model, batch)
+        model.last.requires_grad_(True)
+        loss = held + classify(model, batch).square()
+        if model.flag is not None:
+            model.first.weight.requires_grad = model.flag
+        return loss
+
+    assert_follows(lambda: (Net(flag=False), loss_fn, lambda _: None), 2)
+    model = Net(flag=None)
+    capture = capture_of(model, loss_fn)
+    capture.program(Variant(), frozenset(), ())
+    for model.flag, model.first.weight.requires_grad in (False, True), (True, False):
+        with pytest.raises(
+            fsdpc.CaptureError, match=r"state\.py:\d+: the step changes requires_grad of 'first\.weight'"
+        ):
+            capture.program(Variant(), frozenset(), ())
+
+
+def test_a_step_may_not_change_the_optimizer():
+    def function(_, h):
+        groups[0]["lr"] /= 2
+        return h
+
+    capture = capture_of(Net(function))
+    groups = capture.optimizer.groups()
+    with pytest.raises(fsdpc.CaptureError, match="changes the optimizer's 'lr'"):
+        capture.program(Variant(), frozenset(), ())
+    assert groups[0]["lr"] == 0.05
 
 
 def test_a_draw_is_refused_once_it_can_matter():
@@ -364,18 +469,24 @@ def test_a_writable_memmap_is_followed_or_refused(tmp_path):
     assert not traced(Net(lambda _, h: h + float(constant[0])))[1].changes()
 
 
-def test_a_branch_that_only_later_steps_take_writes_no_file(tmp_path, capsys):
+def test_a_branch_that_only_later_steps_take_writes_no_file(tmp_path, capsys, caplog):
     def function(m, h):
         m.calls += 1
         if m.calls % 1000 == 0:
             print("saving")
             torch.save(h, tmp_path / "kept")
             (tmp_path / "kept").write_text("replaced")
+            logging.getLogger().error("saved")
+            log.write("saved")
+            (tmp_path / "new").mkdir()
+            os.remove(tmp_path / "kept")
         return h
 
     (tmp_path / "kept").write_text("kept")
-    traced(model_with(function))
-    assert ((tmp_path / "kept").read_text(), capsys.readouterr().out) == ("kept", "")
+    with (tmp_path / "log").open("w") as log:
+        traced(model_with(function))
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"kept": "kept", "log": ""}
+    assert capsys.readouterr().out == caplog.text == ""
 
 
 def test_what_an_import_in_the_step_registers_stays(tmp_path, monkeypatch):

@@ -2,14 +2,18 @@
 
 import argparse
 import array as array_module
+import configparser
 import copy
 import dataclasses
 import functools
 import math
+import multiprocessing
 import os
 import sys
+import threading
 import types
 import warnings
+import weakref
 from collections import defaultdict
 
 import numpy
@@ -204,6 +208,126 @@ def test_each_kind_of_change_fails_the_guards(traces_again, monkeypatch):
         torch.set_default_dtype(torch.float32)
         for handle in undo:
             handle.remove()
+
+
+class Options:
+    __match_args__ = ("mode",)
+
+    def __init__(self):
+        self.mode, self.unnamed = "plain", 1.0
+
+
+def test_settings_that_are_read_indirectly_fail_the_guards(tmp_path):
+    @functools.cache
+    def singleton():
+        return {"scale": 1.0}
+
+    @functools.lru_cache
+    def cached():
+        return 1.5
+
+    def unpacked():
+        return [math.prod(each for each in options.__dict__.values() if each != "plain") for options in listed]
+
+    def matching():
+        match matched:
+            case Options("plain"):
+                return 1.0
+        return 2.0
+
+    def function(model, h):
+        factors = [singleton()["scale"], cached(), *unpacked(), matching(), vars(copy.deepcopy(copied))["unnamed"]]
+        factors += [shared.value, 1 + event.is_set(), parser.getfloat("loss", "scale"), weak[model]]
+        return h * math.prod(factors) * float(file.read_text())
+
+    listed, matched, copied, model = [Options()], Options(), Options(), Net(function)
+    shared, event, weak = multiprocessing.Value("d", 1), threading.Event(), weakref.WeakKeyDictionary({model: 1})
+    parser, file = configparser.ConfigParser(), tmp_path / "scale"
+    parser["loss"] = {"scale": "1"}
+    file.write_text("1")
+    state = capture_of(model).program(Variant(), frozenset(), ())[1]
+    for number, change in enumerate(
+        [
+            lambda: singleton().update(scale=2.0),
+            cached.cache_clear,
+            lambda: vars(listed[0]).update(other=2.0),
+            lambda: setattr(matched, "mode", "other"),
+            lambda: setattr(copied, "unnamed", 2.0),
+            lambda: setattr(shared, "value", 2),
+            event.set,
+            lambda: parser.set("loss", "scale", "2"),
+            lambda: weak.update({model: 2}),
+            lambda: file.write_text("2.0"),
+        ]
+    ):
+        guards = state.guards()
+        assert not guards.changes(), number
+        change()
+        assert guards.changes(), number
+
+
+def test_annealed_arguments_of_functions_become_inputs(programs):
+    def function(m, h):
+        h = F.leaky_relu(h, m.rate) * float(m.rate) * torch.tensor([m.rate, 1 - m.rate, 2]).prod()
+        return h + isinstance(m.rate, float)
+
+    def build():
+        model = Net(function, rate=0.1)
+        return model, classify, lambda step: setattr(model, "rate", 0.1 + step / 10)
+
+    assert_follows(build, 4)
+    assert len(programs) == 2
+
+
+def test_annealed_noise_becomes_an_input_and_keeps_its_distribution(programs):
+    def loss_fn(m, b):
+        ones = torch.ones(100, 100, 2)
+        dropped = F.dropout1d(ones, m.rate)
+        return {
+            "loss": classify(m, b),
+            "kept": (dropped[..., 0] * dropped[..., 1] > 0).float().mean(),
+            "mean": dropped.mean(),
+            "drawn": torch.empty(10_000).bernoulli_(m.rate).mean(),
+            # The logit of one class's share is the difference of two Gumbel draws, over the temperature.
+            "spread": F.gumbel_softmax(ones, tau=4 * m.rate)[..., 0].logit().std() * 3**0.5 / math.pi,
+        }
+
+    model = Net(rate=0.3)
+    trainer = fsdpc.Trainer(model, adamw(model), BATCH, loss_fn)
+    for rate in (0.3, 0.4, 0.5, 0.6):
+        model.rate = rate
+        metrics = {name: each.item() for name, each in trainer.step(BATCH).metrics.items()}
+        assert metrics == pytest.approx({"kept": 1 - rate, "mean": 1, "drawn": rate, "spread": 0.25 / rate}, abs=0.04)
+    assert len(programs) == 2
+
+
+def test_evaluation_in_inference_mode_leaves_training_possible():
+    model = Net()
+    expected = classify(model, BATCH)
+    trainer = fsdpc.Trainer(model, adamw(model), BATCH, classify)
+    with torch.inference_mode():
+        torch.testing.assert_close(trainer.evaluate(BATCH).loss, expected)
+    torch.testing.assert_close(trainer.step(BATCH).loss, expected)
+
+
+def test_a_late_buffer_or_optimizer_hook_is_refused():
+    model = Net(lambda m, h: h if m.table is None else h * m.table)
+    model.register_buffer("table", None)
+    optimizer = adamw(model)
+    trainer = fsdpc.Trainer(model, optimizer, BATCH, classify)
+    with optimizer.register_step_post_hook(print), pytest.raises(fsdpc.StepError, match="has a step hook"):
+        trainer.step(BATCH)
+    model.table = torch.ones(5)
+    with pytest.raises(fsdpc.StepError, match="'table' got its tensor after Trainer"):
+        trainer.step(BATCH)
+
+
+def test_the_order_in_which_tables_are_computed_is_not_part_of_the_program():
+    def function(m, h):
+        tables = {name: getattr(torch.arange(5.0) + len(name), name)() for name in m.names}
+        return h * tables["cos"] + tables["sqrt"]
+
+    assert traced(Net(function, names=["cos", "sqrt"]))[0] == traced(Net(function, names=["sqrt", "cos"]))[0]
 
 
 def test_what_the_step_does_not_read_fails_no_guard():

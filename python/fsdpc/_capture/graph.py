@@ -134,6 +134,8 @@ class Graph:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: dict[str, Value] = field(default_factory=dict)
     buffer_updates: dict[str, Value] = field(default_factory=dict)
+    # By name: the `requires_grad` that the step has last set on a parameter, and the line that did.
+    set_flags: dict[str, tuple[bool, str]] = field(default_factory=dict)
     # Each a name, a sum and a count, which the step adds up over the global batch. The loss's comes first.
     tallies: list[tuple[str, Value, Value]] = field(default_factory=list)
     # What runs on each micro-batch before the first is trained on, and the new counts that it yields; if anything.

@@ -36,6 +36,11 @@ class Entry:
         return self.names[0]
 
     @property
+    def is_trainable(self) -> bool:
+        with torch._C.DisableTorchFunction():
+            return self.tensor.requires_grad
+
+    @property
     def hooks(self) -> list[Callable[..., object]]:
         """What the user registered to change this tensor's gradient."""
         with torch._C.DisableTorchFunctionSubclass():

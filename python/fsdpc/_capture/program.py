@@ -17,6 +17,7 @@ from .graph import Graph, Variant
 from .indices import index_ranges
 from .inventory import Inventory
 from .loss import LossFn
+from .python_state.flags import SetFlags
 from .python_state.leftovers import Leftovers
 from .python_state.tracing import PythonState
 from .rounding import used_unrounded
@@ -40,7 +41,7 @@ class Capture:
         self.inventory = inventory
         self.optimizer = OptimizerView(optimizer, inventory)
         self._tracer = Tracer(inventory, example_batch, loss_fn, max_shapes, seen)
-        self._loss_fn, self._leftovers = loss_fn, Leftovers()
+        self._loss_fn, self._leftovers, self._set_flags = loss_fn, Leftovers(), SetFlags()
         self._starts_frozen = self._frozen(self.optimizer.group_of())
         self._exact: frozenset[str] | None = None
 
@@ -111,9 +112,11 @@ class Capture:
         for entry in self.inventory.parameters:
             if entry.name not in frozen and not entry.tensor.is_floating_point():
                 raise CaptureError(f"'{entry.name}' is {entry.tensor.dtype}; only real numbers can be trained")
-        state = PythonState(self.inventory, self._loss_fn, self._leftovers, varying)
+        state = PythonState(self.inventory, self._loss_fn, self._leftovers, varying, self.optimizer.groups())
         with state.tracing():
             graph, symbols = self._tracer.trace(variant, may_unfreeze)
+        if not variant.evaluation:
+            self._set_flags.check(self.inventory, graph, self.optimizer.group_of())
         self.inventory.note_changes(self.trained(), graph.buffer_updates)
         writer.add(variant, graph, symbols)
         if variant.bf16 and self._exact is None:

@@ -66,12 +66,21 @@ def _guard_squeezed_sizes(tensor: torch.Tensor, dim: int | Sequence[int] | None 
         bool(tensor.shape[axis] == 1)
 
 
-def _draw_random_key() -> int:
+# The seed of PyTorch's generator during a trace. No script would choose it, so another one shows that the step seeds.
+TRACE_SEED = 0x5EED_F5D9_C0DE
+
+
+def _draw_random_key(origin: Origin) -> int:
     """Identifies a random operator.
 
     The key comes from PyTorch's real generator, which activation checkpointing
     rewinds. A recomputed dropout thus gets its first key again, and the same mask.
     """
+    if torch.default_generator.initial_seed() != TRACE_SEED:
+        raise CaptureError(
+            f"{origin}: the step seeds PyTorch's generator and then draws, but a compiled step draws other numbers "
+            "each time; keep fixed noise in a buffer, or put it into the batch"
+        )
     with unset_fake_temporarily():
         return int(torch.randint(2**62, ()))
 
@@ -219,7 +228,7 @@ class Recorder(TorchDispatchMode):
         call = self._append(str(op).removesuffix(".default"), converted, results, origin)
         call.autograd = self._origins.autograd_site(_tensors_in(arguments))
         if torch.Tag.nondeterministic_seeded in op.tags:
-            call.random_key = _draw_random_key()
+            call.random_key = _draw_random_key(origin)
         for tensor, value in zip(written, contents, strict=True):
             self._overwrite(tensor, value, op, origin)
 

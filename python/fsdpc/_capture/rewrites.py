@@ -26,6 +26,7 @@ from .recorder import Recorder
 from .torch_modules import traceable_modules
 
 _READ_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_WRITE_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -97,7 +98,9 @@ class Rewrites(TorchFunctionMode):
         super().__init__()
         self.outline = Outline(fakes.values())
         self.saw_gradient_hook = False
-        self._fakes = fakes
+        # By a stand-in's id: the `requires_grad` that was last set, and the line that did.
+        self.set_flags: dict[int, tuple[bool, str]] = {}
+        self._fakes, self._fake_ids = fakes, set(map(id, fakes.values()))
         self._frozen = frozen
         self._is_inside_pytorch = False
         self._entries: list[contextlib.ExitStack] = []
@@ -127,6 +130,9 @@ class Rewrites(TorchFunctionMode):
             args, kwargs = tree_unflatten([self._fakes.get(id(leaf), leaf) for leaf in leaves], structure)
         if func == _READ_REQUIRES_GRAD and id(args[0]) in self._frozen:
             return False
+        if func in _WRITE_REQUIRES_GRAD and id(args[0]) in self._fake_ids:
+            flag = args[1] if args[1:] else kwargs.get("requires_grad", True)
+            self.set_flags[id(args[0])] = flag, Recorder.active().present_line()
         if func is Tensor.register_hook:
             self.saw_gradient_hook = True
             args, kwargs = (args[0], self.outline.watching(*args[1:], **kwargs)), {}

@@ -32,7 +32,7 @@ from .python_state.modes import WatchedRecorder, WatchedRewrites
 from .python_state.numbers import fixed
 from .python_state.rehearsal import Play
 from .python_state.tracing import PythonState
-from .recorder import Recorder, storage_key
+from .recorder import TRACE_SEED, Recorder, storage_key
 from .sandbox import Sandbox
 
 Sizes = Mapping[str, Sequence[int | torch.SymInt]]
@@ -74,6 +74,7 @@ def _tracing_conditions(env: ShapeEnv | None) -> Iterator[None]:
 
     with (
         torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cuda", enabled=False),
         contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
@@ -84,7 +85,7 @@ def _tracing_conditions(env: ShapeEnv | None) -> Iterator[None]:
         # PyTorch's Transformer reads the mask's values, only to take a faster path.
         mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", trust_the_hint),
     ):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(TRACE_SEED)
         with enable_python_dispatcher(), fake_tensor.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True):
             yield
 
@@ -132,6 +133,10 @@ class Step:
                 has_hooks = rewrites.saw_gradient_hook or any(entry.hooks for entry in inventory.parameters)
                 loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks)
                 self._record_buffer_updates(graph, recorder, before)
+            graph.set_flags = self._set_flags(stage)
+            # Autograd gives no gradient to a parameter that is frozen by the time of backward.
+            for name in (name for name, (flag, _) in graph.set_flags.items() if not flag):
+                graph.gradients.pop(name, None)
             stage.sandbox.check_parameters()
             for entry in inventory.parameters:
                 if storage_key(stage.fakes[id(entry.tensor)]) != storages[entry.name]:
@@ -163,6 +168,7 @@ class Step:
             PythonState.current().watch.watching(),
         ):
             yield
+        PythonState.current().check_optimizer()
 
     def _set_modes(self, stage: _Stage) -> None:
         if self.variant.evaluation:
@@ -181,7 +187,9 @@ class Step:
     def _rehearsing(self, shapes: Sizes) -> Iterator[Play]:
         """Yields a function that traces one more step, from the Python state that the last has left."""
         with self._stage(None) as stage:
-            digests = [Digests(stage.graph, keeps_constants) for keeps_constants in (False, True)]
+            parameters = self.inventory.parameters
+            frozen = {entry.name for entry in parameters if not stage.fakes[id(entry.tensor)].requires_grad}
+            digests = [Digests(stage.graph, keeps_constants, frozen) for keeps_constants in (False, True)]
 
             def play(mode: contextlib.AbstractContextManager[object]) -> list[str]:
                 for each in digests:
@@ -212,7 +220,15 @@ class Step:
                 torch.autograd.backward(edges, [torch.ones_like(root) for root in roots])
         found += map(fixed, tree_leaves(dict(result) if isinstance(result, Mapping) else result))
         found = [stage.recorder.value_of(each, Origin()) if isinstance(each, Tensor) else each for each in found]
+        flags = self._set_flags(stage)
+        found += [e.name for e in self.inventory.parameters if e.name in flags and flags[e.name][0] != e.is_trainable]
         return [*found, *self._buffer_values(stage.recorder).values()]
+
+    def _set_flags(self, stage: _Stage) -> dict[str, tuple[bool, str]]:
+        fakes = {entry.name: id(stage.fakes[id(entry.tensor)]) for entry in self.inventory.parameters}
+        return {
+            name: stage.rewrites.set_flags[fake] for name, fake in fakes.items() if fake in stage.rewrites.set_flags
+        }
 
     def _fake_batch(self, stage: _Stage, shapes: Sizes) -> dict[str, Tensor]:
         batch = {key: torch.empty(shapes[key], dtype=example.dtype) for key, example in self.batch.items()}

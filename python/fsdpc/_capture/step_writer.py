@@ -10,6 +10,7 @@ import torch
 from . import syntax
 from .dims import Symbols
 from .graph import BackwardStart, Call, Graph, Node, Origin, Read, Size, TensorType, Value, Variant, View, live_nodes
+from .ordering import in_order_of_use
 from .sizes import SizeWriter
 from .syntax import quoted, symbol
 
@@ -59,13 +60,14 @@ class StepWriter:
     def _count_lines(self) -> Iterator[str]:
         counts = self._graph.counts
         assert counts is not None
-        yield from map(self._node, live_nodes(self._graph.counting, [counts]))
+        yield from map(self._node, in_order_of_use(live_nodes(self._graph.counting, [counts]), [counts]))
         yield f"fsdp.write_counts {self._names[counts]} : {self._type(counts.type)}"
 
     def _micro_batch_lines(self, variant: Variant) -> Iterator[str]:
         graph = self._graph
         tallied = [value for _, *parts in graph.tallies for value in parts]
-        for node in live_nodes(graph.nodes, [*graph.gradients.values(), *graph.buffer_updates.values(), *tallied]):
+        results = [*graph.gradients.values(), *graph.buffer_updates.values(), *tallied]
+        for node in in_order_of_use(live_nodes(graph.nodes, results), results):
             if not isinstance(node, BackwardStart):
                 yield self._node(node)
                 continue

@@ -26,6 +26,7 @@ class Use(enum.Enum):
 # Constant subscripts, and then a `Use`: `options["weights"].append(x)` has the path ("weights", Use.WRITE).
 Path = tuple[object, ...]
 READ: Path = (Use.READ,)
+_READ_VARS: Path = (Use.VARS, Use.READ)
 
 _WRITERS = ("append", "appendleft", "extend", "add", "update", "clear")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
@@ -78,6 +79,7 @@ class Names:
     opened: Uses = field(default_factory=lambda: defaultdict(set))
     stored: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
+    calls_float: bool = False
     # Name -> the line that stores it, or else the first that uses it.
     lines: dict[str, int] = field(default_factory=dict)
 
@@ -104,6 +106,22 @@ def _path_from(code: Sequence[dis.Instruction], at: int) -> Path:
     return READ
 
 
+def _arguments_of(code: CodeType) -> Sequence[str]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _opens_unknown(code: CodeType, instructions: Sequence[dis.Instruction], at: int) -> bool:
+    """Whether the instruction may read any attribute of an object that is not known when the function starts."""
+    each, before = instructions[at], instructions[at - 1]
+    if each.opname == "MATCH_CLASS":
+        return bool(each.arg)
+    if each.opname not in _LOADS_ATTRIBUTE or each.argval != "__dict__" or _path_from(instructions, at + 1) != READ:
+        return False
+    if before.opname.startswith("LOAD_FAST"):
+        return (before.argval[-1] if isinstance(before.argval, tuple) else before.argval) not in _arguments_of(code)
+    return before.opname not in (*_LOADS_ATTRIBUTE, "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def names_in(code: CodeType) -> Names:
     instructions = list(dis.get_instructions(code))
@@ -112,7 +130,7 @@ def names_in(code: CodeType) -> Names:
         if each.opname == "COPY" and each.arg != 2:
             instructions[at] = each._replace(opname="KEEP")
     instructions = [each for each in instructions if each.opname not in _FILLERS]
-    names = Names()
+    names, opens_unknown = Names(), False
     for at, each in enumerate(instructions):
         name, line = each.argval, (each.positions and each.positions.lineno) or code.co_firstlineno
         if each.opname in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF"):
@@ -122,8 +140,14 @@ def names_in(code: CodeType) -> Names:
             uses = {"LOAD_GLOBAL": names.globals, "LOAD_NAME": names.globals, "LOAD_DEREF": names.cells}
             uses.get(each.opname, names.attributes)[name].add(_path_from(instructions, at + 1))
             names.lines.setdefault(name, line)
+            # The lowest bit prepares a call.
+            names.calls_float |= (each.opname, name) == ("LOAD_GLOBAL", "float") and bool((each.arg or 0) & 1)
         elif each.opname == "IMPORT_NAME":
             names.imports.add(name)
+        elif each.opname == "MATCH_CLASS":
+            for attribute in instructions[at - 1].argval:
+                names.attributes[attribute].add(READ)
+        opens_unknown |= _opens_unknown(code, instructions, at)
         if each.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
             path = _path_from(instructions, at + 1)
             if path[0] is Use.VARS:
@@ -134,6 +158,15 @@ def names_in(code: CodeType) -> Names:
     for takers, loaded in ((_TAKE_ATTRIBUTE_NAMES, names.attributes), (("globals",), names.globals)):
         for name in () if set(takers).isdisjoint(code.co_names) else strings:
             loaded[name].add(READ)
+    if opens_unknown:
+        for paths in (*names.attributes.values(), *names.globals.values(), *names.cells.values()):
+            paths.add(_READ_VARS)
+        for name in _arguments_of(code):
+            names.opened[name].add(_READ_VARS)
+    if {"sys", "modules"}.issubset(code.co_names):
+        names.imports.update(each for each in code.co_consts if isinstance(each, str))
+        for name, paths in names.attributes.items():
+            names.globals[name] |= paths
     # A function that is defined during the step shares the cells of the one that defines it.
     for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
         for name, paths in names_in(inner).cells.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..._device import raw_bytes
 from ..graph import Call, Graph, Read, Value, View
 
-# Among the things that a value depends on: the batch, a parameter or a random number. The others are buffers' names.
+# Among the things that a value depends on: the batch, a trained parameter or a random number. The others are names.
 _STEP = "/"
 
 
@@ -41,10 +41,13 @@ def autograd_digest(root: Node, names: Mapping[int, str]) -> str | None:
 
 
 class Digests:
-    """With `keeps_constants`, a buffer that a step has filled with constants is known to hold those in the next."""
+    """With `keeps_constants`, a buffer that a step has filled with constants is known to hold those in the next.
 
-    def __init__(self, graph: Graph, keeps_constants: bool) -> None:
-        self._graph, self._keeps_constants = graph, keeps_constants
+    What a step has computed from the `frozen` parameters alone still holds in the next.
+    """
+
+    def __init__(self, graph: Graph, keeps_constants: bool, frozen: Collection[str]) -> None:
+        self._graph, self._keeps_constants, self._frozen = graph, keeps_constants, frozen
         self._digests: dict[Value, str] = {}
         self._views: dict[Value, View] = {}
         self._sources: dict[Value, frozenset[str]] = {}
@@ -93,7 +96,8 @@ class Digests:
             self._sources[read.result] = frozenset()
             return
         self._digests[read.result] = _digest(read.kind, read.name)
-        self._sources[read.result] = frozenset([read.name if read.kind == "buffer" else _STEP])
+        is_kept = read.kind == "buffer" or (read.kind == "parameter" and read.name in self._frozen)
+        self._sources[read.result] = frozenset([read.name if is_kept else _STEP])
         if read.kind == "parameter":
             self._parameters.add(read.result)
 

@@ -26,7 +26,7 @@ _COMPARED_BY_CONTENTS = (list, tuple, set, dict, OrderedDict, defaultdict, types
 
 
 def _has_bytes(holder: Holder) -> bool:
-    return isinstance(holder, holders.Array | holders.Bytes | holders.TensorValues)
+    return isinstance(holder, holders.Opaque)
 
 
 def _has_class_guard(holder: Holder) -> bool:

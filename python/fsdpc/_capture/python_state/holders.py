@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import array
 import contextlib
+import ctypes
 import functools
 import operator
+import os
 import pickle
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
+from gc import get_referents
 from types import MemberDescriptorType
 from typing import Any
 
@@ -346,7 +349,14 @@ class Members(Holder):
         return self.label
 
 
-class Array(Holder):
+class Opaque(Holder):
+    """Something whose contents are no Python objects, so that `get` describes them anew each time."""
+
+    def label_of(self, key: Any) -> str:
+        return self.label
+
+
+class Array(Opaque):
     """The layout and the bytes of a NumPy array."""
 
     def contents(self) -> Contents:
@@ -360,12 +370,9 @@ class Array(Holder):
         with contextlib.suppress(ValueError):
             self.target[...] = type(self.target.view().__array__())(shape, dtype, data)
 
-    def label_of(self, key: Any) -> str:
-        return self.label
 
-
-class Bytes(Holder):
-    """A bytearray or an `array.array`."""
+class Bytes(Opaque):
+    """A bytearray, an `array.array`, or a value of ctypes as `multiprocessing.Value` holds one."""
 
     def contents(self) -> Contents:
         return {"values": self.get("values")}
@@ -374,10 +381,12 @@ class Bytes(Holder):
         return bytes(self.target)
 
     def put(self, key: Any, value: Any) -> None:
-        self.target[:] = array.array(self.target.typecode, value) if isinstance(self.target, array.array) else value
-
-    def label_of(self, key: Any) -> str:
-        return self.label
+        if isinstance(self.target, array.array):
+            self.target[:] = array.array(self.target.typecode, value)
+        elif isinstance(self.target, bytearray):
+            self.target[:] = value
+        else:
+            ctypes.memmove(ctypes.addressof(self.target), value, len(value))
 
 
 class GeneratorState(Holder):
@@ -406,7 +415,7 @@ class GeneratorState(Holder):
         return self.label
 
 
-class TensorValues(Holder):
+class TensorValues(Opaque):
     """A real tensor that is neither a parameter nor a buffer of the models. A trace cannot write it."""
 
     def contents(self) -> Contents:
@@ -419,8 +428,36 @@ class TensorValues(Holder):
                 return tensor.dtype, () if tensor.is_nested else tuple(tensor.shape), tensor.requires_grad
             return raw_bytes(tensor) if tensor.layout == torch.strided and not tensor.is_meta else None
 
-    def label_of(self, key: Any) -> str:
-        return self.label
+
+class FileStamp(Opaque):
+    """The size and the time of a file that the step reads. `target` is its path."""
+
+    def contents(self) -> Contents:
+        return {}
+
+    def get(self, key: Any) -> Any:
+        with contextlib.suppress(OSError):
+            status = os.stat(self.target)
+            return status.st_size, status.st_mtime_ns
+        return None
+
+
+class CachedResults(Opaque):
+    """Whether a `functools.lru_cache` still has each result, by its id."""
+
+    def contents(self) -> Contents:
+        return {}
+
+    def get(self, key: Any) -> Any:
+        return key in map(id, self.results())
+
+    def results(self) -> list[Any]:
+        # Only the collector's traversal shows them. A bounded cache gives its keys and results first.
+        referents, info = get_referents(self.target), self.target.cache_info()
+        if info.maxsize is not None:
+            return referents[2 : 1 + 3 * info.currsize : 3]
+        table = next(each for each in referents if type(each) is dict and each is not vars(self.target))
+        return list(table.values())
 
 
 Place = tuple[Holder, Any]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...errors import CaptureError
@@ -28,6 +28,8 @@ _ARITHMETIC = frozenset(
 )
 # These round the number to the tensor's dtype first.
 _SELECTING = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "clamp", "clip", "clamp_min", "clamp_max", "lerp"})
+# With the number of dimensions after the channels.
+_CHANNEL_DROPOUTS = {functional.dropout1d: 1, functional.dropout2d: 2, functional.dropout3d: 3}
 _FILLING = {
     torch.tensor: 0,
     torch.as_tensor: 0,
@@ -110,8 +112,18 @@ class Inputs(TorchFunctionMode):
 
     def _with_inputs(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """The call's result, or None if the function needs its numbers as they are."""
-        if func is functional.dropout:
-            return self._dropout(*args, **kwargs)
+        if func is functional.dropout or func in _CHANNEL_DROPOUTS:
+            return self._dropout(_CHANNEL_DROPOUTS.get(func), *args, **kwargs)
+        if func is functional.gumbel_softmax:
+            with self:
+                result: Tensor = redispatch_function(func, (), tuple(args), kwargs)
+            return result
+        if func is functional.leaky_relu and not kwargs["inplace"]:
+            scaled = self._with_inputs(torch.mul, [args[0], kwargs["negative_slope"]], {})
+            return None if scaled is None else torch.where(args[0] > 0, args[0], scaled)
+        if func is Tensor.bernoulli_ and len(args) == 2 and not kwargs:
+            drawn = torch.rand_like(args[0], dtype=torch.float32)
+            return Tensor.copy_(args[0], drawn < self._tensor(args[1], torch.float32))
         if func in _FILLING:
             return self._filled(func, args, kwargs)
         name = getattr(func, "__name__", "")
@@ -137,15 +149,21 @@ class Inputs(TorchFunctionMode):
         wide = torch.float32 if name in _ARITHMETIC and dtype in (torch.bfloat16, torch.float16) else dtype
         if wide != dtype and not is_in_place:
             args = [each.to(wide) if isinstance(each, Tensor) else each for each in args]
-        result: Tensor = func(
+        computed: Tensor = func(
             *tree_map(lambda each: self._tensor(each, wide), args),
             **{key: self._tensor(each, wide) for key, each in kwargs.items()},
         )
-        return result if wide == dtype or is_in_place else result.to(dtype)
+        return computed if wide == dtype or is_in_place else computed.to(dtype)
 
     def _filled(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
         at = _FILLING[func]
-        if len(args) <= at or type(args[at]) is not Number or kwargs.get("requires_grad"):
+        if len(args) <= at or kwargs.get("requires_grad"):
+            return None
+        if type(args[at]) in (list, tuple) and all(type(each) is Number or is_number(each) for each in args[at]):
+            numbers, args[at] = args[at], [each.value if type(each) is Number else each for each in args[at]]
+            dtype = func(*with_values(args), **with_values(kwargs)).dtype
+            return torch.stack([self._tensor(each if type(each) is Number else float(each), dtype) for each in numbers])
+        if type(args[at]) is not Number:
             return None
         number, args[at] = args[at], args[at].value
         args, kwargs = with_values((args, kwargs))
@@ -154,11 +172,16 @@ class Inputs(TorchFunctionMode):
         zeros: Tensor = func(*args, **kwargs)
         return zeros.add(self._tensor(number, zeros.dtype))
 
-    def _dropout(self, input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
+    def _dropout(
+        self, shared: int | None, input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor | None:
+        """The last `shared` dimensions have one mask."""
         if not training:
             return input
-        if not 0 < p < 1:
+        if not 0 < p < 1 or (shared and input.dim() != shared + 2):
             return None
-        kept = torch.rand_like(input, dtype=torch.float32) >= self._tensor(p, torch.float32)
+        kept = torch.rand(
+            (*input.shape[:2], *[1] * shared) if shared else input.shape, dtype=torch.float32
+        ) >= self._tensor(p, torch.float32)
         factor = (kept * self._tensor(1 / (1 - p), torch.float32)).to(input.dtype)
         return input.mul_(factor) if inplace else input * factor

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .holders import MISSING, Elements, Holder, Namespace, Place, is_same
+from .holders import MISSING, Elements, Holder, Namespace, Place, is_plain, is_same
 from .watch import Watch, holds_stand_in
 
 
@@ -48,12 +48,19 @@ class Leftovers:
         self.additions += bool(found)
 
     def found_by(self, watch: Watch, written: Iterable[Leftover]) -> list[Leftover]:
-        """Those that the watched step may read, if neither it nor the script has written them since."""
+        """Those that the watched step may read, if the script has not written them since.
+
+        Where the step writes the place too, it may do so only because it has not found the earlier value there.
+        """
         own = {_identity(each.holder, each.key) for each in written}
+        own_values = {(id(each.holder.target), each.key): each.after for each in written}
         holders = {(type(holder), id(holder.target)): holder for holder in watch.holders}
         found = []
         for identity, leftovers in self._known.items():
-            for each in () if identity in own else leftovers.values():
+            for each in leftovers.values():
+                own_value = own_values.get((id(each.holder.target), each.key), each.after)
+                if identity in own and (not is_plain(each.after) or is_same(own_value, each.after)):
+                    continue
                 holder = holders.get((type(each.holder), id(each.holder.target)))
                 if holder is None or not watch.is_read(holder, each.key):
                     continue

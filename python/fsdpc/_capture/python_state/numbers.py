@@ -137,7 +137,7 @@ def with_values(arguments: Any) -> Any:
         return {key: with_values(value) for key, value in arguments.items()}
     if type(arguments) is slice:
         return slice(*with_values((arguments.start, arguments.stop, arguments.step)))
-    return fixed(arguments)
+    return float if arguments is FollowingFloat else fixed(arguments)
 
 
 def applied(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -173,6 +173,18 @@ for _function in (round, divmod, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _method(_function))
 for _convert in (bool, int, float, complex, hash, str, repr, format, operator.index):
     setattr(Number, f"__{_convert.__name__}__", _conversion(_convert))
+
+
+class _AsFloat(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, float)
+
+    def __call__(cls, *arguments: Any) -> Any:
+        return applied(float, *arguments)
+
+
+class FollowingFloat(metaclass=_AsFloat):
+    """Stands for the builtin `float`, which could not return a stand-in."""
 
 
 def is_math_function(value: object) -> bool:

@@ -11,26 +11,23 @@ import builtins
 import contextlib
 import dis
 import functools
-import io
 import math
-import os
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
-import torch
-from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from ...errors import CaptureError
 from ..graph import Origin
+from ..recorder import storage_key
 from .bytecode import is_watched
-from .holders import MISSING, Holder, Namespace, Place, is_number, is_same
+from .holders import MISSING, Array, Elements, Holder, Items, Members, Namespace, Place, is_number, is_plain, is_same
+from .late_branches import UnknownValues, without_output
 from .leftovers import Leftover, put_back
-from .numbers import Condition, Number, PlainNumbers, Variable, evaluate, following_numbers, is_math_function, leaves_of
+from .numbers import Condition, Number, Variable, evaluate, following_numbers, is_math_function, leaves_of
 from .unknowns import STEPS_AHEAD, Unknown, Unknowns, later_values
 from .watch import Snapshot, Watch
 
@@ -41,6 +38,7 @@ Play = Callable[[contextlib.AbstractContextManager[object]], Sequence[str]]
 _MAX_STEPS = 8
 _MAX_TRIALS = 32
 _MAX_SUSPECTS = 8
+_MAX_MARKS = 6
 _STATE_REMEDY = (
     "only a buffer that is registered with a tensor beforehand, in the model or in a submodule of it, can do that. "
     "Or set it between steps, or reset it at the start of each"
@@ -55,52 +53,8 @@ def _carries(label: str) -> str:
     return f"carries state to the next one in '{label}'; {_STATE_REMEDY}"
 
 
-class _UnknownValues(PlainNumbers):
-    """Lets a branch that only some steps take read a tensor's value, as logging does."""
-
-    def __init__(self, unknowns: Unknowns) -> None:
-        super().__init__()
-        self._unknowns = unknowns
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        try:
-            return super().__torch_function__(func, types, args, kwargs)
-        except DataDependentOutputException:
-            convert = {Tensor.item: None, Tensor.__float__: float, Tensor.__int__: int, Tensor.__bool__: bool}
-            if func not in convert and func is not Tensor.__format__:
-                raise
-        kind = float if args[0].is_floating_point() else int
-        value = self._unknowns.of_call(kind(1), lambda: [kind(each) for each in (-1e6, 0, 1e6)], "")
-        if func is Tensor.__format__:
-            return format(value.value, args[1])
-        return value if (conversion := convert[func]) is None else conversion(value)
-
-
-@contextlib.contextmanager
-def _without_output() -> Iterator[None]:
-    """A branch that only later steps take may print or save, and must not do so with made-up values."""
-    builtin = open
-
-    def opening(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        is_own = threading.get_ident() == thread and not isinstance(file, int)
-        if is_own and set(mode) & set("wax+"):
-            file, mode = os.devnull, mode.replace("x", "w")
-        return builtin(file, mode, *arguments, **options)
-
-    thread = threading.get_ident()
-    with (
-        mock.patch.object(builtins, "open", opening),
-        mock.patch.object(io, "open", opening),
-        mock.patch.object(builtins, "print"),
-        mock.patch.object(torch, "save"),
-    ):
-        yield
+def _are_views(one: object, other: object) -> bool:
+    return type(one) is FakeTensor and type(other) is FakeTensor and storage_key(one) == storage_key(other)
 
 
 def _is_plain_failure(error: BaseException) -> bool:
@@ -147,12 +101,15 @@ class Rehearsal:
         for holder, key in self._read_changes(before, after):
             was = before.get(holder, holder.saved)
             # The script would find such a statistic in its model, and take it for the present one.
-            if holder.is_of_model and watch.is_used(holder.saved.get(key)):
+            is_new = not _are_views(was.get(key), after[holder].get(key))
+            if holder.is_of_model and is_new and watch.is_used(holder.saved.get(key)):
                 raise CaptureError(f"{watch.origin_of(holder, key)}: the step {_carries(holder.label_of(key))}")
             if is_number(was.get(key)) and is_number(after[holder].get(key)):
                 self._counters[holder, key] = was[key]
             elif not isinstance(holder, Namespace) and len(after[holder]) > len(was):
                 self._growing[id(holder.target)] = holder, len(after[holder]) - len(was)
+            elif not isinstance(holder, Namespace) and len(after[holder]) < len(was):
+                raise CaptureError(f"{watch.origin_of(holder, key)}: the step {_carries(holder.label)}")
         if self._counters or self._growing:
             self._step({})
         self._explore(after)
@@ -179,14 +136,14 @@ class Rehearsal:
         self._unknowns.begin_step(chosen)
         self._failure = None
         with (
+            without_output(self._watch) if chosen else contextlib.nullcontext(),
             self._watch.substituting(self._stand_in),
-            _without_output() if chosen else contextlib.nullcontext(),
             mock.patch.object(self._watch, "counted", self._counted),
             mock.patch.object(builtins, "len", functools.partial(self._length, len))
             if self._growing
             else contextlib.nullcontext(),
         ):
-            return self._play(_UnknownValues(self._unknowns))
+            return self._play(UnknownValues(self._unknowns))
 
     def _is_as_first(self, chosen: Mapping[str, Any]) -> bool:
         try:
@@ -249,9 +206,10 @@ class Rehearsal:
             # A line may decide several things by one unknown. A loop that it bounds decides the same again and again.
             ordinal = min(repeats[condition.origin, names], 3)
             is_truth = not is_number(condition.outcome) and not isinstance(condition.outcome, str)
-            outcomes = [f"{ordinal} {not condition.outcome}"] if is_truth else [f"{ordinal} near", f"{ordinal} far"]
+            kinds = [not condition.outcome] if is_truth else ["near", "far", *range(_MAX_MARKS)]
+            outcomes = [f"{ordinal} {kind}" for kind in kinds]
             tried.add((condition.origin, f"{ordinal} {bool(condition.outcome)}"))
-            if all((condition.origin, outcome) in tried for outcome in outcomes):
+            if all((condition.origin, outcome) in tried for outcome in outcomes[:2]):
                 continue
             for outcome, choice in zip(outcomes, self._changing(condition), strict=False):
                 by_line[condition.origin, outcome].update(choice)
@@ -280,8 +238,27 @@ class Rehearsal:
                 return False
 
             if (first := next(filter(changes, candidates), None)) is not None:
-                return [{name: first}, {name: next(filter(changes, reversed(candidates)))}]
+                chosen = [first, next(filter(changes, reversed(candidates)))]
+                if is_counter and type(condition.outcome) is int:
+                    shift = values[name] - condition.outcome
+                    chosen += [mark + shift for mark in self._marks_after(condition.outcome)]
+                return [{name: value} for value in chosen]
         return []
+
+    def _marks_after(self, now: int) -> list[int]:
+        """For a counter that is a key or an index: where each table of the step next gives something else."""
+        found: list[tuple[int, int]] = []
+        for holder in (holder for holder in self._watch.holders if holder.is_read_whole):
+            table, later = holder.target, list[int]()
+            if isinstance(holder, Items | Members):
+                later = [key for key in holder.saved if type(key) is int and key > now]
+            elif isinstance(holder, Array) and table.ndim and 0 <= now < len(table):
+                later = (now + (table[now:] != table[now]).reshape(len(table) - now, -1).any(1).nonzero()[0]).tolist()
+            elif isinstance(holder, Elements) and is_plain(item := holder.saved.get(now, MISSING)):
+                later = [at for at, each in holder.saved.items() if at > now and not is_same(each, item)]
+            found += [(min(later), max(later))] if later else []
+        # The tables that reach furthest are the likeliest schedules.
+        return list(dict.fromkeys(first for first, _ in sorted(found, key=lambda marks: -marks[1])))[:_MAX_MARKS]
 
     def _blame(self, start: Snapshot, after: Snapshot) -> CaptureError:
         """Names the place whose first value alone makes the step compute what it first did."""

@@ -28,3 +28,11 @@ def check_structure(inventory: Inventory) -> None:
     for entry in inventory.buffers:
         if _holder_of(inventory, entry, entry.paths[0], "_buffers") is None:
             raise CaptureError(f"the buffer '{entry.name}' was removed after Trainer(); {remedy}")
+    known = {place for entry in inventory.buffers for place in inventory.places_of(entry)}
+    for path, module in inventory.model.named_modules():
+        for key, buffer in module._buffers.items():
+            if buffer is not None and key not in module._non_persistent_buffers_set and (module, key) not in known:
+                raise CaptureError(
+                    f"the buffer '{path}{'.' * bool(path)}{key}' got its tensor after Trainer(), so no "
+                    "checkpoint would hold it; register it with a tensor beforehand, or with persistent=False"
+                )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,19 @@ from ..inventory import Inventory
 from ..recorder import Recorder
 from . import holders
 from .guards import Guards
-from .holders import MISSING, Holder, Place, is_number
+from .holders import MISSING, Holder, Place, differing, is_number
 from .inputs import MAX_ELEMENTS, Inputs
 from .leftovers import LaterLeftovers, Leftover, Leftovers
-from .numbers import Condition, Number, PlainNumbers, Variable, following_numbers, is_math_function, spelled
+from .numbers import (
+    Condition,
+    FollowingFloat,
+    Number,
+    PlainNumbers,
+    Variable,
+    following_numbers,
+    is_math_function,
+    spelled,
+)
 from .rehearsal import Play, Rehearsal
 from .watch import Watch
 
@@ -29,12 +38,23 @@ _current: contextvars.ContextVar[PythonState] = contextvars.ContextVar("python_s
 
 
 class PythonState:
-    """The numbers and small tensors with a label in `varying` become inputs of the program, as far as they can."""
+    """The numbers and small tensors with a label in `varying` become inputs of the program, as far as they can.
 
-    def __init__(self, inventory: Inventory, loss_fn: object, leftovers: Leftovers, varying: Collection[str]) -> None:
+    `groups` are the optimizer's, which the step may not change.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        loss_fn: object,
+        leftovers: Leftovers,
+        varying: Collection[str],
+        groups: Sequence[Mapping[str, Any]],
+    ) -> None:
         # A stand-in has to be in its place before any code copies the object that holds it.
         self.watch = Watch(inventory, loss_fn, [label.rpartition(".")[2] for label in varying])
         self._leftovers = leftovers
+        self._groups = [(group, dict(group)) for group in groups]
         self._written: list[Leftover] = []
         self._inventory, self._varying = inventory, varying
         self._names: dict[Place, str] = {}
@@ -91,6 +111,14 @@ class PythonState:
         for tensor in graph.constants.values():
             watch.note_used(tensor)
 
+    def check_optimizer(self) -> None:
+        """Called at the end of a run, before what it has written is undone."""
+        for group, saved in self._groups:
+            if keys := differing(saved, {key: _unwrapped(value) for key, value in group.items()}):
+                raise CaptureError(
+                    f"the step changes the optimizer's {keys[0]!r}; set it, or step the scheduler, between steps"
+                )
+
     def guards(self) -> Guards:
         conditions = {spelled(condition.expression): condition for condition in self._conditions}
         variables = {name: place for place, name in self._names.items()}
@@ -106,6 +134,8 @@ class PythonState:
     def _stand_in(self, holder: Holder, key: Any, value: Any) -> Any:
         if is_number(value) and holder.label_of(key) in self._varying:
             return Number(Variable(self._name((holder, key))), value, self._conditions)
+        if key == "float" and value is MISSING and isinstance(holder, holders.Globals):
+            return FollowingFloat
         return following_numbers(value) if is_math_function(value) else MISSING
 
     def _check_stand_ins(self, rehearse: Rehearse) -> None:
@@ -119,6 +149,12 @@ class PythonState:
         del self._conditions[count:]
         if not is_same:
             raise CaptureError("the step treats a stand-in for a number otherwise than the number")
+
+
+def _unwrapped(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_unwrapped, value))
+    return value.value if type(value) is Number else value
 
 
 def _can_be_input(tensor: Tensor) -> bool:

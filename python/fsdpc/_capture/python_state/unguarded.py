@@ -22,11 +22,16 @@ class _StandIn:
 
 
 class OlderIterator(_StandIn):
-    """Stands for an iterator that is older than the step. `take` gives its next item, or refuses."""
+    """Stands for an iterator that is older than the step. `take` gives its next item, or refuses.
 
-    def __init__(self, real: Any, take: Callable[[Any], Any]) -> None:
+    An open file is such an iterator. What is written to a muted one is dropped.
+    """
+
+    def __init__(self, real: Any, take: Callable[[Any], Any], is_muted: bool) -> None:
         super().__init__(real)
         self._take = take
+        if is_muted:
+            self.write = self.writelines = lambda _: None
 
     def __iter__(self) -> Iterator[Any]:
         return self

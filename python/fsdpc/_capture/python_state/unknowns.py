@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import math
 import random
@@ -62,7 +63,8 @@ def _generator_of(method: object) -> Any:
 def is_unrepeatable(value: object) -> bool:
     """Whether a step may get another result from it each time, though no generator's state shows that."""
     is_system = issubclass(type(_generator_of(value) or value), random.SystemRandom)
-    return is_system or any(value is clock for clock in _CLOCKS) or _name_in_library(value) in (*_FACTORIES, *_ENTROPY)
+    is_clock = any(value is clock for clock in (*_CLOCKS, datetime.datetime, datetime.date))
+    return is_system or is_clock or _name_in_library(value) in (*_FACTORIES, *_ENTROPY)
 
 
 def _fresh(generator: Any, seed: int) -> Any:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import argparse
 import array
+import configparser
 import contextlib
 import contextvars
+import ctypes
 import functools
 import itertools
+import os
+import queue
 import random
 import sys
 import threading
@@ -16,6 +20,7 @@ import weakref
 from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable
 from gc import get_referents
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,7 +37,12 @@ _TABLES = ("_parameters", "_buffers")
 _LRU_CACHE = type(functools.cache(id))
 # Python's own objects whose attributes are the user's. Their methods are not watched, so some are read whole.
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local, types.FunctionType, _LRU_CACHE)
-_READ_WHOLE = (UserDict, UserList, ChainMap, functools.partialmethod, functools.cached_property)
+_READ_WHOLE = (
+    *(UserDict, UserList, ChainMap, functools.partialmethod, functools.cached_property),
+    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
+    *(configparser.RawConfigParser, configparser.SectionProxy, queue.Queue, threading.Event, SynchronizedBase),
+)
+_MAX_CACHED_RESULTS = 16
 # Python's own objects that cannot change, with the attributes that lead on.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -72,7 +82,8 @@ class Walk:
         # This is told of each place that the step may read, before it can.
         self._on_read: Callable[[Holder, Any], None] = lambda holder, key: None
         self._unrepeatable: list[Place] = []
-        self._caches: list[Any] = []
+        self._caches: list[holders.CachedResults] = []
+        self._files: set[str | bytes] = set()
         # By id, the labels of the iterators and the large memmaps that have been met.
         self._labels_of_unguarded: dict[int, str] = {}
         # By an attribute's name, the holders that have one.
@@ -128,6 +139,23 @@ class Walk:
         if id(tensor) not in self._own:
             self.values_of(tensor, "a tensor that the step reads").read["values"] = None
 
+    def note_file(self, path: str | bytes) -> None:
+        if path not in self._files:
+            self._files.add(path)
+            self._add(self, holders.FileStamp(path, os.fsdecode(path))).read["stamp"] = None
+
+    def read_caches(self) -> None:
+        """A cached function does not run, so what it has returned is watched in its place."""
+        for cache in self._caches:
+            self._read_cache(cache)
+        self._walk()
+
+    def _read_cache(self, cache: holders.CachedResults) -> None:
+        results = cache.results()[:_MAX_CACHED_RESULTS] if is_watched(getattr(cache.target, "__module__", "")) else []
+        cache.read = dict.fromkeys(map(id, results))
+        self._alive += results
+        self._pending.extend((result, cache.label, READ, None) for result in results)
+
     def is_used(self, value: object) -> bool:
         """Whether it is a real tensor on whose values the step depends."""
         found = self.holders_of.get(id(value), ())
@@ -167,10 +195,10 @@ class Walk:
         if value is not MISSING and not is_plain(value):
             self._pending.append((value, holder.label_of(key), path, (holder, key)))
 
-    def _read_whole(self, holder: Holder) -> None:
+    def _read_whole(self, holder: Holder, path: Path = READ) -> None:
         holder.is_read_whole = True
         for key in holder.saved:
-            self._read(holder, key, READ)
+            self._read(holder, key, path)
 
     def _walk(self) -> None:
         while self._pending:
@@ -199,8 +227,10 @@ class Walk:
             is_by_key = is_standard(type(holder.target).__module__)
         if isinstance(holder, holders.TensorValues):
             holder.read["layout"] = None
-        elif is_by_key and path[0] is Use.WRITE and not isinstance(holder, holders.Array | holders.Bytes):
+        elif is_by_key and path[0] is Use.WRITE and not isinstance(holder, holders.Opaque):
             holder.is_written = True
+        elif path[0] is Use.VARS and isinstance(holder, holders.Items | holders.Elements):
+            self._read_whole(holder, path)
         elif is_by_key and isinstance(holder, holders.Items | Namespace) and not isinstance(path[0], Use):
             self._read(holder, path[0], path[1:])
         else:
@@ -259,7 +289,9 @@ class Walk:
         if kind is types.FunctionType:
             self._meet_function(value)
         elif kind is _LRU_CACHE:
-            self._caches.append(value)
+            self._caches.append(holders.CachedResults(value, f"{label}()"))
+            self.holders.append(self._caches[-1])
+            self._read_cache(self._caches[-1])
         elif _is_unguarded(value):
             self._labels_of_unguarded[id(value)] = label
         if not is_standard(str(kind.__module__)) or issubclass(kind, (*_NAMESPACES, *_READ_WHOLE)):
@@ -274,6 +306,8 @@ class Walk:
             set: holders.Members,
             bytearray: holders.Bytes,
             array.array: holders.Bytes,
+            ctypes._SimpleCData: holders.Bytes,
+            ctypes.Array: holders.Bytes,
             contextvars.ContextVar: holders.ContextVariable,
         }
         if id(value) not in self._own:
@@ -312,8 +346,9 @@ class Walk:
         else:
             return
         self._follow_names(attributes)
-        # Its own `__getattribute__` may look under any other name.
-        if issubclass(kind, _READ_WHOLE) or type(kind.__getattribute__) is types.FunctionType:
+        # Its own `__getattribute__` may look under any other name, and pydantic reads its models in native code.
+        is_open = type(kind.__getattribute__) is types.FunctionType or hasattr(kind, "__pydantic_serializer__")
+        if is_open or issubclass(kind, _READ_WHOLE):
             self._read_whole(attributes)
 
     def _meet_function(self, function: types.FunctionType) -> None:

@@ -11,6 +11,7 @@ import ast
 import builtins
 import contextlib
 import functools
+import io
 import itertools
 import os
 import re
@@ -65,6 +66,13 @@ def holds_stand_in(value: object, depth: int = 5) -> bool:
     return any(holds_stand_in(item, depth - 1) for item in get_referents(value))
 
 
+def _is_called_by_user(caller: types.FrameType | None) -> bool:
+    """Directly, or through the standard library."""
+    while caller is not None and is_standard(str(caller.f_globals.get("__name__"))):
+        caller = caller.f_back
+    return caller is not None and is_watched(caller.f_globals.get("__name__"))
+
+
 def _count_of(counter: Any) -> tuple[Any, Any]:
     """The next value and the step of an `itertools.count`, which stays where it is."""
     arguments = ast.literal_eval(repr(counter).removeprefix("count").replace(")", ",)"))
@@ -78,6 +86,8 @@ class Watch(Walk):
         super().__init__(inventory, loss_fn, expected)
         # This gives a stand-in for an item of an `itertools.count`, from the item, the step and the label.
         self.counted: Callable[[Any, Any, str], Any] = lambda item, step, label: item
+        # Whether the run has made-up values, which must reach no file.
+        self.is_muted = False
         # By an iterator's id, how many items the present run has taken.
         self._taken: Counter[int] = Counter()
         # The attributes and the variables that the step's code assigns.
@@ -88,6 +98,7 @@ class Watch(Walk):
         self._hook = self._on_event
         self._patched = {name: self._noticing(name) for name in ("getattr", "hasattr", "setattr", "delattr", "vars")}
         self._patched["next"] = functools.partial(self._next, next)
+        self._patched["open"] = functools.partial(self._open_file, open)
         self._unpatched = {name: _BUILTINS[name] for name in self._patched}
 
     @contextlib.contextmanager
@@ -98,8 +109,9 @@ class Watch(Walk):
         finally:
             self.reset({})
             for cache in self._caches:
-                if any(holds_stand_in(item) for item in get_referents(cache)):
-                    cache.cache_clear()
+                if any(holds_stand_in(item) for item in get_referents(cache.target)):
+                    cache.target.cache_clear()
+            self.read_caches()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -121,11 +133,13 @@ class Watch(Walk):
 
     def start(self) -> None:
         _BUILTINS.update(self._patched)
+        vars(io)["open"] = self._patched["open"]
         sys.setprofile(self._hook)
 
     def stop(self) -> None:
         sys.setprofile(None)
         _BUILTINS.update(self._unpatched)
+        vars(io)["open"] = self._unpatched["open"]
 
     @contextlib.contextmanager
     def substituting(self, stand_in: Callable[[Holder, Any, Any], Any]) -> Iterator[None]:
@@ -204,7 +218,7 @@ class Watch(Walk):
     def _unguarded(self, value: Any) -> Any:
         if holders.is_numpy(value, "memmap"):
             return LargeMapping(value, self._labels_of_unguarded[id(value)])
-        return OlderIterator(value, self._take)
+        return OlderIterator(value, self._take, self.is_muted)
 
     def _take(self, iterator: Any) -> Any:
         """An iterator that is older than the step could not be rewound. Other threads may use it."""
@@ -219,6 +233,14 @@ class Watch(Walk):
             f"{user_line()}: the step carries state to the next one in the iterator '{label}'; "
             "take its items between steps, and put them into the batch or into an attribute"
         )
+
+    def _open_file(self, builtin: Callable[..., Any], file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
+        if sys.getprofile() is self._hook and not isinstance(file, int):
+            if set(mode) & set("wax+"):
+                file, mode = (os.devnull, mode.replace("x", "w")) if self.is_muted else (file, mode)
+            elif not self._imports and _is_called_by_user(sys._getframe(1)):
+                self.note_file(os.path.abspath(file))
+        return builtin(file, mode, *rest, **options)
 
     def _noticing(self, name: str) -> Callable[..., Any]:
         """A stand-in for a builtin that takes the name of an attribute as a string."""
@@ -244,8 +266,10 @@ class Watch(Walk):
         self._walk()
 
     def _open(self, value: object, path: Path) -> None:
-        if id(value) in self.holders_of:
-            self._pending.append((value, "", path, None))
+        """An object that the step has made may be a copy of any known one of its class."""
+        is_known = id(value) in self.holders_of
+        for each in [value] if is_known else [other for other in self._alive if type(other) is type(value)]:
+            self._pending.append((each, "", path, None))
 
     def _on_event(self, frame: types.FrameType, event: str, _: object) -> None:
         if event == "call":
@@ -280,7 +304,8 @@ class Watch(Walk):
                     # A local variable has no value yet, so only a constant key can be followed.
                     if isinstance(path[1], str):
                         self._load(path[1], READ)
-                    self._open(frame.f_locals.get(name), path)
+                    if name in frame.f_locals:
+                        self._open(frame.f_locals[name], path)
         self._walk()
 
     def _first_call(self, frame: types.FrameType, is_torch: bool) -> None:
@@ -291,7 +316,8 @@ class Watch(Walk):
         self._stored |= names.stored
         own_globals = self._globals(frame.f_globals)
         for name, paths in names.globals.items():
-            for path in paths if name in own_globals.saved or name not in frame.f_builtins else ():
+            is_followed = name == "float" and names.calls_float and not is_torch
+            for path in paths if name in own_globals.saved or name not in frame.f_builtins or is_followed else ():
                 self._read(own_globals, name, path)
         for name, paths in names.attributes.items():
             for path in paths:
@@ -304,10 +330,7 @@ class Watch(Walk):
             self._read_closure(function)
 
     def _read_environment(self, frame: types.FrameType) -> None:
-        caller = frame.f_back
-        while caller is not None and is_standard(str(caller.f_globals.get("__name__"))):
-            caller = caller.f_back
-        if caller is not None and is_watched(caller.f_globals.get("__name__")):
+        if _is_called_by_user(frame.f_back):
             environment, key = frame.f_locals["self"], frame.f_locals["key"]
             self._pending.append((environment._data, "os.environ", (environment.encodekey(key), Use.READ), None))
 
