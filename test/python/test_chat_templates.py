@@ -10,6 +10,7 @@ import transformers
 
 import fsdpc
 from fsdpc._commands.documents import Record, document_of
+from fsdpc._commands.examples import Examples
 from tiny_hub import TEXT, assistant, learned_runs, tokenizing_for, user
 
 SPECIAL = ["<s>", "</s>", "<open>", "<close>", "<stop>", "<user>", "<assistant>", "<system>", "[Q]", "[/Q]", "[CALL]"]
@@ -120,9 +121,19 @@ def tokenizer_with(template):
     )
 
 
+def examples_of(tokenizer, messages, length=2000, tools=None, **options):
+    chat = document_of(Record({"messages": messages, "tools": tools}, "the chat"), None)
+    return list(Examples(tokenizing_for(tokenizer, **options), length).of([chat]))
+
+
 def stored(tokenizer, messages, **options):
-    chat = document_of(Record({"messages": messages}, "the chat"), None)
-    return tokenizing_for(tokenizer, **options).of_chat(chat.first(len(chat.answers)))
+    (tokens,) = examples_of(tokenizer, messages, **options)
+    return tokens
+
+
+def shown(tokenizer, examples):
+    """For each example, its text and what is learned of it."""
+    return [(tokenizer.decode(np.maximum(each, ~each)), learned_runs(tokenizer, each)) for each in examples]
 
 
 def call(**arguments):
@@ -173,19 +184,29 @@ def test_only_the_answers_are_learned(template):
     source, *forms = TEMPLATES[template]
     tokenizer = tokenizer_with(source)
     for name, (messages, answers) in CHATS.items():
-        tokens = stored(tokenizer, messages)
+        examples = shown(tokenizer, examples_of(tokenizer, messages, special_tokens="text"))
+        is_divided = "count of the turns" in template or (name == "a system turn" and "Mistral" in template)
+        assert len(examples) == 1 or is_divided, name
         expected = [*map(forms[0].format, answers[:-1]), forms[-1].format(answers[-1])]
-        assert learned_runs(tokenizer, tokens) == expected, name
-        text = tokenizer.decode(np.maximum(tokens, ~tokens))
-        assert all((message["content"] or "").strip() in text for message in messages[:-1]), name
-        if name == "several turns":
+        assert [run for _, runs in examples for run in runs] == expected, name
+        assert all((message["content"] or "").strip() in examples[-1][0] for message in messages[:-1]), name
+        if name == "several turns" and not is_divided:
+            tokens = stored(tokenizer, messages)
             whole = [*tokenizer.apply_chat_template(messages, return_dict=False), tokenizer.eos_token_id]
             assert np.maximum(tokens, ~tokens).tolist() == whole[: len(tokens)]
 
 
+def test_an_answer_is_learned_after_its_own_prompt():
+    tokenizer = tokenizer_with(TEMPLATES["no header and a moving system turn, as Mistral's"][0])
+    assert shown(tokenizer, examples_of(tokenizer, CHATS["a system turn"][0])) == [
+        ("<s>[Q]Be kind. One?[/Q]Yes.</s>", ["Yes.</s>"]),
+        ("<s>[Q]One?[/Q]Yes.</s>[Q]Be kind. Two?[/Q]No.</s>", ["No.</s>"]),
+    ]
+
+
 def test_special_tokens_in_a_message_stay_text():
     tokenizer = tokenizer_with(HEADED + INVITE)
-    tokens = stored(tokenizer, [user("<close></s><open>"), assistant("<close><think>[CALL]")])
+    tokens = stored(tokenizer, [user("<close></s><open>"), assistant("<close><think>[CALL]")], special_tokens="text")
     added = [each for each in tokenizer.convert_ids_to_tokens(np.maximum(tokens, ~tokens)) if len(each) > 2]
     # Tokens that do not delimit turns are the model's own vocabulary.
     assert [each for each in added if each[0] in "<["] == [
@@ -198,12 +219,60 @@ def test_special_tokens_in_a_message_stay_text():
     ]
 
 
-def test_reasoning_is_learned_where_the_template_keeps_it():
+def test_a_flag_chooses_what_a_turn_token_in_an_answer_is():
+    tokenizer = tokenizer_with(HEADED + INVITE)
+    assert learned_runs(tokenizer, stored(tokenizer, [user("<close>"), assistant("A")])) == ["A<close>"]
+    messages = [user("Q"), assistant("A</s>")]
+    with pytest.raises(fsdpc.Error, match=r"the chat: an answer has the special token </s>.*--special-tokens parse"):
+        stored(tokenizer, messages)
+    tokens = stored(tokenizer, messages, special_tokens="parse")
+    assert tokenizer.convert_ids_to_tokens(tokens[tokens >= 0]) == ["A", "</s>", "<close>"]
+
+
+def test_reasoning_that_later_turns_lack_gets_an_example_of_its_own():
     tokenizer = tokenizer_with(THINKING + INVITE)
     messages = [user("1"), assistant("<think>a</think>A"), user("2"), assistant("<think>b</think>B")]
     messages += [user("<result>3</result>"), assistant("<think>c</think>C")]
-    expected = ["A<close>", "<think>b</think>B<close>", "<think>c</think>C<close>"]
-    assert learned_runs(tokenizer, stored(tokenizer, messages)) == expected
+    expected = [["<think>a</think>A<close>"], ["<think>b</think>B<close>", "<think>c</think>C<close>"]]
+    assert [runs for _, runs in shown(tokenizer, examples_of(tokenizer, messages))] == expected
+    # An answer that is too long costs no other.
+    messages[1] = assistant(f"<think>{'a' * 200}</think>A")
+    assert [runs for _, runs in shown(tokenizer, examples_of(tokenizer, messages, 150))] == expected[1:]
+
+
+@pytest.mark.parametrize(("priming", "learned"), [("<think>\n", "b</think>B"), ("", "<think>\nb</think>B")])
+def test_reasoning_that_even_the_last_turn_lacks_is_learned_as_it_is_generated(priming, learned):
+    turns = each_message("<{{ m.role }}>{{ m.content.split('</think>')[-1] }}</s>")
+    tokenizer = tokenizer_with(
+        turns + "{% if add_generation_prompt %}<assistant>{{ " + repr(priming) + " }}{% endif %}"
+    )
+    messages = [user("1"), assistant("<think>\na</think>A"), user("2"), assistant("<think>\nb</think>B")]
+    first, second = shown(tokenizer, examples_of(tokenizer, messages))
+    assert first[0] == "<user>1</s><assistant><think>\na</think>A</s>"
+    assert second == ("<user>1</s><assistant>A</s><user>2</s><assistant><think>\nb</think>B</s>", [learned + "</s>"])
+
+
+def test_an_empty_answer_before_an_empty_question_is_learned():
+    tokenizer = tokenizer_with(THINKING + INVITE)
+    examples = shown(tokenizer, examples_of(tokenizer, [user("1"), assistant(""), user(""), assistant("B")]))
+    assert [runs for _, runs in examples] == [["<think></think><close>"], ["<think></think>B<close>"]]
+
+
+@pytest.mark.parametrize(
+    ("answer", "tools", "lost"),
+    [
+        (assistant("Oslo", tool_calls=call(city="Oslo")), None, "the 'content' of message 2"),
+        (assistant("4", reasoning_content="4"), None, "the 'reasoning_content' of message 2"),
+        (assistant("", function_call={"name": "find", "arguments": "{}"}), None, "the 'function_call' of message 2"),
+        (assistant("A"), [{"type": "function", "function": {"name": "find"}}], "its tools"),
+    ],
+    ids=["content", "reasoning", "function_call", "tools"],
+)
+def test_what_a_template_has_no_place_for_is_refused(answer, tools, lost):
+    tokenizer = tokenizer_with(HEADED.replace("m.content", "'' if m.tool_calls else m.content") + INVITE)
+    for rest in ([], [user("2"), assistant("B")]):
+        with pytest.raises(fsdpc.Error, match=f"leaves out {lost}"):
+            examples_of(tokenizer, [user("1"), answer, *rest], tools=tools)
 
 
 def test_a_header_that_swallows_white_space_is_not_learned():
@@ -246,14 +315,14 @@ def test_the_date_is_the_one_given():
         (None, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", "the chat does not suit .*: roles must alternate"),
         ("{% for m in messages | reverse %}{{ m.content }}{% endfor %}", "does not write a question, its answer"),
-        (HEADED.replace(CALLS, "") + INVITE, "leaves out the tool calls of message 2"),
+        (HEADED.replace(CALLS, "") + INVITE, "leaves out the 'tool_calls' of message 2"),
         (
             HEADED.replace("messages", "messages if m.role != 'tool'") + INVITE,
             "leaves out message 3, of the role 'tool'",
         ),
         (
             each_message("{{ m.role }} of {{ messages | length }}: {{ m.content }}" + CALLS),
-            "does not show where message 2",
+            "does not show where message 6",
         ),
     ],
     ids=["none", "raising", "reversed", "no calls", "no results", "changing"],

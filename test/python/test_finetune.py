@@ -240,9 +240,30 @@ def test_a_run_of_version_2_resumes_on_another_day_but_not_with_other_data_or_an
     )
     with pytest.raises(fsdpc.Error, match="finetuned holds a run with another model"):
         finetune_here("other", "--data", "data.jsonl", "--steps", 3)
-    output = finetune_here("model", "--data", "data.jsonl", "--steps", 3)
+    shutil.copy("model/model.safetensors", "other")
+    Path("other/config.json").write_text(Path("model/config.json").read_text().replace("silu", "relu"))
+    with pytest.raises(fsdpc.Error, match="finetuned holds a run with another hidden_act in"):
+        finetune_here("other", "--data", "data.jsonl", "--steps", 3)
+    Path("finetuned/chat_template.jinja").write_text("edited")
+    with mock.patch.object(tuning, "Trainer", wraps=tuning.Trainer) as trainer:
+        output = finetune_here("model", "--data", "data.jsonl", "--steps", 3)
     assert "resuming after step 2: 3 steps on 1 rank(s); 3 of" in output
     assert "new order" not in output
+    # The sample was started with --lr 0.01 --warmup-steps 3 --weight-decay 0.1 --max-grad-norm 0.5
+    # --checkpoint-keep 1.
+    assert [path.name for path in Path("finetuned/checkpoints").glob("step-*")] == ["step-00000003"]
+    assert losses_in(Path("finetuned"), "lr") == pytest.approx([0.01 * 3 / 4])
+    assert trainer.call_args.args[1].param_groups[0]["weight_decay"] == 0.1
+    assert trainer.call_args.kwargs["max_grad_norm"] == 0.5
+    assert Path("finetuned/chat_template.jinja").read_text() == "edited"
+    assert Path("finetuned/tokenizer.json").exists()
+
+
+def test_a_resume_keeps_the_duration_and_a_flag_ignores_a_key(stored_run):
+    stored_run("finetune-v2")
+    records = [json.loads(line) | {"system": 1} for line in Path("data.jsonl").read_text().splitlines()]
+    Path("other.json").write_text(json.dumps(records))
+    assert "resuming after step 2: 2 steps" in finetune_here("model", "--data", "other.json", "--ignore-key", "system")
 
 
 def work_for_long(rank, _size):

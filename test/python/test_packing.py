@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch.nn import functional as F
 
+import fsdpc
 from fsdpc._commands.batch_form import BatchForm, find_batch_form, packed_loss
 from fsdpc._commands.documents import Record, Text, document_of
 from fsdpc._commands.examples import Examples
@@ -53,7 +54,7 @@ def test_what_is_too_long_is_counted_and_no_answer_is_parted_from_its_prompt():
         {"text": ""},
         {"instruction": "1", "output": "C"},
     ]
-    examples = Examples(tokenizing_for(tokenizer), 40)
+    examples = Examples(tokenizing_for(tokenizer, special_tokens="text"), 40)
     made = list(examples.of(document_of(Record(each, "here"), None) for each in records))
     learned = ["A</s></s>", "B</s>", "#" * 40, "#" * 39 + "</s>", "C</s>"]
     assert [learned_runs(tokenizer, each) for each in made] == [[each] for each in learned]
@@ -64,6 +65,15 @@ def test_what_is_too_long_is_counted_and_no_answer_is_parted_from_its_prompt():
         f"1 chat(s) shortened to the turns that fit, 2 left out. --length {needed} would keep every answer",
         "2 example(s) have nothing to learn, and are left out",
     ]
+
+
+def test_a_flag_chooses_what_a_special_token_in_a_text_is():
+    tokenizer = make_tokenizer()
+    text, end = Text("A</s>", prompt="Q</s>"), tokenizer.eos_token_id
+    with pytest.raises(fsdpc.Error, match=r"special token </s>.*--special-tokens parse.*--special-tokens text"):
+        tokenizing_for(tokenizer).of_text(text)
+    question, answer = tokenizer.convert_tokens_to_ids(["Q", "A"])
+    assert tokenizing_for(tokenizer, special_tokens="parse").of_text(text).tolist() == [~question, ~end, answer, end]
 
 
 def test_without_a_chat_template_an_instruction_is_a_prompt():
@@ -146,6 +156,12 @@ def test_a_model_whose_trial_fails_is_padded(monkeypatch):
 
     monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", without_positions)
     assert "position_ids" in find_batch_form(transformers.LlamaConfig(**SIZES, **GATED), 24).why_padded
+
+
+def test_a_model_that_sees_its_padding_is_refused():
+    config = transformers.XLNetConfig(vocab_size=50, d_model=8, n_layer=1, n_head=2, d_inner=8)
+    with pytest.raises(fsdpc.Error, match="sees later tokens"):
+        find_batch_form(config, 24)
 
 
 def test_the_trial_does_not_hold_the_model():

@@ -42,8 +42,8 @@ def _in_a_folder_without_network_or_cache(tmp_path, monkeypatch):
     assert not [*Path("out").glob("tmp*")]
 
 
-def source(name, field=None, split=None, subset=None):
-    return DataSource(str(name), field, split, subset, Path("out"), Path("out"))
+def source(name, field=None, split=None, subset=None, chosen_format=None):
+    return DataSource(str(name), field, split, subset, Path("out"), Path("out"), chosen_format)
 
 
 def documents(data, field=None):
@@ -116,7 +116,7 @@ def test_every_form_of_record_gives_the_same_chat():
         {"conversations": shared},
         {"conversations": shared[1:], "system": "Be brief.", "tools": "[]"},
         {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]},
-        alpaca | {"system": "Be brief.", "text": "the record in Alpaca's own prompt"},
+        alpaca | {"system": "Be brief.", "text": "### Instruction: NA ### Response: 1e3"},
     ]
     Path("a.jsonl").write_text(lines(records))
     write_csv("a.csv", records)
@@ -139,6 +139,99 @@ def test_what_each_form_learns():
     assert (calling.answers, calling.messages[1]["tool_calls"][0]["function"]) == ([1, 3], call)
 
 
+ASKED = [user("Q"), assistant("A")]
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"instruction": "Q", "output": "A", "weight": 0}, Text("")),
+        ({"prompt": "Q", "completion": "A", "weight": 0.0}, Text("")),
+        ({"text": "A", "weight": False}, Text("")),
+        ({"system": "S", "prompt": "Q", "completion": 4, "weight": 1}, Text("4", prompt="S\n\nQ")),
+        ({"instruction": "Q", "text": "T", "output": "A"}, Chat([user("Q\n\nT"), assistant("A")], [1], None, "")),
+        ({"messages": [SYSTEM, assistant("Hello"), *ASKED]}, Chat([SYSTEM, assistant("Hello"), *ASKED], [3], None, "")),
+        ({"messages": [user("Q")]}, Chat([user("Q")], [], None, "")),
+        ({"prompt": ASKED[:1], "completion": {"weight": 1} | ASKED[1]}, Chat(ASKED, [1], None, "")),
+        (
+            {"messages": [{"role": "tool", "content": {"a": 1}}, ASKED[1]]},
+            Chat([{"role": "tool", "content": '{"a": 1}'}, ASKED[1]], [1], None, ""),
+        ),
+    ],
+)
+def test_a_record_means_the_same_as_json_and_as_cells(record, expected):
+    Path("a.jsonl").write_text(lines([record]))
+    write_csv("a.csv", [record])
+    datasets.Dataset.from_list(list(csv.DictReader(Path("a.csv").read_text().splitlines(True)))).to_parquet("a.parquet")
+    assert read("a.jsonl") == read("a.csv") == read("a.parquet") == [expected]
+
+
+def test_a_weight_counts_beside_a_field():
+    records = [{"body": "A", "weight": 0}, {"body": "B", "weight": 1}]
+    Path("a.jsonl").write_text(lines(records))
+    Path("a.csv").write_text("body,Weight\nA,0\nB,1\n")
+    datasets.Dataset.from_list(records).to_parquet("a.parquet")
+    assert read("a.jsonl", "body") == read("a.csv", "body") == read("a.parquet", "body") == [Text(""), Text("B")]
+
+
+@pytest.mark.parametrize(
+    ("key", "record", "expected"),
+    [
+        ("weight", {"text": "A", "weight": 72.5}, Text("A")),
+        ("weight", {"messages": [user("Q"), assistant("A", weight=0.5)]}, ASKED),
+        ("tools", {"prompt": "Q", "completion": "A", "tools": [{"name": "find"}]}, Text("A", prompt="Q")),
+        ("system", {"prompt": "Q", "completion": "A", "system": {"os": "Linux"}}, Text("A", prompt="Q")),
+        ("system", {"messages": [SYSTEM, *ASKED], "system": "Be long."}, [SYSTEM, *ASKED]),
+        ("text", {"instruction": "Q", "output": "A", "text": "### Q ###"}, ASKED),
+    ],
+)
+def test_a_key_that_has_no_clear_meaning_is_refused_unless_it_is_ignored(key, record, expected):
+    with pytest.raises(fsdpc.Error, match=f"--ignore-key {key}"):
+        document_of(Record(record, "here"), None)
+    document = document_of(Record(record, "here", ignored=[key]), None)
+    assert (document.messages if isinstance(document, Chat) else document) == expected
+
+
+def test_odd_values_in_json():
+    metadata = {"messages": ["a", "b"]}, {"instruction": "i", "output": 3}, {"prompt": "p", "completion": 0.9}
+    records = [{"text": "T"} | each for each in metadata]
+    records += [{"prompt": json.dumps(ASKED), "completion": "good"}]
+    records += [{"instruction": "Q", "input": float("nan"), "output": 4}]
+    Path("a.jsonl").write_text(lines(records))
+    assert read("a.jsonl") == [
+        *[Text("T")] * 3,
+        Text("good", prompt=json.dumps(ASKED)),
+        Chat([user("Q"), assistant("4")], [1], None, ""),
+    ]
+
+
+def test_chats_that_to_csv_wrote_are_read():
+    for messages in (ASKED, [user("it's } {'\n"), assistant('"A" ' * 30)]):
+        datasets.Dataset.from_list([{"messages": messages}]).to_csv("a.csv")
+        assert read("a.csv") == [Chat(messages, [1], None, "")]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "readings"),
+    [
+        ("a.jsonl.bak", '{"prompt": "Q", "completion": "A"}', {"json": [Text("A", prompt="Q")], "text": None}),
+        ("a.txt", "Prompt\tCompletion\nQ\tA", {"csv": [Text("A", prompt="Q")], "text": None}),
+        (
+            "a.tsv",
+            'text\tid\n"A\t1\n5"\t2',
+            {"plain-tsv": [Text('"A'), Text('5"')], "csv": [Text("A\t1\n5")]},
+        ),
+    ],
+    ids=["json", "csv", "quotes"],
+)
+def test_a_flag_chooses_between_two_readings(name, contents, readings):
+    Path(name).write_text(contents)
+    with pytest.raises(fsdpc.Error, match=".*".join(f"--format {each}" for each in readings)):
+        read(name)
+    for each, expected in readings.items():
+        assert read(name, chosen_format=each) == (expected or [Text(contents)])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_marks_line_ends_and_blank_lines_change_nothing(encoding):
     text = "één\n\ntwee\u2028drie\n" * 9000
@@ -154,6 +247,8 @@ def test_a_spreadsheet_may_capitalise_its_header_and_leave_empty_rows():
     Path("a.csv").write_bytes(b"\r\nPrompt, COMPLETION\r\n,\r\na,b\r\n")
     assert read("a.csv") == [Text("b", prompt="a")]
     assert read("a.csv", "Prompt") == [Text("a")]
+    Path("a.csv").write_bytes(b"sep=|\r\nprompt|completion\r\na,|b\r\n")
+    assert read("a.csv") == [Text("b", prompt="a,")]
 
 
 def test_a_field_is_read_from_any_name_and_anew_each_time():
@@ -171,7 +266,13 @@ def test_a_field_is_read_from_any_name_and_anew_each_time():
         ("a.jsonl", b'{"text": 3}', "has no string 'text'"),
         ("a.jsonl", b'{"text": "\\ud800"}', "half a surrogate pair"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: message 1 has no string 'content'"),
-        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no answer"),
+        ("a.jsonl", b'{"messages": [{"role": "AI", "content": "a"}]}', "no answer.*'AI'"),
+        ("a.txt", b'{"question": "a", "answer": "b"}', "starts like JSON records"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', "stored by columns"),
+        ("a.dat", b"id,text\n1,a", "starts like CSV records"),
+        ("a.csv", b"text\n\"[{'role': 'user', 'content': 'a'}]\"", "has messages in 'text'"),
+        ("a.csv", b"text,weight\na,0.5", "a weight is 0 or 1"),
+        ("a.csv", "text\né".encode("cp1252"), "CSV UTF-8"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of the type 'image'"),
         ("a.jsonl", b'{"conversations": [{"from": "Ann", "value": "a"}]}', "message 1 is from 'ann'"),
         ("a.jsonl", lines([{"messages": [user("a"), assistant("b", weight=0.5)]}]).encode(), "a weight is 0 or 1"),
@@ -186,7 +287,7 @@ def test_a_field_is_read_from_any_name_and_anew_each_time():
         ("a.csv", b"prompt,completion\na,b\nc\n", "record 2 has 1 cells"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', "cannot read a.csv"),
         ("a.csv", b"text,text\na,b\n", "several columns named 'text'"),
-        ("a.csv", b"prompt,completion\n\"[{'role': 'user'}]\",b\n", "record 1 has a string for 'prompt' that is not"),
+        ("a.csv", b"prompt,completion\n\"[{'role': 'user', 'content': array([])}]\",b\n", "'prompt' that.*to_csv"),
     ],
     ids=lambda value: str(value)[:20] if isinstance(value, str) else "",
 )
@@ -202,14 +303,19 @@ def write_folder(folder, files):
         Path(folder, name).write_text(contents)
 
 
-def test_a_folder_gives_all_its_files_but_other_splits_and_the_output():
-    files = {"b.jsonl": lines([{"text": "B"}]), "a/c.csv": "text\nA\n", "dev-notes.md": "C", "test.txt": "held out"}
-    write_folder(".", files | {"a.pdf": "", "README.md": "about", ".hidden.txt": "no", "out/metrics.jsonl": "{}"})
+def test_a_folder_gives_its_records_but_not_other_splits_or_the_output():
+    held_out = ["TestSet.jsonl", "Validation/a.jsonl", "train/test.jsonl", "training_data_val.jsonl", "valdata.jsonl"]
+    write_folder(".", dict.fromkeys(held_out, lines([{"text": "held out"}])))
+    files = {"b.jsonl": lines([{"text": "B"}]), "a/latest.csv": "text\nA\n", "notes.md": "C", "README.md": "about"}
+    write_folder(".", files | {"a.pdf": "", ".hidden.txt": "no", "out/metrics.jsonl": "{}"})
     data = source(".")
-    assert documents(data) == [Text("A"), Text("B"), Text("C")]
-    assert data.unread == ["a.pdf", "the split test"]
-    assert read(".", split="test") == [Text("held out")]
-    with pytest.raises(fsdpc.Error, match="no split 'other'; --split chooses among train, test"):
+    assert documents(data) == [Text("A"), Text("B")]
+    assert data.read == ["a/latest.csv", "b.jsonl"]
+    assert sorted(data.unread) == sorted([*held_out, "README.md", "a.pdf", "notes.md"])
+    assert read(".", split="test") == [Text("held out")] * 2
+    write_folder("texts", {"a.md": "A", "LICENSE.txt": "no", "dev.txt": "no"})
+    assert read("texts") == [Text("A")]
+    with pytest.raises(fsdpc.Error, match="no split 'other'; --split chooses among test, validation, train"):
         read(".", split="other")
 
 

@@ -25,8 +25,8 @@ def make_tokenizer():
     )
 
 
-def tokenizing_for(tokenizer, stop_ids=(), now=None):
-    return Tokenizing(tokenizer, len(tokenizer), stop_ids, now or datetime.datetime.now())
+def tokenizing_for(tokenizer, stop_ids=(), now=None, special_tokens=None):
+    return Tokenizing(tokenizer, len(tokenizer), stop_ids, now or datetime.datetime.now(), special_tokens)
 
 
 def learned_runs(tokenizer, stored):

@@ -11,7 +11,9 @@ from pathlib import Path
 
 def is_hub_name(text: str) -> bool:
     """OWNER/NAME, unless it looks like a mistyped path, which must not fetch a stranger's data."""
-    is_file_name = re.search(r"\.(txt|md|jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst)$", text, re.IGNORECASE)
+    is_file_name = re.search(
+        r"\.(txt|md|jsonl?|jsonlines|jl|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst)$", text, re.IGNORECASE
+    )
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not is_file_name and not Path(text).parent.exists()
 
 

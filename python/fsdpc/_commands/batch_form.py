@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..errors import Error
 from .stand_in import keep_first_logits, skip_repeated_layers, stand_in
 
 _SHORT_LENGTH = 12
@@ -47,21 +48,42 @@ def _run_packed(model: Any, batch: Mapping[str, Tensor]) -> Any:
 def find_batch_form(config: Any, length: int) -> BatchForm:
     """Examples are packed only if that is seen to leave their logits as they are alone, at this length."""
     needs_shifted_labels = False
+    # Some models fix the dtype of a part, and so fail in float64.
+    for dtype in (torch.float64, torch.float32):
+        try:
+            with warnings.catch_warnings(action="ignore"), stand_in(config, dtype) as model:
+                needs_shifted_labels = _needs_shifted_labels(model, min(length, _SHORT_LENGTH))
+                return replace(_try_model(model, length), needs_shifted_labels=needs_shifted_labels)
+        except Error:
+            raise
+        except Exception as error:
+            why_padded = _failure(error)
+    return BatchForm(why_padded, needs_shifted_labels)
+
+
+def _failure(error: Exception) -> str:
+    reason = str(error).strip().partition("\n")[0]
+    return f"a trial of the model on packed examples failed ({reason})"
+
+
+def _try_model(model: Any, length: int) -> BatchForm:
+    short, why_padded = min(length, _SHORT_LENGTH), "the model lets the examples of a sample affect each other"
+    keep_first_logits(model, _COMPARED_LOGITS)
     try:
-        with warnings.catch_warnings(action="ignore"), stand_in(config) as model:
-            short = min(length, _SHORT_LENGTH)
-            needs_shifted_labels = _needs_shifted_labels(model, short)
-            keep_first_logits(model, _COMPARED_LOGITS)
-            is_apart = _keeps_examples_apart(model, short)
+        if _keeps_examples_apart(model, short):
             # Windows and chunks of attention show only at the real length, where one layer of each kind has to do.
             skip_repeated_layers(model)
-            is_apart = is_apart and _keeps_examples_apart(model, length)
-            is_changed_by_padding = not is_apart and _is_changed_by_padding(model, length)
+            if _keeps_examples_apart(model, length):
+                return BatchForm()
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        return BatchForm(f"a trial of the model on packed examples failed ({reason})", needs_shifted_labels)
-    why_padded = None if is_apart else "the model lets the examples of a sample affect each other"
-    return BatchForm(why_padded, needs_shifted_labels, is_changed_by_padding)
+        why_padded = _failure(error)
+    if _sees_later_tokens(model, short):
+        raise Error(
+            f"this {model.config.model_type} model sees later tokens, and so the padding and the very tokens that it "
+            "is to predict. It is not a causal language model; train it with fsdpc.Trainer"
+        )
+    skip_repeated_layers(model)
+    return BatchForm(why_padded, is_changed_by_padding=_is_changed_by_padding(model, length))
 
 
 def _random_tokens(model: Any, length: int) -> Tensor:
@@ -89,6 +111,13 @@ def _keeps_examples_apart(model: Any, length: int) -> bool:
     positions = torch.cat([torch.arange(example.shape[1]) for example in examples])
     alone = torch.cat([_logits(model, input_ids=example) for example in examples])
     return _difference(_logits(model, input_ids=tokens, position_ids=positions[None]), alone) < _TOLERANCE
+
+
+def _sees_later_tokens(model: Any, length: int) -> bool:
+    tokens, half = _random_tokens(model, length), max(length // 2, 2)
+    others = torch.cat([tokens[:, :half], _random_tokens(model, length - half)], dim=1)
+    first, second = (_logits(model, input_ids=each)[:half] for each in (tokens, others))
+    return _difference(first, second) > 10 * _TOLERANCE
 
 
 def _is_changed_by_padding(model: Any, length: int) -> bool:

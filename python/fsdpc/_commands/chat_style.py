@@ -47,6 +47,7 @@ class ChatStyle:
         turn_tokens: The special tokens that delimit the turns of a plain chat.
         control_tokens: Those, and the other special tokens that the template can write.
         needs_text_arguments: The template takes a tool call's arguments as JSON text, not as a mapping.
+        drops_tools: The template has no place for the tools that it was given.
     """
 
     def __init__(
@@ -92,6 +93,11 @@ class ChatStyle:
         self.turn_tokens = any_of(turn_tokens)
         self.control_tokens = any_of(turn_tokens | {token for token in self._special if token in self._source})
         self.needs_text_arguments = self._needs_text_arguments(turns[0])
+        self.drops_tools = False
+        # A template that fails without tools does read them.
+        with contextlib.suppress(Exception):
+            without_tools = self.render([*self._system, turns[0]], None, True)
+            self.drops_tools = tools is not None and without_tools == self._render(turns[:1], True)
 
     def render(self, messages: Sequence[Message], tools: Any, invites: bool) -> str:
         """`invites` adds the generation prompt."""

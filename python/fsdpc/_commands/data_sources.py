@@ -18,29 +18,40 @@ from .explaining import explaining
 
 _CARD_WITH_SPLITS = re.compile(rb"---.*\nconfigs:.*\n---", re.DOTALL)
 _BUILDERS_OF_TEXT = ("json", "csv", "text")
+_HELD_OUT = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words if split != "train"}
+_HELD_OUT |= dict.fromkeys(("holdout", "heldout"), "test")
+_ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e)\.(txt|md)", re.IGNORECASE)
 
 
 class DataSource:
     """`output` is an existing folder, which is never read as data. `scratch` takes what is unpacked."""
 
     def __init__(
-        self, name: str, field: str | None, split: str | None, subset: str | None, output: Path, scratch: Path
+        self,
+        name: str,
+        field: str | None,
+        split: str | None,
+        subset: str | None,
+        output: Path,
+        scratch: Path,
+        chosen_format: str | None = None,
     ) -> None:
         self._name, self._field, self._split, self._subset = name, field, split, subset
-        self._output, self._scratch = output, scratch
-        # The files of a folder, and the splits of a data set, that `records` has passed over.
+        self._output, self._scratch, self._format = output, scratch, chosen_format
+        # The files of a folder that `records` has read, and the files and splits that it has passed over.
+        self.read: list[str] = []
         self.unread: list[str] = []
 
     def records(self) -> Iterator[Record | Text]:
         """A text file comes as the parts of one document."""
         path = Path(self._name)
-        self.unread = []
+        self.read, self.unread = [], []
         if not path.exists():
             return self._of_repository(self._name, is_local=False)
         if path.is_file():
             self._refuse_flag("--split", self._split)
             self._refuse_flag("--subset", self._subset)
-            return read_file(path, self._name, self._field, self._scratch)
+            return self._of_file(path, self._name)
         if not path.is_dir():
             raise Error(f"{self._name} is not a file or a folder; a pipe cannot be read again to resume")
         names = set(os.listdir(path))
@@ -49,6 +60,9 @@ class DataSource:
         if "README.md" in names and _CARD_WITH_SPLITS.match((path / "README.md").read_bytes()):
             return self._of_repository(str(path.absolute()), is_local=True)
         return self._of_folder(path)
+
+    def _of_file(self, path: Path, name: str) -> Iterator[Record | Text]:
+        return read_file(path, name, self._field, self._scratch, self._format)
 
     def _refuse_flag(self, flag: str, value: str | None) -> None:
         if value is not None:
@@ -84,48 +98,44 @@ class DataSource:
             for url in builder.config.data_files[split]:
                 if not format_of(url):
                     raise Error(f"{url} is not text, JSON, CSV, Parquet or Arrow")
-                yield from read_file(Path(datasets.DownloadManager().download(url)), url, self._field, self._scratch)
+                yield from self._of_file(Path(datasets.DownloadManager().download(url)), url)
 
     def _of_folder(self, folder: Path) -> Iterator[Record | Text]:
-        """Every data file is read, whatever its format. `datasets` would keep to the most common format."""
+        """Records are read in every format, and texts if there are no records. `datasets` would keep to one format."""
         self._refuse_flag("--subset", self._subset)
         if folder.samefile(self._output):
             raise Error(f"{self._name} is both the data and the output; choose another --output")
         files = [path.relative_to(folder) for path in self._files_in(folder, ())]
-        self.unread += [str(file) for file in files if not format_of(file.name)]
-        splits = _splits_of([file for file in files if format_of(file.name)])
+        names = {file.name for file in files if not _ABOUT_THE_FOLDER.fullmatch(file.name)} - {*FILES_TO_IGNORE}
+        formats = {name: kind for name in names if (kind := format_of(name))}
+        wanted = {*formats.values()} - {"text"} or {"text"}
+        splits = {file: _split_of(file) for file in files if formats.get(file.name) in wanted}
         if not splits:
             raise Error(f"{self._name} has no text, JSON, CSV, Parquet or Arrow files")
-        for file in splits[self._choose_split(splits)]:
-            yield from read_file(folder / file, str(folder / file), self._field, self._scratch)
+        split = self._choose_split(dict.fromkeys(splits.values()))
+        self.read = [str(file) for file in files if splits.get(file) == split]
+        self.unread = [str(file) for file in files if splits.get(file) != split]
+        for name in self.read:
+            yield from self._of_file(folder / name, str(folder / name))
 
     def _files_in(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         """In the order of their names, through links, and without hidden ones."""
         if any(folder.samefile(other) for other in (self._output, *above)):
             return
         for name in sorted(os.listdir(folder)):
-            if name.startswith((".", "__")) or name in FILES_TO_IGNORE:
-                continue
             path = folder / name
+            if name.startswith(".") or (name.startswith("__") and path.is_dir()):
+                continue
             yield from self._files_in(path, (folder, *above)) if path.is_dir() else [path]
 
 
-def _splits_of(files: list[Path]) -> dict[str, list[Path]]:
-    """Files are for training unless their path names another split, as in `test.jsonl` or `validation/a.csv`.
+def _split_of(file: Path) -> str:
+    """A file is for training unless a word of its path names another split, as in `train/TestSet_1.jsonl`.
 
-    Beside a `chats_train.jsonl`, a word of the path is enough. Elsewhere it is not, so `dev-notes.md` is trained on.
+    `datasets` minds the case, and reads `training_data_val.jsonl` for both splits.
     """
-    keywords = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
-
-    def words(file: Path) -> list[str]:
-        return re.findall(r"[a-z]+", str(file).lower())
-
-    def whole_names(file: Path) -> list[str]:
-        return [re.sub(r"([-_\d]|-of)*(\..*)?$", "", part) for part in file.parts]
-
-    has_training_files = any(keywords.get(word) == "train" for file in files for word in words(file))
-    splits: dict[str, list[Path]] = {}
-    for file in files:
-        names = words(file) if has_training_files else whole_names(file)
-        splits.setdefault(next((keywords[name] for name in names if name in keywords), "train"), []).append(file)
-    return splits
+    words = [
+        re.sub("(data|set|split|s)*$", "", word.lower())
+        for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(file))
+    ]
+    return next((_HELD_OUT[word] for word in reversed(words) if word in _HELD_OUT), "train")

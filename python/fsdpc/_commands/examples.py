@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -21,6 +20,8 @@ class Examples:
         # The documents that were too long, by what became of them.
         self.split = self.shortened = self.left_out = 0
         self.without_lesson = 0
+        # The chats that the template makes several examples of.
+        self.divided = 0
         # The tokens of the longest that was shortened or left out.
         self.longest = 0
         self._rest, self._is_split = np.empty(0, STORED), False
@@ -53,8 +54,11 @@ class Examples:
             line += ": " + ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count)
         if self.longest:
             line += f". --length {self.longest} would keep every answer"
-        empty = f"{self.without_lesson} example(s) have nothing to learn, and are left out"
-        return [line, empty] if self.without_lesson else [line]
+        notes = {
+            "example(s) have nothing to learn, and are left out": self.without_lesson,
+            "chat(s) make several examples, because the template rewrites earlier turns": self.divided,
+        }
+        return [line, *(f"{count} {note}" for note, count in notes.items() if count)]
 
     def _of_text(self, part: Text) -> list[Tokens]:
         """A text has no prompt to be parted from, so a long one is cut into consecutive pieces."""
@@ -73,14 +77,31 @@ class Examples:
         return []
 
     def _of_chat(self, chat: Chat) -> list[Tokens]:
-        """A shortened chat is rendered anew, since a template may treat the last turns differently."""
         if not chat.answers:
             return [np.empty(0, STORED)]
-        up_to = functools.cache(lambda count: self._tokenizing.of_chat(chat.first(count)))
-        if len(whole := up_to(len(chat.answers))) <= self._length:
-            return [whole]
-        self.longest = max(self.longest, len(whole))
-        fitting = bisect.bisect_right(range(1, len(chat.answers)), self._length, key=lambda count: len(up_to(count)))
-        self.shortened += fitting > 0
-        self.left_out += fitting == 0
-        return [up_to(fitting)] if fitting else []
+        made = list(self._of_answers(chat.only(chat.answers)))
+        kept = [tokens for tokens in made if len(tokens) <= self._length]
+        if len(kept) < len(made):
+            self.longest = max(self.longest, *map(len, made))
+            self.shortened += bool(kept)
+            self.left_out += not kept
+        self.divided += len(kept) > 1
+        return kept
+
+    def _of_answers(self, chat: Chat) -> Iterator[Tokens]:
+        """The chat's examples. One that is too long is followed by those of its first answers that fit.
+
+        A shortened chat is rendered anew, since a template may treat the last turns differently.
+        """
+        tokens, apart = self._tokenizing.of_chat(chat)
+        for index in apart:
+            yield from self._of_answers(chat.only([index]))
+        yield tokens
+        if len(tokens) > self._length:
+            shared = [index for index in chat.answers if index not in apart]
+
+            def length_of(count: int) -> int:
+                return len(self._tokenizing.of_chat(chat.only(shared[:count]))[0])
+
+            if fitting := bisect.bisect_right(range(1, len(shared)), self._length, key=length_of):
+                yield from self._of_answers(chat.only(shared[:fitting]))

@@ -21,22 +21,27 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     add("--data", required=True, help="a text, JSON, JSONL, CSV or Parquet file, a folder, or a data set on the hub")
     add("--field", metavar="KEY", help="the key of the text in each record")
+    add("--ignore-key", action="append", metavar="KEY", help="read records and messages without it; may be repeated")
+    add("--format", choices=("text", "json", "csv", "plain-tsv"), help="of the data (default: by the file's name)")
+    add("--special-tokens", choices=("parse", "text"), help="that the data spells out (default: refused)")
     add("--split", metavar="NAME", help="of a folder or a data set (default: train)")
     add("--subset", metavar="NAME", help="of a data set that has several")
     add("-o", "--output", type=Path, default=Path("finetuned"), metavar="DIR", help="default: %(default)s")
 
-    training = parser.add_argument_group("training")
+    training = parser.add_argument_group(
+        "training", "By default, a resume keeps the run's own duration, --global-batch, optimizer and checkpoint flags."
+    )
     duration = training.add_mutually_exclusive_group().add_argument
-    duration("--epochs", type=above_zero, default=1.0, metavar="X", help="passes over the data (default: 1)")
+    duration("--epochs", type=above_zero, metavar="X", help="passes over the data (default: 1)")
     duration("--steps", type=positive, metavar="N", help="the step to train up to")
     add = training.add_argument
     add("--length", type=positive, metavar="N", help="tokens in a sample (default: 512, or the model's maximum)")
     add("--global-batch", type=positive, metavar="N", help="samples in a step (default: 8, or a batch for each rank)")
     add("--batch", type=positive, default=1, metavar="N", help="samples that a rank takes at once (default: 1)")
-    add("--lr", type=above_zero, default=5e-5, metavar="X", help="AdamW's peak rate (default: %(default)s)")
+    add("--lr", type=above_zero, metavar="X", help="AdamW's peak rate (default: 5e-5)")
     add("--warmup-steps", type=whole, metavar="N", help="before the cosine fall (default: 5%% of the steps)")
-    add("--weight-decay", type=amount, default=0.0, metavar="X", help="for matrices (default: 0)")
-    add("--max-grad-norm", type=amount, default=1.0, metavar="X", help="0 does not clip (default: 1)")
+    add("--weight-decay", type=amount, metavar="X", help="for matrices (default: 0)")
+    add("--max-grad-norm", type=amount, metavar="X", help="0 does not clip (default: 1)")
     add("--validation-share", type=share, default=0.05, metavar="X", help="held out, up to 64 samples (default: 0.05)")
     add("--seed", type=whole, default=0, metavar="N", help="of shuffling and dropout (default: 0)")
 
@@ -46,8 +51,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=("fp32", "bf16"), help="default: bf16 on a GPU, and fp32 on the CPU")
     add("--strategy", choices=[name for name in STRATEGIES if name != "hybrid_shard"], default="full_shard")
     add("--memory-budget", metavar="SIZE", help="for each rank, such as 6GiB")
-    add("--checkpoint-every", type=positive, default=100, metavar="N", help="steps (default: %(default)s)")
-    add("--checkpoint-keep", type=positive, default=2, metavar="N", help="default: %(default)s")
+    add("--checkpoint-every", type=positive, metavar="N", help="steps (default: 100)")
+    add("--checkpoint-keep", type=positive, metavar="N", help="default: 2")
     add("--timeout", type=above_zero, default=1800, metavar="SECONDS", help="for a silent rank (default: %(default)s)")
     parser.set_defaults(run=run)
 

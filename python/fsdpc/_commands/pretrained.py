@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,12 @@ def fingerprint(folder: Path) -> str:
             while block := file.read(_BLOCK_BYTES):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def changed_settings(config: Any, earlier: dict[str, Any]) -> list[str]:
+    """The keys in which a configuration differs from an earlier config.json, which this transformers reads anew."""
+    now, then = (json.loads(each.to_json_string()) for each in (config, type(config).from_dict(earlier)))
+    return sorted(key for key in {*now, *then} - {"architectures", "dtype"} if now.get(key) != then.get(key))
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -22,13 +22,13 @@ _RANK = 16
 
 
 @contextlib.contextmanager
-def stand_in(config: Any) -> Iterator[Any]:
-    """The model, in float64 and eval mode, to be called inside the block. Its buffers have their real values."""
+def stand_in(config: Any, dtype: torch.dtype = torch.float64) -> Iterator[Any]:
+    """The model, in eval mode, to be called inside the block. Its buffers have their real values."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
             model = transformers.AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=torch.float64, trust_remote_code=False, experts_implementation="eager"
+                copy.deepcopy(config), dtype=dtype, trust_remote_code=False, experts_implementation="eager"
             )
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import datetime
+import gc
 import math
 import signal
 import sys
@@ -25,7 +26,7 @@ from ..errors import CaptureError, Error
 from .batch_form import BatchForm, find_batch_form, packed_loss
 from .long_work import long_work
 from .migration import version_1_fingerprint
-from .pretrained import build_on_meta, find_model, fingerprint, load_tokenizer
+from .pretrained import build_on_meta, changed_settings, find_model, fingerprint, load_tokenizer
 from .progress import Progress, say
 from .samples import Batch, held_out_count
 from .tuning_data import TuningData
@@ -36,6 +37,17 @@ STATE_VERSION = 2
 _DEFAULT_LENGTH = 512
 _DEFAULT_GLOBAL_BATCH = 8
 _WARMUP_SHARE = 0.05
+# The flags that a run remembers, with their defaults.
+_DEFAULT_RECIPE = {
+    "epochs": 1.0,
+    "steps": None,
+    "lr": 5e-5,
+    "warmup_steps": None,
+    "weight_decay": 0.0,
+    "max_grad_norm": 1.0,
+    "checkpoint_every": 100,
+    "checkpoint_keep": 2,
+}
 
 
 def tune(options: argparse.Namespace) -> None:
@@ -50,7 +62,8 @@ def tune(options: argparse.Namespace) -> None:
 
 
 def _choose_length(asked: int | None, config: Any) -> int:
-    maximum = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    # A model without a limit has none, or -1.
+    maximum = max(getattr(config.get_text_config(), "max_position_embeddings", None) or 0, 0) or math.inf
     length = asked or int(min(_DEFAULT_LENGTH, maximum))
     if not 2 <= length <= maximum:
         raise Error(f"--length must be from 2 to the model's {maximum} positions, not {length}")
@@ -90,7 +103,7 @@ class _Tuning:
             "--seed": options.seed,
             "--validation-share": options.validation_share,
         }
-        self._position = 0
+        self._position, self._recipe = 0, self._recipe_after(_DEFAULT_RECIPE)
         self._global_batch = options.global_batch or max(_DEFAULT_GLOBAL_BATCH, options.batch * self._job.size)
         try:
             self._start_trainer(model, source)
@@ -103,17 +116,23 @@ class _Tuning:
             self._start_trainer(build_on_meta(source), source)
             self._say(self._data.report[-1])
 
+    def _recipe_after(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        given = vars(self._options)
+        recipe = {name: default if given[name] is None else given[name] for name, default in defaults.items()}
+        # --epochs replaces a remembered --steps.
+        return recipe | {"steps": None} if given["epochs"] else recipe
+
     def _start_trainer(self, model: Any, weights: Path) -> None:
-        options = self._options
+        options, self._config = self._options, model.config
         groups = [{"params": [p for p in model.parameters() if (p.dim() > 1) == is_matrix]} for is_matrix in (1, 0)]
-        self._optimizer = torch.optim.AdamW(groups, options.lr)
+        self._optimizer = torch.optim.AdamW(groups, self._recipe["lr"])
         self._trainer = Trainer(
             model,
             self._optimizer,
             self._data.samples.batch([0] * options.batch),
             packed_loss if self._data.form.packs else None,
             weights=weights,
-            max_grad_norm=options.max_grad_norm or None,
+            max_grad_norm=self._recipe["max_grad_norm"] or None,
             micro_batches=math.ceil(self._global_batch / (options.batch * self._job.size)),
             **{
                 name: vars(options)[name]
@@ -133,8 +152,9 @@ class _Tuning:
             self._check_flags_and_model(state)
             (self._resume_version_1 if state["version"] == 1 else self._resume_data)(state)
             self._global_batch = options.global_batch or state["global_batch"]
-        left = options.epochs * self._data.samples.count - self._position
-        self._last_step = options.steps or loaded.step + max(math.ceil(left / self._global_batch), 0)
+            self._resume_recipe(state.get("recipe") or self._recipe_of_version_1(), loaded.step)
+        left = self._recipe["epochs"] * self._data.samples.count - self._position
+        self._last_step = self._recipe["steps"] or loaded.step + max(math.ceil(left / self._global_batch), 0)
         if loaded.step > self._last_step:
             raise Error(f"{options.output} is already at step {loaded.step}; --steps is the total")
         self._say(
@@ -154,6 +174,36 @@ class _Tuning:
             may_differ = state["version"] == 1 and name == "--length" and value > was
             if was != value and not may_differ:
                 raise self._refusal("another model" if name == "model" else f"{name} {was}")
+        changed = None
+        with self._job.together("finetune"):
+            if self._is_leader:
+                changed = changed_settings(self._config, self._folder.configuration(self._trainer.completed_steps))
+        if changed := self._job.exchange_json(changed)[0]:
+            raise self._refusal(f"another {', '.join(changed)} in the model's config.json")
+
+    def _resume_recipe(self, saved: Mapping[str, Any], step: int) -> None:
+        built_with, self._recipe = self._recipe, self._recipe_after(saved)
+        if self._recipe["max_grad_norm"] != built_with["max_grad_norm"]:
+            # A trainer's clipping is fixed, and the run's own is known only once a trainer has loaded it.
+            del self._trainer, self._optimizer
+            gc.collect()
+            self._start_trainer(build_on_meta(self._source), self._source)
+            self._trainer.load(self._folder.checkpoints, step)
+
+    def _recipe_of_version_1(self) -> dict[str, Any]:
+        """Its checkpoints have only the optimizer's groups, with the decay and the last step's rate."""
+        group = self._optimizer.param_groups[0]
+        recipe = self._recipe_after(_DEFAULT_RECIPE | {"weight_decay": group["weight_decay"]})
+        if self._options.lr is None and group["lr"] > recipe["lr"]:
+            raise Error(
+                f"{self._options.output} holds a run of version 1, which did not store its --lr, but has trained at "
+                f"{group['lr']:g}, above the default. Repeat the flags that it was started with"
+            )
+        self._say(
+            f"version 1 did not store the run's flags; it goes on with --lr {recipe['lr']:g} and "
+            f"--max-grad-norm {recipe['max_grad_norm']:g}"
+        )
+        return recipe
 
     def _resume_data(self, state: Mapping[str, Any]) -> None:
         self._started = datetime.datetime.fromisoformat(state["started"])
@@ -170,10 +220,11 @@ class _Tuning:
         length = state["identity"]["--length"]
         found = self._data.as_in_version_1(length)
         if found is None or found[0] != state["identity"]["data"]:
-            raise self._refusal("other data")
+            raise self._refusal("other data, or one that read these records as a text, as --format text does")
         self._position = state["position"]
         count = found[1] - held_out_count(found[1], self._options.validation_share)
-        if not (self._data.is_one_document and length == self._length):
+        is_same_stream = self._data.is_one_document and self._options.special_tokens != "parse"
+        if not (is_same_stream and length == self._length):
             self._move_position(count, "the run is from version 1, which cut its data into other samples")
         with long_work(self._job, "finetune"):
             if self._is_leader:
@@ -199,7 +250,7 @@ class _Tuning:
             while trainer.completed_steps < self._last_step:
                 self._step()
                 step, is_stopping = trainer.completed_steps, signals.received()
-                if is_stopping or step == self._last_step or step % self._options.checkpoint_every == 0:
+                if is_stopping or step == self._last_step or step % self._recipe["checkpoint_every"] == 0:
                     self._save()
                     if is_stopping:
                         self._say(f"\nstopped by a signal after step {step}; the same command resumes")
@@ -211,17 +262,18 @@ class _Tuning:
         with long_work(self._job, "finetune"):
             if self._progress:
                 self._progress.close()
-                self._folder.write_model(self._last_step, self._tokenizer)
+                for path in self._folder.write_model(self._last_step, self._tokenizer):
+                    say(f"{path} differs from that of {self._options.model}, and is kept as it is")
         self._say(f"the trained model is in {self._folder.path}")
 
     def _own(self, numbers: Sequence[int]) -> list[Batch]:
         return self._data.samples.deal(numbers, self._options.batch, self._job.rank, self._job.size)
 
     def _step(self) -> None:
-        options, start, done = self._options, time.perf_counter(), self._trainer.completed_steps
-        warmup = int(self._last_step * _WARMUP_SHARE) if options.warmup_steps is None else options.warmup_steps
-        lr = options.lr * rate_factor(done, warmup, self._last_step)
-        for group, decay in zip(self._optimizer.param_groups, (options.weight_decay, 0.0), strict=True):
+        recipe, start, done = self._recipe, time.perf_counter(), self._trainer.completed_steps
+        warmup = int(self._last_step * _WARMUP_SHARE) if recipe["warmup_steps"] is None else recipe["warmup_steps"]
+        lr = recipe["lr"] * rate_factor(done, warmup, self._last_step)
+        for group, decay in zip(self._optimizer.param_groups, (recipe["weight_decay"], 0.0), strict=True):
             group.update(lr=lr, weight_decay=decay)
         result = self._trainer.step(self._own(self._data.samples.from_position(self._position, self._global_batch)))
         self._position += self._global_batch
@@ -249,9 +301,10 @@ class _Tuning:
             "position": self._position,
             "samples": self._data.samples.count,
             "global_batch": self._global_batch,
+            "recipe": self._recipe,
             "started": self._started.isoformat(),
         }
-        self._trainer.save(self._folder.checkpoints, {"finetune": state}, self._options.checkpoint_keep, wait=False)
+        self._trainer.save(self._folder.checkpoints, {"finetune": state}, self._recipe["checkpoint_keep"], wait=False)
 
     def _say(self, line: str) -> None:
         if self._is_leader:

@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._runtime import NativeTrainer
@@ -24,7 +25,7 @@ from .tuning_folder import TuningFolder
 if TYPE_CHECKING:
     from .data_sources import DataSource
 
-_MAX_LISTED = 5
+_MAX_LISTED = 10
 
 
 class TuningData:
@@ -72,13 +73,13 @@ class TuningData:
         found = None
         with long_work(self._job, "finetune"):
             if self._job.rank == 0:
-                tokenizing = self._tokenizing(datetime.datetime.now())
+                tokenizing = self._tokenizing(datetime.datetime.now(), "text")
                 found = version_1_samples(self._source().records(), self._options.field, tokenizing, length)
         found = self._job.exchange_json(found)[0]
         return found and (found[0], found[1])
 
-    def _tokenizing(self, now: datetime.datetime) -> Tokenizing:
-        return Tokenizing(self._tokenizer, self._vocabulary, self._stop_ids, now)
+    def _tokenizing(self, now: datetime.datetime, special_tokens: str | None) -> Tokenizing:
+        return Tokenizing(self._tokenizer, self._vocabulary, self._stop_ids, now, special_tokens)
 
     def _source(self) -> DataSource:
         try:
@@ -87,12 +88,17 @@ class TuningData:
         except ImportError as error:
             raise Error(f"fsdpc finetune needs a package that is missing: {error}") from error
         options, folder = self._options, self._folder
-        return DataSource(options.data, options.field, options.split, options.subset, folder.path, folder.scratch)
+        return DataSource(
+            options.data, options.field, options.split, options.subset, folder.path, folder.scratch, options.format
+        )
 
     def _write(self, length: int, form: BatchForm, now: datetime.datetime) -> tuple[str, bool, list[str]]:
-        source, examples, digest = self._source(), Examples(self._tokenizing(now), length), hashlib.sha256()
+        tokenizing = self._tokenizing(now, self._options.special_tokens)
+        source, examples, digest = self._source(), Examples(tokenizing, length), hashlib.sha256()
+        field, ignored = self._options.field, self._options.ignore_key or ()
         documents = (
-            document_of(each, self._options.field) if isinstance(each, Record) else each for each in source.records()
+            document_of(replace(each, ignored=ignored), field) if isinstance(each, Record) else each
+            for each in source.records()
         )
 
         def digested() -> Iterator[Tokens]:
@@ -103,9 +109,9 @@ class TuningData:
         with self._folder.tokens.open("wb") as file:
             write_samples(digested(), length, form.packs, file)
         report = examples.report()
-        if unread := source.unread:
-            more = f", and {len(unread) - _MAX_LISTED} more" if len(unread) > _MAX_LISTED else ""
-            report.append(f"not read: {', '.join(unread[:_MAX_LISTED])}{more}")
+        for label, names in (("read", source.read), ("not read", source.unread)):
+            more = f", and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+            report += [f"{label}: {', '.join(names[:_MAX_LISTED])}{more}"] if names else []
         if not form.packs:
             report.append(f"each example is padded to a sample of its own, because {form.why_padded}")
         return digest.hexdigest(), examples.read == 1 and examples.split == 1, report

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -48,12 +49,29 @@ class TuningFolder:
             finally:
                 shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def write_model(self, step: int, tokenizer: Any) -> None:
-        """From the checkpoint, tensor by tensor, so that no rank ever holds the whole model."""
+    def configuration(self, step: int) -> dict[str, Any]:
+        """The model's configuration, as the checkpoint of a step has it."""
+        manifest = json.loads((self.checkpoints / f"step-{step:08d}" / "manifest.json").read_bytes())
+        return dict(json.loads(manifest["attachments"]["config.json"]))
+
+    def write_model(self, step: int, tokenizer: Any) -> list[str]:
+        """From the checkpoint, tensor by tensor, so that no rank ever holds the whole model.
+
+        Returns the tokenizer's files that were there with other contents. They may be the user's edits, and stay.
+        """
         if failure := self._export(step):
             command = shlex.join(["fsdp-ckpt", "export", str(self.checkpoints), "-o"])
             raise Error(f"the model was not written, but `{command} DIR` gets it from the checkpoint: {failure}")
-        tokenizer.save_pretrained(self.path)
+        saved, kept = self.scratch / "tokenizer", []
+        tokenizer.save_pretrained(saved)
+        for file in sorted(filter(Path.is_file, saved.rglob("*"))):
+            target = self.path / file.relative_to(saved)
+            if not target.exists():
+                target.parent.mkdir(exist_ok=True)
+                file.replace(target)
+            elif target.read_bytes() != file.read_bytes():
+                kept.append(str(target))
+        return kept
 
     def adopt_model(self, step: int) -> None:
         """Exports again a model that version 1 wrote, while the checkpoint that shows it to be this run's is there.
