@@ -222,9 +222,13 @@ def test_a_run_of_version_1_on_chats_keeps_its_share_of_a_pass(stored_run):
     succeed(BIN / "fsdp-ckpt", "export", "finetuned/checkpoints", "-o", "finetuned")
     Path("finetuned/.fsdpc-export").unlink(missing_ok=True)
     before = Path("finetuned/model.safetensors").read_bytes()
+    # The sample's last rate shows that its --lr was not this default.
+    with mock.patch.dict(tuning._DEFAULT_RECIPE, lr=1e-5), pytest.raises(fsdpc.Error, match="did not store its --lr"):
+        finetune_here("model", "--data", "data.jsonl", "--steps", 3)
     output = finetune_here("model", "--data", "data.jsonl", "--steps", 3, "--checkpoint-keep", 1)
     assert Path("finetuned/model.safetensors").read_bytes() != before
     assert "from version 1, which cut its data into other samples. It goes on after 0.75 passes" in output
+    assert "it goes on with --lr 5e-05 and --max-grad-norm 1\n" in output
     assert "resuming after step 2: 3 steps" in output
 
 
