@@ -179,6 +179,7 @@ def test_a_weight_counts_beside_a_field():
     [
         ("weight", {"text": "A", "weight": 72.5}, Text("A")),
         ("weight", {"messages": [user("Q"), assistant("A", weight=0.5)]}, ASKED),
+        ("label", {"prompt": "Q", "completion": "A", "label": False}, Text("A", prompt="Q")),
         ("tools", {"prompt": "Q", "completion": "A", "tools": [{"name": "find"}]}, Text("A", prompt="Q")),
         ("system", {"prompt": "Q", "completion": "A", "system": {"os": "Linux"}}, Text("A", prompt="Q")),
         ("system", {"messages": [SYSTEM, *ASKED], "system": "Be long."}, [SYSTEM, *ASKED]),

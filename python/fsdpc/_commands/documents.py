@@ -17,7 +17,7 @@ Message = dict[str, Any]
 # A record's form is that of the first of these keys that it has a value for.
 _FORMS = ("messages", "conversations", "completion", "instruction", "text")
 KEYS: tuple[str, ...] = (*_FORMS, "prompt", "context", "input", "output", "history", "system", "system_prompt")
-KEYS += ("tools", "functions", "weight")
+KEYS += ("tools", "functions", "weight", "label")
 
 _ROLES = {"system": "system"} | dict.fromkeys(("user", "human"), "user")
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant")
@@ -160,6 +160,11 @@ def _system(record: Record) -> str:
 
 def _of_completion(record: Record) -> Text | Chat:
     values, place = record.values, record.place
+    if str(values.get("label")).lower() == "false":
+        raise Error(
+            f"{place} has a false 'label', which in preference data marks a completion to avoid. "
+            "Remove such records, or add --ignore-key label to learn them"
+        )
     stored = [key for key in ("prompt", "completion") if _holds_messages(values.get(key))]
 
     def is_chat(key: str) -> bool:
