@@ -179,6 +179,8 @@ def test_a_weight_counts_beside_a_field():
     [
         ("weight", {"text": "A", "weight": 72.5}, Text("A")),
         ("weight", {"messages": [user("Q"), assistant("A", weight=0.5)]}, ASKED),
+        ("train", {"messages": [user("Q"), assistant("A", train=False)]}, ASKED),
+        ("mask", {"messages": [user("Q"), assistant("A", mask=1)]}, ASKED),
         ("label", {"prompt": "Q", "completion": "A", "label": False}, Text("A", prompt="Q")),
         ("tools", {"prompt": "Q", "completion": "A", "tools": [{"name": "find"}]}, Text("A", prompt="Q")),
         ("system", {"prompt": "Q", "completion": "A", "system": {"os": "Linux"}}, Text("A", prompt="Q")),

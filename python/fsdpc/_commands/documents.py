@@ -25,6 +25,8 @@ _SHAREGPT_ROLES = _ROLES | dict.fromkeys(("tool", "observation", "function_respo
 _TOOL_ROLES = ("tool", "function", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio")
+# Other trainers leave a message out by these keys. Each has the value that says "learn it", if they agree on one.
+_MASKS = dict.fromkeys(("train", "training", "learn", "loss", "loss_mask"), True) | {"masked": False, "mask": None}
 _START_OF_MESSAGES = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']: *["'](user|human|assistant|gpt)["']""", re.DOTALL)
 
 
@@ -237,6 +239,12 @@ def _message(given: Any, place: str) -> Message:
         message = _of_sharegpt(message, place)
     role = string(message, "role", place)
     message["role"] = _ROLES.get(role.lower(), role)
+    for key, learned in _MASKS.items() if message["role"] == "assistant" else ():
+        if message.get(key, learned) != learned:
+            raise Error(
+                f'{place} has {key!r}: {message[key]!r}. Only "weight": 0 leaves a turn out; '
+                f"write that, or add --ignore-key {key} to learn the turn"
+            )
     if "tool_calls" in message:
         calls = parsed(message["tool_calls"], "tool_calls", place)
         message["tool_calls"] = [_tool_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
