@@ -1,14 +1,16 @@
-"""Stands in, during a trace, for the modules of `torch.nn` whose forward asks about devices, ranks or values."""
+"""Stands in, during a trace, for the parts of `torch.nn` that ask about devices, ranks or values, or lose arguments."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import handle_torch_function
 
 from .recorder import Recorder
 
@@ -18,6 +20,13 @@ _sync_batch_norm_forward = nn.SyncBatchNorm.forward
 
 def _never() -> bool:
     return False
+
+
+def _hand_to_modes(function: Callable[..., Any], tensors: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`l1_loss` lists its weight among its tensors, but leaves it out of the arguments that a function mode gets."""
+    if function.__name__ == "l1_loss" and len(tensors) == 3:
+        kwargs.setdefault("weight", tensors[2])
+    return handle_torch_function(function, tensors, *args, **kwargs)
 
 
 def _drops_padding(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
@@ -66,5 +75,6 @@ def traceable_modules(recorder: Recorder) -> Iterator[None]:
     with (
         mock.patch.object(nn.TransformerEncoder, "forward", _encode),
         mock.patch.object(nn.SyncBatchNorm, "forward", normalize),
+        mock.patch.object(functional, "handle_torch_function", _hand_to_modes),
     ):
         yield

@@ -20,7 +20,7 @@ def mapped(arguments: Sequence[object], new: Callable[[Value], Value]) -> list[o
 
 @dataclass(frozen=True)
 class Builder:
-    """Its arithmetic is in float64, and the second operand of each operation is a scalar."""
+    """Its arithmetic is in float64, and the second operand of each operation is a scalar or has the first's shape."""
 
     nodes: list[Node]
     origin: Origin
@@ -66,6 +66,9 @@ class Builder:
 
     def times(self, first: Value | Size | float, second: Value | Size | float) -> Value:
         return self.wide(first) if second == 1 else self._binary("aten.mul.Tensor", first, second)
+
+    def minus(self, first: Value | Size | float, second: Value | Size | float) -> Value:
+        return self._binary("aten.sub.Tensor", first, second)
 
     def over(self, first: Value | Size | float, second: Value | Size | float) -> Value:
         return self._binary("aten.div.Tensor", first, second)

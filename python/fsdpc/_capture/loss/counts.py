@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import torch
+
 from ..graph import Call, Graph, Read, Size, Value
 from . import operators
 from .builder import Builder, float64
@@ -36,6 +38,29 @@ class Counts:
             self._parts.append(self._own.view(own, 0, float64([elements])))
             self._length += elements
         return self._totals[quantity, weight]
+
+    def summary(self, call: Call) -> Value:
+        """What `any`, `all`, `var` or `std` gives on the global batch, in float64."""
+        step, name, result = self._step, operators.name_of(call), call.results[0]
+        if name == "any":
+            return self.total(result)
+        if name == "all":
+            fraction = step.over(self.total(result), self.total(1))
+            return step.call("aten.floor", fraction, type=fraction.type)
+        operand, axes = call.operands()[0], operators.axes_of(call)
+        sizes = operand.type.sizes
+        wide = self._own.call("aten._to_copy", operand, torch.float64, type=float64(sizes))
+        keeps_axes = len(result.type.sizes) == len(sizes)
+        total, squares = (
+            self.total(self._own.call("aten.sum.dim_IntList", each, axes, keeps_axes, type=float64(result.type.sizes)))
+            for each in (wide, self._own.call("aten.mul.Tensor", wide, wide, type=wide.type))
+        )
+        count, correction = self.total(math.prod(sizes[a] for a in axes)), operators.argument_of(call, "correction")
+        deviations = step.minus(squares, step.over(step.times(total, total), count))
+        # Rounding may leave the deviations of equal numbers below 0.
+        deviations = step.call("aten.clamp_min", deviations, 0, type=deviations.type)
+        variance = step.over(deviations, step.minus(count, 1 if correction is None else correction))
+        return variance if name == "var" else step.call("aten.sqrt", variance, type=variance.type)
 
     def close(self) -> None:
         if not self._parts:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from ..graph import Call, Node, Value, View
 from . import operators
 
@@ -22,10 +20,6 @@ def _is_zero(call: Call) -> bool:
     return operators.name_of(call) in _FILLS or (position is not None and call.arguments[position] == 0)
 
 
-def is_pointwise(call: Call) -> bool:
-    return torch.Tag.pointwise in operators.overload_of(call).tags
-
-
 def _is_linear(call: Call, gradients: set[Value], zeros: set[Value]) -> bool:
     name, operands, condition = operators.name_of(call), call.operands(), operators.condition_of(call)
     if name in ("copy", "as_strided_scatter"):
@@ -39,7 +33,7 @@ def _is_linear(call: Call, gradients: set[Value], zeros: set[Value]) -> bool:
         return len(factors) == 1 and (factors[0] is operands[0] or not operators.is_division(call))
     if "backward" in name:
         return True
-    return not is_pointwise(call) and name not in _NONLINEAR_REDUCTIONS and name != "_to_copy"
+    return not operators.is_pointwise(call) and name not in _NONLINEAR_REDUCTIONS and name != "_to_copy"
 
 
 def nonlinear_calls(nodes: Sequence[Node], seed: Value) -> Iterator[Call]:

@@ -9,15 +9,18 @@ from torch import Tensor
 
 from ...errors import CaptureError
 from ..backward import Gradients, autograd_nodes, has_custom_function
-from ..graph import BackwardStart, Call, Graph, Origin, TensorType, Value, View, live_nodes, to_size
-from ..probe import Growth, Probe
+from ..graph import BackwardStart, Call, Graph, Origin, Size, TensorType, Value, View, live_nodes, to_size
+from ..growth import Growth
+from ..probe import Probe
 from ..recorder import Recorder
 from . import operators
 from .builder import Builder
 from .counts import Counts
-from .linearity import is_pointwise, nonlinear_calls
+from .linearity import nonlinear_calls
 from .results import results_of
 from .rewrite import Rewrite
+from .tables import tables_of
+from .term import Kind
 from .terms import Terms
 from .totals import Totals
 from .weighting import Share, Underivable, Weighting
@@ -35,6 +38,16 @@ def _is_mean_over_labels(terms: Terms, value: Value) -> bool:
         return False
     total = source_of(ratio.operands()[0])
     return isinstance(total, Call) and operators.is_over_labels(total)
+
+
+def _may_hide_counts(blind: Terms, value: Value) -> bool:
+    """With no sizes to go by, a count for each class looks like a number for each sample."""
+    return any(
+        blind[result].kind is Kind.SAMPLES and blind[result].is_from_batch and not blind.layers.is_fed_by(result)
+        for node in live_nodes(list(dict.fromkeys(blind.producers.values())), [value])
+        if isinstance(node, Call) and node.results and operators.may_reduce(node)
+        for result in node.results
+    )
 
 
 def _scale_output(output: int, factor: Tensor, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
@@ -56,8 +69,8 @@ class Loss:
 
     def finish(self, probe: Probe, gradients: Gradients | None, has_hooks: bool) -> None:
         """Adds the tallies and reports to the graph and, with `gradients`, the backward pass."""
-        graph, samples = self._graph, to_size(probe.samples)
-        terms = self._analyse(probe)
+        graph = self._graph
+        terms, samples = self._analyse(probe)
         step = Builder(graph.nodes, getattr(terms.producers[self._values["loss"]], "origin", Origin()))
         nodes = autograd_nodes(self._root)
         counts, totals = Counts(graph, step), Totals(graph, terms, step, samples)
@@ -91,22 +104,25 @@ class Loss:
         if not has_user_backward:
             return
         for call in nonlinear_calls(live_nodes(graph.nodes[start:], graph.gradients.values()), seed):
-            if not (is_global and is_pointwise(call) and terms.growth.of_value(call.results[0])):
+            if not (is_global and operators.is_pointwise(call) and terms.growth.of_value(call.results[0])):
                 graph.indivisible = graph.indivisible or (
                     f"{call.autograd.user_line}: a hook or a custom backward applies {call.operator} to a gradient, "
                     "which it would see for one micro-batch only; to clip, pass max_grad_norm, and to add to the "
                     "gradient, add a term to the loss"
                 )
 
-    def _analyse(self, probe: Probe) -> Terms:
-        graph = self._graph
-        if growth := probe.from_symbols():
-            return Terms(graph, growth)
-        blind = Terms(graph, Growth())
-        derived = [value for name, value in self._values.items() if name not in self._given_counts]
-        if all(_is_mean_over_labels(blind, value) for value in derived):
-            return blind
-        return Terms(graph, probe.from_comparison(graph))
+    def _analyse(self, probe: Probe) -> tuple[Terms, Size]:
+        """Also returns the number of samples."""
+        graph, growth = self._graph, probe.from_symbols()
+        if growth is None:
+            blind = Terms(graph, Growth())
+            derived = [value for name, value in self._values.items() if name not in self._given_counts]
+            if all(_is_mean_over_labels(blind, value) and not _may_hide_counts(blind, value) for value in derived):
+                return blind, to_size(probe.samples)
+            growth = probe.from_comparison(graph)
+        if tables := tables_of(graph, growth) - probe.tables:
+            return self._analyse(probe.with_tables(tables))
+        return Terms(graph, growth), to_size(probe.samples)
 
     def _plain_share(self, name: str, weighting: Weighting) -> Share | None:
         if name in self._given_counts:
@@ -118,15 +134,20 @@ class Loss:
         try:
             return weighting.with_counts(self._values[name])
         except Underivable as error:
-            self._graph.indivisible = self._graph.indivisible or (
-                f"the value of '{name}' on the global batch cannot be derived from its parts: {error}; return it as "
-                "(sum, count), which the step adds up over all micro-batches and then divides"
-            )
+            self._refuse(name, str(error))
         return weighting.of_mean(self._values[name])
+
+    def _refuse(self, name: str, cause: str) -> None:
+        self._graph.indivisible = self._graph.indivisible or (
+            f"the value of '{name}' on the global batch cannot be derived from its parts: {cause}; return it as "
+            "(sum, count), which the step adds up over all micro-batches and then divides"
+        )
 
     def _report_loss(self, terms: Terms, weighting: Weighting, totals: Totals) -> Share:
         graph, value = self._graph, self._values["loss"]
         term, share, late = terms[value], self._plain_share("loss", weighting), None
+        if term.kind is Kind.LOCAL and term.auxiliary and "loss" not in self._given_counts:
+            self._refuse("loss", f"{term.auxiliary.origin}: all of it is a function of statistics of the batch")
         # A divisor that needs the weights, and is more than a sum, is known only after the last micro-batch.
         if share is None and term.obstacle and isinstance(term.per, Value) and totals.can_defer(term.per):
             share = weighting.of_dividend(value)

@@ -13,7 +13,7 @@ from ..graph import Call, Size, Value
 # Linear in all tensors together, apart from a condition.
 _ADDITIVE = frozenset(
     {"add", "sub", "rsub", "cat", "stack", "where", "masked_fill", "copy", "as_strided_scatter"}
-    | {"neg", "clone", "_to_copy", "sum", "mean"}
+    | {"neg", "clone", "_to_copy", "sum", "mean", "lerp"}
 )
 _CONTRACTIONS = frozenset({"dot", "vdot", "mv", "mm", "bmm"})
 # With a `reduction`, these average over the elements of their first argument, over its rows, or over the labels.
@@ -24,6 +24,10 @@ _LOSSES = frozenset(
 _LOSSES_OF_ROWS = frozenset({"multi_margin_loss", "multilabel_margin_loss_forward"})
 _LOSSES_OF_LABELS = frozenset({"nll_loss_forward", "nll_loss2d_forward"})
 _MEAN, _SUM = 1, 2
+_GATES = frozenset({"_softmax", "sigmoid", "topk", "sort", "argmax"})
+_LOOKUPS = frozenset({"index", "index_select", "gather", "take", "embedding"})
+_HISTOGRAMS = frozenset({"index_add", "scatter_add", "index_put", "histc"})
+_SUMMARIES = frozenset({"any", "all", "var", "std"})
 
 
 def name_of(call: Call) -> str:
@@ -53,7 +57,7 @@ def ignores_values(call: Call) -> bool:
 
 def condition_of(call: Call) -> object:
     """The operand that chooses among the others, if there is one."""
-    position = {"where": 0, "masked_fill": 1}.get(name_of(call))
+    position = {"where": 0, "masked_fill": 1, "lerp": 2}.get(name_of(call))
     return None if position is None else call.arguments[position]
 
 
@@ -80,6 +84,53 @@ def is_scaling(call: Call) -> bool:
 
 def is_product(call: Call) -> bool:
     return is_scaling(call) or name_of(call) in _CONTRACTIONS
+
+
+def is_shift(call: Call) -> bool:
+    return name_of(call) in ("add", "sub", "rsub")
+
+
+def is_pointwise(call: Call) -> bool:
+    return torch.Tag.pointwise in overload_of(call).tags
+
+
+def is_gate(call: Call) -> bool:
+    """Whether it turns scores into a router's probabilities or choices."""
+    return name_of(call) in _GATES or call.operator == "aten.max.dim"
+
+
+def is_lookup(call: Call) -> bool:
+    """Whether the first operand is a table, and the others are indices into it."""
+    return name_of(call) in _LOOKUPS
+
+
+def is_histogram(call: Call) -> bool:
+    return name_of(call) in _HISTOGRAMS
+
+
+def is_summary(call: Call) -> bool:
+    """Whether it is a reduction that is no sum, but follows from sums."""
+    return name_of(call) in _SUMMARIES and not call.operands()[0].type.dtype.is_complex
+
+
+def may_reduce(call: Call) -> bool:
+    names = _HISTOGRAMS | _SUMMARIES | {"amax", "amin", "max", "min", "linalg_vector_norm"}
+    return name_of(call) in names or reduction_of(call) is not None
+
+
+def axes_of(call: Call) -> list[int]:
+    """Those of its first operand that a reduction is over."""
+    rank = len(call.operands()[0].type.sizes)
+    return [axis % rank for axis in argument_of(call, "dim") or range(rank) if rank]
+
+
+def count_in_derivative(call: Call) -> Size | None:
+    """What the call divides by, if it is the derivative of a loss's mean."""
+    name = name_of(call)
+    is_derivative = name.endswith("_backward") and name.removesuffix("_backward") in _LOSSES | _LOSSES_OF_ROWS
+    if not is_derivative or argument_of(call, "reduction") != _MEAN:
+        return None
+    return math.prod(call.results[0].type.sizes[: -1 if name.removesuffix("_backward") in _LOSSES_OF_ROWS else None])
 
 
 def is_over_labels(call: Call) -> bool:

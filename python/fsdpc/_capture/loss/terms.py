@@ -6,135 +6,63 @@ before backward: numbers, weights, and counts that the batch alone gives.
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import sympy
+import torch
 
-from ..graph import HIDDEN_KEY_PREFIX, Call, Graph, Read, Size, Value, View
-from ..probe import Growth
+from ..graph import HIDDEN_KEY_PREFIX, Call, Graph, Read, Value, View
+from ..growth import Growth
 from . import operators
+from .layers import Layers
 from .operators import Reduction
+from .samples import Samples, as_samples
+from .term import (
+    COEFFICIENTS,
+    GLOBAL,
+    Kind,
+    Mixing,
+    Per,
+    Reweighting,
+    Scaling,
+    Sum,
+    Summary,
+    Term,
+    as_local,
+    merged,
+    with_site,
+    without_factor,
+)
 
 
-class Kind(enum.Enum):
-    # The same in all micro-batches: weights, constants, and what comes of them.
-    UNIFORM = enum.auto()
-    # It has an element, or several, for each sample.
-    SAMPLES = enum.auto()
-    # A function of sums over the batch that need no weights.
-    COUNT = enum.auto()
-    # Any other function of the batch as a whole.
-    STATISTIC = enum.auto()
-    # A statistic in which samples interact, so that it is taken within its micro-batch.
-    LOCAL = enum.auto()
+def _is_count(samples: Term, result: Value) -> bool:
+    is_static = all(isinstance(size, int) for size in result.type.sizes)
+    is_plain = not samples.sites and not samples.local_sites and not samples.obstacle and not samples.is_of_pairs
+    return samples.is_from_batch and is_static and is_plain
 
 
-class Per(enum.Enum):
-    """What a statistic is divided by, where that is neither one size nor one value."""
-
-    NOTHING = enum.auto()
-    MIXED = enum.auto()
-
-
-@dataclass(frozen=True, eq=False)
-class Site:
-    """A value that a micro-batch computes otherwise than the global batch does."""
-
-    value: Value
-    call: Call | None
-
-
-@dataclass(frozen=True, eq=False)
-class Sum(Site):
-    """A sum over the batch or, with a `count`, a mean."""
-
-    count: Size | Value | None
-    is_count: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Scaling(Site):
-    """A product with `size` to the power `degree`, where `size` is proportional to the number of samples."""
-
-    size: Size | float
-    degree: int
-
-
-@dataclass(frozen=True, eq=False)
-class Mixing(Site):
-    """`call` adds the local statistic `value` to global ones."""
-
-
-@dataclass(frozen=True)
-class Term:
-    kind: Kind
-    # Whether the batch gives it without weights or random numbers.
-    is_from_batch: bool = True
-    has_gradient: bool = False
-    # The value is a sum over the batch, divided by this. For samples: a statistic in them is.
-    per: Per | Size | Value = Per.MIXED
-    # Whether it gets larger with the batch, as a sum does and a mean does not.
-    grows: bool = False
-    # Whether all the sums in it have several elements, as a router's loads of its experts have.
-    is_of_vectors: bool = False
-    # Whether it comes of a key of the batch that has no samples.
-    has_setting: bool = False
-    # The sites that need their global meaning, and those that keep their micro-batch's because samples interact.
-    sites: frozenset[Site] = frozenset()
-    local_sites: frozenset[Site] = frozenset()
-    # The counts by which sums in it are divided.
-    divisors: frozenset[Value] = frozenset()
-    # Why it is not linear in its sums. For samples: why their sum or mean would not be.
-    obstacle: Read | View | Call | None = None
-
-
-_COEFFICIENTS = (Kind.UNIFORM, Kind.COUNT)
-_GLOBAL = (Kind.COUNT, Kind.STATISTIC)
-
-
-def _without_factor(size: Size | float) -> Size:
-    """Weights that differ by a constant factor give the same mean."""
-    return size.as_content_primitive()[1] if isinstance(size, sympy.Expr) else 1
-
-
-def _merged(kind: Kind, terms: Sequence[Term]) -> Term:
-    return Term(
-        kind,
-        is_from_batch=all(term.is_from_batch for term in terms),
-        has_gradient=any(term.has_gradient for term in terms),
-        grows=any(term.grows for term in terms),
-        is_of_vectors=all(term.is_of_vectors for term in terms if term.kind is Kind.STATISTIC),
-        has_setting=any(term.has_setting for term in terms),
-        sites=frozenset().union(*(term.sites for term in terms)),
-        local_sites=frozenset().union(*(term.local_sites for term in terms)),
-        divisors=frozenset().union(*(term.divisors for term in terms)),
-        obstacle=next((term.obstacle for term in terms if term.obstacle), None),
-    )
-
-
-def _keeping(term: Term, kept: frozenset[Site]) -> Term:
-    return term if kept == term.sites else replace(term, sites=kept, local_sites=term.local_sites | term.sites - kept)
-
-
-def _as_local(term: Term) -> Term:
-    return replace(
-        _keeping(term, frozenset()), kind=Kind.LOCAL, per=Per.MIXED, grows=False, divisors=frozenset(), obstacle=None
-    )
-
-
-def _with_site(term: Term, site: Site | None) -> Term:
-    return term if site is None else replace(term, sites=term.sites | {site})
+def _degree_of(call: Call, term: Term, terms: Sequence[Term]) -> float:
+    """`term` has the degree of the operand that depends most on the size of the batch."""
+    name = operators.name_of(call)
+    if call.results[0].type.dtype == torch.bool or name == "log":
+        return 0
+    if operators.is_product(call) and len(terms) == 2:
+        return terms[0].degree + terms[1].degree * (-1 if operators.is_division(call) else 1)
+    exponent = call.arguments[1] if name == "pow" else {"reciprocal": -1, "sqrt": 0.5, "rsqrt": -0.5}.get(name, 1)
+    return term.degree * exponent if isinstance(exponent, int | float) else term.degree
 
 
 class Terms:
     def __init__(self, graph: Graph, growth: Growth) -> None:
-        self.growth = growth
+        self.growth, self.layers = growth, Layers(graph, growth)
+        self._samples = Samples(growth, self.layers)
         self.producers: dict[Value, Read | View | Call] = {}
         # By their results.
         self.sums: dict[Value, Sum] = {}
-        self.scalings: dict[Value, Scaling] = {}
+        self.scalings = self._samples.scalings
+        # The order of each norm over the batch, and its samples.
+        self._norms: dict[Value, tuple[object, Term]] = {}
         self._terms: dict[Value, Term] = {}
         for node in graph.nodes:
             if isinstance(node, Read | View):
@@ -148,40 +76,48 @@ class Terms:
         return self._terms[value]
 
     def _read(self, read: Read) -> Term:
+        value = read.result
         if read.kind == "parameter":
             return Term(Kind.UNIFORM, is_from_batch=False, has_gradient=True)
         if read.kind == "batch":
-            has_samples = read.result.type.sizes and self.growth.of_value(read.result) != 0
+            has_samples = value.type.sizes and self.growth.of_value(value) != 0
             has_setting = not has_samples and not read.name.startswith(HIDDEN_KEY_PREFIX)
             return Term(Kind.SAMPLES if has_samples else Kind.UNIFORM, has_setting=has_setting)
-        degree = self.growth.of_constant(read.name)
-        if degree == 1:
-            return self._sum(Term(Kind.SAMPLES), read.result, None, Reduction())
-        return Term(Kind.UNIFORM) if degree == 0 else Term(Kind.STATISTIC, obstacle=read)
+        (degree, number), has_samples = self.growth.of_constant(value), self.growth.of_value(value)
+        if degree == 0 or (has_samples and (self.layers.is_fed_by(value) or not value.type.dtype.is_floating_point)):
+            return Term(Kind.SAMPLES if has_samples else Kind.UNIFORM)
+        if degree == 1 and not has_samples:
+            return self._sum(Term(Kind.SAMPLES), value, None, Reduction())
+        if degree not in (1, -1):
+            kind = Kind.SAMPLES if has_samples else Kind.STATISTIC
+            return Term(kind, obstacle=read, feeds_layer=self.layers.is_fed_by(value))
+        site = Scaling(value, None, number**degree, int(degree))
+        return with_site(Term(Kind.SAMPLES) if has_samples else Term(Kind.COUNT, degree=degree), site)
 
     def _view(self, view: View) -> Term:
         term, degree = self._terms[view.source], self.growth.of_value(view.result)
         if term.kind is not Kind.SAMPLES:
-            return replace(self._as_samples(term, view, is_factor=True), per=Per.MIXED) if degree else term
-        is_selection = degree == 0 and not self._is_repeated(view.source)
-        return replace(term, kind=Kind.STATISTIC, per=Per.MIXED, obstacle=view) if is_selection else term
-
-    def _is_repeated(self, value: Value) -> bool:
-        producer = self.producers[value]
-        return isinstance(producer, Call) and bool(self.growth.repeats_of(producer))
+            spread = as_samples(term, view) if term.kind in GLOBAL else replace(term, kind=Kind.SAMPLES)
+            return replace(spread, per=Per.MIXED) if degree else term
+        if degree != 0 or term.is_piece:
+            return term
+        feeds_layer = self.layers.is_fed_by(view.result)
+        return replace(term, kind=Kind.STATISTIC, per=Per.MIXED, obstacle=view, spread=None, feeds_layer=feeds_layer)
 
     def _call(self, call: Call, result: Value) -> Term:
         operands = [] if operators.ignores_values(call) else call.operands()
-        terms = [self._terms[value] for value in operands]
+        terms = [self._operand(call, value) for value in operands]
         has_samples = any(term.kind is Kind.SAMPLES for term in terms)
-        repeats, degree = self.growth.repeats_of(call), self.growth.of_value(result)
-        if repeats and any(term.kind is not Kind.UNIFORM for term in terms):
-            term = _merged(Kind.SAMPLES, [replace(term, obstacle=None) for term in terms])
-            # A Python loop adds up the samples' losses.
-            if call is repeats[-1] and operators.name_of(call) == "add" and operators.elements_of(result) == 1:
-                term = self._sum(replace(term, is_from_batch=False), result, call, Reduction())
+        degree = self.growth.of_value(result)
+        if self.growth.is_sum_of_loop(result):
+            samples = replace(self._samples.of_call(call, result, terms), is_from_batch=False)
+            # The call's own result can have only one site.
+            obstacle = call if result in self.scalings else samples.obstacle or samples.spread
+            term = self._sum(replace(samples, obstacle=obstacle), result, call, Reduction())
+        elif self._is_for_a_piece(call, operands):
+            term = replace(self._samples.of_call(call, result, terms), is_piece=True)
         elif degree or (degree is None and has_samples and self._keeps_samples(call, result)):
-            term = self._per_sample(call, result, terms, is_reduction=False)
+            term = self._samples.of_call(call, result, terms)
         elif has_samples:
             term = self._reduction(call, result, operands, terms)
         else:
@@ -192,116 +128,135 @@ class Terms:
             return term
         return replace(term, has_gradient=has_gradient, is_from_batch=is_from_batch)
 
+    def _operand(self, call: Call, value: Value) -> Term:
+        term = self._terms[value]
+        if term.kind in GLOBAL and not term.is_of_pairs and self.growth.is_unexplained(call, value):
+            return replace(term, kind=Kind.STATISTIC, per=Per.MIXED, obstacle=term.obstacle or call)
+        return term
+
+    def _is_for_a_piece(self, call: Call, operands: Sequence[Value]) -> bool:
+        pieces = self.growth.pieces_of(call)
+        return pieces is not None and any(
+            self._terms[v].kind is Kind.SAMPLES and (v in pieces or self._terms[v].is_piece) for v in operands
+        )
+
     @staticmethod
     def _keeps_samples(call: Call, result: Value) -> bool:
         """With no sizes to go by, only a reduction to a scalar is taken to be over the batch."""
         return bool(result.type.sizes) or not any(operand.type.sizes for operand in call.operands())
 
-    @staticmethod
-    def _as_samples(term: Term, node: Call | View, is_factor: bool) -> Term:
-        """What a statistic is to the samples that it is spread over.
-
-        A count that scales them is a divisor of their sum. Any other statistic of the data lets them interact.
-        """
-        if term.kind is Kind.COUNT and is_factor:
-            return replace(term, kind=Kind.SAMPLES, per=Per.MIXED)
-        is_term_of_loss = term.has_gradient and not term.is_of_vectors
-        stands_in_way = term.kind is Kind.STATISTIC and (is_term_of_loss or (term.grows and is_factor))
-        obstacle = node if stands_in_way else None
-        return replace(_keeping(term, frozenset()), kind=Kind.SAMPLES, obstacle=obstacle, divisors=frozenset())
-
-    def _per_sample(self, call: Call, result: Value, terms: Sequence[Term], is_reduction: bool) -> Term:
-        is_scaling = operators.is_product(call) if is_reduction else operators.is_scaling(call)
-        terms = [self._as_samples(term, call, is_scaling) if term.kind in _GLOBAL else term for term in terms]
-        term = _merged(Kind.SAMPLES, terms)
-        if is_scaling:
-            site = self._scaling(call, result)
-            is_irregular = site is None and self.growth.of_argument(call, 1) != 0
-            return replace(term, obstacle=call) if is_irregular else _with_site(term, site)
-        if operators.is_additive(call) or operators.name_of(call) == "nansum":
-            pers = {term.per for term in terms if term.obstacle}
-            return replace(term, per=pers.pop()) if len(pers) == 1 else term
-        if term.sites or term.obstacle:
-            term = _keeping(term, frozenset(site for site in term.sites if isinstance(site, Scaling)))
-            return replace(term, obstacle=None)
-        return term
-
-    def _scaling(self, call: Call, result: Value) -> Scaling | None:
-        degree = self.growth.of_argument(call, 1)
-        if degree not in (1, -1):
-            return None
-        number = call.arguments[1]
-        assert isinstance(number, int | float | sympy.Expr)
-        size = number if degree == 1 else 1 / number
-        self.scalings[result] = Scaling(result, call, size, int(-degree if operators.is_division(call) else degree))
-        return self.scalings[result]
-
     def _reduction(self, call: Call, result: Value, operands: Sequence[Value], terms: Sequence[Term]) -> Term:
         reduction = operators.reduction_of(call) if result is call.results[0] else None
-        term = self._per_sample(call, result, terms, is_reduction=True)
-        is_vector = operators.elements_of(result) != 1
+        if any(term.is_piece and not self.growth.of_value(v) for v, term in zip(operands, terms, strict=True)):
+            # It takes what some iterations of a loop have made.
+            reduction = None
+        term = self._samples.of_call(call, result, terms)
+        is_vector, feeds_layer = operators.elements_of(result) != 1, self.layers.is_fed_by(result)
         is_over_pairs = not operators.is_over_labels(call) and any((self.growth.of_value(v) or 0) > 1 for v in operands)
-        if is_over_pairs or (reduction is None and is_vector and call.autograd.in_model):
-            return _as_local(term)
-        if reduction is None:
-            grows = operators.name_of(call) == "linalg_vector_norm"
-            return replace(
-                term, kind=Kind.STATISTIC, per=Per.MIXED, grows=grows, is_of_vectors=is_vector, obstacle=call
-            )
+        term = replace(term, feeds_layer=feeds_layer, is_of_pairs=is_over_pairs, is_of_vectors=is_vector)
         # A mean of which every sample holds a copy is that mean, if both weigh alike.
-        if not isinstance(reduction.count, Value | None) and term.per == _without_factor(reduction.count):
-            term = replace(term, obstacle=None)
-        return self._sum(term, result, call, reduction)
+        count = None if reduction is None else reduction.count
+        is_absorbed = not isinstance(count, Value | None) and term.per == without_factor(count)
+        term = replace(term, obstacle=term.obstacle or (None if is_absorbed else term.spread), spread=None)
+        if is_over_pairs and (reduction != Reduction() or term.sites or term.obstacle):
+            return as_local(term)
+        if reduction is not None:
+            return self._sum(term, result, call, reduction)
+        if operators.is_summary(call) and _is_count(term, result):
+            return replace(with_site(term, Summary(result, call)), kind=Kind.COUNT, per=Per.MIXED, grows=False)
+        if self._may_be_local(call, term):
+            return as_local(term, call)
+        is_norm = operators.name_of(call) == "linalg_vector_norm"
+        if is_norm:
+            self._norms[result] = operators.argument_of(call, "ord"), term
+        degree = 1 if is_norm or operators.is_histogram(call) else 0
+        return replace(term, kind=Kind.STATISTIC, per=Per.MIXED, grows=is_norm, degree=degree, obstacle=call)
+
+    @staticmethod
+    def _may_be_local(call: Call, term: Term) -> bool:
+        """A statistic of a router, or one that a layer reads, belongs to the model and not to its loss."""
+        return call.autograd.in_model and term.is_of_vectors and (term.feeds_layer or term.is_routed)
 
     def _sum(self, samples: Term, result: Value, call: Call | None, reduction: Reduction) -> Term:
         count = reduction.count
-        is_static = all(isinstance(size, int) for size in result.type.sizes)
-        is_count = samples.is_from_batch and not samples.sites and not samples.local_sites and is_static
-        is_count = is_count and not isinstance(count, Value) and samples.obstacle is None
-        per = Per.NOTHING if count is None else count if isinstance(count, Value) else _without_factor(count)
+        is_count = _is_count(samples, result) and not isinstance(count, Value)
+        per = Per.NOTHING if count is None else count if isinstance(count, Value) else without_factor(count)
         self.sums[result] = Sum(result, call, count, is_count)
         return replace(
-            _with_site(samples, self.sums[result]),
+            with_site(samples, self.sums[result]),
             kind=Kind.COUNT if is_count else Kind.STATISTIC,
             per=Per.MIXED if samples.sites or samples.obstacle else per,
             grows=count is None and not samples.sites,
+            degree=int(count is None),
             is_of_vectors=operators.elements_of(result) != 1,
+            feeds_layer=self.layers.is_fed_by(result),
             divisors=frozenset([count] if isinstance(count, Value) else []),
             obstacle=samples.obstacle or (call if isinstance(count, Value) else None),
+            spread=None,
         )
 
     def _of_statistics(self, call: Call, result: Value, operands: Sequence[Value], terms: Sequence[Term]) -> Term:
         kinds = {term.kind for term in terms}
         kind = next((kind for kind in (Kind.STATISTIC, Kind.LOCAL, Kind.COUNT) if kind in kinds), Kind.UNIFORM)
-        term = _merged(kind, terms)
+        term = merged(kind, terms)
         if kind is Kind.LOCAL:
-            return _as_local(term)
-        numbers = [index for index in range(len(call.arguments)) if self.growth.of_argument(call, index) != 0]
-        if numbers == [operators.fill_position(call)] and self.growth.of_argument(call, numbers[0]) == 1:
-            return self._sum(Term(Kind.SAMPLES), result, call, Reduction())
-        if numbers == [1] and operators.is_scaling(call) and (site := self._scaling(call, result)):
-            per = _without_factor(site.size) if terms[0].per is Per.NOTHING and site.degree == -1 else Per.MIXED
-            kind = Kind.COUNT if kind is Kind.UNIFORM else kind
-            return replace(_with_site(term, site), kind=kind, per=per, grows=site.degree == 1)
-        if numbers:
-            return self._nonlinear(call, replace(term, kind=Kind.STATISTIC), terms)
+            return as_local(term)
+        term = replace(term, degree=_degree_of(call, term, terms))
+        if numbers := [index for index in range(len(call.arguments)) if self.growth.of_argument(call, index) != 0]:
+            return self._with_size(call, term, terms, numbers)
         if kind is Kind.UNIFORM:
             return term
+        name = operators.name_of(call)
+        if name == "pow" and operands[0] in self._norms and self._norms[operands[0]][0] == call.arguments[1]:
+            return self._sum(self._norms[operands[0]][1], result, call, Reduction())
+        if name in ("nan_to_num", "isnan") and self._is_ratio(operands[0]) and not term.obstacle:
+            # With the global count in place of its own, a micro-batch divides 0 by 0 only if the global batch does.
+            return replace(term, kind=Kind.COUNT) if name == "isnan" else term
         if operators.is_additive(call):
             return self._addition(call, term, operands, terms)
         if operators.is_product(call):
             return self._product(call, term, operands, terms)
         return term if kind is Kind.COUNT else self._nonlinear(call, term, terms)
 
+    def _is_ratio(self, value: Value) -> bool:
+        """Whether `value` is something over a count."""
+        node = self.producers[value]
+        if isinstance(node, View):
+            return self._is_ratio(node.source)
+        if not isinstance(node, Call) or not (node.operator == "aten._to_copy" or operators.is_scaling(node)):
+            return False
+        first, *rest = node.operands()
+        if operators.is_division(node) and rest and self._terms[rest[0]].kind is Kind.COUNT:
+            return True
+        return all(self._terms[value].kind is Kind.UNIFORM for value in rest) and self._is_ratio(first)
+
+    def _with_size(self, call: Call, term: Term, terms: Sequence[Term], numbers: Sequence[int]) -> Term:
+        """For a call whose arguments at `numbers` depend on the number of samples."""
+        result, kind = call.results[0], Kind.COUNT if term.kind is Kind.UNIFORM else term.kind
+        if term.kind is Kind.UNIFORM:
+            term = replace(term, feeds_layer=self.layers.is_fed_by(result))
+        if numbers == [operators.fill_position(call)] and (site := self._samples.fill(call, result, numbers[0])):
+            if site.degree == 1:
+                return self._sum(Term(Kind.SAMPLES), result, call, Reduction())
+            return replace(with_site(term, site), kind=kind, degree=-1)
+        is_mean_of_pairs = term.is_of_pairs and not term.grows
+        if numbers == [1] and operators.is_scaling(call) and not is_mean_of_pairs:
+            if site := self._samples.scaling(call, result):
+                per = without_factor(site.size) if terms[0].per is Per.NOTHING and site.degree == -1 else Per.MIXED
+                degree = term.degree + site.degree
+                return replace(with_site(term, site), kind=kind, per=per, grows=site.degree == 1, degree=degree)
+        return self._nonlinear(call, replace(term, kind=Kind.STATISTIC), terms)
+
     def _addition(self, call: Call, term: Term, operands: Sequence[Value], terms: Sequence[Term]) -> Term:
         condition = operators.condition_of(call)
-        if isinstance(condition, Value) and self._terms[condition].kind not in _COEFFICIENTS:
+        chooser = self._terms[condition].kind if isinstance(condition, Value) else Kind.UNIFORM
+        if chooser not in COEFFICIENTS:
             return self._nonlinear(call, term, terms)
         for operand in operands:
             if self._terms[operand].kind is Kind.LOCAL:
-                term = _with_site(term, Mixing(operand, call))
+                term = with_site(term, Mixing(operand, call))
         pers = {each.per for each in terms if each.kind is not Kind.UNIFORM}
-        per = pers.pop() if len(pers) == 1 else Per.MIXED
+        per = pers.pop() if len(pers) == 1 and chooser is Kind.UNIFORM else Per.MIXED
         # A constant is its own mean, but neither a sum nor a ratio whose count may be 0.
         has_constant = operators.adds_number(call) or any(each.kind is Kind.UNIFORM for each in terms)
         return replace(term, per=Per.MIXED if has_constant and isinstance(per, Per | Value) else per)
@@ -309,27 +264,41 @@ class Terms:
     def _product(self, call: Call, term: Term, operands: Sequence[Value], terms: Sequence[Term]) -> Term:
         varying = [each for each in terms if each.kind is not Kind.UNIFORM]
         divisor = terms[1] if operators.is_division(call) and len(terms) == 2 else None
+        if term.is_of_pairs and len(varying) > 1 and (not terms[0].grows or terms[1].kind is not Kind.COUNT):
+            return as_local(term)
         if divisor is not None and divisor.kind is Kind.UNIFORM and divisor.has_setting and terms[0].grows:
             # Nothing shows whether the divisor counts this micro-batch or the global batch.
-            return replace(term, kind=Kind.STATISTIC, obstacle=term.obstacle or call)
+            return self._nonlinear(call, replace(term, kind=Kind.STATISTIC, is_of_vectors=False), terms)
         if len(varying) == 1 and varying[0] is not divisor and isinstance(call.arguments[0], Value):
-            return replace(term, per=varying[0].per)
+            return self._times_length(call, replace(term, per=varying[0].per))
         if divisor is not None and divisor.kind is not Kind.UNIFORM:
             term = replace(term, grows=terms[0].grows and not divisor.grows)
             is_scalar = operators.elements_of(operands[1]) == 1
-            if terms[0].per is Per.NOTHING and divisor.kind in _GLOBAL and is_scalar and not divisor.has_gradient:
+            if terms[0].per is Per.NOTHING and divisor.kind in GLOBAL and is_scalar and not divisor.has_gradient:
                 obstacle = term.obstacle or (call if divisor.kind is Kind.STATISTIC else None)
                 return replace(term, per=operands[1], divisors=term.divisors | {operands[1]}, obstacle=obstacle)
-        factors = [each for each in terms if each.kind not in _COEFFICIENTS]
+        factors = [each for each in terms if each.kind not in COEFFICIENTS]
         if not factors or (len(factors) == 1 and factors[0] is not divisor):
             return term
         # A router's balance loss multiplies its experts' loads, which have no gradient, by their probabilities.
-        is_balance = divisor is None and term.is_of_vectors and not all(each.has_gradient for each in factors)
-        return _as_local(term) if is_balance else self._nonlinear(call, term, terms)
+        has_loads = any(not each.has_gradient and not each.is_from_batch and each.degree >= 0 for each in factors)
+        is_balance = divisor is None and term.is_of_vectors and has_loads
+        return as_local(term, call) if is_balance else self._nonlinear(call, term, terms)
 
-    @staticmethod
-    def _nonlinear(call: Call, term: Term, terms: Sequence[Term]) -> Term:
-        is_of_vectors = term.is_of_vectors and any(each.kind is Kind.STATISTIC for each in terms)
-        if is_of_vectors and call.autograd.in_model:
-            return _as_local(term)
+    def _times_length(self, call: Call, term: Term) -> Term:
+        """A dimension that varies, and does not count samples, is another in each micro-batch."""
+        length, old = call.arguments[1], term.per
+        if not isinstance(length, sympy.Expr) or old is Per.NOTHING:
+            return term
+        if not isinstance(old, Per | Value):
+            new = without_factor(old * length if operators.is_division(call) else old / length)
+            if isinstance(new, sympy.Expr) and new.free_symbols and new.is_polynomial():
+                return replace(with_site(term, Reweighting(call.results[0], call, old, new)), per=new)
+        return self._nonlinear(call, replace(term, kind=Kind.STATISTIC, per=Per.MIXED), [term])
+
+    def _nonlinear(self, call: Call, term: Term, terms: Sequence[Term]) -> Term:
+        if term.is_of_pairs:
+            return as_local(term)
+        if any(each.kind is Kind.STATISTIC for each in terms) and self._may_be_local(call, term):
+            return as_local(term, call)
         return replace(term, obstacle=term.obstacle or call)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ..graph import Call, Graph, Read, Size, Value, View
 from . import operators
 from .builder import Builder, float64
-from .terms import Kind, Terms
+from .term import Kind
+from .terms import Terms
 
 
 class Totals:

@@ -18,7 +18,9 @@ from . import operators
 from .builder import Builder
 from .counts import Counts
 from .rewrite import Change, Rewrite
-from .terms import Kind, Mixing, Per, Scaling, Site, Sum, Terms
+from .term import Kind, Mixing, Per, Reweighting, Scaling, Site, Sum, Summary
+from .terms import Terms
+from .widening import without_float16
 
 
 class Underivable(Exception):
@@ -121,6 +123,9 @@ class Weighting:
             if isinstance(site, Sum) and site.is_count:
                 results[site.value] = functools.partial(self._global_count, site)
                 continue
+            if isinstance(site, Summary):
+                results[site.value] = functools.partial(self._global_summary, site)
+                continue
             factor = self._factor(site, count)
             scale = functools.partial(self._scaled, factor)
             if isinstance(site, Mixing) and site.call:
@@ -130,8 +135,9 @@ class Weighting:
             call, result = self._source_of(site.value)
             if isinstance(call, Call) and call.autograd.node is not None:
                 share.gradient_factors[call.autograd.node, call.results.index(result)] = factor
+        start = len(step.nodes)
         share.rewrite.forward(self._forward, results, operands)
-        share.total = share.rewrite(value)
+        share.total = without_float16(step, step.nodes[start:], share.rewrite(value))
         return share
 
     def _scaled(self, factor: Value, value: Value) -> Value:
@@ -144,11 +150,17 @@ class Weighting:
             total = self._step.over(total, self._counts.total(site.count))
         return self._step.narrow(total, value.type)
 
+    def _global_summary(self, site: Summary, value: Value) -> Value:
+        assert site.call is not None
+        return self._step.narrow(self._counts.summary(site.call), value.type)
+
     def _factor(self, site: Site, count: Value | Size) -> Value:
         step, total = self._step, self._counts.total
         if isinstance(site, Scaling):
             own, whole = site.size, total(site.size)
             return step.over(whole, own) if site.degree == 1 else step.over(own, whole)
+        if isinstance(site, Reweighting):
+            return step.over(step.over(site.new, total(site.new)), step.over(site.old, total(site.old)))
         weight = site.count if isinstance(site, Sum) else count
         micro_batches = total(1)
         if weight is None:
@@ -192,13 +204,10 @@ class Weighting:
                 if source.autograd.in_custom_function or is_hidden:
                     raise Underivable(f"{origin}: a term of it is reduced in a custom autograd function, or in a view")
         for call in calls:
-            reads_site = any(not terms[operand].sites.isdisjoint(term.sites) for operand in call.operands())
-            if (
-                reads_site
-                and _is_replayed(call)
-                and not operators.is_additive(call)
-                and terms[call.results[0]].has_gradient
-            ):
+            # The derivative of an additive call reads its condition only.
+            saved = [operators.condition_of(call)] if operators.is_additive(call) else call.operands()
+            reads_site = any(isinstance(v, Value) and not terms[v].sites.isdisjoint(term.sites) for v in saved)
+            if reads_site and _is_replayed(call) and terms[call.results[0]].has_gradient:
                 raise Underivable(f"{call.origin}: a term of it is divided by its count under activation checkpointing")
 
     def _calls_behind(self, value: Value) -> list[Call]:

@@ -1,0 +1,196 @@
+"""Finds degrees by comparing two traces of one step, at different numbers of samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+import sympy
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..dims import Symbols
+from ..graph import Call, Graph, Value
+from .degrees import IRREGULAR, Growth, degree_of_number, degree_of_size
+from .loops import Accumulation, Trace, name_of
+
+_SUM = 2
+
+
+def _pairs(own: Sequence[Value], other: Sequence[Value]) -> Iterator[tuple[Value, Value]]:
+    return zip(own, other, strict=True) if len(own) == len(other) else iter(())
+
+
+def _is_sum(call: Call) -> bool:
+    """`sum`, or a loss with `reduction="sum"`."""
+    namespace, name, overload = [*call.operator.split("."), "default"][:3]
+    schema = getattr(getattr(getattr(torch.ops, namespace), name), overload)._schema
+    given = {argument.name: value for argument, value in zip(schema.arguments, call.arguments, strict=False)}
+    return name == "sum" or given.get("reduction") == _SUM
+
+
+class Comparison(Growth):
+    """`other` was traced with `ratio` times the samples of `graph`. A call's twin is the same call in `other`."""
+
+    is_known = True
+
+    def __init__(self, graph: Graph, other: Graph, ratio: float, symbols: Symbols) -> None:
+        self._own, self._other, self._ratio, self._symbols = Trace(graph), Trace(other), ratio, symbols
+        self._twins: dict[Call, Call] = {}
+        # For a call in a loop, all of its repeats in each trace.
+        self._loops: dict[Call, tuple[Sequence[Call], Sequence[Call]]] = {}
+        # The lines that make another number of calls in each trace.
+        self._uneven: set[Hashable] = set()
+        self._twin_values = dict(_pairs(list(graph.inputs.values()), list(other.inputs.values())))
+        self._degrees = {value: self._degree(value, twin) for value, twin in self._twin_values.items()}
+        self._pieces: dict[Call, list[Value]] = {}
+        self._sums: set[Value] = set()
+        self._match_calls()
+        self._find_sums()
+        self._compare_sizes()
+
+    def _match_calls(self) -> None:
+        self._uneven = {
+            line
+            for line in {*self._own.by_line, *self._other.by_line}
+            if len(self._own.by_line[line]) != len(self._other.by_line[line])
+        }
+        for line, calls in self._own.by_line.items():
+            if line not in self._uneven:
+                self._twins.update(zip(calls, self._other.by_line[line], strict=True))
+                continue
+            others = self._other.by_sources(self._other.by_line[line])
+            for sources, group in self._own.by_sources(calls).items():
+                twins = others[sources]
+                if len(group) == len(twins):
+                    self._twins.update(zip(group, twins, strict=True))
+                elif twins and (len(twins) > len(group)) == (self._ratio > 1):
+                    self._twins.update({call: twins[number % len(twins)] for number, call in enumerate(group)})
+                    self._loops.update(dict.fromkeys(group, (group, twins)))
+
+    def _find_sums(self) -> None:
+        """A loop's sum shows where the code after the loop uses it: its twin has more addends."""
+        for call, twin in list(self._twins.items()):
+            for pair in () if call in self._loops else _pairs(call.operands(), twin.operands()):
+                if self._degree(*pair):
+                    continue
+                own, other = (
+                    self._own.accumulation(pair[0], self._uneven),
+                    self._other.accumulation(pair[1], self._uneven),
+                )
+                if len(own.addends) != len(other.addends) and self._covers_the_batch(own, other):
+                    self._sums.add(pair[0])
+                    for addition in own.additions:
+                        self._loops.setdefault(addition, ((), ()))
+
+    def _covers_the_batch(self, own: Accumulation, other: Accumulation) -> bool:
+        """Whether each sample adds the same terms, or each chunk adds its sum. A loop must start from 0."""
+        sides = (self._own, own.addends), (self._other, other.addends)
+        if all(isinstance(a, Value) and self._is_sum_of_chunk(a) for a in own.addends) and own.addends:
+            return True
+        shapes = [{self._shapes_behind(trace, addend) for addend in addends} for trace, addends in sides]
+        return len(other.addends) == len(own.addends) * self._ratio and shapes[0] == shapes[1]
+
+    def _shapes_behind(self, trace: Trace, addend: object) -> object:
+        if not isinstance(addend, Value):
+            return None
+        node, value = trace.source_of(addend)
+        return tuple(map(self._elements, node.operands())) if isinstance(node, Call) and value is addend else None
+
+    def _is_sum_of_chunk(self, value: Value) -> bool:
+        node = self._own.source_of(value)[0]
+        if not isinstance(node, Call) or node not in self._loops:
+            return False
+        return (
+            self._is_sum_of_chunk(node.operands()[0]) if name_of(node) in ("mul", "div", "_to_copy") else _is_sum(node)
+        )
+
+    def _compare_sizes(self) -> None:
+        """A value's own call decides, since an `expand` leaves no view in a trace of one sample."""
+        for side in (lambda call: call.results, Call.operands):
+            for call, twin in self._twins.items():
+                for position, (value, other) in enumerate(_pairs(side(call), side(twin))):
+                    degree = self._degree(value, other)
+                    if call in self._loops and not self._grows_in_loop(call, position, side is Call.operands):
+                        degree = 0
+                        if side is Call.operands:
+                            self._pieces.setdefault(call, []).append(value)
+                            self._twin_values.setdefault(value, other)
+                            continue
+                    if value not in self._degrees:
+                        self._degrees[value], self._twin_values[value] = degree, other
+
+    def _grows_in_loop(self, call: Call, position: int, is_operand: bool) -> bool:
+        """A chunk may be larger than its twin, but then another one is not."""
+        own, other = (
+            [
+                self._elements(value)
+                for each in calls
+                for value in (each.operands() if is_operand else each.results)[position:][:1]
+            ]
+            for calls in self._loops[call]
+        )
+        small, large = (own, other) if self._ratio > 1 else (other, own)
+        return bool(small and large) and min(large) > max(small)
+
+    def _elements(self, value: Value) -> int:
+        return self._symbols.evaluate(math.prod(value.type.sizes), {})
+
+    def _degree(self, value: Value, twin: Value) -> int:
+        return degree_of_size(self._elements(value), self._elements(twin), self._ratio)
+
+    def of_value(self, value: Value) -> int | None:
+        return self._degrees.get(value)
+
+    def of_axis(self, value: Value, axis: int) -> int:
+        twin = self._twin_values.get(value)
+        if twin is None or not self.of_value(value) or not 0 < len(value.type.sizes) == len(twin.type.sizes):
+            return 0
+        own, other = (self._symbols.evaluate(each.type.sizes[axis], {}) for each in (value, twin))
+        return degree_of_size(own, other, self._ratio)
+
+    def of_argument(self, call: Call, index: int) -> float:
+        twin = self._twins.get(call)
+        if twin is None:
+            return 0
+        # A trace leaves out trailing arguments that have their defaults, such as `alpha=1`.
+        own, other = call.arguments[index], twin.arguments[index] if index < len(twin.arguments) else None
+        own = self._symbols.evaluate(own, {}) if isinstance(own, sympy.Expr) else own
+        if isinstance(own, int | float) and isinstance(other, int | float):
+            return degree_of_number(own, other, self._ratio)
+        return 0
+
+    def of_constant(self, value: Value) -> tuple[float, float]:
+        twin = self._twin_values.get(value)
+        own, other = self._own.constant_of(value), twin and self._other.constant_of(twin)
+        if own is None or other is None or own is other or own.is_complex() or not own.numel() or not other.numel():
+            return 0, 0
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            own, other = own.flatten(), other.flatten()
+            if (own == own[0]).all() and (other == other[0]).all():
+                return degree_of_number(own[0].item(), other[0].item(), self._ratio), own[0].item()
+            # Indices and masks are positions in the micro-batch, and weigh nothing.
+            is_same = not own.is_floating_point() or torch.isin(own, other).all() or own.isnan().any()
+            return 0 if is_same else IRREGULAR, 0
+
+    def pieces_of(self, call: Call) -> Sequence[Value] | None:
+        return (
+            self._pieces.get(call, call.operands() if call not in self._twins else ()) if call in self._loops else None
+        )
+
+    def is_sum_of_loop(self, value: Value) -> bool:
+        return value in self._sums
+
+    def is_unexplained(self, call: Call, operand: Value) -> bool:
+        twin = self._twins.get(call)
+        if twin is None or call in self._loops or operand in self._sums:
+            return twin is None and call not in self._loops and not self.of_value(call.results[0])
+        other = dict(_pairs(call.operands(), twin.operands())).get(operand)
+        if other is None:
+            return False
+        is_spread = self._degree(operand, other) and not self.of_value(operand) and not self.of_value(call.results[0])
+        source, expected = self._own.source_of(operand)[0], self._other.source_of(other)[0]
+        if isinstance(source, Call) and source not in self._loops and self._twins.get(source) is not expected:
+            return True
+        # A call that gives a default in this trace only, as `alpha=1 / len(x)` does with one sample.
+        return bool(is_spread) or any(isinstance(a, float) for a in twin.arguments[len(call.arguments) :])
