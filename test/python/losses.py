@@ -215,10 +215,10 @@ def split(data, sizes):
     return [rows(data, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
 
-def start(loss_fn, example, **options):
+def start(loss_fn, example, build=Tagger, **options):
     """Returns a trainer whose step subtracts the gradient, and a float64 copy of its model."""
     torch.manual_seed(0)
-    model = Tagger()
+    model = build()
     reference = copy.deepcopy(model).double()
     return fsdpc.Trainer(model, torch.optim.SGD(model.parameters(), lr=1), example, loss_fn, **options), reference
 

@@ -49,6 +49,8 @@ class Narrower:
         renamed = dict(zip(traced.symbols, self._symbols.symbols, strict=True))
         for guard in traced.env.guards:
             has_fixed = not guard.expr.free_symbols.isdisjoint(traced.env.replacements)
+            # The graph holds this float. No outline shows one that a derivative made, as that of `var` does.
+            has_fixed |= isinstance(guard.expr, sympy.Eq) and guard.expr.has(sympy.Float)
             yield guard.expr.xreplace(renamed), f"the code at {str(guard.sloc).strip('()')} depends on it", has_fixed
 
     def _follow_branches(self, traced: Symbols, point: Point) -> None:

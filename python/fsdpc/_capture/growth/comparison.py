@@ -169,6 +169,8 @@ class Comparison(Growth):
             own, other = own.flatten(), other.flatten()
             if (own == own[0]).all() and (other == other[0]).all():
                 return degree_of_number(own[0].item(), other[0].item(), self._ratio), own[0].item()
+            if own.shape == other.shape:
+                return 0 if ((own == other) | own.isnan()).all() else IRREGULAR, 0
             # Indices and masks are positions in the micro-batch, and weigh nothing.
             is_same = not own.is_floating_point() or torch.isin(own, other).all() or own.isnan().any()
             return 0 if is_same else IRREGULAR, 0

@@ -20,6 +20,10 @@ class Layers:
                 self._follow([node.source], [node.result], is_layer=False)
             elif isinstance(node, Call) and not operators.ignores_values(node):
                 self._follow(node.operands(), node.results, node in self._layers)
+        # For each value, the layers from which it comes with no other layer in between.
+        self._last_layers: dict[Value, frozenset[Call]] = {}
+        self._routers = {layer for layer in self._layers if any(map(self.is_fed_by, layer.results))}
+        self._find_routers(graph)
 
     def __contains__(self, call: Call) -> bool:
         return call in self._layers
@@ -27,6 +31,22 @@ class Layers:
     def is_fed_by(self, value: Value) -> bool:
         """Whether `value` reaches a layer, without being reduced over the batch on its way."""
         return value in self._feeding
+
+    def may_route(self, scores: Value) -> bool:
+        """A router's scores reach a later layer or weigh another layer's outputs. A classifier's do neither."""
+        layers = self._last_layers.get(scores)
+        return not layers or not layers.isdisjoint(self._routers)
+
+    def _find_routers(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if isinstance(node, View):
+                self._last_layers[node.result] = self._last_layers.get(node.source, frozenset())
+            elif isinstance(node, Call) and not operators.ignores_values(node):
+                each = [layers for value in node.operands() if (layers := self._last_layers.get(value))]
+                if operators.is_product(node) and len(each) == 2:
+                    self._routers.update(each[0] ^ each[1])
+                layers = frozenset([node]) if node in self._layers else frozenset[Call]().union(*each)
+                self._last_layers.update(dict.fromkeys(node.results, layers))
 
     def _has_samples(self, value: Value) -> bool:
         degree = self._growth.of_value(value)

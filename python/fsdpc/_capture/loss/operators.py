@@ -99,6 +99,15 @@ def is_gate(call: Call) -> bool:
     return name_of(call) in _GATES or call.operator == "aten.max.dim"
 
 
+def is_ranking(call: Call) -> bool:
+    return name_of(call) in ("sort", "topk")
+
+
+def takes_labels(call: Call) -> bool:
+    """Whether the second tensor of the call is a target for the first."""
+    return name_of(call) in _LOSSES | _LOSSES_OF_ROWS | _LOSSES_OF_LABELS | {"gather"}
+
+
 def is_lookup(call: Call) -> bool:
     """Whether the first operand is a table, and the others are indices into it."""
     return name_of(call) in _LOOKUPS
@@ -139,7 +148,7 @@ def is_over_labels(call: Call) -> bool:
 
 def fill_position(call: Call) -> int | None:
     """Where the number stands of which the call makes a tensor."""
-    return {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}.get(name_of(call))
+    return {"scalar_tensor": 0, "full": 1, "full_like": 1, "fill": 1, "new_full": 2}.get(name_of(call))
 
 
 @dataclass(frozen=True)
@@ -155,9 +164,8 @@ def reduction_of(call: Call) -> Reduction | None:
         return Reduction()
     if name == "linalg_vector_norm":
         return Reduction() if argument_of(call, "ord") == 1 else None
-    first = call.operands()[0]
     if name == "mean":
-        sizes = first.type.sizes
+        sizes = call.operands()[0].type.sizes
         return Reduction(math.prod(sizes[axis] for axis in argument_of(call, "dim") or range(len(sizes))))
     if name not in _LOSSES | _LOSSES_OF_ROWS | _LOSSES_OF_LABELS or argument_of(call, "reduction") not in (_MEAN, _SUM):
         return None
@@ -165,4 +173,4 @@ def reduction_of(call: Call) -> Reduction | None:
         return Reduction()
     if name in _LOSSES_OF_LABELS:
         return Reduction(call.results[1])
-    return Reduction(math.prod(first.type.sizes[: -1 if name in _LOSSES_OF_ROWS else None]))
+    return Reduction(math.prod(call.operands()[0].type.sizes[: -1 if name in _LOSSES_OF_ROWS else None]))

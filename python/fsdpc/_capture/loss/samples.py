@@ -79,25 +79,42 @@ class Samples:
         is_of_pairs = term.is_of_pairs or (self._growth.of_value(result) or 0) > 1
         term = replace(term, is_of_pairs=is_of_pairs, is_routed=self._is_routed(call, term, terms))
         if call in self._layers:
-            return replace(term, obstacle=None, spread=None, is_centred=False, is_routed=False, is_of_pairs=False)
+            term = replace(term, is_centred=False, is_logarithmic=False, is_routed=False, is_of_pairs=False)
+            return replace(term, obstacle=None, spread=None)
         term = self._with_numbers(call, result, term)
         if operators.is_product(call):
             return term
         if operators.is_additive(call) or operators.name_of(call) == "nansum":
             pers = {each.per for each in self._spread(call, terms) if each.spread}
             return replace(term, per=pers.pop()) if len(pers) == 1 else term
-        name = operators.name_of(call)
-        if (
-            name == "log"
-            and term.has_gradient
-            and isinstance(term.obstacle, Call)
-            and operators.is_division(term.obstacle)
-        ):
+        return replace(self._nonlinear(call, term), spread=None)
+
+    def _is_across_samples(self, call: Call) -> bool:
+        """Whether the call's `dim` is an axis of samples."""
+        axis = operators.argument_of(call, "dim")
+        return isinstance(axis, int) and bool(self._growth.of_axis(call.operands()[0], axis))
+
+    def _nonlinear(self, call: Call, term: Term) -> Term:
+        """Finds the weights that add up to 1 over the batch, and the choice of its hardest samples."""
+        name, obstacle = operators.name_of(call), term.obstacle
+        if name == "log" and term.has_gradient and isinstance(obstacle, Call) and operators.is_division(obstacle):
             # The logarithm of a sample's share of the batch is a loss with in-batch negatives.
-            term = replace(term, obstacle=None)
-        if name == "_softmax" and not is_of_pairs and self._growth.of_axis(result, operators.argument_of(call, "dim")):
-            term = term if self._layers.is_fed_by(result) else replace(term, obstacle=call)
-        return replace(term, spread=None)
+            return replace(term, obstacle=None, is_logarithmic=True)
+        if term.is_of_pairs or any(map(self._layers.is_fed_by, call.results)):
+            return term
+        if name == "_log_softmax" and self._is_across_samples(call):
+            return replace(term, is_logarithmic=True, obstacle=call if term.is_from_batch else obstacle)
+        if name == "exp":
+            is_obstacle = term.is_logarithmic
+        elif name == "renorm":
+            # Its norms are over all axes but `dim`.
+            is_obstacle = not self._is_across_samples(call)
+        else:
+            # Sorted labels only order the samples, and the outputs' running sums are those of a loss over pairs.
+            mixes = name == "cumsum" if term.is_from_batch else operators.is_ranking(call)
+            is_float = call.results[0].type.dtype.is_floating_point
+            is_obstacle = (name == "_softmax" or (mixes and is_float)) and self._is_across_samples(call)
+        return replace(term, obstacle=obstacle or call) if is_obstacle else term
 
     def _spread(self, call: Call, terms: Sequence[Term]) -> list[Term]:
         terms = [as_samples(term, call) if term.kind in GLOBAL else term for term in terms]
@@ -111,16 +128,18 @@ class Samples:
             for term in terms
         ]
 
-    @staticmethod
-    def _is_routed(call: Call, term: Term, terms: Sequence[Term]) -> bool:
-        if operators.is_gate(call):
-            return not term.is_from_batch
-        # A mask is broadcast over the experts, where labels have a number for each class.
-        has_labels = operators.name_of(call) in ("mul", "sub") and any(
-            each.kind is Kind.SAMPLES and each.is_from_batch and operand.type.sizes == call.results[0].type.sizes
-            for operand, each in zip(call.operands(), terms, strict=True)
-        )
-        return term.is_routed and not has_labels
+    def _is_routed(self, call: Call, term: Term, terms: Sequence[Term]) -> bool:
+        if operators.is_gate(call) and not self._is_across_samples(call):
+            return not term.is_from_batch and self._layers.may_route(call.operands()[0])
+        given = [
+            operand
+            for operand, each in zip(call.operands(), terms, strict=False)
+            if each.kind is Kind.SAMPLES and each.is_from_batch
+        ]
+        if operators.name_of(call) in ("mul", "sub"):
+            # A mask is broadcast over the experts, where labels have a number for each class.
+            return term.is_routed and all(value.type.sizes != call.results[0].type.sizes for value in given)
+        return term.is_routed and not (given and operators.takes_labels(call))
 
     def _with_numbers(self, call: Call, result: Value, term: Term) -> Term:
         """Accounts for the call's arguments that depend on the number of samples."""
@@ -134,6 +153,8 @@ class Samples:
             return with_site(term, site) if site else replace(term, obstacle=call)
         position = operators.fill_position(call)
         takes_values = position is not None or operators.is_pointwise(call) or operators.is_additive(call)
+        # A float is never a size.
+        takes_values |= any(isinstance(call.arguments[index], float) for index in numbers)
         is_weight = result.type.dtype.is_floating_point and not term.is_of_pairs and not self._layers.is_fed_by(result)
         if not takes_values or not is_weight:
             return term

@@ -108,6 +108,8 @@ class Term:
     is_of_pairs: bool = False
     # For samples: whether a statistic was added to them after the last layer.
     is_centred: bool = False
+    # Whether it is the logarithm of a sum over the batch, or samples that such a logarithm has shifted.
+    is_logarithmic: bool = False
     # For samples: whether it has those of one iteration of a Python loop only.
     is_piece: bool = False
 
@@ -145,6 +147,7 @@ def merged(kind: Kind, terms: Sequence[Term]) -> Term:
         is_routed=joined(term.is_routed for term in parts),
         is_of_pairs=joined(term.is_of_pairs for term in parts),
         is_centred=has_samples and any(term.is_centred for term in terms),
+        is_logarithmic=any(term.is_logarithmic for term in terms),
     )
 
 

@@ -151,9 +151,10 @@ class Terms:
             # It takes what some iterations of a loop have made.
             reduction = None
         term = self._samples.of_call(call, result, terms)
-        is_vector, feeds_layer = operators.elements_of(result) != 1, self.layers.is_fed_by(result)
+        is_vector, feeds_layer = operators.elements_of(result) != 1, any(map(self.layers.is_fed_by, call.results))
         is_over_pairs = not operators.is_over_labels(call) and any((self.growth.of_value(v) or 0) > 1 for v in operands)
         term = replace(term, feeds_layer=feeds_layer, is_of_pairs=is_over_pairs, is_of_vectors=is_vector)
+        term = replace(term, is_logarithmic=operators.name_of(call) == "logsumexp")
         # A mean of which every sample holds a copy is that mean, if both weigh alike.
         count = None if reduction is None else reduction.count
         is_absorbed = not isinstance(count, Value | None) and term.per == without_factor(count)
@@ -207,6 +208,8 @@ class Terms:
         if kind is Kind.UNIFORM:
             return term
         name = operators.name_of(call)
+        if name == "log" and terms[0].degree > 0:
+            term = replace(term, is_logarithmic=True)
         if name == "pow" and operands[0] in self._norms and self._norms[operands[0]][0] == call.arguments[1]:
             return self._sum(self._norms[operands[0]][1], result, call, Reduction())
         if name in ("nan_to_num", "isnan") and self._is_ratio(operands[0]) and not term.obstacle:

@@ -42,9 +42,14 @@ class Share:
     count: Value | Size | None = None
 
 
-def _explained(obstacle: Read | View | Call) -> Underivable:
+def _reads(node: Node, value: Value) -> bool:
+    return node.source is value if isinstance(node, View) else isinstance(node, Call) and value in node.operands()
+
+
+def _explained(obstacle: Read | View | Call, forward: Sequence[Node]) -> Underivable:
     if isinstance(obstacle, Read):
-        return Underivable("it reads a tensor that was made from the size of the batch")
+        reader = next(node for node in forward if isinstance(node, View | Call) and _reads(node, obstacle.result))
+        return Underivable(f"{reader.origin}: it reads a tensor that was made from the size of the batch")
     if isinstance(obstacle, View):
         return Underivable(f"{obstacle.origin}: it picks some of the samples, or spreads a mean of the batch over them")
     return Underivable(
@@ -176,7 +181,7 @@ class Weighting:
     def _check(self, value: Value) -> None:
         terms, term = self._terms, self._terms[value]
         if term.obstacle is not None:
-            raise _explained(term.obstacle)
+            raise _explained(term.obstacle, self._forward)
         if term.grows and not terms.growth.is_known:
             raise Underivable(
                 "it is a sum, but the step runs on one number of samples only, so nothing shows whether it is "
