@@ -99,6 +99,15 @@ def test_a_router_in_the_last_layer_balances_its_micro_batch():
     assert_step_is_global(trainer, reference, mean_of_micro_batches(call_model, SIZES["uneven"]), parts, tagged())
 
 
+def test_a_layer_may_read_a_statistic_of_its_micro_batch():
+    def pooled(m, b):
+        return m.head(m.body(b["x"]).amax(0)).square().mean()
+
+    parts = split(tagged(), SIZES["uneven"])
+    trainer, reference, loss_fn = start_in("model", pooled, largest(parts))
+    assert_step_is_global(trainer, reference, mean_of_micro_batches(loss_fn, SIZES["uneven"]), parts, tagged())
+
+
 @pytest.mark.parametrize(
     ("name", "place"),
     cases(

@@ -8,7 +8,7 @@ from . import operators
 
 
 def tables_of(graph: Graph, growth: Growth) -> set[str]:
-    """A table has a dimension 0 of its own, on which the model does not run. The samples index it, or meet all its rows."""
+    """A table has a dimension 0 of its own, on which no layer runs. The samples index it, or meet all its rows."""
     firsts = {key: value.type.sizes[0] for key, value in graph.inputs.items() if growth.of_value(value)}
     if len(set(firsts.values())) < 2:
         return set()

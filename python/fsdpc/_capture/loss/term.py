@@ -165,7 +165,7 @@ def as_local(term: Term, auxiliary: Call | None = None) -> Term:
         divisors=frozenset(),
         obstacle=None,
         spread=None,
-        auxiliary=auxiliary or term.auxiliary,
+        auxiliary=None if term.feeds_layer else auxiliary or term.auxiliary,
     )
 
 

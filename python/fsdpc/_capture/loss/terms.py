@@ -243,11 +243,11 @@ class Terms:
                 return self._sum(Term(Kind.SAMPLES), result, call, Reduction())
             return replace(with_site(term, site), kind=kind, degree=-1)
         is_mean_of_pairs = term.is_of_pairs and not term.grows
-        if numbers == [1] and operators.is_scaling(call) and not is_mean_of_pairs:
-            if site := self._samples.scaling(call, result):
-                per = without_factor(site.size) if terms[0].per is Per.NOTHING and site.degree == -1 else Per.MIXED
-                degree = term.degree + site.degree
-                return replace(with_site(term, site), kind=kind, per=per, grows=site.degree == 1, degree=degree)
+        is_scaling = numbers == [1] and operators.is_scaling(call) and not is_mean_of_pairs
+        if is_scaling and (site := self._samples.scaling(call, result)):
+            per = without_factor(site.size) if terms[0].per is Per.NOTHING and site.degree == -1 else Per.MIXED
+            degree = term.degree + site.degree
+            return replace(with_site(term, site), kind=kind, per=per, grows=site.degree == 1, degree=degree)
         return self._nonlinear(call, replace(term, kind=Kind.STATISTIC), terms)
 
     def _addition(self, call: Call, term: Term, operands: Sequence[Value], terms: Sequence[Term]) -> Term:

@@ -46,18 +46,6 @@ def _reads(node: Node, value: Value) -> bool:
     return node.source is value if isinstance(node, View) else isinstance(node, Call) and value in node.operands()
 
 
-def _explained(obstacle: Read | View | Call, forward: Sequence[Node]) -> Underivable:
-    if isinstance(obstacle, Read):
-        reader = next(node for node in forward if isinstance(node, View | Call) and _reads(node, obstacle.result))
-        return Underivable(f"{reader.origin}: it reads a tensor that was made from the size of the batch")
-    if isinstance(obstacle, View):
-        return Underivable(f"{obstacle.origin}: it picks some of the samples, or spreads a mean of the batch over them")
-    return Underivable(
-        f"{obstacle.origin}: with {obstacle.operator} it is no longer made of sums and means over the samples, "
-        "divided by counts of the batch's own tensors"
-    )
-
-
 def _is_replayed(call: Call) -> bool:
     """Whether backward computes the call's operands anew, or by the user's own rule."""
     return call.autograd.is_checkpointed or call.autograd.in_custom_function
@@ -178,10 +166,24 @@ class Weighting:
             value = node.source
         return node, value
 
+    def _explained(self, obstacle: Read | View | Call) -> str:
+        if isinstance(obstacle, Read):
+            reader = next(n for n in self._forward if isinstance(n, View | Call) and _reads(n, obstacle.result))
+            return f"{reader.origin}: it reads a tensor that was made from the size of the batch"
+        if isinstance(obstacle, View):
+            return f"{obstacle.origin}: it picks some of the samples, or spreads a mean of the batch over them"
+        if obstacle.operator == "aten._to_copy" and not obstacle.origin.file:
+            # This is the cast of what the loss function returned, which has no line of the user's.
+            return self._explained(self._source_of(obstacle.operands()[0])[0])
+        return (
+            f"{obstacle.origin}: with {obstacle.operator} it is no longer made of sums and means over the samples, "
+            "divided by counts of the batch's own tensors"
+        )
+
     def _check(self, value: Value) -> None:
         terms, term = self._terms, self._terms[value]
         if term.obstacle is not None:
-            raise _explained(term.obstacle, self._forward)
+            raise Underivable(self._explained(term.obstacle))
         if term.grows and not terms.growth.is_known:
             raise Underivable(
                 "it is a sum, but the step runs on one number of samples only, so nothing shows whether it is "
