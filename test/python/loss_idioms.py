@@ -103,6 +103,13 @@ def added_in_place(m, b):
     return total / len(b["x"])
 
 
+def written_one_by_one(m, b):
+    each = b["x"].new_zeros(len(b["x"]))
+    for number, row in enumerate(errors(m, b)):
+        each[number] = row.mean()
+    return each.sum()
+
+
 def dice(m, b):
     predicted, true = m(b["x"]).softmax(-1), F.one_hot(labels(b), CLASSES)
     return 1 - (2 * (predicted * true).sum((0, 1)) / (predicted.sum((0, 1)) + true.sum((0, 1)) + 1)).mean()
@@ -127,6 +134,7 @@ GLOBAL = {
     ),
     "penalty of a mean": gradient_penalty(lambda x, target: (x - target).square().mean()),
     "penalty of mse": gradient_penalty(F.mse_loss),
+    "trace": lambda m, b: similarities(m, b).trace(),
     "squared norm": lambda m, b: (m(b["x"]) - b["target"]).norm() ** 2 / b["x"].shape[0],
     "nan_to_num": lambda m, b: ce(m, b).nan_to_num(),
     "isnan": lambda m, b: torch.where((loss := ce(m, b)).isnan(), 0, loss),
@@ -142,6 +150,7 @@ GLOBAL_WITH_LEN = {
     "added in place": added_in_place,
     "over len in the loop": accumulated(lambda total, row, size: total + row.mean() / size),
     "two additions": accumulated(lambda total, row, size: total + row.mean() + row.sqrt().sum()),
+    "written one by one": written_one_by_one,
     "full": weighted(lambda w: torch.full((len(w),), 1 / len(w))),
     "filled": weighted(lambda w: torch.empty_like(w).fill_(1 / len(w))),
     "listed": weighted(lambda w: torch.tensor([1 / len(w)] * len(w))),

@@ -61,7 +61,7 @@ def test_an_idiom_has_its_global_meaning(name, place, sizes):
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    cases(idioms.GLOBAL_WITH_LEN, ["pairs", "single"], quick=["added in place", "two additions", "filled", "listed"]),
+    cases(idioms.GLOBAL_WITH_LEN, ["pairs", "single"], quick=["added in place", "written one by one", "filled"]),
 )
 def test_len_counts_the_global_batch_wherever_it_stands(name, sizes):
     parts = split(tagged(), SIZES[sizes])

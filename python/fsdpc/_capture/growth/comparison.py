@@ -162,7 +162,7 @@ class Comparison(Growth):
 
     def of_constant(self, value: Value) -> tuple[float, float]:
         twin = self._twin_values.get(value)
-        own, other = self._own.constant_of(value), twin and self._other.constant_of(twin)
+        own, other = self._own.constant_of(value), None if twin is None else self._other.constant_of(twin)
         if own is None or other is None or own is other or own.is_complex() or not own.numel() or not other.numel():
             return 0, 0
         with _disable_current_modes(), torch._C.DisableTorchFunction():

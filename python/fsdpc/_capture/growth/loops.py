@@ -46,11 +46,17 @@ class Trace:
             value = node.source
         return node, value
 
+    def _maker_of(self, value: Value) -> Read | Call:
+        """Looks past writes into views, so that all iterations of a loop find the same tensor."""
+        while isinstance(node := self.source_of(value)[0], Call) and name_of(node) == "as_strided_scatter":
+            value = node.operands()[0]
+        return node
+
     def by_sources(self, calls: Iterable[Call]) -> dict[Hashable, list[Call]]:
         """Tells apart the calls of one line, by the lines that their operands come from."""
         groups: dict[Hashable, list[Call]] = defaultdict(list)
         for call in calls:
-            sources = [self.source_of(operand)[0] for operand in call.operands()]
+            sources = [self._maker_of(operand) for operand in call.operands()]
             lines = (
                 (name_of(each), each.origin)
                 if isinstance(each, Call)

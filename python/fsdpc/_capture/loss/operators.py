@@ -160,7 +160,7 @@ class Reduction:
 
 def reduction_of(call: Call) -> Reduction | None:
     name = name_of(call)
-    if name in ("sum", "nansum", "count_nonzero", *_CONTRACTIONS):
+    if name in ("sum", "nansum", "count_nonzero", "trace", *_CONTRACTIONS):
         return Reduction()
     if name == "linalg_vector_norm":
         return Reduction() if argument_of(call, "ord") == 1 else None

@@ -146,7 +146,8 @@ class Samples:
         if (count := operators.count_in_derivative(call)) is not None and self._growth.of_value(result):
             return with_site(term, Scaling(result, call, count, -1))
         numbers = [index for index in range(len(call.arguments)) if self._growth.of_argument(call, index) != 0]
-        if not numbers:
+        # The numbers of a write into a view only say where it goes.
+        if not numbers or operators.name_of(call) == "as_strided_scatter":
             return term
         if operators.is_scaling(call):
             site = self.scaling(call, result)

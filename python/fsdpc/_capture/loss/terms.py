@@ -80,10 +80,10 @@ class Terms:
         if read.kind == "parameter":
             return Term(Kind.UNIFORM, is_from_batch=False, has_gradient=True)
         if read.kind == "batch":
-            has_samples = value.type.sizes and self.growth.of_value(value) != 0
+            has_samples = bool(value.type.sizes) and self.growth.of_value(value) != 0
             has_setting = not has_samples and not read.name.startswith(HIDDEN_KEY_PREFIX)
             return Term(Kind.SAMPLES if has_samples else Kind.UNIFORM, has_setting=has_setting)
-        (degree, number), has_samples = self.growth.of_constant(value), self.growth.of_value(value)
+        (degree, number), has_samples = self.growth.of_constant(value), bool(self.growth.of_value(value))
         if degree == 0 or (has_samples and (self.layers.is_fed_by(value) or not value.type.dtype.is_floating_point)):
             return Term(Kind.SAMPLES if has_samples else Kind.UNIFORM)
         if degree == 1 and not has_samples:
