@@ -161,7 +161,7 @@ GLOBAL_WITH_LEN = {
 WITH_TABLES = {
     "indexed": lambda m, b: (errors(m, b) * b["table"][labels(b), 0]).sum(),
     "prototypes": lambda m, b: (m(b["x"]) @ b["table"].T).square().sum() + l2(m),
-    "over its rows": lambda m, b: (m(b["x"]) - b["table"][labels(b)]).square().sum() / b["table"].shape[0],
+    "normalised": lambda m, b: (errors(m, b) * (b["table"] / b["table"].sum())[labels(b), 0]).sum() / b["x"].shape[0],
 }
 
 # Each is a mean over samples that interact.

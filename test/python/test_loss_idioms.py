@@ -75,6 +75,21 @@ def test_the_rows_of_a_table_are_no_samples(name, sizes):
     assert_step_is_global(*start_in("loss_fn", idioms.WITH_TABLES[name], largest(parts)), parts, tagged() | table)
 
 
+@pytest.mark.parametrize(
+    "length", [lambda t: t.shape[0], len, lambda t: torch.tensor(len(t))], ids=["shape", "len", "tensor"]
+)
+@pytest.mark.soak(but="shape")
+def test_the_length_of_a_table_is_refused_since_it_may_count_the_targets_of_a_micro_batch(length):
+    def loss_fn(m, b):
+        return (m(b["x"]) - b["table"][idioms.labels(b)]).square().sum() / length(b["table"])
+
+    parts = [part | {"table": torch.ones(7, 5)} for part in split(tagged(), SIZES["uneven"])]
+    trainer, reference = start(loss_fn, largest(parts))
+    with pytest.raises(fsdpc.StepError, match=r"test_loss_idioms\.py:\d+.*rows of 'table'.*\(sum, count\)"):
+        trainer.step(parts)
+    assert_step_is_global(trainer, reference, loss_fn, parts[:1], parts[0])
+
+
 @pytest.mark.parametrize(("name", "place"), cases(idioms.LOCAL, PLACES, quick=["standardised inputs", "negatives"]))
 def test_samples_that_interact_stay_within_their_micro_batch(name, place):
     parts = split(tagged(), SIZES["uneven"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from .counts import Counts
 from .linearity import nonlinear_calls
 from .results import results_of
 from .rewrite import Rewrite
-from .tables import tables_of
+from .tables import tables_of, use_of_length
 from .term import Kind
 from .terms import Terms
 from .totals import Totals
@@ -114,13 +115,21 @@ class Loss:
     def _analyse(self, probe: Probe) -> tuple[Terms, Size]:
         """Also returns the number of samples."""
         graph, growth = self._graph, probe.from_symbols()
+        derived = {name: value for name, value in self._values.items() if name not in self._given_counts}
         if growth is None:
             blind = Terms(graph, Growth())
-            derived = [value for name, value in self._values.items() if name not in self._given_counts]
-            if all(_is_mean_over_labels(blind, value) and not _may_hide_counts(blind, value) for value in derived):
+            if all(_is_mean_over_labels(blind, v) and not _may_hide_counts(blind, v) for v in derived.values()):
                 return blind, to_size(probe.samples)
             growth = probe.from_comparison(graph)
-        if tables := tables_of(graph, growth) - probe.tables:
+        tables = tables_of(graph, growth) - probe.tables
+        for key, (name, value) in itertools.product(sorted(tables), derived.items()):
+            if call := use_of_length(graph, growth, probe, key, [value]):
+                self._refuse(
+                    name,
+                    f"{call.origin}: nothing shows whether the rows of '{key}' are the same in all micro-batches, as "
+                    "a buffer's would be, or add up over them",
+                )
+        if tables and not graph.indivisible:
             return self._analyse(probe.with_tables(tables))
         return Terms(graph, growth), to_size(probe.samples)
 

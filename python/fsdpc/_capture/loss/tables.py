@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from ..graph import Call, Graph, Read, Size, Value, View
+from collections.abc import Iterable
+
+import sympy
+
+from ..graph import Call, Graph, Read, Size, Value, View, live_nodes, to_size
 from ..growth import Growth
+from ..probe import Probe
 from . import operators
 
 
@@ -41,3 +46,34 @@ def tables_of(graph: Graph, growth: Growth) -> set[str]:
                 rows[result] = own
                 computed.update(own if result in weighted else ())
     return {key for key, first in firsts.items() if computed and first in consulted - computed}
+
+
+def _size_in(call: Call, growth: Growth) -> Size | float | None:
+    """The size that the call scales by, or makes a tensor of."""
+    position = 1 if operators.is_scaling(call) else operators.fill_position(call)
+    if position is not None and (degree := growth.of_argument(call, position)) in (1, -1):
+        return call.arguments[position] ** int(degree)  # type: ignore[operator]
+    degree, number = growth.of_constant(call.operands()[0]) if call.operator == "aten.clone" else (0, 0)
+    return number ** int(degree) if degree in (1, -1) else None
+
+
+def use_of_length(graph: Graph, growth: Growth, probe: Probe, key: str, results: Iterable[Value]) -> Call | None:
+    """A call behind `results` that computes with the number of rows of `key`."""
+    rows = graph.inputs[key].type.sizes[0]
+    firsts = {to_size(size) for size in probe.first_sizes.values()} | {rows}
+
+    def is_multiple(size: float, first: Size) -> bool:
+        return round(size) % probe.symbols.evaluate(first, {}) == 0
+
+    for call in live_nodes(graph.nodes, results):
+        if not isinstance(call, Call) or (size := _size_in(call, growth)) is None:
+            continue
+        if isinstance(size, sympy.Expr):
+            if not size.free_symbols.isdisjoint(sympy.S(rows).free_symbols):
+                return call
+        # `len` leaves a plain number, which belongs to the largest dimension 0 that divides it.
+        elif is_multiple(size, rows) and not any(
+            is_multiple(size, first) and probe.symbols.evaluate(first - rows, {}) > 0 for first in firsts
+        ):
+            return call
+    return None
