@@ -7,6 +7,7 @@ import re
 import pytest
 
 import fsdpc
+from fsdpc import _programs
 from models import BATCH, CASES
 
 
@@ -52,3 +53,11 @@ def exported(tmp_path_factory):
         return folder
 
     return export
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The text of each program that is traced. Only a new one costs a compilation."""
+    texts, compile_library = [], _programs.compile_library
+    monkeypatch.setattr(_programs, "compile_library", lambda text, f: texts.append(text) or compile_library(text, f))
+    return texts

@@ -58,7 +58,7 @@ def train_ragged(rank, size, name, cache):
 
 
 @pytest.mark.parametrize(("name", "size"), [("llama", 3), ("gpt2", 2), ("roberta", 3), ("t5", 2)])
-@pytest.mark.soak(but="gpt2")
+@pytest.mark.soak
 def test_shapes_differ_between_steps_and_ranks_in_one_program(name, size, tmp_path):
     model, optimizer = zoo.ZOO[name].build()
     curve = oracle_on_ranks(zoo.ZOO[name], model, optimizer, ragged(name, size))
@@ -77,6 +77,7 @@ def train_lengths_that_part(rank, size):
     return [numbers(trainer.step(step[rank])) for step in steps], trainer.state_dict()
 
 
+@pytest.mark.soak
 def test_lengths_that_were_equal_by_chance_may_part_later():
     model, optimizer = zoo.ZOO["bart"].build()
     curve = oracle_on_ranks(zoo.ZOO["bart"], model, optimizer, lengths_that_part(2))

@@ -93,34 +93,36 @@ def test_a_resumed_trainer_is_bit_identical(wait, tmp_path):
     assert steps_in(tmp_path / "a rün") == ["step-00000005", "step-00000006"]
 
 
-def train_two_steps(rank, size, run, options):
-    data, share = GPT2.data(12 * 12), 12 // size
-    trainer = fsdpc.Trainer(*GPT2.build(), rows(data, 0, share), **options)
+def train_two_steps(rank, size, name, run, options):
+    case = CASES[name]
+    data, share = case.data(12 * 12), 12 // size
+    trainer = fsdpc.Trainer(*case.build(), rows(data, 0, share), case.loss_fn, **options)
     first = trainer.load(run, missing_ok=True).step
     curve = [numbers(trainer.step(rows(data, step * 12 + rank * share, share))) for step in (first, first + 1)]
     trainer.save(run)
     return curve, trainer.state_dict(), trainer.optimizer_state_dict()["state"]
 
 
-def test_a_run_moves_between_world_sizes_strategies_layouts_and_executables(exported, tmp_path):
-    run, data, curve = tmp_path / "run", GPT2.data(12 * 12), []
-    curve += run_ranks(2, train_two_steps, run, {})[0][0]
-    curve += run_ranks(3, train_two_steps, run, {"layout": "per_param"})[0][0]
-    curve += run_ranks(2, train_two_steps, run, {"strategy": "no_shard"})[0][0]
-    assert load_file(run / "step-00000006" / "rank-00000.safetensors")["exp_avg/transformer.wpe.weight"].shape == (
-        26,
-        35,
-    )
-    curve += run_ranks(4, train_two_steps, run, {"strategy": "hybrid_shard", "shard_size": 2})[0][0]
+@pytest.mark.parametrize("name", ["mlp", "gpt2"])
+@pytest.mark.soak(but="mlp")
+def test_a_run_moves_between_world_sizes_strategies_layouts_and_executables(name, exported, tmp_path):
+    case = CASES[name]
+    run, data, curve = tmp_path / "run", case.data(12 * 12), []
+    curve += run_ranks(2, train_two_steps, name, run, {})[0][0]
+    curve += run_ranks(3, train_two_steps, name, run, {"layout": "per_param"})[0][0]
+    curve += run_ranks(2, train_two_steps, name, run, {"strategy": "no_shard"})[0][0]
+    key, first = next(case.build()[0].named_parameters())
+    assert load_file(run / "step-00000006" / "rank-00000.safetensors")[f"exp_avg/{key}"].shape == first.shape
+    curve += run_ranks(4, train_two_steps, name, run, {"strategy": "hybrid_shard", "shard_size": 2})[0][0]
     save_file(data, tmp_path / "data")
     succeed(
-        *(compile_executable(exported("gpt2"), 3), "--data", tmp_path / "data", "--no-shuffle", "--global-batch", 12),
+        *(compile_executable(exported(name), 3), "--data", tmp_path / "data", "--no-shuffle", "--global-batch", 12),
         *("--steps", 10, "--checkpoint-dir", run, "--metrics", tmp_path / "m"),
     )
-    last = run_ranks(3, train_two_steps, run, {"strategy": "shard_optimizer"})[2]
+    last = run_ranks(3, train_two_steps, name, run, {"strategy": "shard_optimizer"})[2]
 
-    model, optimizer = GPT2.build()
-    expected = [oracle_step(model, optimizer, GPT2.loss(model, rows(data, 12 * step, 12))) for step in range(12)]
+    model, optimizer = case.build()
+    expected = [oracle_step(model, optimizer, case.loss(model, rows(data, 12 * step, 12))) for step in range(12)]
     assert_same_curve(curve + read_curve(tmp_path / "m") + last[0], expected)
     assert_same_weights(last[1], model.state_dict())
     assert_same_optimizer_state(last[2], optimizer_state_of(model, optimizer))
@@ -155,6 +157,7 @@ def test_a_resumed_executable_is_bit_identical_and_needs_no_flag_again(tmp_path)
     assert [record["step"] for record in read_metrics(tmp_path / "stopped.m")] == list(range(1, 9))
 
 
+@pytest.mark.soak
 def test_an_executable_resumed_on_other_ranks_sees_the_same_batches(exported, tmp_path):
     save_file(GPT2.data(24), tmp_path / "data")
     common = "--data", tmp_path / "data", "--checkpoint-dir", tmp_path / "run", "--metrics", tmp_path / "m"

@@ -29,7 +29,7 @@ def assemble(folder, *flags):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-@pytest.mark.soak(but="gpt2")
+@pytest.mark.soak
 def test_ptxas_assembles_a_models_kernels(name, tmp_path):
     case = CASES[name]
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path)

@@ -10,7 +10,7 @@ from runs import assert_same_run
 
 LONG, IN_A_SOAK_TEST = 2000, 50
 # A trainer traces anew on every rank, which takes several times as long as all the rest of a run.
-QUICK = [(range(LONG, LONG + 60, 4), 0.15)]
+QUICK = [(range(LONG, LONG + 32, 4), 0.15)]
 SOAK = [(range(first, first + IN_A_SOAK_TEST), 0.03) for first in range(0, LONG, IN_A_SOAK_TEST)]
 
 

@@ -16,7 +16,7 @@ DOCS = ROOT / "docs"
 PATH = os.pathsep.join([str(BIN), str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
-def follow(page, folder):
+def follow(page, folder, skipped=()):
     """Runs the page's blocks in turn. The lines of an `mlir` block stand, in order, in what the last one printed."""
     output = ""
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
@@ -24,8 +24,8 @@ def follow(page, folder):
             lines = (re.escape(line.strip()).replace(r"\.\.\.", ".*") for line in code.splitlines())
             pattern = "(?s:.*?)".join(re.sub(r"%\w+", r"%\\w+", line) for line in lines)
             assert re.search(pattern, output), f"{code}\nis not in\n{output}"
-        # These start the tests, and what test_example.py runs.
-        elif not code.startswith("tools/dev"):
+        # `tools/dev` starts the tests, and what test_example.py runs.
+        elif not code.startswith(("tools/dev", *skipped)):
             shell = {"sh": ["bash", "-euo", "pipefail"], "python": [sys.executable]}[language]
             result = run(*shell, "-c", code, cwd=folder, env={**os.environ, "PATH": PATH})
             if "from the Hugging Face hub" in result.stderr:
@@ -34,11 +34,13 @@ def follow(page, folder):
             output = result.stdout
 
 
-def test_the_readme(tmp_path):
+# test_plans.py plans a smaller model for a cluster.
+@pytest.mark.parametrize("plans", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_the_readme(plans, tmp_path):
     for name in ("examples", "LICENSE"):
         (tmp_path / name).symlink_to(ROOT / name)
-    follow(ROOT / "README.md", tmp_path)
-    for name in ("tuned/model.safetensors", "trained/model.safetensors", "plan.html"):
+    follow(ROOT / "README.md", tmp_path, () if plans else ("python examples/plan.py",))
+    for name in ("tuned/model.safetensors", "trained/model.safetensors", *["plan.html"] * plans):
         assert (tmp_path / name).stat().st_size > 0
     shutil.rmtree(tmp_path)
 

@@ -166,7 +166,7 @@ def test_a_loss_with_a_second_model_matches_pytorch(name, size, tmp_path):
 
 
 @pytest.mark.parametrize("name", PAIRS)
-@pytest.mark.soak(but="disable_adapter")
+@pytest.mark.soak
 def test_an_executable_with_a_second_model_matches_pytorch(name, tmp_path):
     case, second = PAIRS[name]()
     fsdpc.export(

@@ -106,6 +106,7 @@ def test_it_trains_as_pytorch_does_on_each_chat_alone_and_tensorboard_reads_it(t
     assert [(event.step, event.value) for event in board.Scalars("loss")] == list(enumerate(losses_in(tmp_path), 1))
 
 
+@pytest.mark.soak
 def test_after_ctrl_c_it_ends_at_the_same_bits(inputs, tmp_path):
     flags = *inputs, "--steps", 300, "--global-batch", 1, "--validation-share", 0
     with Job((*FINETUNE, *flags, "--ranks", 1, "-o", tmp_path / "a")) as job:

@@ -44,7 +44,7 @@ def operators_in_a_step(trainer, batch):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.soak(but="^[0-3]$")
+@pytest.mark.soak(but="^[01]$")
 def test_random_graphs_agree_with_aten(seed):
     model = graphs(seed)
     reference, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())

@@ -60,6 +60,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.soak
 def test_trainers_on_hosts_of_different_sizes_meet_through_their_process_group(hosts, tmp_path):
     (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
     variables = "env", f"PYTHONPATH={ROOT / 'test' / 'python'}", "GLOO_SOCKET_IFNAME=wire"

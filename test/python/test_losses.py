@@ -112,7 +112,7 @@ def train_on_ranks(rank, size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.soak(but="3")
+@pytest.mark.soak(but="2")
 def test_ranks_share_their_counts_also_with_one_that_has_no_batch(size):
     run_ranks(size, train_on_ranks)
 

@@ -161,7 +161,7 @@ def train_from_own_initialiser(rank, size, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "switch"])
-@pytest.mark.soak(but="qwen3")
+@pytest.mark.soak
 def test_a_models_own_initialiser(name):
     starts = []
     for size in (2, 3):

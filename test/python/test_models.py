@@ -35,7 +35,7 @@ def train_model(rank, size, name):
 
 
 @pytest.mark.parametrize(("name", "size"), list(zip(MAIN, itertools.cycle([3, 2]))))
-@pytest.mark.soak(but="bert|t5|vit|lora")
+@pytest.mark.soak(but="bert|lora")
 def test_trainer_matches_pytorch(name, size):
     assert_same_run(run_ranks(size, train_model, name)[-1], *oracle_of(ZOO[name], size))
 
@@ -46,7 +46,7 @@ def on_two_and_three_ranks(names):
 
 
 @pytest.mark.parametrize(("name", "size"), on_two_and_three_ranks(OTHERS))
-@pytest.mark.soak(but="mixer|opt|modernbert")
+@pytest.mark.soak(but="mixer")
 def test_further_architectures_match_pytorch(name, size, tmp_path):
     case = OTHERS[name]
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn, precision="fp32")

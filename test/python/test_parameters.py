@@ -186,7 +186,7 @@ def test_a_model_stored_in_16_bits_trains_through_float32_masters(size, dtype, o
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.soak(but="2")
+@pytest.mark.soak
 def test_an_executable_trains_a_model_stored_in_bf16(size, tmp_path):
     fsdpc.export(*narrow_llama(torch.bfloat16), LLAMA.data(BATCH), tmp_path, precision="bf16")
     data, unfreeze = LLAMA.data(NARROW_STEPS * size * BATCH), f"--unfreeze=*@{UNFROZEN_AT + 1}"

@@ -58,7 +58,6 @@ def test_trainer_matches_pytorch(name, size, bucket_bytes, stress):
         CASES,
         [(1, ""), (2, "--bucket-bytes=0"), (3, "--bucket-bytes=0"), (3, "--bucket-bytes=0 --prefetch=2")],
         quick=[
-            ("llama", 1, ""),
             ("mlp", 2, "--bucket-bytes=0"),
             ("gpt2", 3, "--bucket-bytes=0"),
             ("llama", 3, "--bucket-bytes=0 --prefetch=2"),

@@ -146,6 +146,7 @@ def train_with_changes(rank, size):
     return curve, trainer.state_dict(), held_out, plans
 
 
+@pytest.mark.soak
 def test_a_trainer_plans_anew_as_its_steps_change():
     size, curve = 2, []
     model, optimizer = ATTENDER.build()

@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 import fsdpc
+from fsdpc._commands import main, probe
 from models import llama, tokens
 from plans import plan_of, smallest_budget
 from programs import BIN, ROOT, fail, run, succeed
+from ranks import run_ranks
 
 CHOICES = {
     "recompute": ["all", "none"],
@@ -142,9 +144,22 @@ def test_version_1_of_a_machine_opens(exported):
     assert plan_of(exported("mlp"), 2, f"--machine={sample}")["machine"] == json.loads(sample.read_text())
 
 
-def test_calibration_becomes_the_default_machine(exported, tmp_path):
-    variables = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path / "a folder")}
-    succeed(sys.executable, "-m", "fsdpc", "calibrate", "--ranks=2", env=variables)
+def calibrate_with_a_small_probe(_rank, _size):
+    probe.SIZES["cpu"] = probe.Sizes(128, 64, 3)
+    sys.argv = ["fsdpc", "calibrate"]
+    assert main.main() == 0
+
+
+@pytest.mark.parametrize("is_small", [True, pytest.param(False, marks=pytest.mark.soak)])
+def test_calibration_becomes_the_default_machine(is_small, exported, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path / "a folder"))
+        variables = dict(os.environ)
+        if is_small:
+            run_ranks(2, calibrate_with_a_small_probe)
+        else:
+            succeed(sys.executable, "-m", "fsdpc", "calibrate", "--ranks=2")
+            assert run(sys.executable, "-m", "fsdpc", "calibrate", "--ranks=0").returncode == 2
     command = BIN / "fsdp-compile", exported("mlp") / "model.mlir", "--plan-only", "--json=-"
     local, built_in = (
         json.loads(succeed(*command, env=variables).stdout)["machine"],
@@ -153,4 +168,3 @@ def test_calibration_becomes_the_default_machine(exported, tmp_path):
     assert (local["name"], local["ranks_per_host"]) == ("local", 2)
     assert all(local[key] != built_in[key] for key in ("product_flops", "attention_flops", "inside_host"))
     assert local["between_hosts"] == built_in["between_hosts"]
-    assert run(sys.executable, "-m", "fsdpc", "calibrate", "--ranks=0").returncode == 2

@@ -146,6 +146,6 @@ def count_collectives(_rank, _size, strategy):
         ("no_shard", (0, 0, 2), (0, 0, 2)),
     ],
 )
-@pytest.mark.soak(but="full_shard|shard_optimizer")
+@pytest.mark.soak(but="full_shard")
 def test_counts_the_collectives_of_a_step(strategy, all_trained, one_frozen):
     assert run_ranks(2, count_collectives, strategy) == [[all_trained, one_frozen]] * 2

@@ -1,10 +1,12 @@
 """`fsdpc.Trainer` beyond the plain step."""
 
+import ctypes
 import itertools
 import os
 import resource
 import signal
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -261,7 +263,17 @@ def test_random_numbers_differ_between_ranks_and_steps():
         assert variance_over_ranks > 1e-6
 
 
+def own_inherited_pages():
+    """A forked rank takes a fault at its first write to each inherited page, which is no request for memory."""
+    populate_write = 23
+    for region in psutil.Process().memory_maps(grouped=False):
+        if region.perms == "rw-p" and region.path in ("[anon]", "[heap]") and region.shared_dirty:
+            start, end = (int(address, 16) for address in region.addr.split("-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), populate_write)
+
+
 def count_page_faults(_rank, _size):
+    own_inherited_pages()
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512), nn.GELU()) for _ in range(4)))
     batch = {"x": torch.randn(256, 512)}
