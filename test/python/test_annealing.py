@@ -172,7 +172,7 @@ def anneal_on_ranks(rank, size):
     curve = []
     # One rank alone changes it. From then on, that one has an input where the others have a constant.
     model.temperature = 0.5 if rank == 1 else 1.0
-    with pytest.raises(fsdpc.StepError, match=r"the ranks disagree on the model's code.*test_python_state.py"):
+    with pytest.raises(fsdpc.StepError, match=r"the ranks disagree on the model's code.*test_annealing.py"):
         trainer.step(own)
     for step in range(4):
         model.temperature = 1.0 + step

@@ -11,6 +11,7 @@ import pytest
 
 import fsdpc
 from programs import BIN, ROOT, run
+from tiny_hub import write_model
 
 DOCS = ROOT / "docs"
 PATH = os.pathsep.join([str(BIN), str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -34,13 +35,15 @@ def follow(page, folder, skipped=()):
             output = result.stdout
 
 
-# test_plans.py plans a smaller model for a cluster.
-@pytest.mark.parametrize("plans", [False, pytest.param(True, marks=pytest.mark.soak)])
-def test_the_readme(plans, tmp_path):
+@pytest.mark.parametrize("is_full_size", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_the_readme(is_full_size, tmp_path):
+    # A folder hides the hub's model of its name. test_plans.py plans a smaller model for a cluster.
+    if not is_full_size:
+        write_model(tmp_path / "distilbert" / "distilgpt2", 64)
     for name in ("examples", "LICENSE"):
         (tmp_path / name).symlink_to(ROOT / name)
-    follow(ROOT / "README.md", tmp_path, () if plans else ("python examples/plan.py",))
-    for name in ("tuned/model.safetensors", "trained/model.safetensors", *["plan.html"] * plans):
+    follow(ROOT / "README.md", tmp_path, () if is_full_size else ("python examples/plan.py",))
+    for name in ("tuned/model.safetensors", "trained/model.safetensors", *["plan.html"] * is_full_size):
         assert (tmp_path / name).stat().st_size > 0
     shutil.rmtree(tmp_path)
 

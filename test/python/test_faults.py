@@ -188,6 +188,7 @@ def test_a_trainers_loop_hears_of_a_signal_on_every_rank(tmp_path):
     assert "step-00000003 is whole" in succeed(CKPT, "verify", tmp_path).stdout
 
 
+@pytest.mark.soak
 def test_torchrun_restarts_and_the_job_resumes_by_itself(folder, tmp_path):
     flags = "--checkpoint-dir", tmp_path / "run", "--checkpoint-every", 5, "--checkpoint-keep", 2
     command = training(folder, 400, *flags, "--save-weights", tmp_path / "out")

@@ -72,9 +72,11 @@ def loss_alone(model, examples):
     return F.cross_entropy(logits, torch.tensor([label for _, labels in examples for label in labels[1:]]))
 
 
-def test_it_trains_as_pytorch_does_on_each_chat_alone_and_tensorboard_reads_it(tmp_path):
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.soak(but="2")
+def test_it_trains_as_pytorch_does_on_each_chat_alone_and_tensorboard_reads_it(size, tmp_path):
     source, examples = write_model(tmp_path / "model", 64), write_chats(tmp_path / "chats.json", 50)
-    flags = "--ranks", 3, "--steps", 3, "--global-batch", 7, "--batch", 2, "--lr", 1e-3, "--warmup-steps", 1
+    flags = "--ranks", size, "--steps", 3, "--global-batch", 7, "--batch", 2, "--lr", 1e-3, "--warmup-steps", 1
     output = succeed(*FINETUNE, source, "--data", tmp_path / "chats.json", *flags, "-o", tmp_path).stdout
     assert "0 of 50 example(s) are longer than 64 tokens\nstarting" in output
 

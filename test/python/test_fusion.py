@@ -144,7 +144,7 @@ def test_an_optimisation_can_be_left_out():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("lengths", [None, {"input_ids": (BATCH, 20)}], ids=["fixed", "varying"])
-@pytest.mark.soak(but="varying-fp32|fixed-bf16")
+@pytest.mark.soak(but="varying-fp32")
 def test_llamas_mask_and_groups_are_recovered_and_its_logits_never_stored(lengths, precision, tmp_path):
     case = CASES["llama"]
     model, optimizer = case.build()

@@ -60,7 +60,7 @@ def assert_as_close_as_autocast(run, case, size):
 
 
 @pytest.mark.parametrize(("name", "size"), on_two_and_three_ranks(MAIN))
-@pytest.mark.soak(but="resnet|switch")
+@pytest.mark.soak(but="switch")
 def test_executables_match_pytorch_in_both_precisions(name, size, tmp_path):
     case, data = MAIN[name], data_of(MAIN[name], size)
     fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn)

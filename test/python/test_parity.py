@@ -88,6 +88,7 @@ def test_atens_gemm_matches_pytorch():
     assert_same_weights(actual[1], weights)
 
 
+@pytest.mark.soak
 def test_trainer_repeats_bit_for_bit_with_one_seed():
     first, again, other = (run_ranks(3, train, "dropout", {"seed": seed, "bucket_bytes": 0})[0] for seed in (5, 5, 6))
     assert_identical(again, first)

@@ -37,7 +37,6 @@ QUICK = [
     ("shard_grad_op", 1, None, "per_param"),
     ("shard_optimizer", 2, None, "per_param"),
     ("no_shard", 2, None, "flat"),
-    ("hybrid_shard", 4, 2, "per_param"),
 ]
 # (step, pattern, requires_grad). Block 1 starts frozen, and backward passes through it; one bias of
 # block 0 pauses in a segment that goes on training; the final norm's weight is never trained.
