@@ -50,6 +50,7 @@ add_library(fsdpc_runtime SHARED
   exec/CallSite.cpp
   exec/EarlyUpdate.cpp
   exec/Executor.cpp
+  exec/Operations.cpp
   exec/Optimizer.cpp
   exec/Orthogonalize.cpp
   exec/Profile.cpp

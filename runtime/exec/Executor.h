@@ -67,7 +67,7 @@ public:
   /// The same on the host, once the compute stream has been synchronised with that update's end.
   Reports reports() const;
 
-  // What the functions of fsdpc/program_abi.h do.
+  // What the functions of fsdpc/program_abi.h do. Operations.cpp defines them.
   void *readBatch(int64_t input) const { return inputs_[input]; }
   void *readBuffer(int64_t buffer) const { return buffers_[buffer].data_ptr(); }
   void *resident(int64_t segment) const { return state_.resident(segment); }
@@ -97,6 +97,9 @@ public:
   void emit(int64_t parameter, Store store, const void *value);
 
 private:
+  /// What the guarded update reports for the runtime alone: the sum of all ranks' losses.
+  static constexpr const char *kLossSum = "guard/loss";
+
   void run(std::string_view function, const Memory &arena, Replays *replays = nullptr);
   void queue(std::string_view function, const Memory &arena);
   void stage(const BoundBatch &batch);
