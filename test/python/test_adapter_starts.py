@@ -118,6 +118,3 @@ def test_an_executable_starts_adapters_by_the_same_rules(pretrained, tmp_path):
     save_file({"kernel": torch.ones(1)}, tmp_path / "foreign")
     assert "matches nothing" in fail(*copies, folder, "--weights", tmp_path / "foreign", "--allow-unused-weights")
     assert "that a later file replaces" in fail(*command("dora", init=True), folder)
-
-
-# Writes that go around PyTorch's operators

@@ -380,7 +380,7 @@ def test_a_frozen_models_files_are_judged_alike(tmp_path):
     start(classifier(), new_weights=["teacher/head"], **options)
 
 
-# Adapters
+# Writes that go around PyTorch's operators
 
 
 def write_through_numpy(module):
