@@ -51,13 +51,14 @@ add_library(fsdpc_cuda_toolkit INTERFACE)
 target_link_libraries(fsdpc_cuda_toolkit INTERFACE fsdpc_cuda_headers
   ${TORCH_ROOT}/lib/libtorch_cuda.so ${TORCH_ROOT}/lib/libc10_cuda.so ${FSDPC_CUDART} ${FSDPC_NCCL})
 
-function(fsdpc_compile_cuda source object)
+# Makes a fat binary with no host code. It is not compressed, so that tests can read its PTX.
+function(fsdpc_compile_cuda source image)
   foreach(arch ${FSDPC_CUDA_ARCHITECTURES})
     list(APPEND codes -gencode=arch=compute_${arch},code=sm_${arch})
   endforeach()
   list(GET FSDPC_CUDA_ARCHITECTURES -1 newest)
-  add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
-    COMMAND ${FSDPC_NVCC} -c ${source} -o ${object} -MD -MF ${object}.d -std=c++20 -O3 --expt-relaxed-constexpr
-      -ccbin ${CMAKE_CXX_COMPILER} -Xcompiler -fPIC -I ${PROJECT_SOURCE_DIR} -isystem ${TORCH_ROOT}/include
+  add_custom_command(OUTPUT ${image} DEPENDS ${source} DEPFILE ${image}.d VERBATIM
+    COMMAND ${FSDPC_NVCC} -fatbin --no-compress ${source} -o ${image} -MD -MF ${image}.d -std=c++20 -O3 --expt-relaxed-constexpr
+      -ccbin ${CMAKE_CXX_COMPILER} -I ${PROJECT_SOURCE_DIR} -isystem ${TORCH_ROOT}/include
       ${codes} -gencode=arch=compute_${newest},code=compute_${newest})
 endfunction()

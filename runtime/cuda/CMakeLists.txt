@@ -2,14 +2,21 @@
 add_library(fsdpc_cuda_logic STATIC Attention.cpp GpuChoice.cpp NcclCommunicator.cpp NcclSession.cpp)
 target_link_libraries(fsdpc_cuda_logic PUBLIC fsdpc_runtime fsdpc_cuda_headers)
 
-fsdpc_compile_cuda(${CMAKE_CURRENT_SOURCE_DIR}/Kernels.cu ${CMAKE_CURRENT_BINARY_DIR}/Kernels.o)
+set(image ${CMAKE_CURRENT_BINARY_DIR}/Kernels.fatbin)
+fsdpc_compile_cuda(${CMAKE_CURRENT_SOURCE_DIR}/Kernels.cu ${image})
+set_source_files_properties(KernelImage.cpp PROPERTIES
+  OBJECT_DEPENDS ${image} COMPILE_DEFINITIONS FSDPC_KERNEL_IMAGE="${image}")
 add_library(fsdpc_cuda SHARED
   CudaDevice.cpp
   CudaGraph.cpp
   CudaMemory.cpp
   CudaStream.cpp
+  GeneratedKernels.cpp
+  KernelImage.cpp
+  KernelLibrary.cpp
+  Kernels.cpp
   Open.cpp
-  ${CMAKE_CURRENT_BINARY_DIR}/Kernels.o)
+  Operators.cpp)
 target_link_libraries(fsdpc_cuda PRIVATE fsdpc_cuda_logic fsdpc_cuda_toolkit)
 # All of it only queues work for the GPU, so more optimisation would only slow the build.
 target_compile_options(fsdpc_cuda PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -1,15 +1,11 @@
 #include "runtime/cuda/CudaDevice.h"
 
-#include "runtime/cuda/Attention.h"
 #include "runtime/cuda/Check.h"
 #include "runtime/cuda/CudaGraph.h"
 #include "runtime/cuda/CudaMemory.h"
-#include "runtime/cuda/Kernels.h"
-#include "runtime/device/Copies.h"
-#include "runtime/device/Generated.h"
-#include "runtime/device/Products.h"
+#include "runtime/cuda/GeneratedKernels.h"
+#include "runtime/cuda/Operators.h"
 
-#include <ATen/core/ivalue.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -23,28 +19,13 @@ namespace {
 
 cudaStream_t handleOf(Stream &stream) { return static_cast<cudaStream_t>(stream.handle()); }
 
-bool launchGenerated(cudaKernel_t kernel, const KernelCall &call, cudaStream_t stream) {
-  constexpr int64_t kPerBlock = int64_t{FSDPC_BLOCK_THREADS} * FSDPC_THREAD_ELEMENTS;
-  GeneratedCall work(call);
-  c10::SmallVector<void *, 48> arguments;
-  for (int64_t &number : work.numbers)
-    arguments.push_back(&number);
-  for (void *&tensor : work.tensors)
-    arguments.push_back(static_cast<void *>(&tensor));
-  const int64_t blocks = work.reduces ? work.rows : (work.elements + kPerBlock - 1) / kPerBlock;
-  check(cudaLaunchKernel(static_cast<const void *>(kernel), dim3(std::clamp<int64_t>(blocks, 1, INT32_MAX)),
-                         dim3(FSDPC_BLOCK_THREADS), arguments.data(), 0, stream),
-        "launch a kernel");
-  return true;
-}
-
 class CudaDevice final : public Device {
 public:
   // Collectives get the higher priority, so that they need not wait for a large kernel to have started all its blocks.
   explicit CudaDevice(c10::DeviceIndex index)
-      : index_(index), compute_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index), epoch_),
-        gather_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index), epoch_),
-        reduce_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index), epoch_),
+      : index_(index), compute_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index), epoch_, kernels_),
+        gather_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index), epoch_, kernels_),
+        reduce_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index), epoch_, kernels_),
         generator_(at::cuda::detail::createCUDAGenerator(index)) {
     check(cudaGetDeviceProperties(&properties_, index), "describe the GPU");
   }
@@ -132,12 +113,7 @@ public:
   }
 
   void copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override {
-    if (target.scalar_type() == at::kBFloat16 && source.scalar_type() == at::kFloat)
-      check(launchRound(target.data_ptr<c10::BFloat16>(), source.const_data_ptr<float>(), source.numel(),
-                        handleOf(stream)),
-            "launch a kernel");
-    else
-      stream.run([&] { target.copy_(source); });
+    kernels_.copy(stream, target, source);
   }
 
   void addOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override {
@@ -145,46 +121,11 @@ public:
   }
 
   Kernel findKernel(std::string_view op) override {
-    const auto seeded = [this](Kernel kernel) -> Kernel {
-      return [this, kernel = std::move(kernel)](const KernelCall &call) {
-        constexpr size_t kDropoutArgument = 4;
-        if (call.arguments[kDropoutArgument].toDouble() == 0)
-          return kernel(call);
-        runSeeded(call.randomKey, [&] { kernel(call); });
-        return true;
-      };
-    };
-    if (op == "fsdpc.flash_attention")
-      return seeded(flashAttention);
-    if (op == "fsdpc.flash_attention_backward")
-      return flashAttentionBackward;
-    if (op == "fsdpc.efficient_attention")
-      return seeded([this](const KernelCall &call) { return efficientAttention(capturing_ != nullptr, call); });
-    if (op == "fsdpc.efficient_attention_backward")
-      return [this](const KernelCall &call) { return efficientAttentionBackward(capturing_ != nullptr, call); };
-    const Kernel made = findProductKernel(op, multiplyWithAten, rowLossWithAten);
-    return made ? made : findCopyKernel(op);
+    return findCudaKernel(op, *this, kernels_, [this] { return capturing_ != nullptr; });
   }
 
   std::map<std::string, Kernel> load(const GeneratedCode &code) override {
-    if (code.names.empty())
-      return {};
-    cudaLibrary_t loaded = nullptr;
-    check(cudaLibraryLoadData(&loaded, code.code, nullptr, nullptr, 0, nullptr, nullptr, 0),
-          "load the generated kernels");
-    const std::shared_ptr<CUlib_st> library(loaded, cudaLibraryUnload);
-    std::map<std::string, Kernel> kernels;
-    for (const std::string &name : code.names) {
-      cudaKernel_t kernel = nullptr;
-      cudaFuncAttributes attributes = {};
-      check(cudaLibraryGetKernel(&kernel, loaded, name.c_str()), "find a generated kernel");
-      // This loads it now, and not at its first launch.
-      check(cudaFuncGetAttributes(&attributes, kernel), "compile a generated kernel");
-      kernels[name] = [this, library, kernel](const KernelCall &call) {
-        return launchGenerated(kernel, call, handleOf(compute_));
-      };
-    }
-    return kernels;
+    return loadGeneratedKernels(code, handleOf(compute_));
   }
 
   // Operators draw from the default generator. Pointing it at another's state is allowed in a capture.
@@ -199,11 +140,11 @@ public:
   }
 
   void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override {
-    launchOver(ranges, scale, /*changes=*/true, squares);
+    kernels_.update(ranges, scale, /*changes=*/true, squares);
   }
 
   void sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override {
-    launchOver(ranges, scale, /*changes=*/false, squares);
+    kernels_.update(ranges, scale, /*changes=*/false, squares);
   }
 
   bool canRecord() const override { return true; }
@@ -231,24 +172,10 @@ public:
   }
 
 private:
-  void launchOver(std::span<const UpdateRange> ranges, GradientScale scale, bool changes, double *squares) {
-    const std::vector<RangeTable> tables = tablesFor(ranges);
-    int64_t blocks = 0;
-    for (const RangeTable &table : tables)
-      blocks += table.blocks();
-    // Both are of the stream whose work this is.
-    const at::Tensor room = at::empty({blocks}, at::TensorOptions(at::kDouble).device(torchDevice()));
-    cudaStream_t stream = c10::cuda::getCurrentCUDAStream(index_);
-    auto *partials = static_cast<double *>(room.data_ptr());
-    for (double *next = partials; const RangeTable &table : tables)
-      check(launchUpdate(table, scale, changes, std::exchange(next, next + table.blocks()), stream), "launch a kernel");
-    if (squares != nullptr)
-      check(launchSum(partials, blocks, squares, stream), "launch a kernel");
-  }
-
   c10::DeviceIndex index_;
   cudaDeviceProp properties_ = {};
   uint64_t epoch_ = 0;
+  Kernels kernels_;
   CudaStream compute_;
   CudaStream gather_;
   CudaStream reduce_;
@@ -265,7 +192,6 @@ std::unique_ptr<Device> makeCudaDevice(int index) {
   at::globalContext().lazyInitDevice(c10::kCUDA);
   const c10::cuda::CUDAGuard current(static_cast<c10::DeviceIndex>(index));
   check(cudaSetDevice(index), "use the GPU");
-  check(loadKernels(), "load fsdpc's kernels for this GPU");
   return std::make_unique<CudaDevice>(index);
 }
 

@@ -1,33 +1,12 @@
 #include "runtime/cuda/CudaMemory.h"
 
-#include "runtime/cuda/Check.h"
+#include "runtime/cuda/Driver.h"
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
-// A function of the driver. Linking to it would keep this library from loading where there is none.
-#define DRIVER(name) findInDriver<decltype(&(name))>(#name)
-
 namespace fsdpc::cuda {
 namespace {
-
-template <typename Function> Function findInDriver(const char *name) {
-  constexpr unsigned kInterfaceVersion = 12000;
-  void *function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, kInterfaceVersion, cudaEnableDefault, nullptr),
-        "reach the driver");
-  if (function == nullptr)
-    throw Error("the NVIDIA driver has no ", name);
-  return reinterpret_cast<Function>(function);
-}
-
-void checkDriver(CUresult status, const char *action) {
-  if (status == CUDA_SUCCESS)
-    return;
-  const char *meaning = nullptr;
-  DRIVER(cuGetErrorString)(status, &meaning);
-  throw Error("CUDA cannot ", action, ": ", meaning != nullptr ? meaning : "an unknown error");
-}
 
 CUmemAllocationProp propertiesFor(int index) {
   CUdevice device = 0;

@@ -24,7 +24,8 @@ void order(cudaStream_t awaited, cudaStream_t waiting) {
   check(cudaStreamWaitEvent(waiting, recordOn(awaited).get(), 0), "wait for an event");
 }
 
-CudaStream::CudaStream(c10::cuda::CUDAStream stream, const uint64_t &epoch) : stream_(stream), epoch_(epoch) {
+CudaStream::CudaStream(c10::cuda::CUDAStream stream, const uint64_t &epoch, const Kernels &kernels)
+    : stream_(stream), epoch_(epoch), kernels_(kernels) {
   // With unified addressing, the GPU reaches it at the same address.
   void *slot = nullptr;
   check(cudaHostAlloc(&slot, sizeof(uint64_t), cudaHostAllocMapped | cudaHostAllocPortable), "pin host memory");
@@ -67,6 +68,6 @@ std::function<double()> CudaStream::stamp() {
   };
 }
 
-void CudaStream::note(uint8_t activity) { check(launchNote(note_.get(), activity, stream_), "launch a kernel"); }
+void CudaStream::note(uint8_t activity) { kernels_.note(note_.get(), activity, stream_); }
 
 } // namespace fsdpc::cuda

@@ -6,11 +6,13 @@
 
 namespace fsdpc::cuda {
 
+class Kernels;
+
 class CudaStream final : public Stream {
 public:
   /// `epoch` rises when a capture begins and when it ends. Both happen with all streams joined, so an
   /// event of an earlier epoch has nothing left to order; and CUDA forbids a wait across that border.
-  CudaStream(c10::cuda::CUDAStream stream, const uint64_t &epoch);
+  CudaStream(c10::cuda::CUDAStream stream, const uint64_t &epoch, const Kernels &kernels);
 
   const c10::cuda::CUDAStream &torchStream() const { return stream_; }
 
@@ -26,6 +28,7 @@ public:
 private:
   c10::cuda::CUDAStream stream_;
   const uint64_t &epoch_;
+  const Kernels &kernels_;
   /// In pinned host memory, so that reading it takes no CUDA call, and a graph writes it too.
   std::shared_ptr<uint64_t> note_;
   /// An event whose time the host knows, for as long as stamps refer to it.

@@ -11,6 +11,7 @@ namespace fsdpc::cuda {
 
 inline constexpr int kBlockThreads = 256;
 inline constexpr int64_t kBlockElements = 1 << 14;
+inline constexpr int kRoundedPerThread = 8;
 
 /// The ranges of one launch. It is the kernel's argument, and so must stay under 4 KiB.
 struct RangeTable {
