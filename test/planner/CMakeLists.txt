@@ -1,3 +1,4 @@
+add_subdirectory(../ptx ptx)
 if(NOT TARGET GTest::gmock_main)
   find_package(GTest REQUIRED)
 endif()
