@@ -22,11 +22,16 @@ template <typename Items, typename Call> ncclResult_t callForEach(const Items &i
 class NcclCommunicator final : public Communicator {
 public:
   NcclCommunicator(const Meeting &meeting, Device &device, const NcclApi &api)
-      : host_(meeting.communicator), device_(device), api_(api), session_(meeting, device, api) {}
+      : host_(meeting.communicator), device_(device), api_(api),
+        session_(host_->size() > 1 ? std::make_unique<NcclSession>(meeting, device, api) : nullptr) {}
 
   int rank() const override { return host_->rank(); }
   int size() const override { return host_->size(); }
-  void check() override { session_.check(); }
+
+  void check() override {
+    if (session_)
+      session_->check();
+  }
 
   std::vector<std::string> exchange(const std::string &message) override {
     check();
@@ -35,15 +40,18 @@ public:
 
   void prepare(Team team) override {
     if (!isAlone(team))
-      session_.prepare(team);
+      session_->prepare(team);
   }
 
   void registerMemory(const Memory &memory) override {
-    if (memory.isRegistrable())
-      session_.registerMemory(memory.bytes());
+    if (session_ && memory.isRegistrable())
+      session_->registerMemory(memory.bytes());
   }
 
-  void unregisterMemory(const Memory &memory) override { session_.unregisterMemory(memory.bytes()); }
+  void unregisterMemory(const Memory &memory) override {
+    if (session_)
+      session_->unregisterMemory(memory.bytes());
+  }
 
   void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
     if (isAlone(team)) {
@@ -51,7 +59,7 @@ public:
         copy(stream, each.whole, each.shard, each.shardBytes);
       return;
     }
-    session_.launch(stream, team, Collective::AllGather, [&](ncclComm_t comm, cudaStream_t on) {
+    session_->launch(stream, team, Collective::AllGather, [&](ncclComm_t comm, cudaStream_t on) {
       return callForEach(bucket, [&](const Transfer &each) {
         return api_.allGather(each.shard, each.whole, each.shardBytes, ncclUint8, comm, on);
       });
@@ -76,7 +84,7 @@ public:
       if (piece.owner == own)
         copy(stream, room + offset, piece.source, piece.bytes);
     if (!isAlone(team))
-      session_.launch(stream, team, Collective::Broadcast, [&](ncclComm_t comm, cudaStream_t on) {
+      session_->launch(stream, team, Collective::Broadcast, [&](ncclComm_t comm, cudaStream_t on) {
         return callForEach(placed,
                            [&](const auto &each) { return pass(team, each.first, room + each.second, comm, on); });
       });
@@ -90,7 +98,7 @@ public:
   void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
     const auto ownPartOf = [&](const Transfer &each) { return each.whole + (team.indexOf(rank()) * each.shardBytes); };
     if (!isAlone(team))
-      session_.launch(stream, team, Collective::ReduceScatter, [&](ncclComm_t comm, cudaStream_t on) {
+      session_->launch(stream, team, Collective::ReduceScatter, [&](ncclComm_t comm, cudaStream_t on) {
         return callForEach(bucket, [&](const Transfer &each) {
           return api_.reduceScatter(each.whole, accumulate ? ownPartOf(each) : each.shard, countOf(each),
                                     typeOf(each.dtype), ncclSum, comm, on);
@@ -112,7 +120,7 @@ public:
            static_cast<int64_t>(values.size_bytes()));
       return;
     }
-    session_.launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
+    session_->launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
       return api_.allReduce(values.data(), sums, values.size(), ncclFloat64, ncclSum, comm, on);
     });
   }
@@ -120,7 +128,7 @@ public:
   void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
     if (isAlone(team))
       return;
-    session_.launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
+    session_->launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
       return callForEach(bucket, [&](const Transfer &each) {
         return api_.allReduce(each.shard, each.shard, countOf(each), typeOf(each.dtype), ncclSum, comm, on);
       });
@@ -128,8 +136,8 @@ public:
   }
 
 private:
-  /// Such a team is not worth a communicator, with its buffers.
-  bool isAlone(Team team) const { return team.size == 1 && size() > 1; }
+  /// A team of one only copies, which is not worth a communicator with its buffers.
+  static bool isAlone(Team team) { return team.size == 1; }
 
   void copy(Stream &stream, std::byte *target, const std::byte *source, int64_t bytes) {
     if (target != source)
@@ -151,7 +159,8 @@ private:
   std::shared_ptr<Communicator> host_;
   Device &device_;
   const NcclApi &api_;
-  NcclSession session_;
+  /// Null in a job of one rank, which never calls NCCL.
+  std::unique_ptr<NcclSession> session_;
 };
 
 } // namespace

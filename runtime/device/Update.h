@@ -84,6 +84,8 @@ struct UpdateRange {
   void *second = nullptr;
   /// For weights of 16 bits: the values that they are the rounding of.
   float *master = nullptr;
+  /// For float32 weights, or null. An update that writes a weight also writes its rounding here.
+  c10::BFloat16 *rounded = nullptr;
 };
 
 /// Where a weight is not its master's rounding, because it is new or the user wrote it, the weight

@@ -253,6 +253,27 @@ TEST_F(KernelsTest, AMasterKeepsWhatRoundingDropsUntilTheWeightIsWritten) {
   }
 }
 
+TEST_F(KernelsTest, AnUpdateWritesTheRoundingOfEachWeightThatItChanges) {
+  constexpr int64_t kElements = 20'003;
+  const at::Tensor weights = at::randn({kElements});
+  const at::Tensor gradients = at::randn({kElements});
+  const at::Tensor momentum = at::full({kElements}, 0.0F);
+  const at::Tensor rounded = at::full({kElements + 1}, 7, at::kBFloat16);
+  UpdateStep step{UpdateRule::Direction, {.stepSize = 0.5, .takeFirst = 1, .ofFirst = 1}};
+  const UpdateRange range{.step = &step,
+                          .elements = kElements,
+                          .weights = weights.data_ptr(),
+                          .gradients = gradients.data_ptr(),
+                          .first = momentum.data_ptr(),
+                          .rounded = rounded.data_ptr<at::BFloat16>()};
+  update({&range, 1}, 1);
+  EXPECT_TRUE(rounded.eq(7).all().item<bool>());
+  step.rule = UpdateRule::Momentum;
+  update({&range, 1}, 1);
+  EXPECT_TRUE(rounded.slice(0, 0, kElements).equal(weights.to(at::kBFloat16)));
+  EXPECT_EQ(rounded[kElements].item<float>(), 7);
+}
+
 TEST(GradientScale, DividesClipsAndSkips) {
   const double count = 4;
   const double none = 0;

@@ -85,6 +85,16 @@ template <typename Narrow> [[gnu::always_inline]] inline float stepThroughMaster
   return squares;
 }
 
+[[gnu::always_inline]] inline float stepAndRound(Chunk chunk, float scale) {
+  auto *weights = chunk.of<float>(chunk.range.weights);
+  const float squares = stepAs(chunk, weights, scale);
+  if (auto *rounded = chunk.of<at::BFloat16>(chunk.range.rounded);
+      rounded != nullptr && chunk.range.step->rule != UpdateRule::Direction)
+    for (int64_t i = 0; i < chunk.count; ++i)
+      rounded[i] = at::BFloat16(weights[i]);
+  return squares;
+}
+
 FSDPC_VECTORISED double stepChunk(Chunk chunk, double scale) {
   switch (chunk.range.dtype) {
   case at::kDouble:
@@ -94,7 +104,7 @@ FSDPC_VECTORISED double stepChunk(Chunk chunk, double scale) {
   case at::kHalf:
     return stepThroughMaster<at::Half>(chunk, static_cast<float>(scale));
   default:
-    return stepAs(chunk, chunk.of<float>(chunk.range.weights), static_cast<float>(scale));
+    return stepAndRound(chunk, static_cast<float>(scale));
   }
 }
 
