@@ -4,7 +4,7 @@ project(fsdpc VERSION 0.1.0 LANGUAGES C CXX)
 option(FSDPC_BUILD_COMPILER "Build the compiler, which needs MLIR, as well as the runtime" ON)
 option(FSDPC_USE_CUDA "Build the CUDA back end, if there is a toolkit that suits PyTorch" ON)
 option(FSDPC_USE_ONEDNN "Use oneDNN for the CPU's matrix products, if it is there" ON)
-option(FSDPC_USE_GLOO "Let jobs span hosts, if Gloo is there" ON)
+option(FSDPC_WHEEL "Build for a wheel, which has MLIR inside and finds PyTorch when it runs" OFF)
 option(FSDPC_BUILD_TESTS "Build the runtime's GoogleTest suite" ON)
 option(FSDPC_BUILD_FUZZERS "Build the readers' fuzzers, which needs Clang" OFF)
 # Most of a file's time goes into the headers of MLIR or LibTorch.

@@ -1,6 +1,5 @@
-# Defines fsdpc_cuda_headers, fsdpc_cuda_toolkit and fsdpc_compile_cuda(), if there is a toolkit of the CUDA version that
-# PyTorch was built for. CMake's own support for CUDA would link the toolkit's libraries, and LibTorch
-# needs the newer ones that came with it.
+# Defines fsdpc_cuda_headers, fsdpc_cuda_toolkit and fsdpc_compile_cuda(), if there is a toolkit. CMake's own support
+# for CUDA would link the toolkit's libraries, and LibTorch needs those that came with it.
 
 set(FSDPC_CUDA_ARCHITECTURES "80;90" CACHE STRING "The GPUs to build kernels for. Newer ones compile the last one's PTX")
 if(NOT FSDPC_USE_CUDA)
@@ -14,11 +13,6 @@ if(NOT FSDPC_NVCC OR NOT EXISTS ${TORCH_ROOT}/lib/libtorch_cuda.so)
 endif()
 file(STRINGS ${TORCH_ROOT}/version.py torch_cuda REGEX "^cuda")
 string(REGEX MATCH "[0-9]+" cuda_major "${torch_cuda}")
-execute_process(COMMAND ${FSDPC_NVCC} --version OUTPUT_VARIABLE nvcc_version)
-if(NOT nvcc_version MATCHES "release ${cuda_major}\\.")
-  message(WARNING "Building without the CUDA back end: PyTorch is for CUDA ${cuda_major}, and ${FSDPC_NVCC} is not")
-  return()
-endif()
 
 file(REAL_PATH ${FSDPC_NVCC} nvcc)
 cmake_path(GET nvcc PARENT_PATH toolkit)
@@ -28,25 +22,21 @@ set(places ${wheels}/cu${cuda_major} ${wheels}/cuda_runtime ${wheels}/nccl ${too
 find_library(FSDPC_CUDART libcudart.so.${cuda_major} HINTS ${places} PATH_SUFFIXES lib lib64)
 find_library(FSDPC_NCCL libnccl.so.2 HINTS ${places} PATH_SUFFIXES lib lib64)
 find_path(FSDPC_NCCL_INCLUDE_DIR nccl.h HINTS ${places} PATH_SUFFIXES include)
-if(NOT FSDPC_CUDART OR NOT FSDPC_NCCL OR NOT FSDPC_NCCL_INCLUDE_DIR)
+find_path(FSDPC_CUDA_INCLUDE_DIR cuda_runtime_api.h HINTS ${toolkit} PATH_SUFFIXES include targets/x86_64-linux/include)
+if(NOT FSDPC_CUDART OR NOT FSDPC_CUDA_INCLUDE_DIR OR NOT FSDPC_NCCL OR NOT FSDPC_NCCL_INCLUDE_DIR)
   message(WARNING "Building without the CUDA back end: the CUDA runtime or NCCL is missing")
   return()
 endif()
 
 # As with LibTorch, the back end reaches them through links.
 set(FSDPC_CUDA_RPATH "$ORIGIN;${FSDPC_TORCH_RPATH}")
-if(SKBUILD)
-  foreach(package cu${cuda_major} cuda_runtime nccl)
-    list(APPEND FSDPC_CUDA_RPATH "${FSDPC_SITE_PACKAGES}/nvidia/${package}/lib")
-  endforeach()
-endif()
 foreach(library ${FSDPC_CUDART} ${FSDPC_NCCL})
   cmake_path(GET library FILENAME name)
   file(CREATE_LINK ${library} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${name} SYMBOLIC)
 endforeach()
 
 add_library(fsdpc_cuda_headers INTERFACE)
-target_include_directories(fsdpc_cuda_headers SYSTEM INTERFACE ${FSDPC_NCCL_INCLUDE_DIR} ${toolkit}/include)
+target_include_directories(fsdpc_cuda_headers SYSTEM INTERFACE ${FSDPC_NCCL_INCLUDE_DIR} ${FSDPC_CUDA_INCLUDE_DIR})
 add_library(fsdpc_cuda_toolkit INTERFACE)
 target_link_libraries(fsdpc_cuda_toolkit INTERFACE fsdpc_cuda_headers
   ${TORCH_ROOT}/lib/libtorch_cuda.so ${TORCH_ROOT}/lib/libc10_cuda.so ${FSDPC_CUDART} ${FSDPC_NCCL})

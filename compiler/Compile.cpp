@@ -177,7 +177,7 @@ llvm::Error write(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest
   if (!kernels)
     return kernels.takeError();
   if (request.kind == OutputKind::Ptx)
-    return isCuda ? link(*kernels, request.kind, isCuda, "", request.output)
+    return isCuda ? link(*kernels, request.kind, isCuda, {}, request.output)
                   : llvm::createStringError("PTX needs the target cuda");
   llvm::Expected<std::string> object = emitPrograms(programs, isCuda ? StringRef(*kernels) : "");
   if (!object)
@@ -185,7 +185,7 @@ llvm::Error write(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest
   SmallVector<std::string> objects = {*object};
   if (!isCuda && !kernels->empty())
     objects.push_back(*kernels);
-  return link(objects, request.kind, isCuda, request.runtimeFolder, request.output);
+  return link(objects, request.kind, isCuda, request.runtime, request.output);
 }
 
 } // namespace

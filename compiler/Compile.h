@@ -11,7 +11,7 @@ struct CompileRequest {
   std::string input;
   std::string output;
   OutputKind kind = OutputKind::Executable;
-  std::string runtimeFolder;
+  RuntimePlace runtime;
   std::string cpuArch = "native";
   /// As `--fsdp-freeze` takes them. Each step at which one starts gets a program of its own.
   llvm::SmallVector<std::string> freezeRules;

@@ -23,4 +23,4 @@ add_library(fsdpc_planner STATIC
 target_include_directories(fsdpc_planner SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} PRIVATE ${PROJECT_BINARY_DIR})
 # Hosts that plan apart must round alike.
 target_compile_options(fsdpc_planner PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=off)
-target_link_libraries(fsdpc_planner PUBLIC LLVM)
+target_link_libraries(fsdpc_planner PUBLIC fsdpc_llvm)

@@ -1,22 +1,21 @@
-# These three are headers only.
+# These four are headers only.
 find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_path(ASIO_INCLUDE_DIR asio.hpp REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
-add_library(fsdpc_runtime SHARED
+# What cannot see LibTorch. A wheel compiles it once, for all releases of PyTorch.
+add_library(fsdpc_core STATIC
   checkpoint/Choice.cpp
   checkpoint/Commands.cpp
   checkpoint/Export.cpp
-  checkpoint/History.cpp
   checkpoint/Index.cpp
   checkpoint/Nonfinite.cpp
   checkpoint/Reader.cpp
-  checkpoint/Resume.cpp
   checkpoint/RunFolder.cpp
   checkpoint/RunLock.cpp
-  checkpoint/Saver.cpp
   comm/Agreement.cpp
   comm/HostCollectives.cpp
   comm/HostGroup.cpp
@@ -25,11 +24,41 @@ add_library(fsdpc_runtime SHARED
   comm/Meeting.cpp
   comm/NetworkCommunicator.cpp
   comm/SharedMemoryCommunicator.cpp
-  comm/StagedCommunicator.cpp
+  comm/TcpNetwork.cpp
   comm/TwoLevelCommunicator.cpp
-  cpu/CpuDevice.cpp
   cpu/CpuStreams.cpp
   cpu/HostMemory.cpp
+  cpu/kernels/SmallGemm.cpp
+  io/BareTokens.cpp
+  io/Dataset.cpp
+  io/Digest.cpp
+  io/Loader.cpp
+  io/Safetensors.cpp
+  io/TokenLayout.cpp
+  io/WeightFiles.cpp
+  io/WeightNames.cpp
+  program/Facts.cpp
+  program/Manifest.cpp
+  program/Program.cpp
+  program/Settings.cpp
+  support/Dtype.cpp
+  support/File.cpp
+  support/Json.cpp
+  support/Module.cpp
+  support/Processes.cpp
+  train/Launcher.cpp
+  train/Progress.cpp
+  train/Signals.cpp)
+target_link_libraries(fsdpc_core PRIVATE fsdpc_torch_header_only)
+target_compile_options(fsdpc_core PRIVATE -fopenmp-simd)
+
+# What touches LibTorch, and is compiled for each release.
+add_library(fsdpc_runtime SHARED
+  checkpoint/History.cpp
+  checkpoint/Resume.cpp
+  checkpoint/Saver.cpp
+  comm/StagedCommunicator.cpp
+  cpu/CpuDevice.cpp
   cpu/Pool.cpp
   cpu/StressDevice.cpp
   cpu/kernels/Attention.cpp
@@ -37,7 +66,6 @@ add_library(fsdpc_runtime SHARED
   cpu/kernels/Embedding.cpp
   cpu/kernels/Loss.cpp
   cpu/kernels/Matmul.cpp
-  cpu/kernels/SmallGemm.cpp
   cpu/kernels/Update.cpp
   cpu/kernels/Widen.cpp
   device/Copies.cpp
@@ -60,49 +88,38 @@ add_library(fsdpc_runtime SHARED
   exec/Tables.cpp
   exec/Trainer.cpp
   exec/TrainerApi.cpp
-  io/BareTokens.cpp
-  io/Dataset.cpp
-  io/Digest.cpp
-  io/Loader.cpp
-  io/Safetensors.cpp
-  io/TokenLayout.cpp
-  io/WeightFiles.cpp
-  io/WeightNames.cpp
   io/Weights.cpp
-  program/Facts.cpp
-  program/Manifest.cpp
-  program/Program.cpp
-  program/Settings.cpp
-  support/Dtype.cpp
-  support/Error.cpp
-  support/File.cpp
-  support/Json.cpp
-  support/Module.cpp
-  support/Processes.cpp
+  libtorch/MasterStore.cpp
+  libtorch/Messages.cpp
+  libtorch/Release.cpp
   train/Inputs.cpp
-  train/Launcher.cpp
   train/Options.cpp
   train/Outputs.cpp
-  train/Progress.cpp
   train/Run.cpp
-  train/Signals.cpp
   train/Train.cpp
-  train/Validation.cpp)
-# A unity build compiles each folder at once. The kernels stay apart, so that what is inlined in one does not depend on another.
-set_target_properties(fsdpc_runtime PROPERTIES UNITY_BUILD_MODE GROUP)
-get_target_property(sources fsdpc_runtime SOURCES)
-foreach(source ${sources})
-  if(source MATCHES "^([a-z]+)/[^/]+$")
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
-  endif()
+  train/Validation.cpp
+  $<TARGET_OBJECTS:fsdpc_core>)
+
+foreach(target fsdpc_core fsdpc_runtime)
+  # A unity build compiles each folder at once. The kernels stay apart, so that what is inlined in one does not depend on another.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    if(source MATCHES "^([a-z]+)/[^/]+$")
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+    endif()
+  endforeach()
+  target_include_directories(${target} PUBLIC include)
+  target_include_directories(${target} SYSTEM PUBLIC ${JSON_INCLUDE_DIR}
+    PRIVATE ${CLI11_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR} ${ASIO_INCLUDE_DIR})
+  # Without these, sqrt and comparisons keep loops from being vectorised. No result changes.
+  target_compile_options(${target} PRIVATE -fno-math-errno -fno-trapping-math)
+  target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
-target_include_directories(fsdpc_runtime PUBLIC include)
-target_include_directories(fsdpc_runtime SYSTEM PUBLIC ${JSON_INCLUDE_DIR} PRIVATE ${CLI11_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
-# Without these, sqrt and comparisons keep loops from being vectorised. No result changes.
-target_compile_options(fsdpc_runtime PRIVATE -fno-math-errno -fno-trapping-math)
-target_link_libraries(fsdpc_runtime
-  PUBLIC fsdpc_torch
-  PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# These would bring LibTorch's headers into a unit of their own each.
+set_source_files_properties(comm/StagedCommunicator.cpp PROPERTIES UNITY_GROUP device)
+set_source_files_properties(io/Weights.cpp PROPERTIES UNITY_GROUP train)
+target_link_libraries(fsdpc_runtime PUBLIC fsdpc_torch)
 # ThreadSanitizer cannot see how OpenMP's threads synchronise. Without it, the kernels' loops are serial.
 if(FSDPC_SANITIZE MATCHES thread)
   target_compile_options(fsdpc_runtime PUBLIC -fopenmp-simd)
@@ -128,16 +145,6 @@ if(FSDPC_USE_ONEDNN AND ONEDNN_INCLUDE_DIR AND ONEDNN_LIBRARY)
   set_source_files_properties(cpu/CpuDevice.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
 elseif(FSDPC_USE_ONEDNN)
   message(WARNING "Building without oneDNN, so the CPU's matrix products are PyTorch's, which may be much slower")
-endif()
-
-find_library(GLOO_LIBRARY gloo)
-find_path(GLOO_INCLUDE_DIR gloo/rendezvous/context.h)
-if(FSDPC_USE_GLOO AND GLOO_LIBRARY AND GLOO_INCLUDE_DIR)
-  add_library(fsdpc_gloo MODULE comm/GlooNetwork.cpp)
-  target_include_directories(fsdpc_gloo SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
-  target_link_libraries(fsdpc_gloo PRIVATE ${GLOO_LIBRARY} Threads::Threads)
-elseif(FSDPC_USE_GLOO)
-  message(WARNING "Building without Gloo, so a job cannot span hosts")
 endif()
 
 if(TARGET fsdpc_cuda_toolkit)

@@ -7,8 +7,4 @@ if(FSDPC_BUILD_COMPILER)
 endif()
 
 add_executable(fsdp-ckpt fsdp-ckpt.cpp)
-target_link_libraries(fsdp-ckpt PRIVATE fsdpc_runtime)
-# Installed, and in the build folder.
-string(REPLACE "$ORIGIN" "$ORIGIN/../lib/fsdpc" installed_torch ${FSDPC_TORCH_RPATH})
-set_target_properties(fsdp-ckpt PROPERTIES BUILD_WITH_INSTALL_RPATH ON
-  INSTALL_RPATH "$ORIGIN/../lib/fsdpc;${installed_torch};$ORIGIN/../lib;$ORIGIN/../lib/torch")
+target_link_libraries(fsdp-ckpt PRIVATE fsdpc_core)

@@ -55,6 +55,10 @@ int main(int argc, char **argv) {
   const cl::list<std::string> disabled(
       "disable", cl::CommaSeparated, cl::value_desc("NAME,..."), shown,
       cl::desc("Leave out simplify-attention, fuse-loss, fold-products, hoist-tables, fuse-kernels or update-early"));
+  // A wheel has a runtime for each release of PyTorch. Its Python side passes these, for the one that it finds.
+  const cl::opt<std::string> runtimeFolder("runtime-folder", cl::Hidden, shown);
+  const cl::list<std::string> libraryFolders("library-folder", cl::Hidden, shown);
+  const cl::opt<std::string> runtimeLack("no-runtime", cl::Hidden, shown);
   // Both kinds of rule go into one list, because their order matters.
   fsdpc::CompileRequest request;
   const auto addRule = [&](const std::string &kind) {
@@ -116,7 +120,9 @@ int main(int argc, char **argv) {
   request.input = input;
   request.output = output;
   request.kind = kind;
-  request.runtimeFolder = findRuntimeFolder(argv[0]);
+  request.runtime = {runtimeFolder.empty() ? findRuntimeFolder(argv[0]) : runtimeFolder.getValue(),
+                     {libraryFolders.begin(), libraryFolders.end()},
+                     runtimeLack.getValue()};
   request.cpuArch = cpuArch;
   request.pipeline.disabled = llvm::ArrayRef<std::string>(disabled);
   request.pipeline.worldSize = worldSize.getValue();

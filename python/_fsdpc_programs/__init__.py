@@ -7,16 +7,31 @@ import signal
 import sys
 from pathlib import Path
 
+from . import releases
 
-def run_native() -> None:
+_NATIVE = Path(__file__).resolve().parents[1] / "fsdpc" / "_native"
+
+
+def run_native(*flags: str) -> None:
     """Becomes the program that has this command's name."""
-    program = Path(__file__).resolve().parents[1] / "fsdpc" / "_native" / "bin" / Path(sys.argv[0]).name
+    program = _NATIVE / "bin" / Path(sys.argv[0]).name
     # Python ignores it, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execv(program, [str(program), *sys.argv[1:]])
+        os.execv(program, [str(program), *flags, *sys.argv[1:]])
     except OSError as error:
         sys.exit(f"error: cannot run {program}: {error.strerror}; install fsdpc again")
+
+
+def run_compiler() -> None:
+    try:
+        torch = releases.find_torch()
+        runtime = releases.find_runtime(_NATIVE / "lib" / "fsdpc", releases.version_in(torch))
+    except ImportError as error:
+        # Plans, objects and PTX need no runtime.
+        run_native(f"--no-runtime={error}")
+    else:
+        run_native(*releases.linking_flags(runtime, torch))
 
 
 def run_fsdpc() -> int:

@@ -39,8 +39,9 @@ def compile_library(program: str, flags: Sequence[str]) -> Path:
     """The shared library for this MLIR text and these flags."""
     compiler = _install.compiler()
     build = compiler.stat()
+    installation = str(compiler), build.st_size, build.st_mtime_ns, str(_install.LIBRARIES)
     # Hosts with different processors may share the folder.
-    key = hashlib.sha256(repr((str(compiler), build.st_size, build.st_mtime_ns, _processor(), flags, program)).encode())
+    key = hashlib.sha256(repr((installation, _processor(), flags, program)).encode())
     with cache_entry(key.hexdigest()) as folder:
         files = source, library = folder / "model.mlir", folder / "program.so"
         if not is_sealed(files):
@@ -53,7 +54,7 @@ def compile_library(program: str, flags: Sequence[str]) -> Path:
 
 def run_compiler(arguments: Sequence[str]) -> str:
     """Returns what it prints."""
-    result = run_program([str(_install.compiler()), *arguments])
+    result = run_program([str(_install.compiler()), *_install.linking_flags(), *arguments])
     if result.returncode != 0:
         raise CompileError(result.stderr.strip() or f"fsdp-compile ended with status {result.returncode}")
     return result.stdout

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from _fsdpc_programs import releases
+
 from .errors import CompileError
 
 __version__ = "0.1.0"
@@ -15,7 +17,8 @@ _IS_INSTALLED = (_PACKAGE / "_native").is_dir()
 _PREFIX = _PACKAGE / "_native" if _IS_INSTALLED else _PACKAGE.parents[1] / "build"
 
 PROGRAMS = _PREFIX / "bin"
-LIBRARIES = _PREFIX / "lib" / "fsdpc" if _IS_INSTALLED else _PREFIX / "lib"
+# This refuses a release of PyTorch that has no runtime.
+LIBRARIES = releases.find_runtime(_PREFIX / ("lib/fsdpc" if _IS_INSTALLED else "lib"), torch.__version__)
 REBUILDING = "install fsdpc again" if _IS_INSTALLED else "run tools/dev build in the fsdpc checkout"
 
 
@@ -37,15 +40,5 @@ def runtime_library() -> Path:
     return _built(LIBRARIES / "libfsdpc_runtime.so")
 
 
-def _check_torch() -> None:
-    """LibTorch's C++ interface changes with each release. The builds of one release, such as +cpu, share it."""
-    record = LIBRARIES / "torch-version"
-    wanted = record.read_text().strip().partition("+")[0] if record.exists() else None
-    if wanted not in (None, torch.__version__.partition("+")[0]):
-        raise ImportError(
-            f"fsdpc was built for torch {wanted}, but this is torch {torch.__version__}. "
-            f"Run `pip install torch=={wanted}`, or build fsdpc for this one"
-        )
-
-
-_check_torch()
+def linking_flags() -> list[str]:
+    return releases.linking_flags(LIBRARIES, Path(torch.__file__).absolute().parent)

@@ -25,14 +25,16 @@ template <typename Bits> std::strong_ordering compareWithInfinity(std::span<cons
 }
 
 std::strong_ordering compareWithInfinity(Dtype dtype, std::span<const std::byte> bytes) {
-  switch (c10::toRealValueType(dtype)) {
+  switch (dtype) {
   case Dtype::Half:
     return compareWithInfinity<int16_t>(bytes, 0x7C00);
   case Dtype::BFloat16:
     return compareWithInfinity<int16_t>(bytes, 0x7F80);
   case Dtype::Float:
+  case Dtype::ComplexFloat:
     return compareWithInfinity<int32_t>(bytes, 0x7F80'0000);
   case Dtype::Double:
+  case Dtype::ComplexDouble:
     return compareWithInfinity<int64_t>(bytes, 0x7FF0'0000'0000'0000);
   default:
     return std::strong_ordering::less;

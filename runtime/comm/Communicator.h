@@ -2,8 +2,7 @@
 
 #include "runtime/device/Memory.h"
 #include "runtime/device/Stream.h"
-
-#include <c10/core/ScalarType.h>
+#include "runtime/support/Dtype.h"
 
 #include <array>
 #include <optional>

@@ -19,7 +19,7 @@ std::vector<Piece> piecesOfGather(Team team, int rank, const std::vector<Transfe
 std::vector<Piece> slicesOf(Team team, const std::vector<Transfer> &bucket) {
   std::vector<Piece> slices;
   for (const Transfer &transfer : bucket) {
-    const auto elementBytes = static_cast<int64_t>(c10::elementSize(transfer.dtype));
+    const auto elementBytes = bytesOf(transfer.dtype);
     const auto startOf = [&](int index) {
       return transfer.shardBytes / elementBytes * index / team.size * elementBytes;
     };

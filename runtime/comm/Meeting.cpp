@@ -1,15 +1,15 @@
 #include "runtime/comm/Meeting.h"
 
+#include "runtime/comm/MasterStore.h"
 #include "runtime/comm/NetworkCommunicator.h"
 #include "runtime/comm/SharedMemoryCommunicator.h"
 #include "runtime/comm/TwoLevelCommunicator.h"
 #include "runtime/support/Error.h"
 #include "runtime/support/File.h"
-#include "runtime/support/Module.h"
 #include "runtime/support/Processes.h"
 
+#include <ifaddrs.h>
 #include <netdb.h>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <unistd.h>
 
 #include <fstream>
@@ -18,34 +18,6 @@
 
 namespace fsdpc {
 namespace {
-
-/// The store that `torchrun` and `init_process_group` use.
-class MasterStore final : public MeetingPoint {
-public:
-  explicit MasterStore(const Job &job) {
-    // Both outlive a trainer: the ranks make their next ones at different times.
-    static auto &store = *new c10::intrusive_ptr<c10d::Store>();
-    static int meetings = 0;
-    if (!store) {
-      c10d::TCPStoreOptions options;
-      options.port = job.masterPort;
-      options.isServer = job.rank == 0 && !job.hasAgentStore;
-      options.waitWorkers = false;
-      options.timeout = std::chrono::ceil<std::chrono::milliseconds>(job.timeout);
-      options.multiTenant = true;
-      store = c10::make_intrusive<c10d::TCPStore>(job.masterAddress, options);
-    }
-    store_ = store;
-    prefix_ = concat("fsdpc/", job.name, "/", meetings++, "/");
-  }
-
-  void set(const std::string &key, const std::string &value) override { store_->set(prefix_ + key, value); }
-  std::string get(const std::string &key) override { return store_->get_to_str(prefix_ + key); }
-
-private:
-  c10::intrusive_ptr<c10d::Store> store_;
-  std::string prefix_;
-};
 
 /// The address from which this host would reach another; or "". Nothing is sent.
 std::string addressTowards(const std::string &host) {
@@ -67,6 +39,23 @@ std::string addressTowards(const std::string &host) {
       return text.data();
   }
   return "";
+}
+
+/// Its IPv4 address, if it has one. A link-local one is of no use, since its scope differs between hosts.
+std::string addressOfInterface(const std::string &name) {
+  ifaddrs *list = nullptr;
+  if (::getifaddrs(&list) != 0)
+    throwSystemError("cannot list the network interfaces");
+  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(list, ::freeifaddrs);
+  for (const int family : {AF_INET, AF_INET6})
+    for (const ifaddrs *each = list; each != nullptr; each = each->ifa_next)
+      if (std::array<char, NI_MAXHOST> text = {};
+          each->ifa_name == name && each->ifa_addr != nullptr && each->ifa_addr->sa_family == family &&
+          ::getnameinfo(each->ifa_addr, sizeof(sockaddr_in6), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) ==
+              0 &&
+          std::ranges::count(text, '%') == 0)
+        return text.data();
+  throw Error("GLOO_SOCKET_IFNAME names '", printable(name), "', but no interface of that name has an address");
 }
 
 std::string hostName() {
@@ -103,13 +92,13 @@ std::unique_ptr<Communicator> connect(const Job &job, MeetingPoint &point, const
   for (const Arrival &other : arrivals)
     if (isLoopback(address) && !other.address.empty() && !isLoopback(other.address))
       address = addressTowards(other.address);
+  // The variable is that of PyTorch's process groups on the CPU, which a cluster sets already.
   const std::string interfaces = variable("GLOO_SOCKET_IFNAME");
   if (address.empty() && interfaces.empty())
     throw Error("this host has no route to that of rank 0; GLOO_SOCKET_IFNAME can name its interface");
-  auto *connectGloo = reinterpret_cast<decltype(&fsdpc_connect_gloo)>(findInModule(
-      "libfsdpc_gloo.so", "fsdpc_connect_gloo", "Gloo, which a job on several hosts needs", /*isIsolated=*/true));
-  return communicateOver(
-      std::unique_ptr<Network>(connectGloo(job, point, interfaces.substr(0, interfaces.find(',')), address)), job);
+  if (!interfaces.empty())
+    address = addressOfInterface(interfaces.substr(0, interfaces.find(',')));
+  return communicateOver(connectOverTcp(job, point, address), job);
 }
 
 Meeting meetAt(const Job &job, MeetingPoint &point, const std::string &host) {
@@ -159,7 +148,7 @@ Meeting meet(const Job &job, const std::string &host) {
   if (!job.mayBeSpread || job.size == 1)
     return {joinSharedMemory(job), job.rank, job.size, job.timeout};
   try {
-    return meetAt(job, *(job.meetingPoint ? job.meetingPoint : std::make_shared<MasterStore>(job)), host);
+    return meetAt(job, *(job.meetingPoint ? job.meetingPoint : openMasterStore(job)), host);
   } catch (const std::exception &error) {
     throw CommunicationError("the ranks could not meet",
                              job.meetingPoint ? "" : concat(" at ", job.masterAddress, ":", job.masterPort), ": ",

@@ -7,7 +7,7 @@ namespace fsdpc {
 
 /// A job whose ranks have found each other.
 struct Meeting {
-  /// For host memory: shared memory within a host, and Gloo between hosts.
+  /// For host memory: shared memory within a host, and TCP between hosts.
   std::shared_ptr<Communicator> communicator;
   int rankOnHost = 0;
   int ranksOnHost = 1;

@@ -9,6 +9,8 @@ namespace fsdpc {
 /// Messages between the ranks of several hosts. Threads may use it at once, each on a channel of its own.
 class Network {
 public:
+  static constexpr size_t kChannels = 3;
+
   virtual ~Network() = default;
 
   struct Message {
@@ -27,8 +29,7 @@ public:
                                         std::span<const Message> receives) = 0;
 };
 
-/// Connects to all other ranks, through the network interface if one is named, and otherwise from `address`.
-extern "C" Network *fsdpc_connect_gloo(const Job &job, MeetingPoint &point, const std::string &interface,
-                                       const std::string &address);
+/// Connects to all other ranks, which reach this one at `address`.
+std::unique_ptr<Network> connectOverTcp(const Job &job, MeetingPoint &point, const std::string &address);
 
 } // namespace fsdpc

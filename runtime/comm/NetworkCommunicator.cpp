@@ -81,7 +81,7 @@ public:
   }
 
   void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
-    const Sums all{c10::kDouble, std::vector(team.size, std::as_bytes(values)), reinterpret_cast<std::byte *>(sums)};
+    const Sums all{Dtype::Double, std::vector(team.size, std::as_bytes(values)), reinterpret_cast<std::byte *>(sums)};
     stream.run([=, this] { sum(Collective::AllReduce, team, {all}, /*accumulate=*/false); });
   }
 
@@ -112,7 +112,7 @@ private:
       throw CommunicationError("rank ", fault->peer, " died or left the job, so ", activity, " cannot finish");
   }
 
-  /// Before any data moves, because a message of the wrong size would end the process.
+  /// Before any data moves, because a message of the wrong size would be misread.
   void compare(Collective kind, Team team, uint64_t sizes) {
     const uint64_t own = mix({static_cast<uint64_t>(kind), sizes});
     std::vector<uint64_t> signatures(team.size, own);

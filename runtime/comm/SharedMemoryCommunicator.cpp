@@ -67,7 +67,7 @@ public:
   void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
     stream.run([this, team, values, sums] {
       run(Collective::AllReduce, team, sign(0, std::as_bytes(values).data(), values.size_bytes()), [&] {
-        sum(team, c10::kDouble, std::as_bytes(values), reinterpret_cast<std::byte *>(sums), /*accumulate=*/false);
+        sum(team, Dtype::Double, std::as_bytes(values), reinterpret_cast<std::byte *>(sums), /*accumulate=*/false);
       });
     });
   }

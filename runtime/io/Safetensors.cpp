@@ -3,8 +3,6 @@
 #include "runtime/support/Error.h"
 #include "runtime/support/Json.h"
 
-#include <c10/util/safe_numerics.h>
-
 #include <bit>
 #include <utility>
 
@@ -27,7 +25,7 @@ std::optional<uint64_t> checkedBytes(Dtype dtype, const Shape &shape) {
   auto bytes = static_cast<uint64_t>(bytesOf(dtype));
   // The sizes of an empty tensor must be ones that can be multiplied too.
   for (const int64_t size : shape)
-    if (c10::mul_overflows(bytes, std::max<uint64_t>(size, 1), &bytes) || bytes > INT64_MAX)
+    if (__builtin_mul_overflow(bytes, std::max<uint64_t>(size, 1), &bytes) || bytes > INT64_MAX)
       return std::nullopt;
   return std::ranges::count(shape, 0) == 0 ? bytes : 0;
 }

@@ -1,5 +1,7 @@
 #include "runtime/support/Dtype.h"
 
+#include "runtime/support/Error.h"
+
 #include <algorithm>
 #include <array>
 
@@ -45,5 +47,17 @@ std::string_view nameOf(Dtype dtype) { return findName(dtype, &Names::torch); }
 std::optional<Dtype> dtypeNamed(std::string_view name) { return findDtype(name, &Names::torch); }
 std::string_view safetensorsNameOf(Dtype dtype) { return findName(dtype, &Names::safetensors); }
 std::optional<Dtype> dtypeInSafetensors(std::string_view name) { return findDtype(name, &Names::safetensors); }
+
+int64_t bytesOf(Dtype dtype, int64_t elements) {
+#define FSDPC_SIZE_CASE(Type, Name)                                                                                    \
+  case Dtype::Name:                                                                                                    \
+    return elements * static_cast<int64_t>(sizeof(Type));
+  switch (dtype) {
+    AT_FORALL_SCALAR_TYPES_WITH_COMPLEX_AND_QINTS(FSDPC_SIZE_CASE) // NOLINT(bugprone-branch-clone)
+  default:
+    throw Error("the dtype ", nameOf(dtype), " has no size");
+  }
+#undef FSDPC_SIZE_CASE
+}
 
 } // namespace fsdpc

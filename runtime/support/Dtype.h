@@ -1,6 +1,7 @@
 #pragma once
 
-#include <c10/core/ScalarType.h>
+// This part of PyTorch needs no library, and is the same in every release.
+#include <torch/headeronly/core/ScalarType.h>
 
 #include <optional>
 #include <string_view>
@@ -17,9 +18,7 @@ std::optional<Dtype> dtypeNamed(std::string_view name);
 std::string_view safetensorsNameOf(Dtype dtype);
 std::optional<Dtype> dtypeInSafetensors(std::string_view name);
 
-inline int64_t bytesOf(Dtype dtype, int64_t elements = 1) {
-  return elements * static_cast<int64_t>(c10::elementSize(dtype));
-}
+int64_t bytesOf(Dtype dtype, int64_t elements = 1);
 
 /// Whether it is a float of 16 bits.
 inline bool isNarrow(Dtype dtype) { return dtype == Dtype::BFloat16 || dtype == Dtype::Half; }

@@ -74,7 +74,7 @@ template <typename... Parts> [[noreturn]] void throwSystemError(const Parts &...
   throw Error(concat(parts...), ": ", code.message());
 }
 
-/// The message of an exception, without the C++ stack that ATen appends.
+/// The message of an exception, without the C++ stack that ATen appends. runtime/libtorch defines it.
 std::string messageOf(const std::exception &error);
 
 } // namespace fsdpc

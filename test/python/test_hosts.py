@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from hosts import ADDRESSES, run_together, succeed_together, two_hosts
 from models import BATCH, CASES, assert_same_curve, assert_same_weights, oracle
-from programs import LIB, ROOT, read_curve, require, succeed
+from programs import ROOT, read_curve, require, succeed
 from runs import command_for
 
 STEPS = 4
@@ -18,7 +18,6 @@ LLAMA = CASES["llama"]
 
 @pytest.fixture
 def hosts():
-    require(LIB / "libfsdpc_gloo.so")
     with two_hosts() as prefixes:
         yield prefixes
 

@@ -37,12 +37,16 @@ def test_another_torch_is_named_at_import():
     assert re.search(r"ImportError: fsdpc was built for torch [\d.]+, but this is torch 2.1.0\+cpu", message)
 
 
+def test_the_doctor_trains_with_no_program_on_the_path(tmp_path):
+    variables = {**os.environ, "PATH": str(tmp_path), "FSDPC_CACHE_DIR": str(tmp_path / "cache")}
+    assert re.search("ok +a step on the CPU", succeed(*FSDPC, "doctor", env=variables).stdout)
+
+
 def test_the_doctor_says_what_is_missing(tmp_path):
-    assert re.search("ok +a step on the CPU", succeed(*FSDPC, "doctor").stdout)
-    (tmp_path / "ldd").symlink_to(shutil.which("ldd"))
-    result = run(*FSDPC, "doctor", env={**os.environ, "PATH": str(tmp_path)})
+    (tmp_path / "a file").touch()
+    result = run(*FSDPC, "doctor", env={**os.environ, "FSDPC_CACHE_DIR": str(tmp_path / "a file")})
     assert result.returncode == 1
-    assert re.search("FAILED +linker +there is no cc", result.stdout)
+    assert re.search("FAILED +compile cache +.*a file", result.stdout)
 
 
 def test_a_cpp_program_finds_the_installed_package_and_trains(tmp_path):

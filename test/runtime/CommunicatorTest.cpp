@@ -67,14 +67,14 @@ std::string nameOfCase(const testing::TestParamInfo<Conformance::ParamType> &inf
 }
 
 auto allLinks() {
-  return testing::Values(Link::SharedMemory, Link::Gloo, Link::TwoLevel, Link::Staged, Link::MockNccl, Link::SharedGpu,
+  return testing::Values(Link::SharedMemory, Link::Tcp, Link::TwoLevel, Link::Staged, Link::MockNccl, Link::SharedGpu,
                          Link::Nccl);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Conformance, testing::Combine(allLinks(), testing::Values(1, 2, 3)), nameOfCase);
 INSTANTIATE_TEST_SUITE_P(, Teams, testing::Combine(allLinks(), testing::Values(6)), nameOfCase);
 INSTANTIATE_TEST_SUITE_P(, Faults,
-                         testing::Combine(testing::Values(Link::SharedMemory, Link::Gloo, Link::Staged, Link::MockNccl,
+                         testing::Combine(testing::Values(Link::SharedMemory, Link::Tcp, Link::Staged, Link::MockNccl,
                                                           Link::Nccl),
                                           testing::Values(2)),
                          nameOfCase);

@@ -40,10 +40,10 @@ private:
 };
 
 Backend open(Link link, Job job, const fs::path &folder) {
-  job.mayBeSpread = link == Link::Gloo || link == Link::TwoLevel;
+  job.mayBeSpread = link == Link::Tcp || link == Link::TwoLevel;
   job.meetingPoint = std::make_shared<FolderPoint>(folder);
   job.masterAddress = "127.0.0.1";
-  const Meeting meeting = meet(job, concat("host ", link == Link::Gloo ? job.rank : job.rank / 2));
+  const Meeting meeting = meet(job, concat("host ", link == Link::Tcp ? job.rank : job.rank / 2));
   Backend backend = openBackend(meeting, {.target = link >= Link::SharedGpu ? "cuda" : "cpu",
                                           .sharesGpus = link == Link::SharedGpu,
                                           .isStressed = link == Link::Staged || link == Link::MockNccl});
@@ -77,15 +77,11 @@ int finishRank() {
 } // namespace
 
 const char *nameOf(Link link) {
-  constexpr std::array kNames = {"SharedMemory", "Gloo", "TwoLevel", "Staged", "MockNccl", "SharedGpu", "Nccl"};
+  constexpr std::array kNames = {"SharedMemory", "Tcp", "TwoLevel", "Staged", "MockNccl", "SharedGpu", "Nccl"};
   return kNames.at(static_cast<size_t>(link));
 }
 
 std::string findLack(Link link, int size) {
-#ifndef FSDPC_HAS_GLOO
-  if (link == Link::Gloo || link == Link::TwoLevel)
-    return "this build has no Gloo";
-#endif
 #ifndef FSDPC_HAS_CUDA
   if (link >= Link::MockNccl)
     return "this build has no CUDA back end";

@@ -10,7 +10,7 @@ namespace fsdpc {
 enum class Link : uint8_t {
   SharedMemory,
   /// Every rank is a host of its own.
-  Gloo,
+  Tcp,
   /// Two ranks to a host.
   TwoLevel,
   /// These two run the GPU's communicators on the stress device.

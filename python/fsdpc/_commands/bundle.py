@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 from ..errors import Error
-from .libraries import libraries_of
 
 NAME = "bundle"
 
 # They belong with the host's own dynamic loader, and with its GPU driver.
 _OF_THE_HOST = re.compile(r"(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|util|resolv|cuda|nvidia-ml))\.so\.")
-# The runtime loads these by name.
-_MODULES = ("libfsdpc_onednn.so", "libfsdpc_gloo.so")
+# The runtime loads it by name.
+_ONEDNN = "libfsdpc_onednn.so"
+# The executable's RPATH names this host's folders, which may hold other libraries on another.
 _SCRIPT = """#!/bin/sh
 here=$(dirname "$(readlink -f "$0")")
-LD_LIBRARY_PATH=$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} exec "$here/lib/program" "$@"
+exec /lib64/ld-linux-x86-64.so.2 --inhibit-rpath '' --library-path "$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \\
+  "$here/lib/program" "$@"
 """
 
 
@@ -30,13 +33,22 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def _libraries_of(binary: Path) -> dict[str, Path | None]:
+    """By the name that it asks for, as this host resolves them. None marks one that is missing."""
+    result = subprocess.run(["ldd", binary.absolute()], capture_output=True, check=False)
+    if result.returncode != 0:
+        raise Error(f"{binary} is not a program that uses shared libraries")
+    found = re.findall(r"^\t(\S+) => (?:not found|(.*) \(0x\w+\))$", os.fsdecode(result.stdout), re.MULTILINE)
+    return {name: Path(path) if path else None for name, path in found}
+
+
 def _needed(executable: Path) -> dict[str, Path]:
-    libraries = libraries_of(executable)
+    libraries = _libraries_of(executable)
     runtime = libraries.get("libfsdpc_runtime.so")
     if runtime is None:
         raise Error(f"{executable} is not a training executable, or its runtime is no longer installed")
-    for module in filter(Path.exists, map(runtime.with_name, _MODULES)):
-        libraries = {module.name: module, **libraries_of(module), **libraries}
+    if (module := runtime.with_name(_ONEDNN)).exists():
+        libraries = {module.name: module, **_libraries_of(module), **libraries}
     if missing := [name for name, path in libraries.items() if path is None and not _OF_THE_HOST.match(name)]:
         raise Error(f"{executable} needs {', '.join(missing)}, which this host lacks")
     needed = {name: path for name, path in libraries.items() if path and not _OF_THE_HOST.match(name)}

@@ -1,8 +1,9 @@
-"""Reports the toolchain, the devices and what is missing, and trains a tiny model."""
+"""Reports the programs, the devices and what is missing, and trains a tiny model."""
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import functools
 import importlib.metadata
 import os
@@ -19,12 +20,8 @@ from .._cache import cache_folder
 from .._planning import local_machine_file
 from .._trainer import Trainer
 from ..errors import Error
-from .libraries import missing_libraries
 
 NAME = "doctor"
-
-# By the start of a library's name.
-_DEBIAN_PACKAGES = {"libMLIR": "libmlir-22", "libLLVM": "libllvm22", "libdnnl": "libdnnl2", "libgloo": "libgloo0"}
 
 
 class _AbsentError(Exception):
@@ -36,31 +33,28 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-def _describe_missing(names: list[str]) -> str:
-    packages = [package for start, package in _DEBIAN_PACKAGES.items() if any(n.startswith(start) for n in names)]
-    return f"it needs {', '.join(names)}" + (f"; on Debian, apt-get install {' '.join(packages)}" if packages else "")
-
-
 def _program(name: str) -> str:
     path = _install.program(name)
-    if missing := missing_libraries(path):
-        raise Error(_describe_missing(missing))
+    result = subprocess.run([path, "--version"], capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise Error(result.stderr.strip() or f"{path} ended with status {result.returncode}")
     return str(path)
-
-
-def _linker() -> str:
-    if shutil.which("cc") is None:
-        raise Error("there is no cc on the PATH; on Debian, apt-get install gcc")
-    return subprocess.run(["cc", "--version"], capture_output=True, text=True, check=True).stdout.partition("\n")[0]
 
 
 def _module(name: str, consequence: str) -> str:
     path = _install.LIBRARIES / f"libfsdpc_{name}.so"
     if not path.exists():
         raise _AbsentError(f"not built in, so {consequence}")
-    if missing := [each for each in missing_libraries(path) if not each.startswith("libcuda.so")]:
-        raise _AbsentError(f"{_describe_missing(missing)}. Until then, {consequence}")
+    ctypes.CDLL(str(_install.runtime_library()))
+    # As the runtime loads it: oneDNN apart from the copy inside LibTorch.
+    ctypes.CDLL(str(path), os.RTLD_DEEPBIND if name == "onednn" else os.RTLD_LOCAL)
     return "built in"
+
+
+def _cuda_back_end() -> str:
+    if not torch.version.cuda:
+        raise _AbsentError("this PyTorch has no CUDA, so only the CPU trains")
+    return _module("cuda", "only the CPU trains")
 
 
 def _processor() -> str:
@@ -111,10 +105,8 @@ def run(_: argparse.Namespace) -> int:
     checks: dict[str, Callable[[], str]] = {
         "fsdpc": lambda: f"{_install.__version__}, Python {platform.python_version()}, torch {torch.__version__}",
         **{name: functools.partial(_program, name) for name in ("fsdp-compile", "fsdp-opt", "fsdp-ckpt")},
-        "linker": _linker,
         "oneDNN": lambda: _module("onednn", "matrix products on the CPU are PyTorch's"),
-        "Gloo": lambda: _module("gloo", "a job cannot span hosts"),
-        "CUDA and NCCL": lambda: _module("cuda", "only the CPU trains"),
+        "CUDA and NCCL": _cuda_back_end,
         "processor": _processor,
         "GPUs": _gpus,
         "packages": _packages,
