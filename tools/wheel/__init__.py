@@ -1,0 +1,1 @@
+"""Builds the native part of the wheel. docs/install.md gives the design."""
