@@ -45,13 +45,9 @@ def find_runtime(libraries: Path, version: str) -> Path:
     folders = {release_of(record.read_text().strip()): record.parent for record in records}
     if not folders or release_of(version) in folders:
         return folders.get(release_of(version), libraries)
-    remedy = (
-        "Use one of those"
-        if is_too_old(version)
-        else "Use one of those, or build fsdpc from its source beside this one"
-    )
+    remedy = "" if is_too_old(version) else ", or build fsdpc from its source beside this one"
     built = ", ".join(sorted(folders, key=_numbers))
-    raise ImportError(f"fsdpc was built for torch {built}, but this is torch {version}. {remedy}")
+    raise ImportError(f"fsdpc was built for torch {built}, but this is torch {version}. Use one of those{remedy}")
 
 
 def linking_flags(runtime: Path, torch_folder: Path) -> list[str]:

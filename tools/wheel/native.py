@@ -47,10 +47,8 @@ def _older_standard_library(toolchain: Toolchain, folder: Path) -> Path:
     # <iostream> refers to this symbol, which would bring a second std::cout out of the archive.
     (folder / "streams.c").write_text('__attribute__((visibility("hidden"))) void _ZSt21ios_base_library_initv() {}\n')
     _run(toolchain.gnu_program("gcc"), "-c", "-fPIC", folder / "streams.c", "-o", folder / "streams.o")
-    inputs = folder / "streams.o", toolchain.oldest / "lib" / "libstdc++.so.6", "-l:libstdc++.a"
-    (folder / "libstdc++.so").write_text(
-        "INPUT({})\n".format(" ".join(f'"{x}"' if "/" in str(x) else str(x) for x in inputs))
-    )
+    shared = toolchain.oldest / "lib" / "libstdc++.so.6"
+    (folder / "libstdc++.so").write_text(f'INPUT(streams.o "{shared}" -l:libstdc++.a)\n')
     return folder
 
 

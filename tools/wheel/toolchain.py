@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import shutil
 import subprocess
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,9 +50,7 @@ async def _install(prefix: Path, solved: dict[str, str], alone: dict[str, str]) 
     records = await rattler.solve(_CHANNELS, _specs(solved), gateway=gateway, virtual_packages=host) if solved else []
     for spec in _specs(alone):
         found = await gateway.query(_CHANNELS, ["linux-64", "noarch"], [spec], recursive=False)
-        records.append(
-            max((each for platform in found for each in platform), key=lambda r: (r.version, r.build_number))
-        )
+        records.append(max(itertools.chain(*found), key=lambda record: (record.version, record.build_number)))
     await rattler.install(records, prefix, show_progress=False)
 
 
@@ -77,7 +75,7 @@ class Toolchain:
     def write_stub(self, library: Path, stub: Path) -> Path:
         """A stub has the library's name and symbols, with no code and no symbol versions."""
         stub.parent.mkdir(parents=True, exist_ok=True)
-        options: Sequence[str] = ("--input-format=ELF", "--strip-needed", "--strip-undefined", "--write-if-changed")
+        options = ("--input-format=ELF", "--strip-needed", "--strip-undefined", "--write-if-changed")
         subprocess.run([self.program("llvm-ifs"), *options, f"--output-elf={stub}", library], check=True)
         return stub
 
