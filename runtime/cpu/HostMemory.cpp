@@ -15,7 +15,8 @@ namespace fsdpc {
 namespace {
 
 constexpr int64_t kHugePageBytes = int64_t{2} << 20;
-// MADV_COLLAPSE, which Linux has had since 6.1 and glibc's headers since 2.37.
+// MADV_POPULATE_WRITE and MADV_COLLAPSE, which older headers lack. They only save time, and need Linux 5.14 and 6.1.
+constexpr int kPopulateAdvice = 23;
 constexpr int kCollapseAdvice = 25;
 
 File createAnonymousFile(int64_t bytes) {
@@ -86,7 +87,7 @@ void prefault(std::span<std::byte> memory) {
   const auto pageBytes = static_cast<size_t>(::getpagesize());
   void *firstPage = memory.data();
   if (size_t room = memory.size(); std::align(pageBytes, pageBytes, firstPage, room) != nullptr)
-    ::madvise(firstPage, room / pageBytes * pageBytes, MADV_POPULATE_WRITE);
+    ::madvise(firstPage, room / pageBytes * pageBytes, kPopulateAdvice);
 }
 
 } // namespace fsdpc

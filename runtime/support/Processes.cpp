@@ -2,10 +2,10 @@
 
 #include "runtime/support/Error.h"
 
-#include <poll.h>
-#include <sys/syscall.h>
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <fstream>
@@ -43,6 +43,15 @@ pid_t findLauncher() {
   return 0;
 }
 
+/// `status` is the process's open file in /proc, which never comes to mean another process. A pidfd would need
+/// Linux 5.3.
+bool hasEnded(int status) {
+  std::array<char, 256> text = {};
+  if (::pread(status, text.data(), text.size() - 1, 0) < 0)
+    return errno == ESRCH;
+  return std::string_view(text.data()).find("\nState:\tZ") != std::string_view::npos;
+}
+
 } // namespace
 
 std::vector<pid_t> lineage() {
@@ -56,15 +65,12 @@ void endWithLauncher() {
   // A forked child has no copy of the thread, and needs its own.
   static std::atomic<pid_t> watching = 0;
   const pid_t launcher = watching.exchange(::getpid()) != ::getpid() ? findLauncher() : 0;
-  const int handle = launcher > 0 ? static_cast<int>(::syscall(SYS_pidfd_open, launcher, 0)) : -1;
+  const int handle = launcher > 0 ? ::open(concat("/proc/", launcher, "/status").c_str(), O_RDONLY | O_CLOEXEC) : -1;
   if (handle < 0)
     return;
   std::thread([handle] {
-    pollfd end = {handle, POLLIN, 0};
-    while (::poll(&end, 1, -1) < 0 && errno == EINTR) {
-    }
-    if ((end.revents & POLLIN) == 0)
-      return;
+    while (!hasEnded(handle))
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
     std::cerr << "error: the launcher has ended, so this rank ends too\n";
     ::kill(::getpid(), SIGKILL);
   }).detach();

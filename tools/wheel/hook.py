@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -21,7 +22,10 @@ class NativeHook(BuildHookInterface[Any]):
 
         self._temporary = tempfile.TemporaryDirectory(prefix="fsdpc-")
         work = Path(os.environ.get("FSDPC_WHEEL_DIR") or self._temporary.name).absolute()
-        native = build_native(Path(self.root), work, os.environ.get("FSDPC_TORCH", ""))
+        try:
+            native = build_native(Path(self.root), work, os.environ.get("FSDPC_TORCH", ""))
+        except subprocess.CalledProcessError as error:
+            sys.exit(f"fsdpc could not be built: {Path(error.cmd[0]).name} failed, for the reason above")
         build_data["force_include"][str(native)] = "fsdpc/_native"
         # Python reaches the runtime through ctypes, so one wheel serves every version.
         build_data.update(pure_python=False, tag=f"py3-none-{PLATFORM}")
