@@ -62,6 +62,8 @@ def _settings(toolchain: Toolchain, onednn: Path, work: Path) -> dict[str, objec
     }
     return {
         "CMAKE_BUILD_TYPE": "Release",
+        # pip installs it anew, and elsewhere, for each build.
+        "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
         "CMAKE_C_COMPILER": toolchain.gnu_program("gcc"),
         "CMAKE_CXX_COMPILER": toolchain.gnu_program("g++"),
         "CMAKE_PREFIX_PATH": f"{toolchain.prefix};{onednn}",
