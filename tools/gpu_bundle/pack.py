@@ -1,4 +1,4 @@
-"""Packs what tests and measures fsdpc on an offline host that has only CUDA 13, CMake and PyTorch."""
+"""Packs what tests and measures fsdpc on an offline host that has only a CUDA toolkit, CMake and PyTorch."""
 
 from __future__ import annotations
 
@@ -8,40 +8,29 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
+from .run import runtime_digest
+
 ROOT = Path(__file__).resolve().parents[2]
+# For the bundle and a checkout together.
 MOST_BYTES = 64 << 20
-SOURCES = (
-    "CMakeLists.txt",
-    "LICENSE",
-    "cmake",
-    "runtime",
-    "tools",
-    "python",
-    "benchmarks",
-    "test/python",
-    "test/runtime",
-)
-# Debian's copies of the headers that the runtime includes, and of GoogleTest.
-SYSTEM_FILES = {
-    "/usr/include/nlohmann": "include/nlohmann",
-    "/usr/include/CLI": "include/CLI",
-    "/usr/include/xxhash.h": "include/xxhash.h",
-    "/usr/src/googletest": "googletest",
-    **{
-        f"/usr/share/doc/{package}/copyright": f"licences/{package}"
-        for package in ("nlohmann-json3-dev", "libcli11-dev", "libxxhash-dev", "googletest")
-    },
-}
+# The headers that the runtime includes, in the wheel's toolchain.
+HEADERS = ("nlohmann", "CLI", "asio", "asio.hpp", "xxhash.h")
 # These work with any version of Python.
 PYTHON_PACKAGES = ("pytest", "pluggy", "iniconfig", "packaging", "pygments", "safetensors")
 PREPARE_SCENARIOS = """
-import pathlib, scenarios
+import pathlib, sys, scenarios
 for name, scenario in scenarios.SCENARIOS.items():
-    scenarios.prepare(scenario, pathlib.Path("../../scenarios", name))
+    scenarios.prepare(scenario, pathlib.Path(sys.argv[1], name))
+"""
+RUN = """#!/usr/bin/env python3
+import pathlib, sys
+bundle = pathlib.Path(__file__).resolve().parent
+sys.path.insert(0, str(bundle / "source" / "tools"))
+import gpu_bundle.run
+gpu_bundle.run.main(bundle)
 """
 
 
@@ -53,58 +42,52 @@ def copy(source: Path, target: Path) -> None:
         shutil.copy(source, target)
 
 
-def gather_files(bundle: Path) -> None:
-    for name in SOURCES:
-        copy(ROOT / name, bundle / name)
-    for source, name in SYSTEM_FILES.items():
-        copy(Path(source), bundle / "third_party" / name)
+def checkout_files() -> list[str]:
+    command = "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"
+    names = os.fsdecode(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout).split("\0")
+    return [name for name in names if (ROOT / name).is_file()]
+
+
+def gather_files(bundle: Path, wheel_build: Path) -> None:
+    for name in checkout_files():
+        copy(ROOT / name, bundle / "source" / name)
+    copy(wheel_build / "native", bundle / "native")
+    (bundle / "runtime-digest").write_text(runtime_digest(bundle / "source"))
+    third_party = bundle / "third_party"
+    for name in HEADERS:
+        copy(wheel_build / "toolchain" / "include" / name, third_party / "include" / name)
+    copy(Path("/usr/src/googletest"), third_party / "googletest")
+    copy(Path("/usr/share/doc/googletest/copyright"), third_party / "googletest" / "copyright")
     for package in PYTHON_PACKAGES:
         for file in importlib.metadata.files(package) or ():
             if ".." not in file.parts and file.suffix != ".pyc":
-                copy(Path(file.locate()), bundle / "third_party" / "python" / file)
-    copy(ROOT / "tools" / "gpu_bundle" / "run.py", bundle / "run")
-    copy(ROOT / "tools" / "gpu_bundle" / "stored_compiler.py", bundle / "build" / "bin" / "fsdp-compile")
-
-
-def compile_programs(bundle: Path) -> None:
-    """Runs the tests once on the CPU, and keeps each program that they ask for."""
-    variables = {
-        "PYTHONPATH": str(bundle / "python"),
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "FSDPC_COMPILER": str(ROOT / "build" / "bin" / "fsdp-compile"),
-        "FSDPC_CACHE_DIR": str(bundle.parent / "cache"),
-    }
-
-    def python(folder: str, *arguments: str) -> None:
-        if subprocess.run([sys.executable, *arguments], cwd=bundle / folder, env=os.environ | variables).returncode:
-            sys.exit("the bundle's programs could not be compiled")
-
-    (bundle / "build" / "lib").symlink_to(ROOT / "build" / "lib")
-    python("test/python", "-c", PREPARE_SCENARIOS)
-    tests = "test_device_executables.py", "test_device_trainers.py"
-    python("test/python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "stress", *tests)
-    for size in ("tiny", "1b"):
-        python("benchmarks", "gpu.py", f"--size={size}", "--only-compile")
-    (bundle / "build" / "lib").unlink()
+                copy(Path(str(file.locate())), third_party / "python" / file)
+    (bundle / "run").write_text(RUN)
+    (bundle / "run").chmod(0o755)
+    # Their models need libraries that the host may lack.
+    subprocess.run(
+        [sys.executable, "-c", PREPARE_SCENARIOS, bundle / "source" / "scenarios"], cwd=ROOT / "test/python", check=True
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev gpu-bundle", description=__doc__)
-    default = ROOT / "build" / "gpu-bundle.tar.gz"
-    parser.add_argument("-o", dest="output", type=Path, default=default, help="default: build/gpu-bundle.tar.gz")
-    output = parser.parse_args().output
-    if not output.absolute().parent.is_dir():
+    parser.add_argument("wheel_build", type=Path, help=argparse.SUPPRESS)
+    default = ROOT / "build" / "gpu-bundle.tar.xz"
+    parser.add_argument("-o", dest="output", type=Path, default=default, help="default: build/gpu-bundle.tar.xz")
+    options = parser.parse_args()
+    output = options.output.absolute()
+    if not output.parent.is_dir():
         parser.error(f"there is no folder {output.parent}")
     with tempfile.TemporaryDirectory() as folder:
-        bundle = Path(folder) / "gpu-bundle"
-        gather_files(bundle)
-        compile_programs(bundle)
-        with tarfile.open(output, "w:gz") as archive:
-            archive.add(bundle, bundle.name)
-    size = output.stat().st_size
+        gather_files(Path(folder) / "gpu-bundle", options.wheel_build)
+        subprocess.run(["tar", "-C", folder, "-I", "xz -3 -T0", "-cf", output, "gpu-bundle"], check=True)
+    size, checkout = output.stat().st_size, sum((ROOT / name).stat().st_size for name in checkout_files())
     print(f"{output}: {size / 2**20:.1f} MiB. On the host: tar xf {output.name} && python3 gpu-bundle/run")
-    if size >= MOST_BYTES:
-        sys.exit(f"that is more than the {MOST_BYTES >> 20} MiB that a bundle may have")
+    if size + checkout >= MOST_BYTES:
+        sys.exit(
+            f"with the checkout's {checkout / 2**20:.1f} MiB, that is more than the limit of {MOST_BYTES >> 20} MiB"
+        )
 
 
 if __name__ == "__main__":

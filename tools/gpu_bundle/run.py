@@ -1,114 +1,197 @@
-#!/usr/bin/env python3
-"""Builds fsdpc's runtime against this Python's PyTorch, runs the parity tests, and races FSDP2."""
+"""Takes a first step, races FSDP2, builds the runtime against this Python's PyTorch, and runs the parity tests."""
 
 from __future__ import annotations
 
 import argparse
+import hashlib
 import os
 import re
+import runpy
+import shlex
 import shutil
-import subprocess
+import signal
 import sys
+import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent
-BUILD = ROOT / "build"
-STAGES = ("build", "test", "race")
+from .watch import Outcome, Watcher
+
+# In their order, with the most seconds that each may take.
+STAGES = {"step": 90, "race": 300, "build": 900, "communicators": 120, "executables": 600, "trainers": 600}
 # pytest and GoogleTest exit with 0 even if they skipped every test.
-SOME_TEST_PASSED = r"\b[1-9]\d* passed|\[  PASSED  \] [1-9]"
-CORES = len(os.sched_getaffinity(0))
+_SOME_TEST_PASSED = re.compile(r"\b[1-9]\d* passed|\[  PASSED  \] [1-9]")
+# The names that choose the tests of a target.
+_PLACES = {"cuda": "cuda", "cpu": "stress"}
+_REPLACED = ("benchmarks", "cmake", "python", "runtime", "test")
+_SHOWN_LINES = {"step": 4, "race": 20}
 
 
-class Runner:
-    def __init__(self, target: str, logs: Path) -> None:
-        self._target = target
-        self._logs = logs
-        path = os.pathsep.join([str(ROOT / "python"), str(ROOT / "third_party" / "python")])
-        self._variables = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+def runtime_digest(source: Path) -> str:
+    """Of all that the runtime is built from."""
+    digest = hashlib.sha256()
+    for path in sorted(path for path in (source / "runtime").rglob("*") if path.is_file()):
+        digest.update(repr((str(path.relative_to(source)), path.read_bytes())).encode())
+    return digest.hexdigest()
 
-    def _run(self, name: str, *command: object, shown_lines: int = 0, must_print: str = "") -> bool:
-        """The command passes if it exits with 0, and its output has a match of the pattern `must_print`."""
-        log = self._logs / f"{name}.log"
-        with log.open("w") as output:
-            words = list(map(str, command))
-            status = subprocess.run(words, cwd=ROOT, env=self._variables, stdout=output, stderr=output).returncode
-        text = log.read_text(errors="replace")
-        lines, passed = text.splitlines(), status == 0 and re.search(must_print, text) is not None
-        shown = lines[max(0, len(lines) - (shown_lines if passed else 60)) :]
-        verdict = "passed" if passed else "FAILED" if status else "FAILED, because no test ran"
-        print("\n".join([f"{name}: {verdict} ({log})", *shown]), flush=True)
-        return passed
 
-    def build(self) -> bool:
+class Stages:
+    def __init__(self, bundle: Path, options: argparse.Namespace) -> None:
+        self._bundle, self._options = bundle, options
+        self._source = bundle / "source"
+        self._build = self._source / "build"
+
+    def install(self) -> bool:
+        """Puts the compiler into the build folder, and the prebuilt runtime if it suits. Returns whether it does."""
+        native, built = self._bundle / "native", self._build / "lib"
+        built.mkdir(parents=True, exist_ok=True)
+        shutil.copytree(native / "bin", self._build / "bin", dirs_exist_ok=True)
+        self._forget_prebuilt()
+        releases = runpy.run_path(str(self._source / "python" / "_fsdpc_programs" / "releases.py"))
+        release = releases["release_of"](releases["version_in"](releases["find_torch"]()))
+        prebuilt = native / "lib" / "fsdpc" / f"torch-{release}"
+        if not prebuilt.is_dir() or (self._bundle / "runtime-digest").read_text() != runtime_digest(self._source):
+            return False
+        (built / "prebuilt").symlink_to(prebuilt)
+        return True
+
+    def _forget_prebuilt(self) -> None:
+        (self._build / "lib" / "prebuilt").unlink(missing_ok=True)
+
+    def step(self, watcher: Watcher) -> Outcome:
+        return watcher.run(sys.executable, "-m", "fsdpc", "doctor")
+
+    def race(self, watcher: Watcher) -> Outcome:
+        size = "1b" if self._options.target == "cuda" else "tiny"
+        # The logs stay few, so the profiles become one file.
+        with tempfile.TemporaryDirectory() as profiles:
+            flags = f"--device={self._options.target}", f"--size={size}", f"--profile={profiles}"
+            outcome = watcher.run(sys.executable, "benchmarks/gpu.py", *flags, *shlex.split(self._options.race_flags))
+            shutil.make_archive(str(watcher.log.with_name("profiles")), "gztar", profiles)
+        return outcome
+
+    def build(self, watcher: Watcher) -> Outcome:
+        third_party = self._bundle / "third_party"
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
-            "CMAKE_INCLUDE_PATH": ROOT / "third_party" / "include",
+            "CMAKE_INCLUDE_PATH": third_party / "include",
             "Python3_EXECUTABLE": sys.executable,
-            "FSDPC_GOOGLETEST_SOURCE": ROOT / "third_party" / "googletest",
-            **{f"FSDPC_{option}": "OFF" for option in ("BUILD_COMPILER", "USE_ONEDNN", "USE_GLOO")},
+            "FSDPC_GOOGLETEST_SOURCE": third_party / "googletest",
+            "FSDPC_BUILD_COMPILER": "OFF",
+            "FSDPC_USE_ONEDNN": "OFF",
         }
         generator = ["-GNinja"] if shutil.which("ninja") else []
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
-        targets = "fsdpc_main", "fsdpc-communicator-tests"
-        if not (
-            self._run("configure", "cmake", "-S", ROOT, "-B", BUILD, *generator, *definitions)
-            and self._run("build", "cmake", "--build", BUILD, "--parallel", CORES, "--target", *targets)
-        ):
-            return False
-        has_back_end = self._target == "cpu" or (BUILD / "lib" / "libfsdpc_cuda.so").exists()
-        if not has_back_end:
-            print("The CUDA back end was left out; configure.log says why")
-        return has_back_end
+        targets = "fsdpc_main", "fsdpc-communicator-tests", *(["fsdpc_cuda"] if self._options.target == "cuda" else [])
+        # A compiler is silent while it works on a file, but does not hang.
+        patient = replace(watcher, silence_seconds=STAGES["build"])
+        outcome = patient.run("cmake", "-S", self._source, "-B", self._build, *generator, *definitions)
+        if outcome == Outcome.PASSED:
+            jobs = len(os.sched_getaffinity(0))
+            outcome = patient.run("cmake", "--build", self._build, "--parallel", jobs, "--target", *targets)
+        if outcome == Outcome.PASSED:
+            self._forget_prebuilt()
+        return outcome
 
-    def test(self) -> bool:
-        links, place = ("*/SharedGpu*:*/Nccl*", "cuda") if self._target == "cuda" else ("*/Staged*", "stress")
-        pytest = sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-k", place
-        commands = {
-            "communicators": (BUILD / "bin" / "fsdpc-communicator-tests", "--gtest_brief=1", f"--gtest_filter={links}"),
-            "executables": (*pytest, "test/python/test_device_executables.py"),
-            "trainers": (*pytest, "test/python/test_device_trainers.py"),
-        }
+    def communicators(self, watcher: Watcher) -> Outcome:
+        program = self._build / "bin" / "fsdpc-communicator-tests"
+        links = "*/SharedGpu*:*/Nccl*" if self._options.target == "cuda" else "*/Staged*"
+        names, suite = [], ""
+        for line in _listing(watcher, program, "--gtest_list_tests", f"--gtest_filter={links}"):
+            if line.startswith("  "):
+                names.append(suite + line.split()[0])
+            suite = suite if line.startswith(" ") else line.partition(" ")[0]
+        return _tested(watcher, watcher.run_tests(names, lambda rest: (program, f"--gtest_filter={':'.join(rest)}")))
 
-        def run_tests(name: str) -> bool:
-            return self._run(name, *commands[name], shown_lines=3, must_print=SOME_TEST_PASSED)
+    def executables(self, watcher: Watcher) -> Outcome:
+        return self._pytest(watcher, "test/python/test_device_executables.py")
 
-        with ThreadPoolExecutor(max(1, CORES // 2)) as pool:
-            return all(list(pool.map(run_tests, commands)))
+    def trainers(self, watcher: Watcher) -> Outcome:
+        return self._pytest(watcher, "test/python/test_device_trainers.py")
 
-    def race(self) -> bool:
-        size = "1b" if self._target == "cuda" else "tiny"
-        return self._run(
-            "race", sys.executable, "benchmarks/gpu.py", f"--device={self._target}", f"--size={size}", shown_lines=7
-        )
+    def _pytest(self, watcher: Watcher, file: str) -> Outcome:
+        pytest = sys.executable, "-m", "pytest", "-p", "no:cacheprovider"
+        chosen = " and ".join(f"({each})" for each in (_PLACES[self._options.target], self._options.k) if each)
+        names = [
+            line for line in _listing(watcher, *pytest, "--collect-only", "-q", "-k", chosen, file) if "::" in line
+        ]
+        return _tested(watcher, watcher.run_tests(names, lambda rest: (*pytest, "-v", "-rfEs", "--tb=short", *rest)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses without a GPU")
-    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")
-    parser.add_argument("--logs", type=Path, default=ROOT / "logs", help="a folder (default: logs, in the bundle)")
+def _listing(watcher: Watcher, *command: object) -> list[str]:
+    """The lines that a command prints. They reach the log only if it fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        apart = replace(watcher, log=Path(folder) / "log")
+        apart.log.touch()
+        outcome, text = apart.run(*command), apart.log.read_text(errors="replace")
+    if outcome != Outcome.PASSED:
+        watcher.log.write_text(text)
+    return text.splitlines() if outcome == Outcome.PASSED else []
+
+
+def _tested(watcher: Watcher, outcome: Outcome) -> Outcome:
+    if outcome == Outcome.PASSED and not _SOME_TEST_PASSED.search(watcher.log.read_text(errors="replace")):
+        print("no test ran")
+        return Outcome.FAILED
+    return outcome
+
+
+def _parse(bundle: Path) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="run", description=__doc__)
+    add = parser.add_argument
+    add("--target", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses without a GPU")
+    add("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="default: all")
+    add("--seconds", type=float, default=float("inf"), help="for the whole run; what does not fit is left out")
+    add("--logs", type=Path, default=bundle / "logs", help="a folder (default: logs, in the bundle)")
+    add("--source", type=Path, metavar="DIR", help="a checkout whose files replace the bundle's")
+    add("--race-flags", default="", metavar="FLAGS", help="for benchmarks/gpu.py, as in --race-flags='--ranks 2'")
+    add("-k", default="", metavar="EXPRESSION", help="narrows the Python tests, as for pytest")
     options = parser.parse_args()
-    if not shutil.which("cmake"):
-        sys.exit("there is no cmake on the PATH")
-    try:
-        import torch
-    except ImportError:
-        sys.exit(f"{sys.executable} has no torch")
-    if options.target == "cuda" and not torch.cuda.is_available():
-        sys.exit("no CUDA device; --target cpu rehearses without one")
+    options.logs = options.logs.absolute()
+    if options.source and not (options.source / "runtime").is_dir():
+        parser.error(f"{options.source} is not a checkout of fsdpc")
+    return options
 
+
+def _in_order(asked: Sequence[str], has_prebuilt: bool) -> list[str]:
+    stages = [stage for stage in STAGES if stage in asked]
+    return stages if has_prebuilt else sorted(stages, key=lambda stage: stage != "build")
+
+
+def main(bundle: Path) -> None:
+    start, options = time.monotonic(), _parse(bundle)
+    # An exception lets the stage that is running be ended too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("ended by SIGTERM"))
     options.logs.mkdir(parents=True, exist_ok=True)
-    runner, start, failed = Runner(options.target, options.logs.absolute()), time.monotonic(), []
-    for stage in STAGES:
-        if stage in options.stages and "build" not in failed:
-            failed += [] if getattr(runner, stage)() else [stage]
-            print(
-                f"-- {stage} is over after {time.monotonic() - start:.0f} s, on torch {torch.__version__}", flush=True
-            )
-    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
-
-
-if __name__ == "__main__":
-    main()
+    source = bundle / "source"
+    for name in _REPLACED if options.source else ():
+        shutil.copytree(options.source / name, source / name, dirs_exist_ok=True)
+    stages = Stages(bundle, options)
+    try:
+        has_prebuilt = stages.install()
+    except ImportError as error:
+        sys.exit(str(error))
+    if not has_prebuilt:
+        print("The prebuilt runtime is for another PyTorch or another source, so the stages need `build`", flush=True)
+    path = source / "python", bundle / "third_party" / "python", *filter(None, [os.environ.get("PYTHONPATH")])
+    variables = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    failed: list[str] = []
+    for stage in _in_order(options.stages, has_prebuilt):
+        log, began = options.logs / f"{stage}.log", time.monotonic()
+        log.write_bytes(b"")
+        print(f"-- {stage} starts after {began - start:.0f} s", flush=True)
+        deadline = min(began + STAGES[stage], start + options.seconds)
+        outcome = getattr(stages, stage)(Watcher(source, variables, log, deadline))
+        lines = log.read_text(errors="replace").splitlines()
+        print(*lines[-(_SHOWN_LINES.get(stage, 1) if outcome == Outcome.PASSED else 30) :], sep="\n")
+        print(f"-- {stage}: {outcome.value}, in {time.monotonic() - began:.0f} s ({log})", flush=True)
+        failed += [stage] if outcome != Outcome.PASSED else []
+        if failed[-1:] == ["build"]:
+            break
+    sys.exit(f"did not pass: {', '.join(failed)}" if failed else 0)
