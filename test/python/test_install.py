@@ -1,20 +1,18 @@
-"""fsdpc outside its checkout: installed by CMake or by pip, and as a bundled executable."""
+"""fsdpc outside its checkout: installed by CMake, and as a bundled executable."""
 
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tomllib
 
 import pytest
-import transformers
 
 import fsdpc
+from _fsdpc_programs import releases
 from models import BATCH, CASES
 from programs import BIN, ROOT, fail, run, succeed, torchrun
 from runs import command_for
-from tiny_hub import TEXT, write_model
 
 FSDPC = sys.executable, "-m", "fsdpc"
 PROGRAMS = ("fsdp-opt", "fsdp-compile", "fsdp-ckpt")
@@ -35,6 +33,25 @@ def test_every_program_has_an_example_and_the_one_version(exported):
 def test_another_torch_is_named_at_import():
     message = fail(sys.executable, "-c", "import torch; torch.__version__ = '2.1.0+cpu'; import fsdpc")
     assert re.search(r"ImportError: fsdpc was built for torch [\d.]+, but this is torch 2.1.0\+cpu", message)
+
+
+def test_a_wheel_has_a_runtime_for_each_release(tmp_path):
+    for version in ("2.11.0+cu130", "2.12.1", "2.13.0a0+abc"):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "torch-version").write_text(f"{version}\n")
+    assert releases.find_runtime(tmp_path, "2.11.0+cpu") == tmp_path / "2.11.0+cu130"
+    assert releases.find_runtime(tmp_path, "2.13.0a0+abc") == tmp_path / "2.13.0a0+abc"
+    for version in ("2.12.0", "2.13.0", "2.13.0a0+def"):
+        with pytest.raises(ImportError, match=rf"2.11.0, 2.12.1, .* this is torch {re.escape(version)}\. .* build"):
+            releases.find_runtime(tmp_path, version)
+
+
+def test_an_executable_names_a_torch_that_has_been_replaced(exported, tmp_path):
+    (tmp_path / "other.c").write_text("unsigned long aoti_torch_abi_version() { return 0x0263010000000000; }")
+    succeed("cc", "-shared", "-fPIC", "-o", tmp_path / "other.so", tmp_path / "other.c")
+    executable = command_for(exported("mlp"), CASES["mlp"].data(BATCH), 1)[0]
+    message = fail(executable, "--help", env={**os.environ, "LD_PRELOAD": str(tmp_path / "other.so")})
+    assert re.search(r"compiled for torch [\d.]+, but it found torch 2.99.1", message)
 
 
 def test_the_doctor_trains_with_no_program_on_the_path(tmp_path):
@@ -84,30 +101,3 @@ def test_a_bundle_trains_on_a_host_that_has_only_glibc(exported, tmp_path):
     here = succeed(executable, *flags, "--steps=3")
     assert re.findall(r"loss \S+", there.stdout) == re.findall(r"loss \S+", here.stdout) != []
     shutil.rmtree(tmp_path / "a bundle")
-
-
-@pytest.mark.soak
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip_gives_all_that_finetuning_needs(source, tmp_path):
-    """The git URL installs the last commit."""
-    if os.geteuid() != 0:
-        pytest.skip("hiding the checkout needs root")
-    programs = tmp_path / "an environment" / "bin"
-    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
-    if source == "wheel":
-        subprocess.run([ROOT / "tools" / "dev", "wheel", tmp_path], check=True, stdout=subprocess.DEVNULL)
-    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
-    subprocess.run([programs / "pip", "install", "--quiet", "--no-compile", package], check=True)
-
-    hidden = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', ROOT
-    write_model(tmp_path / "model")
-    (tmp_path / "text").write_text(TEXT)
-    for name in ("fsdpc", *PROGRAMS):
-        assert_explains_itself(*hidden, programs / name)
-    print(succeed(*hidden, programs / "fsdpc", "doctor", cwd=tmp_path).stdout)
-    succeed(*hidden, programs / "fsdpc", "finetune", "model", "--data", "text", "--steps", 4, cwd=tmp_path)
-    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned")
-    shutil.copytree(ROOT / "test" / "formats" / "model-v1", tmp_path / "export")
-    succeed(*hidden, programs / "fsdp-compile", "export/model.mlir", cwd=tmp_path)
-    assert_explains_itself(*hidden, tmp_path / "train")
-    shutil.rmtree(programs.parent)

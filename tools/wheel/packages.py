@@ -28,7 +28,7 @@ def _unpack(requirement: str, is_wanted: Callable[[str], bool], folder: Path) ->
         pip = sys.executable, "-m", "pip", "download", *options, *(f"--platform={name}" for name in _PLATFORMS)
         subprocess.run([*pip, "--dest", downloads, requirement], check=True)
         with zipfile.ZipFile(next(Path(downloads).iterdir())) as wheel:
-            wheel.extractall(folder, filter(is_wanted, wheel.namelist()))
+            wheel.extractall(folder, [name for name in wheel.namelist() if is_wanted(name)])
 
 
 def _once(folder: Path, fill: Callable[[Path], None]) -> Path:
