@@ -13,7 +13,28 @@ namespace fsdpc {
 
 namespace {
 
-constexpr int64_t kLeastChunkRows = 256;
+/// How a target's chunks of logits are shaped.
+struct Chunking {
+  int64_t maxBytes;
+  /// A chunk may always have this many rows, since each one passes over the weights and their gradient.
+  int64_t rowsAllowed;
+  int64_t rowMultiple;
+  /// Each row is padded to a multiple of this many elements.
+  int64_t columnMultiple;
+
+  /// The fewest chunks that keep to the limit, all of about one size.
+  int64_t rowsFor(int64_t rows, int64_t rowBytes) const {
+    const int64_t limit = std::max(rowsAllowed, maxBytes / std::max<int64_t>(rowBytes, 1)) / rowMultiple * rowMultiple;
+    const int64_t chunks = std::max<int64_t>(llvm::divideCeilSigned(rows, limit), 1);
+    return std::min<int64_t>(rows, llvm::alignTo(llvm::divideCeilSigned(rows, chunks), rowMultiple));
+  }
+};
+
+constexpr Chunking kCpuChunking = {.maxBytes = 8 << 20, .rowsAllowed = 256, .rowMultiple = 1, .columnMultiple = 1};
+/// The weights' gradient takes 8 bytes of traffic for 2 flops per row, and an H100 does about 300 flops per byte. The
+/// multiples are those of cuBLAS's tiles, and of the 128-byte alignment that it prefers.
+constexpr Chunking kCudaChunking = {
+    .maxBytes = 512 << 20, .rowsAllowed = 2048, .rowMultiple = 128, .columnMultiple = 64};
 
 /// A projection and its loss, with the calls of backward that yield its gradients.
 struct Head {
@@ -129,20 +150,21 @@ void replaceGradient(compute::CallOp old, Value fused, Value seed, Value ignores
       fused.getType() == type ? fused : createCast(builder, old.getLoc(), fused, type).getResult(0));
 }
 
-void fuse(compute::CallOp loss, const Head &head, int64_t mostRows, int64_t chunkBytes) {
+void fuse(compute::CallOp loss, const Head &head, int64_t maxRows, const Chunking &chunking) {
   OpBuilder builder(loss);
   const compute::TensorType weights = compute::typeOf(head.weights);
   const int64_t width = weights.getShape()[0];
   const int64_t classes = weights.getShape()[1];
-  const int64_t chunks =
-      std::max<int64_t>(1, mostRows / std::max(kLeastChunkRows, chunkBytes / classes / weights.getElementBytes()));
+  const auto columns = static_cast<int64_t>(llvm::alignTo(classes, chunking.columnMultiple));
+  const int64_t chunkRows = chunking.rowsFor(maxRows, columns * weights.getElementBytes());
   const Type f32 = builder.getF32Type();
   const std::array<Type, 3> gradientTypes = {compute::typeOf(head.input).asRowMajor(),
                                              compute::TensorType::get(f32, {classes, width}),
                                              compute::TensorType::get(f32, {classes})};
-  SmallVector<Type> types = {
-      loss.getResult(0).getType(),
-      compute::TensorType::get(weights.getElementType(), {llvm::divideCeilSigned(mostRows, chunks), classes})};
+  const Value labels = loss.getInputs()[1];
+  SmallVector<Type> types = {loss.getResult(0).getType(),
+                             compute::TensorType::get(weights.getElementType(), {chunkRows, columns}),
+                             compute::typeOf(labels).withElementType(builder.getF64Type()).asRowMajor()};
   SmallVector<bool> wanted;
   for (auto [gradient, type] : llvm::zip_equal(head.gradients, gradientTypes)) {
     wanted.push_back(gradient != nullptr);
@@ -151,17 +173,15 @@ void fuse(compute::CallOp loss, const Head &head, int64_t mostRows, int64_t chun
   }
   auto fused = createCall(
       builder, loss.getLoc(), "fsdpc.linear_cross_entropy",
-      {head.input, head.weights, head.bias, loss.getInputs()[1], argumentOf(loss, 4), builder.getBoolArrayAttr(wanted)},
-      types);
+      {head.input, head.weights, head.bias, labels, argumentOf(loss, 4), builder.getBoolArrayAttr(wanted)}, types);
   loss.getResult(0).replaceAllUsesWith(fused.getResult(0));
-  const Value labels = loss.getInputs()[1];
   const Type ofEach = compute::typeOf(labels).withElementType(builder.getI1Type()).asRowMajor();
   const Value isIgnored =
       createCall(builder, loss.getLoc(), "aten.eq.Scalar", {labels, argumentOf(loss, 4)}, ofEach).getResult(0);
   const Value ignoresAll =
       createCall(builder, loss.getLoc(), "aten.all", {isIgnored}, compute::TensorType::get(builder.getI1Type(), {}))
           .getResult(0);
-  for (unsigned next = 2; const compute::CallOp gradient : head.gradients)
+  for (unsigned next = 3; const compute::CallOp gradient : head.gradients)
     if (gradient)
       replaceGradient(gradient, fused.getResult(next++), head.seed, ignoresAll);
 }
@@ -171,12 +191,14 @@ struct FuseLossPass : impl::FuseLossBase<FuseLossPass> {
 
   void runOnOperation() override {
     const compute::Bounds bounds(getOperation());
-    const int64_t bytes = chunkBytes > 0 ? chunkBytes.getValue() : int64_t{targetsCuda(getOperation()) ? 512 : 8} << 20;
+    Chunking chunking = targetsCuda(getOperation()) ? kCudaChunking : kCpuChunking;
+    if (chunkBytes > 0)
+      chunking.maxBytes = chunkBytes;
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       for (auto call : llvm::to_vector(function.getOps<compute::CallOp>())) {
         const std::optional<Head> head = call.getCallee() == "aten.nll_loss_forward" ? findHead(call) : std::nullopt;
         if (head)
-          fuse(call, *head, bounds.getInterval(compute::typeOf(head->input).getSizes()[0])->high, bytes);
+          fuse(call, *head, bounds.getInterval(compute::typeOf(head->input).getSizes()[0])->high, chunking);
       }
       eraseDeadOps(function);
     }

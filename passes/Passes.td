@@ -67,9 +67,9 @@ def SelectTarget : Fsdp_Pass<"select-target"> {
     The module gets the attribute `fsdp.target` and, for CUDA, `fsdp.cuda_arch`.
     Capture records what ATen does on the CPU, so only CUDA needs changes:
 
-    - Attention becomes flash attention where that takes its operands, and
-      otherwise memory-efficient attention. Both keep two words of random state,
-      and backward gets its forward's key.
+    - Attention becomes `fsdpc.cuda_attention`, whose kernel the runtime chooses. It
+      keeps two words of random state, and backward gets its forward's key. Queries,
+      keys and values become token-major, so that the kernel's results are too.
     - Layer and group norms over mixed dtypes compute in f32. Layer and batch
       norms keep their statistics in f32, and group norms get row-major operands.
   }];
@@ -92,11 +92,13 @@ def FuseLoss : Fsdp_Pass<"fuse-loss"> {
   let summary = "Fuses an output projection with its cross-entropy";
   let description = [{
     Where nothing else reads the logits, one call computes the loss and the
-    projection's gradients, for a chunk of rows at a time. A chunk has at least 256
-    rows, since each one passes over the weights and their gradient.
+    projection's gradients, for a chunk of rows at a time. It takes the fewest chunks
+    that keep to `chunk-bytes`. Since each one passes over the weights and their
+    gradient, 256 rows are always allowed, or 2,048 on CUDA, where the rows are also
+    padded to a multiple of 64 logits.
   }];
   let options = [
-    Option<"chunkBytes", "chunk-bytes", "int64_t", "0", "Of a chunk's logits (default: 8 MiB, and 512 MiB on CUDA)">
+    Option<"chunkBytes", "chunk-bytes", "int64_t", "0", "The limit for a chunk's logits (default: 8 MiB, and 512 MiB on CUDA)">
   ];
 }
 

@@ -1,6 +1,8 @@
 #include "passes/Builders.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
+#include "passes/analysis/Calls.h"
+#include "passes/analysis/Indexing.h"
 
 using namespace mlir;
 
@@ -20,17 +22,21 @@ bool isNarrow(Value tensor) {
   return type.isBF16() || type.isF16();
 }
 
-/// `attention` is a forward call: (query, key, value, mask, dropout, causal, scale).
-bool fitsFlash(compute::CallOp attention) {
-  // Above it, backward does not run on every GPU.
-  constexpr int64_t kWidest = 192;
-  const OperandRange inputs = attention.getInputs();
-  const auto sizeOf = [&](unsigned input, unsigned dim) { return compute::typeOf(inputs[input]).getSizes()[dim]; };
-  auto width = dyn_cast<AffineConstantExpr>(sizeOf(0, 3));
-  // Flash attention aligns a causal mask with the last key, and PyTorch with the first.
-  const bool isCausal = attention.getArguments()[5] == BoolAttr::get(attention.getContext(), true);
-  return inputs.size() == 3 && isNarrow(inputs[0]) && width && width.getValue() <= kWidest && sizeOf(2, 3) == width &&
-         (!isCausal || sizeOf(0, 2) == sizeOf(1, 2));
+/// Gives [batch, heads, tokens, width] the layout in which a token's heads are adjacent. The kernels lay their results
+/// out as their operands are, and ours are planned in this layout. The copy joins the kernel that makes the operand.
+void makeTokenMajor(OpOperand &operand) {
+  Value heads = operand.get();
+  const Strided seen(heads);
+  if (seen.strides[3] == 1 && (seen.sizes[1] == 1 || seen.sizes[2] == 1 || seen.strides[1] == seen.sizes[3]))
+    return;
+  OpBuilder builder(operand.getOwner());
+  const ArrayRef<AffineExpr> size = compute::typeOf(heads).getSizes();
+  const auto type = builder.getType<compute::TensorType>(
+      dtypeOf(heads), size,
+      ArrayRef<AffineExpr>{size[2] * size[1] * size[3], size[3], size[1] * size[3], builder.getAffineConstantExpr(1)});
+  if (auto cast = heads.getDefiningOp<compute::CallOp>(); cast && cast.getCallee() == "aten._to_copy" && isPlain(cast))
+    heads = cast.getInputs()[0];
+  operand.set(createCast(builder, operand.getOwner()->getLoc(), heads, type).getResult(0));
 }
 
 LogicalResult lowerAttention(compute::CallOp attention) {
@@ -38,8 +44,15 @@ LogicalResult lowerAttention(compute::CallOp attention) {
   if (attention.getArguments().size() != 7 || attention.getInputs().size() < 3 || attention.getNumResults() != 3 ||
       !llvm::all_of(attention.getInputs(), hasHeads))
     return attention.emitOpError("does not have the operands and results of attention");
-  const std::string callee = fitsFlash(attention) ? "fsdpc.flash_attention" : "fsdpc.efficient_attention";
-  attention.setCallee(callee);
+  attention.setCallee("fsdpc.cuda_attention");
+  const auto given = llvm::map_to_vector<3>(attention.getInputs().take_front(3), [](Value each) { return Strided(each); });
+  for (auto [number, heads] : llvm::enumerate(given)) {
+    const size_t first = llvm::find(given, heads) - given.begin();
+    if (first < number)
+      attention->setOperand(number, attention.getInputs()[first]);
+    else
+      makeTokenMajor(attention->getOpOperand(number));
+  }
   if (auto dropout = dyn_cast<FloatAttr>(attention.getArguments()[4]); dropout && dropout.getValue().isZero())
     attention.removeRandomKeyAttr();
   Value state = attention.getResult(2);
@@ -48,7 +61,16 @@ LogicalResult lowerAttention(compute::CallOp attention) {
     auto backward = dyn_cast<compute::CallOp>(user);
     if (!backward || backward.getCallee() != "fsdpc.attention_backward")
       return user->emitOpError("reads the random state of attention");
-    backward.setCallee(callee + "_backward");
+    if (backward.getInputs().size() < 7 || !llvm::all_of(backward.getInputs().take_front(4), hasHeads))
+      return backward.emitOpError("does not have the operands of attention's backward");
+    backward.setCallee("fsdpc.cuda_attention_backward");
+    // Hooks on saved tensors may hand backward other operands than forward had.
+    for (auto [number, heads] : llvm::enumerate(given)) {
+      if (Strided(backward.getInputs()[1 + number]) == heads)
+        backward->setOperand(1 + number, attention.getInputs()[number]);
+      else
+        makeTokenMajor(backward->getOpOperand(1 + number));
+    }
     backward.setRandomKeyAttr(attention.getRandomKeyAttr());
   }
   return success();

@@ -72,6 +72,21 @@ Value firstOfEachGroup(OpBuilder &builder, Value repeated, Type dtype) {
              : createCast(builder, repeated.getLoc(), heads, type.withElementType(dtype).asRowMajor()).getResult(0);
 }
 
+/// Where `cast` only makes the gradient head-major for a copy that makes it token-major again, skips both.
+void skipCopyBack(Value gradient, compute::CallOp cast) {
+  auto copy = findOnlyConsumer(cast.getResult(0), "aten.clone");
+  if (!copy || dtypeOf(copy.getResult(0)) != dtypeOf(gradient) || !compute::typeOf(copy.getResult(0)).isRowMajor())
+    return;
+  const Strided seen(copy.getInputs()[0]);
+  const Strided whole(cast.getResult(0));
+  const auto byToken = [](const Sizes &dims) { return Sizes{dims[0], dims[3], dims[1], dims[4]}; };
+  if (seen.base != whole.base || seen.offset != 0 || seen.sizes != byToken(whole.sizes) ||
+      seen.strides != byToken(whole.strides))
+    return;
+  OpBuilder builder(copy);
+  copy.getResult(0).replaceAllUsesWith(createView(builder, gradient, copy.getResult(0).getType()));
+}
+
 /// Has backward yield one gradient for each group, token-major, in place of the sum.
 void narrowGradient(Value gradient, Value heads, compute::CallOp sum) {
   OpBuilder builder(gradient.getContext());
@@ -86,7 +101,9 @@ void narrowGradient(Value gradient, Value heads, compute::CallOp sum) {
   const compute::TensorType summed = compute::typeOf(sum.getResult(0));
   const Value view = createView(builder, gradient,
                                 builder.getType<compute::TensorType>(dtypeOf(gradient), summed.getSizes(), strides));
-  sum.replaceAllUsesWith(createCast(builder, sum.getLoc(), view, summed));
+  auto cast = createCast(builder, sum.getLoc(), view, summed);
+  sum.replaceAllUsesWith(cast);
+  skipCopyBack(gradient, cast);
 }
 
 void groupHeads(compute::CallOp forward, compute::CallOp backward) {

@@ -25,7 +25,7 @@ public:
       return Family::Kernel;
     if (isAny({"mm", "addmm", "bmm", "baddbmm", "product", "add_product"}) && inputs >= 2)
       return Family::Product;
-    if (name == "linear_cross_entropy" && inputs >= 2 && call.getNumResults() >= 2)
+    if (name == "linear_cross_entropy" && inputs >= 2 && call.getNumResults() >= 3)
       return Family::Loss;
     if (call.getCallee().starts_with("fsdpc.") && name.contains("attention") && inputs >= 3)
       return Family::Attention;
@@ -102,11 +102,11 @@ Work lossWork(compute::CallOp call, Sized &sized, bool isGpu) {
   const Value weights = call.getInputs()[1];
   const double logits = sized.size(input, 0) * sized.size(weights, 1);
   const double chunks = std::ceil(sized.size(input, 0) / sized.size(call.getResult(1), 0));
-  const double products = std::min(3U, call.getNumResults() - 1);
+  const double products = std::min(3U, call.getNumResults() - 2);
   const auto width = static_cast<double>(compute::typeOf(weights).getElementBytes());
-  // The CPU's softmax passes once over memory. ATen widens, normalises, exponentiates, masks and narrows.
+  // The CPU's softmax passes once over memory, in f32. A GPU's reads the logits twice, and writes them once.
   return {Work::Kind::Product, products * (sized.bytes(input) + (chunks * sized.bytes(weights)) + (logits * width)),
-          2 * logits * sized.size(weights, 0) * products, sized.isNarrow(), logits * (isGpu ? 36 : 8)};
+          2 * logits * sized.size(weights, 0) * products, sized.isNarrow(), logits * (isGpu ? 3 * width : 8)};
 }
 
 bool isMatrix(Value tensor) {
@@ -158,7 +158,7 @@ int64_t workspaceOf(compute::CallOp call, const compute::Bounds &bounds, const p
     bytes += widened + (compute::typeOf(call.getResult(0)).isRowMajor() ? 0 : results);
     break;
   case Family::Loss:
-    bytes = machine.isGpu ? 12 * sized.elements(call.getResult(1)) : widened;
+    bytes = widened;
     break;
   case Family::Attention:
     for (const Value input : call.getInputs())

@@ -1,13 +1,17 @@
 #include "runtime/cuda/Attention.h"
 
-#include <ATen/core/Tensor.h>
+#include "runtime/cuda/LentResults.h"
+
 #include <ATen/core/ivalue.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_efficient_attention.h>
 #include <ATen/ops/_scaled_dot_product_efficient_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 
@@ -19,70 +23,174 @@ constexpr int64_t kAlignedElements = 8;
 constexpr uintptr_t kAlignedBytes = 16;
 constexpr int64_t kAlignedQueries = 32;
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+/// What PyTorch adds to a hidden score for cuDNN, in place of minus infinity.
+constexpr double kHiddenForCudnn = -65504;
+
 int64_t roundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 bool isAligned(const at::Tensor &tensor) {
-  const auto isMultiple = [](int64_t stride) { return stride % kAlignedElements == 0; };
-  return tensor.stride(3) == 1 && std::ranges::all_of(tensor.strides().slice(0, 3), isMultiple) &&
+  for (int64_t dim = 0; dim < 3; ++dim)
+    if (tensor.stride(dim) % kAlignedElements != 0 || (tensor.stride(dim) == 0 && tensor.size(dim) > 1))
+      return false;
+  return tensor.stride(3) == 1 && tensor.size(3) % kAlignedElements == 0 &&
          reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignedBytes == 0;
 }
 
-/// [batch, heads, tokens, width] as the kernels take it. Each head comes `repeats` times, and zeros
-/// fill the width up, which changes no score. Backward assumes that results are `tokenMajor`.
-at::Tensor prepared(const at::Tensor &tensor, int64_t repeats = 1, bool tokenMajor = false) {
+/// A copy of [batch, heads, tokens, width] that is dense, with the heads of a token adjacent. Each head comes
+/// `repeats` times, and zeros fill the width up, which changes no score.
+at::Tensor tokenMajorCopy(const at::Tensor &tensor, int64_t repeats = 1) {
   const int64_t width = tensor.size(3);
   const int64_t padded = roundUp(width, kAlignedElements);
-  if (repeats == 1 && padded == width && isAligned(tensor) && (!tokenMajor || tensor.transpose(1, 2).is_contiguous()))
-    return tensor;
   const std::array shape = {tensor.size(0), tensor.size(2), tensor.size(1), repeats, padded};
-  const at::Tensor room = padded == width ? at::empty(shape, tensor.options()) : at::zeros(shape, tensor.options());
-  room.narrow(4, 0, width).copy_(tensor.transpose(1, 2).unsqueeze(3));
-  return room.flatten(2, 3).transpose(1, 2);
+  const at::Tensor copy = padded == width ? at::empty(shape, tensor.options()) : at::zeros(shape, tensor.options());
+  copy.narrow(4, 0, width).copy_(tensor.transpose(1, 2).unsqueeze(3));
+  return copy.flatten(2, 3).transpose(1, 2);
 }
 
-/// The reverse. The gradients of a repeated head add up.
-void store(const at::Tensor &result, const at::Tensor &computed) {
+/// A query, key or value as the kernels take it.
+at::Tensor prepareInput(const c10::IValue &argument) {
+  const at::Tensor &tensor = argument.toTensor();
+  // A dimension of size 1 may have any stride in a plan, but cuDNN reads that too.
+  c10::DimVector strides(tensor.strides());
+  for (const auto &[dim, inner] : {std::pair(1, 3), {2, 1}, {0, 2}})
+    if (tensor.size(dim) == 1)
+      strides[dim] = std::max(strides[inner] * tensor.size(inner), dim == 0 ? strides[1] * tensor.size(1) : 0);
+  const at::Tensor same = tensor.as_strided(tensor.sizes(), strides);
+  return isAligned(same) ? same : tokenMajorCopy(tensor);
+}
+
+/// The output or its gradient, for backward. They must always have the same layout, since ATen keeps cuDNN's plans by
+/// the layouts of the other operands alone.
+at::Tensor prepareOutput(const c10::IValue &argument) {
+  const at::Tensor &tensor = argument.toTensor();
+  return tensor.transpose(1, 2).is_contiguous() ? prepareInput(argument) : tokenMajorCopy(tensor);
+}
+
+/// Undoes `tokenMajorCopy`. The gradients of a repeated head add up.
+at::Tensor shapedAs(const at::Tensor &result, const at::Tensor &computed) {
   const at::Tensor used = computed.narrow(3, 0, result.size(3));
-  result.copy_(used.size(1) == result.size(1) ? used : used.unflatten(1, {result.size(1), -1}).sum(2));
+  return used.size(1) == result.size(1) ? used : used.unflatten(1, {result.size(1), -1}).sum(2);
 }
 
-/// What is added to the scores, still broadcast wherever the mask is.
-at::Tensor biasFor(const at::Tensor &mask, at::ScalarType dtype) {
-  at::Tensor distinct = mask;
-  for (int64_t dim = 0; dim < 3; ++dim)
+/// The mask with size 1 in those of its first `dims` dimensions along which it is broadcast.
+at::Tensor withoutRepeats(at::Tensor mask, int64_t dims) {
+  for (int64_t dim = 0; dim < dims; ++dim)
     if (mask.stride(dim) == 0)
-      distinct = distinct.narrow(dim, 0, 1);
-  const std::array shape = {distinct.size(0), distinct.size(1), distinct.size(2),
-                            roundUp(mask.size(3), 2 * kAlignedElements)};
-  const at::Tensor bias = at::zeros(shape, mask.options().dtype(dtype)).narrow(3, 0, mask.size(3));
-  if (mask.scalar_type() == at::kBool)
-    bias.masked_fill_(distinct.logical_not(), -std::numeric_limits<double>::infinity());
-  else
-    bias.copy_(distinct);
-  return bias.expand(mask.sizes());
+      mask = mask.narrow(dim, 0, 1);
+  return mask;
 }
 
-/// What forward and backward share.
-struct Problem {
+/// A problem in the form that its kernel takes.
+struct Operands : AttentionProblem {
   /// `tensors` is (query, key, value), and `options` is (mask, dropout, causal, scale).
-  Problem(std::span<const c10::IValue> tensors, std::span<const c10::IValue> options, bool takesGroups)
-      : dropout(options[1].toDouble()), isCausal(options[2].toBool()), scale(options[3].toDouble()) {
-    const int64_t repeats = takesGroups ? 1 : tensors[0].toTensor().size(1) / tensors[1].toTensor().size(1);
-    query = prepared(tensors[0].toTensor());
-    key = prepared(tensors[1].toTensor(), repeats);
-    value = prepared(tensors[2].toTensor(), repeats);
-    if (!options[0].isNone())
-      bias = biasFor(options[0].toTensor(), query.scalar_type());
+  Operands(AttentionChoice &choice, std::span<const c10::IValue> tensors, std::span<const c10::IValue> options)
+      : AttentionProblem{prepareInput(tensors[0]), prepareInput(tensors[1]),
+                         prepareInput(tensors[2]), options[0].isNone() ? at::Tensor() : options[0].toTensor(),
+                         options[1].toDouble(),    options[2].toBool(),
+                         options[3].toDouble()},
+        kernel(choice.kernelFor(*this)) {
+    if (const int64_t repeats = query.size(1) / key.size(1); kernel == AttentionKernel::Efficient && repeats > 1) {
+      key = tokenMajorCopy(key, repeats);
+      value = tokenMajorCopy(value, repeats);
+    }
+    if (mask.defined())
+      kernel == AttentionKernel::Cudnn ? makeCudnnBias() : makeEfficientBias();
   }
 
-  at::Tensor query;
-  at::Tensor key;
-  at::Tensor value;
+  void makeCudnnBias() {
+    const at::Tensor visible = withoutRepeats(mask, 2);
+    bias = at::full(visible.sizes(), kHiddenForCudnn, query.options()).masked_fill_(visible, 0);
+    seesNoKey = visible.any(3, /*keepdim=*/true).logical_not();
+  }
+
+  void makeEfficientBias() {
+    const at::Tensor distinct = withoutRepeats(mask, 3);
+    const std::array shape = {distinct.size(0), distinct.size(1), distinct.size(2),
+                              roundUp(mask.size(3), 2 * kAlignedElements)};
+    bias = at::zeros(shape, query.options()).narrow(3, 0, mask.size(3));
+    if (mask.scalar_type() == at::kBool)
+      bias.masked_fill_(distinct.logical_not(), -kInfinity);
+    else
+      bias.copy_(distinct);
+    bias = bias.expand(mask.sizes());
+  }
+
+  AttentionKernel kernel;
+  /// What is added to the scores.
   at::Tensor bias;
-  double dropout;
-  bool isCausal;
-  double scale;
+  /// For cuDNN with a mask, the queries whose output must be 0. Its finite bias would let them see every key.
+  at::Tensor seesNoKey;
 };
+
+struct Outputs {
+  at::Tensor out;
+  at::Tensor logSumExp;
+  /// The random state, where it is in device memory.
+  at::Tensor seed = {};
+  at::Tensor offset = {};
+};
+
+Outputs runForward(const Operands &p, bool isCapturing) {
+  const std::optional<at::Tensor> bias = p.bias.defined() ? std::optional(p.bias) : std::nullopt;
+  if (p.kernel == AttentionKernel::Cudnn) {
+    const auto all =
+        at::_scaled_dot_product_cudnn_attention(p.query, p.key, p.value, bias, /*compute_log_sumexp=*/true, p.dropout,
+                                                p.isCausal, /*return_debug_mask=*/false, p.scale);
+    if (p.seesNoKey.defined())
+      std::get<0>(all).masked_fill_(p.seesNoKey, 0);
+    return {std::get<0>(all), std::get<1>(all).squeeze(3), std::get<6>(all), std::get<7>(all)};
+  }
+  if (p.kernel == AttentionKernel::Flash) {
+    const auto all = at::_scaled_dot_product_flash_attention(p.query, p.key, p.value, p.dropout, p.isCausal,
+                                                             /*return_debug_mask=*/false, p.scale);
+    if (p.dropout == 0)
+      return {std::get<0>(all), std::get<1>(all)};
+    const at::Tensor state = std::get<6>(all).view(at::kLong);
+    return {std::get<0>(all), std::get<1>(all), state[0], state[1]};
+  }
+  const auto [out, padded, seed, offset] = at::_scaled_dot_product_efficient_attention(
+      p.query, p.key, p.value, bias, /*compute_log_sumexp=*/true, p.dropout, p.isCausal, p.scale);
+  const at::Tensor logSumExp = padded.narrow(2, 0, p.query.size(2));
+  // This kernel keeps its random state on the host, except during a capture.
+  return isCapturing ? Outputs{out, logSumExp, seed, offset} : Outputs{out, logSumExp};
+}
+
+using Gradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+
+/// `saved` has the random state on the device, or on the host where the kernel wants it there.
+Gradients runBackward(const Operands &p, const at::Tensor &grad, const Outputs &saved) {
+  const int64_t queries = p.query.size(2);
+  const int64_t keys = p.key.size(2);
+  if (p.kernel == AttentionKernel::Cudnn)
+    return at::_scaled_dot_product_cudnn_attention_backward(
+        grad, p.query, p.key, p.value, saved.out, saved.logSumExp.unsqueeze(3), saved.seed, saved.offset, p.bias,
+        /*cum_seq_q=*/{}, /*cum_seq_k=*/{}, queries, keys, p.dropout, p.isCausal, p.scale);
+  if (p.kernel == AttentionKernel::Flash)
+    return at::_scaled_dot_product_flash_attention_backward(grad, p.query, p.key, p.value, saved.out, saved.logSumExp,
+                                                            /*cum_seq_q=*/{}, /*cum_seq_k=*/{}, queries, keys,
+                                                            p.dropout, p.isCausal, saved.seed, saved.offset, p.scale);
+  const int64_t missing = roundUp(queries, kAlignedQueries) - queries;
+  const auto all = at::_scaled_dot_product_efficient_attention_backward(
+      grad, p.query, p.key, p.value, p.bias, saved.out,
+      missing == 0 ? saved.logSumExp : at::constant_pad_nd(saved.logSumExp, {0, missing}, kInfinity), saved.seed,
+      saved.offset, p.dropout, {true, true, true, false}, p.isCausal, p.scale);
+  return {std::get<0>(all), std::get<1>(all), std::get<2>(all)};
+}
+
+/// Turns the two words that forward saved into the seed and offset that the kernel's backward takes.
+std::pair<at::Tensor, at::Tensor> randomStateFor(const Operands &p, const at::Tensor &words, bool isCapturing,
+                                                 uint64_t seed) {
+  if (p.kernel == AttentionKernel::Flash)
+    return {words.view(at::kUInt64), words.view(at::kUInt64)[1]};
+  // cuDNN takes every tensor to be aligned to 16 bytes.
+  if (p.kernel == AttentionKernel::Cudnn)
+    return {words[0], p.dropout > 0 ? words[1].clone() : words[0]};
+  if (isCapturing)
+    return {words[0], words[1]};
+  // The call has its forward's key, so the host knows the state without asking the device.
+  return {at::scalar_tensor(static_cast<int64_t>(seed), at::kLong), at::scalar_tensor(0, at::kLong)};
+}
 
 /// The kernels refuse empty tensors.
 bool zeroIfEmpty(std::span<const c10::IValue> tensors, const KernelCall &call) {
@@ -93,75 +201,37 @@ bool zeroIfEmpty(std::span<const c10::IValue> tensors, const KernelCall &call) {
   return true;
 }
 
-at::Tensor preparedResult(const c10::IValue &tensor) { return prepared(tensor.toTensor(), 1, /*tokenMajor=*/true); }
-
-template <typename Gradients> void storeGradients(const KernelCall &call, const Gradients &gradients) {
-  store(call.results[0], std::get<0>(gradients));
-  store(call.results[1], std::get<1>(gradients));
-  store(call.results[2], std::get<2>(gradients));
-}
-
 } // namespace
 
-bool flashAttention(const KernelCall &call) {
+bool attention(AttentionChoice &choice, bool isCapturing, const KernelCall &call) {
   if (zeroIfEmpty(call.arguments, call))
     return true;
-  const Problem p(call.arguments, call.arguments.subspan(3), /*takesGroups=*/true);
-  const auto computed = at::_scaled_dot_product_flash_attention(p.query, p.key, p.value, p.dropout, p.isCausal,
-                                                                /*return_debug_mask=*/false, p.scale);
-  store(call.results[0], std::get<0>(computed));
-  call.results[1].copy_(std::get<1>(computed));
-  if (p.dropout > 0)
-    call.results[2].copy_(std::get<6>(computed).view(at::kLong));
+  const Operands p(choice, call.arguments, call.arguments.subspan(3));
+  computeInto(call.results.first(2), [&] {
+    const Outputs outputs = runForward(p, isCapturing);
+    if (p.dropout > 0 && outputs.seed.defined()) {
+      call.results[2][0].copy_(outputs.seed);
+      call.results[2][1].copy_(outputs.offset);
+    }
+    return std::vector{shapedAs(call.results[0], outputs.out), outputs.logSumExp};
+  });
   return true;
 }
 
-bool flashAttentionBackward(const KernelCall &call) {
+bool attentionBackward(AttentionChoice &choice, bool isCapturing, const KernelCall &call) {
   const auto &arguments = call.arguments;
   if (zeroIfEmpty(arguments.subspan(1), call))
     return true;
-  const Problem p(arguments.subspan(1), arguments.subspan(7), /*takesGroups=*/true);
-  const at::Tensor state = arguments[6].toTensor().view(at::kUInt64);
-  storeGradients(call, at::_scaled_dot_product_flash_attention_backward(
-                           preparedResult(arguments[0]), p.query, p.key, p.value, preparedResult(arguments[4]),
-                           arguments[5].toTensor(), /*cum_seq_q=*/{}, /*cum_seq_k=*/{}, p.query.size(2), p.key.size(2),
-                           p.dropout, p.isCausal, state, /*philox_offset=*/state[1], p.scale));
-  return true;
-}
-
-bool efficientAttention(bool isCapturing, const KernelCall &call) {
-  if (zeroIfEmpty(call.arguments, call))
-    return true;
-  const Problem p(call.arguments, call.arguments.subspan(3), /*takesGroups=*/false);
-  const auto [out, logSumExp, seed, offset] = at::_scaled_dot_product_efficient_attention(
-      p.query, p.key, p.value, p.bias.defined() ? std::optional(p.bias) : std::nullopt, /*compute_log_sumexp=*/true,
-      p.dropout, p.isCausal, p.scale);
-  store(call.results[0], out);
-  call.results[1].copy_(logSumExp.narrow(2, 0, p.query.size(2)));
-  if (p.dropout > 0 && isCapturing) {
-    call.results[2][0].copy_(seed);
-    call.results[2][1].copy_(offset);
-  }
-  return true;
-}
-
-bool efficientAttentionBackward(bool isCapturing, const KernelCall &call) {
-  const auto &arguments = call.arguments;
-  if (zeroIfEmpty(arguments.subspan(1), call))
-    return true;
-  const Problem p(arguments.subspan(1), arguments.subspan(7), /*takesGroups=*/false);
-  const int64_t queries = p.query.size(2);
-  const at::Tensor logSumExp =
-      at::constant_pad_nd(arguments[5].toTensor(), {0, roundUp(queries, kAlignedQueries) - queries},
-                          std::numeric_limits<double>::infinity());
-  // The call has its forward's key, so the host knows the state without asking the device.
-  const auto state = [&](int64_t index, uint64_t known) {
-    return isCapturing ? arguments[6].toTensor()[index] : at::scalar_tensor(static_cast<int64_t>(known), at::kLong);
-  };
-  storeGradients(call, at::_scaled_dot_product_efficient_attention_backward(
-                           preparedResult(arguments[0]), p.query, p.key, p.value, p.bias, preparedResult(arguments[4]),
-                           logSumExp, state(0, call.seed), state(1, 0), p.dropout, {true, true, true, false},
-                           p.isCausal, p.scale));
+  const Operands p(choice, arguments.subspan(1), arguments.subspan(7));
+  const at::Tensor grad = p.seesNoKey.defined() ? tokenMajorCopy(arguments[0].toTensor()).masked_fill_(p.seesNoKey, 0)
+                                                : prepareOutput(arguments[0]);
+  Outputs saved{prepareOutput(arguments[4]), arguments[5].toTensor()};
+  std::tie(saved.seed, saved.offset) = randomStateFor(p, arguments[6].toTensor(), isCapturing, call.seed);
+  computeInto(call.results, [&] {
+    const auto [query, key, value] = runBackward(p, grad, saved);
+    return std::vector{shapedAs(call.results[0], query), shapedAs(call.results[1], key),
+                       shapedAs(call.results[2], value)};
+  });
   return true;
 }
 

@@ -1,5 +1,6 @@
 # The part that calls neither CUDA nor NCCL itself. Tests run it on the CPU.
-add_library(fsdpc_cuda_logic STATIC Attention.cpp GpuChoice.cpp NcclCommunicator.cpp NcclSession.cpp)
+add_library(fsdpc_cuda_logic STATIC
+  Attention.cpp AttentionChoice.cpp GpuChoice.cpp LentResults.cpp NcclCommunicator.cpp NcclSession.cpp)
 target_link_libraries(fsdpc_cuda_logic PUBLIC fsdpc_runtime fsdpc_cuda_headers)
 
 set(image ${CMAKE_CURRENT_BINARY_DIR}/Kernels.fatbin)

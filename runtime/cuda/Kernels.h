@@ -1,11 +1,12 @@
 #pragma once
 
+#include "runtime/cuda/AttentionChoice.h"
 #include "runtime/cuda/KernelLibrary.h"
 #include "runtime/device/Device.h"
 
 namespace fsdpc::cuda {
 
-/// The kernels of Kernels.cu, loaded on the GPU that is current at construction.
+/// The kernels of one GPU, which is the current one at construction: those of Kernels.cu, and its choice of ATen's.
 class Kernels {
 public:
   Kernels();
@@ -14,6 +15,10 @@ public:
   void copy(Stream &stream, const at::Tensor &target, const at::Tensor &source) const;
   /// As `Device::update` or, without `changes`, `Device::sumSquares`. The work goes to the current stream.
   void update(std::span<const UpdateRange> ranges, GradientScale scale, bool changes, double *squares) const;
+  /// A `RowLoss`, on the current stream. A label outside the classes gets a loss of minus infinity.
+  void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
+               const at::Tensor &losses) const;
+  AttentionChoice &attentionChoice() const { return attentionChoice_; }
   /// `slot` is host memory that the GPU can reach.
   void note(uint64_t *slot, uint8_t activity, CUstream stream) const;
 
@@ -22,6 +27,9 @@ private:
   LoadedKernel update_ = library_.load("fsdpc_update");
   LoadedKernel sum_ = library_.load("fsdpc_sum");
   LoadedKernel round_ = library_.load("fsdpc_round");
+  LoadedKernel lossOfFloat_ = library_.load("fsdpc_loss_f32");
+  LoadedKernel lossOfBFloat16_ = library_.load("fsdpc_loss_bf16");
+  mutable AttentionChoice attentionChoice_;
   LoadedKernel note_ = library_.load("fsdpc_note");
 };
 

@@ -22,17 +22,15 @@ Kernel seeded(Device &device, Kernel kernel) {
 
 } // namespace
 
-Kernel findCudaKernel(std::string_view op, Device &device, const Kernels & /*kernels*/,
+Kernel findCudaKernel(std::string_view op, Device &device, const Kernels &kernels,
                       const std::function<bool()> &isCapturing) {
-  if (op == "fsdpc.flash_attention")
-    return seeded(device, flashAttention);
-  if (op == "fsdpc.flash_attention_backward")
-    return flashAttentionBackward;
-  if (op == "fsdpc.efficient_attention")
-    return seeded(device, [isCapturing](const KernelCall &call) { return efficientAttention(isCapturing(), call); });
-  if (op == "fsdpc.efficient_attention_backward")
-    return [isCapturing](const KernelCall &call) { return efficientAttentionBackward(isCapturing(), call); };
-  const Kernel made = findProductKernel(op, multiplyWithAten, rowLossWithAten);
+  AttentionChoice &choice = kernels.attentionChoice();
+  if (op == "fsdpc.cuda_attention")
+    return seeded(device,
+                  [&choice, isCapturing](const KernelCall &call) { return attention(choice, isCapturing(), call); });
+  if (op == "fsdpc.cuda_attention_backward")
+    return [&choice, isCapturing](const KernelCall &call) { return attentionBackward(choice, isCapturing(), call); };
+  const Kernel made = findProductKernel(op, multiplyWithAten, std::bind_front(&Kernels::rowLoss, &kernels));
   return made ? made : findCopyKernel(op);
 }
 

@@ -2,10 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
-#include <ATen/ops/_log_softmax.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
-#include <ATen/ops/zeros.h>
 
 namespace fsdpc {
 namespace {
@@ -29,27 +28,27 @@ bool addRows(const KernelCall &call) {
 bool linearCrossEntropy(const Multiply &multiply, const RowLoss &rowLoss, const KernelCall &call) {
   const at::Tensor &input = call.arguments[0].toTensor();
   const at::Tensor &weights = call.arguments[1].toTensor();
-  const at::Tensor &room = call.results[1];
+  const at::Tensor scratch = call.results[1].narrow(1, 0, weights.size(1));
+  const at::Tensor &losses = call.results[2];
   std::array<at::Tensor, 3> gradients;
-  for (size_t which = 0, next = 2; which < gradients.size(); ++which)
+  for (size_t which = 0, next = 3; which < gradients.size(); ++which)
     if (call.arguments[5].toList().get(which).toBool())
       gradients[which] = call.results[next++];
   const auto &[ofInput, ofWeights, ofBias] = gradients;
 
-  const at::Tensor loss = at::zeros({}, input.options().dtype(at::kDouble));
   if (ofBias.defined())
     ofBias.zero_();
   if (ofWeights.defined() && input.size(0) == 0)
     ofWeights.zero_();
-  for (int64_t first = 0; first < input.size(0); first += room.size(0)) {
-    const int64_t count = std::min(room.size(0), input.size(0) - first);
+  for (int64_t first = 0; first < input.size(0); first += scratch.size(0)) {
+    const int64_t count = std::min(scratch.size(0), input.size(0) - first);
     const at::Tensor rows = input.narrow(0, first, count);
-    const at::Tensor logits = room.narrow(0, 0, count);
+    const at::Tensor logits = scratch.narrow(0, 0, count);
     if (!call.arguments[2].isNone())
       logits.copy_(call.arguments[2].toTensor());
     multiply(logits, rows, weights, /*adds=*/!call.arguments[2].isNone());
-    loss.add_(rowLoss(logits, call.arguments[3].toTensor().narrow(0, first, count), call.arguments[4].toInt(),
-                      call.results.size() > 2));
+    rowLoss(logits, call.arguments[3].toTensor().narrow(0, first, count), call.arguments[4].toInt(),
+            /*wantsGradient=*/call.results.size() > 3, losses.narrow(0, first, count));
     if (ofInput.defined())
       multiply(ofInput.narrow(0, first, count), logits, weights.t(), /*adds=*/false);
     if (ofWeights.defined())
@@ -57,6 +56,8 @@ bool linearCrossEntropy(const Multiply &multiply, const RowLoss &rowLoss, const 
     if (ofBias.defined())
       ofBias.add_(logits.sum(0, /*keepdim=*/false, at::kFloat));
   }
+  const at::Tensor loss = losses.sum();
+  at::_assert_async(loss.ne(-std::numeric_limits<double>::infinity()), "a label is outside the loss's classes");
   call.results[0].copy_(loss);
   return true;
 }
@@ -71,19 +72,6 @@ void multiplyWithAten(const at::Tensor &out, const at::Tensor &a, const at::Tens
     adds ? out.add_(at::mm(a, b)) : out.copy_(at::mm(a, b));
   else
     adds ? at::addmm_out(target, out, a, b, out.scalar_type()) : at::mm_out(target, a, b, out.scalar_type());
-}
-
-at::Tensor rowLossWithAten(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient) {
-  const at::Tensor isIgnored = labels.eq(ignored).unsqueeze(1);
-  const at::Tensor columns = labels.unsqueeze(1).masked_fill(isIgnored, 0);
-  const at::Tensor logs = at::_log_softmax(logits.to(at::kFloat), 1, /*half_to_float=*/false);
-  const at::Tensor picked = logs.gather(1, columns);
-  if (wantsGradient) {
-    // A product, so that NaN in an ignored row spreads as it does in PyTorch.
-    logs.exp_().scatter_(1, columns, picked.expm1()).mul_(isIgnored.logical_not());
-    logits.copy_(logs);
-  }
-  return picked.masked_fill(isIgnored, 0).sum(at::kDouble).neg();
 }
 
 Kernel findProductKernel(std::string_view op, const Multiply &multiply, const RowLoss &rowLoss) {

@@ -8,13 +8,13 @@ namespace fsdpc {
 
 /// out = a * b or, with `adds`, out += a * b. `out` is row-major, and may be float32 where the factors are bfloat16.
 using Multiply = std::function<void(const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds)>;
-/// Returns the rows' summed cross-entropy, in float64. With `wantsGradient`, it overwrites the logits with that.
-using RowLoss =
-    std::function<at::Tensor(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient)>;
+/// Writes each row's cross-entropy to `losses`, in float64. With `wantsGradient`, it overwrites the logits with their
+/// gradient. For a label outside the classes, it throws or gives a loss of minus infinity.
+using RowLoss = std::function<void(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored,
+                                   bool wantsGradient, const at::Tensor &losses)>;
 
-/// Neither waits for the device.
+/// A `Multiply` that does not wait for the device.
 void multiplyWithAten(const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds);
-at::Tensor rowLossWithAten(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient);
 
 /// Empty for any operator but these:
 ///
@@ -22,7 +22,8 @@ at::Tensor rowLossWithAten(const at::Tensor &logits, const at::Tensor &labels, i
 ///     fsdpc.add_product(addend, a, b)
 ///     fsdpc.add_rows(table, rows, indices, padding index)
 ///     fsdpc.linear_cross_entropy(input, weights, bias, labels, ignored label, which gradients)
-///         -> (loss, room for a chunk's logits, the gradients of input, transposed weights and bias)
+///         -> (loss, a scratch buffer for a chunk's logits, whose rows may be padded, each row's loss,
+///             the gradients of input, transposed weights and bias)
 Kernel findProductKernel(std::string_view op, const Multiply &multiply, const RowLoss &rowLoss);
 
 } // namespace fsdpc

@@ -1,5 +1,8 @@
 // RUN: fsdp-opt %s --fsdp-fuse-loss=chunk-bytes=1 | FileCheck %s
 // RUN: sed 's|^  //ALSO||' %s | fsdp-opt --fsdp-fuse-loss | FileCheck %s --check-prefix=SHARED
+// RUN: sed 's/to 1000/to 5000/' %s | fsdp-opt --fsdp-select-target=target=cuda --fsdp-fuse-loss=chunk-bytes=1 \
+// RUN:   | FileCheck %s --check-prefix=CUDA
+// RUN: sed 's/to 1000/to 511/' %s | fsdp-opt --fsdp-fuse-loss=chunk-bytes=18360 | FileCheck %s --check-prefix=LIMIT
 
 compute.dim s0 from 1 to 1000
 fsdp.input "h" : f32[s0, 4]
@@ -7,11 +10,17 @@ fsdp.input "labels" : i64[s0]
 fsdp.parameter @w : f32[9, 4] group 0
 fsdp.buffer @loss : f32[]
 
-// Only the weights' gradient is asked for, and the logits have room for a third of the rows.
-// CHECK:     %[[R:.*]]:3 = compute.call "fsdpc.linear_cross_entropy"({{.*}}, none, {{.*}}, -100, [false, true, false])
-// CHECK-SAME: -> f32[], f32[334, 9], f32[9, 4]
+// Only the weights' gradient is asked for, and a chunk has a quarter of the rows.
+// CHECK:     %[[R:.*]]:4 = compute.call "fsdpc.linear_cross_entropy"({{.*}}, none, {{.*}}, -100, [false, true, false])
+// CHECK-SAME: -> f32[], f32[250, 9], f64[s0], f32[9, 4]
 // CHECK-NOT: compute.call
-// CHECK:     fsdp.gradient %[[R]]#2 of @w
+// CHECK:     fsdp.gradient %[[R]]#3 of @w
+
+// On CUDA, three chunks keep to 2,048 rows. Both of their sizes are rounded up for cuBLAS.
+// CUDA: -> f32[], f32[1792, 64], f64[s0], f32[9, 4]
+
+// One row more than the limit holds makes a second chunk.
+// LIMIT: -> f32[], f32[256, 9], f64[s0], f32[9, 4]
 
 // Logits that something else reads have to exist.
 // SHARED-NOT: linear_cross_entropy"(

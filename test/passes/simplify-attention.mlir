@@ -1,5 +1,7 @@
 // RUN: fsdp-opt %s --fsdp-simplify-attention | FileCheck %s
 // RUN: sed 's/aten.le.Tensor/aten.lt.Tensor/' %s | fsdp-opt --fsdp-simplify-attention | FileCheck %s --check-prefix=STRICT
+// RUN: sed 's|^  //ALSO||; s|"aten.sum"(%dk) : (f32.1, 2, 1, s0, 8.)|"aten.sum"(%back) : (f32[1, s0, 2, 8])|' %s \
+// RUN:   | fsdp-opt --fsdp-simplify-attention | FileCheck %s --check-prefix=COPY
 
 compute.dim s0 from 2 to 9
 fsdp.input "q" : f32[1, 4, s0, 8]
@@ -14,6 +16,11 @@ fsdp.buffer @out : f32[]
 
 // A mask that hides the diagonal is not the causal one.
 // STRICT: "fsdpc.attention"({{.*}}, %{{.*}}, 0.0, false, 0.5)
+
+// A gradient that the model makes token-major is so already.
+// COPY:      %[[D:.*]]:3 = compute.call "fsdpc.attention_backward"
+// COPY-NEXT: %[[BACK:.*]] = compute.view %[[D]]#1 {{.*}} -> f32[1, s0, 2, 8]
+// COPY-NEXT: "aten.sum"(%[[BACK]])
 fsdp.func "f" {
   %q = fsdp.read_batch "q" : f32[1, 4, s0, 8]
   %k = fsdp.read_batch "k" : f32[1, 2, s0, 8]
@@ -32,6 +39,8 @@ fsdp.func "f" {
        i1[1, 4, s0, s0] strides [0, 0, s0, 1]) -> f32[1, 4, s0, 8], f32[1, 4, s0, 8], f32[1, 4, s0, 8]
   %groups = compute.view %d#1 : f32[1, 4, s0, 8] -> f32[1, 2, 2, s0, 8]
   %dk = compute.call "aten.sum.dim_IntList"(%groups, [2], true) : (f32[1, 2, 2, s0, 8]) -> f32[1, 2, 1, s0, 8]
+  //ALSO %tokens = compute.view %dk : f32[1, 2, 1, s0, 8] -> f32[1, s0, 2, 8] strides [0, 8, s0 * 8, 1]
+  //ALSO %back = compute.call "aten.clone"(%tokens) : (f32[1, s0, 2, 8] strides [0, 8, s0 * 8, 1]) -> f32[1, s0, 2, 8]
   %all = compute.call "aten.sum"(%dk) : (f32[1, 2, 1, s0, 8]) -> f32[]
   fsdp.write_buffer %all to @out : f32[]
 }

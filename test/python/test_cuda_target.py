@@ -16,7 +16,7 @@ from zoo import MAIN
 
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 MLP = CASES["mlp"]
-OWN_KERNELS = r"fsdpc\.((flash|efficient)_attention(_backward)?|kernel|(add_)?product|add_rows|linear_cross_entropy)"
+OWN_KERNELS = r"fsdpc\.(cuda_attention(_backward)?|kernel|(add_)?product|add_rows|linear_cross_entropy)"
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

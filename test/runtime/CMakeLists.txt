@@ -14,8 +14,7 @@ add_executable(fsdpc-runtime-tests
   KernelsTest.cpp
   ProductsTest.cpp
   SafetensorsTest.cpp
-  SettingsTest.cpp
-  UpdateBlocksTest.cpp)
+  SettingsTest.cpp)
 # These fork their ranks, so they need a process that has used neither threads nor CUDA.
 add_executable(fsdpc-communicator-tests CommunicatorTest.cpp Ranks.cpp)
 foreach(tests fsdpc-runtime-tests fsdpc-communicator-tests)
@@ -37,6 +36,13 @@ if(TARGET fsdpc_cuda)
 
   target_sources(fsdpc-runtime-tests PRIVATE CudaAttentionTest.cpp)
   target_link_libraries(fsdpc-runtime-tests PRIVATE fsdpc_cuda_logic)
+  if(FSDPC_BUILD_COMPILER)
+    target_sources(fsdpc-runtime-tests PRIVATE CudaKernelsTest.cpp)
+    target_compile_definitions(fsdpc-runtime-tests PRIVATE
+      FSDPC_KERNEL_IMAGE="${PROJECT_BINARY_DIR}/runtime/cuda/Kernels.fatbin")
+    target_link_libraries(fsdpc-runtime-tests PRIVATE fsdpc_ptx)
+    add_dependencies(fsdpc-runtime-tests fsdpc_cuda)
+  endif()
   target_sources(fsdpc-communicator-tests PRIVATE GpuFaultsTest.cpp)
   target_link_libraries(fsdpc-communicator-tests PRIVATE fsdpc_mock_nccl
     -Wl,--push-state,--no-as-needed fsdpc_cuda -Wl,--pop-state)

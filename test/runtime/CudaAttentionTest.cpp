@@ -1,11 +1,16 @@
-// Our use of ATen's fused CUDA attention. Stand-ins on the CPU insist on what those kernels insist on.
+// Our use of ATen's fused CUDA attention. Stand-ins on the CPU insist on what those kernels insist on, and
+// allocate their results as those do.
 
 #include "runtime/cpu/kernels/Kernels.h"
 #include "runtime/cuda/Attention.h"
+#include "runtime/cuda/LentResults.h"
 
 #include <ATen/Context.h>
+#include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/rand.h>
@@ -13,12 +18,34 @@
 #include <gtest/gtest.h>
 #include <torch/library.h>
 
+#include <thread>
+
 namespace fsdpc::cuda {
 namespace {
 
 using at::Tensor;
 using Optional = std::optional<Tensor>;
 using Scale = std::optional<double>;
+
+/// What the stand-ins are told, and what they have seen.
+struct {
+  at::SDPBackend answer = at::SDPBackend::math;
+  bool isCapturing = false;
+  std::vector<AttentionKernel> kernels;
+  std::vector<const void *> written;
+} gpu;
+
+constexpr int64_t kSeed = -77;
+constexpr int64_t kOffset = 12;
+
+/// Writes a kernel's values into what it has allocated.
+Tensor filled(const Tensor &allocated, const Tensor &values) {
+  gpu.written.push_back(allocated.const_data_ptr());
+  return allocated.copy_(values);
+}
+
+Tensor emptyTokenMajor(const Tensor &like) { return at::empty(like.transpose(1, 2).sizes()).transpose(1, 2); }
+Tensor word(int64_t value) { return at::full({}, value, at::kLong); }
 
 void requireAligned(std::initializer_list<Tensor> tensors) {
   for (const Tensor &tensor : tensors)
@@ -35,8 +62,7 @@ Tensor scoresOf(const Tensor &query, const Tensor &key, const Tensor &bias, bool
   TORCH_CHECK(query.size(3) % 8 == 0, "the width is no multiple of 8");
   Tensor scores = query.matmul(repeated(key, query).mT()) * *scale;
   if (bias.defined()) {
-    requireAligned({bias});
-    TORCH_CHECK(bias.sizes() == scores.sizes() && bias.scalar_type() == query.scalar_type(), "bad bias");
+    TORCH_CHECK(bias.dim() == 4 && bias.scalar_type() == query.scalar_type(), "bad bias");
     scores = scores + bias;
   }
   return isCausal ? scores.masked_fill(at::ones({query.size(2), key.size(2)}, at::kBool).triu(1), -INFINITY) : scores;
@@ -44,16 +70,21 @@ Tensor scoresOf(const Tensor &query, const Tensor &key, const Tensor &bias, bool
 
 std::pair<Tensor, Tensor> forward(const Tensor &query, const Tensor &key, const Tensor &value, const Tensor &bias,
                                   bool isCausal, Scale scale) {
+  // A kernel's own arithmetic allocates nothing through the dispatcher.
+  const c10::impl::ExcludeDispatchKeyGuard unlent(c10::DispatchKey::DeferredInit);
   requireAligned({query, key, value});
   const Tensor scores = scoresOf(query, key, bias, isCausal, scale);
-  return {scores.softmax(3).matmul(repeated(value, query)), scores.logsumexp(3)};
+  // The kernels give zeros for a query whose scores are all minus infinity.
+  return {scores.softmax(3).nan_to_num().matmul(repeated(value, query)), scores.logsumexp(3).nan_to_num({}, {}, 0)};
 }
 
 std::tuple<Tensor, Tensor, Tensor> backward(const Tensor &grad, const Tensor &query, const Tensor &key,
                                             const Tensor &value, const Tensor &bias, const Tensor &out,
                                             const Tensor &logSumExp, bool isCausal, Scale scale) {
+  const c10::impl::ExcludeDispatchKeyGuard unlent(c10::DispatchKey::DeferredInit);
   requireAligned({grad, query, key, value, out});
-  TORCH_CHECK(out.transpose(1, 2).is_contiguous() && logSumExp.is_contiguous(), "bad layout");
+  TORCH_CHECK(grad.strides() == out.strides() && out.transpose(1, 2).is_contiguous() && logSumExp.is_contiguous(),
+              "bad layout");
   const Tensor weights =
       (scoresOf(query, key, bias, isCausal, scale) - logSumExp.narrow(2, 0, query.size(2)).unsqueeze(3)).exp();
   const Tensor scores = weights * (grad.matmul(repeated(value, query).mT()) - (grad * out).sum(3, true)) * *scale;
@@ -61,80 +92,262 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor &grad, const Tensor &qu
   return {scores.matmul(repeated(key, query)), grouped(scores.mT().matmul(query)), grouped(weights.mT().matmul(grad))};
 }
 
-TORCH_LIBRARY_IMPL(aten, CPU, library) {
-  library.impl("_scaled_dot_product_flash_attention", [](const Tensor &q, const Tensor &k, const Tensor &v, double,
-                                                         bool isCausal, bool, Scale scale) {
-    const auto [out, logSumExp] = forward(q, k, v, {}, isCausal, scale);
-    return std::tuple(out, logSumExp, Tensor(), Tensor(), c10::SymInt(0), c10::SymInt(0), Tensor(), Tensor(), Tensor());
+using Three = std::tuple<Tensor, Tensor, Tensor>;
+
+Three filledLike(const Tensor &q, const Tensor &k, const Tensor &v, const Three &gradients) {
+  return {filled(at::empty_like(q), std::get<0>(gradients)), filled(at::empty_like(k), std::get<1>(gradients)),
+          filled(at::empty_like(v), std::get<2>(gradients))};
+}
+
+void standInForCudnn(torch::Library &library) {
+  library.impl("_scaled_dot_product_cudnn_attention", [](const Tensor &q, const Tensor &k, const Tensor &v,
+                                                         const Optional &bias, bool savesSums, double, bool isCausal,
+                                                         bool, Scale scale) {
+    gpu.kernels.push_back(AttentionKernel::Cudnn);
+    TORCH_CHECK(savesSums && (!bias || (bias->isfinite().all().item<bool>() && bias->is_contiguous() &&
+                                        bias->size(2) == q.size(2) && bias->size(3) == k.size(2))));
+    const auto [out, logSumExp] = forward(q, k, v, bias.value_or(Tensor()), isCausal, scale);
+    return std::tuple{filled(at::empty_like(q), out),
+                      filled(at::empty({q.size(0), q.size(1), q.size(2), 1}), logSumExp.unsqueeze(3)), Tensor(),
+                      Tensor(), c10::SymInt(0), c10::SymInt(0), word(kSeed), word(kOffset), Tensor()};
   });
+  library.impl("_scaled_dot_product_cudnn_attention_backward",
+               [](const Tensor &grad, const Tensor &q, const Tensor &k, const Tensor &v, const Tensor &out,
+                  const Tensor &logSumExp, const Tensor &seed, const Tensor &offset, const Tensor &bias,
+                  const Tensor &queryStarts, const Tensor &, int64_t queries, int64_t keys, double dropout,
+                  bool isCausal, Scale scale) {
+                 gpu.kernels.push_back(AttentionKernel::Cudnn);
+                 TORCH_CHECK(logSumExp.dim() == 4 && !queryStarts.defined() && queries == q.size(2) &&
+                             keys == k.size(2));
+                 TORCH_CHECK(dropout == 0 || (seed.equal(word(kSeed)) && offset.equal(word(kOffset)) &&
+                                              reinterpret_cast<uintptr_t>(offset.const_data_ptr()) % 16 == 0));
+                 return filledLike(q, k, v, backward(grad, q, k, v, bias, out, logSumExp.squeeze(3), isCausal, scale));
+               });
+}
+
+void standInForFlash(torch::Library &library) {
+  library.impl("_scaled_dot_product_flash_attention",
+               [](const Tensor &q, const Tensor &k, const Tensor &v, double, bool isCausal, bool, Scale scale) {
+                 gpu.kernels.push_back(AttentionKernel::Flash);
+                 const auto [out, logSumExp] = forward(q, k, v, {}, isCausal, scale);
+                 const Tensor state = at::full({2}, kSeed, at::kLong);
+                 state[1].fill_(kOffset);
+                 return std::tuple{filled(at::empty_like(q.transpose(1, 2)).transpose(1, 2), out),
+                                   filled(at::empty(logSumExp.sizes()), logSumExp), Tensor(), Tensor(), c10::SymInt(0),
+                                   c10::SymInt(0), state.view(at::kUInt64), Tensor(), Tensor()};
+               });
   library.impl("_scaled_dot_product_flash_attention_backward",
                [](const Tensor &grad, const Tensor &q, const Tensor &k, const Tensor &v, const Tensor &out,
-                  const Tensor &logSumExp, const Tensor &, const Tensor &, int64_t, int64_t, double, bool isCausal,
-                  const Tensor &state, const Tensor &, Scale scale) {
+                  const Tensor &logSumExp, const Tensor &, const Tensor &, int64_t, int64_t, double dropout,
+                  bool isCausal, const Tensor &state, const Tensor &, Scale scale) {
+                 gpu.kernels.push_back(AttentionKernel::Flash);
                  TORCH_CHECK(state.scalar_type() == at::kUInt64 && state.numel() == 2, "bad random state");
-                 return backward(grad, q, k, v, {}, out, logSumExp, isCausal, scale);
+                 const Tensor words = state.view(at::kLong);
+                 TORCH_CHECK(dropout == 0 || (words[0].equal(word(kSeed)) && words[1].equal(word(kOffset))));
+                 return filledLike(q, k, v, backward(grad, q, k, v, {}, out, logSumExp, isCausal, scale));
                });
-  library.impl("_scaled_dot_product_efficient_attention",
-               [](const Tensor &q, const Tensor &k, const Tensor &v, const Optional &bias, bool, double, bool isCausal,
-                  Scale scale) {
-                 TORCH_CHECK(q.size(1) == k.size(1), "grouped heads");
-                 const auto [out, logSumExp] = forward(q, k, v, bias.value_or(Tensor()), isCausal, scale);
-                 return std::tuple(out, at::constant_pad_nd(logSumExp, {0, -q.size(2) & 31}), Tensor(), Tensor());
-               });
+}
+
+void standInForEfficient(torch::Library &library) {
+  library.impl("_scaled_dot_product_efficient_attention", [](const Tensor &q, const Tensor &k, const Tensor &v,
+                                                             const Optional &bias, bool, double, bool isCausal,
+                                                             Scale scale) {
+    gpu.kernels.push_back(AttentionKernel::Efficient);
+    TORCH_CHECK(q.size(1) == k.size(1), "grouped heads");
+    if (bias) {
+      requireAligned({*bias});
+      TORCH_CHECK(bias->sizes() == at::IntArrayRef({q.size(0), q.size(1), q.size(2), k.size(2)}), "bad bias");
+    }
+    const auto [out, logSumExp] = forward(q, k, v, bias.value_or(Tensor()), isCausal, scale);
+    const Tensor sums = at::empty({q.size(0), q.size(1), (q.size(2) + 31) / 32 * 32});
+    const Tensor result = filled(emptyTokenMajor(out), out);
+    filled(sums.narrow(2, 0, q.size(2)), logSumExp);
+    return std::tuple(result, sums, word(kSeed), word(gpu.isCapturing ? kOffset : 0));
+  });
   library.impl(
       "_scaled_dot_product_efficient_attention_backward",
       [](const Tensor &grad, const Tensor &q, const Tensor &k, const Tensor &v, const Tensor &bias, const Tensor &out,
-         const Tensor &logSumExp, const Tensor &, const Tensor &, double, std::array<bool, 4>, bool isCausal,
-         Scale scale) {
+         const Tensor &logSumExp, const Tensor &seed, const Tensor &offset, double dropout, std::array<bool, 4>,
+         bool isCausal, Scale scale) {
+        gpu.kernels.push_back(AttentionKernel::Efficient);
         TORCH_CHECK(q.size(1) == k.size(1) && logSumExp.size(2) % 32 == 0, "grouped heads, or a short logsumexp");
-        return std::tuple_cat(backward(grad, q, k, v, bias, out, logSumExp, isCausal, scale), std::tuple(Tensor()));
+        TORCH_CHECK(dropout == 0 || (seed.equal(word(kSeed)) && offset.equal(word(gpu.isCapturing ? kOffset : 0))));
+        const auto [ofQ, ofK, ofV] = backward(grad, q, k, v, bias, out, logSumExp, isCausal, scale);
+        return std::tuple{filled(emptyTokenMajor(q), ofQ), filled(emptyTokenMajor(k), ofK),
+                          filled(emptyTokenMajor(v), ofV), Tensor()};
       });
 }
 
-/// Runs a pair of kernels, and returns the output and the three gradients.
+TORCH_LIBRARY_IMPL(aten, CPU, library) {
+  standInForCudnn(library);
+  standInForFlash(library);
+  standInForEfficient(library);
+  library.impl("_fused_sdp_choice", [](const Tensor &q, const Tensor &k, const Tensor &, const Optional &, double, bool,
+                                       Scale, bool isGrouped) {
+    TORCH_CHECK(q.requires_grad() && at::GradMode::is_enabled() && isGrouped == (q.size(1) != k.size(1)));
+    return static_cast<int64_t>(gpu.answer);
+  });
+}
+
+constexpr std::array kFusedKernels = {std::pair(at::SDPBackend::cudnn_attention, AttentionKernel::Cudnn),
+                                      std::pair(at::SDPBackend::flash_attention, AttentionKernel::Flash),
+                                      std::pair(at::SDPBackend::efficient_attention, AttentionKernel::Efficient)};
+
+/// Runs a pair of kernels on (query, key, value, gradient). It returns the output, `logsumexp` and three gradients.
 std::vector<Tensor> attend(const Kernel &ahead, const Kernel &back, const std::vector<Tensor> &in, const Optional &mask,
-                           bool isCausal) {
-  const auto like = [](const Tensor &tensor) { return at::full(tensor.transpose(1, 2).sizes(), NAN).transpose(1, 2); };
+                           bool isCausal, double dropout = 0) {
+  const auto like = [](const Tensor &tensor) { return emptyTokenMajor(tensor).fill_(NAN); };
   const std::vector<Tensor> saved = {like(in[3]), at::full(in[0].sizes().slice(0, 3), NAN),
                                      at::full({2}, 0, at::kLong)};
-  EXPECT_TRUE(ahead({std::vector<c10::IValue>{in[0], in[1], in[2], mask, 0.0, isCausal, 0.4}, saved}));
-  std::vector<Tensor> results = {like(in[0]), like(in[1]), like(in[2])};
+  const auto seed = static_cast<uint64_t>(kSeed);
+  EXPECT_TRUE(ahead({std::vector<c10::IValue>{in[0], in[1], in[2], mask, dropout, isCausal, 0.4}, saved, seed}));
+  const std::vector<Tensor> results = {like(in[0]), like(in[1]), like(in[2])};
   EXPECT_TRUE(back(
-      {std::vector<c10::IValue>{in[3], in[0], in[1], in[2], saved[0], saved[1], saved[2], mask, 0.0, isCausal, 0.4},
-       results}));
-  results.push_back(saved[0]);
-  return results;
+      {std::vector<c10::IValue>{in[3], in[0], in[1], in[2], saved[0], saved[1], saved[2], mask, dropout, isCausal, 0.4},
+       results, seed}));
+  return {saved[0], saved[1], results[0], results[1], results[2]};
+}
+
+/// ATen gives `answer` to forward, and another to anyone who asks after that.
+std::vector<Tensor> attendOnGpu(at::SDPBackend answer, const std::vector<Tensor> &in, const Optional &mask,
+                                bool isCausal, double dropout = 0, bool isCapturing = false) {
+  gpu = {answer, isCapturing, {}, {}};
+  AttentionChoice choice;
+  const at::AutoDispatchBelowADInplaceOrView asInTheExecutor;
+  const auto back = [&](const KernelCall &call) {
+    gpu.answer = at::SDPBackend::math;
+    return attentionBackward(choice, isCapturing, call);
+  };
+  return attend(std::bind_front(attention, std::ref(choice), isCapturing), back, in, mask, isCausal, dropout);
 }
 
 TEST(CudaAttention, GivesWhatTheCpuKernelGives) {
   at::manual_seed(0);
-  for (int number = 0; number < 48; ++number) {
+  for (int number = 0; number < 96; ++number) {
     const int64_t width = std::array{7, 8, 10, 16}[number % 4];
     const int maskKind = number / 4 % 3;
-    const int64_t keyHeads = number / 12 % 2 == 0 ? 4 : 2;
-    const bool isCausal = number >= 24;
+    const int64_t keyHeads = number / 12 % 2 == 0 ? 4 : 2 - (number % 2);
+    const bool isCausal = number / 24 % 2 == 1;
+    const int64_t queries = number % 7 == 6 ? 1 : 13;
     const int64_t keys = number % 5 == 4 ? 0 : 13;
-    // Contiguous, or a misaligned slice of a fused projection.
+    // Head-major, token-major, or a misaligned slice of a fused projection.
     const auto heads = [&](int64_t count, int64_t tokens) {
+      const int64_t extra = number / 48;
       return number % 3 == 0 ? at::randn({2, count, tokens, width})
-                             : at::randn({2, tokens, count, width + 1}).narrow(3, 1, width).transpose(1, 2);
+                             : at::randn({2, tokens, count, width + extra}).narrow(3, extra, width).transpose(1, 2);
     };
-    const std::vector<Tensor> in = {heads(4, 13), heads(keyHeads, keys), heads(keyHeads, keys), heads(4, 13)};
-    const Tensor visible =
-        at::rand({2, 1, 13, keys}).lt(0.6).logical_or(at::ones({13, keys}, at::kBool).tril(0).triu(0));
-    const Optional mask =
-        maskKind == 0 ? Optional() : (maskKind == 1 ? visible : at::randn({1, 4, 1, keys})).expand({2, 4, 13, keys});
+    const std::vector<Tensor> in = {heads(4, queries), heads(keyHeads, keys), heads(keyHeads, keys), heads(4, queries)};
+    const Tensor visible = at::rand({2, 1, queries, keys}).lt(0.6);
+    visible[1][0][queries - 1].fill_(false);
+    const Optional mask = maskKind == 0
+                              ? Optional()
+                              : (maskKind == 1 ? visible : at::randn({1, 4, 1, keys})).expand({2, 4, queries, keys});
 
     const auto expected = attend(std::bind_front(cpu::attention, cpu::atenGemm),
                                  std::bind_front(cpu::attentionBackward, cpu::atenGemm), in, mask, isCausal);
-    std::vector<std::vector<Tensor>> outcomes = {attend(std::bind_front(efficientAttention, false),
-                                                        std::bind_front(efficientAttentionBackward, false), in, mask,
-                                                        isCausal)};
-    if (!mask)
-      outcomes.push_back(attend(flashAttention, flashAttentionBackward, in, mask, isCausal));
-    for (const std::vector<Tensor> &actual : outcomes)
-      for (size_t result = 0; result < expected.size(); ++result)
+    for (const auto &[answer, kernel] : kFusedKernels) {
+      if (mask && kernel == AttentionKernel::Flash)
+        continue;
+      const auto actual = attendOnGpu(answer, in, mask, isCausal);
+      for (const size_t result : {0, 2, 3, 4})
         EXPECT_TRUE(actual[result].allclose(expected[result], 1e-4, 2e-5)) << number << ", " << result;
+      if (keys > 0 && (maskKind == 0 || (maskKind == 1 && !isCausal))) {
+        EXPECT_EQ(gpu.kernels, std::vector(2, kernel)) << number;
+      }
+    }
+  }
+}
+
+/// The inputs are slices of one projection, as GPT-2's are, or each is dense.
+std::vector<Tensor> tokenMajorInputs(int64_t keyHeads, bool isFused) {
+  std::vector<Tensor> in = at::randn({2, 32, 4 + (2 * keyHeads), 8}).split_with_sizes({4, keyHeads, keyHeads}, 2);
+  in.push_back(at::randn({2, 32, 4, 8}));
+  for (Tensor &heads : in)
+    heads = (isFused ? heads : heads.contiguous()).transpose(1, 2);
+  return in;
+}
+
+TEST(CudaAttention, WritesItsFiveResultsWhereTheyWerePlanned) {
+  for (const auto &[answer, kernel] : kFusedKernels) {
+    for (const bool isFused : {false, true}) {
+      const int64_t keyHeads = isFused || kernel == AttentionKernel::Efficient ? 4 : 2;
+      std::vector<const void *> planned;
+      const std::vector<Tensor> results = attendOnGpu(answer, tokenMajorInputs(keyHeads, isFused), {}, true);
+      for (const Tensor &result : results)
+        planned.push_back(result.const_data_ptr());
+      EXPECT_EQ(gpu.written, planned);
+    }
+  }
+}
+
+TEST(CudaAttention, BackwardGetsTheKernelAndTheRandomStateOfForward) {
+  for (const auto &[answer, kernel] : kFusedKernels) {
+    for (const bool isCapturing : {false, true}) {
+      attendOnGpu(answer, tokenMajorInputs(4, false), {}, true, 0.25, isCapturing);
+      EXPECT_EQ(gpu.kernels, std::vector(2, kernel));
+    }
+  }
+}
+
+TEST(CudaAttention, TakesAnotherFusedKernelWhereAtensWillNotDo) {
+  const auto heads = [](int64_t tokens, int64_t width = 64) { return at::empty({1, 2, tokens, width}, at::kBFloat16); };
+  const auto choose = [](at::SDPBackend answer, const AttentionProblem &problem) {
+    gpu.answer = answer;
+    return AttentionChoice().kernelFor(problem);
+  };
+  using enum AttentionKernel;
+  constexpr auto kCudnn = at::SDPBackend::cudnn_attention;
+  constexpr auto kMath = at::SDPBackend::math;
+  const Tensor x = heads(128);
+  const Tensor visible = at::ones({1, 2, 128, 128}, at::kBool);
+  EXPECT_EQ(choose(kCudnn, {x, x, x, visible, 0.125}), Cudnn);
+  EXPECT_EQ(choose(kCudnn, {x, x, x, {}, 0.1}), Flash);
+  EXPECT_EQ(choose(kCudnn, {x, heads(192), heads(192), {}}), Flash);
+  EXPECT_EQ(choose(kCudnn, {x, x, x, visible.to(at::kBFloat16)}), Efficient);
+  EXPECT_EQ(choose(kCudnn, {x, x, x, visible, 0, true}), Efficient);
+  EXPECT_EQ(choose(kMath, {x, x, x, {}, 0, true}), Flash);
+  EXPECT_EQ(choose(kMath, {heads(5), x, x, {}, 0, true}), Efficient);
+  EXPECT_EQ(choose(kMath, {x, x, heads(128, 32), {}}), Efficient);
+  EXPECT_EQ(choose(kMath, {heads(8, 200), heads(8, 200), heads(8, 200), {}}), Efficient);
+  EXPECT_EQ(choose(kMath, {x.to(at::kFloat), x.to(at::kFloat), x.to(at::kFloat), {}}), Efficient);
+}
+
+TEST(LentResults, AreRightHoweverTheOperatorAllocates) {
+  const Tensor a = at::randn({4, 4});
+  const Tensor b = at::randn({4, 4});
+  const auto fresh = [](const Tensor &values) { return at::empty({4, 4}).copy_(values); };
+  const std::vector<std::function<std::vector<Tensor>()>> operators = {
+      [&] { return std::vector{fresh(a), fresh(b)}; },
+      [&] {
+        const Tensor second = fresh(b);
+        return std::vector{fresh(a), second};
+      },
+      [&] {
+        const Tensor temporary = fresh(b);
+        return std::vector{fresh(a), fresh(temporary)};
+      },
+      [&] { return std::vector{fresh(a.t()).t(), b}; }};
+  for (const auto &each : operators) {
+    const std::vector results = {at::full({4, 4}, NAN), at::full({4, 4}, NAN)};
+    computeInto(results, each);
+    EXPECT_TRUE(results[0].equal(a) && results[1].equal(b));
+  }
+}
+
+TEST(LentResults, GoOnlyToThisThreadDuringTheCallAndOnlyIfAligned) {
+  const Tensor planned = at::empty({9});
+  const auto isLent = [](const Tensor &result) { return at::empty({8}).const_data_ptr() == result.const_data_ptr(); };
+  const Tensor aligned = planned.narrow(0, 0, 8);
+  EXPECT_THROW(computeInto({&aligned, 1}, []() -> std::vector<Tensor> { throw std::runtime_error("failed"); }),
+               std::runtime_error);
+  EXPECT_FALSE(isLent(aligned));
+  for (const Tensor &result : {aligned, planned.narrow(0, 1, 8)}) {
+    computeInto({&result, 1}, [&] {
+      std::thread([&] { EXPECT_FALSE(isLent(result)); }).join();
+      EXPECT_EQ(isLent(result), result.is_same(aligned));
+      EXPECT_FALSE(isLent(result));
+      return std::vector{result};
+    });
   }
 }
 

@@ -1,4 +1,4 @@
-// The fused loss and the sums of products, on the CPU's own parts and on those that CUDA uses.
+// The fused loss and the sums of products, on the CPU's own matmul and on ATen's, which CUDA uses.
 
 #include "runtime/device/Products.h"
 #include "runtime/cpu/kernels/Kernels.h"
@@ -9,7 +9,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 namespace fsdpc {
 namespace {
@@ -21,7 +21,7 @@ class Products : public testing::TestWithParam<bool> {
 protected:
   void SetUp() override { at::manual_seed(0); }
   static Kernel kernel(std::string_view op) {
-    return GetParam() ? findProductKernel(op, multiplyWithAten, rowLossWithAten)
+    return GetParam() ? findProductKernel(op, multiplyWithAten, cpu::rowLoss)
                       : findProductKernel(op, std::bind_front(cpu::multiplyInFloat, cpu::atenGemm), cpu::rowLoss);
   }
   static at::Tensor unwritten(at::IntArrayRef shape) { return at::full(shape, NAN); }
@@ -37,16 +37,27 @@ TEST_P(Products, TheChunkedLossAndItsGradientsMatchAutograd) {
   const at::Tensor loss = at::cross_entropy_loss(bias.addmm(input, weights.t()), labels, {}, at::Reduction::Sum);
   loss.backward();
 
-  const Results results = {unwritten({}), unwritten({4, 37}), unwritten({11, 5}), unwritten({37, 5}), unwritten({37})};
+  const Results results = {unwritten({}),
+                           unwritten({4, GetParam() ? 64 : 37}),
+                           unwritten({11}).to(at::kDouble),
+                           unwritten({11, 5}),
+                           unwritten({37, 5}),
+                           unwritten({37})};
   const Arguments arguments = {
       input.detach(), weights.detach().t(), bias.detach(), labels, -100, c10::List<bool>({true, true, true})};
   ASSERT_TRUE(kernel("fsdpc.linear_cross_entropy")({arguments, results}));
   for (const auto &[number, expected] :
-       {std::pair(0, loss.detach()), {2, input.grad()}, {3, weights.grad()}, {4, bias.grad()}})
+       {std::pair(0, loss.detach()), {3, input.grad()}, {4, weights.grad()}, {5, bias.grad()}})
     EXPECT_TRUE(results[number].allclose(expected, 1e-5, 1e-6)) << "result " << number;
 
   labels[7].fill_(37);
   EXPECT_THROW(kernel("fsdpc.linear_cross_entropy")({arguments, results}), c10::Error);
+  // A GPU's row loss cannot throw, and marks the row instead.
+  const RowLoss marks = [](const at::Tensor &, const at::Tensor &ofRows, int64_t, bool, const at::Tensor &losses) {
+    losses.fill_(1).masked_fill_(ofRows.eq(37), -INFINITY);
+  };
+  EXPECT_THAT([&] { findProductKernel("fsdpc.linear_cross_entropy", multiplyWithAten, marks)({arguments, results}); },
+              testing::ThrowsMessage<c10::Error>(testing::HasSubstr("a label is outside the loss's classes")));
 }
 
 TEST_P(Products, AProductAddsToACopyOrInPlace) {

@@ -19,7 +19,8 @@ bool addMatmul(Gemm gemm, const KernelCall &call);
 /// A `Multiply`, in float32 whatever the dtypes.
 void multiplyInFloat(Gemm gemm, const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds);
 /// A `RowLoss`. It overwrites the logits in any case.
-at::Tensor rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient);
+void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
+             const at::Tensor &losses);
 
 /// (query, key, value, mask, dropout, causal, scale) -> (out, logsumexp, seed), on tensors of
 /// [batch, heads, tokens, width]. Several query heads may share a head of keys and values.

@@ -2,7 +2,6 @@
 #include "runtime/cpu/kernels/Vector.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 
 namespace fsdpc::cpu {
 namespace {
@@ -35,9 +34,9 @@ FSDPC_VECTORISED double softmaxInPlace(float *row, int64_t count, float share) {
 
 } // namespace
 
-at::Tensor rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient) {
+void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
+             const at::Tensor &losses) {
   const at::Tensor rows = logits.to(at::kFloat);
-  const at::Tensor losses = at::empty({rows.size(0)}, at::kDouble);
   const auto labelOf = labels.accessor<int64_t, 1>();
   const int64_t classes = rows.size(1);
   at::parallel_for(0, rows.size(0), 1, [&](int64_t begin, int64_t end) {
@@ -46,7 +45,7 @@ at::Tensor rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t i
       const bool counts = label != ignored;
       TORCH_CHECK_INDEX(!counts || (label >= 0 && label < classes), "the label ", label, " is outside the ", classes,
                         " classes");
-      float *row = rows.data_ptr<float>() + (number * classes);
+      float *row = rows.data_ptr<float>() + (number * rows.stride(0));
       const float picked = counts ? row[label] : 0;
       const double logSumExp = softmaxInPlace(row, classes, counts ? 1 : 0);
       losses.data_ptr<double>()[number] = counts ? logSumExp - picked : 0;
@@ -56,7 +55,6 @@ at::Tensor rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t i
   });
   if (wantsGradient && !rows.is_same(logits))
     logits.copy_(rows);
-  return losses.sum();
 }
 
 } // namespace fsdpc::cpu
