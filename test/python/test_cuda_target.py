@@ -61,6 +61,21 @@ def test_every_operator_has_a_cuda_or_composite_kernel(name, tmp_path):
         assert [callee for callee in callees - own if not runs_on_cuda(callee)] == []
 
 
+def test_a_llama_in_bf16_reaches_the_loss_kernel_and_attention_needs_no_copy(tmp_path):
+    case = CASES["llama"]
+    fsdpc.export(*case.build(), case.data(BATCH), tmp_path, case.loss_fn, precision="bf16")
+    flags = "--fsdp-pipeline=world-size=2 target=cuda precision=bf16"
+    program = succeed(BIN / "fsdp-opt", tmp_path / "model.mlir", flags).stdout
+    assert re.search(r'"fsdpc.linear_cross_entropy".* -> f32\[\], bf16\[', program)
+    assert "softmax" not in program
+    calls = re.findall(r'"fsdpc.cuda_attention_backward".*', program)
+    assert calls
+    for call in calls:
+        # The gradient, query, key, value and output, and the three results, have a token's heads side by side.
+        layouts = re.findall(r"bf16\[[^]]*, (\d+)\] strides \[[^,]*, (\d+), \d+, 1\]", call)
+        assert [width == head_stride for width, head_stride in layouts] == [True] * 8
+
+
 def ask_for_a_gpu(_rank, _size):
     os.environ.update(NO_GPUS)
     model, optimizer = MLP.build()
