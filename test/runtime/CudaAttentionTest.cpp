@@ -100,17 +100,23 @@ Three filledLike(const Tensor &q, const Tensor &k, const Tensor &v, const Three 
 }
 
 void standInForCudnn(torch::Library &library) {
-  library.impl("_scaled_dot_product_cudnn_attention", [](const Tensor &q, const Tensor &k, const Tensor &v,
-                                                         const Optional &bias, bool savesSums, double, bool isCausal,
-                                                         bool, Scale scale) {
-    gpu.kernels.push_back(AttentionKernel::Cudnn);
-    TORCH_CHECK(savesSums && (!bias || (bias->isfinite().all().item<bool>() && bias->is_contiguous() &&
-                                        bias->size(2) == q.size(2) && bias->size(3) == k.size(2))));
-    const auto [out, logSumExp] = forward(q, k, v, bias.value_or(Tensor()), isCausal, scale);
-    return std::tuple{filled(at::empty_like(q), out),
-                      filled(at::empty({q.size(0), q.size(1), q.size(2), 1}), logSumExp.unsqueeze(3)), Tensor(),
-                      Tensor(), c10::SymInt(0), c10::SymInt(0), word(kSeed), word(kOffset), Tensor()};
-  });
+  library.impl("_scaled_dot_product_cudnn_attention",
+               [](const Tensor &q, const Tensor &k, const Tensor &v, const Optional &bias, bool savesSums, double,
+                  bool isCausal, bool, Scale scale) {
+                 gpu.kernels.push_back(AttentionKernel::Cudnn);
+                 TORCH_CHECK(savesSums && (!bias || (bias->isfinite().all().item<bool>() && bias->is_contiguous() &&
+                                                     bias->size(2) == q.size(2) && bias->size(3) == k.size(2))));
+                 const auto [out, logSumExp] = forward(q, k, v, bias.value_or(Tensor()), isCausal, scale);
+                 return std::tuple{filled(at::empty_like(q), out),
+                                   filled(at::empty({q.size(0), q.size(1), q.size(2), 1}), logSumExp.unsqueeze(3)),
+                                   Tensor(),
+                                   Tensor(),
+                                   c10::SymInt(0),
+                                   c10::SymInt(0),
+                                   word(kSeed),
+                                   word(kOffset),
+                                   Tensor()};
+               });
   library.impl("_scaled_dot_product_cudnn_attention_backward",
                [](const Tensor &grad, const Tensor &q, const Tensor &k, const Tensor &v, const Tensor &out,
                   const Tensor &logSumExp, const Tensor &seed, const Tensor &offset, const Tensor &bias,
@@ -133,8 +139,14 @@ void standInForFlash(torch::Library &library) {
                  const Tensor state = at::full({2}, kSeed, at::kLong);
                  state[1].fill_(kOffset);
                  return std::tuple{filled(at::empty_like(q.transpose(1, 2)).transpose(1, 2), out),
-                                   filled(at::empty(logSumExp.sizes()), logSumExp), Tensor(), Tensor(), c10::SymInt(0),
-                                   c10::SymInt(0), state.view(at::kUInt64), Tensor(), Tensor()};
+                                   filled(at::empty(logSumExp.sizes()), logSumExp),
+                                   Tensor(),
+                                   Tensor(),
+                                   c10::SymInt(0),
+                                   c10::SymInt(0),
+                                   state.view(at::kUInt64),
+                                   Tensor(),
+                                   Tensor()};
                });
   library.impl("_scaled_dot_product_flash_attention_backward",
                [](const Tensor &grad, const Tensor &q, const Tensor &k, const Tensor &v, const Tensor &out,
@@ -271,11 +283,9 @@ TEST(CudaAttention, WritesItsFiveResultsWhereTheyWerePlanned) {
   for (const auto &[answer, kernel] : kFusedKernels) {
     for (const bool isFused : {false, true}) {
       const int64_t keyHeads = isFused || kernel == AttentionKernel::Efficient ? 4 : 2;
-      std::vector<const void *> planned;
       const std::vector<Tensor> results = attendOnGpu(answer, tokenMajorInputs(keyHeads, isFused), {}, true);
-      for (const Tensor &result : results)
-        planned.push_back(result.const_data_ptr());
-      EXPECT_EQ(gpu.written, planned);
+      EXPECT_TRUE(
+          std::ranges::equal(gpu.written, results, {}, {}, [](const Tensor &each) { return each.const_data_ptr(); }));
     }
   }
 }
