@@ -24,10 +24,10 @@ _LINKED = {
     "cli11": "2.7.*",
     "nlohmann_json": "3.12.*",
     "xxhash": "0.8.*",
-    # MLIR's archives are from GCC 14.
-    "gxx_impl_linux-64": "14.*",
 }
 _TOOLS = {
+    # MLIR's archives are from GCC 14.
+    "gxx_impl_linux-64": "14.*",
     "sysroot_linux-64": "2.28.*",
     # A driver runs the machine code of its own major version of CUDA, and of older ones.
     "cuda-nvcc-tools": "12.8.*",
@@ -80,6 +80,7 @@ class Toolchain:
         return stub
 
     def copy_licences(self, folder: Path) -> None:
+        shutil.copytree(self.prefix / "share" / "licenses" / "libstdc++", folder / "libstdc++")
         for record in (self.prefix / "conda-meta").glob("*.json"):
             package = json.loads(record.read_text())
             if package["name"] in _LINKED | _MLIR:
