@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._guards import SLoc, detect_fake_mode
 from torch.autograd.graph import _engine_run_backward
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from . import recurrent
@@ -23,6 +23,7 @@ from .label_means import classification_loss
 from .origins import _FRAMEWORK_FOLDERS
 from .outline import Outline
 from .recorder import Recorder
+from .redispatch import run_body
 from .torch_modules import traceable_modules
 
 _READ_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
@@ -44,7 +45,11 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     **recurrent.REPLACEMENTS,
 }
 # PyTorch's Python functions that call one of the rewritten functions.
-_CALL_REWRITTEN = (functional.multi_head_attention_forward, functional.linear_cross_entropy)
+_CALL_REWRITTEN = tuple(
+    getattr(functional, name)
+    for name in ("multi_head_attention_forward", "linear_cross_entropy")
+    if hasattr(functional, name)
+)
 # These run the model's code, in hooks and to recompute activations.
 _RUN_BACKWARD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
@@ -154,5 +159,5 @@ class Rewrites(TorchFunctionMode):
                 self,
                 mock.patch.object(self, "_is_inside_pytorch", self._is_inside_pytorch or func in _CALL_REWRITTEN),
             ):
-                return redispatch_function(func, (), tuple(args), dict(kwargs))
+                return run_body(func, args, kwargs)
         return func(*args, **kwargs)

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...errors import CaptureError
 from ..graph import HIDDEN_KEY_PREFIX, Graph
 from ..recorder import Recorder
+from ..redispatch import run_body
 from .holders import is_number
 from .numbers import Apply, Number, Variable, spelled, with_values
 
@@ -116,7 +117,7 @@ class Inputs(TorchFunctionMode):
             return self._dropout(_CHANNEL_DROPOUTS.get(func), *args, **kwargs)
         if func is functional.gumbel_softmax:
             with self:
-                result: Tensor = redispatch_function(func, (), tuple(args), kwargs)
+                result: Tensor = run_body(func, args, kwargs)
             return result
         if func is functional.leaky_relu and not kwargs["inplace"]:
             scaled = self._with_inputs(torch.mul, [args[0], kwargs["negative_slope"]], {})
