@@ -42,12 +42,13 @@ llvm::Expected<SmallVector<Stage>> findStages(ModuleOp module, const CompileRequ
       return rule.takeError();
     steps.insert(rule->step);
   }
-  const std::string &precision = request.pipeline.precision;
-  const bool isBf16 = precision.empty() ? fsdp::defaultsToBf16(module) : precision == "bf16";
-  const bool evaluates = fsdp::findFunction(module, "micro_batch", {isBf16, true}) != nullptr;
+  // A name that is no precision is refused by the first pass.
+  const fsdp::Precision precision =
+      fsdp::choosePrecision(module, request.pipeline.precision).value_or(fsdp::Precision::Fp32);
+  const bool evaluates = fsdp::findFunction(module, "micro_batch", {precision, true}) != nullptr;
   // A trainer compiles its evaluation by itself, and loads one program at a time.
   if (request.kind != OutputKind::Executable && evaluates &&
-      !fsdp::findFunction(module, "micro_batch", {isBf16, false}))
+      !fsdp::findFunction(module, "micro_batch", {precision, false}))
     return SmallVector<Stage>{{1, true}};
   if (request.kind == OutputKind::Library && steps.size() == 1)
     return SmallVector<Stage>{{1, false}};

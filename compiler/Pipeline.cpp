@@ -36,8 +36,9 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   const bool isPlanned = hasBudget || !options.pins.empty();
 
   SmallVector<std::string> optimisations;
-  const auto optimise = [&](std::unique_ptr<Pass> pass) {
-    if (!llvm::is_contained(options.disabled, optimisations.emplace_back(pass->getArgument().split('-').second)))
+  const auto optimise = [&](std::unique_ptr<Pass> pass, bool applies = true) {
+    if (!llvm::is_contained(options.disabled, optimisations.emplace_back(pass->getArgument().split('-').second)) &&
+        applies)
       passes.addPass(std::move(pass));
   };
   const auto isOff = [&](StringRef name) { return llvm::is_contained(options.disabled, name); };
@@ -49,6 +50,8 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   optimise(createSimplifyAttention());
   passes.addPass(createSelectTarget({.target = options.target, .cudaArch = options.cudaArch}));
   passes.addPass(createRoundWeights());
+  // Before the loss and the sums are fused, which then write f32 gradients directly.
+  optimise(createWidenGradients());
   optimise(createFuseLoss());
   optimise(createFoldProducts());
   optimise(createHoistTables());
@@ -60,6 +63,9 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   passes.addPass(createInsertGuardedUpdate());
   passes.addPass(createLayoutSegments({.perParam = options.layout == ParameterLayout::PerParam}));
   passes.addPass(createPadSegments({.worldSize = options.worldSize, .shardSize = shardSize, .resident = resident}));
+  // State cannot be given back later, so a budget has none that is optional. Its plan may keep gathered weights
+  // instead.
+  optimise(createKeepRounded(), !hasBudget);
   passes.addPass(createInsertAllGather());
   passes.addPass(createInsertReduceScatter());
   // Its rounds go straight after the step, and so before resident weights are refreshed.

@@ -23,7 +23,7 @@ struct PipelineOptions : mlir::PassPipelineOptions<PipelineOptions> {
   Option<ParameterLayout> layout{*this, "layout", llvm::cl::desc("How parameters are stored"),
                                  llvm::cl::init(ParameterLayout::Flat), layoutNames()};
   Option<std::string> precision{*this, "precision",
-                                llvm::cl::desc("fp32 or bf16; by default fp32, if the export has that")};
+                                llvm::cl::desc("fp32, bf16 or bf16-params; by default the first that the export has")};
   Option<std::string> target{*this, "target", llvm::cl::desc("cpu or cuda"), llvm::cl::init("cpu")};
   Option<std::string> cudaArch{*this, "cuda-arch", llvm::cl::desc("The oldest GPU to run on (default: sm_80)")};
   Option<bool> evaluation{*this, "evaluation", llvm::cl::desc("Make the program that evaluates"),

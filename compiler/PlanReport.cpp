@@ -39,7 +39,7 @@ llvm::Error reportPlan(ModuleOp module, StringRef model, const PipelineOptions &
     return step.takeError();
   planner::Summary summary(step->graph, step->schedule, setting->machine);
   summary.model = model;
-  summary.precision = fsdp::defaultsToBf16(module) ? "bf16" : "fp32";
+  summary.precision = fsdp::nameOf(fsdp::getDefaultPrecision(module));
   summary.tokensPerMicroBatch = countTokens(module);
   if (auto budget = fsdp::findDeclaration<fsdp::BudgetOp>(module)) {
     summary.budgetBytes = budget.getBytesAttr().getInt();

@@ -32,7 +32,8 @@ void mergeReductions(const Bucket &bucket) {
     llvm::append_range(buffers, reduce.getBuffers());
   }
   OpBuilder builder(bucket.back());
-  createReduceScatter(builder, bucket.back()->getLoc(), segments, buffers);
+  createReduceScatter(builder, bucket.back()->getLoc(), segments, buffers,
+                      cast<fsdp::ReduceScatterOp>(bucket.back()).getAcrossReplicas());
   replaceBucket(bucket, {});
 }
 

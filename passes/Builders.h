@@ -21,17 +21,11 @@ inline fsdp::WaitOp createGather(mlir::OpBuilder &builder, mlir::Location loc, l
 }
 
 inline void createReduceScatter(mlir::OpBuilder &builder, mlir::Location loc, llvm::ArrayRef<mlir::Attribute> segments,
-                                mlir::ValueRange buffers) {
+                                mlir::ValueRange buffers, bool acrossReplicas) {
   auto reduce = fsdp::ReduceScatterOp::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), buffers,
-                                              builder.getArrayAttr(segments), fsdp::Stream::Compute, false, nullptr);
+                                              builder.getArrayAttr(segments), fsdp::Stream::Compute, false,
+                                              acrossReplicas, nullptr);
   fsdp::WaitOp::create(builder, loc, reduce.getPending());
-}
-
-/// For the collectives that work on the stored segments.
-template <typename OpT> void createInPlace(mlir::OpBuilder &builder, mlir::Location loc, mlir::ArrayAttr segments) {
-  auto collective =
-      OpT::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), segments, fsdp::Stream::Compute);
-  fsdp::WaitOp::create(builder, loc, collective.getPending());
 }
 
 inline fsdp::WaitOp createStateGather(mlir::OpBuilder &builder, mlir::Location loc,

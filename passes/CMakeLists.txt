@@ -37,6 +37,7 @@ add_library(fsdpc_passes STATIC
   InsertGuardedUpdate.cpp
   InsertReduceScatter.cpp
   InsertStateGathers.cpp
+  KeepRounded.cpp
   LayoutSegments.cpp
   LowerKernels.cpp
   LowerToLlvm.cpp
@@ -51,7 +52,8 @@ add_library(fsdpc_passes STATIC
   SelectVariant.cpp
   SimplifyAttention.cpp
   UpdateEarly.cpp
-  VerifySchedule.cpp)
+  VerifySchedule.cpp
+  WidenGradients.cpp)
 add_dependencies(fsdpc_passes fsdpc_passes_generated)
 target_include_directories(fsdpc_passes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
 target_link_libraries(fsdpc_passes PUBLIC fsdpc_dialects fsdpc_planner)

@@ -24,7 +24,7 @@ public:
   void run() {
     findConstants();
     OpBuilder builder(function);
-    auto tables = fsdp::FuncOp::create(builder, function.getLoc(), "tables", function.getBf16(),
+    auto tables = fsdp::FuncOp::create(builder, function.getLoc(), "tables", function.getPrecision(),
                                        function.getEvaluation(), nullptr);
     builder.createBlock(&tables.getRegion());
     IRMapping copies;

@@ -13,7 +13,7 @@ namespace fsdpc {
 
 namespace {
 
-void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> reads, bool isResident) {
+void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> reads, fsdp::MeshOp mesh) {
   SmallVector<std::pair<fsdp::ReadParameterOp, OpOperand *>> uses;
   Operation *firstUser = nullptr;
   for (auto read : reads) {
@@ -29,9 +29,12 @@ void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> read
 
   OpBuilder builder(firstUser);
   const auto name = FlatSymbolRefAttr::get(segment);
-  const bool isRounded = !isResident && llvm::all_of(reads, [](fsdp::ReadParameterOp read) {
-    return read.getType().getElementType().isBF16();
-  });
+  const bool readsBf16 =
+      segment.getType().getElementType().isF32() &&
+      llvm::all_of(reads, [](fsdp::ReadParameterOp read) { return read.getType().getElementType().isBF16(); });
+  const bool readsCopy = readsBf16 && segment.getRounded();
+  const bool isResident = readsCopy ? mesh.storesWhole() : mesh.getResident();
+  const bool isRounded = isResident ? readsCopy : readsBf16;
   const compute::TensorType type =
       isRounded ? segment.getType().withElementType(builder.getBF16Type()) : segment.getType();
   const Value whole = isResident ? Value(fsdp::ResidentOp::create(builder, firstUser->getLoc(), type, name))
@@ -54,13 +57,12 @@ struct InsertAllGatherPass : impl::InsertAllGatherBase<InsertAllGatherPass> {
       signalPassFailure();
       return;
     }
-    const bool isResident = layout.getMesh().getResident();
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       llvm::MapVector<fsdp::SegmentOp, SmallVector<fsdp::ReadParameterOp>> reads;
       for (auto read : function.getOps<fsdp::ReadParameterOp>())
         reads[layout.lookup(read.getParameterAttr()).segment].push_back(read);
       for (auto &[segment, ofSegment] : reads)
-        gatherSegment(segment, ofSegment, isResident);
+        gatherSegment(segment, ofSegment, layout.getMesh());
       eraseDeadOps(function);
     }
   }

@@ -60,7 +60,7 @@ void hoistViews(Value tensor) {
   view->moveAfter(view->getOperand(0).getDefiningOp());
 }
 
-void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients) {
+void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients, fsdp::MeshOp mesh) {
   Block *body = gradients.front()->getBlock();
   auto builder = OpBuilder::atBlockBegin(body);
   const auto name = FlatSymbolRefAttr::get(segment);
@@ -75,7 +75,7 @@ void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients
   buffer->moveBefore(*llvm::min_element(buffer->getUsers(), isEarlier));
   Operation *last = *llvm::max_element(gradients, isEarlier);
   builder.setInsertionPointAfter(last);
-  createReduceScatter(builder, last->getLoc(), {name}, buffer.getResult());
+  createReduceScatter(builder, last->getLoc(), {name}, buffer.getResult(), mesh.hasReplicas());
 }
 
 /// Makes every use of `local` see its sum over the ranks, or over those of this replica.
@@ -95,15 +95,16 @@ void shardStep(fsdp::OptimizerStepOp step, ArrayAttr segments, fsdp::MeshOp mesh
     measure.setSegmentsAttr(segments);
     reader = measure;
   }
-  OpBuilder builder(reader);
-  if (mesh.hasReplicas() && !segments.empty())
-    createInPlace<fsdp::AllReduceReplicasOp>(builder, step.getLoc(), segments);
   // Each replica has the whole norm, so a rank that is a replica by itself has nothing to add.
   if (mesh.getShards() > 1 || !mesh.hasReplicas())
     sumOverRanks(reader->getResult(0), mesh.hasReplicas());
+  if (!mesh.needsRefresh() || segments.empty())
+    return;
+  OpBuilder builder(step.getContext());
   builder.setInsertionPointAfter(step);
-  if (mesh.needsRefresh() && !segments.empty())
-    createInPlace<fsdp::AllGatherResidentOp>(builder, step.getLoc(), segments);
+  auto refresh = fsdp::AllGatherResidentOp::create(
+      builder, step.getLoc(), fsdp::PendingType::get(step.getContext(), {}), segments, fsdp::Stream::Compute);
+  fsdp::WaitOp::create(builder, step.getLoc(), refresh.getPending());
 }
 
 void shardUpdate(fsdp::FuncOp function, ArrayAttr reducedSegments, fsdp::MeshOp mesh) {
@@ -126,7 +127,8 @@ void insertSumOfCounts(fsdp::FuncOp count) {
   const compute::TensorType type = (*writes.begin()).getValue().getType();
   OpBuilder builder(count.getContext());
   builder.setInsertionPointAfter(count);
-  auto function = fsdp::FuncOp::create(builder, loc, "sum_counts", count.getBf16(), count.getEvaluation(), nullptr);
+  auto function =
+      fsdp::FuncOp::create(builder, loc, "sum_counts", count.getPrecision(), count.getEvaluation(), nullptr);
   builder.createBlock(&function.getRegion());
   const Value stored = fsdp::ReadCountsOp::create(builder, loc, type);
   // The other ranks can read the arena, but not the place where the counts are stored.
@@ -153,7 +155,7 @@ struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatt
           gradients[segment].push_back(gradient);
       }
       for (auto &[segment, ofSegment] : gradients)
-        reduceSegment(segment, ofSegment);
+        reduceSegment(segment, ofSegment, layout.getMesh());
       eraseDeadOps(function);
     }
 

@@ -51,7 +51,8 @@ struct InsertStateGathersPass : impl::InsertStateGathersBase<InsertStateGathersP
       return;
     auto builder = OpBuilder::atBlockEnd(module.getBody());
     builder.createBlock(
-        &fsdp::FuncOp::create(builder, module.getLoc(), kFunctionName, false, false, nullptr).getRegion());
+        &fsdp::FuncOp::create(builder, module.getLoc(), kFunctionName, fsdp::Precision::Fp32, false, nullptr)
+             .getRegion());
     const bool isSharded = layout.getMesh().getShards() > 1;
     const SmallVector<fsdp::Group> groups = fsdp::getGroups(module);
     for (auto parameter : module.getOps<fsdp::ParameterOp>())

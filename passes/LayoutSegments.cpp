@@ -12,22 +12,24 @@ namespace fsdpc {
 namespace {
 
 /// Where blocks are gathered as bf16, the parameters that must stay exact cannot lie in them.
-StringAttr blockOf(fsdp::ParameterOp parameter, bool isBf16) {
-  if (!isBf16 || !parameter.getType().getElementType().isF32() || parameter.isRoundedInBf16())
+StringAttr blockOf(fsdp::ParameterOp parameter, fsdp::Precision precision) {
+  if (precision != fsdp::Precision::Bf16 || !parameter.getType().getElementType().isF32() ||
+      parameter.isRoundedIn(precision))
     return parameter.getBlockAttr();
   return StringAttr::get(parameter.getContext(),
                          parameter.getExact() ? parameter.getBlock().value_or("root") + ".exact" : Twine("vectors"));
 }
 
-std::string nameFor(fsdp::ParameterOp first, bool isBf16) {
-  const StringAttr block = blockOf(first, isBf16);
+std::string nameFor(fsdp::ParameterOp first, fsdp::Precision precision) {
+  const StringAttr block = blockOf(first, precision);
   std::string name = (block ? block.getValue() : first.getFrozenModel().value_or("root")).str();
   if (const Type dtype = first.getType().getElementType(); !dtype.isF32())
     name += "." + compute::getDtypeName(dtype).str();
   return first.getStartsFrozen() ? name + ".frozen" : name;
 }
 
-fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> parameters, bool perParam, bool isBf16) {
+fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> parameters, bool perParam,
+                     fsdp::Precision precision) {
   const compute::TensorType firstType = parameters.front().getType();
   SmallVector<Attribute> names;
   SmallVector<int64_t> offsets;
@@ -38,10 +40,10 @@ fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> para
     end = offsets.back() + parameter.getType().getNumElements();
   }
   const std::string name =
-      perParam ? (parameters.front().getSymName() + ".rows").str() : nameFor(parameters.front(), isBf16);
+      perParam ? (parameters.front().getSymName() + ".rows").str() : nameFor(parameters.front(), precision);
   return fsdp::SegmentOp::create(builder, parameters.front().getLoc(), name,
                                  compute::TensorType::get(firstType.getElementType(), {end}),
-                                 builder.getArrayAttr(names), offsets, perParam, nullptr);
+                                 builder.getArrayAttr(names), offsets, perParam, nullptr, false);
 }
 
 struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
@@ -50,12 +52,12 @@ struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
     const Layout layout(module);
-    const bool isBf16 = fsdp::defaultsToBf16(module);
+    const fsdp::Precision precision = fsdp::getDefaultPrecision(module);
     using Key = std::tuple<Attribute, Attribute, Type, int>;
     llvm::MapVector<Key, SmallVector<fsdp::ParameterOp>> members;
     for (auto parameter : module.getOps<fsdp::ParameterOp>())
       if (!layout.lookup(parameter.getSymNameAttr()).segment)
-        members[{perParam ? parameter.getSymNameAttr() : blockOf(parameter, isBf16), parameter.getFrozenModelAttr(),
+        members[{perParam ? parameter.getSymNameAttr() : blockOf(parameter, precision), parameter.getFrozenModelAttr(),
                  parameter.getType().getElementType(), parameter.getStartsFrozen()}]
             .push_back(parameter);
 
@@ -64,7 +66,7 @@ struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
     auto firstFunction = fsdp::findDeclaration<fsdp::FuncOp>(module);
     // Inserting renames a segment whose name a parameter has.
     for (auto &[key, parameters] : members)
-      symbols.insert(pack(detached, parameters, perParam, isBf16),
+      symbols.insert(pack(detached, parameters, perParam, precision),
                      firstFunction ? firstFunction->getIterator() : module.end());
   }
 };

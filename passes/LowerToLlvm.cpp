@@ -71,9 +71,9 @@ private:
         .Case<compute::CallOp, compute::ViewOp, fsdp::ParameterViewOp, fsdp::ReadBatchOp, fsdp::ReadBufferOp,
               fsdp::WriteBufferOp, fsdp::GradientBufferOp, fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceOp,
               fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp,
-              fsdp::AllReduceReplicasOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadStateOp,
-              fsdp::ResidentOp, fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp, fsdp::ReshardOp, fsdp::TableOp,
-              fsdp::AllowUpdatesOp, fsdp::ReadCountsOp, fsdp::WriteCountsOp>([&](auto known) {
+              fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadStateOp, fsdp::ResidentOp,
+              fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp, fsdp::ReshardOp, fsdp::TableOp, fsdp::AllowUpdatesOp,
+              fsdp::ReadCountsOp, fsdp::WriteCountsOp>([&](auto known) {
           lower(known);
           return success();
         })
@@ -141,13 +141,6 @@ private:
     tickets[op] = builder.callRuntime(callee, arguments, builder.getI64Type());
   }
 
-  template <typename OpT> void startOnSegments(OpT op, StringRef callee, ArrayRef<Address> wholes = {}) {
-    SmallVector<Value> arguments = {countOf(op.getSegments().size()), storeSegments(op.getSegments().getValue())};
-    if (!wholes.empty())
-      arguments.push_back(storeAddresses(wholes));
-    start(op, callee, arguments);
-  }
-
   void lower(compute::ViewOp op) { alias(op, op.getSource(), op.getOffsetElements()); }
 
   void lower(fsdp::ParameterViewOp op) {
@@ -178,7 +171,9 @@ private:
 
   void lower(fsdp::GradientBufferOp op) { addresses[op] = planned(op, 0); }
 
-  void lower(fsdp::ResidentOp op) { fetch(op, "fsdpc_resident", numberOf(op.getSegmentAttr())); }
+  void lower(fsdp::ResidentOp op) {
+    fetch(op, "fsdpc_resident", {numberOf(op.getSegmentAttr()), builder.integer(op.getType().getElementBytes())});
+  }
 
   void lower(fsdp::TableOp op) { fetch(op, "fsdpc_table", builder.integer(static_cast<int64_t>(op.getNumber()))); }
 
@@ -203,11 +198,15 @@ private:
   void lower(fsdp::ReduceScatterOp op) {
     SmallVector<Address> wholes = addressesOf(op.getBuffers());
     wholes.append(plannedOutputs(op));
-    startOnSegments(op, op.getOnce() ? "fsdpc_reduce_scatter_once" : "fsdpc_reduce_scatter", wholes);
+    start(op, op.getOnce() ? "fsdpc_reduce_scatter_once" : "fsdpc_reduce_scatter",
+          {builder.integer(op.getAcrossReplicas() ? 1 : 0), countOf(op.getSegments().size()),
+           storeSegments(op.getSegments().getValue()), storeAddresses(wholes)});
   }
 
-  void lower(fsdp::AllReduceReplicasOp op) { startOnSegments(op, "fsdpc_all_reduce_replicas"); }
-  void lower(fsdp::AllGatherResidentOp op) { startOnSegments(op, "fsdpc_all_gather_resident"); }
+  void lower(fsdp::AllGatherResidentOp op) {
+    start(op, "fsdpc_all_gather_resident",
+          {countOf(op.getSegments().size()), storeSegments(op.getSegments().getValue())});
+  }
 
   void lower(fsdp::StateGatherOp op) {
     SmallVector<int64_t> pairs;

@@ -10,11 +10,11 @@ class Fsdp_Pass<string name> : Pass<"fsdp-" # name, "::mlir::ModuleOp"> {
 def SelectVariant : Fsdp_Pass<"select-variant"> {
   let summary = "Keeps one of the variants of the step that an export holds";
   let description = [{
-    Without a precision, it is fp32 if the export has that. A program for
+    Without a precision, it is the first that the export has. A program for
     evaluation hands out no state, so it loses those functions too.
   }];
   let options = [
-    Option<"precision", "precision", "std::string", "", "fp32 or bf16">,
+    Option<"precision", "precision", "std::string", "", "fp32, bf16 or bf16-params">,
     Option<"evaluation", "evaluation", "bool", "false", "Keep the variant that evaluates">
   ];
 }
@@ -57,6 +57,23 @@ def RoundWeights : Fsdp_Pass<"round-weights"> {
     %r = compute.call "aten._to_copy"(%w, bf16) : (f32[4, 4]) -> bf16[4, 4]
     // becomes
     %r = fsdp.read_parameter @w : bf16[4, 4]
+    ```
+  }];
+}
+
+def WidenGradients : Fsdp_Pass<"widen-gradients"> {
+  let summary = "Sums the terms of a parameter's gradient in f32";
+  let description = [{
+    With `bf16_params`, autograd adds the gradients of a weight's uses in bf16,
+    and the sum is cast to f32. This pass casts each term instead, and has an
+    embedding add its rows in f32. Later passes can then have each term add itself to
+    the gradient buffer, as they do under autocast.
+
+    ```mlir
+    %sum = compute.call "aten.add.Tensor"(%a, %b) : (bf16[4], bf16[4]) -> bf16[4]
+    %wide = compute.call "aten._to_copy"(%sum, f32) : (bf16[4]) -> f32[4]
+    // becomes, with a cast after each term
+    %wide = compute.call "aten.add.Tensor"(%a32, %b32) : (f32[4], f32[4]) -> f32[4]
     ```
   }];
 }
@@ -153,7 +170,7 @@ def UpdateEarly : Fsdp_Pass<"update-early"> {
   let summary = "Lets reductions apply the update, so that no gradient shard is stored";
   let description = [{
     Needs the serial schedule. It inserts `fsdp.allow_updates`, and moves each
-    reduction behind the tallies and the last gather of its segments.
+    reduction behind the tallies and the last read of its segments' stored weights.
 
     It leaves a program alone that has replicas, resident weights or Muon, or that
     computes the gradients' divisor after the last micro-batch. So it does if backward
@@ -186,7 +203,7 @@ def LayoutSegments : Fsdp_Pass<"layout-segments"> {
     fsdp.segment @h.0 : f32[19] holds [@w, @b] at [0, 16]
     ```
 
-    In bf16, what is not rounded lies apart, so that the rest can be gathered
+    Under autocast, what is not rounded lies apart, so that the rest can be gathered
     rounded: all vectors and scalars together, and each block's `exact` matrices.
     With `per-param`, each parameter is a segment, to be split by rows.
   }];
@@ -213,13 +230,28 @@ def PadSegments : Fsdp_Pass<"pad-segments"> {
   ];
 }
 
+def KeepRounded : Fsdp_Pass<"keep-rounded"> {
+  let summary = "Stores a bf16 copy of each segment that the step reads as bf16";
+  let description = [{
+    Needs segments, and one precision. The update then writes each weight's rounding
+    beside it, so that no gather or call has to round. That costs two bytes for each
+    stored weight. The choice follows from the declarations alone, so all programs
+    that train or evaluate one model agree on it.
+
+    ```mlir
+    fsdp.segment @h.0 : f32[48] holds [@w] at [0] shards 3 rounded
+    ```
+  }];
+}
+
 def InsertAllGather : Fsdp_Pass<"insert-all-gather"> {
   let summary = "Gathers each segment before its first use";
   let description = [{
     Needs padded segments. Every `fsdp.read_parameter` becomes a view of the
     gathered segment, so nothing is copied after the gather. A resident mesh
     gathers nothing: the view is of the stored segment. A segment that is only
-    read as bf16 is gathered as bf16.
+    read as bf16 is gathered as bf16. If it is `rounded` and the rank stores all of
+    it, the view is of the stored copy, and nothing is gathered either.
   }];
 }
 
@@ -228,12 +260,12 @@ def InsertReduceScatter : Fsdp_Pass<"insert-reduce-scatter"> {
   let description = [{
     Needs padded segments. The call that computes a gradient writes it straight
     into the segment's gradient buffer. It is copied there only if its layout is
-    not the parameter's, or if something else uses it too.
+    not the parameter's, or if something else uses it too. Where there are replicas,
+    each reduction also sums over them, so that this overlaps backward too.
 
     The update is sharded as well: the optimizer steps over the reduced shards,
-    and the totals and the gradient's norm are summed over the ranks. Replicas
-    sum their gradient shards before that step, once for all micro-batches, and
-    resident weights take in the other ranks' shards after it.
+    and the totals and the gradient's norm are summed over the ranks. Resident
+    weights take in the other ranks' shards after that step.
 
     A function `count` is followed by `sum_counts`, which sums its counts over the ranks.
   }];
@@ -368,7 +400,7 @@ def VerifySchedule : Fsdp_Pass<"verify-schedule"> {
     - replicas or resident weights that an update would leave behind;
     - a matrix of Muon's that is not orthogonalised exactly once, after its step;
     - a tensor that is read after a call has overwritten it;
-    - an early update of weights that are still to be gathered;
+    - an early update of weights that are still to be gathered or read;
     - an order of collectives that could differ between ranks.
   }];
 }

@@ -51,11 +51,12 @@ void roundUse(OpOperand &use, fsdp::ReadParameterOp read, Value rounded) {
 struct RoundWeightsPass : impl::RoundWeightsBase<RoundWeightsPass> {
   void runOnOperation() override {
     const SymbolTable symbols(getOperation());
-    for (auto function : llvm::make_filter_range(getOperation().getOps<fsdp::FuncOp>(),
-                                                 [](fsdp::FuncOp each) { return each.getBf16(); })) {
+    for (auto function : llvm::make_filter_range(getOperation().getOps<fsdp::FuncOp>(), [](fsdp::FuncOp each) {
+           return each.getPrecision() == fsdp::Precision::Bf16;
+         })) {
       for (auto read : llvm::to_vector(function.getOps<fsdp::ReadParameterOp>())) {
         if (!read.getType().getElementType().isF32() ||
-            !symbols.lookup<fsdp::ParameterOp>(read.getParameter()).isRoundedInBf16())
+            !symbols.lookup<fsdp::ParameterOp>(read.getParameter()).isRoundedIn(fsdp::Precision::Bf16))
           continue;
         OpBuilder builder(read);
         const Value rounded = fsdp::ReadParameterOp::create(

@@ -57,9 +57,11 @@ void hoist(fsdp::AllGatherOp gather, const DenseSet<Operation *> &turns, unsigne
 void sinkWait(fsdp::ReduceScatterOp reduce) {
   auto wait = getWait(reduce);
   Block *body = wait->getBlock();
-  wait->moveBefore(body, std::find_if(wait->getIterator(), body->end(),
-                                      llvm::IsaPred<fsdp::ReduceScatterOp, fsdp::AllReduceOp, fsdp::AllReduceReplicasOp,
-                                                    fsdp::GradientSquaresOp, fsdp::OptimizerStepOp>));
+  wait->moveBefore(
+      body,
+      std::find_if(
+          wait->getIterator(), body->end(),
+          llvm::IsaPred<fsdp::ReduceScatterOp, fsdp::AllReduceOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp>));
 }
 
 struct ScheduleStreamsPass : impl::ScheduleStreamsBase<ScheduleStreamsPass> {

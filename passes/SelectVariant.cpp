@@ -15,13 +15,19 @@ struct SelectVariantPass : impl::SelectVariantBase<SelectVariantPass> {
   LogicalResult select() {
     ModuleOp module = getOperation();
     const Location nowhere = UnknownLoc::get(&getContext());
-    if (!precision.empty() && precision != "fp32" && precision != "bf16")
-      return emitError(nowhere) << "the precision must be fp32 or bf16, not '" << precision.getValue() << "'";
-    const bool isBf16 = precision.empty() ? fsdp::defaultsToBf16(module) : precision == "bf16";
-    const std::pair<bool, bool> wanted(isBf16, evaluation);
-    if (!fsdp::findFunction(module, "micro_batch", wanted))
-      return emitError(nowhere) << "the model was exported without a graph for "
-                                << (evaluation ? "evaluation" : "training") << " in " << (isBf16 ? "bf16" : "fp32");
+    const std::optional<fsdp::Precision> chosen = fsdp::choosePrecision(module, precision);
+    if (!chosen)
+      return emitError(nowhere) << "the precision must be fp32, bf16 or bf16-params, not '" << precision.getValue()
+                                << "'";
+    const std::pair<fsdp::Precision, bool> wanted(*chosen, evaluation);
+    if (!fsdp::findFunction(module, "micro_batch", wanted)) {
+      InFlightDiagnostic error = emitError(nowhere)
+                                 << "the model was exported without a graph for "
+                                 << (evaluation ? "evaluation" : "training") << " in " << fsdp::nameOf(*chosen);
+      if (!evaluation)
+        error << "; export it with precision=\"" << fsdp::nameOf(*chosen) << "\"";
+      return error;
+    }
 
     for (auto function : llvm::make_early_inc_range(module.getOps<fsdp::FuncOp>()))
       if (function.getName().starts_with("gather_") ? wanted.second : function.getVariant() != wanted)

@@ -53,13 +53,13 @@ void allowUpdates(fsdp::FuncOp function) {
       !llvm::all_of(reductions, isSerial) || !function.getOps<fsdp::AllowUpdatesOp>().empty())
     return;
   Operation *start = reductions.front()->getPrevNode();
-  DenseMap<Attribute, Operation *> lastGathered;
+  // By segment: the last op that reads its stored weights.
+  DenseMap<Attribute, Operation *> lastReaders;
   for (Operation &op : *function.getBody()) {
     if (isa<fsdp::TallyOp, fsdp::BackwardOp>(op) && start->isBeforeInBlock(&op))
       start = &op;
-    if (auto wait = dyn_cast<fsdp::WaitOp>(op))
-      for (const Value whole : wait.getValues())
-        lastGathered[fsdp::getSegmentOf(whole)] = wait;
+    for (const Attribute segment : findStoredReads(&op))
+      lastReaders[segment] = &op;
   }
   for (Operation *op = start->getNextNode(); op != nullptr; op = op->getNextNode())
     if (auto call = dyn_cast<compute::CallOp>(op); call && !cannotFail(call))
@@ -70,9 +70,8 @@ void allowUpdates(fsdp::FuncOp function) {
   Operation *previous = fsdp::AllowUpdatesOp::create(builder, start->getLoc());
   for (auto reduce : reductions) {
     for (const Attribute segment : reduce.getSegments())
-      if (Operation *gathered = lastGathered.lookup(segment);
-          gathered != nullptr && previous->isBeforeInBlock(gathered))
-        previous = gathered;
+      if (Operation *reader = lastReaders.lookup(segment); reader != nullptr && previous->isBeforeInBlock(reader))
+        previous = reader;
     if (reduce->isBeforeInBlock(previous)) {
       reduce->moveAfter(previous);
       getWait(reduce)->moveAfter(reduce);

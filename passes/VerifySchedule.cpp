@@ -234,26 +234,19 @@ LogicalResult verifyOrthogonalised(fsdp::FuncOp function, MutableArrayRef<fsdp::
   return success();
 }
 
-/// How often collectives of one kind among `ops` list `segment`.
-template <typename OpT> int64_t countListings(llvm::iterator_range<Block::iterator> ops, Attribute segment) {
-  int64_t count = 0;
-  for (Operation &op : ops)
-    if (auto collective = dyn_cast<OpT>(op))
-      count += llvm::count(collective.getSegments(), segment);
-  return count;
-}
-
 /// Checks that every copy of the state that the mesh keeps takes part in each step.
 LogicalResult verifyCopiesFollow(fsdp::FuncOp function, fsdp::MeshOp mesh) {
-  Block *body = function.getBody();
+  for (auto reduce : function.getOps<fsdp::ReduceScatterOp>())
+    if (mesh.hasReplicas() && !reduce.getAcrossReplicas())
+      return reduce.emitOpError("reduces ")
+             << reduce.getSegments()[0] << ", whose gradient is never summed over the replicas";
   for (auto step : function.getOps<fsdp::OptimizerStepOp>()) {
     for (const Attribute segment : step.getSegments().value_or(ArrayAttr::get(step.getContext(), {}))) {
-      const int64_t sums = countListings<fsdp::AllReduceReplicasOp>({body->begin(), step->getIterator()}, segment);
-      if (mesh.hasReplicas() && sums != 1)
-        return step.emitOpError("updates ")
-               << segment << ", whose gradient is summed over the replicas " << sums << " times, not exactly once";
-      if (mesh.needsRefresh() &&
-          countListings<fsdp::AllGatherResidentOp>({step->getIterator(), body->end()}, segment) == 0)
+      const auto refreshes = [&](Operation &op) {
+        auto gather = dyn_cast<fsdp::AllGatherResidentOp>(op);
+        return gather && llvm::is_contained(gather.getSegments(), segment);
+      };
+      if (mesh.needsRefresh() && std::none_of(step->getIterator(), function.getBody()->end(), refreshes))
         return step.emitOpError("updates a shard of ")
                << segment << ", which the other ranks' resident weights never get";
     }
@@ -289,10 +282,10 @@ LogicalResult verifyEarlyUpdates(fsdp::FuncOp function, fsdp::MeshOp mesh, bool 
                       "this is on the wrong side");
     for (const Attribute segment : reduce ? reduce.getSegments().getValue() : ArrayRef<Attribute>())
       updated[segment] = reduce;
-    for (const Value whole : isa<fsdp::WaitOp>(op) ? ValueRange(op.getResults()) : ValueRange())
-      if (Operation *update = updated.lookup(fsdp::getSegmentOf(whole)))
-        return withNote(op.emitOpError("waits for ")
-                            << fsdp::getSegmentOf(whole) << ", whose shards may have been updated",
+    for (const Attribute segment : findStoredReads(&op))
+      if (Operation *update = updated.lookup(segment))
+        return withNote(op.emitOpError(isa<fsdp::WaitOp>(op) ? "waits for " : "reads ")
+                            << segment << ", whose shards may have been updated",
                         update, "by this reduction");
   }
   return success();

@@ -38,19 +38,23 @@ TransferCost Costs::transfer(bool isGather, double bytes, int64_t members, int64
           (isBetweenSlower ? machine.betweenHosts : machine.insideHost).computeShare};
 }
 
+TransferCost Costs::sumOfReplicas(double shardBytes) const {
+  const TransferCost scatter = transfer(false, shardBytes, graph.ranks / graph.shards, graph.shards);
+  const TransferCost gather = transfer(true, shardBytes, graph.ranks / graph.shards, graph.shards);
+  return {scatter.latencySeconds + gather.latencySeconds, scatter.linkSeconds + gather.linkSeconds,
+          scatter.computeShare};
+}
+
 double Costs::secondsOf(const Ending &ending) const {
   const auto alone = [&](bool isGather, int64_t members, int64_t stride) {
     const TransferCost cost = transfer(isGather, ending.work.bytes, members, stride);
     return cost.latencySeconds + cost.linkSeconds;
   };
-  const int64_t replicas = graph.ranks / graph.shards;
   switch (ending.kind) {
   case Ending::Kind::Gather:
     return alone(true, graph.shards, 1);
   case Ending::Kind::Sum:
     return alone(false, graph.ranks, 1);
-  case Ending::Kind::SumOfReplicas:
-    return alone(false, replicas, graph.shards) + alone(true, replicas, graph.shards);
   default:
     return secondsOf(ending.work);
   }

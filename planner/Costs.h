@@ -26,6 +26,8 @@ public:
   double updateSeconds(double bytes) const { return bytes / machine.updateBytesPerSecond; }
   /// Among the ranks of a replica. The bytes are those of the whole segments.
   TransferCost transfer(bool isGather, double bytes) const { return transfer(isGather, bytes, graph.shards, 1); }
+  /// An all-reduce among the ranks that hold the same shard.
+  TransferCost sumOfReplicas(double shardBytes) const;
 
 private:
   /// Among `members` ranks, `stride` apart.

@@ -42,6 +42,8 @@ struct Call {
   /// The segments whose gathered weights it reads, and those whose gradient buffers it touches.
   llvm::SmallVector<int, 2> weights = {};
   llvm::SmallVector<int, 2> gradients = {};
+  /// The segments whose weights it reads where they are stored.
+  llvm::SmallVector<int, 2> residents = {};
   bool isRepeatable = true;
   /// Whether it repeats a call of forward already.
   bool isRepeat = false;
@@ -68,7 +70,7 @@ struct Segment {
 
 /// A part of the function that ends a step. These run one after another.
 struct Ending {
-  enum class Kind : uint8_t { Compute, Gather, Sum, SumOfReplicas };
+  enum class Kind : uint8_t { Compute, Gather, Sum };
 
   Kind kind = Kind::Compute;
   std::string name;
@@ -79,6 +81,8 @@ struct Ending {
 /// A rank's bytes outside the arena of `micro_batch`.
 struct Footprint {
   int64_t weights = 0;
+  /// Their stored copies in bf16.
+  int64_t rounded = 0;
   int64_t optimizer = 0;
   int64_t gradients = 0;
   /// The model's buffers, tables and batches.
@@ -89,7 +93,7 @@ struct Footprint {
   int64_t otherArena = 0;
   int64_t tablesArena = 0;
 
-  int64_t fixed() const { return weights + optimizer + gradients + buffers + runtime; }
+  int64_t fixed() const { return weights + rounded + optimizer + gradients + buffers + runtime; }
   int64_t besideArena() const { return fixed() + workspace; }
 };
 
@@ -109,6 +113,8 @@ struct Graph {
   int64_t shards = 1;
   int64_t microBatches = 1;
   Footprint footprint;
+
+  bool hasReplicas() const { return ranks > shards; }
 };
 
 } // namespace fsdpc::planner

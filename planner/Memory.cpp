@@ -85,6 +85,7 @@ std::vector<std::pair<std::string, int64_t>> describePeak(const Graph &graph, co
   const BytesByContent peak = std::ranges::max(arena.liveBytesByContent(), {}, sum);
   const Footprint &footprint = graph.footprint;
   return {{"weights", footprint.weights},
+          {"rounded weights", footprint.rounded},
           {"optimizer state", footprint.optimizer},
           {"gradient shards", footprint.gradients},
           {"buffers and batches", footprint.buffers},

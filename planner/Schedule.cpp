@@ -73,6 +73,7 @@ void Scheduler::findUses() {
   for (std::vector<Span> *spans : {&forward, &backward, &gradients})
     spans->assign(graph.segments.size(), {});
   firstUses.clear();
+  lastRead.assign(graph.segments.size(), -1);
   for (int place = 0; place < std::ssize(order); ++place) {
     const Call &call = graph.calls[order[place].index];
     const bool isBackward = place >= graph.backwardStart;
@@ -82,6 +83,8 @@ void Scheduler::findUses() {
         firstUses.push_back(isBackward ? ~segment : segment);
       span = {span.first < 0 ? place : span.first, place};
     }
+    for (const int segment : call.residents)
+      lastRead[segment] = place;
     for (const int segment : call.gradients)
       gradients[segment] = {gradients[segment].first < 0 ? place : gradients[segment].first, place};
   }
@@ -97,7 +100,6 @@ void Scheduler::addMember(int segment, bool isGather, bool isOnce, bool joins) {
 // Compute takes a turn where it needs a new bucket, and where backward comes to a segment that has stayed gathered.
 void Scheduler::placeGathers(const Plan &plan) {
   turns.clear();
-  lastGathered.assign(graph.segments.size(), -1);
   bool wasBackward = false;
   int needed = 0;
   for (const int use : firstUses) {
@@ -126,16 +128,16 @@ void Scheduler::placeGathers(const Plan &plan) {
     const int last = stays ? std::max(span.last, backward[segment].last) : span.last;
     events.push_back({last + 1, kReshard, member, {Kind::Reshard, member}});
     addMember(segment, /*isGather=*/true, isOnce, joins);
-    lastGathered[segment] = needed;
+    lastRead[segment] = needed;
     wasBackward = isBackward;
   }
 }
 
 void Scheduler::placeReductions(const Plan &plan) {
-  // A reduction that may update its shards comes after their last gather.
+  // A reduction that may update its shards comes after their last read.
   const auto readyAt = [&](int segment) {
     const int written = gradients[segment].last + 1;
-    return graph.firstUpdate < 0 ? written : std::max({written, updatePlace, lastGathered[segment] + 1});
+    return graph.firstUpdate < 0 ? written : std::max({written, updatePlace, lastRead[segment] + 1});
   };
   firstUses.clear();
   for (int segment = 0; segment < std::ssize(gradients); ++segment) {

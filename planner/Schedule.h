@@ -83,7 +83,8 @@ private:
   std::vector<Span> forward;
   std::vector<Span> backward;
   std::vector<Span> gradients;
-  std::vector<int> lastGathered;
+  /// The last place that needs its stored weights: for a gather, or in a call.
+  std::vector<int> lastRead;
   /// Segments by their first use in each pass.
   std::vector<int> firstUses;
   std::vector<int> turns;

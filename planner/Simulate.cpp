@@ -41,16 +41,20 @@ void Simulator::start(const Schedule &schedule, int number, Round round) {
     add(costs.streamSeconds(bytes * (round.isFirst ? 2 : 3)), 1);
   if (collective.isOnce && !(collective.isGather ? round.isFirst : round.isLast))
     return;
-  const TransferCost transfer = costs.transfer(collective.isGather, bytes);
+  const auto send = [&](const TransferCost &transfer) {
+    if (timeline != nullptr)
+      timeline->communicationSeconds += transfer.latencySeconds + transfer.linkSeconds;
+    add(transfer.latencySeconds, 0);
+    add(transfer.linkSeconds, transfer.computeShare, /*usesLink=*/true);
+  };
   const auto shards = static_cast<double>(graph.shards);
-  if (timeline != nullptr)
-    timeline->communicationSeconds += transfer.latencySeconds + transfer.linkSeconds;
-  add(transfer.latencySeconds, 0);
-  add(transfer.linkSeconds, transfer.computeShare, /*usesLink=*/true);
+  send(costs.transfer(collective.isGather, bytes));
   if (!collective.isGather && graph.updatesEarly)
     add(costs.updateSeconds(updateBytes / shards), 1);
   else
     add(costs.streamSeconds(bytes / shards * (collective.isGather || collective.isOnce || round.isFirst ? 2 : 3)), 1);
+  if (!collective.isGather && round.isLast && graph.hasReplicas())
+    send(costs.sumOfReplicas(bytes / shards));
 }
 
 double Simulator::advance(double computeSeconds) {

@@ -44,8 +44,8 @@ int main(int argc, char **argv) {
   const cl::opt<fsdpc::ParameterLayout> layout("layout", cl::init(fsdpc::ParameterLayout::Flat),
                                                cl::desc("How parameters are stored"), fsdpc::layoutNames(), shown);
   const cl::opt<std::string> precision(
-      "precision", cl::value_desc("fp32|bf16"), shown,
-      cl::desc("Of gathers and compute (default: fp32, unless the export is bf16 only)"));
+      "precision", cl::value_desc("fp32|bf16|bf16-params"), shown,
+      cl::desc("Of gathers and compute (default: the first of these that the export has)"));
   const cl::opt<std::string> target("target", cl::init("cpu"), cl::value_desc("cpu|cuda"),
                                     cl::desc("Where it trains (default: that of the machine, or cpu)"), shown);
   const cl::opt<std::string> cudaArch("cuda-arch", cl::value_desc("sm_NN"),

@@ -15,7 +15,7 @@
 namespace fsdpc::fsdp {
 
 /// The newest version of the exported format. Every older one is read too.
-inline constexpr int64_t kFormatVersion = 2;
+inline constexpr int64_t kFormatVersion = 3;
 
 /// Of gradients and optimizer state: the weights' type, with 16-bit floats widened to f32.
 compute::TensorType getGradientType(compute::TensorType weights);
@@ -35,9 +35,13 @@ AllGatherOp getGatherOf(mlir::Value whole);
 mlir::FlatSymbolRefAttr getSegmentOf(mlir::Value whole);
 
 /// The function of a name in a variant, as `FuncOp::getVariant` gives it; or null.
-FuncOp findFunction(mlir::ModuleOp module, llvm::StringRef name, std::pair<bool, bool> variant);
-/// Whether the module holds a step in bf16 only.
-bool defaultsToBf16(mlir::ModuleOp module);
+FuncOp findFunction(mlir::ModuleOp module, llvm::StringRef name, std::pair<Precision, bool> variant);
+/// The first precision in which the module holds a step, or fp32. A program has only one.
+Precision getDefaultPrecision(mlir::ModuleOp module);
+/// As options and reports spell it, such as "bf16-params".
+llvm::StringRef nameOf(Precision precision);
+/// The precision of that name or, for "", the module's default.
+std::optional<Precision> choosePrecision(mlir::ModuleOp module, llvm::StringRef name);
 
 /// The module's first op of a kind, or null.
 template <typename OpT> OpT findDeclaration(mlir::ModuleOp module) {

@@ -61,6 +61,13 @@ def Fsdp_State : I32EnumAttr<"State", "a tensor that the optimizer keeps for eac
   let cppNamespace = "::fsdpc::fsdp";
 }
 
+def Fsdp_Precision : I32EnumAttr<"Precision", "how a step was traced", [
+    I32EnumAttrCase<"Fp32", 0, "fp32">,
+    I32EnumAttrCase<"Bf16", 1, "bf16">,
+    I32EnumAttrCase<"Bf16Params", 2, "bf16_params">]> {
+  let cppNamespace = "::fsdpc::fsdp";
+}
+
 def Fsdp_Algorithm : I32EnumAttr<"Algorithm", "an optimizer of torch.optim", [
     I32EnumAttrCase<"AdamW", 0, "adamw">,
     I32EnumAttrCase<"Adam", 1, "adam">,

@@ -117,18 +117,39 @@ SmallVector<Group> getGroups(ModuleOp module) {
   return groups;
 }
 
-FuncOp findFunction(ModuleOp module, StringRef name, std::pair<bool, bool> variant) {
+FuncOp findFunction(ModuleOp module, StringRef name, std::pair<Precision, bool> variant) {
   for (auto function : module.getOps<FuncOp>())
     if (function.getName() == name && function.getVariant() == variant)
       return function;
   return nullptr;
 }
 
-bool defaultsToBf16(ModuleOp module) {
-  const auto has = [&](bool isBf16) {
-    return findFunction(module, "micro_batch", {isBf16, false}) || findFunction(module, "micro_batch", {isBf16, true});
-  };
-  return has(true) && !has(false);
+constexpr std::array kPrecisions = {Precision::Fp32, Precision::Bf16, Precision::Bf16Params};
+
+Precision getDefaultPrecision(ModuleOp module) {
+  for (const Precision precision : kPrecisions)
+    if (findFunction(module, "micro_batch", {precision, false}) ||
+        findFunction(module, "micro_batch", {precision, true}))
+      return precision;
+  return Precision::Fp32;
+}
+
+StringRef nameOf(Precision precision) {
+  return precision == Precision::Bf16Params ? "bf16-params" : stringifyPrecision(precision);
+}
+
+std::optional<Precision> choosePrecision(ModuleOp module, StringRef name) {
+  for (const Precision precision : kPrecisions)
+    if (nameOf(precision) == name)
+      return precision;
+  return name.empty() ? std::optional(getDefaultPrecision(module)) : std::nullopt;
+}
+
+bool ParameterOp::isRoundedIn(Precision precision) {
+  // Under autocast, vectors and scalars such as a norm's gain stay exact: rounding would undo their small steps.
+  const bool isAutocast = getType().getSizes().size() > 1 && !getExact();
+  return getType().getElementType().isF32() &&
+         (precision == Precision::Bf16Params || (precision == Precision::Bf16 && isAutocast));
 }
 
 LogicalResult InputOp::verify() {
@@ -234,6 +255,8 @@ LogicalResult SegmentOp::verify() {
                                << " offsets";
   if (getByRows() && getParameterOffsets() != ArrayRef<int64_t>{0})
     return emitOpError("is split by rows, so it must hold one parameter, from its start");
+  if (getRounded() && !getType().getElementType().isF32())
+    return emitOpError("keeps a rounded copy, so it must be f32");
   const int64_t elements = getType().getNumElements();
   const int64_t shards = getShardsAttr() ? getShardsAttr().getInt() : 1;
   if (shards < 1)

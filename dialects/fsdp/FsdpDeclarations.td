@@ -88,8 +88,8 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
     (`exact` $exact^)? (`group` $group^)? (`frozen` $frozen^)? (`starts_frozen` $startsFrozen^)? attr-dict
   }];
   let extraClassDeclaration = [{
-    /// Vectors and scalars, such as a norm's gain, are not: they are tiny, and rounding would undo their small steps.
-    bool isRoundedInBf16() { return getType().getElementType().isF32() && getType().getSizes().size() > 1 && !getExact(); }
+    /// Whether it is stored as f32, and a step in this precision reads only its rounding to bf16.
+    bool isRoundedIn(Precision precision);
   }];
 }
 
@@ -207,6 +207,8 @@ def Fsdp_MeshOp : Fsdp_Declaration<"mesh"> {
     bool hasReplicas() { return getRanks() > getShards(); }
     /// Whether a rank updates only a part of the weights that it keeps whole.
     bool needsRefresh() { return getResident() && getShards() > 1; }
+    /// Whether each rank stores all of the weights.
+    bool storesWhole() { return getResident() || getShards() == 1; }
   }];
 }
 
@@ -239,13 +241,16 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
     parts, and a rank stores one of them. `by_rows` keeps each row of its one
     parameter on one rank.
 
+    A `rounded` segment is stored a second time, as bf16. Whatever changes its
+    weights renews that copy, and every read of the segment as bf16 is of the copy.
+
     ```mlir
-    fsdp.segment @h.0 : f32[64] holds [@w, @b] at [0, 48] shards 2
+    fsdp.segment @h.0 : f32[64] holds [@w, @b] at [0, 48] shards 2 rounded
     ```
 
     Constraints: a segment is one-dimensional and divides by its shards. Its
     parameters have its dtype, lie inside it in order and do not overlap. A
-    segment `by_rows` holds one parameter, from its start.
+    segment `by_rows` holds one parameter, from its start. A `rounded` one is f32.
   }];
   let arguments = (ins
     SymbolNameAttr:$sym_name,
@@ -253,10 +258,11 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
     FlatSymbolRefArrayAttr:$parameters,
     DenseI64ArrayAttr:$parameterOffsets,
     UnitAttr:$byRows,
-    OptionalAttr<I64Attr>:$shards);
+    OptionalAttr<I64Attr>:$shards,
+    UnitAttr:$rounded);
   let assemblyFormat = [{
     $sym_name `:` custom<Tensor>($type) `holds` $parameters `at` $parameterOffsets
-    (`by_rows` $byRows^)? (`shards` $shards^)? attr-dict
+    (`by_rows` $byRows^)? (`shards` $shards^)? (`rounded` $rounded^)? attr-dict
   }];
 }
 
@@ -270,18 +276,23 @@ def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, NoR
     that it cannot collide with a parameter's. `arena` is the planned memory in bytes.
 
     An export holds `count`, `micro_batch` and `update` in several variants: traced in
-    `bf16` or not, and for `evaluation` or for training. A program has one.
+    the model's own dtypes, in `bf16` under autocast, or with `bf16_params`; and for
+    `evaluation` or for training. A program has one.
 
     Constraints: names are unique within a variant, sizes use declared dimensions
     only, and a view stays inside its source.
   }];
-  let arguments = (ins StrAttr:$name, UnitAttr:$bf16, UnitAttr:$evaluation, OptionalAttr<I64Attr>:$arenaBytes);
+  let arguments = (ins
+    StrAttr:$name,
+    DefaultValuedAttr<Fsdp_Precision, "::fsdpc::fsdp::Precision::Fp32">:$precision,
+    UnitAttr:$evaluation,
+    OptionalAttr<I64Attr>:$arenaBytes);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
-    $name (`bf16` $bf16^)? (`evaluation` $evaluation^)? (`arena` $arenaBytes^)? attr-dict-with-keyword $region
+    $name ($precision^)? (`evaluation` $evaluation^)? (`arena` $arenaBytes^)? attr-dict-with-keyword $region
   }];
   let extraClassDeclaration = [{
-    std::pair<bool, bool> getVariant() { return {getBf16(), getEvaluation()}; }
+    std::pair<Precision, bool> getVariant() { return {getPrecision(), getEvaluation()}; }
   }];
   let hasRegionVerifier = 1;
 }

@@ -18,7 +18,14 @@ DeclarationT resolve(Operation *user, FlatSymbolRefAttr name, SymbolTableCollect
 }
 
 /// In which form an op holds a declared tensor.
-enum class Form : uint8_t { Stored, StoredOrRounded, Gradient };
+enum class Form : uint8_t {
+  Stored,
+  /// Also bf16 for f32.
+  StoredOrRounded,
+  /// Also bf16 for any real numbers.
+  StoredOrCast,
+  Gradient,
+};
 
 template <typename DeclarationT>
 LogicalResult verifyTypeOf(Operation *user, FlatSymbolRefAttr name, Type type, SymbolTableCollection &symbols,
@@ -28,8 +35,9 @@ LogicalResult verifyTypeOf(Operation *user, FlatSymbolRefAttr name, Type type, S
     return failure();
   const compute::TensorType stored = declaration.getType();
   const compute::TensorType expected = form == Form::Gradient ? getGradientType(stored) : stored;
-  const bool isRounded = form == Form::StoredOrRounded && stored.getElementType().isF32() &&
-                         type == stored.withElementType(BFloat16Type::get(user->getContext()));
+  const bool mayRound = (form == Form::StoredOrRounded && stored.getElementType().isF32()) ||
+                        (form == Form::StoredOrCast && isa<FloatType>(stored.getElementType()));
+  const bool isRounded = mayRound && type == stored.withElementType(BFloat16Type::get(user->getContext()));
   if (type != expected && !isRounded)
     return user->emitOpError("has the type ")
            << type << ", but " << (expected != stored ? "the gradient of " : "") << name << " is " << expected;
@@ -109,7 +117,7 @@ LogicalResult ReadBatchOp::verify() {
 }
 
 LogicalResult ReadParameterOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols, Form::StoredOrRounded);
+  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols, Form::StoredOrCast);
 }
 
 LogicalResult ReadBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -169,6 +177,9 @@ LogicalResult AllGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult ReduceScatterOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  if (getAcrossReplicas() &&
+      failed(verifyMesh(*this, "that has replicas", [](MeshOp mesh) { return mesh.hasReplicas(); })))
+    return failure();
   return verifyBucket(*this, getSegments(), getBuffers().getTypes(), symbols, Form::Gradient);
 }
 
@@ -176,10 +187,6 @@ LogicalResult AllReduceOp::verify() {
   if (!getValue().getType().isRowMajor() || !getValue().getType().getElementType().isF64())
     return emitOpError("sums row-major f64 tensors only");
   return success();
-}
-
-LogicalResult AllReduceReplicasOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifySegmentList(*this, getSegments(), symbols);
 }
 
 LogicalResult AllGatherResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -229,8 +236,15 @@ LogicalResult ReadStateOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult ResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return success(succeeded(verifyResident(*this)) &&
-                 succeeded(verifyTypeOf<SegmentOp>(*this, getSegmentAttr(), getType(), symbols)));
+  auto segment = resolve<SegmentOp>(*this, getSegmentAttr(), symbols);
+  if (!segment)
+    return failure();
+  const bool isRounded = segment.getRounded() && getType().getElementType().isBF16();
+  const auto storesWhole = [](MeshOp mesh) { return mesh.storesWhole(); };
+  if (failed(isRounded ? verifyMesh(*this, "that is resident or has one shard", storesWhole) : verifyResident(*this)))
+    return failure();
+  return verifyTypeOf<SegmentOp>(*this, getSegmentAttr(), getType(), symbols,
+                                 isRounded ? Form::StoredOrRounded : Form::Stored);
 }
 
 LogicalResult WaitOp::verify() {

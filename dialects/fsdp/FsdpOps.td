@@ -20,7 +20,7 @@ def Fsdp_ReadBatchOp : Fsdp_Op<"read_batch", [Pure]> {
 
 def Fsdp_ReadParameterOp : Fsdp_Op<"read_parameter", [Pure, UsesSymbols]> {
   let summary = "Yields a whole parameter, before sharding";
-  let description = [{ Constraints: the type is the parameter's, or bf16 for one of f32. }];
+  let description = [{ Constraints: the type is the parameter's, or bf16 for one of real numbers. }];
   let arguments = (ins FlatSymbolRefAttr:$parameter);
   let results = (outs Compute_DenseTensor:$result);
   let assemblyFormat = "$parameter attr-dict `:` type($result)";
@@ -176,8 +176,8 @@ def Fsdp_AllGatherOp : Fsdp_Op<"all_gather", [Fsdp_Collective, UsesSymbols]> {
     %whole = fsdp.wait %pending : <f32[64]>
     ```
 
-    A segment of f32 may be gathered as bf16: each rank rounds its shard into its
-    own place in the result, and sends that.
+    A segment of f32 may be gathered as bf16. If it is `rounded`, each rank sends
+    its stored copy. Otherwise it first rounds its shard into its place in the result.
 
     With `once`, only a step's first micro-batch gathers. The results keep their
     place and their contents for the others, in spite of their reshard.
@@ -203,18 +203,23 @@ def Fsdp_ReduceScatterOp : Fsdp_Op<"reduce_scatter", [Fsdp_Collective, UsesSymbo
     With `once`, only a step's last micro-batch sends anything. The others add
     their buffers to whole sums of this rank's own, which lie `at` these offsets.
 
-    Constraints: the segments are padded and distinct, and each has a buffer for its gradients.
+    With `across_replicas`, a step's last micro-batch goes on to sum each shard over
+    the replicas, in place.
+
+    Constraints: the segments are padded and distinct, and each has a buffer for its
+    gradients. `across_replicas` needs a mesh that has replicas.
   }];
   let arguments = (ins
     Variadic<Compute_DenseTensor>:$buffers,
     FlatSymbolRefArrayAttr:$segments,
     OnStream:$stream,
     UnitAttr:$once,
+    UnitAttr:$acrossReplicas,
     OptionalAttr<DenseI64ArrayAttr>:$offsets);
   let results = (outs Fsdp_EmptyPending:$pending);
   let assemblyFormat = [{
-    $buffers `to` $segments (`once` $once^)? (`on` $stream^)? (`at` $offsets^)? attr-dict `:`
-    custom<TensorList>(type($buffers))
+    $buffers `to` $segments (`once` $once^)? (`across_replicas` $acrossReplicas^)?
+    (`on` $stream^)? (`at` $offsets^)? attr-dict `:` custom<TensorList>(type($buffers))
   }];
 }
 
@@ -237,21 +242,16 @@ def Fsdp_AllReduceOp : Fsdp_Op<"all_reduce", [
   let hasVerifier = 1;
 }
 
-/// A collective on the stored segments themselves, which needs no buffer.
-class Fsdp_InPlaceCollective<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_Collective, UsesSymbols]> {
+def Fsdp_AllGatherResidentOp : Fsdp_Op<"all_gather_resident", [Fsdp_Collective, UsesSymbols]> {
+  let summary = "Starts to bring the other ranks' updated shards into the resident weights";
+  let description = [{
+    It then renews the copy of each segment that is `rounded`.
+
+    Constraints: the segments are padded and distinct, and the mesh is resident.
+  }];
   let arguments = (ins FlatSymbolRefArrayAttr:$segments, OnStream:$stream);
   let results = (outs Fsdp_EmptyPending:$pending);
   let assemblyFormat = "$segments (`on` $stream^)? attr-dict";
-}
-
-def Fsdp_AllReduceReplicasOp : Fsdp_InPlaceCollective<"all_reduce_replicas"> {
-  let summary = "Starts to sum each gradient shard over the replicas, in place";
-  let description = [{ Constraints: the segments are padded and distinct. }];
-}
-
-def Fsdp_AllGatherResidentOp : Fsdp_InPlaceCollective<"all_gather_resident"> {
-  let summary = "Starts to bring the other ranks' updated shards into the resident weights";
-  let description = [{ Constraints: the segments are padded and distinct, and the mesh is resident. }];
 }
 
 def Fsdp_OrthogonalStepOp : Fsdp_Op<"orthogonal_step", [Fsdp_Collective, UsesSymbols]> {
@@ -310,7 +310,10 @@ def Fsdp_ReadStateOp : Fsdp_Op<"read_state", [MemoryEffects<[MemRead]>, UsesSymb
 
 def Fsdp_ResidentOp : Fsdp_Op<"resident", [MemoryEffects<[MemRead]>, UsesSymbols]> {
   let summary = "Yields a whole segment where it is stored, in place of a gather";
-  let description = [{ Constraints: the mesh is resident, and the type is the segment's. }];
+  let description = [{
+    Constraints: the mesh is resident, and the type is the segment's. Or the type is
+    bf16, the segment is `rounded`, and the mesh is resident or has one shard.
+  }];
   let arguments = (ins FlatSymbolRefAttr:$segment);
   let results = (outs Compute_DenseTensor:$result);
   let assemblyFormat = "$segment attr-dict `:` type($result)";

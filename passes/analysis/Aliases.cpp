@@ -44,6 +44,17 @@ SmallVector<OpOperand *> getConsumers(Value tensor) {
   return consumers;
 }
 
+SmallVector<Attribute> findStoredReads(Operation *op) {
+  SmallVector<Attribute> segments;
+  for (const Value whole : isa<fsdp::WaitOp>(op) ? ValueRange(op->getResults()) : ValueRange())
+    if (const FlatSymbolRefAttr segment = fsdp::getSegmentOf(whole))
+      segments.push_back(segment);
+  for (const Value operand : isView(op) ? ValueRange() : ValueRange(op->getOperands()))
+    if (auto resident = getStorage(operand).getDefiningOp<fsdp::ResidentOp>())
+      segments.push_back(resident.getSegmentAttr());
+  return segments;
+}
+
 void rebase(OpOperand &use, Value from, Value to) {
   OpBuilder builder(use.getOwner());
   use.set(cloneViews(builder, use.get(), from, to));

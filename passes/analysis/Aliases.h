@@ -21,4 +21,7 @@ void eraseDeadOps(fsdp::FuncOp function);
 /// The wait of a collective, or null unless there is exactly one.
 fsdp::WaitOp getWait(mlir::Operation *collective);
 
+/// The segments whose stored weights are read up to this op: by the gather that it waits for, or by the op itself.
+llvm::SmallVector<mlir::Attribute> findStoredReads(mlir::Operation *op);
+
 } // namespace fsdpc

@@ -118,7 +118,7 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
   root["sources"] = std::move(sources);
   root["evaluation"] =
       llvm::any_of(module.getOps<fsdp::FuncOp>(), [](fsdp::FuncOp each) { return each.getEvaluation(); });
-  root["precision"] = fsdp::defaultsToBf16(module) ? "bf16" : "fp32";
+  root["precision"] = fsdp::nameOf(fsdp::getDefaultPrecision(module));
   auto target = module->getAttrOfType<StringAttr>(kTargetAttribute);
   auto arch = module->getAttrOfType<IntegerAttr>(kCudaArchAttribute);
   root["target"] = target ? text(target.getValue()) : "cpu";
@@ -165,7 +165,8 @@ void Manifest::describeStorage(ModuleOp module) {
     symbolNumbers[segment.getSymNameAttr()] = static_cast<int64_t>(segments.size());
     segments.push_back(json::Object{{"name", text(segment.getSymName())},
                                     {"dtype", compute::getDtypeName(segment.getType().getElementType())},
-                                    {"elements", segment.getType().getNumElements()}});
+                                    {"elements", segment.getType().getNumElements()},
+                                    {"rounded", segment.getRounded()}});
   }
 
   DenseSet<fsdp::ParameterOp> trained;

@@ -17,6 +17,8 @@ constexpr int64_t kThreadBytes = 3 << 20;
 constexpr int64_t kCallBytes = 8 << 10;
 /// For scalars and indices, which no estimate counts.
 constexpr int64_t kLeastWorkspaceBytes = 256 << 10;
+/// Of an element of a rounded copy.
+constexpr int64_t kRoundedBytes = 2;
 
 /// Of the optimizer's state, for one element. SGD counts with momentum, which any step may turn on.
 int64_t stateBytesOf(fsdp::ParameterOp parameter, ArrayRef<fsdp::Group> groups) {
@@ -66,6 +68,7 @@ private:
     const bool isResident = fsdp::findDeclaration<fsdp::MeshOp>(module).getResident();
     for (auto [op, segment] : llvm::zip_equal(step.segments, graph.segments)) {
       const int64_t shard = segment.elements / graph.shards;
+      const int64_t roundedBytes = op.getRounded() ? kRoundedBytes : 0;
       int64_t ofFullestRank = 0;
       int64_t widest = 0;
       bool hasGradients = false;
@@ -79,10 +82,11 @@ private:
         widest = std::max(widest, bytes);
         hasGradients = true;
         if (trained.contains(parameter))
-          segment.updateBytes += elements * ((2 * (bytes + segment.elementBytes)) +
+          segment.updateBytes += elements * ((2 * (bytes + segment.elementBytes)) + roundedBytes +
                                              (segment.gradientBytes / std::max<int64_t>(segment.elements, 1)));
       }
       footprint.weights += planner::aligned((isResident ? segment.elements : shard) * segment.elementBytes);
+      footprint.rounded += planner::aligned((isResident ? segment.elements : shard) * roundedBytes);
       footprint.optimizer += std::min(ofFullestRank, shard * widest);
       footprint.gradients += hasGradients && !graph.updatesEarly ? segment.gradientBytes / graph.shards : 0;
     }
@@ -120,17 +124,26 @@ private:
     };
     if (isa<fsdp::AllReduceOp>(op))
       add(Ending::Kind::Sum, "all-reduce", sizeof(double));
-    else if (isa<fsdp::AllReduceReplicasOp>(op))
-      add(Ending::Kind::SumOfReplicas, "all-reduce of replicas",
-          bytesIn(op, &planner::Segment::gradientBytes) / shards);
-    else if (isa<fsdp::AllGatherResidentOp>(op))
-      add(Ending::Kind::Gather, "all-gather", bytesIn(op, &planner::Segment::gatheredBytes));
+    else if (auto refresh = dyn_cast<fsdp::AllGatherResidentOp>(op))
+      addRefresh(refresh);
     else if (isa<fsdp::GradientSquaresOp>(op))
       add(Ending::Kind::Compute, "gradient norm", bytesIn(op, &planner::Segment::gradientBytes) / shards);
     else if (isa<fsdp::OptimizerStepOp>(op) && !graph.updatesEarly)
       add(Ending::Kind::Compute, "update", bytesIn(op, &planner::Segment::updateBytes) / shards, Work::Kind::Update);
     else if (auto round = dyn_cast<fsdp::OrthogonalStepOp>(op))
       addMuon(round);
+  }
+
+  void addRefresh(fsdp::AllGatherResidentOp refresh) {
+    const double bytes = bytesIn(refresh, &planner::Segment::gatheredBytes);
+    graph.endings.push_back({Ending::Kind::Gather, "all-gather", {Work::Kind::Streaming, bytes}});
+    int64_t roundingBytes = 0;
+    for (auto name : refresh.getSegments().getAsRange<FlatSymbolRefAttr>())
+      if (auto segment = symbols.lookup<fsdp::SegmentOp>(name.getAttr()); segment.getRounded())
+        roundingBytes += segment.getType().getNumElements() * (segment.getType().getElementBytes() + kRoundedBytes);
+    if (roundingBytes > 0)
+      graph.endings.push_back(
+          {Ending::Kind::Compute, "rounding", {Work::Kind::Streaming, static_cast<double>(roundingBytes)}});
   }
 
   /// A round lasts as long as its busiest rank, with the usual five iterations of three products.

@@ -92,6 +92,8 @@ private:
       call.gradients.push_back(segmentOf(storage));
     else if (fsdp::getGatherOf(storage))
       call.weights.push_back(segmentOf(storage));
+    else if (storage.getDefiningOp<fsdp::ResidentOp>())
+      call.residents.push_back(segmentOf(storage));
   }
 
   void addCall(Operation *op) {

@@ -105,7 +105,8 @@ private:
     if (std::exchange(owesPermit, false))
       fsdp::AllowUpdatesOp::create(builder, loc);
     return fsdp::ReduceScatterOp::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), sent,
-                                         builder.getArrayAttr(names), fsdp::Stream::Reduce, collective.isOnce, nullptr)
+                                         builder.getArrayAttr(names), fsdp::Stream::Reduce, collective.isOnce,
+                                         step.graph.hasReplicas(), nullptr)
         ->getResult(0);
   }
 

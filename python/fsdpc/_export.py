@@ -22,7 +22,7 @@ from ._meta.initialise import Init, Initialiser, check_init, fresh_adapters, lis
 from ._meta.pager import overlap
 from ._optimizer import Optimizers
 from ._runtime import Part
-from ._settings import Guard, is_bf16
+from ._settings import Guard, check_precision
 from .errors import CaptureError, StateError
 
 
@@ -55,7 +55,8 @@ def export(
         labels: For training from a token file: "shifted" if the loss expects each label to be
             the next token, "unshifted" if it shifts them itself. By default it is derived from the
             traced step; where it cannot be, the executable refuses token files.
-        precision: "fp32" or "bf16" traces only that one. By default, `fsdp-compile` can choose.
+        precision: As for `Trainer`, and then the only one that is traced. By default, `fsdp-compile` can choose
+            between "fp32" and "bf16".
         max_grad_norm, skip_nonfinite: The executable's defaults.
         frozen: As for `Trainer`. Their weights go into the same file.
         init, seed: As for `Trainer`. Without `init`, the file lacks what is on meta, and the
@@ -68,8 +69,9 @@ def export(
     """
     check_init(init)
     guard = Guard.checked(max_grad_norm, skip_nonfinite)
-    precisions = (False, True) if precision is None else (is_bf16(precision),)
-    variants = [Variant(bf16, evaluation) for bf16 in precisions for evaluation in (False, True)]
+    precisions = ("fp32", "bf16") if precision is None else (precision,)
+    check_precision(precisions[0])
+    variants = [Variant(each, evaluation) for each in precisions for evaluation in (False, True)]
     inventory = Inventory(model, frozen)
     capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes)
     folder = Path(directory)

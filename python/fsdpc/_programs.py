@@ -36,7 +36,7 @@ class Options:
     plan_flags: Sequence[str]
     machine: str | CachedText | None
     planning: Planning
-    bf16: bool
+    precision: str
 
     def for_plan(self) -> list[str]:
         return [*self.flags, *self.plan_flags, *self.planning.flags()]
@@ -62,7 +62,7 @@ class Programs:
         self.group_of: dict[str, int] = {}
 
     def _key(self, capture: Capture, evaluation: bool) -> tuple[object, ...]:
-        flags = capture.flags(Variant(self._options.bf16, evaluation))
+        flags = capture.flags(Variant(self._options.precision, evaluation))
         if self._options.planning.budget is None:
             return flags
         return *flags, self._in_use[False] if evaluation else self._with_state - capture.trained()
@@ -72,7 +72,7 @@ class Programs:
         if evaluation and options.planning.budget is not None:
             flags.append(f"--arena-bytes={self.plan().data['memory']['arena_bytes']}")
         with_state = frozenset() if evaluation else self._with_state - capture.trained()
-        source, state = capture.program(Variant(options.bf16, evaluation), with_state, varying, self._native.size)
+        source, state = capture.program(Variant(options.precision, evaluation), with_state, varying, self._native.size)
         library = compile_library(source, flags)
         if not evaluation:
             self._sources[library] = zlib.compress(source.encode(), level=1)

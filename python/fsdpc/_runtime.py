@@ -93,6 +93,7 @@ _METHODS: dict[str, tuple[Any, list[Any]]] = {
     "follow_rank_zero": (c_int, [POINTER(_Tensors)]),
     "use": (c_int, [c_char_p]),
     "part": (c_int, [c_int64, c_int64, POINTER(_Part)]),
+    "return_parts": (c_int, []),
     "set_record": (c_int, [c_int64, c_int64, c_int64]),
     "load_fitting_weights": (c_int, [c_char_p, c_char_p, c_int64, POINTER(c_char_p), _Receive]),
     "get_optimizer_state": (c_int, [c_int64, POINTER(_Tensors)]),
@@ -170,6 +171,13 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+class _Loan:
+    """Lives as long as any tensor over one part of the weights, and keeps the trainer alive."""
+
+    def __init__(self, trainer: NativeTrainer) -> None:
+        self.trainer = trainer
+
+
 class NativeTrainer:
     """One rank's trainer in the runtime. Creating it waits for the other ranks."""
 
@@ -189,6 +197,9 @@ class NativeTrainer:
         if kind == "cuda":
             torch.cuda.init()
         self._buffers: NamedTensors = {}
+        self._loans: weakref.WeakSet[_Loan] = weakref.WeakSet()
+        # Whether the runtime has given out weights since it was last told that all have been returned.
+        self._has_lent = False
 
     def _call(self, name: str, *arguments: object) -> Any:
         return getattr(_library(), f"fsdpc_trainer_{name}")(self._handle, *arguments)
@@ -250,11 +261,15 @@ class NativeTrainer:
     def _part(self, parameter: int, state: str) -> _Part:
         part = _Part()
         _check(self._call("part", parameter, STATES.index(state), part))
+        self._has_lent |= state == "weights"
         return part
 
     def part(self, parameter: int, dtype: torch.dtype, state: str = "weights") -> Part:
-        part = self._part(parameter, state)
-        return Part(tensor_over(part.data, part.elements, dtype, self.device, self), part.first_element)
+        part, owner = self._part(parameter, state), _Loan(self)
+        if state == "weights":
+            self._loans.add(owner)
+        with torch.inference_mode(False):
+            return Part(tensor_over(part.data, part.elements, dtype, self.device, owner), part.first_element)
 
     def record_of(self, parameter: int) -> Record:
         part = self._part(parameter, "weights")
@@ -272,6 +287,9 @@ class NativeTrainer:
 
     def run(self, batches: Sequence[NamedTensors], settings: str | None, refusal: str) -> dict[str, torch.Tensor]:
         """A step with these settings or, without any, an evaluation. A GPU may still be working on the results."""
+        if self._has_lent and not self._loans:
+            _check(self._call("return_parts"))
+            self._has_lent = False
         described = (_Tensors * len(batches))(*map(_describe, batches))
         name, *rest = ("evaluate",) if settings is None else ("step", _text(settings))
         _check(self._call(name, len(batches), described, *rest, _text(refusal), _Report()), StepError)

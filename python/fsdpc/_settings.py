@@ -15,6 +15,7 @@ from .errors import CaptureError
 # One group's, as `fsdp.optimizer` names them, and its "algorithm".
 Settings = dict[str, Any]
 
+PRECISIONS = ("fp32", "bf16", "bf16-params")
 _ALGORITHMS = {torch.optim.AdamW: "adamw", torch.optim.Adam: "adam", torch.optim.SGD: "sgd", torch.optim.Muon: "muon"}
 _UNDERSTOOD = (
     "lr weight_decay betas eps decoupled_weight_decay momentum dampening nesterov ns_steps ns_coefficients adjust_lr_fn"
@@ -38,10 +39,9 @@ class Guard:
         return Guard(None if max_grad_norm in (None, math.inf) else float(max_grad_norm or 0), bool(skip_nonfinite))
 
 
-def is_bf16(precision: object) -> bool:
-    if precision not in ("fp32", "bf16"):
-        raise ValueError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
-    return precision == "bf16"
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be 'fp32', 'bf16' or 'bf16-params', not {precision!r}")
 
 
 def check_optimizer(optimizer: object) -> None:

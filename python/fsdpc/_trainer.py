@@ -32,7 +32,7 @@ from ._profile import Profile
 from ._programs import Options, Programs
 from ._released import release
 from ._runtime import NativeTrainer, message_of, return_freed_memory
-from ._settings import Guard, is_bf16
+from ._settings import Guard, check_precision
 from ._signals import StopSignals, stop_signals
 from ._weight_files import Exemptions
 from ._weights import IncompatibleKeys, Shard, Weights
@@ -113,7 +113,8 @@ class Trainer:
         shard_size: For "hybrid_shard": how many consecutive ranks share one replica.
         layout: "flat" packs a block's parameters; "per_param" splits each along dimension 0.
         precision: "fp32" computes in the model's own dtypes. "bf16" gathers weights as bfloat16 and
-            computes as autocast does. Gradients and optimizer state are at least float32 in both.
+            computes as autocast does. "bf16-params" runs the model on bfloat16 parameters and inputs, as FSDP2's
+            `param_dtype` does. Shards keep their dtype, and gradients and optimizer state are at least float32.
         max_grad_norm: Clips the gradient to this norm over the whole model.
         skip_nonfinite: Skips, on all ranks, a step whose loss or gradient is not finite.
         max_shapes: Key -> the largest shape, for dimensions that vary besides the first.
@@ -191,7 +192,8 @@ class Trainer:
                 *compiler_flags,
             ]
             flags += [] if bucket_bytes is None else [f"--bucket-bytes={bucket_bytes}"]
-            self._guard, bf16 = Guard.checked(max_grad_norm, skip_nonfinite), is_bf16(precision)
+            check_precision(precision)
+            self._guard = Guard.checked(max_grad_norm, skip_nonfinite)
             planning = Planning.checked(memory_budget, pins, micro_batches)
             inventory = Inventory(model, frozen)
             files, shapes = files_by_model(weights, inventory), shapes_of(check_batch(example_batch))
@@ -230,7 +232,7 @@ class Trainer:
         with self._native.together("Trainer()", CaptureError):
             capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes, examples)
             self._optimizer = capture.optimizer
-            self._programs = Programs(self._native, capture, Options(flags, plan_flags, described, planning, bf16))
+            self._programs = Programs(self._native, capture, Options(flags, plan_flags, described, planning, precision))
             self._programs.follow_model()
 
         is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
@@ -361,6 +363,8 @@ class Trainer:
         They alias the training storage for the trainer's life. With "flat", a part is one-dimensional,
         unless every rank keeps the weights whole. With "per_param", it is a DTensor, for which the
         first call starts a process group if there is none.
+
+        While any is alive, each step in a bf16 precision rounds the weights anew, in case they were written.
         """
         return self._weights.live_views()
 

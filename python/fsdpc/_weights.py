@@ -106,7 +106,7 @@ class Weights:
         self._native = native
         self._inventory = inventory
         self._placement = placement
-        self._parameter_parts = {e.name: native.part(n, e.tensor.dtype) for n, e in enumerate(inventory.parameters)}
+        self._parameter_numbers = {entry.name: number for number, entry in enumerate(inventory.parameters)}
 
     def share_buffers(self) -> None:
         """The runtime works on the model's own buffers, so neither side has stale ones."""
@@ -132,7 +132,10 @@ class Weights:
         return {key: state[key] for key in self._inventory.state_keys if key in state}
 
     def _part(self, entry: Entry) -> Part:
-        return self._parameter_parts.get(entry.name) or Part(entry.tensor.detach().view(-1), 0)
+        """It is not kept: the runtime distrusts its rounded weights for as long as a part is alive."""
+        if entry.name in self._parameter_numbers:
+            return self._native.part(self._parameter_numbers[entry.name], entry.tensor.dtype)
+        return Part(entry.tensor.detach().view(-1), 0)
 
     def gather(self, rank0_only: bool, trainable_only: bool) -> dict[str, Any]:
         with self._native.together("state_dict"):
@@ -150,7 +153,7 @@ class Weights:
         views = {}
         for key, entry in self._entries().items():
             part, shape = self._part(entry).view, entry.tensor.shape
-            is_parameter = entry.name in self._parameter_parts
+            is_parameter = entry.name in self._parameter_numbers
             if is_parameter and self._placement.is_per_param:
                 views[key] = self._placement.as_dtensor(part, shape)
             else:
@@ -215,6 +218,6 @@ class Weights:
         else:
             is_flat_part = self._placement.is_split and not self._placement.is_per_param
             fits = value.shape == shape or (
-                is_flat_part and entry.name in self._parameter_parts and value.shape == self._part(entry).view.shape
+                is_flat_part and entry.name in self._parameter_numbers and value.shape == self._part(entry).view.shape
             )
         return None if fits else f"has the shape {list(value.shape)}, but the model's is {list(shape)}"

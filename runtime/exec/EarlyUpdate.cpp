@@ -28,6 +28,7 @@ std::vector<UpdateRange> rangesIn(std::span<const Placed> all, int64_t offsetByt
     range.first = advanced(range.first, width);
     range.second = advanced(range.second, width);
     range.master += first;
+    range.rounded = range.rounded != nullptr ? range.rounded + first : nullptr;
     ranges.push_back(range);
   }
   return ranges;

@@ -102,8 +102,8 @@ void Executor::runSumCounts(const Memory &arena) { run("sum_counts", arena); }
 void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, bool isLast, uint64_t seed,
                              Replays *replays) {
   accumulates_ = !isFirst;
-  // Only a program that keeps something does otherwise in its last.
-  isLast_ = isLast || manifest().keptBytes == 0;
+  // The last micro-batch differs from the others only if something is kept between them, or summed over replicas.
+  isLast_ = isLast || (manifest().keptBytes == 0 && state_.twins().size == 1);
   // A failure here is thrown after the collectives.
   std::exception_ptr early;
   try {

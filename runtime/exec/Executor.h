@@ -70,7 +70,7 @@ public:
   // What the functions of fsdpc/program_abi.h do. Operations.cpp defines them.
   void *readBatch(int64_t input) const { return inputs_[input]; }
   void *readBuffer(int64_t buffer) const { return buffers_[buffer].data_ptr(); }
-  void *resident(int64_t segment) const { return state_.resident(segment); }
+  void *resident(int64_t segment, int64_t elementBytes) const;
   void *readState(int64_t parameter, Store store) const { return state_.owned(store, parameter).bytes.data(); }
   void *table(int64_t number) const { return tables_.place(number); }
   void *readCounts() const { return counts_.data_ptr(); }
@@ -79,11 +79,12 @@ public:
   void writeBuffer(int64_t buffer, const void *value);
   void call(int64_t site, void *const *tensors);
   int64_t allGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
-  int64_t reduceScatter(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes);
+  int64_t reduceScatter(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
+                        void *const *wholes);
   int64_t allGatherOnce(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
-  int64_t reduceScatterOnce(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes);
+  int64_t reduceScatterOnce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
+                            void *const *wholes);
   int64_t allReduce(fsdpc_stream stream, bool inReplica, std::span<const double> values, double *sums);
-  int64_t allReduceReplicas(fsdpc_stream stream, std::span<const int64_t> segments);
   int64_t allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments);
   int64_t stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
   int64_t orthogonalStep(fsdpc_stream stream, std::span<const int64_t> entries, std::byte *room);
@@ -118,7 +119,8 @@ private:
   /// An idle rank has written no gradients.
   void zeroIfIdle(std::span<const int64_t> segments, void *const *wholes);
   /// `adds` says whether the shards hold the gradients of earlier micro-batches.
-  int64_t reduce(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes, bool adds);
+  int64_t reduce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments, void *const *wholes,
+                 bool adds);
   Team everyone() const { return {0, 1, communicator_.size()}; }
   /// Where the report of this name lies in device memory; or null.
   const double *reported(const std::string &name) const;

@@ -75,6 +75,11 @@ std::vector<Transfer> Executor::transfersOf(Store store, std::span<const int64_t
   return transfers;
 }
 
+void *Executor::resident(int64_t segment, int64_t elementBytes) const {
+  const bool isRounded = elementBytes != bytesOf(state_.segments()[segment].dtype);
+  return state_.resident(isRounded ? Store::Rounded : Store::Weights, segment);
+}
+
 void Executor::writeBuffer(int64_t buffer, const void *value) {
   launch([this, value, target = buffers_[buffer]] {
     target.copy_(device_.wrap(value, target.sizes(), target.scalar_type()));
@@ -110,8 +115,11 @@ int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> entrie
   return start(stream, "all-gather", [&](Stream &on) {
     std::vector<Transfer> bucket;
     for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
-      Transfer transfer = transfersOf(Store::Weights, entries.subspan(2 * entry, 1), wholes + entry).front();
-      if (entries[(2 * entry) + 1] != bytesOf(transfer.dtype)) {
+      const SegmentInfo &segment = state_.segments()[entries[2 * entry]];
+      const bool rounds = entries[(2 * entry) + 1] != bytesOf(segment.dtype);
+      const Store store = rounds && segment.isRounded ? Store::Rounded : Store::Weights;
+      Transfer transfer = transfersOf(store, entries.subspan(2 * entry, 1), wholes + entry).front();
+      if (rounds && !segment.isRounded) {
         const int64_t elements = transfer.shardBytes / bytesOf(transfer.dtype);
         const at::Tensor shard = device_.wrap(transfer.shard, {elements}, transfer.dtype);
         const int64_t bytes = bytesOf(Dtype::BFloat16, elements);
@@ -137,10 +145,13 @@ void Executor::reshard(std::span<std::byte> whole) {
 
 int64_t Executor::allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments) {
   std::vector<void *> wholes(segments.size());
-  std::ranges::transform(segments, wholes.begin(), [&](int64_t segment) { return resident(segment); });
+  std::ranges::transform(segments, wholes.begin(),
+                         [&](int64_t segment) { return state_.resident(Store::Weights, segment); });
   ++counters_.allGathers;
   return start(stream, "all-gather", [&](Stream &on) {
     communicator_.allGather(on, state_.replica(), transfersOf(Store::Weights, segments, wholes.data()));
+    for (const int64_t segment : segments)
+      state_.round(on, segment);
   });
 }
 
@@ -187,15 +198,17 @@ void Executor::zeroIfIdle(std::span<const int64_t> segments, void *const *wholes
         [&] { device_.computeStream().run([whole = gradientsAt(wholes[index], segments[index])] { whole.zero_(); }); });
 }
 
-int64_t Executor::reduceScatter(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
+int64_t Executor::reduceScatter(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
+                                void *const *wholes) {
   zeroIfIdle(segments, wholes);
-  return reduce(stream, segments, wholes, accumulates_);
+  return reduce(stream, acrossReplicas, segments, wholes, accumulates_);
 }
 
-int64_t Executor::reduceScatterOnce(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes) {
+int64_t Executor::reduceScatterOnce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
+                                    void *const *wholes) {
   zeroIfIdle(segments, wholes);
   if (!accumulates_ && isLast_)
-    return reduce(stream, segments, wholes, /*adds=*/false);
+    return reduce(stream, acrossReplicas, segments, wholes, /*adds=*/false);
   const int64_t ticket = start(stream, "adding up gradients", [&](Stream &on) {
     for (size_t index = 0; index < segments.size(); ++index) {
       const at::Tensor latest = gradientsAt(wholes[index], segments[index]);
@@ -203,19 +216,26 @@ int64_t Executor::reduceScatterOnce(fsdpc_stream stream, std::span<const int64_t
       accumulates_ ? device_.addOn(on, sum, latest) : device_.copyOn(on, sum, latest);
     }
   });
-  return isLast_ ? reduce(stream, segments, wholes + segments.size(), /*adds=*/false) : ticket;
+  return isLast_ ? reduce(stream, acrossReplicas, segments, wholes + segments.size(), /*adds=*/false) : ticket;
 }
 
-int64_t Executor::reduce(fsdpc_stream stream, std::span<const int64_t> segments, void *const *wholes, bool adds) {
+int64_t Executor::reduce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
+                         void *const *wholes, bool adds) {
   for (size_t index = 0; !adds && !updatesEarly_ && index < segments.size(); ++index)
     communicate([&] { device_.poison(state_.shard(Store::Gradients, segments[index])); });
   // Where nothing is sharded, this only adds the micro-batch to the rank's own gradients.
   counters_.reduceScatters += state_.mesh().resident && state_.mesh().shards == 1 ? 0 : 1;
-  return start(stream, updatesEarly_ ? "reduce-scatter and update" : "reduce-scatter", [&](Stream &on) {
+  const int64_t ticket = start(stream, updatesEarly_ ? "reduce-scatter and update" : "reduce-scatter", [&](Stream &on) {
     if (updatesEarly_)
       early_.reduceAndApply(on, segments, transfersOf(Store::Gradients, segments, wholes));
     else
       communicator_.reduceScatter(on, state_.replica(), transfersOf(Store::Gradients, segments, wholes), adds);
+  });
+  if (!acrossReplicas || !isLast_)
+    return ticket;
+  ++counters_.allReduces;
+  return start(stream, "all-reduce of replicas", [&](Stream &on) {
+    communicator_.allReduceInPlace(on, state_.twins(), transfersOf(Store::Gradients, segments, nullptr));
   });
 }
 
@@ -223,13 +243,6 @@ int64_t Executor::allReduce(fsdpc_stream stream, bool inReplica, std::span<const
   ++counters_.allReduces;
   const Team team = inReplica ? state_.replica() : everyone();
   return start(stream, "all-reduce", [&](Stream &on) { communicator_.allReduce(on, team, values, sums); });
-}
-
-int64_t Executor::allReduceReplicas(fsdpc_stream stream, std::span<const int64_t> segments) {
-  ++counters_.allReduces;
-  return start(stream, "all-reduce of replicas", [&](Stream &on) {
-    communicator_.allReduceInPlace(on, state_.twins(), transfersOf(Store::Gradients, segments, nullptr));
-  });
 }
 
 void Executor::wait(int64_t ticket) {

@@ -70,7 +70,8 @@ std::set<Store> storesFor(const ParameterInfo &info, const StepSettings &setting
 int64_t plannedBytes(const Manifest &manifest) {
   int64_t weights = 0;
   for (const SegmentInfo &segment : manifest.segments)
-    weights += bytesOf(segment.dtype, segment.elements);
+    weights +=
+        bytesOf(segment.dtype, segment.elements) + (segment.isRounded ? bytesOf(Dtype::BFloat16, segment.elements) : 0);
   int64_t sharded = 0;
   for (const ParameterInfo &info : manifest.parameters)
     if (info.trained)
@@ -150,6 +151,7 @@ void Optimizer::uploadTable() {
 
 UpdateRange Optimizer::rangeOf(size_t parameter, size_t half) const {
   const auto dataIn = [&](Store store) { return state_.owned(store, parameter).bytes.data(); };
+  const bool isRounded = manifest_.segments[manifest_.parameters[parameter].segment].isRounded;
   return {.step = static_cast<const UpdateStep *>(table_.const_data_ptr()) + (2 * parameter) + half,
           .dtype = manifest_.parameters[parameter].dtype,
           .elements = state_.owned(Store::Weights, parameter).elements,
@@ -157,7 +159,8 @@ UpdateRange Optimizer::rangeOf(size_t parameter, size_t half) const {
           .gradients = dataIn(Store::Gradients),
           .first = dataIn(isAdam(groupOf(parameter)) ? Store::Averages : Store::Momentum),
           .second = dataIn(Store::AverageSquares),
-          .master = reinterpret_cast<float *>(dataIn(Store::Master))};
+          .master = reinterpret_cast<float *>(dataIn(Store::Master)),
+          .rounded = isRounded ? reinterpret_cast<c10::BFloat16 *>(dataIn(Store::Rounded)) : nullptr};
 }
 
 std::vector<UpdateRange> Optimizer::rangesIn(std::span<const int64_t> segments) const {

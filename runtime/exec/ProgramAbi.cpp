@@ -16,7 +16,9 @@ void *fsdpc_read_batch(fsdpc_context *context, int64_t input) { return executor(
 
 void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer) { return executor(context).readBuffer(buffer); }
 
-void *fsdpc_resident(fsdpc_context *context, int64_t segment) { return executor(context).resident(segment); }
+void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t element_bytes) {
+  return executor(context).resident(segment, element_bytes);
+}
 
 void *fsdpc_read_state(fsdpc_context *context, int64_t parameter, int64_t state) {
   return executor(context).readState(parameter, static_cast<fsdpc::Store>(state));
@@ -37,9 +39,10 @@ int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, 
   return executor(context).allGather(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count), wholes);
 }
 
-int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
-                             void *const *wholes) {
-  return executor(context).reduceScatter(static_cast<fsdpc_stream>(stream), listOf(segments, count), wholes);
+int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
+                             const int64_t *segments, void *const *wholes) {
+  return executor(context).reduceScatter(static_cast<fsdpc_stream>(stream), across_replicas != 0,
+                                         listOf(segments, count), wholes);
 }
 
 int64_t fsdpc_all_gather_once(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
@@ -47,18 +50,15 @@ int64_t fsdpc_all_gather_once(fsdpc_context *context, int64_t stream, int64_t co
   return executor(context).allGatherOnce(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count), wholes);
 }
 
-int64_t fsdpc_reduce_scatter_once(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
-                                  void *const *wholes) {
-  return executor(context).reduceScatterOnce(static_cast<fsdpc_stream>(stream), listOf(segments, count), wholes);
+int64_t fsdpc_reduce_scatter_once(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
+                                  const int64_t *segments, void *const *wholes) {
+  return executor(context).reduceScatterOnce(static_cast<fsdpc_stream>(stream), across_replicas != 0,
+                                             listOf(segments, count), wholes);
 }
 
 int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t count, double *values,
                          double *sums) {
   return executor(context).allReduce(static_cast<fsdpc_stream>(stream), in_replica != 0, listOf(values, count), sums);
-}
-
-int64_t fsdpc_all_reduce_replicas(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments) {
-  return executor(context).allReduceReplicas(static_cast<fsdpc_stream>(stream), listOf(segments, count));
 }
 
 int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments) {

@@ -28,7 +28,8 @@ State::State(const Program &program, Device &device, int rank)
       bytes += shardBytes(store, segment) * (isWhole(store) ? mesh_.shards : 1);
       bytes = (bytes + kAlignmentBytes - 1) / kAlignmentBytes * kAlignmentBytes;
     }
-    stores_[index] = store == Store::Weights ? device.allocate(bytes) : device.reserve(bytes);
+    const bool isCommitted = store == Store::Weights || (store == Store::Rounded && bytes > 0);
+    stores_[index] = isCommitted ? device.allocate(bytes) : device.reserve(std::max(bytes, kAlignmentBytes));
   }
   words_ = device.allocate(kAlignmentBytes);
   for (const BufferInfo &info : program.manifest().buffers)
@@ -46,6 +47,8 @@ void State::checkLayout(const Manifest &other) const {
 }
 
 int64_t State::shardBytes(Store store, size_t segment) const {
+  if (store == Store::Rounded && !segments_[segment].isRounded)
+    return 0;
   return bytesOf(dtypeIn(store, segments_[segment].dtype), segments_[segment].elements / mesh_.shards);
 }
 
@@ -55,8 +58,30 @@ std::span<std::byte> State::shard(Store store, size_t segment) const {
                                        shardBytes(store, segment));
 }
 
-std::byte *State::resident(size_t segment) const {
-  return shard(Store::Weights, segment).data() - (shardIndex() * shardBytes(Store::Weights, segment));
+std::byte *State::resident(Store store, size_t segment) const {
+  return shard(store, segment).data() - (shardIndex() * shardBytes(store, segment));
+}
+
+void State::setWeightsLent(bool areLent) { mayBeWritten_ |= std::exchange(areWeightsLent_, areLent); }
+
+bool State::hasStaleCopies() const {
+  return (mayBeWritten_ || areWeightsLent_) && std::ranges::any_of(segments_, &SegmentInfo::isRounded);
+}
+
+void State::round(Stream &stream, size_t segment) const {
+  const auto storedIn = [&](Store store) {
+    return device_.wrap(isWhole(store) ? resident(store, segment) : shard(store, segment).data(),
+                        {segments_[segment].elements / (isWhole(store) ? 1 : mesh_.shards)},
+                        dtypeIn(store, segments_[segment].dtype));
+  };
+  if (segments_[segment].isRounded)
+    device_.copyOn(stream, storedIn(Store::Rounded), storedIn(Store::Weights));
+}
+
+void State::roundAll() {
+  for (size_t segment = 0; segment < segments_.size(); ++segment)
+    round(device_.computeStream(), segment);
+  mayBeWritten_ = false;
 }
 
 Part State::partIn(int shardNumber, Store store, size_t parameter) const {
@@ -84,11 +109,13 @@ std::vector<Piece> State::piecesOf(Store store, size_t parameter, std::byte *who
 
 Part State::held(Store store, size_t parameter) const {
   const ParameterInfo &info = parameters_[parameter];
+  mayBeWritten_ |= store == Store::Weights;
   if (!isWhole(store))
     return owned(store, parameter);
-  return {0,
-          info.elements(),
-          {resident(info.segment) + bytesOf(info.dtype, info.offsetElements), static_cast<size_t>(info.bytes())}};
+  return {
+      0,
+      info.elements(),
+      {resident(store, info.segment) + bytesOf(info.dtype, info.offsetElements), static_cast<size_t>(info.bytes())}};
 }
 
 void State::commit(Store store, const std::vector<std::span<std::byte>> &ranges) {

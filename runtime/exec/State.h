@@ -43,8 +43,8 @@ public:
   const std::vector<SegmentInfo> &segments() const { return segments_; }
   /// This rank's shard of a segment, padding included.
   std::span<std::byte> shard(Store store, size_t segment) const;
-  /// The whole of a segment's weights. Only for a resident mesh.
-  std::byte *resident(size_t segment) const;
+  /// The whole of a segment's weights, or of their rounded copy. Only for a mesh that is resident or has one shard.
+  std::byte *resident(Store store, size_t segment) const;
 
   /// The ranks that hold a shard.
   Team holdersOf(int shard) const { return {shard, mesh_.shards, mesh_.ranks / mesh_.shards}; }
@@ -52,9 +52,18 @@ public:
   /// The part of a parameter that this rank updates and saves.
   Part owned(Store store, size_t parameter) const { return partIn(shardIndex(), store, parameter); }
   /// The part that this rank keeps: the same, but for resident weights, which it keeps whole.
+  /// Weights may be written through it until the next step or evaluation, or for as long as they are lent.
   Part held(Store store, size_t parameter) const;
   /// What brings the replica's parts of a parameter together at `whole`, which is null if this rank does not want them.
   std::vector<Piece> piecesOf(Store store, size_t parameter, std::byte *whole) const;
+
+  /// Says whether code outside the runtime holds parts of the weights, and so may write them between any two steps.
+  void setWeightsLent(bool areLent);
+  /// Whether weights may have been written since `roundAll`, other than by an update, which renews their copies itself.
+  bool hasStaleCopies() const;
+  /// These queue the renewal of rounded copies, as far as this rank stores them.
+  void round(Stream &stream, size_t segment) const;
+  void roundAll();
 
   /// Gradients and optimizer state take no memory until these ask for it.
   void provideGradients(size_t segment);
@@ -85,7 +94,7 @@ public:
 private:
   /// The part in any shard. Its bytes say where that part would lie if the shard were this rank's.
   Part partIn(int shardNumber, Store store, size_t parameter) const;
-  bool isWhole(Store store) const { return store == Store::Weights && mesh_.resident; }
+  bool isWhole(Store store) const { return (store == Store::Weights || store == Store::Rounded) && mesh_.resident; }
   int64_t shardBytes(Store store, size_t segment) const;
   /// In order of their addresses.
   void commit(Store store, const std::vector<std::span<std::byte>> &ranges);
@@ -104,6 +113,9 @@ private:
   std::vector<std::set<Store>> provided_;
   std::vector<OptimizerRecord> records_;
   std::vector<Buffer> buffers_;
+  /// `held` sets it, so that no writer of weights can forget to.
+  mutable bool mayBeWritten_ = true;
+  bool areWeightsLent_ = false;
 };
 
 /// A buffer on the device, with the value that the program holds for it, or zeros.

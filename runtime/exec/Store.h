@@ -19,19 +19,23 @@ enum class Store : uint8_t {
   Momentum = FSDPC_STATE_MOMENTUM_BUFFER,
   Master = FSDPC_STATE_MASTER,
   Gradients,
+  /// The weights in bfloat16, for the segments that have such a copy.
+  Rounded,
 };
-inline constexpr std::array kStores = {Store::Weights,  Store::Averages, Store::AverageSquares,
-                                       Store::Momentum, Store::Master,   Store::Gradients};
+inline constexpr std::array kStores = {Store::Weights, Store::Averages,  Store::AverageSquares, Store::Momentum,
+                                       Store::Master,  Store::Gradients, Store::Rounded};
 inline constexpr std::array kOptimizerStores = {Store::Averages, Store::AverageSquares, Store::Momentum, Store::Master};
 
 /// As checkpoints and state dicts name it.
 constexpr std::string_view nameOf(Store store) {
-  constexpr std::array<std::string_view, kStores.size()> kNames = {"weights",         "exp_avg", "exp_avg_sq",
-                                                                   "momentum_buffer", "master",  "gradients"};
+  constexpr std::array<std::string_view, kStores.size()> kNames = {
+      "weights", "exp_avg", "exp_avg_sq", "momentum_buffer", "master", "gradients", "rounded"};
   return kNames.at(static_cast<size_t>(store));
 }
 
 inline Dtype dtypeIn(Store store, Dtype weights) {
+  if (store == Store::Rounded)
+    return Dtype::BFloat16;
   return store == Store::Weights ? weights : gradientDtypeOf(weights);
 }
 

@@ -178,6 +178,11 @@ void Trainer::runCounts(Executor &executor, int64_t count, const std::function<B
 void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
                               const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup,
                               Replays *replays) {
+  // Outside any recording, since it is needed only now and then, and perhaps on some ranks only.
+  if (state_->hasStaleCopies() && profile_ && !executor.manifest().isEvaluation)
+    profile_->time(FSDPC_STREAM_COMPUTE, "rounding the weights", "", [&] { state_->roundAll(); });
+  else if (state_->hasStaleCopies())
+    state_->roundAll();
   if (executor.manifest().counts > 0)
     runCounts(executor, count, batchAt);
   // A rank that fails still takes part in every collective, and tells the others at the end. It
@@ -302,6 +307,8 @@ const Reports &Trainer::settle() {
     warnings_.push_back(concat("in step ", ended.step, ", the loss is not finite", advice));
   return reports_;
 }
+
+const Reports &Trainer::reportsOf(int64_t step) { return pending_ && pending_->step <= step ? settle() : reports_; }
 
 void Trainer::gatherWeights(const TensorSink &sink) {
   agreeOn({.call = "state_dict"}, [] {});

@@ -38,6 +38,8 @@ public:
   /// Waits for the last step or evaluation, and returns its numbers. Only then do the optimizer's
   /// records count a step that might have been skipped.
   const Reports &settle();
+  /// The same for the last step or, if a device that is not the host has been given the next, the one before.
+  const Reports &reportsOf(int64_t step);
   /// Of steps that have been settled: that a loss or a gradient was not finite.
   std::vector<std::string> takeWarnings() { return std::exchange(warnings_, {}); }
 

@@ -218,11 +218,17 @@ fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_
 fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64_t state, fsdpc_part *part) {
   return settled(trainer, [&] {
     const Part held = trainer->state().held(checkedStore(state), checkedParameter(trainer->state(), parameter));
+    if (state == FSDPC_STATE_WEIGHTS)
+      trainer->state().setWeightsLent(true);
     const OptimizerRecord &record = trainer->state().recordOf(parameter);
     *part = {held.bytes.data(), held.firstElement, held.elements, record.steps, 0};
     for (const Store store : record.stores)
       part->states |= bitOf(store);
   });
+}
+
+fsdpc_status fsdpc_trainer_return_parts(fsdpc_trainer *trainer) {
+  return guarded([&] { trainer->state().setWeightsLent(false); });
 }
 
 fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter, int64_t steps, int64_t states) {

@@ -117,9 +117,11 @@ Manifest Manifest::parse(std::string_view text) {
                             return BufferInfo{readTensor(e), e.at("constant"), e.at("written"),
                                               readOptional(e.at("value_offset"))};
                           }),
-      .segments =
-          readEach(root.at("segments"),
-                   [](const json &e) { return SegmentInfo{e.at("name"), readDtype(e.at("dtype")), e.at("elements")}; }),
+      .segments = readEach(root.at("segments"),
+                           [](const json &e) {
+                             return SegmentInfo{e.at("name"), readDtype(e.at("dtype")), e.at("elements"),
+                                                e.value("rounded", false)};
+                           }),
       .settings = root.at("settings"),
       .types = readEach(root.at("types"),
                         [](const json &e) {

@@ -88,6 +88,8 @@ struct SegmentInfo {
   std::string name;
   Dtype dtype = Dtype::Float;
   int64_t elements = 0;
+  /// Whether it is stored a second time, as bfloat16.
+  bool isRounded = false;
 
   bool operator==(const SegmentInfo &) const = default;
 };

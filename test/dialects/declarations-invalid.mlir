@@ -1,6 +1,6 @@
 // RUN: fsdp-opt %s --split-input-file --verify-diagnostics
 
-// expected-error @below {{has format version 99, but this release of fsdpc reads versions 1 to 2}}
+// expected-error @below {{has format version 99, but this release of fsdpc reads versions 1 to 3}}
 fsdp.format version 99
 fsdp.something_new
 
@@ -235,3 +235,9 @@ fsdp.budget 10 fixed 1 workspace 0 smallest 0
 // expected-error @below {{the batch cannot be divided among 3 ranks: the loss is a root}}
 fsdp.indivisible "the loss is a root"
 fsdp.mesh ranks 3 shards 3
+
+// -----
+
+fsdp.parameter @w : bf16[16] frozen
+// expected-error @below {{keeps a rounded copy, so it must be f32}}
+fsdp.segment @s : bf16[16] holds [@w] at [0] rounded

@@ -248,11 +248,51 @@ fsdp.func "f" {
 // -----
 
 fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2
+fsdp.mesh ranks 2 shards 2 resident
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
 fsdp.func "f" {
   // expected-error @below {{lists @s twice}}
-  %p = fsdp.all_reduce_replicas [@s, @s]
+  %p = fsdp.all_gather_resident [@s, @s]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  %buffer = fsdp.gradient_buffer @s : f32[16]
+  // expected-error @below {{needs a mesh that has replicas}}
+  %p = fsdp.reduce_scatter %buffer to [@s] across_replicas : f32[16]
+}
+
+// -----
+
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2 rounded
+fsdp.func "f" {
+  // expected-error @below {{needs a mesh that is resident or has one shard}}
+  %x = fsdp.resident @s : bf16[16]
+}
+
+// -----
+
+// The segment has no rounded copy.
+fsdp.parameter @w : f32[10] group 0
+fsdp.mesh ranks 2 shards 2 resident
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
+fsdp.func "f" {
+  // expected-error @below {{but @s is}}
+  %x = fsdp.resident @s : bf16[16]
+}
+
+// -----
+
+fsdp.parameter @w : i64[10] frozen
+fsdp.func "f" bf16_params {
+  // expected-error @below {{but @w is}}
+  %x = fsdp.read_parameter @w : bf16[10]
 }
 
 // -----

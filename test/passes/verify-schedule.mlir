@@ -449,9 +449,10 @@ fsdp.parameter @w : f32[16] group 0
 fsdp.mesh ranks 4 shards 2
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
 fsdp.func "f" arena 1024 {
-  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
-  // expected-error @below {{summed over the replicas 0 times, not exactly once}}
-  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  // expected-error @below {{reduces @s, whose gradient is never summed over the replicas}}
+  %p = fsdp.reduce_scatter %buffer to [@s] : f32[16]
+  fsdp.wait %p : <>
 }
 
 // -----
@@ -535,8 +536,9 @@ fsdp.mesh ranks 2 shards 1
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
   // expected-note @below {{the collective starts here}}
-  %p = fsdp.all_reduce_replicas [@s] on reduce
+  %p = fsdp.reduce_scatter %buffer to [@s] across_replicas on reduce : f32[16]
   // expected-error @below {{reads the shard of @s before its collective's wait}}
   %squares = fsdp.gradient_squares of [@s] count %n at [576]
   fsdp.wait %p : <>
@@ -634,4 +636,21 @@ fsdp.func "f" arena 1024 {
   %p = fsdp.all_gather [@s] once on gather at [0] : <f32[16]>
   %whole = fsdp.wait %p : <f32[16]>
   fsdp.reshard %whole : f32[16]
+}
+
+// -----
+
+// An early update rewrites the rounded copy that backward still reads.
+fsdp.parameter @w : f32[16] group 0
+fsdp.mesh ranks 1 shards 1
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1 rounded
+fsdp.func "f" arena 1024 {
+  %whole = fsdp.resident @s : bf16[16]
+  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
+  fsdp.allow_updates
+  // expected-note @below {{by this reduction}}
+  %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
+  // expected-error @below {{reads @s, whose shards may have been updated}}
+  %x = compute.call "aten.neg"(%whole) at [64] : (bf16[16]) -> bf16[16]
+  fsdp.wait %r : <>
 }

@@ -47,6 +47,14 @@ TEST(Simulator, SendsOnceInAStepWhatIsKept) {
               (4 * 9) + (6 * 0.5), 1e-9);
 }
 
+// Each block's sum sends 512 bytes twice.
+TEST(Simulator, SumsOverReplicasBesideTheLastBackward) {
+  Graph graph = chainOf({{}, {}, {}}, 2);
+  graph.shards = 1;
+  EXPECT_NEAR(secondsWith(graph, plainMachine(1), {"*:lag=0"}), (2 * 9) + 3, 1e-9);
+  EXPECT_NEAR(secondsWith(graph, plainMachine(1), {}), (2 * 9) + 1, 1e-9);
+}
+
 TEST(Simulator, TakesTheSlowerLinkOnceARingLeavesItsHost) {
   Graph graph;
   Machine machine = plainMachine(1);

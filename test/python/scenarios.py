@@ -1,6 +1,7 @@
 """Runs of executables, each with its files and what PyTorch gives. The GPU bundle carries them ready-made."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from safetensors.torch import save_file
@@ -27,6 +28,7 @@ SCENARIOS = {
     "llama": Scenario("llama", 1, micro_batches=2, max_grad_norm=0.5),
     "resnet": Scenario("resnet", 1),
     "bf16": Scenario("attender", 1, precision="bf16"),
+    "bf16-params": Scenario("llama", 1, precision="bf16-params"),
     "llama-full_shard": Scenario("llama", 2, "--prefetch=2"),
     "gpt2-shard_grad_op": Scenario("gpt2", 3, "--strategy=shard_grad_op", micro_batches=2),
     "bert-shard_optimizer": Scenario("bert", 2, "--strategy=shard_optimizer --layout=per_param", max_grad_norm=0.5),
@@ -63,6 +65,6 @@ def prepare(scenario, folder):
         [batches[step * in_step + rank : (step + 1) * in_step : scenario.ranks] for rank in range(scenario.ranks)]
         for step in range(STEPS)
     ]
-    expect = bound_for_bf16 if scenario.precision == "bf16" else pytorchs_run
+    expect = pytorchs_run if scenario.precision == "fp32" else partial(bound_for_bf16, precision=scenario.precision)
     expect = bound_for_muon if case.make_optimizer is muon else expect
     torch.save(expect(case, steps, scenario.max_grad_norm), folder / "expected")

@@ -102,7 +102,7 @@ def test_a_newer_model_is_refused_with_both_versions(tmp_path):
     text = (FORMATS / "model-v1" / "model.mlir").read_text()
     (tmp_path / "model.mlir").write_text(text.replace("fsdp.format version 1", "fsdp.format version 7"))
     message = fail(BIN / "fsdp-compile", tmp_path / "model.mlir", "-o", tmp_path / "train")
-    assert "format version 7, but this release of fsdpc reads versions 1 to 2" in message
+    assert "format version 7, but this release of fsdpc reads versions 1 to 3" in message
 
 
 @pytest.mark.parametrize("writer", ["trainer", "executable"])

@@ -135,14 +135,14 @@ def count_collectives(_rank, _size, strategy):
 
 
 # Four segments. Under full_shard the first two blocks are gathered again for backward. An early update
-# sums the count once more.
+# sums the count once more. Replicas sum each trained segment by itself.
 @pytest.mark.parametrize(
     ("strategy", "all_trained", "one_frozen"),
     [
         ("full_shard", (6, 4, 3), (6, 3, 3)),
         ("shard_grad_op", (4, 4, 3), (4, 3, 3)),
         ("shard_optimizer", (1, 4, 2), (1, 3, 2)),
-        ("no_shard", (0, 0, 2), (0, 0, 2)),
+        ("no_shard", (0, 0, 5), (0, 0, 4)),
     ],
 )
 @pytest.mark.soak(but="full_shard")

@@ -40,14 +40,17 @@ class Gradients:
         # An accumulator, and with it its hook, lives only while it is held.
         self._accumulators: list[Node] = []
 
-    def watch(self, name: str, parameter: Tensor) -> None:
+    def watch(self, name: str, parameter: Tensor, stored: torch.dtype) -> None:
+        """`stored` is the dtype of the parameter's shards."""
         # The accumulator's hooks run after all of the tensor's own.
         self._accumulators.append(get_gradient_edge(parameter).node)
-        self._accumulators[-1].register_prehook(functools.partial(self._collect, name))
+        self._accumulators[-1].register_prehook(functools.partial(self._collect, name, gradient_dtype(stored)))
 
-    def _collect(self, name: str, incoming: tuple[Tensor | None]) -> None:
+    def _collect(self, name: str, dtype: torch.dtype, incoming: tuple[Tensor | None]) -> None:
         if incoming[0] is not None:
-            self._gradients[name] = self._gradients[name] + incoming[0] if name in self._gradients else incoming[0]
+            # Cast at the end of backward, it would hold back its segment's reduction until then.
+            gradient = incoming[0].to(dtype)
+            self._gradients[name] = self._gradients[name] + gradient if name in self._gradients else gradient
 
     def of(self, root: Tensor, seed: Tensor) -> dict[str, Tensor]:
         """By the parameter's name, in at least float32."""
@@ -55,4 +58,4 @@ class Gradients:
             raise CaptureError("the loss function calls backward() itself; return the sum of its losses instead")
         # `Tensor.backward` would switch the rewrites off, and recomputed activations need them.
         torch.autograd.backward([get_gradient_edge(root)], [seed])
-        return {name: g.to(gradient_dtype(g.dtype)) for name, g in self._gradients.items()}
+        return dict(self._gradients)

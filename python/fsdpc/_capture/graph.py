@@ -121,7 +121,7 @@ Node = Read | View | Call | BackwardStart
 class Variant:
     """One way to run the model. Each needs a trace of its own."""
 
-    bf16: bool = False
+    precision: str = "fp32"
     evaluation: bool = False
 
 

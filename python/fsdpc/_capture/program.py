@@ -98,9 +98,7 @@ class Capture:
             try:
                 self._add(writer, variant, () if variant.evaluation else group_of)
             except CaptureError as error:
-                purpose = (
-                    f"{'evaluation' if variant.evaluation else 'training'} in {'bf16' if variant.bf16 else 'fp32'}"
-                )
+                purpose = f"{'evaluation' if variant.evaluation else 'training'} in {variant.precision}"
                 warnings.warn(f"the export has no graph for {purpose}: {error}", stacklevel=3)
         training = dataclasses.replace(self._training(self.optimizer.settings(), guard), group_of=group_of)
         return writer.text(training, ranges, roles)
@@ -119,7 +117,7 @@ class Capture:
             self._set_flags.check(self.inventory, graph, self.optimizer.group_of())
         self.inventory.note_changes(self.trained(), graph.buffer_updates)
         writer.add(variant, graph, symbols)
-        if variant.bf16 and self._exact is None:
+        if variant.precision == "bf16" and self._exact is None:
             self._exact = used_unrounded(graph)
         return graph, state
 

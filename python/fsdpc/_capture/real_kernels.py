@@ -30,6 +30,18 @@ _DTYPE_OF_ARGUMENT = {
     aten.soft_margin_loss: 0,
     aten.soft_margin_loss_backward: 1,
 }
+# The real kernels of these take one dtype. Fake tensors may promote, and the step would fail only when it runs.
+_ONE_DTYPE = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.convolution)
+
+
+def refuses_dtypes(op: OpOverload, args: Sequence[Any]) -> bool:
+    """Whether the real kernel fails on this mix of float32 and bfloat16. A norm takes it only as float32 parameters."""
+    if op.overloadpacket not in _ONE_DTYPE + _NORMS or "dtype" in op._overloadname:
+        return False
+    dtypes = [each.dtype for each in args if isinstance(each, Tensor)]
+    return {torch.float32, torch.bfloat16} <= set(dtypes) and (
+        op.overloadpacket in _ONE_DTYPE or torch.bfloat16 in dtypes[1:]
+    )
 
 
 def _skips_bag_numbers(

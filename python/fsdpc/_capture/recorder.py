@@ -24,7 +24,7 @@ from ..errors import CaptureError
 from .graph import Call, Graph, Origin, Read, Size, TensorType, Value, View, to_size
 from .inventory import Inventory
 from .origins import OriginTracker, portable_path
-from .real_kernels import as_real_kernel_yields
+from .real_kernels import as_real_kernel_yields, refuses_dtypes
 
 aten = torch.ops.aten
 
@@ -193,6 +193,11 @@ class Recorder(TorchDispatchMode):
         args, kwargs = torch.utils._pytree.tree_map_only(
             torch.Tensor, lambda tensor: self._as_fake(tensor, origin), (args, kwargs)
         )
+        if refuses_dtypes(func, args):
+            raise CaptureError(
+                f"{origin}: {func} gets both float32 and bfloat16, which PyTorch refuses too; cast the float32 tensor "
+                "or buffer, or train float32 parameters with precision='bf16', which casts as autocast does"
+            )
         result = as_real_kernel_yields(func, args, func(*args, **kwargs))
         if torch.Tag.inplace_view not in func.tags:
             self._record(func, _in_schema_order(func, args, kwargs), result, origin)

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from ..errors import CaptureError
 from .backward import Gradients
 from .graph import Graph, Origin, Value, Variant
+from .input_casts import InputCasts
 from .inventory import Inventory
 from .loss import Loss, LossFn, default_loss
 from .origins import OriginTracker
@@ -101,6 +102,7 @@ class _Stage:
     rewrites: WatchedRewrites
     fakes: dict[int, Tensor]
     sandbox: Sandbox
+    casts: InputCasts | None
 
 
 @dataclass(frozen=True)
@@ -155,14 +157,16 @@ class Step:
             rewrites = WatchedRewrites(
                 fakes, {id(fakes[id(e.tensor)]) for e in inventory.parameters if not e.tensor.requires_grad}
             )
+            casts = InputCasts(inventory) if self.variant.precision == "bf16-params" else None
             with Sandbox(inventory.modules(), fakes) as sandbox, PythonState.current().watch.restoring():
-                yield _Stage(graph, gradients, origins, recorder, rewrites, fakes, sandbox)
+                yield _Stage(graph, gradients, origins, recorder, rewrites, fakes, sandbox, casts)
 
     @contextlib.contextmanager
     def _recording(self, stage: _Stage) -> Iterator[None]:
         with (
             stage.origins.following_modules(),
             _reported_at_source(stage.origins),
+            stage.casts.applied() if stage.casts else contextlib.nullcontext(),
             stage.recorder,
             stage.rewrites,
             PythonState.current().watch.watching(),
@@ -178,7 +182,7 @@ class Step:
 
     def _forward(self, batch: Mapping[str, Tensor]) -> object:
         # With its cache, the gradients of a weight's several uses would add up in bfloat16.
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.variant.bf16, cache_enabled=False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.variant.precision == "bf16", cache_enabled=False):
             if self.loss_fn is not None:
                 return self.loss_fn(self.inventory.model, dict(batch))
             return default_loss(self.inventory.model, batch)
@@ -242,7 +246,8 @@ class Step:
         """Fake parameters and buffers, by the id of the real ones."""
         fakes: dict[int, Tensor] = {}
         for entry in self.inventory.parameters:
-            fake = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype)
+            is_cast = self.variant.precision == "bf16-params" and entry.tensor.is_floating_point()
+            fake = torch.empty(entry.tensor.shape, dtype=torch.bfloat16 if is_cast else entry.tensor.dtype)
             may_unfreeze = entry.name in self.may_unfreeze and fake.is_floating_point()
             needs_gradient = (entry.tensor.requires_grad or may_unfreeze) and not entry.frozen_model
             fake = torch.nn.Parameter(fake, requires_grad=needs_gradient)
@@ -251,7 +256,7 @@ class Step:
             if fake.requires_grad:
                 for hook in entry.hooks:
                     fake.register_hook(hook)
-                gradients.watch(entry.name, fake)
+                gradients.watch(entry.name, fake, entry.tensor.dtype)
             recorder.declare("parameter", entry.name, fake, f"the parameter '{entry.name}'")
             fakes[id(entry.tensor)] = fake
         for entry in self.inventory.buffers:

@@ -45,7 +45,8 @@ class StepWriter:
         self._types: dict[TensorType, str] = {}
 
     def lines(self, variant: Variant) -> list[str]:
-        marks = " bf16" * variant.bf16 + " evaluation" * variant.evaluation
+        marks = "" if variant.precision == "fp32" else " " + variant.precision.replace("-", "_")
+        marks += " evaluation" * variant.evaluation
         bodies = {"count": self._count_lines()} if self._graph.counts else {}
         bodies |= {"micro_batch": self._micro_batch_lines(variant), "update": self._update_lines(variant)}
         lines = []

@@ -19,7 +19,7 @@ from .inventory import Entry, Inventory
 from .step_writer import StepWriter, function_lines
 from .syntax import quoted, symbol
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

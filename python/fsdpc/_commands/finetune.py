@@ -48,7 +48,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running").add_argument
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     add("--ranks", type=positive, metavar="N", help="without a launcher (default: each GPU, or 2)")
-    add("--precision", choices=("fp32", "bf16"), help="default: bf16 on a GPU, and fp32 on the CPU")
+    add("--precision", choices=("fp32", "bf16", "bf16-params"), help="default: bf16 on a GPU, and fp32 on the CPU")
     add("--strategy", choices=[name for name in STRATEGIES if name != "hybrid_shard"], default="full_shard")
     add("--memory-budget", metavar="SIZE", help="for each rank, such as 6GiB")
     add("--checkpoint-every", type=positive, metavar="N", help="steps (default: 100)")

@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 /* Rises when a program built for an older runtime could no longer run. */
-#define FSDPC_ABI_VERSION 1
+#define FSDPC_ABI_VERSION 2
 
 typedef struct fsdpc_context fsdpc_context;
 
@@ -61,7 +61,8 @@ typedef struct fsdpc_program {
 /* Inputs, buffers, parameters, segments, tallies and reports are numbered as in the manifest. */
 void *fsdpc_read_batch(fsdpc_context *context, int64_t input);
 void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer);
-void *fsdpc_resident(fsdpc_context *context, int64_t segment);
+/* For a float32 segment, an `element_bytes` of 2 gives its rounded copy. */
+void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t element_bytes);
 void *fsdpc_read_state(fsdpc_context *context, int64_t parameter, int64_t state);
 void *fsdpc_table(fsdpc_context *context, int64_t table);
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
@@ -77,17 +78,17 @@ void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors);
  * float32 segment with 2 is rounded to bfloat16. */
 int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                          void *const *wholes);
-int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
-                             void *const *wholes);
+/* With `across_replicas`, a step's last micro-batch then sums the shards over the replicas. */
+int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
+                             const int64_t *segments, void *const *wholes);
 /* The same, once in a step. The gather is in the first micro-batch, and the reduction in the last. After the gradient
  * buffers, its `wholes` holds room for the sums of the earlier micro-batches. */
 int64_t fsdpc_all_gather_once(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                               void *const *wholes);
-int64_t fsdpc_reduce_scatter_once(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments,
-                                  void *const *wholes);
+int64_t fsdpc_reduce_scatter_once(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
+                                  const int64_t *segments, void *const *wholes);
 int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t count, double *values,
                          double *sums);
-int64_t fsdpc_all_reduce_replicas(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments);
 int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments);
 /* `entries` holds a parameter and an `fsdpc_state` for each of the `count` tensors. */
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,

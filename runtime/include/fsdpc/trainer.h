@@ -117,7 +117,10 @@ typedef struct fsdpc_part {
 
 /* Parameters are numbered in the model's order, and `state` is an `fsdpc_state`. */
 fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64_t state, fsdpc_part *part);
-/* Sets those two fields. It makes room for the optimizer state that they list, and clears any other. */
+/* Says that no weight will be written any more through the parts given so far. Until then, a program that keeps
+ * weights rounded to bfloat16 rounds them anew in each step and evaluation. */
+fsdpc_status fsdpc_trainer_return_parts(fsdpc_trainer *trainer);
+/* Sets a part's `steps` and `states`. It makes room for the optimizer state that they list, and clears any other. */
 fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter, int64_t steps, int64_t states);
 /* Collective. Reads this rank's parts of the trained model or, if `frozen_model` is not empty, of that one, from
  * safetensors: a file, an index or a folder. It calls `receive` with the name of each tensor that is "missing" or
