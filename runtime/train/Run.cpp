@@ -18,6 +18,9 @@
 namespace fsdpc {
 namespace {
 
+/// A GPU gives times as float32 from an origin that moves only while no stamp is held, so they would grow coarse.
+constexpr int64_t kMaxStepsWithoutWait = 1000;
+
 std::vector<SavedGroup> groupsOf(const Manifest &manifest) {
   std::vector<SavedGroup> groups;
   groups.reserve(manifest.settings.groups.size());
@@ -89,27 +92,16 @@ public:
     while (trainer_.state().step < options_.steps && signal_ == 0) {
       if (trainer_.state().step == unprofiled && (options_.showsProfile || !options_.trace.empty()))
         trainer_.startProfile();
-      StepRecord record = step();
-      const bool isLast = record.step == options_.steps;
+      Queued latest = stepBehindUnreported();
+      const bool isLast = latest.record.step == options_.steps;
       // A signal may have reached only one rank.
       signal_ = agree(communicator_, {.call = "the end of a step", .count = isLast ? 0 : StopSignals::first()}).count;
-      const bool isEnding = isLast || signal_ != 0;
-      const auto isDue = [&](int64_t every) { return every != 0 && record.step % every == 0; };
-      const bool hasDiverged = !std::isfinite(record.gradNorm) && !record.isSkipped;
-      if (isLeader_)
-        show(record);
-      if (!options_.checkpointFolder.empty() && !hasDiverged && !isEnding && isDue(options_.checkpointEvery))
-        save(/*inBackground=*/true);
-      // A failure in either of these must not cost the weights too.
-      if (!options_.checkpointFolder.empty() && !hasDiverged && isEnding)
-        keepFirstError([&] { save(/*inBackground=*/false); });
-      if (validation_ && !hasDiverged && signal_ == 0 && (isLast || isDue(options_.validateEvery)))
-        keepFirstError([&] { record.validation = validate(); });
-      if (isLeader_)
-        log(record);
-      if (hasDiverged)
-        throw AgreedError("the gradient of step ", record.step, " is not finite, and its loss is ", record.scores.loss,
-                          ". Nothing more is saved. Lower --lr, or have --skip-nonfinite skip such steps");
+      // Unless this step's state is needed, the device gets the next step before the host waits for this one.
+      const bool isNeeded = isLast || signal_ != 0 || isSaveDue(latest.record) || isValidationDue(latest.record);
+      if (isNeeded || trainer_.device().isHost() || latest.record.step % kMaxStepsWithoutWait == 0)
+        conclude(latest);
+      else
+        unreported_ = std::move(latest);
     }
     progress_.endLine();
     if (const std::unique_ptr<Profile> profile = trainer_.endProfile())
@@ -133,6 +125,64 @@ public:
   }
 
 private:
+  /// A step that the device may still be working on.
+  struct Queued {
+    /// Without what only the step's end can tell.
+    StepRecord record;
+    /// On the device's clock. They can be read once `end` has passed.
+    std::function<double()> startSeconds;
+    std::function<double()> endSeconds;
+    Event end;
+  };
+
+  bool isSaveDue(const StepRecord &record) const {
+    return !options_.checkpointFolder.empty() && options_.checkpointEvery != 0 &&
+           record.step % options_.checkpointEvery == 0;
+  }
+
+  bool isValidationDue(const StepRecord &record) const {
+    return validation_ && options_.validateEvery != 0 && record.step % options_.validateEvery == 0;
+  }
+
+  /// Queues the next step. The one before is concluded even if that fails, and its own error comes first.
+  Queued stepBehindUnreported() {
+    const std::optional<Queued> before = std::exchange(unreported_, std::nullopt);
+    Queued next;
+    std::exception_ptr failure;
+    try {
+      next = step();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    if (before)
+      conclude(*before);
+    if (failure)
+      std::rethrow_exception(failure);
+    return next;
+  }
+
+  /// Waits for a step, reports it, and saves and validates if that is due.
+  void conclude(const Queued &queued) {
+    StepRecord record = awaited(queued);
+    const bool isLast = record.step == options_.steps;
+    const bool isEnding = isLast || signal_ != 0;
+    const bool hasDiverged = !std::isfinite(record.gradNorm) && !record.isSkipped;
+    if (isLeader_)
+      show(record);
+    if (!hasDiverged && !isEnding && isSaveDue(record))
+      save(/*inBackground=*/true);
+    // A failure in either of these must not cost the weights too.
+    if (!options_.checkpointFolder.empty() && !hasDiverged && isEnding)
+      keepFirstError([&] { save(/*inBackground=*/false); });
+    if (validation_ && !hasDiverged && signal_ == 0 && (isLast || isValidationDue(record)))
+      keepFirstError([&] { record.validation = validate(); });
+    if (isLeader_)
+      log(record);
+    if (hasDiverged)
+      throw AgreedError("the gradient of step ", record.step, " is not finite, and its loss is ", record.scores.loss,
+                        ". Nothing more is saved. Lower --lr, or have --skip-nonfinite skip such steps");
+  }
+
   /// For what fails on all ranks, but should end the run only once its weights are safe.
   void keepFirstError(const std::function<void()> &work) {
     const std::string error = errorOf(work);
@@ -261,8 +311,9 @@ private:
               << std::flush;
   }
 
-  StepRecord step() {
-    const auto start = std::chrono::steady_clock::now();
+  Queued step() {
+    Stream &stream = trainer_.device().computeStream();
+    const std::function<double()> start = stream.stamp();
     const auto isDue = [&](const auto &program) { return program->manifest().firstStep <= trainer_.state().step + 1; };
     trainer_.use(*std::prev(std::ranges::partition_point(programs_, isDue)));
     std::vector<Batch> batches;
@@ -273,18 +324,28 @@ private:
           recipe_.schedule.factorAfter(trainer_.state().step, options_.steps);
     const int64_t replayed = trainer_.counters().replayedSteps;
     trainer_.step(batches, settings, refusal);
-    const Reports reports = trainer_.settle();
-    trainer_.takeWarnings();
     data_.position += data_.globalBatch;
-    return {.step = trainer_.state().step,
-            .scores = Scores::of(reports),
-            .gradNorm = reports.at("grad_norm"),
-            .isSkipped = reports.at("skipped") != 0,
-            .isReplayed = trainer_.counters().replayedSteps > replayed,
-            .lr = settings.groups.empty() ? 0 : settings.groups.front().lr,
-            .seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
-            .tokens = data_.globalBatch * loader_->tokensPerSample(),
-            .peakBytes = isLeader_ ? trainer_.device().peakBytes() : 0};
+    return {{.step = trainer_.state().step,
+             .scores = {},
+             .isReplayed = trainer_.counters().replayedSteps > replayed,
+             .lr = settings.groups.empty() ? 0 : settings.groups.front().lr,
+             .tokens = data_.globalBatch * loader_->tokensPerSample()},
+            start,
+            stream.stamp(),
+            stream.record()};
+  }
+
+  StepRecord awaited(const Queued &queued) {
+    StepRecord record = queued.record;
+    const Reports reports = trainer_.reportsOf(record.step);
+    trainer_.takeWarnings();
+    trainer_.device().computeStream().synchronize(queued.end);
+    record.scores = Scores::of(reports);
+    record.gradNorm = reports.at("grad_norm");
+    record.isSkipped = reports.at("skipped") != 0;
+    record.seconds = queued.endSeconds() - queued.startSeconds();
+    record.peakBytes = isLeader_ ? trainer_.device().peakBytes() : 0;
+    return record;
   }
 
   Scores validate() {
@@ -331,6 +392,7 @@ private:
   std::optional<File> metrics_;
   std::string metricsError_;
   std::string lateError_;
+  std::optional<Queued> unreported_;
   /// That which stops the run, as all ranks have agreed; or 0.
   int64_t signal_ = 0;
 };
