@@ -1,21 +1,27 @@
-"""Races fsdpc against FSDP2, eager and compiled, on a Llama in bf16. It needs no transformers."""
+"""Races fsdpc against FSDP2, eager and compiled, on a Llama. It needs no transformers.
+
+All have bf16 parameters and activations, fp32 shards, and reduce gradients in fp32.
+"""
 
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, profiler
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fsdpc
-from harness import describe_machine, on_ranks
+from contest import ContestantError, results_of
+from harness import describe_machine
 from learning import BF16, batch_numbers, check_learning, mean_over_ranks
 from plain_llama import Llama, Sizes
 
@@ -27,8 +33,8 @@ WORKLOADS = {
     "1b": (Sizes(128256, 2048, 8192, 16, 32, 8), (2, 2048)),
     "tiny": (Sizes(512, 64, 128, 2, 4, 2), (2, 32)),
 }
-SYSTEMS = ("fsdpc", "fsdpc-no-graphs", "fsdp2", "fsdp2-compiled")
-WARM_UP_STEPS, ROUNDS, STEPS_IN_ROUND = 4, 5, 4
+OURS, PEERS = ("fsdpc", "fsdpc-no-graphs"), ("fsdp2", "fsdp2-compiled")
+WARM_UP_STEPS, ROUNDS, STEPS_IN_ROUND, PROFILED_STEPS = 4, 5, 4, 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Measurement:
     # What the GPU has in use, with the caches and NCCL's buffers.
     used_bytes: int
     losses: list[float]
+    machine: str
 
 
 def batch_of(size: str, seed: int) -> Batch:
@@ -50,8 +57,16 @@ def adamw(model: Llama, fused: bool = False) -> torch.optim.AdamW:
     return torch.optim.AdamW(model.parameters(), lr=1e-5 * 2048 / model.embedding.embedding_dim, fused=fused)
 
 
-def with_fsdpc(model: Llama, example: Batch, graphs: bool) -> Step:
-    trainer = fsdpc.Trainer(model, adamw(model), example, lambda m, b: m(**b), precision="bf16", cuda_graphs=graphs)
+def with_fsdpc(model: Llama, example: Batch, graphs: bool, share_gpus: bool) -> Step:
+    trainer = fsdpc.Trainer(
+        model,
+        adamw(model),
+        example,
+        lambda m, b: m(**b),
+        precision="bf16-params",
+        cuda_graphs=graphs,
+        share_gpus=share_gpus,
+    )
     return lambda batch: trainer.step(batch).loss
 
 
@@ -74,82 +89,145 @@ def with_fsdp2(model: Llama, device: torch.device, compiled: bool) -> Step:
     return step
 
 
-def measure_rank(rank: int, system: str, size: str, device_type: str) -> Measurement:
-    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+def join(rank: int, ranks: int, store: str, system: str, options: argparse.Namespace) -> torch.device:
+    torch.set_num_threads(1)
+    device = torch.device("cpu")
+    if options.device == "cuda":
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    # fsdpc makes its own NCCL communicators, and needs only the group's store.
+    uses_nccl = device.type == "cuda" and system in PEERS
+    if uses_nccl and options.share_gpus:
+        # NCCL lets ranks share a GPU only if it takes them to be on different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_MNNVL_ENABLE="0")
+    distributed.init_process_group("nccl" if uses_nccl else "gloo", init_method=store, rank=rank, world_size=ranks)
+    return device
 
-    def settle() -> int:
-        """Waits for the device, and returns the bytes that it has in use."""
-        if device_type == "cpu":
-            return 0
-        torch.cuda.synchronize()
-        free, total = torch.cuda.mem_get_info()
-        return total - free
 
-    idle = settle()
+def settle(device: torch.device) -> int:
+    """Waits for the device, and returns the bytes that it has in use."""
+    if device.type == "cpu":
+        return 0
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def write_profile(step: Step, batch: Batch, device: torch.device, path: Path) -> None:
+    """Writes a table of the kernels, and a trace for Perfetto."""
+    is_gpu = device.type == "cuda"
+    activities = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * is_gpu]
+    with profiler.profile(activities=activities) as profile:
+        for _ in range(PROFILED_STEPS):
+            step(batch)
+        settle(device)
+    order = "self_device_time_total" if is_gpu else "self_cpu_time_total"
+    table = profile.key_averages().table(sort_by=order, row_limit=80, max_name_column_width=120)
+    path.with_suffix(".txt").write_text(f"The sums over {PROFILED_STEPS} steps\n{table}")
+    profile.export_chrome_trace(str(path.with_suffix(".json.gz")))
+
+
+def measure_rank(
+    rank: int, ranks: int, store: str, system: str, options: argparse.Namespace
+) -> Iterator[Measurement | str]:
+    """Also yields the name of each phase as it begins."""
+    device, size = join(rank, ranks, store, system, options), options.size
+    idle = settle(device)
     torch.manual_seed(0)
     with device:
         model = Llama(WORKLOADS[size][0])
-    if system.startswith("fsdpc"):
-        step = with_fsdpc(model, batch_of(size, 0), graphs=system == "fsdpc")
+    yield "set-up"
+    if system in OURS:
+        step = with_fsdpc(model, batch_of(size, 0), system == "fsdpc", options.share_gpus)
     else:
         step = with_fsdp2(model, device, compiled=system == "fsdp2-compiled")
     torch.cuda.empty_cache()
 
-    ranks, seconds = distributed.get_world_size(), []
+    seconds = []
     losses: list[Tensor] = []
     rounds = [WARM_UP_STEPS, *[STEPS_IN_ROUND] * ROUNDS]
     numbers = iter(batch_numbers(sum(rounds)))
-    for steps in rounds:
+    for number, steps in enumerate(rounds):
+        if number < 2:
+            yield "timed steps" if number else "warm-up"
         batches = [batch_of(size, next(numbers) * ranks + rank) for _ in range(steps)]
         start = time.perf_counter()
         losses += map(step, batches)
-        settle()
+        settle(device)
         seconds.append((time.perf_counter() - start) / steps)
-    return Measurement(statistics.median(seconds[1:]), settle() - idle, list(map(float, losses)))
+    is_gpu = device.type == "cuda"
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}" if is_gpu else describe_machine()
+    yield Measurement(statistics.median(seconds[1:]), settle(device) - idle, list(map(float, losses)), machine)
+
+    if options.profile:
+        yield "profile"
+        write_profile(step, batch_of(size, rank), device, options.profile / f"{system}-rank{rank}")
+    yield "exit"
+    distributed.destroy_process_group()
 
 
-def only_compile(size: str) -> None:
-    """A trainer compiles before it looks for the weights."""
-    with torch.device("meta"):
-        model = Llama(WORKLOADS[size][0])
-    try:
-        with_fsdpc(model, batch_of(size, 0), graphs=True)
-    except fsdpc.Error as error:
-        if not any(reason in str(error) for reason in ("the model is on meta", "the plan needs")):
-            raise
+def step_seconds(ranks: list[Measurement]) -> float:
+    return max(rank.step_seconds for rank in ranks)
+
+
+def race(options: argparse.Namespace) -> tuple[dict[str, list[Measurement]], list[str]]:
+    """Returns the measurements of each system's ranks, and the systems that failed, before or after those."""
+    results, failed, systems = {}, [], list(options.systems)
+    while systems:
+        system, phase = systems.pop(0), "start"
+        seconds = options.time_limit * (2 if system == "fsdp2-compiled" else 1)
+        try:
+            for ranks in results_of(measure_rank, options.ranks, seconds, system, options):
+                if isinstance(ranks[0], str):
+                    phase = ranks[0]
+                    continue
+                results[system], losses = ranks, mean_over_ranks(rank.losses for rank in ranks)
+                figure = f"{step_seconds(ranks) * 1e3:.1f} ms a step, loss {losses[0]:.4f} to {losses[-1]:.4f}"
+                print(f"{system}: {figure}", flush=True)
+        except ContestantError as error:
+            print(f"{system} failed in its {phase}: {error}", flush=True)
+            failed.append(system)
+        if system == "fsdpc" and system not in results and "fsdpc-no-graphs" not in options.systems:
+            systems.append("fsdpc-no-graphs")
+    return results, failed
+
+
+def show(results: dict[str, list[Measurement]], options: argparse.Namespace) -> None:
+    seconds = {system: step_seconds(ranks) for system, ranks in results.items()}
+    peers = [system for system in PEERS if system in results]
+    best = min(peers, key=seconds.__getitem__, default=None)
+    print(f"{options.size} on {options.ranks} rank(s): {next(iter(results.values()))[0].machine}")
+    print(f"| System | Step (ms) | Speed vs {best or 'FSDP2'} | GPU memory (MiB) |\n|---|--:|--:|--:|")
+    for system, step in seconds.items():
+        speed = f"{seconds[best] / step:.2f}" if best else "unknown"
+        print(f"| {system} | {step * 1e3:.1f} | {speed} | {results[system][0].used_bytes >> 20} |", flush=True)
+    losses = {system: mean_over_ranks(rank.losses for rank in ranks) for system, ranks in results.items()}
+    check_learning(losses, (peers or list(results))[0], BF16)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--size", choices=WORKLOADS, default="1b")
-    parser.add_argument("--ranks", type=int, default=1, help="each needs a GPU (default: 1)")
-    parser.add_argument("--only-compile", action="store_true", help="for the GPU bundle")
+    add = parser.add_argument
+    add("--device", choices=("cuda", "cpu"), default="cuda")
+    add("--size", choices=WORKLOADS, default="1b")
+    add("--ranks", type=int, default=1, help="each needs a GPU, unless they share (default: 1)")
+    add("--share-gpus", action="store_true", help="lets ranks share a GPU; the times then say little")
+    add("--systems", nargs="+", choices=OURS + PEERS, default=["fsdpc", *PEERS], help="in this order")
+    add("--time-limit", type=float, default=60, metavar="SECONDS", help="for each phase; doubled for torch.compile")
+    add("--profile", type=Path, metavar="FOLDER", help="writes each system's kernel profile there")
     options = parser.parse_args()
-    if options.only_compile:
-        only_compile(options.size)
-        return
-    if options.ranks < 1 or (options.device == "cuda" and options.ranks > torch.cuda.device_count()):
+    gpus = torch.cuda.device_count() if options.device == "cuda" else options.ranks
+    if options.ranks < 1 or gpus < (1 if options.share_gpus else options.ranks):
         parser.error(f"--ranks is {options.ranks}, and this machine has {torch.cuda.device_count()} GPU(s)")
+    if options.profile:
+        options.profile.mkdir(parents=True, exist_ok=True)
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
-    results = {}
-    for system in SYSTEMS:
-        results[system] = on_ranks(
-            options.ranks, measure_rank, system, options.size, options.device, device=options.device
-        )
-        print(system, results[system], file=sys.stderr, flush=True)
-    losses = {system: mean_over_ranks(rank.losses for rank in ranks) for system, ranks in results.items()}
-    check_learning(losses, "fsdp2", BF16)
-
-    seconds = {system: max(rank.step_seconds for rank in ranks) for system, ranks in results.items()}
-    best = min(seconds["fsdp2"], seconds["fsdp2-compiled"])
-    machine = (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}" if options.device == "cuda" else describe_machine()
-    )
-    print(f"{options.size} on {options.ranks} rank(s): {machine}")
-    print("| System | Step (ms) | Speed vs best FSDP2 | GPU memory (MiB) |\n|---|--:|--:|--:|")
-    for system, step in seconds.items():
-        print(f"| {system} | {step * 1e3:.1f} | {best / step:.2f} | {results[system][0].used_bytes >> 20} |")
+    results, failed = race(options)
+    if results:
+        show(results, options)
+    if failed:
+        sys.exit(f"error: {', '.join(failed)} failed")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs a measurement in fresh processes: one thread to a rank, joined by Gloo or, on GPUs, by NCCL."""
+"""Runs a measurement in fresh processes: one thread to a rank, joined by Gloo."""
 
 from __future__ import annotations
 
@@ -30,25 +30,19 @@ def describe_machine() -> str:
     return f"{name} ({vectors}), {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
 
 
-def _as_rank(rank: int, ranks: int, store: str, device: str, measure: Callable[..., Result], *arguments: Any) -> Result:
+def _as_rank(rank: int, ranks: int, store: str, measure: Callable[..., Result], *arguments: Any) -> Result:
     torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    distributed.init_process_group(
-        "nccl" if device == "cuda" else "gloo", init_method=f"file://{store}", rank=rank, world_size=ranks
-    )
+    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
     try:
         return measure(rank, *arguments)
     finally:
         distributed.destroy_process_group()
 
 
-def on_ranks(ranks: int, measure: Callable[..., Result], *arguments: Any, device: str = "cpu") -> list[Result]:
+def on_ranks(ranks: int, measure: Callable[..., Result], *arguments: Any) -> list[Result]:
     """What `measure(rank, *arguments)` returns on each rank."""
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TRANSFORMERS_VERBOSITY="error")
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, context) as pool:
-        jobs = [
-            pool.submit(_as_rank, rank, ranks, f"{folder}/store", device, measure, *arguments) for rank in range(ranks)
-        ]
+        jobs = [pool.submit(_as_rank, rank, ranks, f"{folder}/store", measure, *arguments) for rank in range(ranks)]
         return [job.result() for job in jobs]
