@@ -202,3 +202,18 @@ def test_an_executable_follows_a_freeze_schedule_and_other_exports_name_the_reme
 
     message = fail(BIN / "fsdp-compile", tmp_path / "model.mlir", "--precision=bf16", "-o", tmp_path / "other")
     assert 'export it with precision="bf16"' in message
+
+
+def test_pytorchs_own_rms_norm_is_one_kernel():
+    """It adds its epsilon in place."""
+    model, batch = nn.RMSNorm(7), points(BATCH)
+    trainer = fsdpc.Trainer(
+        model,
+        torch.optim.SGD(model.parameters()),
+        batch,
+        lambda m, b: m(b["x"]).float().square().mean(),
+        precision=PRECISION,
+    )
+    with trainer.profile() as profile:
+        trainer.step(batch)
+    assert "pow_mean_add_rsqrt" in str(profile)

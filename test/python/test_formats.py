@@ -9,13 +9,16 @@ from torch import nn
 from torch.nn import functional as F
 
 import fsdpc
+from bounds import ROUNDING, with_bf16_params
 from models import (
+    Case,
     assert_same_curve,
     assert_same_optimizer_state,
     assert_same_weights,
     numbers,
     optimizer_state_of,
     oracle_step,
+    points,
     rows,
 )
 from programs import BIN, ROOT, compile_executable, fail, read_curve, succeed
@@ -96,6 +99,23 @@ def test_a_model_of_version_2_sums_its_counts(tmp_path):
     model, optimizer = start_sample()
     losses = (loss_with_counts(model, rows(sample_data(), 6 * step, 6)) for step in range(4))
     assert_same_curve(curve, [oracle_step(model, optimizer, loss) for loss in losses])
+
+
+def normed_error(model, batch):
+    return F.mse_loss(model(batch["x"]).float(), batch["y"])
+
+
+NORMED = Case(lambda: nn.Sequential(nn.Linear(7, 5), nn.RMSNorm(5), nn.Linear(5, 1)), points, normed_error)
+
+
+def test_a_model_of_version_3_runs_on_bf16_parameters(tmp_path):
+    shutil.copytree(FORMATS / "model-v3", tmp_path, dirs_exist_ok=True)
+    data, (model, optimizer) = NORMED.data(16), NORMED.build()
+    curve, _ = run_executable(tmp_path, data, 2, 4)
+    load_model(model, tmp_path / "weights.safetensors")
+    losses = (with_bf16_params(NORMED).loss(model, rows(data, 4 * step, 4)) for step in range(4))
+    expected = [oracle_step(model, optimizer, loss) for loss in losses]
+    torch.testing.assert_close(torch.tensor(curve), torch.tensor(expected), rtol=4 * ROUNDING, atol=0)
 
 
 def test_a_newer_model_is_refused_with_both_versions(tmp_path):

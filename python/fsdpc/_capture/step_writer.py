@@ -22,6 +22,7 @@ _READS = {
     "counts": "fsdp.read_counts",
     "totals": "fsdp.totals",
 }
+_ARITHMETIC_IN_PLACE = ("add_", "sub_", "mul_", "div_")
 
 
 def function_lines(header: str, body: Iterable[str]) -> list[str]:
@@ -114,7 +115,7 @@ class StepWriter:
 
     def _call(self, call: Call) -> str:
         arguments = ", ".join(self._argument(argument) for argument in call.arguments)
-        line = f"compute.call {quoted(call.operator)}({arguments})"
+        line = f"compute.call {quoted(_functional_name(call))}({arguments})"
         if call.random_key is not None:
             line += f" random {call.random_key}"
         line += f" : ({', '.join(self._type(value.type) for value in call.operands())})"
@@ -151,6 +152,16 @@ class StepWriter:
                 text += f" strides [{', '.join(map(self._size, type.strides))}]"
             self._types[type] = text
         return self._types[type]
+
+
+def _functional_name(call: Call) -> str:
+    """A call in place yields a new value anyway. Under its plain name it can be fused, as `nn.RMSNorm` needs."""
+    space, name, *overload = call.operator.split(".")
+    if name not in _ARITHMETIC_IN_PLACE:
+        return call.operator
+    result = call.results[0].type
+    keeps_dtype = result.dtype.is_floating_point and all(each.type.dtype == result.dtype for each in call.operands())
+    return ".".join([space, name[:-1], *overload]) if keeps_dtype and _is_row_major(result) else call.operator
 
 
 def _is_row_major(type: TensorType) -> bool:
