@@ -31,12 +31,15 @@ bool mayUseCudnn(const AttentionProblem &p) {
   return takesMask && takesDropout && takesKeys && c10::utils::check_env("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") != true;
 }
 
-/// Whether flash attention can train on it on every GPU.
-bool fitsFlash(const AttentionProblem &p) {
+/// Flash attention takes no mask. It aligns a causal one with the last key, and PyTorch with the first.
+bool flashHidesTheSame(const AttentionProblem &p) {
+  return !p.mask.defined() && (!p.isCausal || p.query.size(2) == p.key.size(2));
+}
+
+/// Whether flash attention can train on these heads on every GPU.
+bool flashAlwaysTakes(const AttentionProblem &p) {
   constexpr int64_t kMaxWidth = 192;
-  // Flash attention aligns a causal mask with the last key, and PyTorch with the first.
-  return !p.mask.defined() && p.query.element_size() == 2 && p.query.size(3) <= kMaxWidth &&
-         p.value.size(3) == p.query.size(3) && (!p.isCausal || p.query.size(2) == p.key.size(2));
+  return p.query.element_size() == 2 && p.query.size(3) <= kMaxWidth && p.value.size(3) == p.query.size(3);
 }
 
 AttentionKernel choose(const AttentionProblem &p) {
@@ -46,8 +49,8 @@ AttentionKernel choose(const AttentionProblem &p) {
   if (answer == at::SDPBackend::efficient_attention)
     return AttentionKernel::Efficient;
   // Where PyTorch would store all scores, we still take a fused kernel, since the plan has no memory for them.
-  return answer == at::SDPBackend::flash_attention || fitsFlash(p) ? AttentionKernel::Flash
-                                                                   : AttentionKernel::Efficient;
+  const bool takesHeads = answer == at::SDPBackend::flash_attention || flashAlwaysTakes(p);
+  return takesHeads && flashHidesTheSame(p) ? AttentionKernel::Flash : AttentionKernel::Efficient;
 }
 
 } // namespace

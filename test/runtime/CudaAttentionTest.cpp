@@ -258,14 +258,12 @@ TEST(CudaAttention, GivesWhatTheCpuKernelGives) {
     const auto expected = attend(std::bind_front(cpu::attention, cpu::atenGemm),
                                  std::bind_front(cpu::attentionBackward, cpu::atenGemm), in, mask, isCausal);
     for (const auto &[answer, kernel] : kFusedKernels) {
-      if (mask && kernel == AttentionKernel::Flash)
-        continue;
       const auto actual = attendOnGpu(answer, in, mask, isCausal);
       for (const size_t result : {0, 2, 3, 4})
         EXPECT_TRUE(actual[result].allclose(expected[result], 1e-4, 2e-5)) << number << ", " << result;
-      if (keys > 0 && (maskKind == 0 || (maskKind == 1 && !isCausal))) {
-        EXPECT_EQ(gpu.kernels, std::vector(2, kernel)) << number;
-      }
+      const bool takes = kernel == AttentionKernel::Flash ? !mask && (!isCausal || queries == keys)
+                                                          : !mask || (maskKind == 1 && !isCausal);
+      EXPECT_EQ(gpu.kernels, std::vector(keys > 0 ? 2 : 0, takes ? kernel : AttentionKernel::Efficient)) << number;
     }
   }
 }
