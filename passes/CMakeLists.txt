@@ -16,7 +16,7 @@ add_library(fsdpc_passes STATIC
   fusion/Fusible.cpp
   fusion/Kernel.cpp
   fusion/WriteKernel.cpp
-  lowering/KernelLoops.cpp
+  lowering/CpuLoops.cpp
   lowering/LlvmBuilder.cpp
   lowering/Manifest.cpp
   planning/CallCosts.cpp
@@ -54,6 +54,12 @@ add_library(fsdpc_passes STATIC
   UpdateEarly.cpp
   VerifySchedule.cpp
   WidenGradients.cpp)
+target_sources(fsdpc_passes PRIVATE
+  fusion/Tiling.cpp
+  lowering/GpuElements.cpp
+  lowering/GpuLoops.cpp
+  lowering/GpuMath.cpp
+  lowering/KernelBuilder.cpp)
 add_dependencies(fsdpc_passes fsdpc_passes_generated)
 target_include_directories(fsdpc_passes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
 target_link_libraries(fsdpc_passes PUBLIC fsdpc_dialects fsdpc_planner)

@@ -25,8 +25,8 @@ constexpr int64_t kCallsBack = 4;
 
 class Fusion {
 public:
-  Fusion(fsdp::FuncOp function, const compute::Bounds &bounds, bool splitsAtSaved)
-      : function(function), facts{bounds}, splitsAtSaved(splitsAtSaved) {}
+  Fusion(fsdp::FuncOp function, const compute::Bounds &bounds, bool isGpu, bool splitsAtSaved)
+      : function(function), facts{bounds, isGpu}, splitsAtSaved(splitsAtSaved) {}
 
   void run(SymbolTable &kernels) {
     chooseStored();
@@ -79,7 +79,7 @@ private:
     int64_t others = 0;
     for (Operation &op : *function.getBody()) {
       auto call = dyn_cast<compute::CallOp>(op);
-      std::optional<Fusible> fusible = call ? Fusible::of(call, facts.bounds) : std::nullopt;
+      std::optional<Fusible> fusible = call ? Fusible::of(call, facts.bounds, facts.isGpu) : std::nullopt;
       // Nothing joins a kernel across the start of backward.
       others += isa<fsdp::BackwardOp>(op) ? kCallsBack + 1 : call && !fusible ? 1 : 0;
       othersBefore[&op] = others;
@@ -104,7 +104,7 @@ private:
 
   bool isWorthInlining(Value tensor, const Recipe &recipe) const {
     const SmallVector<OpOperand *> uses = getConsumers(tensor);
-    if (facts.find(tensor)->kind == Fusible::Kind::Reduction || recipe.calls > kMostInlinedCalls ||
+    if (facts.find(tensor)->reduces() || recipe.calls > kMostInlinedCalls ||
         !llvm::all_of(uses, [&](OpOperand *use) { return isFusibleUse(use, tensor); }))
       return false;
     int64_t bytesRead = 0;
@@ -147,8 +147,8 @@ private:
       SmallVector<OpOperand *> uses = getConsumers(tensor);
       const size_t allUses = uses.size();
       llvm::erase_if(uses, [&](OpOperand *use) { return use->getOwner()->isBeforeInBlock(backward); });
-      if (uses.empty() || uses.size() == allUses || facts.isInlined(tensor) ||
-          facts.find(tensor)->kind == Fusible::Kind::Reduction || !llvm::all_of(recipes[tensor].sources, isFree) ||
+      if (uses.empty() || uses.size() == allUses || facts.isInlined(tensor) || facts.find(tensor)->reduces() ||
+          !llvm::all_of(recipes[tensor].sources, isFree) ||
           othersBefore.at(uses.back()->getOwner()) > othersBefore.at(uses[0]->getOwner()) + (2 * kCallsBack) ||
           !llvm::all_of(uses, [](OpOperand *use) { return isa<compute::CallOp>(use->getOwner()); }))
         continue;
@@ -243,8 +243,8 @@ private:
         continue;
       }
       OpBuilder builder(start);
-      auto call = writeKernel(builder, std::move(*kernel), kernels);
-      llvm::append_range(replacements, llvm::zip_equal(outputs, call.getResults()));
+      const SmallVector<Value> results = writeKernel(builder, std::move(*kernel), facts, kernels);
+      llvm::append_range(replacements, llvm::zip_equal(outputs, results));
     }
     for (auto [before, after] : replacements)
       before.replaceAllUsesWith(after);
@@ -303,7 +303,7 @@ struct FuseKernelsPass : impl::FuseKernelsBase<FuseKernelsPass> {
     const compute::Bounds bounds(module);
     for (auto function : module.getOps<fsdp::FuncOp>())
       if (onlyReads(function))
-        Fusion(function, bounds, splitAtSaved).run(symbols);
+        Fusion(function, bounds, targetsCuda(module), splitAtSaved).run(symbols);
     if (kernels.getBody()->empty())
       kernels.erase();
   }

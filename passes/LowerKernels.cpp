@@ -59,7 +59,10 @@ struct LowerKernelsPass : impl::LowerKernelsBase<LowerKernelsPass> {
         signalPassFailure();
         return;
       }
-      (targetsCuda(getOperation()) ? buildGpuLoops : buildCpuLoops)(kernel);
+      if (failed((targetsCuda(getOperation()) ? buildGpuLoops : buildCpuLoops)(kernel))) {
+        signalPassFailure();
+        return;
+      }
       kernel.erase();
     }
     if (toLlvm && failed(convertToLlvm(kernels)))

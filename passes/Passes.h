@@ -25,7 +25,12 @@ inline bool targetsCuda(mlir::ModuleOp program) {
 inline constexpr llvm::StringLiteral kKernelsAttribute = "fsdp.kernels";
 /// Of a kernel: the sizes of its loops. Those that are dynamic are its first arguments.
 inline constexpr llvm::StringLiteral kLoopsAttribute = "fsdp.loops";
-/// Calls a kernel, with (name, rows, columns, whether it reduces, numbers..., tensors...).
+/// Of a kernel for CUDA: its `Tiling`, and which of the call's numbers each dynamic size and stride is.
+inline constexpr llvm::StringLiteral kTilingAttribute = "fsdp.tiling";
+inline constexpr llvm::StringLiteral kNumbersAttribute = "fsdp.numbers";
+/// Of such a kernel's input: the bytes to which its rows are aligned, where that is less than the widest access.
+inline constexpr llvm::StringLiteral kAlignmentAttribute = "fsdp.alignment";
+/// Calls a kernel, with (name, rows, columns, numbers..., tensors...), or for CUDA (name, blocks, threads, ...).
 inline constexpr llvm::StringLiteral kKernelCallee = "fsdpc.kernel";
 
 /// Marks a call with which backward repeats one of forward.

@@ -155,6 +155,10 @@ def FuseKernels : Fsdp_Pass<"fuse-kernels"> {
 
     With `split-at-saved`, forward starts a new kernel after a tensor that backward
     keeps. What follows that tensor can then be recomputed from it.
+
+    For CUDA, a kernel may also sum columns. It then yields a few rows of partial
+    sums, which a call after it adds. Each kernel's `fsdp.tiling` says how threads
+    share its loops, and its calls pass the grid.
   }];
   let options = [Option<"splitAtSaved", "split-at-saved", "bool", "false", "Prepare for recomputation">];
   let dependentDialects = [
@@ -409,8 +413,9 @@ def LowerKernels : Fsdp_Pass<"lower-kernels"> {
   let summary = "Lowers generated kernels to `vector` loops, or to NVVM";
   let description = [{
     A CPU kernel takes its share of the rows through all of its `linalg` ops, one
-    row at a time. On a GPU a block does that if the kernel reduces; otherwise the
-    threads share all elements. Transcendental functions become polynomials.
+    row at a time. Transcendental functions become polynomials. On a GPU, threads
+    take vectors as the kernel's `fsdp.tiling` says, and `exp`, `tanh` and `rsqrt`
+    use the special function units.
   }];
   let dependentDialects = [
     "::mlir::LLVM::LLVMDialect", "::mlir::NVVM::NVVMDialect", "::mlir::arith::ArithDialect",

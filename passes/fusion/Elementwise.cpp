@@ -34,7 +34,12 @@ struct Real {
   Real inverse() const { return like(1) / *this; }
   Real exp() const { return apply<math::ExpOp>(); }
   Real sqrt() const { return apply<math::SqrtOp>(); }
-  Real sigmoid() const { return ((-*this).exp() + 1).inverse(); }
+  /// Lets a GPU compute this result with a bare approximation, where the formula hides that error.
+  Real approximately() const {
+    value.getDefiningOp()->setAttr("fastmath", builder.getAttr<arith::FastMathFlagsAttr>(arith::FastMathFlags::afn));
+    return *this;
+  }
+  Real sigmoid() const { return ((-*this).exp().approximately() + 1).inverse().approximately(); }
   template <typename Other> Value is(CmpFPredicate predicate, const Other &other) const {
     return arith::CmpFOp::create(builder, predicate, value, like(other).value);
   }
@@ -89,18 +94,20 @@ constexpr double kGeluCube = 0.044715;
 
 /// Twice the share of `x` that GELU lets through, less 1.
 Real geluGate(const Real &x, bool isTanh) {
-  return isTanh ? ((x + (x * x * x * kGeluCube)) * kGeluScale).apply<math::TanhOp>()
+  return isTanh ? ((x + (x * x * x * kGeluCube)) * kGeluScale).apply<math::TanhOp>().approximately()
                 : (x * (1 / std::numbers::sqrt2)).apply<math::ErfOp>();
 }
 
 Real geluBackward(const Arguments &a) {
   const Real x = a[1];
   const Real gate = geluGate(x, a.saysTanh(2));
-  const Real slope = a.saysTanh(2) ? (-(gate * gate) + 1) * ((x * x * (3 * kGeluCube)) + 1) : (x * x * -0.5).exp();
+  const Real slope =
+      a.saysTanh(2) ? (-(gate * gate) + 1) * ((x * x * (3 * kGeluCube)) + 1) : (x * x * -0.5).exp().approximately();
   return a[0] * (((gate + 1) * 0.5) + (x * slope * (kGeluScale / 2)));
 }
 
-// MLIR's polynomials know no subnormal numbers, so these two move them into the normal range and back.
+// Neither MLIR's polynomials nor a GPU's instructions know subnormal numbers, so these two move them into the normal
+// range and back.
 Real exponential(const Arguments &a) {
   constexpr double kShift = 32;
   const Value isLow = a[0].is(CmpFPredicate::OLT, -80);
@@ -150,7 +157,7 @@ const llvm::StringMap<Formula> &formulas() {
       {"aten.abs", {[](A a) { return a[0].apply<math::AbsFOp>(); }}},
       {"aten.reciprocal", {[](A a) { return a[0].inverse(); }}},
       {"aten.sqrt", {[](A a) { return a[0].sqrt(); }}},
-      {"aten.rsqrt", {[](A a) { return a[0].sqrt().inverse(); }}},
+      {"aten.rsqrt", {[](A a) { return a[0].sqrt().inverse().approximately(); }}},
       {"aten.pow.Tensor_Scalar", {power}},
       {"aten.maximum", {[](A a) { return a[0].apply<arith::MaximumFOp>(a[1]); }}},
       {"aten.minimum", {[](A a) { return a[0].apply<arith::MinimumFOp>(a[1]); }}},

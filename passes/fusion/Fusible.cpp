@@ -106,11 +106,37 @@ struct Draft {
   }
 };
 
+/// Matches a sum of a dense tensor over all its dimensions but the innermost.
+std::optional<Fusible> findColumnSum(compute::CallOp call, const compute::Bounds &bounds) {
+  auto dims = dyn_cast_if_present<ArrayAttr>(argumentOf(call, 1));
+  if (call.getCallee() != "aten.sum.dim_IntList" || call.getInputs().size() != 1 || !dims)
+    return std::nullopt;
+  const Strided input(call.getInputs()[0]);
+  const Strided result(call.getResult(0));
+  const Type dtype = dtypeOf(result.base);
+  const auto order = findDenseOrder(input);
+  if (!order || order->size() < 2 || dtype != dtypeOf(input.base) || !(dtype.isF32() || dtype.isBF16()))
+    return std::nullopt;
+  Fusible sum{call, Fusible::Kind::ColumnSum, {input.sizes[order->back()]}, {{input.base, input.offset, {1}}}, 0, {}};
+  for (const size_t dim : *order) {
+    if (llvm::any_of(dims, [&](Attribute each) { return dimOf(each, input.sizes.size()) == dim; }) ==
+        (dim == order->back()))
+      return std::nullopt;
+    sum.loops.push_back(input.sizes[dim]);
+  }
+  const auto rows = bounds.getInterval(productOf(ArrayRef(sum.loops).drop_back()).toExpr(call.getContext()));
+  if (!sum.axes[0].asConstant() || !findDenseOrder(result) || !rows || rows->high < 2 * kMinRowsInSum)
+    return std::nullopt;
+  return sum;
+}
+
 } // namespace
 
-std::optional<Fusible> Fusible::of(compute::CallOp call, const compute::Bounds &bounds) {
+std::optional<Fusible> Fusible::of(compute::CallOp call, const compute::Bounds &bounds, bool isGpu) {
   if (!isPlain(call) || call.getNumResults() != 1)
     return std::nullopt;
+  if (std::optional<Fusible> sum = isGpu ? findColumnSum(call, bounds) : std::nullopt)
+    return sum;
   Draft draft{{}, Strided(call.getResult(0)), std::nullopt};
   draft.fusible.call = call;
   const auto order = findDenseOrder(draft.result);

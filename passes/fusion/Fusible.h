@@ -4,12 +4,17 @@
 
 namespace fsdpc {
 
+/// A partial sum of columns is worth its trip through memory if it stands for this many rows.
+inline constexpr int64_t kMinRowsInSum = 4;
+
 /// A call that a kernel can compute one element at a time, and where each element's inputs lie.
 struct Fusible {
   enum class Kind : uint8_t {
     Elementwise,
     /// The sum, mean or maximum of a row.
     Reduction,
+    /// The sums of a matrix's columns, as in the gradient of a bias. Only a GPU's kernels compute these.
+    ColumnSum,
     /// Its operands lie side by side along `joinedAxis`, with zeros in any gaps.
     Join,
   };
@@ -24,7 +29,9 @@ struct Fusible {
     int64_t end = 0;
   };
 
-  static std::optional<Fusible> of(compute::CallOp call, const compute::Bounds &bounds);
+  static std::optional<Fusible> of(compute::CallOp call, const compute::Bounds &bounds, bool isGpu);
+
+  bool reduces() const { return kind == Kind::Reduction || kind == Kind::ColumnSum; }
 
   compute::CallOp call;
   Kind kind = Kind::Elementwise;

@@ -20,16 +20,16 @@ public:
   }
 
   std::optional<Kernel::Store> store(Value output, int64_t firstColumn) {
+    if (facts.find(output)->kind == Fusible::Kind::ColumnSum)
+      return storeColumnSums(output, firstColumn);
     const Polynomial elements = productOf(facts.find(output)->axes);
     const bool isPerRow = elements != productOf(kernel.loops);
     const ArrayRef<Polynomial> own = ArrayRef(kernel.loops).drop_back(isPerRow ? 1 : 0);
     if (elements != productOf(own) || own.empty() || (isPerRow && maySplit))
       return std::nullopt;
-    Linear place{firstColumn, {}};
-    for (size_t loop = 0; loop < own.size(); ++loop)
-      place = place + (Linear::counter(loop) * productOf(own.drop_front(loop + 1)));
-    const std::optional<size_t> node = trace(output, place);
-    return node ? std::optional(Kernel::Store{output, *node, isPerRow}) : std::nullopt;
+    const std::optional<size_t> node = trace(output, densePlace(own, firstColumn));
+    const Kernel::Scope scope = isPerRow ? Kernel::Scope::Row : Kernel::Scope::Element;
+    return node ? std::optional(Kernel::Store{output, *node, scope}) : std::nullopt;
   }
 
   /// After a failure: the tensor that could not be computed here, or how many columns could be.
@@ -39,6 +39,22 @@ public:
 private:
   size_t column() const { return loops.size() - 1; }
 
+  static Linear densePlace(ArrayRef<Polynomial> sizes, const Polynomial &offset) {
+    Linear place{offset, {}};
+    for (size_t loop = 0; loop < sizes.size(); ++loop)
+      place = place + (Linear::counter(loop) * productOf(sizes.drop_front(loop + 1)));
+    return place;
+  }
+
+  std::optional<Kernel::Store> storeColumnSums(Value output, int64_t firstColumn) {
+    const Fusible &sum = *facts.find(output);
+    if (sum.loops.back() != kernel.loops.back() || productOf(sum.loops) != productOf(kernel.loops))
+      return std::nullopt;
+    kernel.computed.insert(output);
+    const auto node = trace(sum.operands[0].base, densePlace(kernel.loops, sum.operands[0].offset + firstColumn));
+    return node ? std::optional(Kernel::Store{output, *node, Kernel::Scope::Column}) : std::nullopt;
+  }
+
   std::optional<size_t> trace(Value tensor, const Linear &place) {
     for (size_t number = firstNode; number < kernel.nodes.size(); ++number)
       if (kernel.nodes[number].tensor == tensor && kernel.nodes[number].place == place)
@@ -47,7 +63,9 @@ private:
     if (!isMember && !facts.isInlined(tensor))
       return add({tensor, place, Kind::Load, {}});
     const Fusible &op = *facts.find(tensor);
-    const auto indices = locate(place, loops, op.axes, facts.bounds);
+    // A column's sum is complete only after the kernel.
+    const auto indices =
+        op.kind == Fusible::Kind::ColumnSum ? std::nullopt : locate(place, loops, op.axes, facts.bounds);
     std::optional<size_t> node;
     if (indices && kernel.nodes.size() < kMostNodes && (isMember || op.operands.empty() || !isRepeatedInEachRow(place)))
       node = op.kind == Fusible::Kind::Join ? traceJoin(op, *indices, place) : traceCall(op, *indices, place);
@@ -126,6 +144,22 @@ private:
   bool maySplit;
 };
 
+/// Column sums need a single loop over the rows, whose length a `linalg` op takes from what it loads.
+bool canSumColumns(Kernel kernel) {
+  kernel.mergeLoops();
+  if (kernel.loops.size() != 2 || (kernel.reduces() && kernel.loops[1].asConstant() > kMaxSummedColumns))
+    return false;
+  SmallVector<bool> followsRows;
+  for (const Kernel::Node &node : kernel.nodes)
+    followsRows.push_back((node.kind == Kind::Load && node.place.stepOf(0) != 0) ||
+                          llvm::any_of(node.inputs, [&](size_t input) { return followsRows[input]; }));
+  return llvm::all_of(kernel.pieces, [&](const Kernel::Piece &piece) {
+    return llvm::all_of(piece.stores, [&](const Kernel::Store &store) {
+      return store.scope != Kernel::Scope::Column || followsRows[store.node];
+    });
+  });
+}
+
 } // namespace
 
 std::optional<Kernel> Kernel::build(const FusionFacts &facts, const Sizes &loops, ArrayRef<Value> members,
@@ -134,7 +168,7 @@ std::optional<Kernel> Kernel::build(const FusionFacts &facts, const Sizes &loops
   if (loops.empty())
     return std::nullopt;
   const bool maySplit = llvm::all_of(members, [&](Value each) {
-    return facts.find(each)->kind != Fusible::Kind::Reduction && productOf(facts.find(each)->axes) == productOf(loops);
+    return facts.find(each)->kind != Fusible::Kind::Reduction && productOf(facts.find(each)->loops) == productOf(loops);
   });
   Kernel kernel;
   kernel.loops = loops;
@@ -159,7 +193,28 @@ std::optional<Kernel> Kernel::build(const FusionFacts &facts, const Sizes &loops
       return std::nullopt;
     }
   }
-  return kernel;
+  return !kernel.stores(Scope::Column) || canSumColumns(kernel) ? std::optional(std::move(kernel)) : std::nullopt;
+}
+
+void Kernel::mergeLoops() {
+  const bool keepsRows = reduces() || pieces.size() > 1 || stores(Scope::Row) || stores(Scope::Column);
+  for (size_t inner = loops.size() - (keepsRows ? 2 : 1); inner > 0 && inner < loops.size(); --inner) {
+    if (llvm::any_of(nodes, [&](const Node &node) {
+          return node.kind == Kind::Load && node.place.stepOf(inner - 1) != node.place.stepOf(inner) * loops[inner];
+        }))
+      continue;
+    loops[inner] = loops[inner] * loops[inner - 1];
+    loops.erase(loops.begin() + inner - 1);
+    for (Node &node : nodes)
+      if (inner - 1 < node.place.steps.size())
+        node.place.steps.erase(node.place.steps.begin() + inner - 1);
+  }
+  if (pieces.size() == 1)
+    pieces[0].columns = loops.back();
+}
+
+bool Kernel::stores(Scope scope) const {
+  return !pieces.empty() && llvm::any_of(pieces[0].stores, [&](const Store &store) { return store.scope == scope; });
 }
 
 bool Kernel::reduces() const {

@@ -6,9 +6,13 @@
 
 namespace fsdpc {
 
+/// The longest row that a GPU's block can reduce while it holds the sums of the columns in registers.
+inline constexpr int64_t kMaxSummedColumns = 8192;
+
 /// What a function's kernels may compute, and what lies in memory for them to load.
 struct FusionFacts {
   const compute::Bounds &bounds;
+  bool isGpu = false;
   llvm::DenseMap<mlir::Value, Fusible> fusibles = llvm::DenseMap<mlir::Value, Fusible>();
   llvm::DenseSet<mlir::Value> stored = llvm::DenseSet<mlir::Value>();
 
@@ -29,11 +33,12 @@ struct Kernel {
     enum class Kind : uint8_t { Load, Zero, Elementwise, Reduction } kind = Kind::Load;
     llvm::SmallVector<size_t, 2> inputs;
   };
+  /// What a stored tensor has one element for. That of a column is the sum of the node's elements in it.
+  enum class Scope : uint8_t { Element, Row, Column };
   struct Store {
     mlir::Value tensor;
     size_t node = 0;
-    /// Whether the tensor has one element for each row.
-    bool isPerRow = false;
+    Scope scope = Scope::Element;
   };
   /// A range of columns. Where a concatenation changes from one operand to the next, another begins.
   struct Piece {
@@ -47,7 +52,12 @@ struct Kernel {
   static std::optional<Kernel> build(const FusionFacts &facts, const Sizes &loops, llvm::ArrayRef<mlir::Value> members,
                                      llvm::ArrayRef<mlir::Value> outputs, mlir::Value &obstacle);
 
+  /// Makes one loop of two wherever every load runs on from the inner into the outer.
+  void mergeLoops();
+
+  /// Whether it reduces rows.
   bool reduces() const;
+  bool stores(Scope scope) const;
   llvm::SetVector<mlir::Value> loads() const;
 
   Sizes loops;
@@ -58,7 +68,8 @@ struct Kernel {
   llvm::SetVector<mlir::Value> computed;
 };
 
-/// Adds the kernel to `kernels` unless an equal one is there, and calls it. The results are those of its stores.
-compute::CallOp writeKernel(mlir::OpBuilder &builder, Kernel kernel, mlir::SymbolTable &kernels);
+/// Adds the kernel to `kernels` unless an equal one is there, and calls it. Returns the tensors that it stores.
+llvm::SmallVector<mlir::Value> writeKernel(mlir::OpBuilder &builder, Kernel kernel, const FusionFacts &facts,
+                                           mlir::SymbolTable &kernels);
 
 } // namespace fsdpc

@@ -3,10 +3,11 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "passes/Builders.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Calls.h"
 #include "passes/fusion/Elementwise.h"
-#include "passes/fusion/Kernel.h"
+#include "passes/fusion/Tiling.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/xxhash.h"
 
@@ -16,34 +17,15 @@ namespace fsdpc {
 namespace {
 
 using Kind = Kernel::Node::Kind;
-
-/// Two loops become one where every load runs on from the inner into the outer.
-void mergeLoops(Kernel &kernel) {
-  const bool keepsRows =
-      kernel.reduces() || kernel.pieces.size() > 1 ||
-      llvm::any_of(kernel.pieces[0].stores, [](const Kernel::Store &store) { return store.isPerRow; });
-  for (size_t inner = kernel.loops.size() - (keepsRows ? 2 : 1); inner > 0 && inner < kernel.loops.size(); --inner) {
-    if (llvm::any_of(kernel.nodes, [&](const Kernel::Node &node) {
-          return node.kind == Kind::Load &&
-                 node.place.stepOf(inner - 1) != node.place.stepOf(inner) * kernel.loops[inner];
-        }))
-      continue;
-    kernel.loops[inner] = kernel.loops[inner] * kernel.loops[inner - 1];
-    kernel.loops.erase(kernel.loops.begin() + inner - 1);
-    for (Kernel::Node &node : kernel.nodes)
-      if (inner - 1 < node.place.steps.size())
-        node.place.steps.erase(node.place.steps.begin() + inner - 1);
-  }
-  if (kernel.pieces.size() == 1)
-    kernel.pieces[0].columns = kernel.loops.back();
-}
+using Scope = Kernel::Scope;
 
 int64_t staticOrDynamic(const Polynomial &size) { return size.asConstant().value_or(ShapedType::kDynamic); }
 
 class Writer {
 public:
-  Writer(OpBuilder &caller, const Kernel &kernel)
-      : caller(caller), builder(caller.getUnknownLoc(), caller.getContext()), kernel(kernel), rank(kernel.loops.size()),
+  Writer(OpBuilder &caller, const Kernel &kernel, std::optional<Tiling> tiling)
+      : caller(caller), builder(caller.getUnknownLoc(), caller.getContext()), kernel(kernel), tiling(tiling),
+        rank(kernel.loops.size()),
         function(func::FuncOp::create(builder.getLoc(), "kernel", builder.getFunctionType({}, {}))),
         memrefs(kernel.nodes.size()) {
     builder.setInsertionPointToStart(function->addEntryBlock());
@@ -54,7 +36,7 @@ public:
         dynamicLoops.push_back(addArgument(builder.getIndexType()));
   }
 
-  compute::CallOp write(SymbolTable &kernels) {
+  SmallVector<Value> write(SymbolTable &kernels) {
     for (const Kernel::Piece &piece : kernel.pieces)
       for (const Kernel::Store &store : piece.stores)
         addInputs(store.node, piece.columns);
@@ -64,23 +46,27 @@ public:
     for (auto [number, node] : llvm::enumerate(kernel.nodes))
       if (node.kind == Kind::Reduction)
         writeReduction(number);
-    for (const Kernel::Piece &piece : kernel.pieces)
-      for (const bool isPerRow : {true, false})
-        writeStores(piece, outputs, isPerRow);
+    for (const Kernel::Piece &piece : kernel.pieces) {
+      for (const Scope scope : {Scope::Row, Scope::Element})
+        writeStores(piece, outputs, scope);
+      for (auto [store, output] : llvm::zip_equal(piece.stores, outputs))
+        if (store.scope == Scope::Column)
+          writePartialSums(store.node, columnsOf(output, piece));
+    }
     func::ReturnOp::create(builder);
     function->setType(builder.getFunctionType(function->front().getArgumentTypes(), {}));
+    if (tiling) {
+      tiling->write(*function);
+      for (const auto &[argument, bytes] : alignments)
+        function->setArgAttr(argument, kAlignmentAttribute, builder.getI64IntegerAttr(bytes));
+      (*function)->setAttr(kNumbersAttribute, builder.getDenseI64ArrayAttr(numberPlaces));
+    }
 
     const StringAttr name = nameAfterContents();
     function->setSymNameAttr(name);
     if (kernels.lookup(name) == nullptr)
       kernels.insert(function.release());
-    SmallVector<CallArgument> arguments = {name, sizeArgument(productOf(ArrayRef(kernel.loops).drop_back())),
-                                           sizeArgument(kernel.loops.back()), builder.getBoolAttr(kernel.reduces())};
-    llvm::append_range(arguments, numbers);
-    llvm::append_range(arguments, inputs);
-    const auto types =
-        llvm::map_to_vector(kernel.pieces[0].stores, [](const Kernel::Store &store) { return store.tensor.getType(); });
-    return createCall(caller, kernel.pieces[0].stores.back().tensor.getLoc(), kKernelCallee, arguments, types);
+    return call(name);
   }
 
 private:
@@ -88,6 +74,39 @@ private:
     Value memref;
     AffineMap map;
   };
+
+  SmallVector<Value> call(StringAttr name) {
+    SmallVector<CallArgument> arguments = {name, sizeArgument(productOf(ArrayRef(kernel.loops).drop_back())),
+                                           sizeArgument(kernel.loops.back())};
+    if (tiling)
+      arguments = {name, sizeArgument(Polynomial(tiling->countBlocks(kernel, builder.getContext()))),
+                   sizeArgument(tiling->threads)};
+    llvm::append_range(arguments, numbers);
+    llvm::append_range(arguments, inputs);
+    const ArrayRef<Kernel::Store> stores = kernel.pieces[0].stores;
+    const auto types = llvm::map_to_vector(stores, [&](const Kernel::Store &store) -> Type {
+      if (store.scope != Scope::Column)
+        return store.tensor.getType();
+      return compute::TensorType::get(builder.getF32Type(), {tiling->teams, *kernel.loops.back().asConstant()});
+    });
+    SmallVector<Value> results =
+        createCall(caller, stores.back().tensor.getLoc(), kKernelCallee, arguments, types).getResults();
+    for (auto [store, result] : llvm::zip_equal(stores, results))
+      if (store.scope == Scope::Column)
+        result = addPartialSums(result, store.tensor);
+    return results;
+  }
+
+  /// The teams' rows are few, and ATen sums them in a fixed order.
+  Value addPartialSums(Value partials, Value original) {
+    const Location loc = original.getLoc();
+    const auto type = compute::TensorType::get(builder.getF32Type(), {*kernel.loops.back().asConstant()});
+    Value sums =
+        createCall(caller, loc, "aten.sum.dim_IntList", {partials, builder.getI64ArrayAttr({0})}, type).getResult(0);
+    if (!dtypeOf(original).isF32())
+      sums = createCast(caller, loc, sums, type.withElementType(dtypeOf(original))).getResult(0);
+    return createView(caller, sums, original.getType());
+  }
 
   AffineExpr exprOf(const Polynomial &size) { return size.toExpr(builder.getContext()); }
 
@@ -97,10 +116,15 @@ private:
                     : builder.getAttr<compute::SizeAttr>(exprOf(size));
   }
 
+  /// A GPU's kernel gets equal sizes as one number, so that its operands share their index arithmetic.
   bool passIfDynamic(const Polynomial &size) {
-    if (!size.asConstant())
-      numbers.push_back(sizeArgument(size));
-    return !size.asConstant();
+    if (size.asConstant())
+      return false;
+    const Attribute number = sizeArgument(size);
+    if (!tiling || !llvm::is_contained(numbers, number))
+      numbers.push_back(number);
+    numberPlaces.push_back(llvm::find(numbers, number) - numbers.begin());
+    return true;
   }
 
   Value addArgument(Type type) { return function->front().addArgument(type, builder.getLoc()); }
@@ -120,6 +144,15 @@ private:
       addInputs(input, columns);
     if (node.kind != Kind::Load)
       return;
+    // A GPU's thread computes all pieces, which then share a load.
+    for (const auto &[other, itsColumns] : tiling ? loads : decltype(loads)()) {
+      if (kernel.nodes[other].tensor == node.tensor && kernel.nodes[other].place == node.place &&
+          itsColumns == columns) {
+        memrefs[number] = memrefs[other];
+        return;
+      }
+    }
+    loads.emplace_back(number, columns);
     Sizes sizes;
     Sizes strides;
     SmallVector<AffineExpr> loops;
@@ -132,6 +165,9 @@ private:
     }
     memrefs[number] = {addMemref(dtypeOf(node.tensor), sizes, strides),
                        AffineMap::get(rank, 0, loops, builder.getContext())};
+    if (const int64_t bytes = alignmentOf(node, rank);
+        tiling && bytes < kVectorBytes && node.place.stepOf(rank - 1) == 1)
+      alignments.emplace_back(function->front().getNumArguments() - 1, bytes);
     const auto expressions = [&](ArrayRef<Polynomial> list) {
       return llvm::map_to_vector(list, [&](const Polynomial &each) { return exprOf(each); });
     };
@@ -143,7 +179,9 @@ private:
   }
 
   Value addOutput(const Kernel::Store &store) {
-    const ArrayRef<Polynomial> sizes = ArrayRef(kernel.loops).drop_back(store.isPerRow ? 1 : 0);
+    if (store.scope == Scope::Column)
+      return addMemref(builder.getF32Type(), {tiling->teams, kernel.loops.back()}, {kernel.loops.back(), 1});
+    const ArrayRef<Polynomial> sizes = ArrayRef(kernel.loops).drop_back(store.scope == Scope::Row ? 1 : 0);
     const auto strides = llvm::map_to_vector<4>(llvm::seq(sizes.size()),
                                                 [&](size_t loop) { return productOf(sizes.drop_front(loop + 1)); });
     return addMemref(dtypeOf(store.tensor), sizes, strides);
@@ -161,10 +199,24 @@ private:
         findSources(input, sources, seen);
   }
 
+  /// The gradients of two slices are padded with zeros and added. A GPU skips that sum, which could only turn -0 to 0.
+  std::optional<size_t> findAddendBesideGap(const Kernel::Node &node) const {
+    if (node.inputs.size() != 2 || calleeOf(node) != "aten.add.Tensor" ||
+        argumentOf(node.tensor.getDefiningOp<compute::CallOp>(), 2))
+      return std::nullopt;
+    for (const size_t side : {0, 1})
+      if (const size_t other = node.inputs[1 - side]; kernel.nodes[node.inputs[side]].kind == Kind::Zero &&
+                                                      dtypeOf(kernel.nodes[other].tensor) == dtypeOf(node.tensor))
+        return other;
+    return std::nullopt;
+  }
+
   Value emit(size_t number, DenseMap<size_t, Value> &elements) {
     if (const Value known = elements.lookup(number))
       return known;
     const Kernel::Node &node = kernel.nodes[number];
+    if (const std::optional<size_t> other = tiling ? findAddendBesideGap(node) : std::nullopt)
+      return emit(*other, elements);
     const auto operands = llvm::map_to_vector(node.inputs, [&](size_t input) { return emit(input, elements); });
     const Value element = node.kind == Kind::Zero
                               ? emitConstant(builder, 0, dtypeOf(node.tensor))
@@ -185,9 +237,11 @@ private:
     return emitConversion(builder, total, dtypeOf(node.tensor));
   }
 
-  /// An op over the first `loops` loops. `finish` gets the nodes' elements and the outputs' old ones.
-  void writeGeneric(ArrayRef<size_t> nodes, ValueRange outputs, size_t loops, bool reduces,
+  /// An op whose outputs are indexed by `place`. It reduces along each loop that is not one of those indices.
+  /// `finish` gets the nodes' elements and the outputs' old ones.
+  void writeGeneric(ArrayRef<size_t> nodes, ValueRange outputs, AffineMap place,
                     function_ref<SmallVector<Value>(SmallVector<Value>, ValueRange)> finish) {
+    const unsigned loops = place.getNumDims();
     llvm::SetVector<size_t> sources;
     DenseSet<size_t> seen;
     for (const size_t node : nodes)
@@ -198,9 +252,11 @@ private:
       operands.push_back(memrefs[source].memref);
       maps.push_back(AffineMap::get(loops, 0, memrefs[source].map.getResults(), builder.getContext()));
     }
-    maps.append(outputs.size(), builder.getMultiDimIdentityMap(loops).getMajorSubMap(loops - (reduces ? 1 : 0)));
-    SmallVector<utils::IteratorType> iterators(loops, utils::IteratorType::parallel);
-    iterators.back() = reduces ? utils::IteratorType::reduction : utils::IteratorType::parallel;
+    maps.append(outputs.size(), place);
+    const auto iterators = llvm::map_to_vector(llvm::seq(loops), [&](unsigned loop) {
+      return place.getResultPosition(builder.getAffineDimExpr(loop)) ? utils::IteratorType::parallel
+                                                                     : utils::IteratorType::reduction;
+    });
     linalg::GenericOp::create(
         builder, operands, outputs, maps, iterators, [&](OpBuilder &inside, Location /*loc*/, ValueRange arguments) {
           const OpBuilder::InsertionGuard guard(builder);
@@ -214,6 +270,8 @@ private:
         });
   }
 
+  AffineMap rowMap() { return builder.getMultiDimIdentityMap(rank).getMajorSubMap(rank - 1); }
+
   void writeReduction(size_t number) {
     const Kernel::Node &node = kernel.nodes[number];
     const bool isMaximum = calleeOf(node) == "aten.amax";
@@ -222,18 +280,32 @@ private:
     const Value totals =
         memref::AllocaOp::create(builder, type, ArrayRef(dynamicLoops).take_front(type.getNumDynamicDims()));
     linalg::FillOp::create(builder, emitConstant(builder, isMaximum ? -HUGE_VAL : 0, f32), totals);
-    writeGeneric(node.inputs, totals, rank, /*reduces=*/true, [&](const SmallVector<Value> &elements, ValueRange old) {
+    writeGeneric(node.inputs, totals, rowMap(), [&](const SmallVector<Value> &elements, ValueRange old) {
       const Value element = emitConversion(builder, elements[0], f32);
       return SmallVector<Value>{isMaximum ? Value(arith::MaximumFOp::create(builder, old[0], element))
                                           : arith::AddFOp::create(builder, old[0], element)};
     });
-    memrefs[number] = {totals, builder.getMultiDimIdentityMap(rank).getMajorSubMap(rank - 1)};
+    memrefs[number] = {totals, rowMap()};
+  }
+
+  /// Row `t` of the output sums the rows `t`, `t + teams`, and so on.
+  void writePartialSums(size_t node, Value output) {
+    linalg::FillOp::create(builder, emitConstant(builder, 0, builder.getF32Type()), output);
+    const auto place = AffineMap::get(
+        rank, 0, {builder.getAffineDimExpr(0) % tiling->teams, builder.getAffineDimExpr(1)}, builder.getContext());
+    writeGeneric(node, output, place, [&](const SmallVector<Value> &elements, ValueRange old) {
+      const Value element = emitConversion(builder, elements[0], builder.getF32Type());
+      return SmallVector<Value>{arith::AddFOp::create(builder, old[0], element)};
+    });
   }
 
   Value columnsOf(Value output, const Kernel::Piece &piece) {
+    if (kernel.pieces.size() == 1)
+      return output;
+    auto type = cast<MemRefType>(output.getType());
     SmallVector<OpFoldResult> offsets(rank, builder.getIndexAttr(0));
     SmallVector<OpFoldResult> sizes =
-        getMixedValues(llvm::map_to_vector(kernel.loops, staticOrDynamic), dynamicLoops, builder);
+        getMixedValues(type.getShape(), ArrayRef(dynamicLoops).take_front(type.getNumDynamicDims()), builder);
     offsets.back() = builder.getIndexAttr(piece.first);
     sizes.back() = builder.getIndexAttr(*piece.columns.asConstant());
     return memref::SubViewOp::create(builder, output, offsets, sizes,
@@ -241,17 +313,17 @@ private:
         .getResult();
   }
 
-  void writeStores(const Kernel::Piece &piece, ArrayRef<Value> outputs, bool isPerRow) {
+  void writeStores(const Kernel::Piece &piece, ArrayRef<Value> outputs, Scope scope) {
     SmallVector<size_t> nodes;
     SmallVector<Value> targets;
     for (auto [store, output] : llvm::zip_equal(piece.stores, outputs)) {
-      if (store.isPerRow == isPerRow) {
+      if (store.scope == scope) {
         nodes.push_back(store.node);
-        targets.push_back(kernel.pieces.size() > 1 ? columnsOf(output, piece) : output);
+        targets.push_back(columnsOf(output, piece));
       }
     }
     if (!nodes.empty())
-      writeGeneric(nodes, targets, rank - (isPerRow ? 1 : 0), /*reduces=*/false,
+      writeGeneric(nodes, targets, builder.getMultiDimIdentityMap(rank - (scope == Scope::Row ? 1 : 0)),
                    [](SmallVector<Value> elements, ValueRange /*old*/) { return elements; });
   }
 
@@ -271,6 +343,8 @@ private:
   OpBuilder &caller;
   ImplicitLocOpBuilder builder;
   const Kernel &kernel;
+  /// Only for a GPU.
+  std::optional<Tiling> tiling;
   size_t rank;
   OwningOpRef<func::FuncOp> function;
   /// By node, for loads and reductions.
@@ -279,14 +353,20 @@ private:
   SmallVector<Value> dynamicLoops;
   /// What the call passes: the dynamic sizes of loops, then the dynamic strides of each memref.
   SmallVector<Attribute> numbers;
+  SmallVector<int64_t> numberPlaces;
   SmallVector<Value> inputs;
+  /// The node of each input, and the columns of its piece.
+  SmallVector<std::pair<size_t, Polynomial>, 0> loads;
+  /// By the function's argument.
+  SmallVector<std::pair<unsigned, int64_t>> alignments;
 };
 
 } // namespace
 
-compute::CallOp writeKernel(OpBuilder &builder, Kernel kernel, SymbolTable &kernels) {
-  mergeLoops(kernel);
-  return Writer(builder, kernel).write(kernels);
+SmallVector<Value> writeKernel(OpBuilder &builder, Kernel kernel, const FusionFacts &facts, SymbolTable &kernels) {
+  kernel.mergeLoops();
+  const auto tiling = facts.isGpu ? std::optional(Tiling::choose(kernel, facts.bounds)) : std::nullopt;
+  return Writer(builder, kernel, tiling).write(kernels);
 }
 
 } // namespace fsdpc

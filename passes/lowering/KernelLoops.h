@@ -5,8 +5,8 @@
 namespace fsdpc {
 
 /// Each puts an `llvm.func` of `scf` loops beside a kernel's `func.func`, which must have the form that
-/// fuse-kernels gives it. fsdpc/program_abi.h has their arguments.
-void buildCpuLoops(mlir::Operation *kernel);
-void buildGpuLoops(mlir::Operation *kernel);
+/// fuse-kernels gives it for that target. fsdpc/program_abi.h has their arguments.
+mlir::LogicalResult buildCpuLoops(mlir::Operation *kernel);
+mlir::LogicalResult buildGpuLoops(mlir::Operation *kernel);
 
 } // namespace fsdpc

@@ -32,8 +32,9 @@ const char *findLackFor(std::string_view arch) {
 
 bool runGenerated(fsdpc_kernel *kernel, const KernelCall &call) {
   const GeneratedCall work(call);
-  const int64_t parts = std::clamp<int64_t>(work.elements / at::internal::GRAIN_SIZE, 1, at::get_num_threads());
-  at::parallel_for(0, work.rows > 0 ? parts : 0, 1, [&](int64_t begin, int64_t end) {
+  const auto [rows, columns] = work.extent;
+  const int64_t parts = std::clamp<int64_t>(rows * columns / at::internal::GRAIN_SIZE, 1, at::get_num_threads());
+  at::parallel_for(0, rows > 0 ? parts : 0, 1, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part)
       kernel(work.tensors.data(), work.numbers.data(), part, parts);
   });

@@ -2,21 +2,23 @@
 
 #include "runtime/cuda/KernelLibrary.h"
 #include "runtime/device/Generated.h"
+#include "runtime/support/Error.h"
 
 namespace fsdpc::cuda {
 namespace {
 
 bool launchGenerated(const LoadedKernel &kernel, CUstream stream, const KernelCall &call) {
-  constexpr int64_t kPerBlock = int64_t{FSDPC_BLOCK_THREADS} * FSDPC_THREAD_ELEMENTS;
   GeneratedCall work(call);
+  const auto [blocks, threads] = work.extent;
+  if (blocks > INT32_MAX)
+    throw Error("its ", blocks, " blocks are more than a GPU's grid holds");
   c10::SmallVector<void *, 48> arguments;
   for (int64_t &number : work.numbers)
     arguments.push_back(&number);
   for (void *&tensor : work.tensors)
     arguments.push_back(static_cast<void *>(&tensor));
-  const int64_t blocks = work.reduces ? work.rows : (work.elements + kPerBlock - 1) / kPerBlock;
-  kernel.launch({static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, INT32_MAX)), FSDPC_BLOCK_THREADS}, stream,
-                arguments.data());
+  if (blocks > 0)
+    kernel.launch({static_cast<unsigned>(blocks), static_cast<unsigned>(threads)}, stream, arguments.data());
   return true;
 }
 

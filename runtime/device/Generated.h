@@ -7,12 +7,10 @@
 
 namespace fsdpc {
 
-/// A call of `fsdpc.kernel`, whose arguments are (name, rows, columns, whether it reduces, numbers..., tensors...).
+/// A call of `fsdpc.kernel`, whose arguments are (name, two sizes, numbers..., tensors...).
 struct GeneratedCall {
-  explicit GeneratedCall(const KernelCall &call)
-      : rows(call.arguments[1].toInt()), elements(rows * call.arguments[2].toInt()),
-        reduces(call.arguments[3].toBool()) {
-    for (const c10::IValue &argument : call.arguments.subspan(4)) {
+  explicit GeneratedCall(const KernelCall &call) : extent{call.arguments[1].toInt(), call.arguments[2].toInt()} {
+    for (const c10::IValue &argument : call.arguments.subspan(3)) {
       if (argument.isTensor())
         tensors.push_back(argument.toTensor().data_ptr());
       else
@@ -22,9 +20,8 @@ struct GeneratedCall {
       tensors.push_back(result.data_ptr());
   }
 
-  int64_t rows;
-  int64_t elements;
-  bool reduces;
+  /// On the CPU, the rows and the columns. On a GPU, the blocks and the threads of each.
+  std::array<int64_t, 2> extent;
   c10::SmallVector<int64_t, 16> numbers;
   c10::SmallVector<void *, 32> tensors;
 };

@@ -8,7 +8,7 @@ fsdp.parameter @w : f32[40, 40] group 0
 
 // A norm is one kernel. It also stores the mean, from which backward computes the rest again.
 // CHECK-LABEL: fsdp.func "norm"
-// CHECK:       %[[NORM:.*]]:2 = compute.call "fsdpc.kernel"("[[NAME:fused_pow_mean_rsqrt_mul_[0-9a-f]+]]", size(s0), 40, true,
+// CHECK:       %[[NORM:.*]]:2 = compute.call "fsdpc.kernel"("[[NAME:fused_pow_mean_rsqrt_mul_[0-9a-f]+]]", size(s0), 40, size(s0),
 // CHECK-NEXT:  "aten.mm"(%[[NORM]]#1,
 // CHECK:       fsdp.backward
 // CHECK:       compute.view %[[NORM]]#0

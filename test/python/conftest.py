@@ -3,12 +3,17 @@ import functools
 import gc
 import os
 import re
+import sys
 
 import pytest
 
 import fsdpc
 from fsdpc import _programs
 from models import BATCH, CASES
+from programs import ROOT
+
+# The tests of GPU kernels read programs and machine code as the benchmark of instructions does.
+sys.path.append(str(ROOT / "benchmarks"))
 
 
 def pytest_addoption(parser):

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fsdpc
+from formulas import FORMULAS, whole_range
 from models import (
     BATCH,
     CASES,
@@ -61,30 +62,9 @@ def test_random_graphs_agree_with_aten(seed):
     assert any(name.startswith("fused_") for name in operators_in_a_step(trainer, batch))
 
 
-aten = torch.ops.aten
-FORMULAS = {
-    **{name: getattr(torch, name) for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "rsqrt", "reciprocal")},
-    **{f"pow{number}": lambda x, power=power: x**power for number, power in enumerate((2, 3, -1, -2, 0.5, -0.5))},
-    "tiny_exp": lambda x: x.clamp(max=0).exp().gt(0).to(x.dtype),
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "clamp": lambda x: x.clamp(-1, 2),
-    "minimum": lambda x: torch.minimum(x, x * x),
-    "compared": lambda x: torch.where(x >= 0.1, x, 2.0),
-    "silu_backward": lambda x: aten.silu_backward(x.tanh(), x),
-    "threshold_backward": lambda x: aten.threshold_backward(x + 1, x, 0),
-    "rounded": lambda x: x.bfloat16().float().to(x.dtype),
-}
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_each_formula_holds_over_the_whole_range(dtype):
-    magnitudes = torch.cat(
-        [torch.logspace(-44, 38, 411), torch.linspace(0, 100, 701), torch.tensor([math.inf, math.nan])]
-    )
-    x = torch.cat([magnitudes, -magnitudes]).to(dtype)[None]
+    x = whole_range(dtype)
     model = nn.Linear(1, 1)
     for name in FORMULAS:
         model.register_buffer(name, torch.empty_like(x))

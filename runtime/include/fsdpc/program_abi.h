@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 /* Rises when a program built for an older runtime could no longer run. */
-#define FSDPC_ABI_VERSION 2
+#define FSDPC_ABI_VERSION 3
 
 typedef struct fsdpc_context fsdpc_context;
 
@@ -34,12 +34,9 @@ typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *
 
 /* A generated kernel for the CPU. It does one of `parts` equal shares of its work.
  *
- * One for CUDA takes the numbers and then the tensors as its arguments, in blocks of FSDPC_BLOCK_THREADS. Any number of
- * blocks does all the work. The best is one for each row if it reduces, and otherwise a thread for each
- * FSDPC_THREAD_ELEMENTS. */
+ * One for CUDA takes the numbers and then the tensors as its arguments, in the grid that its call names. It relies on
+ * every address that the runtime gives the program being a multiple of 16. */
 typedef void fsdpc_kernel(void *const *tensors, const int64_t *numbers, int64_t part, int64_t parts);
-#define FSDPC_BLOCK_THREADS 256
-#define FSDPC_THREAD_ELEMENTS 4
 
 /* Each program exports one of these, named `fsdpc_compiled_program`. */
 typedef struct fsdpc_program {
