@@ -134,7 +134,7 @@ class Trainer:
         device: "cpu", "cuda" for the GPU that the rank's place on its host gives, or "cuda:N". By
             default, the GPU that the model is on, or the CPU.
         cuda_graphs: Replays a step whose shapes repeat as CUDA graphs.
-        share_gpus: Lets ranks share a GPU, through host memory. It is slow, and meant for tests.
+        share_gpus: Lets ranks share a GPU. It is slow, and meant for tests.
         stress: Makes the CPU as unforgiving as a GPU. It is slow, and meant for tests.
         threads: For each rank. By default OMP_NUM_THREADS, or the cores divided among the ranks.
         bucket_bytes: The most bytes of small segments that travel in one collective.

@@ -1,8 +1,8 @@
 #include "runtime/cuda/CudaDevice.h"
 
-#include "runtime/cuda/Check.h"
 #include "runtime/cuda/CudaGraph.h"
 #include "runtime/cuda/CudaMemory.h"
+#include "runtime/cuda/Driver.h"
 #include "runtime/cuda/GeneratedKernels.h"
 #include "runtime/cuda/Operators.h"
 
@@ -23,15 +23,16 @@ class CudaDevice final : public Device {
 public:
   // Collectives get the higher priority, so that they need not wait for a large kernel to have started all its blocks.
   explicit CudaDevice(c10::DeviceIndex index)
-      : index_(index), compute_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index), epoch_, kernels_),
-        gather_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index), epoch_, kernels_),
-        reduce_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index), epoch_, kernels_),
-        generator_(at::cuda::detail::createCUDAGenerator(index)) {
-    check(cudaGetDeviceProperties(&properties_, index), "describe the GPU");
+      : index_(index), compute_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index), capture_),
+        gather_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index), capture_),
+        reduce_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index), capture_),
+        generator_(at::cuda::detail::createCUDAGenerator(index)), name_(describeGpu(index).name) {
+    size_t freeBytes = 0;
+    check(cudaMemGetInfo(&freeBytes, &capacityBytes_), "describe the GPU");
   }
 
   c10::Device torchDevice() const override { return {c10::kCUDA, index_}; }
-  std::string name() const override { return properties_.name; }
+  std::string name() const override { return name_; }
 
   Stream &stream(fsdpc_stream kind) override {
     if (kind == FSDPC_STREAM_COMPUTE)
@@ -53,7 +54,7 @@ public:
     order(compute_.torchStream(), callers);
   }
 
-  int64_t capacityBytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem); }
+  int64_t capacityBytes() const override { return static_cast<int64_t>(capacityBytes_); }
 
   int64_t peakBytes() const override {
     return count_.peakBytes + c10::cuda::CUDACachingAllocator::getDeviceStats(index_).reserved_bytes[0].peak;
@@ -76,11 +77,15 @@ public:
 
   bool isHost() const override { return false; }
 
+  // The runtime's cudaPointerGetAttributes fills a struct that CUDA 13 has made larger.
   bool holds(const void *data) const override {
-    cudaPointerAttributes attributes = {};
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    unsigned type = 0;
+    void *answer = &type;
     if (data != nullptr)
-      check(cudaPointerGetAttributes(&attributes, data), "tell where a tensor is");
-    return attributes.type == cudaMemoryTypeDevice;
+      checkDriver(DRIVER(cuPointerGetAttributes)(1, &attribute, &answer, reinterpret_cast<CUdeviceptr>(data)),
+                  "tell where a tensor is");
+    return type == CU_MEMORYTYPE_DEVICE;
   }
 
   void upload(Stream &stream, std::byte *target, std::span<const std::byte> source) override {
@@ -132,10 +137,9 @@ public:
   void runSeeded(uint64_t randomKey, const std::function<void()> &call) override {
     if (capturing_ == nullptr)
       generator_.set_current_seed(seedOf(randomKey));
-    at::Generator standard = at::cuda::detail::getDefaultCUDAGenerator(index_);
-    const at::Generator saved = standard.graphsafe_get_state();
-    standard.graphsafe_set_state(capturing_ != nullptr ? capturing_->generatorFor(randomKey) : generator_);
-    const auto restore = c10::make_scope_exit([&] { standard.graphsafe_set_state(saved); });
+    const at::Generator saved = defaultGenerator_.graphsafe_get_state();
+    defaultGenerator_.graphsafe_set_state(capturing_ != nullptr ? capturing_->generatorFor(randomKey) : generator_);
+    const auto restore = c10::make_scope_exit([&] { defaultGenerator_.graphsafe_set_state(saved); });
     call();
   }
 
@@ -150,8 +154,17 @@ public:
   bool canRecord() const override { return true; }
 
   std::unique_ptr<Recording> record(const std::function<void()> &queue, int64_t seededCalls) override {
+    return capture(queue, seededCalls, /*isTrial=*/false);
+  }
+
+  std::unique_ptr<Recording> tryRecording(const std::function<void()> &queue, int64_t seededCalls) override {
+    return capture(queue, seededCalls, /*isTrial=*/true);
+  }
+
+private:
+  std::unique_ptr<CudaGraph> capture(const std::function<void()> &queue, int64_t seededCalls, bool isTrial) {
     const c10::cuda::CUDAStreamGuard current(compute_.torchStream());
-    auto graph = std::make_unique<CudaGraph>(*this, seededCalls);
+    auto graph = std::make_unique<CudaGraph>(*this, seededCalls, isTrial);
     // No temporary outlives its function, so the graphs can share one pool. The memory that
     // the steps so far have used for theirs is given back for it.
     if (poolsOwner_.expired()) {
@@ -159,34 +172,52 @@ public:
       compute_.drain();
       c10::cuda::CUDACachingAllocator::emptyCache();
     }
-    ++epoch_;
+    capture_ = {.epoch = capture_.epoch + 1, .isOpen = true, .isTrial = isTrial};
     capturing_ = graph.get();
     const auto end = c10::make_scope_exit([&] {
       capturing_ = nullptr;
-      ++epoch_;
+      capture_ = {.epoch = capture_.epoch + 1};
     });
-    graph->capture(queue, pool_);
+    graph->capture(queue, pool_, capture_);
     pool_ = graph->pool();
     poolsOwner_ = graph->life;
     return graph;
   }
 
-private:
   c10::DeviceIndex index_;
-  cudaDeviceProp properties_ = {};
-  uint64_t epoch_ = 0;
+  CaptureState capture_;
   Kernels kernels_;
   CudaStream compute_;
   CudaStream gather_;
   CudaStream reduce_;
   MemoryCount count_;
   at::Generator generator_;
+  /// ATen makes it at its first use, which a capture forbids.
+  at::Generator defaultGenerator_ = at::cuda::detail::getDefaultCUDAGenerator(index_);
+  std::string name_;
+  size_t capacityBytes_ = 0;
   CudaGraph *capturing_ = nullptr;
   at::cuda::MempoolId_t pool_ = {0, 0};
   std::weak_ptr<void> poolsOwner_;
 };
 
 } // namespace
+
+// cudaGetDeviceProperties has another name and another struct in each major version of CUDA.
+Gpu describeGpu(int index) {
+  const char *const action = "describe a GPU";
+  CUdevice device = 0;
+  char name[256] = {};
+  CUuuid uuid = {};
+  int major = 0;
+  int minor = 0;
+  checkDriver(DRIVER(cuDeviceGet)(&device, index), action);
+  checkDriver(DRIVER(cuDeviceGetName)(name, sizeof(name) - 1, device), action);
+  checkDriver(DRIVER(cuDeviceGetUuid)(&uuid, device), action);
+  checkDriver(DRIVER(cuDeviceGetAttribute)(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device), action);
+  checkDriver(DRIVER(cuDeviceGetAttribute)(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device), action);
+  return {name, {uuid.bytes, sizeof(uuid.bytes)}, (10 * major) + minor};
+}
 
 std::unique_ptr<Device> makeCudaDevice(int index) {
   at::globalContext().lazyInitDevice(c10::kCUDA);

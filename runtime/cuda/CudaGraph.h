@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/cuda/CudaStream.h"
 #include "runtime/device/Device.h"
 
 #include <ATen/core/Generator.h>
@@ -11,10 +12,12 @@ namespace fsdpc::cuda {
 /// that stays put, and has random operators read their seeds from device memory.
 class CudaGraph final : public Recording {
 public:
-  CudaGraph(const Device &device, int64_t seededCalls);
+  /// A trial is not instantiated, and so cannot be replayed.
+  CudaGraph(Device &device, int64_t seededCalls, bool isTrial);
 
-  /// On the current stream. `pool` is another graph's, or zeros.
-  void capture(const std::function<void()> &queue, at::cuda::MempoolId_t pool);
+  /// On the compute stream, which must be current. `pool` is another graph's, or zeros. If this throws, CUDA and ATen
+  /// are left as they were.
+  void capture(const std::function<void()> &queue, at::cuda::MempoolId_t pool, CaptureState &state);
   /// During the capture: a generator for one call, which each replay seeds for this key.
   const at::Generator &generatorFor(uint64_t randomKey);
   at::cuda::MempoolId_t pool() { return graph_->pool(); }
@@ -25,9 +28,12 @@ public:
   const std::shared_ptr<void> life = std::make_shared<char>();
 
 private:
-  const Device &device_;
+  void abandon();
+
+  Device &device_;
   std::vector<at::Generator> generators_;
   std::vector<uint64_t> keys_;
+  std::function<void(Stream &)> afterReplay_;
   std::unique_ptr<at::cuda::CUDAGraph> graph_;
 };
 

@@ -58,7 +58,7 @@ std::span<std::byte> CudaMemory::bytes() const {
 void CudaMemory::release() noexcept {
   try {
     const c10::cuda::CUDAGuard current(stream_.torchStream().device());
-    // Unlike cudaFree, unmapping waits for nothing, and the caller may have work on views of this.
+    // Unmapping is documented as synchronous only "for most use cases", and the caller may have work on views of this.
     check(cudaDeviceSynchronize(), "finish its work");
     for (const auto &[offset, size, handle] : mappings_) {
       DRIVER(cuMemUnmap)(start_ + offset, size);

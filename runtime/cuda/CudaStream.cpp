@@ -1,7 +1,6 @@
 #include "runtime/cuda/CudaStream.h"
 
 #include "runtime/cuda/Check.h"
-#include "runtime/cuda/Kernels.h"
 
 #include <c10/cuda/CUDAGuard.h>
 
@@ -24,27 +23,33 @@ void order(cudaStream_t awaited, cudaStream_t waiting) {
   check(cudaStreamWaitEvent(waiting, recordOn(awaited).get(), 0), "wait for an event");
 }
 
-CudaStream::CudaStream(c10::cuda::CUDAStream stream, const uint64_t &epoch, const Kernels &kernels)
-    : stream_(stream), epoch_(epoch), kernels_(kernels) {
-  // With unified addressing, the GPU reaches it at the same address.
-  void *slot = nullptr;
-  check(cudaHostAlloc(&slot, sizeof(uint64_t), cudaHostAllocMapped | cudaHostAllocPortable), "pin host memory");
-  note_ = {static_cast<uint64_t *>(slot), cudaFreeHost};
-  *note_ = 0;
+cudaStreamCaptureStatus CudaStream::captureStatus() const {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream_, &status), "tell whether a stream is captured");
+  return status;
 }
 
 void CudaStream::run(std::function<void()> work) {
   const c10::cuda::CUDAStreamGuard current(stream_);
-  work();
+  try {
+    work();
+  } catch (...) {
+    if (capture_.isOpen && !capture_.firstFailure)
+      capture_.firstFailure = std::current_exception();
+    throw;
+  }
 }
 
 Event CudaStream::record() {
   const c10::cuda::CUDAGuard current(stream_.device());
-  return {this, epoch_, recordOn(stream_)};
+  // A stream that could not join a broken capture would give an event that lies outside it.
+  if (capture_.isOpen && captureStatus() != cudaStreamCaptureStatusActive)
+    throw Error("an operator made a CUDA call that a capture forbids");
+  return {this, capture_.epoch, recordOn(stream_)};
 }
 
 void CudaStream::wait(const Event &event) {
-  if (event.stream != nullptr && event.stream != this && event.mark == epoch_)
+  if (event.stream != nullptr && event.stream != this && event.mark == capture_.epoch)
     check(cudaStreamWaitEvent(stream_, static_cast<cudaEvent_t>(event.handle.get()), 0), "wait for an event");
 }
 
@@ -67,7 +72,5 @@ std::function<double()> CudaStream::stamp() {
     return start + (milliseconds / 1e3);
   };
 }
-
-void CudaStream::note(uint8_t activity) { kernels_.note(note_.get(), activity, stream_); }
 
 } // namespace fsdpc::cuda

@@ -6,14 +6,28 @@
 
 namespace fsdpc::cuda {
 
-class Kernels;
+/// What a device's streams share about captures.
+struct CaptureState {
+  /// It rises when a capture begins and when it ends. Both happen with all streams joined, so an event of an
+  /// earlier epoch has nothing left to order; and CUDA forbids a wait across that border.
+  uint64_t epoch = 0;
+  bool isOpen = false;
+  /// A trial leaves the collectives out.
+  bool isTrial = false;
+  /// Once a capture has broken, every later call fails too, and says less.
+  std::exception_ptr firstFailure = nullptr;
+  /// If set, each replay of the graph calls it with the stream that the graph is on.
+  std::function<void(Stream &)> afterReplay = nullptr;
+};
 
 class CudaStream final : public Stream {
 public:
-  /// `epoch` rises when a capture begins and when it ends. Both happen with all streams joined, so an
-  /// event of an earlier epoch has nothing left to order; and CUDA forbids a wait across that border.
-  CudaStream(c10::cuda::CUDAStream stream, const uint64_t &epoch, const Kernels &kernels);
+  CudaStream(c10::cuda::CUDAStream stream, CaptureState &capture) : stream_(stream), capture_(capture) {}
 
+  /// `stream` must be a CUDA device's.
+  static CudaStream &of(Stream &stream) { return static_cast<CudaStream &>(stream); }
+  CaptureState &capture() const { return capture_; }
+  cudaStreamCaptureStatus captureStatus() const;
   const c10::cuda::CUDAStream &torchStream() const { return stream_; }
 
   void run(std::function<void()> work) override;
@@ -22,15 +36,10 @@ public:
   void synchronize(const Event &event) override;
   std::function<double()> stamp() override;
   void *handle() override { return stream_.stream(); }
-  void note(uint8_t activity) override;
-  uint64_t lastNote() const override { return std::atomic_ref(*note_).load(); }
 
 private:
   c10::cuda::CUDAStream stream_;
-  const uint64_t &epoch_;
-  const Kernels &kernels_;
-  /// In pinned host memory, so that reading it takes no CUDA call, and a graph writes it too.
-  std::shared_ptr<uint64_t> note_;
+  CaptureState &capture_;
   /// An event whose time the host knows, for as long as stamps refer to it.
   std::weak_ptr<CUevent_st> origin_;
   double originSeconds_ = 0;

@@ -3,9 +3,12 @@
 #include "runtime/comm/Agreement.h"
 #include "runtime/support/Error.h"
 
+#include <set>
+
 namespace fsdpc::cuda {
 
-int chooseGpu(const Meeting &meeting, const DeviceRequest &request, const std::function<std::vector<Gpu>()> &listGpus) {
+ChosenGpu chooseGpu(const Meeting &meeting, const DeviceRequest &request,
+                    const std::function<std::vector<Gpu>()> &listGpus) {
   constexpr int64_t kOldestArch = 80;
   Communicator &communicator = *meeting.communicator;
   std::vector<Gpu> gpus;
@@ -32,7 +35,7 @@ int chooseGpu(const Meeting &meeting, const DeviceRequest &request, const std::f
                   " (for tests, --share-gpus or share_gpus=True lets them share)");
     throw Error("several ranks ask for GPU ", index, "; give each its own");
   });
-  return index;
+  return {index, std::set(uuids.begin(), uuids.end()).size() < uuids.size()};
 }
 
 } // namespace fsdpc::cuda

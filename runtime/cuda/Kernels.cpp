@@ -64,6 +64,4 @@ void Kernels::rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_
                                                       .wantsGradient = wantsGradient});
 }
 
-void Kernels::note(uint64_t *slot, uint8_t activity, CUstream stream) const { note_({}, stream, slot, activity); }
-
 } // namespace fsdpc::cuda

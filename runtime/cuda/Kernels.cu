@@ -1,7 +1,6 @@
 // Our own kernels. This file has no host code: Kernels.cpp launches them by name, through the driver.
 
 #include "runtime/cuda/KernelBlocks.h"
-#include "runtime/device/Stream.h"
 
 #include <cuda_bf16.h>
 
@@ -361,10 +360,6 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockThreads) fsdpc_loss_f32(co
 
 extern "C" __global__ void __launch_bounds__(kMaxBlockThreads) fsdpc_loss_bf16(const LossRows rows) {
   crossEntropy<c10::BFloat16>(rows);
-}
-
-extern "C" __global__ void fsdpc_note(volatile uint64_t *slot, uint8_t activity) {
-  *slot = Stream::noteAfter(*slot, activity);
 }
 
 } // namespace fsdpc::cuda

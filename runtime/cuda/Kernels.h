@@ -19,8 +19,6 @@ public:
   void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
                const at::Tensor &losses) const;
   AttentionChoice &attentionChoice() const { return attentionChoice_; }
-  /// `slot` is host memory that the GPU can reach.
-  void note(uint64_t *slot, uint8_t activity, CUstream stream) const;
 
 private:
   KernelLibrary library_;
@@ -30,7 +28,6 @@ private:
   LoadedKernel lossOfFloat_ = library_.load("fsdpc_loss_f32");
   LoadedKernel lossOfBFloat16_ = library_.load("fsdpc_loss_bf16");
   mutable AttentionChoice attentionChoice_;
-  LoadedKernel note_ = library_.load("fsdpc_note");
 };
 
 } // namespace fsdpc::cuda

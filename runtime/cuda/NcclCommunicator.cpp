@@ -21,9 +21,9 @@ template <typename Items, typename Call> ncclResult_t callForEach(const Items &i
 
 class NcclCommunicator final : public Communicator {
 public:
-  NcclCommunicator(const Meeting &meeting, Device &device, const NcclApi &api)
-      : host_(meeting.communicator), device_(device), api_(api),
-        session_(host_->size() > 1 ? std::make_unique<NcclSession>(meeting, device, api) : nullptr) {}
+  NcclCommunicator(const Meeting &meeting, Device &device)
+      : host_(meeting.communicator), device_(device),
+        session_(host_->size() > 1 ? std::make_unique<NcclSession>(meeting, device) : nullptr) {}
 
   int rank() const override { return host_->rank(); }
   int size() const override { return host_->size(); }
@@ -61,7 +61,7 @@ public:
     }
     session_->launch(stream, team, Collective::AllGather, [&](ncclComm_t comm, cudaStream_t on) {
       return callForEach(bucket, [&](const Transfer &each) {
-        return api_.allGather(each.shard, each.whole, each.shardBytes, ncclUint8, comm, on);
+        return ncclAllGather(each.shard, each.whole, each.shardBytes, ncclUint8, comm, on);
       });
     });
   }
@@ -100,8 +100,8 @@ public:
     if (!isAlone(team))
       session_->launch(stream, team, Collective::ReduceScatter, [&](ncclComm_t comm, cudaStream_t on) {
         return callForEach(bucket, [&](const Transfer &each) {
-          return api_.reduceScatter(each.whole, accumulate ? ownPartOf(each) : each.shard, countOf(each),
-                                    typeOf(each.dtype), ncclSum, comm, on);
+          return ncclReduceScatter(each.whole, accumulate ? ownPartOf(each) : each.shard, countOf(each),
+                                   typeOf(each.dtype), ncclSum, comm, on);
         });
       });
     for (const Transfer &each : bucket) {
@@ -121,7 +121,7 @@ public:
       return;
     }
     session_->launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
-      return api_.allReduce(values.data(), sums, values.size(), ncclFloat64, ncclSum, comm, on);
+      return ncclAllReduce(values.data(), sums, values.size(), ncclFloat64, ncclSum, comm, on);
     });
   }
 
@@ -130,7 +130,7 @@ public:
       return;
     session_->launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
       return callForEach(bucket, [&](const Transfer &each) {
-        return api_.allReduce(each.shard, each.shard, countOf(each), typeOf(each.dtype), ncclSum, comm, on);
+        return ncclAllReduce(each.shard, each.shard, countOf(each), typeOf(each.dtype), ncclSum, comm, on);
       });
     });
   }
@@ -146,27 +146,26 @@ private:
 
   ncclResult_t pass(Team team, const Piece &piece, std::byte *place, ncclComm_t comm, cudaStream_t on) const {
     if (!piece.audience)
-      return api_.broadcast(place, place, piece.bytes, ncclUint8, piece.owner, comm, on);
+      return ncclBroadcast(place, place, piece.bytes, ncclUint8, piece.owner, comm, on);
     if (team.member(piece.owner) != rank())
-      return api_.recv(place, piece.bytes, ncclUint8, piece.owner, comm, on);
+      return ncclRecv(place, piece.bytes, ncclUint8, piece.owner, comm, on);
     return callForEach(std::views::iota(0, team.size), [&](int index) {
       return index != piece.owner && piece.isFor(team.member(index))
-                 ? api_.send(place, piece.bytes, ncclUint8, index, comm, on)
+                 ? ncclSend(place, piece.bytes, ncclUint8, index, comm, on)
                  : ncclSuccess;
     });
   }
 
   std::shared_ptr<Communicator> host_;
   Device &device_;
-  const NcclApi &api_;
   /// Null in a job of one rank, which never calls NCCL.
   std::unique_ptr<NcclSession> session_;
 };
 
 } // namespace
 
-std::unique_ptr<Communicator> joinNccl(const Meeting &meeting, Device &device, const NcclApi &api) {
-  return std::make_unique<NcclCommunicator>(meeting, device, api);
+std::unique_ptr<Communicator> joinNccl(const Meeting &meeting, Device &device) {
+  return std::make_unique<NcclCommunicator>(meeting, device);
 }
 
 } // namespace fsdpc::cuda

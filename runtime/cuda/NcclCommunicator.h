@@ -5,6 +5,6 @@
 namespace fsdpc::cuda {
 
 /// Collective. The communicator for ranks that each have a GPU. Messages between the hosts go through the meeting's.
-std::unique_ptr<Communicator> joinNccl(const Meeting &meeting, Device &device, const NcclApi &api);
+std::unique_ptr<Communicator> joinNccl(const Meeting &meeting, Device &device);
 
 } // namespace fsdpc::cuda

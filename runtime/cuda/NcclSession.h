@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/comm/Meeting.h"
+#include "runtime/cuda/Backlog.h"
 #include "runtime/device/Device.h"
 
 #include <nccl.h>
@@ -12,42 +13,22 @@
 
 namespace fsdpc::cuda {
 
-/// The functions of NCCL that we call, and one of CUDA. Tests put a mock here.
-struct NcclApi {
-  decltype(&ncclGetUniqueId) getUniqueId;
-  decltype(&ncclCommInitRankConfig) commInitRankConfig;
-  decltype(&ncclCommSplit) commSplit;
-  decltype(&ncclCommGetAsyncError) commGetAsyncError;
-  decltype(&ncclCommAbort) commAbort;
-  decltype(&ncclCommFinalize) commFinalize;
-  decltype(&ncclCommDestroy) commDestroy;
-  decltype(&ncclCommRegister) commRegister;
-  decltype(&ncclCommDeregister) commDeregister;
-  decltype(&ncclGroupStart) groupStart;
-  decltype(&ncclGroupEnd) groupEnd;
-  decltype(&ncclAllGather) allGather;
-  decltype(&ncclReduceScatter) reduceScatter;
-  decltype(&ncclAllReduce) allReduce;
-  decltype(&ncclBroadcast) broadcast;
-  decltype(&ncclSend) send;
-  decltype(&ncclRecv) recv;
-  decltype(&ncclGetErrorString) getErrorString;
-  decltype(&ncclGetLastError) getLastError;
-  decltype(&cudaSetDevice) setDevice;
-};
+/// Whether an environment variable is 1.
+bool isSwitchedOn(const char *variable);
 
 /// A rank's NCCL communicators, and the watchdog that aborts them. docs/gpu.md lists the rules that it keeps.
 class NcclSession {
 public:
   /// Collective.
-  NcclSession(const Meeting &meeting, Device &device, const NcclApi &api);
+  NcclSession(const Meeting &meeting, Device &device);
   NcclSession(const NcclSession &) = delete;
   NcclSession &operator=(const NcclSession &) = delete;
   ~NcclSession();
 
   /// Collective. Splits off a communicator for each team of this shape.
   void prepare(Team team);
-  /// Collective. Registers the memory with every communicator, unless some rank cannot, or the job spans hosts.
+  /// Collective. Registers the memory with every communicator, if the user has asked for that and the job is on one
+  /// host.
   void registerMemory(std::span<std::byte> memory);
   void unregisterMemory(std::span<std::byte> memory);
 
@@ -79,13 +60,12 @@ private:
   void throwIfFailed(const Lock &lock) const;
   void abortAll(const Lock &lock, const std::string &reason);
   void watch(const std::stop_token &stop);
-  static void end(const NcclApi &api, const Comm &comm);
+  static void end(const Comm &comm);
 
   std::shared_ptr<Communicator> host_;
   Device &device_;
-  const NcclApi &api_;
   std::chrono::duration<double> timeout_;
-  bool spansHosts_;
+  bool registers_ = false;
 
   /// Held for every NCCL call but an abort, after which there is no other.
   std::mutex mutex_;
@@ -93,6 +73,7 @@ private:
   std::map<std::pair<int, int>, Comm> comms_;
   std::string failure_;
   Event lastGroup_;
+  Backlog backlog_;
   std::vector<std::jthread> aborters_;
   std::jthread watchdog_;
 };

@@ -128,6 +128,11 @@ public:
   ///
   /// A device's recordings must all be destroyed together, with the streams drained.
   virtual std::unique_ptr<Recording> record(const std::function<void()> &queue, int64_t seededCalls);
+  /// Throws if `record` would, and involves no other rank. The result is null or must be destroyed with the recordings,
+  /// and is not to be replayed.
+  virtual std::unique_ptr<Recording> tryRecording(const std::function<void()> & /*queue*/, int64_t /*seededCalls*/) {
+    return nullptr;
+  }
 
 private:
   uint64_t seed_ = 0;

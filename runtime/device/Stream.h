@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -45,17 +44,6 @@ public:
 
   /// What the device's own libraries know the stream by.
   virtual void *handle() { return this; }
-
-  /// Queues a note of what the stream is about to do, for a thread that watches it.
-  virtual void note(uint8_t activity) {
-    run([this, activity] { lastNote_ = noteAfter(lastNote_, activity); });
-  }
-  /// The last activity that the stream has come to, in the low byte, under a count of the notes.
-  virtual uint64_t lastNote() const { return lastNote_; }
-  static constexpr uint64_t noteAfter(uint64_t last, uint8_t activity) { return (last | 0xFF) + 1 + activity; }
-
-private:
-  std::atomic<uint64_t> lastNote_ = 0;
 };
 
 } // namespace fsdpc

@@ -36,7 +36,7 @@ void Replays::run(const std::string &name, const std::function<void()> &queue, i
     queue();
     return;
   }
-  const auto &[recording, issued] = entries_.at(name);
+  const auto &[trial, recording, issued] = entries_.at(name);
   counters_.allGathers += issued.allGathers;
   counters_.reduceScatters += issued.reduceScatters;
   counters_.allReduces += issued.allReduces;
@@ -45,16 +45,24 @@ void Replays::run(const std::string &name, const std::function<void()> &queue, i
 
 bool Replays::record(const std::string &name, const std::function<void()> &queue, int64_t seededCalls) {
   Entry &entry = entries_[name];
-  const Counters before = std::exchange(counters_, {});
-  const std::string error = errorOf([&] { entry.recording = device_.record(queue, seededCalls); });
-  entry.issued = std::exchange(counters_, before);
-  try {
+  const auto attempt = [&](const std::function<void()> &work) {
+    const Counters before = std::exchange(counters_, {});
+    const std::string error = errorOf(work);
+    entry.issued = std::exchange(counters_, before);
     agree(communicator_, {.call = "recording a step", .error = error});
+  };
+  try {
+    // A rank that failed half way would leave the others with collectives that it has not recorded.
+    if (communicator_.size() > 1)
+      attempt([&] { entry.trial = device_.tryRecording(queue, seededCalls); });
+    attempt([&] { entry.recording = device_.record(queue, seededCalls); });
     return true;
   } catch (const AgreedError &reason) {
+    // CUDA's errors go on with advice that does not apply.
+    const std::string_view message = reason.what();
     if (communicator_.rank() == 0)
-      std::cerr << concat(
-          "warning: the step cannot be a CUDA graph, and is launched operator by operator: ", reason.what(), "\n");
+      std::cerr << concat("warning: the step cannot be a CUDA graph, and is launched operator by operator: ",
+                          message.substr(0, message.find('\n')), "\n");
   }
   unrecordablePrograms_.insert(program_);
   forget();

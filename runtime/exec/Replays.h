@@ -39,6 +39,7 @@ private:
   static constexpr int kRepeatsBeforeRecording = 2;
 
   struct Entry {
+    std::unique_ptr<Recording> trial;
     std::unique_ptr<Recording> recording;
     Counters issued;
   };

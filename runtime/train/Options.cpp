@@ -171,7 +171,7 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
   addPath("--trace", options.trace, "Write the first profiled steps of all ranks, for Perfetto")->group(running);
   app.add_flag("--stress", options.device.isStressed, "Make the CPU as unforgiving as a GPU, to test a schedule; slow")
       ->group(running);
-  app.add_flag("--share-gpus", options.device.sharesGpus, "Let ranks share a GPU, through host memory; slow")
+  app.add_flag("--share-gpus", options.device.sharesGpus, "Let ranks share a GPU; slow, and meant for tests")
       ->group(running);
   app.add_flag_callback(
          "--no-cuda-graphs", [&] { options.device.replays = false; }, "Launch every step operator by operator")

@@ -1,5 +1,6 @@
 """Runs a function on several real processes, as a launcher would."""
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -32,8 +33,18 @@ CONTEXT.set_forkserver_preload(
 DEADLINE_SECONDS = 240
 
 
+@functools.cache
+def _server_with(library):
+    """A second server, for ranks that need `library` preloaded. It imports only what their tests use."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["fsdpc", "pytest", "torch._dynamo"])
+    return server
+
+
 def _rank_main(variables, output, function, arguments):
     os.environ.update(variables)
+    # The programs that a rank starts do not need the library.
+    os.environ.pop("LD_PRELOAD", None)
     torch.set_num_threads(1)
     try:
         outcome = {"value": function(int(variables["RANK"]), int(variables["WORLD_SIZE"]), *arguments)}
@@ -62,27 +73,31 @@ def _fault_of(status, outcome, expected_death):
     return None
 
 
-def run_ranks(size, function, *arguments, dying=None):
+def run_ranks(size, function, *arguments, dying=None, variables=None):
     """Returns what `function(rank, size, *arguments)` returned on each rank.
 
     Every rank must return, and then exit with status 0. `dying` maps each rank that must end without returning to
     its exit status, which is minus the signal's number if a signal ends it. Such a rank's result is None.
+    `variables` are added to the ranks' environment.
     """
-    dying = dying or {}
+    dying, variables = dying or {}, variables or {}
     assert set(dying) <= set(range(size)), f"a job of {size} has no ranks {set(dying) - set(range(size))}"
     with tempfile.TemporaryDirectory() as folder:
-        job = {"WORLD_SIZE": str(size), "MASTER_PORT": uuid.uuid4().hex}
+        job = {**variables, "WORLD_SIZE": str(size), "MASTER_PORT": uuid.uuid4().hex}
         job.update({name: os.environ[name] for name in ("FSDPC_CACHE_DIR", "XDG_CONFIG_HOME")})
         outputs = [Path(folder) / str(rank) for rank in range(size)]
         processes = [
             CONTEXT.Process(target=_rank_main, args=({**job, "RANK": str(rank)}, output, function, arguments))
             for rank, output in enumerate(outputs)
         ]
+        preload = {name: value for name, value in variables.items() if name == "LD_PRELOAD"}
+        server = _server_with(preload["LD_PRELOAD"]) if preload else forkserver
         # The server does not take over `sys.path`.
-        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-            forkserver.ensure_running()
-        for process in processes:
-            process.start()
+        with mock.patch.dict(os.environ, preload, PYTHONPATH=os.pathsep.join(sys.path)):
+            server.ensure_running()
+        with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+            for process in processes:
+                process.start()
         deadline = time.monotonic() + DEADLINE_SECONDS
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))

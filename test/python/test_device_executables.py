@@ -1,8 +1,10 @@
-"""Executables give PyTorch's numbers on GPUs, and on the CPU when it behaves as they do."""
+"""Executables give PyTorch's numbers on GPUs, on their stand-in, and on the CPU when it behaves as they do."""
 
 import functools
 import itertools
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,13 +34,14 @@ def prepared(tmp_path_factory):
 
 def train(scenario, folder, place, output, *flags):
     compiler_flags = f"--target={place.target}", "--bucket-bytes=0", *scenario.compiler_flags.split()
-    succeed(
+    result = succeed(
         compile_executable(folder, scenario.ranks, *compiler_flags),
         *("--weights", folder / "weights.safetensors", "--data", folder / "data", "--no-shuffle"),
         *("--global-batch", scenario.ranks * scenario.micro_batches * BATCH, "--timeout", 120),
         *("--metrics", output / "metrics", "--save-weights", output / "out", *place.flags, *flags),
         env=place.environment,
     )
+    (output / "log").write_text(result.stderr)
     return read_curve(output / "metrics"), load_file(output / "out")
 
 
@@ -51,12 +54,12 @@ def assert_as_expected(folder, curve, weights):
         assert_same_weights(weights, {key: expected[1][key] for key in weights})
 
 
-# The mocks replace only the communicator, so a few scenarios reach all of its collectives.
+# The stand-in is slow, so a few scenarios reach all of the back end's collectives and kernels.
 QUICK = [
     *itertools.product(SCENARIOS, REAL_PLACES),
-    *itertools.product(["gpt2-bf16", "llama-hybrid_shard", "muon"], ["mock-nccl", "mock-shared"]),
-    ("gpt2", "mock-nccl"),
-    ("attender-no_shard", "mock-nccl"),
+    *itertools.product(["llama", "bf16", "gpt2-bf16", "attender-no_shard", "muon"], ["standin"]),
+    ("attender-no_shard", "standin-shared"),
+    ("muon", "standin-staged"),
 ]
 
 
@@ -70,8 +73,11 @@ def test_matches_pytorch(name, where, prepared, tmp_path):
     assert replayed == [False, False, *[place.replays] * (STEPS - 2)]
 
 
-@pytest.mark.parametrize("where", PLACES)
-@pytest.mark.parametrize("name", ["resnet", "llama-full_shard"])
+RESUMED = ["resnet", "llama-full_shard"]
+QUICK_RESUMED = [*itertools.product(RESUMED, REAL_PLACES), ("llama-full_shard", "standin")]
+
+
+@pytest.mark.parametrize(("name", "where"), combinations(RESUMED, PLACES, quick=QUICK_RESUMED))
 def test_saves_in_the_background_and_resumes_without_graphs(name, where, prepared, tmp_path):
     scenario, place = SCENARIOS[name], PLACES[where]
     place.require(scenario.ranks)
@@ -82,3 +88,16 @@ def test_saves_in_the_background_and_resumes_without_graphs(name, where, prepare
     rest, weights = train(scenario, folder, place, tmp_path, *saving, "--steps", STEPS, "--no-cuda-graphs")
     assert_as_expected(folder, curve[:3] + rest, weights)
     assert not any("replayed" in record for record in read_metrics(tmp_path / "metrics"))
+
+
+@pytest.mark.parametrize("fault", ["wait:aten::mm@1", "wait:aten::mm"], ids=["one-rank", "all-ranks"])
+def test_a_broken_capture_on_the_standin_falls_back_on_all_ranks(fault, prepared, tmp_path):
+    """Matmuls wait for the GPU where sync debug mode does not see it."""
+    scenario, place = SCENARIOS["attender-no_shard"], replace(PLACES["standin"], faults=fault)
+    place.require(scenario.ranks)
+    folder = prepared("attender-no_shard")
+    assert_as_expected(folder, *train(scenario, folder, place, tmp_path, "--steps", STEPS))
+    assert not any("replayed" in record for record in read_metrics(tmp_path / "metrics"))
+    assert re.fullmatch(
+        r"warning: the step cannot be a CUDA graph.*\.py:\d+.* aten.mm failed: .*capture\n", (tmp_path / "log").read_text()
+    )

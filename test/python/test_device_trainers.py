@@ -1,4 +1,7 @@
-"""Trainers give PyTorch's numbers on GPUs, and on the CPU when it behaves as they do. It needs no transformers."""
+"""Trainers give PyTorch's numbers on GPUs, on their stand-in, and on the CPU when it behaves as they do.
+
+It needs no transformers.
+"""
 
 import math
 
@@ -24,7 +27,7 @@ from models import (
     squared_error,
     tokens,
 )
-from places import REAL_PLACES
+from places import PLACES
 from ranks import run_ranks
 
 ATTENDER = Case(Attender, tokens, predict_tokens)
@@ -39,11 +42,19 @@ STEPS = 12
 ODD_STEP, FREEZING_STEP, BAD_STEP = 4, 8, 3
 
 
-@pytest.fixture(params=[("stress", 1), ("stress", 3), ("cuda", 1), ("cuda", 3), ("cuda-shared", 3)], ids=str)
+# Executables cover a shared GPU on the stand-in, so here that is a long test.
+JOBS = [
+    pytest.param((where, size), marks=[pytest.mark.soak] if place.is_stand_in and place.shares_gpus else [])
+    for where, place in PLACES.items()
+    for size in ((3,) if place.shares_gpus else (1, 3))
+]
+
+
+@pytest.fixture(params=JOBS, ids=str)
 def job(request):
     where, size = request.param
-    REAL_PLACES[where].require(size)
-    return REAL_PLACES[where], size
+    PLACES[where].require(size)
+    return PLACES[where], size
 
 
 def varied_steps(size):
@@ -89,7 +100,7 @@ def test_follows_a_schedule_an_odd_step_and_freezing(job):
     for number, step in enumerate(varied_steps(size)):
         steer(model, optimizer, number)
         curve += oracle_on_ranks(ATTENDER, model, optimizer, [step])
-    results = run_ranks(size, train_with_changes, place)
+    results = run_ranks(size, train_with_changes, place, variables=place.variables)
     assert_same_curve(results[0]["curve"], curve)
     assert_same_weights(results[-1]["weights"], model.state_dict())
     assert_same_optimizer_state(results[-1]["state"], optimizer_state_of(model, optimizer))
@@ -115,7 +126,7 @@ def test_a_skipped_step_leaves_weights_buffers_and_step_counts_alone(job):
     place, size = job
     (model, optimizer), steps = WITH_BUFFERS.build(), dealt(WITH_BUFFERS.data(6 * size * BATCH), 6, size)
     oracle_on_ranks(WITH_BUFFERS, model, optimizer, steps[:BAD_STEP] + steps[BAD_STEP + 1 :], max_grad_norm=0.5)
-    weights, state = run_ranks(size, train_past_a_bad_step, place)[-1]
+    weights, state = run_ranks(size, train_past_a_bad_step, place, variables=place.variables)[-1]
     assert_same_weights(weights, model.state_dict())
     assert_same_optimizer_state(state, optimizer_state_of(model, optimizer))
 
@@ -144,7 +155,9 @@ def train_with_dropout(_rank, _size, place, precision, folder):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_graph_draws_new_masks_and_a_resume_without_one_draws_the_same(job, precision, tmp_path):
     place, size = job
-    curve, resumed, replayed = run_ranks(size, train_with_dropout, place, precision, tmp_path)[0]
+    curve, resumed, replayed = run_ranks(
+        size, train_with_dropout, place, precision, tmp_path, variables=place.variables
+    )[0]
     assert len({loss for loss, _ in curve}) == len(curve)
     assert_same_curve([loss for loss, _ in resumed], [loss for loss, _ in curve[3:]])
     # On a GPU, attention's backward sums in any order, and rounds the sums.

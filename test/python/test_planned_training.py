@@ -57,7 +57,7 @@ def test_the_smallest_budget_matches_pytorch(name, size, flags, tmp_path):
     assert_same_run(run_executable(tmp_path, data, size, STEPS, compiler_flags=flags), curve, model)
 
 
-@pytest.mark.parametrize("where", ["stress", "mock-nccl", "cuda"])
+@pytest.mark.parametrize("where", ["stress", "standin", "cuda"])
 def test_what_is_kept_across_micro_batches_survives_replays(where, exported, tmp_path):
     size, steps, place = 2, 6, PLACES[where]
     place.require(size)

@@ -16,7 +16,9 @@ add_executable(fsdpc-runtime-tests
   SafetensorsTest.cpp
   SettingsTest.cpp)
 # These fork their ranks, so they need a process that has used neither threads nor CUDA.
-add_executable(fsdpc-communicator-tests CommunicatorTest.cpp Ranks.cpp)
+add_library(fsdpc_communicator_tests OBJECT CommunicatorTest.cpp Ranks.cpp)
+target_link_libraries(fsdpc_communicator_tests PUBLIC fsdpc_runtime GTest::gmock_main)
+add_executable(fsdpc-communicator-tests $<TARGET_OBJECTS:fsdpc_communicator_tests>)
 foreach(tests fsdpc-runtime-tests fsdpc-communicator-tests)
   target_link_libraries(${tests} PRIVATE fsdpc_runtime GTest::gmock_main)
   set_target_properties(${tests} PROPERTIES
@@ -28,12 +30,6 @@ if(TARGET fsdpc_onednn)
 endif()
 if(TARGET fsdpc_cuda)
   set_property(SOURCE Ranks.cpp APPEND PROPERTY COMPILE_DEFINITIONS FSDPC_HAS_CUDA)
-  add_library(fsdpc_mock_nccl OBJECT MockNccl.cpp)
-  target_link_libraries(fsdpc_mock_nccl PUBLIC fsdpc_cuda_logic)
-  add_library(fsdpc_mock_backend MODULE MockBackend.cpp)
-  target_link_libraries(fsdpc_mock_backend PRIVATE fsdpc_mock_nccl)
-  set_target_properties(fsdpc_mock_backend PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/torch")
-
   target_sources(fsdpc-runtime-tests PRIVATE CudaAttentionTest.cpp)
   target_link_libraries(fsdpc-runtime-tests PRIVATE fsdpc_cuda_logic)
   if(FSDPC_BUILD_COMPILER)
@@ -43,7 +39,13 @@ if(TARGET fsdpc_cuda)
     target_link_libraries(fsdpc-runtime-tests PRIVATE fsdpc_ptx)
     add_dependencies(fsdpc-runtime-tests fsdpc_cuda)
   endif()
-  target_sources(fsdpc-communicator-tests PRIVATE GpuFaultsTest.cpp)
-  target_link_libraries(fsdpc-communicator-tests PRIVATE fsdpc_mock_nccl
-    -Wl,--push-state,--no-as-needed fsdpc_cuda -Wl,--pop-state)
+  target_link_libraries(fsdpc-communicator-tests PRIVATE -Wl,--push-state,--no-as-needed fsdpc_cuda -Wl,--pop-state)
+endif()
+
+# The stand-in has the interface of CUDA 13.
+if(TARGET fsdpc_cuda AND FSDPC_CUDART MATCHES "\\.13$")
+  if(NOT FSDPC_BUILD_COMPILER)
+    add_subdirectory(../ptx ptx)
+  endif()
+  add_subdirectory(../cuda cuda)
 endif()

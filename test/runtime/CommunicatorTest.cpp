@@ -4,6 +4,8 @@
 #include "runtime/comm/SharedMemoryCommunicator.h"
 #include "test/runtime/Ranks.h"
 
+#include <dlfcn.h>
+
 #include <thread>
 
 namespace fsdpc {
@@ -52,7 +54,7 @@ protected:
 
   /// NCCL chooses its own order. All the others sum from the first member upwards.
   void expectSums(const Floats &actual, const Floats &expected) const {
-    const auto isSame = [&](float a, float b) { return std::abs(a - b) <= (link == Link::Nccl ? 1e-6F * b : 0); };
+    const auto isSame = [&](float a, float b) { return std::abs(a - b) <= (usesNccl(link) ? 1e-6F * b : 0); };
     EXPECT_TRUE(std::ranges::equal(actual, expected, isSame));
   }
 
@@ -67,14 +69,14 @@ std::string nameOfCase(const testing::TestParamInfo<Conformance::ParamType> &inf
 }
 
 auto allLinks() {
-  return testing::Values(Link::SharedMemory, Link::Tcp, Link::TwoLevel, Link::Staged, Link::MockNccl, Link::SharedGpu,
-                         Link::Nccl);
+  return testing::Values(Link::SharedMemory, Link::Tcp, Link::TwoLevel, Link::Staged, Link::SharedGpuStaged,
+                         Link::SharedGpu, Link::Nccl, Link::NcclRegistered);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Conformance, testing::Combine(allLinks(), testing::Values(1, 2, 3)), nameOfCase);
 INSTANTIATE_TEST_SUITE_P(, Teams, testing::Combine(allLinks(), testing::Values(6)), nameOfCase);
 INSTANTIATE_TEST_SUITE_P(, Faults,
-                         testing::Combine(testing::Values(Link::SharedMemory, Link::Tcp, Link::Staged, Link::MockNccl,
+                         testing::Combine(testing::Values(Link::SharedMemory, Link::Tcp, Link::Staged, Link::SharedGpu,
                                                           Link::Nccl),
                                           testing::Values(2)),
                          nameOfCase);
@@ -213,8 +215,8 @@ TEST_P(Faults, ADeadRankIsNamedWithTheCollective) {
 }
 
 TEST_P(Faults, ASilentRankEndsTheWait) {
-  // NCCL's start must fit into it too.
-  const int seconds = link == Link::Nccl ? 20 : 1;
+  // The start of the real NCCL must fit into it too.
+  const int seconds = usesNccl(link) && ::dlsym(RTLD_DEFAULT, "fsdpc_cuda_standin") == nullptr ? 20 : 1;
   const auto test = [&](Rank &self) {
     if (self.rank == 1) {
       std::this_thread::sleep_for(std::chrono::seconds(seconds + 1));
@@ -231,7 +233,7 @@ TEST_P(Faults, ASilentRankEndsTheWait) {
 }
 
 TEST_P(Faults, DifferentCollectivesAreAnErrorAndNotGarbage) {
-  if (link >= Link::MockNccl)
+  if (usesNccl(link))
     GTEST_SKIP() << "NCCL cannot tell; the ranks' agreement on the program rules it out";
   onAll([](Rank &self) {
     EXPECT_THAT([&] { gather(self, self.all(), {transferOf(self, 16 + self.rank)}); },

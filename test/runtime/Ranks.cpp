@@ -7,11 +7,6 @@
 #include "runtime/support/File.h"
 #include "runtime/train/Launcher.h"
 
-#ifdef FSDPC_HAS_CUDA
-#include "runtime/cuda/NcclCommunicator.h"
-#include "test/runtime/MockNccl.h"
-#endif
-
 #include <sys/mman.h>
 
 #include <atomic>
@@ -44,15 +39,16 @@ Backend open(Link link, Job job, const fs::path &folder) {
   job.meetingPoint = std::make_shared<FolderPoint>(folder);
   job.masterAddress = "127.0.0.1";
   const Meeting meeting = meet(job, concat("host ", link == Link::Tcp ? job.rank : job.rank / 2));
-  Backend backend = openBackend(meeting, {.target = link >= Link::SharedGpu ? "cuda" : "cpu",
-                                          .sharesGpus = link == Link::SharedGpu,
-                                          .isStressed = link == Link::Staged || link == Link::MockNccl});
+  const bool sharesGpu = link == Link::SharedGpuStaged || link == Link::SharedGpu;
+  ::setenv("FSDPC_STAGE_COLLECTIVES", link == Link::SharedGpuStaged ? "1" : "0", 1);
+  if (link == Link::NcclRegistered)
+    ::setenv("NCCL_LOCAL_REGISTER", "1", 1);
+  Backend backend = openBackend(meeting, {.target = link > Link::Staged ? "cuda" : "cpu",
+                                          .index = sharesGpu ? std::optional(0) : std::nullopt,
+                                          .sharesGpus = sharesGpu,
+                                          .isStressed = link == Link::Staged});
   if (link == Link::Staged)
     backend.communicator = stageThrough(meeting.communicator, *backend.device);
-#ifdef FSDPC_HAS_CUDA
-  if (link == Link::MockNccl)
-    backend.communicator = cuda::joinNccl(meeting, *backend.device, mockNccl());
-#endif
   return backend;
 }
 
@@ -77,20 +73,21 @@ int finishRank() {
 } // namespace
 
 const char *nameOf(Link link) {
-  constexpr std::array kNames = {"SharedMemory", "Tcp", "TwoLevel", "Staged", "MockNccl", "SharedGpu", "Nccl"};
+  constexpr std::array kNames = {"SharedMemory",    "Tcp",       "TwoLevel", "Staged",
+                                 "SharedGpuStaged", "SharedGpu", "Nccl",     "NcclRegistered"};
   return kNames.at(static_cast<size_t>(link));
 }
 
 std::string findLack(Link link, int size) {
 #ifndef FSDPC_HAS_CUDA
-  if (link >= Link::MockNccl)
+  if (link > Link::Staged)
     return "this build has no CUDA back end";
 #endif
-  if (link < Link::SharedGpu)
+  if (link <= Link::Staged)
     return "";
   // In children, because a process that has used CUDA cannot fork ranks.
   static std::map<int, std::string> lacks;
-  const int gpus = link == Link::Nccl ? size : 1;
+  const int gpus = link >= Link::Nccl ? size : 1;
   if (!lacks.contains(gpus)) {
     const fs::path answer = scratchFolder().string() + ".txt";
     launchRanks(gpus, [&](const Job &job) {
@@ -109,11 +106,7 @@ std::string findLack(Link link, int size) {
 Rank::Rank(Link link, const Job &job, const fs::path &folder)
     : rank(job.rank), size(job.size), backend_(open(link, job, folder)) {
   constexpr int64_t kBytes = kFloats * sizeof(float);
-  memory_ = link >= Link::SharedGpu ? device().allocate(kBytes) : device().reserve(kBytes);
-#ifdef FSDPC_HAS_CUDA
-  if (link == Link::MockNccl)
-    memory_ = allocateRegistrable(kBytes);
-#endif
+  memory_ = link > Link::Staged ? device().allocate(kBytes) : device().reserve(kBytes);
   device().serve([&] { communicator().registerMemory(*memory_); });
 }
 
@@ -131,26 +124,27 @@ void Rank::run(fsdpc_stream kind, const std::function<void(Stream &)> &issue) {
 void dieOnPurpose() { ::_exit(finishRank()); }
 
 void onProcesses(int size, const std::function<void(const Job &)> &test, double timeoutSeconds) {
+  const fs::path folder = scratchFolder();
+  createFolder(folder);
   finishedRanks() = 0;
   const int status = launchRanks(size, [&](Job job) {
+    ::setenv("TMPDIR", folder.c_str(), 1);
     job.timeout = std::chrono::duration<double>(timeoutSeconds);
     EXPECT_NO_THROW(test(job));
     return finishRank();
   });
+  fs::remove_all(folder);
   EXPECT_EQ(status, 0);
   EXPECT_EQ(finishedRanks().load(), size) << "a rank ended before its test did";
 }
 
 void onRanks(Link link, int size, const std::function<void(Rank &)> &test, double timeoutSeconds) {
   const fs::path folder = scratchFolder();
-  createFolder(folder);
   const auto asRank = [&](const Job &job) {
-    ::setenv("TMPDIR", folder.c_str(), 1);
     Rank rank(link, job, folder);
     rank.device().serve([&] { test(rank); });
   };
   onProcesses(size, asRank, timeoutSeconds);
-  fs::remove_all(folder);
 }
 
 } // namespace fsdpc

@@ -13,15 +13,17 @@ enum class Link : uint8_t {
   Tcp,
   /// Two ranks to a host.
   TwoLevel,
-  /// These two run the GPU's communicators on the stress device.
+  /// The staged communicator on the stress device.
   Staged,
-  MockNccl,
-  /// These two need GPUs.
+  /// From here on they need GPUs, or the stand-in. The first two have all ranks on GPU 0.
+  SharedGpuStaged,
   SharedGpu,
   Nccl,
+  NcclRegistered,
 };
 
 const char *nameOf(Link link);
+inline bool usesNccl(Link link) { return link >= Link::SharedGpu; }
 /// Why a job of this size cannot be tested here; or "".
 std::string findLack(Link link, int size);
 
