@@ -57,7 +57,7 @@ def assert_as_expected(folder, curve, weights):
 # The stand-in is slow, so a few scenarios reach all of the back end's collectives and kernels.
 QUICK = [
     *itertools.product(SCENARIOS, REAL_PLACES),
-    *itertools.product(["llama", "bf16", "gpt2-bf16", "attender-no_shard", "muon"], ["standin"]),
+    *itertools.product(["llama", "bf16-params", "gpt2-bf16", "attender-no_shard", "muon"], ["standin"]),
     ("attender-no_shard", "standin-shared"),
     ("muon", "standin-staged"),
 ]
