@@ -99,5 +99,6 @@ def test_a_broken_capture_on_the_standin_falls_back_on_all_ranks(fault, prepared
     assert_as_expected(folder, *train(scenario, folder, place, tmp_path, "--steps", STEPS))
     assert not any("replayed" in record for record in read_metrics(tmp_path / "metrics"))
     assert re.fullmatch(
-        r"warning: the step cannot be a CUDA graph.*\.py:\d+.* aten.mm failed: .*capture\n", (tmp_path / "log").read_text()
+        r"warning: the step cannot be a CUDA graph.*\.py:\d+.* aten.mm failed: .*capture\n",
+        (tmp_path / "log").read_text(),
     )

@@ -77,3 +77,19 @@ def test_what_an_import_in_the_step_registers_stays(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     assert "aten.sin" in traced(Net(function))[0]
     assert list(REGISTRY) == ["act"]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+def test_scripted_functions_are_traced_and_scripted_modules_refused():
+    @torch.jit.script
+    def soften(value: torch.Tensor) -> torch.Tensor:
+        return value * torch.sigmoid(value + 1.0)
+
+    assert_follows(lambda: (Net(), lambda model, batch: soften(classify(model, batch)), lambda _: None), 1)
+    model = Net()
+    model.last = torch.jit.script(model.last)
+    with pytest.raises(fsdpc.CaptureError, match="'last' is a TorchScript module"):
+        capture_of(model, classify)
+    outside = torch.jit.script(torch.nn.LeakyReLU())
+    with pytest.raises(fsdpc.CaptureError, match="'outside' is a TorchScript module"):
+        capture_of(Net(), lambda model, batch: outside(classify(model, batch))).program(Variant(), frozenset(), ())

@@ -76,6 +76,14 @@ def _check_models(model: object, frozen: object) -> None:
             raise ValueError(f"frozen['{name}'] is the trained model itself; pass a copy of it")
 
 
+def refuse_torchscript(value: object, label: str) -> None:
+    """TorchScript keeps a module's parameters and attributes in C++, where neither a trace nor a guard reaches them."""
+    if issubclass(type(value), torch.jit.ScriptModule):
+        raise CaptureError(
+            f"{f'{label!r}' if label else 'the model'} is a TorchScript module; use it without torch.jit.script or trace"
+        )
+
+
 def _check_plain(entry: Entry) -> None:
     tensor = entry.tensor
     if isinstance(tensor, ReleasedParameter):
@@ -117,6 +125,8 @@ class Inventory:
         self.model = model
         # The trained one has no name.
         self.models = {"": model, **frozen}
+        for path, module in self.modules():
+            refuse_torchscript(module, path)
         self.parameters = self._list(nn.Module.named_parameters)
         self.buffers = self._list(nn.Module.named_buffers)
         for entry in self.parameters + self.buffers:

@@ -26,7 +26,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..inventory import Inventory
+from ..inventory import Inventory, refuse_torchscript
 from . import holders
 from .bytecode import READ, Path, Use, is_standard, is_watched, names_in
 from .holders import MISSING, Holder, Namespace, Place, Tuple, is_numpy, is_plain
@@ -272,6 +272,7 @@ class Walk:
         """Saves an object that has not been seen before, and queues what it leads to."""
         if id(value) in self.holders_of:
             return
+        refuse_torchscript(value, label)
         self.holders_of[id(value)] = []
         self._alive.append(value)
         kind = type(value)
