@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from bounds import ROUNDING, bound_for_bf16, pytorchs_run, with_bf16_params
-from models import BATCH, CASES, Case, dealt, global_batch_of, llama, points, rows, tokens
+from models import BATCH, CASES, VOCABULARY, Case, dealt, global_batch_of, llama, points, rows, tokens
 from programs import BIN, fail
 from ranks import join_process_group, run_ranks
 from runs import distance, run_executable, train
@@ -20,7 +20,8 @@ from zoo import ZOO
 
 PRECISION = "bf16-params"
 STEPS = 4
-TIED = Case(lambda: llama(layers=2, tie_word_embeddings=True), tokens)
+# Eager attention rounds where PyTorch's does. The other models go through our attention kernel.
+TIED = Case(lambda: llama(layers=2, tie_word_embeddings=True, attn_implementation="eager"), tokens)
 MODELS = {**CASES, **ZOO, "tied": TIED}
 
 
@@ -53,44 +54,54 @@ def train_and_evaluate(rank, size, name, micro_batches, options):
         ("vit", 2, 1, {}),
     ],
 )
-@pytest.mark.soak(but="tied-3")
+@pytest.mark.soak
 def test_a_trainer_is_as_close_to_fp32_as_pytorch_with_bf16_copies(name, size, micro_batches, options):
     case, steps = MODELS[name], steps_of(MODELS[name], size, micro_batches)
     curve, weights, evaluated = run_ranks(size, train_and_evaluate, name, micro_batches, options)[0]
     bound_for_bf16(case, steps, options.get("max_grad_norm"), PRECISION).check(curve, weights)
     model = case.build()[0].eval()
     model.load_state_dict(weights)
-    expected = with_bf16_params(case).loss(model, global_batch_of(steps[0])).item()
-    assert evaluated == pytest.approx(expected, rel=ROUNDING)
+    expected = with_bf16_params(case).loss(model, global_batch_of(steps[0]))
+    # A loss that is itself bf16 may be the neighbouring number.
+    assert evaluated == pytest.approx(expected.item(), rel=max(ROUNDING, torch.finfo(expected.dtype).eps))
 
 
-def train_with_fsdp2(rank, size, store):
+def distinct_tokens(samples):
+    """We add the rows of a repeated token in float32, where PyTorch's CPU kernel rounds after each."""
+    ids = torch.stack([torch.randperm(VOCABULARY)[: BATCH * 9] for _ in range(samples // BATCH)]).view(samples, 9)
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+# The count of labels and the learning rate are powers of two, so it changes no rounding where they are applied.
+EXACT = Case(TIED.make_model, distinct_tokens, None, lambda model: torch.optim.SGD(model.parameters(), 0.25))
+# These keep more bits than PyTorch does, or sum in another order.
+REORDERING = "--disable=fuse-loss,fold-products,widen-gradients,fuse-kernels"
+
+
+def train_beside_fsdp2(rank, size, store):
+    steps = steps_of(EXACT, size)
+    ours = train(rank, EXACT, steps, precision=PRECISION, compiler_flags=[REORDERING])[0].state_dict()
     join_process_group(rank, size, store)
-    model, mesh = TIED.build()[0], init_device_mesh("cpu", (size,))
+    model, mesh = EXACT.build()[0], init_device_mesh("cpu", (size,))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    optimizer = TIED.make_optimizer(model)
-    for step in steps_of(TIED, size):
+    optimizer = EXACT.make_optimizer(model)
+    for step in steps:
         model(**step[rank][0]).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    weights = {key: tensor.full_tensor() for key, tensor in model.state_dict().items()}
+    theirs = {key: tensor.full_tensor() for key, tensor in model.state_dict().items()}
     torch.distributed.destroy_process_group()
-    return weights
+    return ours, theirs
 
 
-@pytest.mark.soak
-def test_the_weights_are_nearer_to_fsdp2s_than_fp32_or_autocast_are(tmp_path):
-    theirs, steps = run_ranks(2, train_with_fsdp2, tmp_path / "store")[0], steps_of(TIED, 2)
-    others = {
-        "fp32": pytorchs_run(TIED, steps)[1],
-        "autocast": pytorchs_run(TIED, steps, autocast=True)[1],
-        "the oracle": pytorchs_run(with_bf16_params(TIED), steps)[1],
-        "ours": run_ranks(2, train_and_evaluate, "tied", 1, {})[0][1],
-    }
-    distances = {name: distance(weights, theirs) for name, weights in others.items()}
-    print("from FSDP2's weights:", distances)
-    assert max(distances["ours"], distances["the oracle"]) < min(distances["fp32"], distances["autocast"])
+def test_without_reordering_a_run_rounds_where_fsdp2_does(tmp_path):
+    """Only a matmul's order of summation is left to differ. Any other placing of the casts is as far off as float32."""
+    ours, theirs = run_ranks(2, train_beside_fsdp2, tmp_path / "store")[0]
+    exact, autocast = (pytorchs_run(EXACT, steps_of(EXACT, 2), autocast=each)[1] for each in (False, True))
+    distances = [distance(weights, theirs) for weights in (ours, exact, autocast)]
+    print("from FSDP2's weights: ours, float32's and autocast's lie", distances)
+    assert distances[0] < 0.25 * min(distances[1:])
 
 
 @dataclass
