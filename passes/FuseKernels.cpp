@@ -222,7 +222,9 @@ private:
         continue;
       Value obstacle;
       std::optional<Kernel> alone = buildAlone(tensor, obstacle);
-      const auto recent = llvm::reverse(MutableArrayRef(groups).take_back(kKernelsBack));
+      // Autograd sums a bias's gradient only after its layer's matmuls, and the kernels that prepare those.
+      const size_t reach = kKernelsBack * (facts.find(tensor)->kind == Fusible::Kind::ColumnSum ? 3 : 1);
+      const auto recent = llvm::reverse(MutableArrayRef(groups).take_back(reach));
       if (alone && llvm::none_of(recent, [&](Group &group) { return tryJoin(group, tensor, *alone); }))
         groups.push_back({{tensor}, std::move(*alone)});
     }

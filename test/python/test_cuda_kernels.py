@@ -1,6 +1,7 @@
 """The PTX of generated kernels gives ATen's numbers in the interpreter, and assembles to the code that we expect."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from torch.nn import functional as F
 from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama
 
+import fsdpc
 import sass
 from emulated import EmulatedStep
 from formulas import FORMULAS, whole_range
+from fused_step import FusedStep, tensors_of
 from llama_step import launch_of, llama_step
 from models import BATCH, CASES
 from random_graphs import SAMPLES, VIEWS, batch_for, graphs, total
@@ -227,6 +230,18 @@ def test_a_models_gradients_are_pytorchs(name, tmp_path):
     torch.testing.assert_close(step.run(batch), in_pytorch(model, batch, loss_fn))
     if sass.find_tool("ptxas"):
         sass.run_tool("ptxas", "--gpu-name=sm_80", "-o", tmp_path / "cubin", tmp_path / "kernels.ptx")
+
+
+def test_gpt2s_biases_and_norms_have_their_gradients_summed_by_kernels(tmp_path):
+    case = CASES["gpt2"]
+    fsdpc.export(*case.build(), case.data(BATCH), tmp_path, precision="bf16-params")
+    ops = FusedStep(tmp_path, "bf16-params").ops
+    partials = {result for op in ops if op.kernel for result in op.results}
+    sums = [
+        op for op in ops if op.callee == "aten.sum.dim_IntList" and len(tensors_of(op.input_types, [1])[0].shape) == 2
+    ]
+    assert len(sums) >= sum(parameter.dim() == 1 for parameter in case.build()[0].parameters())
+    assert all(re.search(r"%[\d#]+", op.operands)[0] in partials and "f32" in op.input_types for op in sums)
 
 
 @needs_ptxas

@@ -80,7 +80,7 @@ def refuse_torchscript(value: object, label: str) -> None:
     """TorchScript keeps a module's parameters and attributes in C++, where neither a trace nor a guard reaches them."""
     if issubclass(type(value), torch.jit.ScriptModule):
         raise CaptureError(
-            f"{f'{label!r}' if label else 'the model'} is a TorchScript module; use it without torch.jit.script or trace"
+            f"{f'{label!r}' if label else 'the model'} is a TorchScript module; use it as it was before scripting"
         )
 
 
