@@ -174,7 +174,7 @@ Value GpuElements::widenBf16(Value value) {
                              Value(arith::AndIOp::create(*this, pair, word(0xFFFF0000)))})
       elements.push_back(arith::BitcastOp::create(*this, getF32Type(), bits));
   }
-  return vector::FromElementsOp::create(*this, withLanes(getF32Type(), lanes), elements);
+  return vector::FromElementsOp::create(*this, withLanes(getF32Type(), lanes), elements).getResult();
 }
 
 } // namespace fsdpc

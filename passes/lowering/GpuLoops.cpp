@@ -34,7 +34,7 @@ private:
   using Tiles = SmallVector<Tile, 4>;
 
   Value toIndex(Value value) {
-    const unsigned bits = value.getType().getIntOrFloatBitWidth();
+    const int64_t bits = value.getType().getIntOrFloatBitWidth();
     const Type type = getIntegerType(tiling.indexBits);
     if (bits == tiling.indexBits)
       return value;

@@ -74,7 +74,7 @@ Value applyToLanes(ImplicitLocOpBuilder &builder, Value (ScalarMath::*function)(
   const auto results = llvm::map_to_vector(llvm::seq(type.getNumElements()), [&](int64_t lane) {
     return (math.*function)(vector::ExtractOp::create(builder, operand, lane));
   });
-  return vector::FromElementsOp::create(builder, type, results);
+  return vector::FromElementsOp::create(builder, type, results).getResult();
 }
 
 } // namespace

@@ -1,4 +1,3 @@
-add_subdirectory(../ptx ptx)
 if(NOT TARGET GTest::gmock_main)
   find_package(GTest REQUIRED)
 endif()

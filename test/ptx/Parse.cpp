@@ -16,6 +16,7 @@ public:
   explicit Tokens(std::string_view text) : rest_(text) { next(); }
 
   std::string_view peek() const { return token_; }
+  const char *position() const { return token_.data(); }
 
   std::string_view next() {
     while (!rest_.empty() && (rest_[0] <= ' ' || rest_.starts_with("//") || rest_.starts_with("/*"))) {
@@ -219,7 +220,7 @@ private:
   }
 
   void readInstructionOrLabel() {
-    const char *start = tokens_.peek().data();
+    const char *start = tokens_.position();
     Instruction instruction;
     if (tokens_.take("@")) {
       instruction.guardIsNegated = tokens_.take("!");
@@ -237,7 +238,9 @@ private:
     for (const Type type = typeNamed(name.substr(name.rfind('.') + 1)).value_or(Type()); tokens_.peek() != ";";
          tokens_.take(","))
       widths.push_back(readOperand(instruction, type));
-    for (const char c : std::string_view(start, tokens_.next().data()))
+    const std::string_view text(start, tokens_.position());
+    tokens_.expect(";");
+    for (const char c : text)
       if (c > ' ' || !instruction.text.ends_with(' '))
         instruction.text += std::max(c, ' ');
     if (!decode({name, std::move(widths)}, instruction))

@@ -44,8 +44,5 @@ endif()
 
 # The stand-in has the interface of CUDA 13.
 if(TARGET fsdpc_cuda AND FSDPC_CUDART MATCHES "\\.13$")
-  if(NOT FSDPC_BUILD_COMPILER)
-    add_subdirectory(../ptx ptx)
-  endif()
   add_subdirectory(../cuda cuda)
 endif()
