@@ -165,6 +165,7 @@ def test_pytorchs_attention_layers_become_the_devices_attention(dropout, tmp_pat
     assert not any("softmax" in callee for callee in callees)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch 2.11's own backward refuses some of these mixes")
 def test_kernels_that_mix_dtypes_yield_what_was_traced():
     def loss_fn(model, batch):
         x = model[0](batch["x"])

@@ -39,6 +39,9 @@ def split(model):
     return [p for p in model.parameters() if p.dim() == 2], [p for p in model.parameters() if p.dim() != 2]
 
 
+NEWEST_ADJUSTMENT = "spectral_unclamped" if torch.__version__ >= "2.14" else "match_rms_adamw"
+
+
 def muon(model, **options):
     matrices, others = split(model)
     groups = [{"params": matrices[:1], "adjust_lr_fn": "match_rms_adamw", "nesterov": False}, {"params": matrices[1:]}]
@@ -58,7 +61,7 @@ OPTIMIZERS = {
     "nesterov": grouped(optim.SGD, {"momentum": 0.5}, lr=0.03, momentum=0.9, nesterov=True, foreach=True),
     "muon": muon,
     "muon_tuned": lambda model: muon(
-        model, ns_steps=3, ns_coefficients=(2, -1.5, 0.5), momentum=0.8, adjust_lr_fn="spectral_unclamped"
+        model, ns_steps=3, ns_coefficients=(2, -1.5, 0.5), momentum=0.8, adjust_lr_fn=NEWEST_ADJUSTMENT
     ),
 }
 SHARDINGS = [

@@ -29,8 +29,11 @@ def classification_loss(func: Callable[..., Tensor], args: Sequence[Any], kwargs
     if legacy != (None, None):
         given["reduction"] = _reduction.legacy_get_string(*legacy)
     scores, target, weight = given["input"], given["target"], given["weight"]
-    if given["reduction"] != "mean" or target.is_floating_point():
+    if given["reduction"] != "mean":
         return func(**given)
+    if target.is_floating_point():
+        # Older PyTorch's own mean over class probabilities fixes the number of samples.
+        return func(**{**given, "reduction": "none"}).mean()
     given["reduction"] = "sum"
     is_widened = scores.dtype == torch.float16 and not torch.is_autocast_enabled("cpu")
     total = _sum_in_float32(func, given) if is_widened else func(**given)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._meta_registrations import _create_grouped_mm_output_tensor
 from torch._ops import OpOverload
 
 aten = torch.ops.aten
@@ -60,7 +61,20 @@ def _skips_bag_numbers(
     return weight.dtype == torch.bfloat16 and mode == _SUM and padding_idx < 0 and is_dense
 
 
-def as_real_kernel_yields(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
+def _grouped_matmul(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Any:
+    if a.dtype != b.dtype or bias is not None:
+        return aten._grouped_mm.default(a, b, offs, bias, out_dtype)
+    return _create_grouped_mm_output_tensor(a, b, offs, out_dtype)
+
+
+def as_real_kernel_yields(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls the operator on fake tensors."""
+    # Before PyTorch 2.14, fake tensors refuse the other dtypes that the real kernel takes.
+    if op is aten._grouped_mm.default and args[0].dtype != torch.bfloat16 and torch.__version__ < "2.14":
+        return _grouped_matmul(*args, **kwargs)
+    result = op(*args, **kwargs)
     if op.overloadpacket in _DTYPE_OF_ARGUMENT:
         return result.to(args[_DTYPE_OF_ARGUMENT[op.overloadpacket]].dtype)
     if op.overloadpacket is aten.native_group_norm_backward and result[0] is not None:

@@ -198,7 +198,7 @@ class Recorder(TorchDispatchMode):
                 f"{origin}: {func} gets both float32 and bfloat16, which PyTorch refuses too; cast the float32 tensor "
                 "or buffer, or train float32 parameters with precision='bf16', which casts as autocast does"
             )
-        result = as_real_kernel_yields(func, args, func(*args, **kwargs))
+        result = as_real_kernel_yields(func, args, kwargs)
         if torch.Tag.inplace_view not in func.tags:
             self._record(func, _in_schema_order(func, args, kwargs), result, origin)
         return result
