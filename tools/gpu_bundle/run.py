@@ -67,8 +67,11 @@ class Stages:
         size = "1b" if self._options.target == "cuda" else "tiny"
         # The logs stay few, so the profiles become one file.
         with tempfile.TemporaryDirectory() as profiles:
-            flags = f"--device={self._options.target}", f"--size={size}", f"--profile={profiles}"
-            outcome = watcher.run(sys.executable, "benchmarks/gpu.py", *flags, *shlex.split(self._options.race_flags))
+            flags = [f"--device={self._options.target}", f"--size={size}", f"--profile={profiles}"]
+            # The race ends a contestant that hangs, and goes on with the next.
+            flags += f"--time-limit={watcher.silence_seconds}", *shlex.split(self._options.race_flags)
+            patient = replace(watcher, silence_seconds=STAGES["race"])
+            outcome = patient.run(sys.executable, "benchmarks/gpu.py", *flags)
             shutil.make_archive(str(watcher.log.with_name("profiles")), "gztar", profiles)
         return outcome
 
