@@ -14,13 +14,14 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
 SOURCES = ROOT / "runtime" / "cuda"
 OBJECTS = BUILD / "runtime" / "cuda"
+TARGETS = "fsdp-compile", "fsdpc_main", "fsdpc-standin-tests"
 TESTS = "test_cuda_standin.py", "test_device_executables.py", "test_device_trainers.py"
 MINIMUM_SHARE = 0.8
 
 
 def build(*, counts: bool) -> None:
     subprocess.run(["cmake", f"-DFSDPC_COVER_CUDA={counts}", "--log-level=WARNING", BUILD], check=True)
-    subprocess.run(["cmake", "--build", BUILD, "--target", "fsdpc_cuda"], check=True)
+    subprocess.run(["cmake", "--build", BUILD, "--target", *TARGETS], check=True)
 
 
 def read_counts() -> dict[str, dict[int, int]]:
