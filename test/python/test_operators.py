@@ -161,7 +161,7 @@ def test_pytorchs_attention_layers_become_the_devices_attention(dropout, tmp_pat
 
     layer = nn.TransformerEncoderLayer(4, 2, 8, dropout)
     callees = operators_for_cuda(layer, loss_fn, sequences((1, 2))[0], tmp_path)
-    assert {"fsdpc.cuda_attention", "fsdpc.efficient_attention_backward"} <= callees
+    assert {"fsdpc.cuda_attention", "fsdpc.cuda_attention_backward"} <= callees
     assert not any("softmax" in callee for callee in callees)
 
 
