@@ -104,6 +104,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gridX, unsigned gridY, uns
       threads == 0 || threads > kernel.maxThreads || sharedBytes > maxSharedBytes)
     return CUDA_ERROR_INVALID_VALUE;
   std::vector<std::string> values;
+  values.reserve(kernel.parameters.size());
   for (const fsdpc::ptx::Parameter &parameter : kernel.parameters)
     values.emplace_back(static_cast<const char *>(*arguments++), parameter.bytes);
   const auto run = [=, kernel = kernel]() mutable {

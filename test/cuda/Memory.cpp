@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstring>
 #include <map>
+#include <utility>
 
 namespace fsdpc::standin {
 namespace {
@@ -83,7 +84,7 @@ size_t inGranules(size_t bytes) { return (bytes + kGranuleBytes - 1) / kGranuleB
 /// A granule stays free after each range, to catch overruns.
 std::byte *reserve(size_t bytes) {
   const size_t taken = inGranules(bytes) + kGranuleBytes;
-  if (taken > static_cast<size_t>(space().start + kAddressSpaceBytes - space().next))
+  if (std::cmp_greater(taken, space().start + kAddressSpaceBytes - space().next))
     return nullptr;
   return std::exchange(space().next, space().next + taken);
 }
@@ -109,7 +110,8 @@ size_t unmap(void *start) {
   if (!entry)
     return 0;
   require(entry.mapped().token.use_count() == 1, "destroy", "memory is freed while NCCL has it registered");
-  ::mmap(start, entry.mapped().bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+  std::ignore =
+      ::mmap(start, entry.mapped().bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
   return entry.mapped().bytes;
 }
 

@@ -56,7 +56,7 @@ void registerDirectly(OnGpu &self, ncclComm_t comm) {
 
 void askForRegistration() { ::setenv("NCCL_LOCAL_REGISTER", "1", 1); }
 
-const Case kNcclCases[] = {
+constexpr Case kNcclCases[] = {
     {"non-blocking", "the communicator blocks", 1, [](OnGpu &, bool isFaulty) { makeCommunicator(isFaulty); }},
     {"non-blocking", "an event is recorded before the group is launched", 1,
      [](OnGpu &self, bool isFaulty) {
@@ -205,7 +205,7 @@ const Case kNcclCases[] = {
      }},
 };
 
-const Case kCudaCases[] = {
+constexpr Case kCudaCases[] = {
     {"stream-order", "a wait is left out", 1,
      [](OnGpu &self, bool isFaulty) {
        self.floats().fill_(1);

@@ -90,6 +90,16 @@ def test_saves_in_the_background_and_resumes_without_graphs(name, where, prepare
     assert not any("replayed" in record for record in read_metrics(tmp_path / "metrics"))
 
 
+@pytest.mark.parametrize(
+    ("call", "rule"), [("cudaStreamWaitEvent", "stream-order|group-order"), ("cuKernelGetFunction", "lazy-loading")]
+)
+def test_the_standin_ends_a_run_that_leaves_out_a_call(call, rule, prepared, tmp_path):
+    scenario, place = SCENARIOS["attender-no_shard"], replace(PLACES["standin"], faults=f"skip:{call}")
+    place.require(scenario.ranks)
+    with pytest.raises(AssertionError, match=f"the rule `({rule})` is broken"):
+        train(scenario, prepared("attender-no_shard"), place, tmp_path, "--steps", STEPS)
+
+
 @pytest.mark.parametrize("fault", ["wait:aten::mm@1", "wait:aten::mm"], ids=["one-rank", "all-ranks"])
 def test_a_broken_capture_on_the_standin_falls_back_on_all_ranks(fault, prepared, tmp_path):
     """Matmuls wait for the GPU where sync debug mode does not see it."""
