@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import faulthandler
 import multiprocessing
+import os
+import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing import connection
-from typing import Any
+from typing import Any, cast
 
 # Takes (rank, ranks, the address of the ranks' store, ...), and yields its results as they become known.
 Contestant = Callable[..., Iterator[Any]]
@@ -21,6 +24,7 @@ class ContestantError(Exception):
 
 
 def _as_rank(pipe: connection.Connection, contestant: Contestant, *arguments: Any) -> None:
+    faulthandler.register(signal.SIGUSR1)
     for result in contestant(*arguments):
         pipe.send(result)
 
@@ -40,9 +44,18 @@ def results_of(contestant: Contestant, ranks: int, seconds: float, *arguments: A
                 writer.close()
             yield from _collect(processes, seconds)
         finally:
-            for each in processes.values():
-                each.kill()
-                each.join()
+            _end(list(processes.values()))
+
+
+def _end(processes: list[multiprocessing.process.BaseProcess]) -> None:
+    """A rank that still runs first prints its stacks."""
+    running = [each for each in processes if each.is_alive()]
+    for each in running:
+        os.kill(cast(int, each.pid), signal.SIGUSR1)
+    time.sleep(1 if running else 0)
+    for each in processes:
+        each.kill()
+        each.join()
 
 
 def _collect(processes: dict[Any, multiprocessing.process.BaseProcess], seconds: float) -> Iterator[list[Any]]:

@@ -57,7 +57,7 @@ def adamw(model: Llama, fused: bool = False) -> torch.optim.AdamW:
     return torch.optim.AdamW(model.parameters(), lr=1e-5 * 2048 / model.embedding.embedding_dim, fused=fused)
 
 
-def with_fsdpc(model: Llama, example: Batch, graphs: bool, share_gpus: bool) -> Step:
+def with_fsdpc(model: Llama, example: Batch, graphs: bool, options: argparse.Namespace) -> Step:
     trainer = fsdpc.Trainer(
         model,
         adamw(model),
@@ -65,7 +65,8 @@ def with_fsdpc(model: Llama, example: Batch, graphs: bool, share_gpus: bool) -> 
         lambda m, b: m(**b),
         precision="bf16-params",
         cuda_graphs=graphs,
-        share_gpus=share_gpus,
+        share_gpus=options.share_gpus,
+        compiler_flags=options.compiler_flag,
     )
     return lambda batch: trainer.step(batch).loss
 
@@ -138,7 +139,7 @@ def measure_rank(
         model = Llama(WORKLOADS[size][0])
     yield "set-up"
     if system in OURS:
-        step = with_fsdpc(model, batch_of(size, 0), system == "fsdpc", options.share_gpus)
+        step = with_fsdpc(model, batch_of(size, 0), system == "fsdpc", options)
     else:
         step = with_fsdp2(model, device, compiled=system == "fsdp2-compiled")
     torch.cuda.empty_cache()
@@ -213,6 +214,9 @@ def main() -> None:
     add("--ranks", type=int, default=1, help="each needs a GPU, unless they share (default: 1)")
     add("--share-gpus", action="store_true", help="lets ranks share a GPU; the times then say little")
     add("--systems", nargs="+", choices=OURS + PEERS, default=["fsdpc", *PEERS], help="in this order")
+    add(
+        "--compiler-flag", action="append", default=[], metavar="FLAG", help="as in --compiler-flag=--disable=fuse-loss"
+    )
     add("--time-limit", type=float, default=60, metavar="SECONDS", help="for each phase; doubled for torch.compile")
     add("--profile", type=Path, metavar="FOLDER", help="writes each system's kernel profile there")
     options = parser.parse_args()

@@ -8,6 +8,8 @@
 #include "llvm/Support/Path.h"
 #include "llvm/Support/WithColor.h"
 
+#include <filesystem>
+
 namespace cl = llvm::cl;
 
 namespace {
@@ -18,6 +20,18 @@ std::string findRuntimeFolder(const char *argv0) {
   const std::string self = llvm::sys::fs::getMainExecutable(argv0, &anchor);
   const std::string lib = (llvm::sys::path::parent_path(llvm::sys::path::parent_path(self)) + "/lib").str();
   return llvm::sys::fs::is_directory(lib + "/fsdpc") ? lib + "/fsdpc" : lib;
+}
+
+/// Those of NVIDIA's packages beside the PyTorch that the runtime links to. Their libraries load each other by name.
+std::vector<std::string> findNvidiaFolders(const std::string &runtimeFolder) {
+  std::vector<std::string> folders;
+  std::error_code absent;
+  const std::filesystem::path packages = std::filesystem::canonical(runtimeFolder + "/torch/../../nvidia", absent);
+  for (const auto &package : std::filesystem::directory_iterator(packages, absent))
+    if (std::filesystem::is_directory(package.path() / "lib", absent))
+      folders.push_back(package.path() / "lib");
+  std::ranges::sort(folders);
+  return folders;
 }
 
 /// The compiler reports a description that cannot be read.
@@ -52,9 +66,9 @@ int main(int argc, char **argv) {
                                       cl::desc("The oldest GPU to run on (default: sm_80)"), shown);
   const cl::opt<std::string> cpuArch("cpu-arch", cl::init("native"), cl::value_desc("x86-64|x86-64-v3|x86-64-v4"),
                                      cl::desc("The oldest processor to run on (default: one like this)"), shown);
-  const cl::list<std::string> disabled(
-      "disable", cl::CommaSeparated, cl::value_desc("NAME,..."), shown,
-      cl::desc("Leave out simplify-attention, fuse-loss, fold-products, hoist-tables, fuse-kernels or update-early"));
+  const cl::list<std::string> disabled("disable", cl::CommaSeparated, cl::value_desc("NAME,..."), shown,
+                                       cl::desc("Leave out simplify-attention, fuse-loss, fold-products, hoist-tables, "
+                                                "fuse-kernels, keep-rounded, widen-gradients or update-early"));
   // A wheel has a runtime for each release of PyTorch. Its Python side passes these, for the one that it finds.
   const cl::opt<std::string> runtimeFolder("runtime-folder", cl::Hidden, shown);
   const cl::list<std::string> libraryFolders("library-folder", cl::Hidden, shown);
@@ -120,9 +134,11 @@ int main(int argc, char **argv) {
   request.input = input;
   request.output = output;
   request.kind = kind;
-  request.runtime = {runtimeFolder.empty() ? findRuntimeFolder(argv[0]) : runtimeFolder.getValue(),
-                     {libraryFolders.begin(), libraryFolders.end()},
-                     runtimeLack.getValue()};
+  request.runtime = {runtimeFolder, {libraryFolders.begin(), libraryFolders.end()}, runtimeLack};
+  if (runtimeFolder.empty()) {
+    request.runtime.folder = findRuntimeFolder(argv[0]);
+    request.runtime.libraryFolders = findNvidiaFolders(request.runtime.folder);
+  }
   request.cpuArch = cpuArch;
   request.pipeline.disabled = llvm::ArrayRef<std::string>(disabled);
   request.pipeline.worldSize = worldSize.getValue();

@@ -45,7 +45,7 @@ def find_runtime(libraries: Path, version: str) -> Path:
     folders = {release_of(record.read_text().strip()): record.parent for record in records}
     if not folders or release_of(version) in folders:
         return folders.get(release_of(version), libraries)
-    remedy = "" if is_too_old(version) else ", or build fsdpc from its source beside this one"
+    remedy = "" if is_too_old(version) else ", or build fsdpc from its source with FSDPC_TORCH set to this one's folder"
     built = ", ".join(sorted(folders, key=_numbers))
     raise ImportError(f"fsdpc was built for torch {built}, but this is torch {version}. Use one of those{remedy}")
 
@@ -53,5 +53,7 @@ def find_runtime(libraries: Path, version: str) -> Path:
 def linking_flags(runtime: Path, torch_folder: Path) -> list[str]:
     """Tells fsdp-compile where an executable finds its libraries. pip may have put NVIDIA's apart from PyTorch."""
     of_nvidia = (folder for entry in sys.path for folder in sorted(Path(entry).absolute().glob("nvidia/*/lib")))
-    folders = dict.fromkeys([torch_folder / "lib", *of_nvidia])
+    # In conda's PyTorch, this is a link to the folder that has all of the environment's libraries.
+    of_torch = (torch_folder / "lib" / "libtorch_cpu.so").resolve().parent
+    folders = dict.fromkeys([of_torch, torch_folder / "lib", *of_nvidia])
     return [f"--runtime-folder={runtime}", *(f"--library-folder={folder}" for folder in folders)]

@@ -49,7 +49,7 @@ struct Piece {
   bool isFor(int rank) const { return !audience || audience->contains(rank); }
 };
 
-/// What errors call the collectives, and what a stream notes of them.
+/// What errors call the collectives.
 enum class Collective : uint8_t { None, AllGather, Broadcast, ReduceScatter, AllReduce };
 
 constexpr const char *describe(Collective kind) {

@@ -164,3 +164,29 @@ def test_a_graph_draws_new_masks_and_a_resume_without_one_draws_the_same(job, pr
     tolerance = 2**-10 if precision == "bf16" else 2e-5
     torch.testing.assert_close(torch.tensor(resumed), torch.tensor(curve[3:]), rtol=tolerance, atol=0)
     assert replayed == 0
+
+
+def solve(model, batch):
+    """The host reads whether the inversion has worked."""
+    return (model(batch["x"]) @ torch.linalg.inv(model.weight[:, :3] + 3 * torch.eye(3))).square().mean()
+
+
+WAITING = Case(lambda: nn.Linear(7, 3), points, solve)
+
+
+def train_with_a_wait(rank, size, place):
+    trainer = fsdpc.Trainer(*WAITING.build(), WAITING.data(BATCH), WAITING.loss_fn, **place.options)
+    curve = [numbers(trainer.step(step[rank])) for step in dealt(WAITING.data(6 * size * BATCH), 6, size)]
+    # A capture that was left open would fail these.
+    assert torch.randn(8, device=trainer.device).isfinite().all()
+    return curve, trainer.replayed_steps
+
+
+def test_a_step_that_waits_for_the_gpu_runs_without_a_graph(job):
+    place, size = job
+    if place.target != "cuda":
+        pytest.skip("only a GPU's capture forbids a wait")
+    expected = oracle_on_ranks(WAITING, *WAITING.build(), dealt(WAITING.data(6 * size * BATCH), 6, size))
+    curve, replayed = run_ranks(size, train_with_a_wait, place, variables=place.variables)[0]
+    assert_same_curve(curve, expected)
+    assert replayed == 0

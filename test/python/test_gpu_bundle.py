@@ -1,13 +1,15 @@
-"""The bundle's stages end in time, whatever their commands do."""
+"""The bundle's stages end in time, whatever their commands do, and its race runs."""
 
 import os
+import re
 import sys
 import time
 
 import psutil
 import pytest
 
-from programs import ROOT
+from places import PLACES
+from programs import ROOT, succeed
 
 sys.path.append(str(ROOT))
 from tools.gpu_bundle.watch import Outcome, Watcher
@@ -44,3 +46,12 @@ def test_a_command_that_keeps_printing_ends_at_the_deadline_with_its_children(wa
     assert watcher.run("sh", "-c", script) == Outcome.LATE
     child = int(watcher.log.read_text().split()[0])
     assert not psutil.wait_procs([psutil.Process(child)] if psutil.pid_exists(child) else [], timeout=30)[1]
+
+
+def test_the_race_trains_on_the_standin():
+    """The same capture, precision and target as on a GPU, where a fault of the compiler could not be fixed."""
+    place = PLACES["standin"]
+    place.require(1)
+    race = sys.executable, ROOT / "benchmarks" / "gpu.py", "--size=tiny", "--systems=fsdpc", "--time-limit=200"
+    first, last = re.search(r"loss (\S+) to (\S+)", succeed(*race, env=place.environment).stdout).groups()
+    assert float(last) < float(first)

@@ -20,13 +20,25 @@ from pathlib import Path
 from .watch import Outcome, Watcher
 
 # In their order, with the most seconds that each may take.
-STAGES = {"step": 90, "race": 300, "build": 900, "communicators": 120, "executables": 600, "trainers": 600}
+STAGES = {
+    "step": 120,
+    "race": 300,
+    "ranks": 90,
+    "build": 900,
+    "communicators": 180,
+    "trainers": 600,
+    "executables": 600,
+}
 # pytest and GoogleTest exit with 0 even if they skipped every test.
 _SOME_TEST_PASSED = re.compile(r"\b[1-9]\d* passed|\[  PASSED  \] [1-9]")
-# The names that choose the tests of a target.
-_PLACES = {"cuda": "cuda", "cpu": "stress"}
+# For each target: the GoogleTest cases of several ranks, and the Python tests.
+_TESTS = {
+    "cuda": ("*/SharedGpu?:*/Nccl*-*1", "cuda and not staged"),
+    "staged": ("*/SharedGpuStaged*-*1", "cuda and staged"),
+    "cpu": ("*/Staged*", "stress"),
+}
 _REPLACED = ("benchmarks", "cmake", "python", "runtime", "test")
-_SHOWN_LINES = {"step": 4, "race": 20}
+_SHOWN_LINES = {"step": 4, "race": 20, "ranks": 5}
 
 
 def runtime_digest(source: Path) -> str:
@@ -42,6 +54,7 @@ class Stages:
         self._bundle, self._options = bundle, options
         self._source = bundle / "source"
         self._build = self._source / "build"
+        self._device = "cpu" if options.target == "cpu" else "cuda"
 
     def install(self) -> bool:
         """Puts the compiler into the build folder, and the prebuilt runtime if it suits. Returns whether it does."""
@@ -61,19 +74,34 @@ class Stages:
         (self._build / "lib" / "prebuilt").unlink(missing_ok=True)
 
     def step(self, watcher: Watcher) -> Outcome:
+        # On a new host, reading PyTorch from the disk may take longer than a hang is given.
+        replace(watcher, silence_seconds=STAGES["step"]).run(sys.executable, "-c", "import torch._dynamo")
         return watcher.run(sys.executable, "-m", "fsdpc", "doctor")
 
     def race(self, watcher: Watcher) -> Outcome:
-        size = "1b" if self._options.target == "cuda" else "tiny"
+        size = "1b" if self._device == "cuda" else "tiny"
         # The logs stay few, so the profiles become one file.
         with tempfile.TemporaryDirectory() as profiles:
-            flags = [f"--device={self._options.target}", f"--size={size}", f"--profile={profiles}"]
-            # The race ends a contestant that hangs, and goes on with the next.
-            flags += f"--time-limit={watcher.silence_seconds}", *shlex.split(self._options.race_flags)
-            patient = replace(watcher, silence_seconds=STAGES["race"])
-            outcome = patient.run(sys.executable, "benchmarks/gpu.py", *flags)
+            flags = f"--size={size}", f"--profile={profiles}", *shlex.split(self._options.race_flags)
+            outcome = self._benchmark(watcher, *flags)
             shutil.make_archive(str(watcher.log.with_name("profiles")), "gztar", profiles)
         return outcome
+
+    def ranks(self, watcher: Watcher) -> Outcome:
+        sharing = ["--share-gpus"] if self._device == "cuda" else []
+        variables = {
+            **watcher.variables,
+            "NCCL_DEBUG": "WARN",
+            "FSDPC_STAGE_COLLECTIVES": str(int(self._options.target == "staged")),
+        }
+        return self._benchmark(
+            replace(watcher, variables=variables), "--size=tiny", "--ranks=2", "--systems=fsdpc", *sharing
+        )
+
+    def _benchmark(self, watcher: Watcher, *flags: str) -> Outcome:
+        # It ends a contestant that hangs, and goes on with the next. Meanwhile it keeps printing.
+        limit = f"--time-limit={watcher.silence_seconds}"
+        return watcher.run(sys.executable, "benchmarks/gpu.py", f"--device={self._device}", limit, *flags)
 
     def build(self, watcher: Watcher) -> Outcome:
         third_party = self._bundle / "third_party"
@@ -87,7 +115,7 @@ class Stages:
         }
         generator = ["-GNinja"] if shutil.which("ninja") else []
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
-        targets = "fsdpc_main", "fsdpc-communicator-tests", *(["fsdpc_cuda"] if self._options.target == "cuda" else [])
+        targets = "fsdpc_main", "fsdpc-communicator-tests", *(["fsdpc_cuda"] if self._device == "cuda" else [])
         # A compiler is silent while it works on a file, but does not hang.
         patient = replace(watcher, silence_seconds=STAGES["build"])
         outcome = patient.run("cmake", "-S", self._source, "-B", self._build, *generator, *definitions)
@@ -100,7 +128,7 @@ class Stages:
 
     def communicators(self, watcher: Watcher) -> Outcome:
         program = self._build / "bin" / "fsdpc-communicator-tests"
-        links = "*/SharedGpu*:*/Nccl*" if self._options.target == "cuda" else "*/Staged*"
+        links = _TESTS[self._options.target][0]
         names, suite = [], ""
         for line in _listing(watcher, program, "--gtest_list_tests", f"--gtest_filter={links}"):
             if line.startswith("  "):
@@ -116,7 +144,7 @@ class Stages:
 
     def _pytest(self, watcher: Watcher, file: str) -> Outcome:
         pytest = sys.executable, "-m", "pytest", "-p", "no:cacheprovider"
-        chosen = " and ".join(f"({each})" for each in (_PLACES[self._options.target], self._options.k) if each)
+        chosen = " and ".join(f"({each})" for each in (_TESTS[self._options.target][1], self._options.k) if each)
         names = [
             line for line in _listing(watcher, *pytest, "--collect-only", "-q", "-k", chosen, file) if "::" in line
         ]
@@ -144,7 +172,7 @@ def _tested(watcher: Watcher, outcome: Outcome) -> Outcome:
 def _parse(bundle: Path) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     add = parser.add_argument
-    add("--target", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses without a GPU")
+    add("--target", choices=_TESTS, default="cuda", help="staged avoids NCCL; cpu rehearses without a GPU")
     add("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="default: all")
     add("--seconds", type=float, default=float("inf"), help="for the whole run; what does not fit is left out")
     add("--logs", type=Path, default=bundle / "logs", help="a folder (default: logs, in the bundle)")

@@ -19,6 +19,7 @@ PLATFORM = "manylinux_2_28_x86_64"
 # The back end takes these libraries' functions from the copies that LibTorch loads, whatever their version of CUDA.
 _CUDA_LIBRARIES = {"FSDPC_CUDART": "libcudart.so.12", "FSDPC_NCCL": "libnccl.so.2"}
 _ONEDNN_LIBRARY = "libdnnl.so.3"
+_RELEASES = runpy.run_path(str(Path(__file__).parents[2] / "python" / "_fsdpc_programs" / "releases.py"))
 
 
 def _run(*command: object) -> None:
@@ -31,11 +32,16 @@ def _run(*command: object) -> None:
 
 def _torch_folders(choice: str, work: Path, toolchain: Toolchain) -> Iterator[Path]:
     """`choice` is "all", or a list of releases and folders of `torch` packages, with commas between them."""
-    if not choice and (installed := packages.installed_torch()):
-        yield installed
-        return
-    for each in packages.RELEASES if choice in ("", "all") else choice.split(","):
-        yield Path(each).absolute() if "/" in each else packages.download_torch(each, work, toolchain)
+    installed = None if choice else packages.installed_torch()
+    for each in [str(installed)] if installed else packages.RELEASES if choice in ("", "all") else choice.split(","):
+        if "/" in each and not Path(each, "version.py").is_file():
+            sys.exit(f"FSDPC_TORCH names {each}, which is not the folder of a torch package")
+        if "/" in each and Path(each, "include", "ATen").is_dir():
+            yield Path(each).absolute()
+        else:
+            # conda's PyTorch keeps its headers elsewhere. Those of the same release serve as well.
+            release = _RELEASES["release_of"](_RELEASES["version_in"](Path(each))) if "/" in each else each
+            yield packages.download_torch(release, work, toolchain)
 
 
 def _older_standard_library(toolchain: Toolchain, folder: Path) -> Path:
@@ -93,18 +99,21 @@ def build_native(source: Path, work: Path, torch_choice: str) -> Path:
     """Returns the folder that becomes `fsdpc/_native`. What `work` holds from an earlier build is used again."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         sys.exit(f"fsdpc runs on Linux on x86-64, but this is {sys.platform} on {platform.machine()}")
-    releases = runpy.run_path(str(source / "python" / "_fsdpc_programs" / "releases.py"))
     work.mkdir(parents=True, exist_ok=True)
     toolchain, onednn = Toolchain.install(work), packages.download_onednn(work)
     settings = _settings(toolchain, onednn, work)
     build, native = work / "build", work / "native"
     shutil.rmtree(native, ignore_errors=True)
+    # CMake refuses the build folder of another checkout, and pip makes a new one each time.
+    cache = build / "CMakeCache.txt"
+    if cache.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={source}\n" not in cache.read_text():
+        shutil.rmtree(build)
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or min(len(os.sched_getaffinity(0)), 16)
     for torch in _torch_folders(torch_choice, work, toolchain):
-        version = releases["version_in"](torch)
-        if releases["is_too_old"](version):
+        version = _RELEASES["version_in"](torch)
+        if _RELEASES["is_too_old"](version):
             sys.exit(f"fsdpc needs torch {packages.RELEASES[0]} or newer, but {torch} is {version}")
-        folder = f"lib/fsdpc/torch-{releases['release_of'](version)}"
+        folder = f"lib/fsdpc/torch-{_RELEASES['release_of'](version)}"
         print(f"Building for torch {version}", flush=True)
         chosen = settings | {"FSDPC_TORCH_ROOT": torch, "FSDPC_INSTALL_RUNTIME_DIR": folder}
         _run("cmake", "-S", source, "-B", build, "-GNinja", *(f"-D{name}={value}" for name, value in chosen.items()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
+import os
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import rattler
 
-_CHANNELS = ["conda-forge"]
+_CHANNELS = [os.environ.get("FSDPC_CONDA_CHANNEL") or "conda-forge"]
 _LLVM = "==22.1.0"
 # Their code ends up in the wheel, and so do their licences.
 _LINKED = {

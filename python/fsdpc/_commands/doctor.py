@@ -12,11 +12,14 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from .. import _install
 from .._cache import cache_folder
+from .._compile import run_compiler
+from .._export import export
 from .._planning import local_machine_file
 from .._trainer import Trainer
 from ..errors import Error
@@ -33,12 +36,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-def _program(name: str) -> str:
-    path = _install.program(name)
+def _start(path: Path) -> str:
     result = subprocess.run([path, "--version"], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise Error(result.stderr.strip() or f"{path} ended with status {result.returncode}")
     return str(path)
+
+
+def _program(name: str) -> str:
+    return _start(_install.program(name))
 
 
 def _module(name: str, consequence: str) -> str:
@@ -101,6 +107,16 @@ def _step(device: str) -> str:
     return "compiles, and gives PyTorch's loss"
 
 
+def _executable() -> str:
+    model, batch = torch.nn.Linear(3, 2), {"x": torch.randn(4, 3)}
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        optimizer = torch.optim.AdamW(model.parameters())
+        export(model, optimizer, batch, folder, lambda m, b: m(b["x"]).square().mean(), precision="fp32")
+        run_compiler([f"{folder}/model.mlir", "-o", f"{folder}/train"])
+        _start(Path(folder, "train"))
+    return "links, and finds its libraries"
+
+
 def run(_: argparse.Namespace) -> int:
     checks: dict[str, Callable[[], str]] = {
         "fsdpc": lambda: f"{_install.__version__}, Python {platform.python_version()}, torch {torch.__version__}",
@@ -114,6 +130,7 @@ def run(_: argparse.Namespace) -> int:
         "calibration": _calibration,
         "a step on the CPU": lambda: _step("cpu"),
         **({"a step on a GPU": lambda: _step("cuda")} if torch.cuda.is_available() else {}),
+        "an executable": _executable,
     }
     status = 0
     for name, check in checks.items():
