@@ -45,7 +45,8 @@ LogicalResult lowerAttention(compute::CallOp attention) {
       !llvm::all_of(attention.getInputs(), hasHeads))
     return attention.emitOpError("does not have the operands and results of attention");
   attention.setCallee("fsdpc.cuda_attention");
-  const auto given = llvm::map_to_vector<3>(attention.getInputs().take_front(3), [](Value each) { return Strided(each); });
+  const auto given =
+      llvm::map_to_vector<3>(attention.getInputs().take_front(3), [](Value each) { return Strided(each); });
   for (auto [number, heads] : llvm::enumerate(given)) {
     const size_t first = llvm::find(given, heads) - given.begin();
     if (first < number)
