@@ -47,7 +47,7 @@ std::string addressOfInterface(const std::string &name) {
   if (::getifaddrs(&list) != 0)
     throwSystemError("cannot list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(list, ::freeifaddrs);
-  for (const int family : {AF_INET, AF_INET6})
+  for (const sa_family_t family : {AF_INET, AF_INET6})
     for (const ifaddrs *each = list; each != nullptr; each = each->ifa_next)
       if (std::array<char, NI_MAXHOST> text = {};
           each->ifa_name == name && each->ifa_addr != nullptr && each->ifa_addr->sa_family == family &&
