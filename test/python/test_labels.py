@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fsdpc
+from fsdpc._capture.label_means import _against_probabilities
 from models import LENGTH, VOCABULARY, gpt2, llama, tokens
 
 WIDTH = 6
@@ -162,3 +163,13 @@ def test_labels_decides_what_the_step_leaves_open_and_cannot_contradict_it(tmp_p
     for loss, labels, finding in (aligned, "unshifted", "does not shift"), (written_in_place, "shifted", "shifts"):
         with pytest.raises(fsdpc.CaptureError, match=rf"test_labels.py:\d+: labels='{labels}'.* and {finding} them"):
             role_of(tmp_path, Mixing(), on_batch(loss), labels=labels)
+
+
+@pytest.mark.parametrize("shape", [(5,), (3, 5), (3, 5, 2)])
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_cross_entropy_with_probabilities_is_spelled_out_as_pytorch_has_it(shape, reduction):
+    scores, target = torch.randn(shape), torch.rand(shape)
+    for weight, smoothing in (None, 0.0), (torch.rand(5), 0.2):
+        options = {"weight": weight, "ignore_index": -100, "reduction": reduction, "label_smoothing": smoothing}
+        expected = torch.nn.functional.cross_entropy(scores, target, **options)
+        torch.testing.assert_close(_against_probabilities(scores, target, **options), expected)
