@@ -28,6 +28,17 @@ if(NOT FSDPC_CUDART OR NOT FSDPC_CUDA_INCLUDE_DIR OR NOT FSDPC_NCCL OR NOT FSDPC
   return()
 endif()
 
+# An older toolkit serves, since the back end calls only what CUDA 12 and 13 share. A newer one's kernels may need a
+# newer driver than PyTorch does.
+file(STRINGS ${FSDPC_CUDA_INCLUDE_DIR}/cuda_runtime_api.h toolkit_version REGEX "^#define CUDART_VERSION ")
+string(REGEX MATCH "[0-9]+" toolkit_version "${toolkit_version}")
+math(EXPR toolkit_major "${toolkit_version} / 1000")
+if(toolkit_major GREATER cuda_major)
+  message(WARNING "Building without the CUDA back end: ${nvcc} is of CUDA ${toolkit_major}, "
+    "but PyTorch was built for CUDA ${cuda_major}. Name an older one with -DFSDPC_NVCC")
+  return()
+endif()
+
 # As with LibTorch, the back end reaches them through links.
 set(FSDPC_CUDA_RPATH "$ORIGIN;${FSDPC_TORCH_RPATH}")
 foreach(library ${FSDPC_CUDART} ${FSDPC_NCCL})

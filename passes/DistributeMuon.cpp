@@ -18,7 +18,7 @@ double costOf(fsdp::ParameterOp matrix) {
   return narrow * narrow * ((2 * static_cast<double>(std::max(shape[0], shape[1]))) + narrow);
 }
 
-Type dtypeOf(fsdp::ParameterOp matrix) { return fsdp::getGradientType(matrix.getType()).getElementType(); }
+Type gradientDtypeOf(fsdp::ParameterOp matrix) { return fsdp::getGradientType(matrix.getType()).getElementType(); }
 
 /// Makes one round of the first few matrices, and returns the rest.
 MutableArrayRef<fsdp::ParameterOp> createRound(OpBuilder &builder, Location loc,
@@ -37,7 +37,7 @@ MutableArrayRef<fsdp::ParameterOp> createRound(OpBuilder &builder, Location loc,
   for (auto matrix : matrices) {
     const auto idlest = std::ranges::min_element(shares, {}, &Share::cost);
     const int64_t elements = idlest->elements + matrix.getType().getNumElements();
-    if ((elements > room && idlest->elements > 0) || dtypeOf(matrix) != first.getElementType())
+    if ((elements > room && idlest->elements > 0) || gradientDtypeOf(matrix) != first.getElementType())
       break;
     *idlest = {idlest->cost + costOf(matrix), elements};
     used = std::max(used, elements);
@@ -62,7 +62,7 @@ struct DistributeMuonPass : impl::DistributeMuonBase<DistributeMuonPass> {
     }
     SmallVector<fsdp::ParameterOp> matrices = findTrainedByMuon(getOperation());
     llvm::stable_sort(matrices, [](fsdp::ParameterOp a, fsdp::ParameterOp b) {
-      return std::pair(dtypeOf(a).isF64(), costOf(a)) > std::pair(dtypeOf(b).isF64(), costOf(b));
+      return std::pair(gradientDtypeOf(a).isF64(), costOf(a)) > std::pair(gradientDtypeOf(b).isF64(), costOf(b));
     });
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       if (!function.getOps<fsdp::OrthogonalStepOp>().empty())

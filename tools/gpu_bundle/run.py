@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import hashlib
 import os
 import re
@@ -38,6 +39,7 @@ _TESTS = {
     "cpu": ("*/Staged*", "stress"),
 }
 _REPLACED = ("benchmarks", "cmake", "python", "runtime", "test")
+_REPLACED_FILES = ("CMakeLists.txt", "pyproject.toml")
 _SHOWN_LINES = {"step": 4, "race": 20, "ranks": 5}
 
 
@@ -63,9 +65,12 @@ class Stages:
         shutil.copytree(native / "bin", self._build / "bin", dirs_exist_ok=True)
         self._forget_prebuilt()
         releases = runpy.run_path(str(self._source / "python" / "_fsdpc_programs" / "releases.py"))
-        release = releases["release_of"](releases["version_in"](releases["find_torch"]()))
-        prebuilt = native / "lib" / "fsdpc" / f"torch-{release}"
-        if not prebuilt.is_dir() or (self._bundle / "runtime-digest").read_text() != runtime_digest(self._source):
+        version = releases["version_in"](releases["find_torch"]())
+        try:
+            prebuilt = releases["find_runtime"](native / "lib" / "fsdpc", version)
+        except ImportError:
+            return False
+        if (self._bundle / "runtime-digest").read_text() != runtime_digest(self._source):
             return False
         (built / "prebuilt").symlink_to(prebuilt)
         return True
@@ -104,6 +109,9 @@ class Stages:
         return watcher.run(sys.executable, "benchmarks/gpu.py", f"--device={self._device}", limit, *flags)
 
     def build(self, watcher: Watcher) -> Outcome:
+        if not shutil.which("cmake"):
+            watcher.log.write_text("this stage needs CMake 3.25 or newer, and there is no cmake on PATH\n")
+            return Outcome.FAILED
         third_party = self._bundle / "third_party"
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
@@ -169,6 +177,13 @@ def _tested(watcher: Watcher, outcome: Outcome) -> Outcome:
     return outcome
 
 
+def _has_gpu() -> bool:
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
+    except OSError:
+        return False
+
+
 def _parse(bundle: Path) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     add = parser.add_argument
@@ -183,6 +198,8 @@ def _parse(bundle: Path) -> argparse.Namespace:
     options.logs = options.logs.absolute()
     if options.source and not (options.source / "runtime").is_dir():
         parser.error(f"{options.source} is not a checkout of fsdpc")
+    if options.target != "cpu" and not _has_gpu():
+        parser.error("there is no GPU, or no driver for it; --target cpu rehearses without one")
     return options
 
 
@@ -199,6 +216,8 @@ def main(bundle: Path) -> None:
     source = bundle / "source"
     for name in _REPLACED if options.source else ():
         shutil.copytree(options.source / name, source / name, dirs_exist_ok=True)
+    for name in _REPLACED_FILES if options.source else ():
+        shutil.copy(options.source / name, source / name)
     stages = Stages(bundle, options)
     try:
         has_prebuilt = stages.install()

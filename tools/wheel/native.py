@@ -9,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import packages
@@ -30,18 +30,24 @@ def _run(*command: object) -> None:
     subprocess.run(list(map(str, command)), env=variables, check=True)
 
 
-def _torch_folders(choice: str, work: Path, toolchain: Toolchain) -> Iterator[Path]:
+def _chosen_torches(choice: str) -> Sequence[str]:
     """`choice` is "all", or a list of releases and folders of `torch` packages, with commas between them."""
-    installed = None if choice else packages.installed_torch()
-    for each in [str(installed)] if installed else packages.RELEASES if choice in ("", "all") else choice.split(","):
-        if "/" in each and not Path(each, "version.py").is_file():
-            sys.exit(f"FSDPC_TORCH names {each}, which is not the folder of a torch package")
-        if "/" in each and Path(each, "include", "ATen").is_dir():
-            yield Path(each).absolute()
-        else:
-            # conda's PyTorch keeps its headers elsewhere. Those of the same release serve as well.
-            release = _RELEASES["release_of"](_RELEASES["version_in"](Path(each))) if "/" in each else each
-            yield packages.download_torch(release, work, toolchain)
+    if not choice and (installed := packages.installed_torch()):
+        return [str(installed)]
+    return packages.RELEASES if choice in ("", "all") else choice.split(",")
+
+
+def _torch_folder(chosen: str, work: Path, toolchain: Toolchain) -> Path:
+    """A `torch` package with headers, for a release or for the folder of a package."""
+    if "/" not in chosen:
+        return packages.download_torch(chosen, work, toolchain)
+    folder = Path(chosen).absolute()
+    if not (folder / "version.py").is_file():
+        sys.exit(f"FSDPC_TORCH names {chosen}, which is not the folder of a torch package")
+    if (folder / "include" / "ATen").is_dir():
+        return folder
+    # conda's PyTorch keeps its headers elsewhere. Those of the same release serve as well.
+    return packages.download_torch(_RELEASES["release_of"](_RELEASES["version_in"](folder)), work, toolchain)
 
 
 def _older_standard_library(toolchain: Toolchain, folder: Path) -> Path:
@@ -109,7 +115,8 @@ def build_native(source: Path, work: Path, torch_choice: str) -> Path:
     if cache.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={source}\n" not in cache.read_text():
         shutil.rmtree(build)
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or min(len(os.sched_getaffinity(0)), 16)
-    for torch in _torch_folders(torch_choice, work, toolchain):
+    for each in _chosen_torches(torch_choice):
+        torch = _torch_folder(each, work, toolchain)
         version = _RELEASES["version_in"](torch)
         if _RELEASES["is_too_old"](version):
             sys.exit(f"fsdpc needs torch {packages.RELEASES[0]} or newer, but {torch} is {version}")
