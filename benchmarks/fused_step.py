@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fsdpc import _install
+from fsdpc._support import install
 
 DTYPES = {
     "f64": torch.float64,
@@ -72,9 +72,9 @@ class FusedStep:
         options = ["target=cuda", f"precision={precision}", *[f"disable={','.join(disabled)}"] * bool(disabled)]
         model, ptx = folder / "model.mlir", folder / "kernels.ptx"
         flags = [f"--{option}" for option in options]
-        subprocess.run([_install.compiler(), model, *flags, "--emit=ptx", "-o", ptx], check=True)
+        subprocess.run([install.compiler(), model, *flags, "--emit=ptx", "-o", ptx], check=True)
         flags = [f"--fsdp-pipeline={' '.join(options)}", "--mlir-print-ir-after=fsdp-fuse-kernels"]
-        printed = subprocess.run([_install.program("fsdp-opt"), model, *flags], capture_output=True, check=True)
+        printed = subprocess.run([install.program("fsdp-opt"), model, *flags], capture_output=True, check=True)
         self.ptx = ptx.read_text()
         self.mlir = printed.stderr.decode()
         body = self.mlir.partition('fsdp.func "micro_batch"')[2].partition("\n  }")[0]

@@ -1,4 +1,4 @@
-"""The loss kernel of runtime/cuda/Kernels.cu, forward and backward in one, for instructions.py."""
+"""The loss kernel of runtime/device/cuda/Kernels.cu, forward and backward in one, for instructions.py."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import triton_loss
 from kernel_cases import Case, triton_launch
 from sass import Launch
 
-IMAGE = Path(__file__).resolve().parents[1] / "build" / "runtime" / "cuda" / "Kernels.fatbin"
+IMAGE = Path(__file__).resolve().parents[1] / "build" / "runtime" / "Kernels.fatbin"
 ROWS = 2048
 VOCABULARIES = (32000, 50257, 128256)
 # Triton's name for each dtype of logits, ours, and its bytes.

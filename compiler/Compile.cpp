@@ -2,7 +2,7 @@
 
 #include "compiler/Emit.h"
 #include "compiler/ModelText.h"
-#include "passes/planning/Step.h"
+#include "passes/schedule/planning/Step.h"
 #include "planner/Sizes.h"
 
 #include "mlir/Parser/Parser.h"

@@ -1,7 +1,7 @@
 #include "compiler/PlanReport.h"
 
 #include "dialects/compute/Bounds.h"
-#include "passes/planning/Step.h"
+#include "passes/schedule/planning/Step.h"
 #include "planner/Report.h"
 
 #include "llvm/Support/FormatVariadic.h"

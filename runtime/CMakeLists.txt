@@ -10,12 +10,16 @@ find_package(Threads REQUIRED)
 add_library(fsdpc_core STATIC
   checkpoint/Choice.cpp
   checkpoint/Commands.cpp
+  checkpoint/Digest.cpp
   checkpoint/Export.cpp
   checkpoint/Index.cpp
   checkpoint/Nonfinite.cpp
   checkpoint/Reader.cpp
   checkpoint/RunFolder.cpp
   checkpoint/RunLock.cpp
+  checkpoint/Safetensors.cpp
+  checkpoint/WeightFiles.cpp
+  checkpoint/WeightNames.cpp
   comm/Agreement.cpp
   comm/HostCollectives.cpp
   comm/HostGroup.cpp
@@ -26,21 +30,17 @@ add_library(fsdpc_core STATIC
   comm/SharedMemoryCommunicator.cpp
   comm/TcpNetwork.cpp
   comm/TwoLevelCommunicator.cpp
-  cpu/CpuStreams.cpp
-  cpu/HostMemory.cpp
-  cpu/kernels/SmallGemm.cpp
-  io/BareTokens.cpp
-  io/Dataset.cpp
-  io/Digest.cpp
-  io/Loader.cpp
-  io/Safetensors.cpp
-  io/TokenLayout.cpp
-  io/WeightFiles.cpp
-  io/WeightNames.cpp
-  program/Facts.cpp
-  program/Manifest.cpp
-  program/Program.cpp
-  program/Settings.cpp
+  data/BareTokens.cpp
+  data/Dataset.cpp
+  data/Loader.cpp
+  data/TokenLayout.cpp
+  device/cpu/CpuStreams.cpp
+  device/cpu/HostMemory.cpp
+  device/cpu/kernels/SmallGemm.cpp
+  exec/Facts.cpp
+  state/Manifest.cpp
+  state/Program.cpp
+  state/Settings.cpp
   support/Dtype.cpp
   support/File.cpp
   support/Json.cpp
@@ -54,26 +54,29 @@ target_compile_options(fsdpc_core PRIVATE -fopenmp-simd)
 
 # What touches LibTorch, and is compiled for each release.
 add_library(fsdpc_runtime SHARED
+  api/TrainerApi.cpp
   checkpoint/History.cpp
   checkpoint/Resume.cpp
   checkpoint/Saver.cpp
+  checkpoint/Weights.cpp
+  comm/Backend.cpp
+  comm/MasterStore.cpp
   comm/StagedCommunicator.cpp
-  cpu/CpuDevice.cpp
-  cpu/Pool.cpp
-  cpu/StressDevice.cpp
-  cpu/kernels/Attention.cpp
-  cpu/kernels/Dropout.cpp
-  cpu/kernels/Embedding.cpp
-  cpu/kernels/Loss.cpp
-  cpu/kernels/Matmul.cpp
-  cpu/kernels/Update.cpp
-  cpu/kernels/Widen.cpp
   device/Copies.cpp
   device/Device.cpp
   device/HostPages.cpp
   device/Products.cpp
+  device/cpu/CpuDevice.cpp
+  device/cpu/Pool.cpp
+  device/cpu/StressDevice.cpp
+  device/cpu/kernels/Attention.cpp
+  device/cpu/kernels/Dropout.cpp
+  device/cpu/kernels/Embedding.cpp
+  device/cpu/kernels/Loss.cpp
+  device/cpu/kernels/Matmul.cpp
+  device/cpu/kernels/Update.cpp
+  device/cpu/kernels/Widen.cpp
   exec/AtenOperator.cpp
-  exec/Backend.cpp
   exec/Batch.cpp
   exec/CallSite.cpp
   exec/EarlyUpdate.cpp
@@ -84,14 +87,11 @@ add_library(fsdpc_runtime SHARED
   exec/Profile.cpp
   exec/ProgramAbi.cpp
   exec/Replays.cpp
-  exec/State.cpp
   exec/Tables.cpp
   exec/Trainer.cpp
-  exec/TrainerApi.cpp
-  io/Weights.cpp
-  libtorch/MasterStore.cpp
-  libtorch/Messages.cpp
-  libtorch/Release.cpp
+  state/State.cpp
+  support/Messages.cpp
+  support/Release.cpp
   train/Inputs.cpp
   train/Options.cpp
   train/Outputs.cpp
@@ -105,8 +105,9 @@ foreach(target fsdpc_core fsdpc_runtime)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
   foreach(source ${sources})
-    if(source MATCHES "^([a-z]+)/[^/]+$")
-      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+    if(source MATCHES "^([a-z]+|device/cpu)/[^/]+$")
+      string(REPLACE / _ group ${CMAKE_MATCH_1})
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
     endif()
   endforeach()
   target_include_directories(${target} PUBLIC include)
@@ -117,8 +118,9 @@ foreach(target fsdpc_core fsdpc_runtime)
   target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
 # These would bring LibTorch's headers into a unit of their own each.
-set_source_files_properties(comm/StagedCommunicator.cpp PROPERTIES UNITY_GROUP device)
-set_source_files_properties(io/Weights.cpp PROPERTIES UNITY_GROUP train)
+set_source_files_properties(comm/Backend.cpp comm/StagedCommunicator.cpp PROPERTIES UNITY_GROUP device)
+set_source_files_properties(comm/MasterStore.cpp support/Messages.cpp support/Release.cpp PROPERTIES UNITY_GROUP libtorch)
+set_source_files_properties(api/TrainerApi.cpp PROPERTIES UNITY_GROUP checkpoint)
 target_link_libraries(fsdpc_runtime PUBLIC fsdpc_torch)
 # ThreadSanitizer cannot see how OpenMP's threads synchronise. Without it, the kernels' loops are serial.
 if(FSDPC_SANITIZE MATCHES thread)
@@ -135,18 +137,18 @@ target_include_directories(fsdpc_main PRIVATE include)
 find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h)
 find_library(ONEDNN_LIBRARY dnnl)
 if(FSDPC_USE_ONEDNN AND ONEDNN_INCLUDE_DIR AND ONEDNN_LIBRARY)
-  add_library(fsdpc_onednn_loader MODULE cpu/kernels/OneDnnMemory.cpp)
+  add_library(fsdpc_onednn_loader MODULE device/cpu/kernels/OneDnnMemory.cpp)
   set_target_properties(fsdpc_onednn_loader PROPERTIES OUTPUT_NAME fsdpc_onednn)
   target_link_libraries(fsdpc_onednn_loader PRIVATE -Wl,--no-as-needed ${ONEDNN_LIBRARY})
   add_dependencies(fsdpc_runtime fsdpc_onednn_loader)
-  add_library(fsdpc_onednn OBJECT cpu/kernels/OneDnnGemm.cpp)
+  add_library(fsdpc_onednn OBJECT device/cpu/kernels/OneDnnGemm.cpp)
   target_include_directories(fsdpc_onednn SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
   target_sources(fsdpc_runtime PRIVATE $<TARGET_OBJECTS:fsdpc_onednn>)
-  set_source_files_properties(cpu/CpuDevice.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
+  set_source_files_properties(device/cpu/CpuDevice.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
 elseif(FSDPC_USE_ONEDNN)
   message(WARNING "Building without oneDNN, so the CPU's matrix products are PyTorch's, which may be much slower")
 endif()
 
 if(TARGET fsdpc_cuda_toolkit)
-  add_subdirectory(cuda)
+  include(Cuda.cmake)
 endif()

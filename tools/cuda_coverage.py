@@ -1,6 +1,6 @@
 """Measures with gcov which lines of the CUDA back end's host code the default tests execute on the stand-in.
 
-It builds the back end with counters in the usual build folder, and without them again afterwards.
+It builds the back end with counters in the default build folder, and without them again afterwards.
 """
 
 import argparse
@@ -12,8 +12,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
-SOURCES = ROOT / "runtime" / "cuda"
-OBJECTS = BUILD / "runtime" / "cuda"
+SOURCES = [ROOT / "runtime" / layer / "cuda" for layer in ("device", "comm")]
+OBJECTS = BUILD / "runtime"
 TARGETS = "fsdp-compile", "fsdpc_main", "fsdpc-standin-tests"
 TESTS = "test_cuda_standin.py", "test_device_executables.py", "test_device_trainers.py"
 MINIMUM_SHARE = 0.8
@@ -31,7 +31,7 @@ def read_counts() -> dict[str, dict[int, int]]:
         output = subprocess.run(["gcov", "--json-format", "--stdout", notes], capture_output=True, check=True).stdout
         for file in json.loads(output)["files"]:
             path = (BUILD / file["file"]).resolve()
-            for line in file["lines"] if path.parent == SOURCES else ():
+            for line in file["lines"] if path.parent in SOURCES else ():
                 counts[path.name][line["line_number"]] += line["count"]
     return counts
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import releases
 
-_NATIVE = Path(__file__).resolve().parents[1] / "fsdpc" / "_native"
+_NATIVE = Path(__file__).resolve().parents[1] / "fsdpc" / "_prebuilt"
 
 
 def run_native(*flags: str) -> None:
@@ -36,7 +36,7 @@ def run_compiler() -> None:
 
 def run_fsdpc() -> int:
     try:
-        from fsdpc._commands.main import main
+        from fsdpc._cli.main import main
     except ImportError as error:
         sys.exit(f"fsdpc: error: {error}")
     return main()

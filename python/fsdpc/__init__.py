@@ -1,16 +1,16 @@
 """fsdpc compiles fully sharded data-parallel training of PyTorch models."""
 
 # First, because it refuses a PyTorch with which the others may not even import.
-from ._install import __version__
+from ._support.install import __version__
 
 # isort: split
-from ._checkpoints import Checkpoint
-from ._export import export
-from ._plan import Plan
-from ._profile import Profile
-from ._signals import StopSignals
-from ._trainer import StepResult, Trainer
-from ._weights import Shard
+from ._compile.plan import Plan
+from ._frontends.export import export
+from ._frontends.profile import Profile
+from ._frontends.signals import StopSignals
+from ._frontends.trainer import StepResult, Trainer
+from ._state.checkpoints import Checkpoint
+from ._state.weights import Shard
 from .errors import CaptureError, CommunicationError, CompileError, DeviceError, Error, StateError, StepError
 
 __all__ = [

@@ -1,8 +1,8 @@
 #include "runtime/checkpoint/Export.h"
 
+#include "runtime/checkpoint/Digest.h"
 #include "runtime/checkpoint/RunFolder.h"
-#include "runtime/io/Digest.h"
-#include "runtime/io/WeightFiles.h"
+#include "runtime/checkpoint/WeightFiles.h"
 #include "runtime/support/Json.h"
 
 namespace fs = std::filesystem;

@@ -3,8 +3,8 @@
 // A checkpoint's manifest. docs/formats.md describes the format.
 
 #include "runtime/checkpoint/Nonfinite.h"
-#include "runtime/exec/Store.h"
-#include "runtime/program/Manifest.h"
+#include "runtime/state/Manifest.h"
+#include "runtime/state/Store.h"
 #include "runtime/support/Error.h"
 
 #include <filesystem>

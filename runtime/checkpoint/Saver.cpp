@@ -1,7 +1,7 @@
 #include "runtime/checkpoint/Saver.h"
 
 #include "runtime/checkpoint/RunFolder.h"
-#include "runtime/io/Safetensors.h"
+#include "runtime/checkpoint/Safetensors.h"
 #include "runtime/support/Json.h"
 
 #include <iostream>

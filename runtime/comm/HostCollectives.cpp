@@ -1,6 +1,6 @@
 #include "runtime/comm/HostCollectives.h"
 
-#include "runtime/cpu/kernels/Vector.h"
+#include "runtime/device/cpu/kernels/Vector.h"
 
 namespace fsdpc {
 

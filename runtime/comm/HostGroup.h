@@ -2,7 +2,7 @@
 
 #include "runtime/comm/Job.h"
 #include "runtime/comm/LocalSocket.h"
-#include "runtime/cpu/HostMemory.h"
+#include "runtime/device/cpu/HostMemory.h"
 
 #include <array>
 #include <atomic>

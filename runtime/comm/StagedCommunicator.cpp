@@ -1,7 +1,7 @@
 #include "runtime/comm/StagedCommunicator.h"
 
-#include "runtime/cpu/CpuStreams.h"
-#include "runtime/cpu/HostMemory.h"
+#include "runtime/device/cpu/CpuStreams.h"
+#include "runtime/device/cpu/HostMemory.h"
 #include "runtime/support/Error.h"
 
 #include <map>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/program/Manifest.h"
+#include "runtime/state/Manifest.h"
 
 namespace fsdpc {
 

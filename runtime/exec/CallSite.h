@@ -2,7 +2,7 @@
 
 #include "runtime/device/Device.h"
 #include "runtime/exec/AtenOperator.h"
-#include "runtime/program/Manifest.h"
+#include "runtime/state/Manifest.h"
 
 namespace fsdpc {
 

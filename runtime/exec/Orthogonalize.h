@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/device/Device.h"
-#include "runtime/program/Settings.h"
+#include "runtime/state/Settings.h"
 
 namespace fsdpc {
 

@@ -1,6 +1,6 @@
 #include "runtime/exec/Trainer.h"
 
-#include "runtime/program/Facts.h"
+#include "runtime/exec/Facts.h"
 #include "runtime/support/Error.h"
 #include "runtime/support/Hash.h"
 

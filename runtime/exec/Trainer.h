@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/comm/Agreement.h"
-#include "runtime/exec/Backend.h"
+#include "runtime/comm/Backend.h"
 #include "runtime/exec/Executor.h"
 
 namespace fsdpc {

@@ -3,8 +3,8 @@
 // What a run reads, and whether a resumed run reads the same.
 
 #include "runtime/checkpoint/Index.h"
-#include "runtime/io/Loader.h"
-#include "runtime/io/Weights.h"
+#include "runtime/checkpoint/Weights.h"
+#include "runtime/data/Loader.h"
 #include "runtime/train/Options.h"
 
 namespace fsdpc {

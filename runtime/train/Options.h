@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/exec/Backend.h"
-#include "runtime/program/Manifest.h"
+#include "runtime/comm/Backend.h"
+#include "runtime/state/Manifest.h"
 
 #include <filesystem>
 

@@ -1,7 +1,7 @@
 #include "runtime/train/Outputs.h"
 
-#include "runtime/io/WeightFiles.h"
-#include "runtime/io/Weights.h"
+#include "runtime/checkpoint/WeightFiles.h"
+#include "runtime/checkpoint/Weights.h"
 #include "runtime/support/Error.h"
 #include "runtime/support/Json.h"
 

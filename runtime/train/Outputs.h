@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/exec/State.h"
+#include "runtime/state/State.h"
 #include "runtime/train/Options.h"
 
 namespace fsdpc {

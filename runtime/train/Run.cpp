@@ -2,8 +2,8 @@
 
 #include "runtime/checkpoint/Resume.h"
 #include "runtime/checkpoint/Saver.h"
-#include "runtime/io/Loader.h"
-#include "runtime/io/Weights.h"
+#include "runtime/checkpoint/Weights.h"
+#include "runtime/data/Loader.h"
 #include "runtime/support/Error.h"
 #include "runtime/train/Inputs.h"
 #include "runtime/train/Outputs.h"

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "runtime/data/Loader.h"
 #include "runtime/exec/Trainer.h"
-#include "runtime/io/Loader.h"
 
 namespace fsdpc {
 

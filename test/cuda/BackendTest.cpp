@@ -1,7 +1,7 @@
 // What the CUDA back end does when something goes wrong, and what it leaves out for speed.
 
 #include "runtime/comm/Agreement.h"
-#include "runtime/cuda/GpuChoice.h"
+#include "runtime/comm/cuda/GpuChoice.h"
 #include "runtime/exec/Replays.h"
 #include "test/cuda/OnGpu.h"
 #include "test/cuda/Scheduler.h"

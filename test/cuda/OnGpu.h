@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/cuda/CudaDevice.h"
-#include "runtime/cuda/NcclSession.h"
+#include "runtime/comm/cuda/NcclSession.h"
+#include "runtime/device/cuda/CudaDevice.h"
 #include "test/cuda/Rules.h"
 #include "test/runtime/Ranks.h"
 

@@ -1,6 +1,6 @@
 // Reads each input as training data: tokens of any format, or safetensors.
 
-#include "runtime/io/Dataset.h"
+#include "runtime/data/Dataset.h"
 #include "runtime/support/Error.h"
 #include "test/fuzz/Scratch.h"
 

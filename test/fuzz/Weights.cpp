@@ -1,6 +1,6 @@
 // Reads each input as a safetensors file, as the header of one, and as an index.
 
-#include "runtime/io/WeightNames.h"
+#include "runtime/checkpoint/WeightNames.h"
 #include "runtime/support/Error.h"
 #include "test/fuzz/Scratch.h"
 

@@ -8,9 +8,9 @@ import atheris
 
 import fsdpc
 
-with atheris.instrument_imports(include=["fsdpc._commands.data_files", "fsdpc._commands.documents"]):
-    from fsdpc._commands.data_files import read_file
-    from fsdpc._commands.documents import Text, document_of
+with atheris.instrument_imports(include=["fsdpc._cli.data_files", "fsdpc._cli.documents"]):
+    from fsdpc._cli.data_files import read_file
+    from fsdpc._cli.documents import Text, document_of
 
 
 def read(data):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import fsdpc
-from fsdpc import _programs
+from fsdpc._compile.compiler import compile_library
 from models import BATCH, CASES
 from programs import ROOT
 
@@ -63,6 +63,8 @@ def exported(tmp_path_factory):
 @pytest.fixture
 def programs(monkeypatch):
     """The text of each program that is traced. Only a new one costs a compilation."""
-    texts, compile_library = [], _programs.compile_library
-    monkeypatch.setattr(_programs, "compile_library", lambda text, f: texts.append(text) or compile_library(text, f))
+    texts = []
+    monkeypatch.setattr(
+        "fsdpc._compile.programs.compile_library", lambda text, f: texts.append(text) or compile_library(text, f)
+    )
     return texts

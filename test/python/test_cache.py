@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fsdpc
-from fsdpc import _cache
-from fsdpc._compile import compile_library
+from fsdpc._compile.compiler import compile_library
 from models import BATCH, CASES
 from programs import ROOT
 
@@ -55,7 +54,7 @@ def test_code_that_others_could_have_written_is_not_loaded(levels, build, cache)
 
 
 def test_an_entry_that_stays_locked_is_passed_over(build, cache, monkeypatch):
-    monkeypatch.setattr(_cache, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr("fsdpc._compile.cache.LOCK_SECONDS", 0.1)
     with build().with_name("lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.warns(UserWarning, match="another process has held"):

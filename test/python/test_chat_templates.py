@@ -9,8 +9,8 @@ import tokenizers
 import transformers
 
 import fsdpc
-from fsdpc._commands.documents import Record, document_of
-from fsdpc._commands.examples import Examples
+from fsdpc._cli.documents import Record, document_of
+from fsdpc._cli.examples import Examples
 from tiny_hub import TEXT, assistant, learned_runs, tokenizing_for, user
 
 SPECIAL = ["<s>", "</s>", "<open>", "<close>", "<stop>", "<user>", "<assistant>", "<system>", "[Q]", "[/Q]", "[CALL]"]

@@ -22,13 +22,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn import functional as F
 
 import fsdpc
-from fsdpc._commands import finetune, tuning
-from fsdpc._commands.batch_form import BatchForm, find_batch_form
-from fsdpc._commands.long_work import long_work
-from fsdpc._commands.samples import Samples, write_samples
-from fsdpc._commands.tokenizing import STORED
-from fsdpc._device import DeviceRequest
-from fsdpc._runtime import NativeTrainer
+from fsdpc._cli import finetune, tuning
+from fsdpc._cli.batch_form import BatchForm, find_batch_form
+from fsdpc._cli.long_work import long_work
+from fsdpc._cli.samples import Samples, write_samples
+from fsdpc._cli.tokenizing import STORED
+from fsdpc._native.runtime import NativeTrainer
+from fsdpc._support.device import DeviceRequest
 from jobs import Job
 from models import assert_identical
 from programs import BIN, ROOT, fail, read_metrics, run, succeed, torchrun

@@ -13,9 +13,9 @@ from torch import nn
 
 import fsdpc
 import models
-from fsdpc._capture.inventory import Inventory
-from fsdpc._capture.shared_memory import overlapping
-from fsdpc._meta.pager import BLOCK_ELEMENTS
+from fsdpc._model.inventory import Inventory
+from fsdpc._model.shared_memory import overlapping
+from fsdpc._state.meta.pager import BLOCK_ELEMENTS
 from models import adamw, assert_identical, assert_same_weights, oracle_step
 from programs import BIN, fail
 from ranks import run_ranks

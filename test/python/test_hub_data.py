@@ -19,7 +19,7 @@ import pytest
 COMMIT = "1" * 40
 READER = """
 import json, pathlib, sys, fsdpc
-from fsdpc._commands.data_sources import DataSource
+from fsdpc._cli.data_sources import DataSource
 for name in sys.argv[1:]:
     source = DataSource(name, None, None, None, pathlib.Path(), pathlib.Path())
     try:

@@ -12,7 +12,7 @@ from torch import nn
 import fsdpc
 import models
 import zoo
-from fsdpc._meta.pager import BLOCK_ELEMENTS
+from fsdpc._state.meta.pager import BLOCK_ELEMENTS
 from models import BATCH, CASES, Case, adamw, assert_identical, dealt, oracle_on_ranks, tokens
 from programs import fail
 from ranks import run_ranks

@@ -10,12 +10,12 @@ import transformers
 from torch.nn import functional as F
 
 import fsdpc
-from fsdpc._commands.batch_form import BatchForm, find_batch_form, packed_loss
-from fsdpc._commands.documents import Record, Text, document_of
-from fsdpc._commands.examples import Examples
-from fsdpc._commands.samples import Samples, shuffled, write_samples
-from fsdpc._commands.stand_in import stand_in
-from fsdpc._commands.tokenizing import STORED
+from fsdpc._cli.batch_form import BatchForm, find_batch_form, packed_loss
+from fsdpc._cli.documents import Record, Text, document_of
+from fsdpc._cli.examples import Examples
+from fsdpc._cli.samples import Samples, shuffled, write_samples
+from fsdpc._cli.stand_in import stand_in
+from fsdpc._cli.tokenizing import STORED
 from tiny_hub import assistant, learned_runs, make_tokenizer, tokenizing_for, user
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fsdpc
-from fsdpc._commands import main, probe
+from fsdpc._cli import main, probe
 from models import llama, tokens
 from plans import plan_of, smallest_budget
 from programs import BIN, ROOT, fail, run, succeed

@@ -24,8 +24,8 @@ from torch.nn import functional as F
 
 import fsdpc
 from fsdpc._capture.graph import Variant
-from fsdpc._capture.inventory import Inventory
 from fsdpc._capture.program import Capture
+from fsdpc._model.inventory import Inventory
 from models import assert_same_curve, assert_same_weights, numbers, oracle_step
 
 BATCH = {"x": torch.linspace(-2, 3, 24).view(6, 4).sin(), "y": torch.tensor([0, 2, 1, 1, 0, 2])}

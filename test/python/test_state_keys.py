@@ -15,7 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 
 import fsdpc
 import models
-from fsdpc._capture.inventory import Inventory
+from fsdpc._model.inventory import Inventory
 from models import (
     BATCH,
     Case,

@@ -13,9 +13,9 @@ import datasets
 import pytest
 
 import fsdpc
-from fsdpc._commands.arguments import is_hub_name
-from fsdpc._commands.data_sources import DataSource
-from fsdpc._commands.documents import Chat, Record, Text, document_of
+from fsdpc._cli.arguments import is_hub_name
+from fsdpc._cli.data_sources import DataSource
+from fsdpc._cli.documents import Chat, Record, Text, document_of
 from tiny_hub import assistant, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -86,7 +86,7 @@ def test_the_git_url_builds_for_the_torch_that_is_there(linux):
     install(linux, f"torch=={NEWEST}")
     install(linux, "git+file:///home/user/fsdpc")
     runtimes = linux.path("/home/user/an environment").glob(
-        "lib/python3.??/site-packages/fsdpc/_native/lib/fsdpc/torch-*"
+        "lib/python3.??/site-packages/fsdpc/_prebuilt/lib/fsdpc/torch-*"
     )
     assert [folder.name for folder in runtimes] == [f"torch-{NEWEST}"]
     assert_trains(linux, NEWEST)

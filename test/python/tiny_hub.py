@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from fsdpc._commands.tokenizing import Tokenizing
+from fsdpc._cli.tokenizing import Tokenizing
 from programs import ROOT
 
 TEXT = (ROOT / "LICENSE").read_text()

@@ -6,8 +6,8 @@ import gc
 import torch
 
 from fsdpc._capture.graph import Variant
-from fsdpc._capture.inventory import Inventory
 from fsdpc._capture.program import Capture
+from fsdpc._model.inventory import Inventory
 from models import BATCH, adamw, gpt2, llama, tokens
 
 # A forked process can use neither CUDA, autograd's engine nor OpenMP's threads once its parent has.

@@ -35,7 +35,7 @@ if(TARGET fsdpc_cuda)
   if(FSDPC_BUILD_COMPILER)
     target_sources(fsdpc-runtime-tests PRIVATE CudaKernelsTest.cpp)
     target_compile_definitions(fsdpc-runtime-tests PRIVATE
-      FSDPC_KERNEL_IMAGE="${PROJECT_BINARY_DIR}/runtime/cuda/Kernels.fatbin")
+      FSDPC_KERNEL_IMAGE="${PROJECT_BINARY_DIR}/runtime/Kernels.fatbin")
     target_link_libraries(fsdpc-runtime-tests PRIVATE fsdpc_ptx)
     add_dependencies(fsdpc-runtime-tests fsdpc_cuda)
   endif()

@@ -1,8 +1,8 @@
-#include "runtime/cpu/CpuDevice.h"
-#include "runtime/cpu/CpuStreams.h"
-#include "runtime/cpu/HostMemory.h"
-#include "runtime/cpu/Pool.h"
-#include "runtime/cpu/StressDevice.h"
+#include "runtime/device/cpu/CpuDevice.h"
+#include "runtime/device/cpu/CpuStreams.h"
+#include "runtime/device/cpu/HostMemory.h"
+#include "runtime/device/cpu/Pool.h"
+#include "runtime/device/cpu/StressDevice.h"
 #include "test/runtime/Helpers.h"
 
 #include <ATen/core/Tensor.h>

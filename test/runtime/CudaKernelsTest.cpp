@@ -1,7 +1,7 @@
-// The PTX of runtime/cuda/Kernels.cu on the interpreter, against ATen and the CPU's own kernels.
+// The PTX of runtime/device/cuda/Kernels.cu on the interpreter, against ATen and the CPU's own kernels.
 
-#include "runtime/cpu/kernels/Kernels.h"
-#include "runtime/cuda/KernelBlocks.h"
+#include "runtime/device/cpu/kernels/Kernels.h"
+#include "runtime/device/cuda/KernelBlocks.h"
 #include "runtime/support/Dtype.h"
 #include "test/ptx/Ptx.h"
 

@@ -1,6 +1,6 @@
-#include "runtime/cpu/CpuDevice.h"
-#include "runtime/io/Digest.h"
-#include "runtime/io/Loader.h"
+#include "runtime/checkpoint/Digest.h"
+#include "runtime/data/Loader.h"
+#include "runtime/device/cpu/CpuDevice.h"
 #include "test/runtime/Helpers.h"
 
 #include <fstream>

@@ -1,7 +1,7 @@
 // The CPU's own kernels against ATen, on seeded random problems of awkward sizes.
 
-#include "runtime/cpu/kernels/Kernels.h"
-#include "runtime/cpu/kernels/Vector.h"
+#include "runtime/device/cpu/kernels/Kernels.h"
+#include "runtime/device/cpu/kernels/Vector.h"
 
 #include <ATen/Context.h>
 #include <ATen/TensorOperators.h>

@@ -1,7 +1,7 @@
 // The fused loss and the sums of products, on the CPU's own matmul and on ATen's, which CUDA uses.
 
 #include "runtime/device/Products.h"
-#include "runtime/cpu/kernels/Kernels.h"
+#include "runtime/device/cpu/kernels/Kernels.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/cross_entropy_loss.h>

@@ -2,7 +2,7 @@
 
 #include "runtime/comm/Agreement.h"
 #include "runtime/comm/StagedCommunicator.h"
-#include "runtime/cpu/StressDevice.h"
+#include "runtime/device/cpu/StressDevice.h"
 #include "runtime/support/Error.h"
 #include "runtime/support/File.h"
 #include "runtime/train/Launcher.h"

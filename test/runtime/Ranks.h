@@ -2,7 +2,7 @@
 
 // Runs a test on real processes that are joined by any of the communicators.
 
-#include "runtime/exec/Backend.h"
+#include "runtime/comm/Backend.h"
 #include "test/runtime/Helpers.h"
 
 namespace fsdpc {

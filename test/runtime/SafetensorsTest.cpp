@@ -1,5 +1,5 @@
-#include "runtime/io/Safetensors.h"
-#include "runtime/io/WeightFiles.h"
+#include "runtime/checkpoint/Safetensors.h"
+#include "runtime/checkpoint/WeightFiles.h"
 #include "test/runtime/Helpers.h"
 
 namespace fsdpc {

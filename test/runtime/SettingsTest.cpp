@@ -1,4 +1,4 @@
-#include "runtime/program/Settings.h"
+#include "runtime/state/Settings.h"
 #include "test/runtime/Helpers.h"
 
 namespace fsdpc {

@@ -26,7 +26,7 @@ class NativeHook(BuildHookInterface[Any]):
             native = build_native(Path(self.root), work, os.environ.get("FSDPC_TORCH", ""))
         except subprocess.CalledProcessError as error:
             sys.exit(f"fsdpc could not be built: {Path(error.cmd[0]).name} failed, for the reason above")
-        build_data["force_include"][str(native)] = "fsdpc/_native"
+        build_data["force_include"][str(native)] = "fsdpc/_prebuilt"
         # Python reaches the runtime through ctypes, so one wheel serves every version.
         build_data.update(pure_python=False, tag=f"py3-none-{PLATFORM}")
 

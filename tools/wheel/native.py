@@ -102,7 +102,7 @@ def _detach(native: Path) -> None:
 
 
 def build_native(source: Path, work: Path, torch_choice: str) -> Path:
-    """Returns the folder that becomes `fsdpc/_native`. What `work` holds from an earlier build is used again."""
+    """Returns the folder that becomes `fsdpc/_prebuilt`. What `work` holds from an earlier build is used again."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         sys.exit(f"fsdpc runs on Linux on x86-64, but this is {sys.platform} on {platform.machine()}")
     work.mkdir(parents=True, exist_ok=True)

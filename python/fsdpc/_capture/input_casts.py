@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from .inventory import Inventory
+from .._model.inventory import Inventory
 
 _call_module = nn.Module.__call__
 

@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
-from .._device import raw_bytes
+from .._support.device import raw_bytes
 from .attention import Attention
 from .graph import to_size
 from .recorder import Recorder, storage_key

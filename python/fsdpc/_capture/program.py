@@ -9,18 +9,18 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from .._optimizer import Optimizers, OptimizerView
-from .._settings import Guard, Settings, neutral
+from .._model.inventory import Inventory
 from ..errors import CaptureError
 from .dims import MaxShapes, Shapes
 from .graph import Graph, Variant
 from .indices import index_ranges
-from .inventory import Inventory
 from .loss import LossFn
+from .optimizer import Optimizers, OptimizerView
 from .python_state.flags import SetFlags
 from .python_state.leftovers import Leftovers
 from .python_state.tracing import PythonState
 from .rounding import used_unrounded
+from .settings import Guard, Settings, neutral
 from .token_roles import token_roles
 from .trace import Tracer
 from .writer import ProgramWriter, Training

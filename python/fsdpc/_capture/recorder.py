@@ -20,9 +20,9 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
+from .._model.inventory import Inventory
 from ..errors import CaptureError
 from .graph import Call, Graph, Origin, Read, Size, TensorType, Value, View, to_size
-from .inventory import Inventory
 from .origins import OriginTracker, portable_path
 from .real_kernels import as_real_kernel_yields, refuses_dtypes
 

@@ -19,11 +19,11 @@ from torch.autograd.graph import get_gradient_edge
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, uninteresting_files
 from torch.utils._pytree import tree_leaves
 
+from .._model.inventory import Inventory
 from ..errors import CaptureError
 from .backward import Gradients
 from .graph import Graph, Origin, Value, Variant
 from .input_casts import InputCasts
-from .inventory import Inventory
 from .loss import Loss, LossFn, default_loss
 from .origins import OriginTracker
 from .probe import Probe

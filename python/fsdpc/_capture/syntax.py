@@ -7,7 +7,7 @@ import struct
 
 import torch
 
-from .._device import raw_bytes
+from .._support.device import raw_bytes
 from ..errors import CaptureError
 from .graph import Origin
 from .origins import portable_path

@@ -11,10 +11,10 @@ from torch import SymInt, Tensor
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from .._model.inventory import Inventory
 from ..errors import CaptureError
 from .dims import BatchShapes, MaxShapes, Place, Shapes, Symbols, possible_bounds, shapes_of
 from .graph import Call, Graph, Origin, Size, Variant, View
-from .inventory import Inventory
 from .loss import LossFn
 from .outline import lacks_backward
 from .probe import run_with_probe

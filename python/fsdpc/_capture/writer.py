@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .._settings import Guard, Settings
+from .._model.inventory import Entry, Inventory
 from ..errors import CaptureError
 from . import syntax
 from .dims import Dim, Symbols
 from .graph import Graph, Origin, Read, Variant, live_nodes
 from .indices import IndexRange
-from .inventory import Entry, Inventory
+from .settings import Guard, Settings
 from .step_writer import StepWriter, function_lines
 from .syntax import quoted, symbol
 

@@ -46,7 +46,7 @@ _WITH_SETTINGS = (
     "torch.distributions",
     "torch.distributed.algorithms",
     "torch.fx.graph_module",
-    "fsdpc._trainer",
+    "fsdpc._frontends.trainer",
 )
 
 

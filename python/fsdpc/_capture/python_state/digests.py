@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..._device import raw_bytes
+from ..._support.device import raw_bytes
 from ..graph import Call, Graph, Read, Value, View
 
 # Among the things that a value depends on: the batch, a trained parameter or a random number. The others are names.

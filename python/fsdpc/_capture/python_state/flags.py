@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from ..._model.inventory import Inventory
 from ...errors import CaptureError
 from ..graph import Graph
-from ..inventory import Inventory
 
 
 class SetFlags:

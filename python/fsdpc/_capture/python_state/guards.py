@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..inventory import Inventory
+from ..._model.inventory import Inventory
 from . import holders
 from .checks import Checks
 from .holders import MISSING, Holder, Place, is_same

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._device import raw_bytes
+from ..._support.device import raw_bytes
 
 MISSING: Any = object()
 Contents = dict[Any, Any]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..._model.inventory import Entry, Inventory
 from ...errors import CaptureError
-from ..inventory import Entry, Inventory
 
 
 def _holder_of(inventory: Inventory, entry: Entry, path: str, table: str) -> object:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._model.inventory import Inventory
 from ...errors import CaptureError
 from ..graph import Graph
-from ..inventory import Inventory
 from ..recorder import Recorder
 from . import holders
 from .guards import Guards

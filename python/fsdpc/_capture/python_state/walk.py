@@ -26,7 +26,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..inventory import Inventory, refuse_torchscript
+from ..._model.inventory import Inventory, refuse_torchscript
 from . import holders
 from .bytecode import READ, Path, Use, is_standard, is_watched, names_in
 from .holders import MISSING, Holder, Namespace, Place, Tuple, is_numpy, is_plain

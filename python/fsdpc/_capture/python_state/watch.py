@@ -27,9 +27,9 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ..._model.inventory import Inventory
 from ...errors import CaptureError
 from ..graph import Origin
-from ..inventory import Inventory
 from . import holders
 from .bytecode import READ, Path, Use, is_standard, is_watched, names_in
 from .holders import MISSING, Contents, Holder, Namespace, Place, Tuple, differing

@@ -1,0 +1,183 @@
+#include "passes/Passes.h"
+#include "passes/analysis/Liveness.h"
+#include "passes/analysis/Trained.h"
+#include "passes/schedule/planning/CallCosts.h"
+#include "passes/schedule/planning/Step.h"
+
+using namespace mlir;
+
+namespace fsdpc {
+namespace {
+
+using planner::Ending;
+using planner::Work;
+
+/// On the CPU, beside the machine's figure: the matrix library's packed operands, and what is held for each call.
+constexpr int64_t kThreadBytes = 3 << 20;
+constexpr int64_t kCallBytes = 8 << 10;
+/// For scalars and indices, which no estimate counts.
+constexpr int64_t kLeastWorkspaceBytes = 256 << 10;
+/// Of an element of a rounded copy.
+constexpr int64_t kRoundedBytes = 2;
+
+/// Of the optimizer's state, for one element. SGD counts with momentum, which any step may turn on.
+int64_t stateBytesOf(fsdp::ParameterOp parameter, ArrayRef<fsdp::Group> groups) {
+  const uint64_t group = parameter.getGroup().value_or(groups.size());
+  const bool hasOneState = group < groups.size() && (groups[group].algorithm == fsdp::Algorithm::Sgd ||
+                                                     groups[group].algorithm == fsdp::Algorithm::Muon);
+  const int64_t wide = fsdp::getGradientType(parameter.getType()).getElementBytes();
+  const bool hasMaster = wide > parameter.getType().getElementBytes();
+  return wide * ((hasOneState ? 1 : 2) + (hasMaster ? 1 : 0));
+}
+
+class FootprintFinder {
+public:
+  FootprintFinder(Step &step, const Setting &setting)
+      : step(step), graph(step.graph), footprint(graph.footprint), setting(setting),
+        module(step.function->getParentOfType<ModuleOp>()), symbols(module), bounds(module),
+        groups(fsdp::getGroups(module)) {}
+
+  void run() {
+    auto guard = fsdp::findDeclaration<fsdp::GuardOp>(module);
+    const bool isGuarded = guard && (guard.getMaxGradNorm() || guard.getSkipNonfinite());
+    graph.updatesEarly = graph.firstUpdate >= 0 && graph.microBatches == 1 && !isGuarded;
+    addState();
+    addBuffers();
+    for (auto function : module.getOps<fsdp::FuncOp>()) {
+      if (function.getName() == (isGuarded && !function.getEvaluation() ? "guarded_update" : "update"))
+        for (Operation &op : *function.getBody())
+          addEnding(&op);
+      for (auto call : function.getOps<compute::CallOp>())
+        needWorkspace(workspaceOf(call, bounds, setting.machine));
+      int64_t &arena = function.getName() == "tables" ? footprint.tablesArena : footprint.otherArena;
+      if (function != step.function)
+        arena = std::max(arena, placeBuffers(findBuffers(function)).arenaBytes);
+    }
+    footprint.workspace = setting.workspaceBytes.value_or(footprint.workspace + backupBytes + kLeastWorkspaceBytes);
+    const int64_t calls = llvm::count_if(graph.calls, [](const planner::Call &call) { return !call.isRepeat; });
+    footprint.runtime = setting.machine.runtimeBytes +
+                        (setting.machine.isGpu ? 0 : (setting.machine.threads * kThreadBytes) + (calls * kCallBytes));
+  }
+
+private:
+  void needWorkspace(int64_t bytes) { footprint.workspace = std::max(footprint.workspace, bytes); }
+
+  void addState() {
+    DenseSet<fsdp::ParameterOp> trained;
+    trained.insert_range(findTrained(module));
+    const bool isResident = fsdp::findDeclaration<fsdp::MeshOp>(module).getResident();
+    for (auto [op, segment] : llvm::zip_equal(step.segments, graph.segments)) {
+      const int64_t shard = segment.elements / graph.shards;
+      const int64_t roundedBytes = op.getRounded() ? kRoundedBytes : 0;
+      int64_t ofFullestRank = 0;
+      int64_t widest = 0;
+      bool hasGradients = false;
+      for (auto name : op.getParameters().getAsRange<FlatSymbolRefAttr>()) {
+        auto parameter = symbols.lookup<fsdp::ParameterOp>(name.getAttr());
+        if (!trained.contains(parameter) && !parameter->hasAttr(kHasStateAttribute))
+          continue;
+        const int64_t elements = parameter.getType().getNumElements();
+        const int64_t bytes = stateBytesOf(parameter, groups);
+        ofFullestRank += std::min(elements, shard) * bytes;
+        widest = std::max(widest, bytes);
+        hasGradients = true;
+        if (trained.contains(parameter))
+          segment.updateBytes += elements * ((2 * (bytes + segment.elementBytes)) + roundedBytes +
+                                             (segment.gradientBytes / std::max<int64_t>(segment.elements, 1)));
+      }
+      footprint.weights += planner::aligned((isResident ? segment.elements : shard) * segment.elementBytes);
+      footprint.rounded += planner::aligned((isResident ? segment.elements : shard) * roundedBytes);
+      footprint.optimizer += std::min(ofFullestRank, shard * widest);
+      footprint.gradients += hasGradients && !graph.updatesEarly ? segment.gradientBytes / graph.shards : 0;
+    }
+  }
+
+  void addBuffers() {
+    const auto bytesOf = [&](compute::TensorType type) { return bounds.getMaxBytes(type).value_or(0); };
+    for (auto buffer : module.getOps<fsdp::BufferOp>())
+      footprint.buffers += bytesOf(buffer.getType());
+    for (auto input : module.getOps<fsdp::InputOp>())
+      footprint.buffers += bytesOf(input.getType()) * (setting.machine.isGpu ? 1 : graph.microBatches);
+    DenseSet<uint64_t> tables;
+    module.walk([&](fsdp::TableOp table) {
+      footprint.buffers += tables.insert(table.getNumber()).second ? bytesOf(table.getType()) : 0;
+    });
+    // A step keeps a copy of each, to put back if it fails or is skipped.
+    for (auto write : step.function.getOps<fsdp::WriteBufferOp>())
+      backupBytes += 3 * std::max<int64_t>(bytesOf(write.getValue().getType()), 256);
+  }
+
+  /// Of the whole segments that an op names.
+  double bytesIn(Operation *op, int64_t planner::Segment::*bytesOf) const {
+    const auto names = op->getAttrOfType<ArrayAttr>("segments");
+    const DenseSet<Attribute> named = names ? DenseSet<Attribute>(names.begin(), names.end()) : DenseSet<Attribute>();
+    int64_t bytes = 0;
+    for (auto [declaration, segment] : llvm::zip_equal(step.segments, graph.segments))
+      bytes += named.contains(FlatSymbolRefAttr::get(declaration)) ? segment.*bytesOf : 0;
+    return static_cast<double>(bytes);
+  }
+
+  void addEnding(Operation *op) {
+    const auto shards = static_cast<double>(graph.shards);
+    const auto add = [&](Ending::Kind kind, const char *name, double bytes, Work::Kind work = Work::Kind::Streaming) {
+      graph.endings.push_back({kind, name, {work, bytes}});
+    };
+    if (isa<fsdp::AllReduceOp>(op))
+      add(Ending::Kind::Sum, "all-reduce", sizeof(double));
+    else if (auto refresh = dyn_cast<fsdp::AllGatherResidentOp>(op))
+      addRefresh(refresh);
+    else if (isa<fsdp::GradientSquaresOp>(op))
+      add(Ending::Kind::Compute, "gradient norm", bytesIn(op, &planner::Segment::gradientBytes) / shards);
+    else if (isa<fsdp::OptimizerStepOp>(op) && !graph.updatesEarly)
+      add(Ending::Kind::Compute, "update", bytesIn(op, &planner::Segment::updateBytes) / shards, Work::Kind::Update);
+    else if (auto round = dyn_cast<fsdp::OrthogonalStepOp>(op))
+      addMuon(round);
+  }
+
+  void addRefresh(fsdp::AllGatherResidentOp refresh) {
+    const double bytes = bytesIn(refresh, &planner::Segment::gatheredBytes);
+    graph.endings.push_back({Ending::Kind::Gather, "all-gather", {Work::Kind::Streaming, bytes}});
+    int64_t roundingBytes = 0;
+    for (auto name : refresh.getSegments().getAsRange<FlatSymbolRefAttr>())
+      if (auto segment = symbols.lookup<fsdp::SegmentOp>(name.getAttr()); segment.getRounded())
+        roundingBytes += segment.getType().getNumElements() * (segment.getType().getElementBytes() + kRoundedBytes);
+    if (roundingBytes > 0)
+      graph.endings.push_back(
+          {Ending::Kind::Compute, "rounding", {Work::Kind::Streaming, static_cast<double>(roundingBytes)}});
+  }
+
+  /// A round lasts as long as its busiest rank, with the usual five iterations of three products.
+  void addMuon(fsdp::OrthogonalStepOp round) {
+    DenseMap<int64_t, double> flopsByRank;
+    double bytes = 0;
+    double flops = 0;
+    for (auto [name, rank] : llvm::zip_equal(round.getParameters(), round.getRanks())) {
+      const compute::TensorType type =
+          symbols.lookup<fsdp::ParameterOp>(cast<FlatSymbolRefAttr>(name).getAttr()).getType();
+      const auto elements = static_cast<double>(type.getNumElements());
+      const auto side = static_cast<double>(*llvm::min_element(type.getShape()));
+      flops = std::max(flops, flopsByRank[rank] += 5 * 2 * side * ((2 * elements) + (side * side)));
+      bytes += 4 * elements;
+      needWorkspace(32 * type.getNumElements());
+    }
+    const Ending gather{Ending::Kind::Gather, "gather for Muon", {Work::Kind::Streaming, bytes}};
+    graph.endings.insert(graph.endings.end(),
+                         {gather, {Ending::Kind::Compute, "Muon", {Work::Kind::Product, bytes, flops, true}}, gather});
+  }
+
+  Step &step;
+  planner::Graph &graph;
+  planner::Footprint &footprint;
+  const Setting &setting;
+  ModuleOp module;
+  SymbolTable symbols;
+  compute::Bounds bounds;
+  SmallVector<fsdp::Group> groups;
+  int64_t backupBytes = 0;
+};
+
+} // namespace
+
+void addFootprint(Step &step, const Setting &setting) { FootprintFinder(step, setting).run(); }
+
+} // namespace fsdpc

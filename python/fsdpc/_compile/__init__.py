@@ -1,0 +1,1 @@
+"""Runs the compiler, and keeps the programs that it makes."""

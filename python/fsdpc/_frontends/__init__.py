@@ -1,0 +1,1 @@
+"""What scripts call: `Trainer` and `export`."""

@@ -1,0 +1,452 @@
+"""`fsdpc.Trainer`: sharded training from Python, on the same compiled code as executables."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from .._capture.dims import MaxShapes, shapes_of
+from .._capture.loss import LossFn
+from .._capture.optimizer import Optimizers
+from .._capture.program import Capture
+from .._capture.settings import Guard, check_precision
+from .._capture.trace import check_batch
+from .._compile.plan import Plan
+from .._compile.planning import Pins, Planning, shared_machine
+from .._compile.programs import Options, Programs
+from .._model.inventory import Inventory
+from .._model.released import release
+from .._native.runtime import NativeTrainer, message_of, return_freed_memory
+from .._state.checkpoints import Checkpoint, Checkpoints
+from .._state.first_values import FirstValues, WeightFiles, files_by_model
+from .._state.meta.initialise import Init, check_init
+from .._state.optimizer_state import OptimizerState
+from .._state.placement import Placement
+from .._state.weight_files import Exemptions
+from .._state.weights import IncompatibleKeys, Shard, Weights
+from .._support.device import Device, DeviceRequest, choose_device
+from .._support.files import PathLike
+from ..errors import CaptureError, StepError
+from .profile import Profile
+from .signals import StopSignals, stop_signals
+
+Batch = Mapping[str, Tensor]
+
+STRATEGIES = ("full_shard", "shard_grad_op", "shard_optimizer", "hybrid_shard", "no_shard")
+LAYOUTS = ("flat", "per_param")
+# How the runtime refuses a batch in which dimensions that have varied together differ.
+_TIED_DIMENSIONS = "with which it varies"
+_MORE_MICRO_BATCHES = "the step has more micro-batches than were planned for"
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Over the global batch, and the same on all ranks. Every number is a 0-d tensor on the trainer's device.
+
+    `grad_norm` is taken before clipping, and is 0 for an evaluation.
+    """
+
+    loss: Tensor
+    count: Tensor
+    metrics: dict[str, Tensor]
+    grad_norm: Tensor
+    skipped: Tensor
+
+    @staticmethod
+    def _of(numbers: Mapping[str, Tensor]) -> StepResult:
+        zero = torch.zeros_like(numbers["loss"])
+        return StepResult(
+            loss=numbers["loss"].float(),
+            count=numbers["count"],
+            metrics={k.removeprefix("metrics/"): v.float() for k, v in numbers.items() if k.startswith("metrics/")},
+            grad_norm=numbers.get("grad_norm", zero).float(),
+            skipped=numbers.get("skipped", zero).bool(),
+        )
+
+
+def _dense(batch: object, device: torch.device) -> Batch:
+    if not isinstance(batch, Mapping):
+        raise StepError(f"a batch must be a mapping of tensors, not a {type(batch).__name__}")
+    for key, value in batch.items():
+        if not isinstance(value, Tensor):
+            raise StepError(f"the batch's {key!r} is a {type(value).__name__}, not a tensor")
+        if not (value.is_cpu or value.device == device) or value.layout != torch.strided:
+            places = "the CPU" if device.type == "cpu" else f"the CPU or on {device}"
+            raise StepError(f"the batch's {key!r} must be a dense tensor on {places}")
+    return {str(key): value.detach().resolve_conj().resolve_neg().contiguous() for key, value in batch.items()}
+
+
+def _sharding_flags(strategy: str, layout: str, shard_size: int | None, world_size: int) -> list[str]:
+    for name, value, choices in (("strategy", strategy, STRATEGIES), ("layout", layout, LAYOUTS)):
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    if (strategy == "hybrid_shard") != (shard_size is not None):
+        raise ValueError("hybrid_shard needs a shard_size, and no other strategy takes one")
+    if shard_size is not None and (shard_size < 1 or world_size % shard_size):
+        raise ValueError(f"shard_size={shard_size} does not divide the {world_size} ranks")
+    flags = [f"--world-size={world_size}", f"--strategy={strategy}", f"--layout={layout}"]
+    return flags if shard_size is None else [*flags, f"--shard-size={shard_size}"]
+
+
+class Trainer:
+    """Trains a model with its parameters, gradients and optimizer state sharded over the ranks.
+
+    All ranks create it, with the same model, and make the same calls. It runs under `torchrun`,
+    with or without a process group, and alone as one rank. It takes the parameters' values from
+    rank 0's model, after which only its state dicts give them.
+
+    Args:
+        model: Any module, on the CPU, a GPU or meta, whose step does not branch on its data.
+        optimizer: `torch.optim`'s AdamW, Adam, SGD or Muon, or a list of them. The trainer takes over its state.
+        example_batch: Gives the keys, dtypes and shapes. Dimension 0 may later be smaller.
+        loss_fn: `(model, batch) -> loss`; by default `model(**batch).loss`. A loss is a mean, a
+            `(sum, count)`, or a dict of those whose "loss" is trained.
+        strategy: What is sharded; one of `STRATEGIES`.
+        shard_size: For "hybrid_shard": how many consecutive ranks share one replica.
+        layout: "flat" packs a block's parameters; "per_param" splits each along dimension 0.
+        precision: "fp32" computes in the model's own dtypes. "bf16" gathers weights as bfloat16 and
+            computes as autocast does. "bf16-params" runs the model on bfloat16 parameters and inputs, as FSDP2's
+            `param_dtype` does. Shards keep their dtype, and gradients and optimizer state are at least float32.
+        max_grad_norm: Clips the gradient to this norm over the whole model.
+        skip_nonfinite: Skips, on all ranks, a step whose loss or gradient is not finite.
+        max_shapes: Key -> the largest shape, for dimensions that vary besides the first.
+        memory_budget: For each rank: bytes, or a size such as "6GiB". The step is the fastest that fits.
+        machine: What the planner takes the machine to be: "cpu", "a100", "h100", "local" or a file, as rank 0
+            has it. By default, what `fsdpc calibrate` has measured, or else a built-in one.
+        micro_batches: How many a step is planned for. One that has more plans anew.
+        pins: Module pattern -> choices that the planner must keep, as in `{"layers.*": {"recompute": "all"}}`.
+        frozen: Further models that `loss_fn` calls, by name. They are sharded too, and never saved.
+        weights: Safetensors to start from: a file, an index or a folder. Or a mapping of such, for
+            "model" and for frozen models. They must hold the whole model, apart from its adapters.
+        new_weights: Modules or glob patterns, such as "classifier", for the tensors that `weights` may lack.
+        unused_weights: The same for keys of `weights` that the model drops on purpose, such as further layers.
+        init: Called on each module, children first, to fill what is on meta and not in `weights`.
+            True calls each module's own initialiser.
+        seed: Seeds `init`, and dropout together with the step and the rank.
+        device: "cpu", "cuda" for the GPU that the rank's place on its host gives, or "cuda:N". By
+            default, the GPU that the model is on, or the CPU.
+        cuda_graphs: Replays a step whose shapes repeat as CUDA graphs.
+        share_gpus: Lets ranks share a GPU. It is slow, and meant for tests.
+        stress: Makes the CPU as unforgiving as a GPU. It is slow, and meant for tests.
+        threads: For each rank. By default OMP_NUM_THREADS, or the cores divided among the ranks.
+        bucket_bytes: The most bytes of small segments that travel in one collective.
+        timeout: Seconds to wait for a rank that is alive but does not answer.
+        gemm: On the CPU: "onednn", "aten" for the library that PyTorch was built with, or "auto".
+        compiler_flags: Further flags for `fsdp-compile`, such as "--prefetch=2".
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        example_batch: Batch,
+        loss_fn: LossFn | None = None,
+        *,
+        strategy: str = "full_shard",
+        shard_size: int | None = None,
+        layout: str = "flat",
+        precision: str = "fp32",
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        max_shapes: MaxShapes | None = None,
+        memory_budget: int | str | None = None,
+        machine: PathLike | None = None,
+        micro_batches: int = 1,
+        pins: Pins | None = None,
+        frozen: Mapping[str, nn.Module] | None = None,
+        weights: WeightFiles | None = None,
+        new_weights: Sequence[str] = (),
+        unused_weights: Sequence[str] = (),
+        init: Init | None = None,
+        seed: int = 0,
+        device: Device | None = None,
+        cuda_graphs: bool = True,
+        share_gpus: bool = False,
+        stress: bool = False,
+        threads: int | None = None,
+        bucket_bytes: int | None = None,
+        timeout: float = 1800,
+        gemm: str = "auto",
+        compiler_flags: Sequence[str] = (),
+    ) -> None:
+        if not timeout > 0 or (threads is not None and threads < 1):
+            raise ValueError(f"timeout and threads must be positive, not {timeout} and {threads}")
+        chosen = choose_device(device, [model, *(frozen.values() if isinstance(frozen, Mapping) else ())])
+        self._native = NativeTrainer(DeviceRequest(chosen, gemm, share_gpus, cuda_graphs, stress), timeout, seed)
+        self._threads = threads or self._native.threads
+        # It is kept in Python, where a loss function that reads it is guarded.
+        self._completed_steps = 0
+
+        with self._native.together("Trainer()", CaptureError):
+            flags = [
+                *_sharding_flags(strategy, layout, shard_size, self.world_size),
+                f"--target={chosen.type}",
+                *compiler_flags,
+            ]
+            flags += [] if bucket_bytes is None else [f"--bucket-bytes={bucket_bytes}"]
+            check_precision(precision)
+            self._guard = Guard.checked(max_grad_norm, skip_nonfinite)
+            planning = Planning.checked(memory_budget, pins, micro_batches)
+            inventory = Inventory(model, frozen)
+            files, shapes = files_by_model(weights, inventory), shapes_of(check_batch(example_batch))
+            exemptions = Exemptions.checked(new_weights, unused_weights, inventory)
+            check_init(init)
+            options = {
+                "strategy": strategy,
+                "shard_size": shard_size,
+                "layout": layout,
+                "precision": precision,
+                "seed": seed,
+                "bucket_bytes": bucket_bytes,
+                "compiler_flags": list(compiler_flags),
+                **asdict(self._guard),
+                "memory_budget": planning.budget,
+                "micro_batches": micro_batches,
+                "pins": planning.pins,
+                "max_shapes": {key: list(bounds) for key, bounds in sorted((max_shapes or {}).items())},
+                "frozen": list(frozen or ()),
+                "weights": f"files for {[name or 'model' for name in files]}",
+                "new_weights": exemptions.new,
+                "unused_weights": exemptions.unused,
+                "init": "none" if init is None else "one",
+            }
+        self._native.agree("Trainer()", {f"the option {name}": value for name, value in options.items()}, CaptureError)
+        examples = self._native.exchange_json(shapes)
+        # A step that clips or may be skipped keeps its gradients, and the plan has to know.
+        plan_flags = [] if self._guard == Guard() else ["--disable=update-early"]
+        is_planned = planning.changes_program
+        plan_flags += [
+            f"--rank-threads={max(self._native.exchange_json(self._threads)) if is_planned else self._threads}"
+        ]
+        described = (
+            shared_machine(self._native, machine) if is_planned else None if machine is None else os.fspath(machine)
+        )
+        with self._native.together("Trainer()", CaptureError):
+            capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes, examples)
+            self._optimizer = capture.optimizer
+            self._programs = Programs(self._native, capture, Options(flags, plan_flags, described, planning, precision))
+            self._programs.follow_model()
+
+        is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
+        unstored = FirstValues(self._native, inventory, is_split).fill(files, init, seed, exemptions)
+        placement = Placement(
+            self._native, shard_size or self.world_size, is_split, layout == "per_param", chosen.type, share_gpus
+        )
+        self._weights = Weights(self._native, inventory, placement, unstored)
+        self._weights.share_buffers()
+        self._optimizer_state = OptimizerState(self._native, inventory, self._optimizer)
+        self._optimizer_state.take_from_optimizer()
+        for entry in inventory.parameters:
+            release(entry.tensor, self.device)
+        self._optimizer.hand_over()
+        return_freed_memory()
+
+    @property
+    def rank(self) -> int:
+        return self._native.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._native.size
+
+    @property
+    def device(self) -> torch.device:
+        return self._native.device
+
+    @property
+    def replayed_steps(self) -> int:
+        """How many steps have run as CUDA graphs."""
+        return self._native.counters()["replayed_steps"]
+
+    @property
+    def completed_steps(self) -> int:
+        """Those before a load included."""
+        return self._completed_steps
+
+    def counters(self) -> dict[str, int]:
+        """The collectives issued so far, a bucket counting once: all_gather, reduce_scatter and all_reduce."""
+        return {
+            name: count for name, count in self._native.counters().items() if name not in ("step", "replayed_steps")
+        }
+
+    def plan(self) -> Plan:
+        """The memory and the simulated time of the program that trains. No other rank is involved."""
+        return self._programs.plan()
+
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Times each operator and collective of the steps in the block. All ranks enter it."""
+        with self._native.profiling() as results:
+            yield Profile(results)
+
+    def step(self, batch: Batch | Sequence[Batch]) -> StepResult:
+        """Trains on this rank's batch, or accumulates over a list of them, which may be empty.
+
+        It follows the optimizer's groups, each `requires_grad`, each module's mode, and the Python state that
+        the step reads. On a GPU it returns once the work is queued, and a warning about this step comes with the next.
+
+        Raises:
+            StepError: On all ranks, if any has a bad batch. No weight or buffer has changed.
+            CommunicationError: Another rank died or does not answer.
+        """
+        numbers = self._run(batch, evaluation=False)
+        self._completed_steps += 1
+        self._optimizer.mark_stepped()
+        self._programs.note_step()
+        for warning in self._native.take_warnings():
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        return StepResult._of(numbers)
+
+    def evaluate(self, batch: Batch | Sequence[Batch]) -> StepResult:
+        """The loss and the metrics in eval mode, over all ranks' batches. It takes and raises what `step` does.
+
+        The modules' own modes are left as they are. The first call compiles.
+        """
+        return StepResult._of(self._run(batch, evaluation=True))
+
+    # Memory that a call in inference mode had allocated could not be written by the next step.
+    @torch.inference_mode(False)
+    def _run(self, batch: Batch | Sequence[Batch], evaluation: bool) -> dict[str, Tensor]:
+        batches: list[Batch] = []
+        settings, failure = None if evaluation else "", None
+        try:
+            batches = [_dense(each, self.device) for each in (batch if isinstance(batch, list | tuple) else [batch])]
+            if not evaluation:
+                self._optimizer.check_state()
+                settings = json.dumps({"groups": self._optimizer.settings(), **asdict(self._guard)})
+                if not self._programs.is_planned_for(len(batches)):
+                    raise StepError(_MORE_MICRO_BATCHES)
+            self._programs.follow_model(evaluation)
+            self._weights.share_buffers()
+        except Exception as error:
+            # The other ranks are in this call, so the refusal has to reach them through it.
+            failure = error
+        try:
+            inputs = {} if failure else self._programs.agreed_inputs("evaluate" if evaluation else "step")
+            with self._own_threads():
+                whole = [{**each, **inputs} for each in batches]
+                return self._native.run(whole, settings, message_of(failure) if failure else "")
+        except StepError as agreed:
+            is_about_shapes = _TIED_DIMENSIONS in str(agreed)
+            if _MORE_MICRO_BATCHES in str(agreed):
+                self._programs.plan_for(len(batches))
+            elif not (
+                self._programs.widen([shapes_of(each) for each in batches], evaluation)
+                if is_about_shapes
+                else self._programs.reconcile(agreed)
+            ):
+                raise agreed from failure
+        return self._run(batch, evaluation)
+
+    def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:
+        """Whole tensors under the model's keys, as copies on the CPU. Tied keys share one, and buffers are rank 0's.
+
+        A module's extra state is a copy of this rank's.
+
+        Args:
+            rank0_only: The other ranks take part, but get an empty dict and never hold the model.
+            trainable_only: Only the parameters that now require a gradient.
+        """
+        return self._weights.gather(rank0_only, trainable_only)
+
+    def sharded_state_dict(self) -> dict[str, Any]:
+        """Live views of this rank's part of each parameter, and this rank's buffers.
+
+        They alias the training storage for the trainer's life. With "flat", a part is one-dimensional,
+        unless every rank keeps the weights whole. With "per_param", it is a DTensor, for which the
+        first call starts a process group if there is none.
+
+        While any is alive, each step in a bf16 precision rounds the weights anew, in case they were written.
+        """
+        return self._weights.live_views()
+
+    def shard_layout(self) -> dict[str, Shard]:
+        """Where the tensors of `sharded_state_dict` lie in the originals."""
+        return self._weights.layout()
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Copies whole tensors, DTensors or this rank's parts into the storage, in place.
+
+        Raises:
+            StateError: Listing each misshapen key and, if `strict`, each missing or extra one.
+        """
+        return self._weights.load(state, strict)
+
+    def optimizer_state_dict(self, *, rank0_only: bool = False, fill_missing: bool = False) -> dict[str, Any]:
+        """The optimizer's whole state by parameter name, as `torch.distributed.checkpoint` has it.
+
+        A parameter that has never been updated has no entry or, with `fill_missing` and if it is
+        trainable, one of zeros at step 0. `torch.distributed.checkpoint.load` needs those to load into.
+        """
+        with self._native.together("optimizer_state_dict"):
+            # A program gathers the state of the parameters that were in the optimizer when it was compiled.
+            if self._optimizer.group_of() != self._programs.group_of:
+                self._programs.follow_model()
+        return self._optimizer_state.gather(rank0_only, fill_missing)
+
+    def load_optimizer_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replaces the optimizer's state and its groups' settings.
+
+        It takes the form of `optimizer_state_dict`, with whole tensors or DTensors, and that of a
+        plain optimizer's `state_dict`.
+        """
+        self._optimizer_state.load(state)
+        self._optimizer.mark_loaded(has_state=bool(state["state"]))
+
+    def save(self, run_dir: PathLike, extra: Any = None, keep: int | None = None, wait: bool = True) -> None:
+        """Writes a checkpoint of this step into `run_dir`. It appears whole or not at all.
+
+        Args:
+            extra: This rank's own, such as a scheduler's and a loader's state: tensors, NumPy arrays,
+                numbers, strings and containers of those.
+            keep: Deletes all but the last so many checkpoints. None deletes nothing.
+            wait: If false, it returns once it has copied the state, and writes in the background.
+                A failure is then raised by the next `save`, `load` or `wait_for_save`.
+        """
+        self._checkpoints().save(run_dir, extra, keep, wait)
+
+    def stop_signals(self, *loaders: DataLoader[Any]) -> contextlib.AbstractContextManager[StopSignals]:
+        """Holds back SIGTERM and Ctrl-C, so that the loop in the block can finish its step and save.
+
+        All ranks enter it, on the main thread. If a signal has come, the end of the block waits for any
+        save, and exits with 128 plus the signal. The workers that `loaders` start in the block are shielded too.
+        """
+        return stop_signals(self._native, loaders)
+
+    def wait_for_save(self) -> None:
+        """Returns once a save in the background is on disk."""
+        self._native.finish_save()
+
+    def load(self, run_dir: PathLike, step: int | None = None, missing_ok: bool = False) -> Checkpoint:
+        """Loads the checkpoint of a step, or the newest whole one, from any world size, strategy and layout.
+
+        With `missing_ok`, a run without checkpoints gives step 0. Damaged ones are never passed
+        over in silence: there is a warning or, if none is whole, an error.
+        """
+        checkpoint = self._checkpoints().load(run_dir, step, missing_ok)
+        self._completed_steps = self._native.counters()["step"]
+        self._optimizer.mark_loaded(has_state=self._completed_steps > 0)
+        return checkpoint
+
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self._native, self._optimizer, self._weights)
+
+    @contextlib.contextmanager
+    def _own_threads(self) -> Iterator[None]:
+        before = torch.get_num_threads()
+        if before != self._threads:
+            torch.set_num_threads(self._threads)
+        try:
+            yield
+        finally:
+            if before != self._threads:
+                torch.set_num_threads(before)

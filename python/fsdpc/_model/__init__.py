@@ -1,0 +1,1 @@
+"""What a model consists of: its tensors, their keys and its adapters."""

@@ -1,0 +1,61 @@
+"""What a model's parameter turns into once a Trainer holds its values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import Error
+
+_ATTRIBUTES = "device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_sparse layout ndim requires_grad shape"
+_METHODS = (
+    "__hash__ __len__ dim element_size is_complex is_floating_point nelement numel register_hook requires_grad_ size"
+)
+_METADATA = frozenset(f"{_ATTRIBUTES} {_METHODS}".split())
+
+
+class ReleasedParameter(nn.Parameter):
+    """Keeps its identity, shape, dtype and `requires_grad`. Reading its values is an error."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        # For an attribute, `func` is the getter or setter of a named descriptor.
+        descriptor = getattr(func, "__self__", None)
+        name = getattr(descriptor if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
+        if name not in _METADATA:
+            raise Error(
+                "this parameter is sharded, and the model no longer holds its values; "
+                "get them from trainer.state_dict(), and set them with trainer.load_state_dict(state, strict=False)"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ReleasedParameter(shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def release(parameter: torch.Tensor, device: torch.device) -> None:
+    """Frees a parameter's memory. The optimizer and the model keep the same object."""
+    # Code that gets past `__torch_function__` sees NaN, not plausible numbers.
+    filler = float("nan") if parameter.is_floating_point() else 0
+    parameter.grad = None
+    blank = torch.full((), filler, dtype=parameter.dtype, device=device).expand(parameter.shape)
+    if parameter.is_meta:
+        # So that `model.device` says where batches belong. It fails, harmlessly, if something holds a view.
+        other = nn.Parameter(blank, parameter.requires_grad)
+        vars(other).update(vars(parameter))
+        with contextlib.suppress(RuntimeError):
+            torch.utils.swap_tensors(parameter, other)
+    else:
+        parameter.data = blank
+    parameter.__class__ = ReleasedParameter

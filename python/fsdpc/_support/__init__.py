@@ -1,0 +1,1 @@
+"""Files, processes, devices and the installation: what the other packages share."""

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "runtime/comm/cuda/NcclSession.h"
+
+namespace fsdpc::cuda {
+
+/// Collective. The communicator for ranks that each have a GPU. Messages between the hosts go through the meeting's.
+std::unique_ptr<Communicator> joinNccl(const Meeting &meeting, Device &device);
+
+} // namespace fsdpc::cuda

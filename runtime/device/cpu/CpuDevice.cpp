@@ -1,0 +1,163 @@
+#include "runtime/device/cpu/CpuDevice.h"
+
+#include "runtime/device/Copies.h"
+#include "runtime/device/Generated.h"
+#include "runtime/device/Products.h"
+#include "runtime/device/cpu/HostMemory.h"
+#include "runtime/device/cpu/kernels/Kernels.h"
+#include "runtime/support/Error.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <c10/util/ScopeExit.h>
+
+namespace fsdpc {
+namespace {
+
+/// With them, ATen's bfloat16 products beat float32 ones. Without, they are many times slower.
+bool hasBFloat16Instructions() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return false;
+#endif
+}
+
+const char *findLackFor(std::string_view arch) {
+  if (arch == "x86-64-v4" && __builtin_cpu_supports("x86-64-v4") == 0)
+    return "AVX-512";
+  return arch == "x86-64-v3" && __builtin_cpu_supports("x86-64-v3") == 0 ? "AVX2" : nullptr;
+}
+
+bool runGenerated(fsdpc_kernel *kernel, const KernelCall &call) {
+  const GeneratedCall work(call);
+  const auto [rows, columns] = work.extent;
+  const int64_t parts = std::clamp<int64_t>(rows * columns / at::internal::GRAIN_SIZE, 1, at::get_num_threads());
+  at::parallel_for(0, rows > 0 ? parts : 0, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part)
+      kernel(work.tensors.data(), work.numbers.data(), part, parts);
+  });
+  return true;
+}
+
+cpu::Gemm gemmNamed(std::string_view name) {
+  if (name != "auto" && name != "onednn" && name != "aten")
+    throw Error("the GEMM library must be 'auto', 'onednn' or 'aten', not '", name, "'");
+#ifdef FSDPC_HAS_ONEDNN
+  return name == "aten" ? cpu::atenGemm : cpu::oneDnnGemm;
+#else
+  if (name == "onednn")
+    throw Error("this runtime was built without oneDNN");
+  return cpu::atenGemm;
+#endif
+}
+
+/// In pieces that ATen does not split, or a stream's thread would start a team of its own.
+template <typename Apply>
+void runInPieces(Stream &stream, const at::Tensor &target, const at::Tensor &source, Apply apply) {
+  stream.run([=] {
+    for (int64_t first = 0; first < source.numel(); first += at::internal::GRAIN_SIZE)
+      apply(target.slice(0, first, first + at::internal::GRAIN_SIZE),
+            source.slice(0, first, first + at::internal::GRAIN_SIZE));
+  });
+}
+
+} // namespace
+
+CpuDevice::CpuDevice(std::string_view gemm) : gemm_(gemmNamed(gemm)) {}
+
+Stream &CpuDevice::stream(fsdpc_stream kind) {
+  if (kind == FSDPC_STREAM_COMPUTE)
+    return compute_;
+  return kind == FSDPC_STREAM_GATHER ? gather_ : reduce_;
+}
+
+void CpuDevice::runProgram(const std::function<void()> &program) {
+  const Pool::Scope pooled(pool_);
+  program();
+}
+
+int64_t CpuDevice::capacityBytes() const { return machineBytes(); }
+
+int64_t CpuDevice::peakBytes() const { return peakResidentBytes(); }
+
+std::unique_ptr<Memory> CpuDevice::reserve(int64_t bytes) { return std::make_unique<HostMemory>(bytes); }
+
+void CpuDevice::upload(Stream &stream, std::byte *target, std::span<const std::byte> source) {
+  stream.run([target, copy = std::vector(source.begin(), source.end())] { std::ranges::copy(copy, target); });
+}
+
+void CpuDevice::download(Stream &stream, std::byte *target, std::span<const std::byte> source) {
+  stream.run([target, source] { std::ranges::copy(source, target); });
+}
+
+void CpuDevice::copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) {
+  runInPieces(stream, target, source, [](const at::Tensor &to, const at::Tensor &from) { to.copy_(from); });
+}
+
+void CpuDevice::addOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) {
+  runInPieces(stream, target, source, [](const at::Tensor &to, const at::Tensor &from) { to.add_(from); });
+}
+
+Kernel CpuDevice::findKernel(std::string_view op) {
+  const auto anyFloat = [](Kernel kernel) -> Kernel { return std::bind_front(cpu::inFloat, std::move(kernel)); };
+  const auto withGemm = [&](auto kernel) { return anyFloat(std::bind_front(kernel, gemm_)); };
+  const auto product = [&](auto kernel) -> Kernel {
+    return [ours = withGemm(kernel)](const KernelCall &call) {
+      return (call.results[0].scalar_type() != at::kBFloat16 || !hasBFloat16Instructions()) && ours(call);
+    };
+  };
+  const std::pair<std::string_view, Kernel> kernels[] = {
+      {"aten.mm", product(cpu::matmul)},
+      {"aten.bmm", product(cpu::matmul)},
+      {"aten.addmm", product(cpu::addMatmul)},
+      {"aten.baddbmm", product(cpu::addMatmul)},
+      {"fsdpc.attention", withGemm(cpu::attention)},
+      {"fsdpc.attention_backward", withGemm(cpu::attentionBackward)},
+      {"aten.native_dropout", anyFloat(cpu::dropout)},
+      {"aten.native_dropout_backward", anyFloat(cpu::dropoutBackward)},
+      {"aten.embedding_dense_backward", anyFloat(cpu::embeddingBackward)},
+  };
+  for (const auto &[name, kernel] : kernels)
+    if (name == op)
+      return kernel;
+  const auto multiply = [gemm = gemm_](const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds) {
+    if (a.scalar_type() == at::kBFloat16 && hasBFloat16Instructions())
+      multiplyWithAten(out, a, b, adds);
+    else
+      cpu::multiplyInFloat(gemm, out, a, b, adds);
+  };
+  const Kernel made = findProductKernel(op, multiply, cpu::rowLoss);
+  return made ? made : findCopyKernel(op);
+}
+
+std::map<std::string, Kernel> CpuDevice::load(const GeneratedCode &code) {
+  if (const char *lack = findLackFor(code.cpuArch))
+    throw Error("the program was compiled for ", code.cpuArch, ", but this processor has no ", lack,
+                "; compile it here, or with a lower --cpu-arch");
+  std::map<std::string, Kernel> kernels;
+  for (size_t number = 0; number < code.names.size(); ++number)
+    kernels[code.names[number]] = std::bind_front(runGenerated, static_cast<fsdpc_kernel *const *>(code.code)[number]);
+  return kernels;
+}
+
+void CpuDevice::runSeeded(uint64_t randomKey, const std::function<void()> &call) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const at::Tensor saved = generator.get_state();
+  const auto restore = c10::make_scope_exit([&] { generator.set_state(saved); });
+  generator.set_current_seed(seedOf(randomKey));
+  call();
+}
+
+void CpuDevice::update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) {
+  const double sum = scale.skips() ? 0 : cpu::update(ranges, scale.factor());
+  if (squares != nullptr)
+    *squares = sum;
+}
+
+void CpuDevice::sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) {
+  *squares = cpu::sumSquares(ranges, scale.factor());
+}
+
+} // namespace fsdpc

@@ -1,0 +1,43 @@
+#pragma once
+
+// The operators that the CPU device runs itself: those that ATen runs slowly, or only into a
+// temporary. Each is a `Kernel`, and takes the arguments of the operator of that name.
+
+#include "runtime/device/Device.h"
+#include "runtime/device/cpu/kernels/Gemm.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+namespace fsdpc::cpu {
+
+/// `mm` and `bmm`.
+bool matmul(Gemm gemm, const KernelCall &call);
+/// `addmm` and `baddbmm`.
+bool addMatmul(Gemm gemm, const KernelCall &call);
+
+/// A `Multiply`, in float32 whatever the dtypes.
+void multiplyInFloat(Gemm gemm, const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds);
+/// A `RowLoss`. It overwrites the logits in any case.
+void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
+             const at::Tensor &losses);
+
+/// (query, key, value, mask, dropout, causal, scale) -> (out, logsumexp, seed), on tensors of
+/// [batch, heads, tokens, width]. Several query heads may share a head of keys and values.
+bool attention(Gemm gemm, const KernelCall &call);
+/// (grad, query, key, value, out, logsumexp, seed, mask, dropout, causal, scale) -> three gradients.
+bool attentionBackward(Gemm gemm, const KernelCall &call);
+
+bool dropout(const KernelCall &call);
+bool dropoutBackward(const KernelCall &call);
+
+bool embeddingBackward(const KernelCall &call);
+
+/// Runs a kernel for float32 on tensors of 16 bits, through temporaries. Each result is rounded once.
+bool inFloat(const Kernel &kernel, const KernelCall &call);
+
+/// One pass over weights, gradients and optimizer state. Both return the sum of the squares of the scaled gradients.
+double update(std::span<const UpdateRange> ranges, double scale);
+double sumSquares(std::span<const UpdateRange> ranges, double scale);
+
+} // namespace fsdpc::cpu

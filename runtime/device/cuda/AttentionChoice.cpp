@@ -1,0 +1,70 @@
+#include "runtime/device/cuda/AttentionChoice.h"
+
+#include <ATen/SDPBackend.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/env.h>
+
+#include <cmath>
+
+namespace fsdpc::cuda {
+namespace {
+
+at::SDPBackend askAten(const AttentionProblem &p) {
+  // Some of ATen's conditions are those of backward, and apply only to tensors that need gradients.
+  const c10::AutoGradMode training(true);
+  const at::Tensor query = p.query.tensor_data().requires_grad_();
+  return static_cast<at::SDPBackend>(
+      at::_fused_sdp_choice(query, p.key, p.value, p.mask.defined() ? std::optional(p.mask) : std::nullopt, p.dropout,
+                            p.isCausal, p.scale, /*enable_gqa=*/p.query.size(1) != p.key.size(1)));
+}
+
+/// Our own conditions, on top of ATen's.
+bool mayUseCudnn(const AttentionProblem &p) {
+  // PyTorch keeps minus infinity away from cuDNN, and a mask of numbers may hold it.
+  const bool takesMask = !p.mask.defined() || (p.mask.scalar_type() == at::kBool && !p.isCausal);
+  // PyTorch 2.16 has these two conditions and 2.11 has not, though they concern cuDNN itself. It draws dropout in
+  // sixteenths, and before 9.26 its gradients can be non-finite at these lengths.
+  const bool takesDropout = std::floor(p.dropout * 16) == p.dropout * 16;
+  const bool takesKeys = p.isCausal || p.key.size(2) % 128 != 64;
+  // With this experimental switch, backward expects another layout of `logsumexp`.
+  return takesMask && takesDropout && takesKeys && c10::utils::check_env("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") != true;
+}
+
+/// Flash attention takes no mask. It aligns a causal one with the last key, and PyTorch with the first.
+bool flashHidesTheSame(const AttentionProblem &p) {
+  return !p.mask.defined() && (!p.isCausal || p.query.size(2) == p.key.size(2));
+}
+
+/// Whether flash attention can train on these heads on every GPU.
+bool flashAlwaysTakes(const AttentionProblem &p) {
+  constexpr int64_t kMaxWidth = 192;
+  return p.query.element_size() == 2 && p.query.size(3) <= kMaxWidth && p.value.size(3) == p.query.size(3);
+}
+
+AttentionKernel choose(const AttentionProblem &p) {
+  const at::SDPBackend answer = askAten(p);
+  if (answer == at::SDPBackend::cudnn_attention && mayUseCudnn(p))
+    return AttentionKernel::Cudnn;
+  if (answer == at::SDPBackend::efficient_attention)
+    return AttentionKernel::Efficient;
+  // Where PyTorch would store all scores, we still take a fused kernel, since the plan has no memory for them.
+  const bool takesHeads = answer == at::SDPBackend::flash_attention || flashAlwaysTakes(p);
+  return takesHeads && flashHidesTheSame(p) ? AttentionKernel::Flash : AttentionKernel::Efficient;
+}
+
+} // namespace
+
+AttentionKernel AttentionChoice::kernelFor(const AttentionProblem &problem) {
+  std::vector<int64_t> facts = {static_cast<int64_t>(problem.query.scalar_type()),
+                                problem.mask.defined() ? static_cast<int64_t>(problem.mask.scalar_type()) : -1,
+                                static_cast<int64_t>(problem.isCausal)};
+  for (const at::Tensor *tensor : {&problem.query, &problem.key, &problem.value})
+    facts.insert(facts.end(), tensor->sizes().begin(), tensor->sizes().end());
+  std::pair key(std::move(facts), problem.dropout);
+  if (const auto found = answers_.find(key); found != answers_.end())
+    return found->second;
+  return answers_.emplace(std::move(key), choose(problem)).first->second;
+}
+
+} // namespace fsdpc::cuda

@@ -1,0 +1,37 @@
+#include "runtime/device/cuda/Operators.h"
+
+#include "runtime/device/Copies.h"
+#include "runtime/device/Products.h"
+#include "runtime/device/cuda/Attention.h"
+
+#include <ATen/core/ivalue.h>
+
+namespace fsdpc::cuda {
+namespace {
+
+/// Runs an attention that has dropout at its call's seed.
+Kernel seeded(Device &device, Kernel kernel) {
+  return [&device, kernel = std::move(kernel)](const KernelCall &call) {
+    constexpr size_t kDropoutArgument = 4;
+    if (call.arguments[kDropoutArgument].toDouble() == 0)
+      return kernel(call);
+    device.runSeeded(call.randomKey, [&] { kernel(call); });
+    return true;
+  };
+}
+
+} // namespace
+
+Kernel findCudaKernel(std::string_view op, Device &device, const Kernels &kernels,
+                      const std::function<bool()> &isCapturing) {
+  AttentionChoice &choice = kernels.attentionChoice();
+  if (op == "fsdpc.cuda_attention")
+    return seeded(device,
+                  [&choice, isCapturing](const KernelCall &call) { return attention(choice, isCapturing(), call); });
+  if (op == "fsdpc.cuda_attention_backward")
+    return [&choice, isCapturing](const KernelCall &call) { return attentionBackward(choice, isCapturing(), call); };
+  const Kernel made = findProductKernel(op, multiplyWithAten, std::bind_front(&Kernels::rowLoss, &kernels));
+  return made ? made : findCopyKernel(op);
+}
+
+} // namespace fsdpc::cuda

@@ -1,0 +1,195 @@
+#pragma once
+
+// What the compiler says about a program. The runtime follows it, and decides nothing.
+
+#include "runtime/state/Settings.h"
+#include "runtime/support/Dtype.h"
+
+#include <map>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace fsdpc {
+
+using Shape = std::vector<int64_t>;
+
+int64_t elementsIn(std::span<const int64_t> shape);
+
+/// A constant, or an entry of the table of sizes that depend on the batch.
+struct Size {
+  int64_t encoded = 0;
+
+  static Size ofEntry(int64_t entry) { return {-1 - entry}; }
+  bool isConstant() const { return encoded >= 0; }
+  /// The batch dimensions are the table's first entries.
+  size_t entry() const { return -1 - encoded; }
+  int64_t in(std::span<const int64_t> table) const { return isConstant() ? encoded : table[entry()]; }
+  bool operator==(const Size &) const = default;
+};
+
+Shape evaluate(std::span<const Size> sizes, std::span<const int64_t> table);
+
+struct DimInfo {
+  int64_t low = 1;
+  int64_t high = 1;
+  /// Why `low` is above 1, if it is.
+  std::string reason;
+};
+
+/// How a token file fills a batch key.
+enum class TokenRole : uint8_t { None, Tokens, NextTokens, Ones };
+
+struct InputInfo {
+  std::string key;
+  Dtype dtype = Dtype::Float;
+  std::vector<Size> sizes;
+  std::optional<int64_t> indexLimit;
+  std::optional<int64_t> ignoredIndex;
+  TokenRole role = TokenRole::None;
+};
+
+struct TensorInfo {
+  /// Tied tensors have several.
+  std::vector<std::string> names;
+  Dtype dtype = Dtype::Float;
+  Shape shape;
+  /// The name of the frozen model, such as a teacher, that it belongs to. Its own names then start with that and a
+  /// slash.
+  std::string frozenModel = {};
+
+  bool isSaved() const { return frozenModel.empty(); }
+  const std::string &name() const { return names.front(); }
+  int64_t elements() const { return elementsIn(shape); }
+  int64_t bytes() const { return bytesOf(dtype, elements()); }
+  bool operator==(const TensorInfo &) const = default;
+};
+
+struct ParameterInfo : TensorInfo {
+  size_t segment = 0;
+  int64_t offsetElements = 0;
+  std::optional<int64_t> group;
+  /// Whether this program computes its gradient.
+  bool trained = false;
+};
+
+struct BufferInfo : TensorInfo {
+  bool constant = false;
+  /// Whether this program changes it.
+  bool written = false;
+  /// Into the program's constants. A buffer without it is read from the weights.
+  std::optional<int64_t> valueOffset;
+
+  bool isInStateDict() const { return !valueOffset && isSaved(); }
+};
+
+struct SegmentInfo {
+  std::string name;
+  Dtype dtype = Dtype::Float;
+  int64_t elements = 0;
+  /// Whether it is stored a second time, as bfloat16.
+  bool isRounded = false;
+
+  bool operator==(const SegmentInfo &) const = default;
+};
+
+/// How the ranks share the state. Each run of `shards` ranks holds one replica of it.
+struct Mesh {
+  int ranks = 1;
+  int shards = 1;
+  /// Whether every rank keeps the weights whole.
+  bool resident = false;
+
+  bool operator==(const Mesh &) const = default;
+};
+
+struct TensorType {
+  Dtype dtype = Dtype::Float;
+  std::vector<Size> sizes;
+  std::vector<Size> strides;
+};
+
+struct Argument {
+  struct None {};
+  /// The call's next input.
+  struct Input {};
+  std::variant<None, Input, bool, int64_t, double, std::string, Dtype, Size, std::vector<Argument>> value;
+};
+
+struct SiteInfo {
+  /// Such as "aten.sum.dim_IntList".
+  std::string op;
+  std::vector<Argument> arguments;
+  /// Numbers of `Manifest::types`.
+  std::vector<size_t> inputs;
+  std::vector<size_t> results;
+  std::optional<int64_t> randomKey;
+  /// The model's file, line and module.
+  std::string origin;
+};
+
+/// The memory that a rank may take.
+struct Budget {
+  int64_t bytes = 0;
+  /// All but the arena and the operators' workspace.
+  int64_t fixedBytes = 0;
+  int64_t workspaceBytes = 0;
+  /// Whether `fixedBytes` has room for gradient shards.
+  bool hasGradients = false;
+};
+
+struct Manifest {
+  static Manifest parse(std::string_view text);
+
+  /// The values that a size of an input may take.
+  DimInfo rangeOf(Size size) const {
+    return size.isConstant() ? DimInfo{size.encoded, size.encoded, ""} : dims[size.entry()];
+  }
+
+  std::string hash;
+  /// The step, from 1, at which this program takes over.
+  int64_t firstStep = 1;
+  /// Whether it evaluates, and does not train.
+  bool isEvaluation = false;
+  std::string precision;
+  /// "cpu" or "cuda", and for the second the oldest GPU that will do, such as 80.
+  std::string target;
+  int64_t cudaArch = 0;
+  Mesh mesh;
+  int64_t arenaBytes = 0;
+  size_t sizeCount = 0;
+  int64_t tallyCount = 0;
+  std::vector<DimInfo> dims;
+  std::vector<InputInfo> inputs;
+  std::vector<ParameterInfo> parameters;
+  std::vector<BufferInfo> buffers;
+  std::vector<SegmentInfo> segments;
+  /// As exported.
+  StepSettings settings;
+  std::vector<TensorType> types;
+  std::vector<SiteInfo> sites;
+  std::vector<std::string> reports;
+  std::vector<std::string> functions;
+  /// Files that belong beside the weights, by name.
+  std::map<std::string, std::string> attachments;
+  /// By a tensor's name: the other keys under which files may hold it, each with the element that it starts at.
+  std::map<std::string, std::vector<std::pair<std::string, int64_t>>> sources;
+  /// The names of the generated kernels and, for the CPU, the level of x86-64 that they need.
+  std::vector<std::string> kernels;
+  std::string cpuArch;
+  /// Whether its reductions can apply the update.
+  bool updatesEarly = false;
+  /// The room for each table, and the buffers that the tables are computed from.
+  std::vector<int64_t> tableBytes;
+  std::vector<size_t> tableBuffers;
+  /// At the bottom of the arena: what one micro-batch leaves for the next.
+  int64_t keptBytes = 0;
+  std::optional<Budget> budget;
+  /// How many numbers the function "count" sums over the global batch; 0 if there is no such function.
+  int64_t counts = 0;
+  /// Why a step must be one micro-batch, if it must.
+  std::string indivisible;
+};
+
+} // namespace fsdpc

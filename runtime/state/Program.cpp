@@ -1,0 +1,50 @@
+#include "runtime/state/Program.h"
+
+#include "runtime/support/Error.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+
+namespace fsdpc {
+
+Program::Program(const fsdpc_program &descriptor) : descriptor_(descriptor) {
+  if (descriptor.abi_version != FSDPC_ABI_VERSION)
+    throw Error("the program was compiled for version ", descriptor.abi_version,
+                " of the runtime's interface, but this is version ", FSDPC_ABI_VERSION, "; compile it again");
+  manifest_ = Manifest::parse(descriptor.manifest);
+}
+
+std::shared_ptr<const Program> Program::load(const std::string &path) {
+  void *handle = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr)
+    throw Error("cannot load the compiled program: ", ::dlerror());
+  std::shared_ptr<void> library(handle, ::dlclose);
+  const auto *descriptor = static_cast<const fsdpc_program *>(::dlsym(handle, "fsdpc_compiled_program"));
+  if (descriptor == nullptr)
+    throw Error(path, " is not a program that fsdp-compile wrote");
+  auto program = std::make_shared<Program>(*descriptor);
+  program->library_ = std::move(library);
+  return program;
+}
+
+fsdpc_function &Program::function(std::string_view name) const {
+  const auto found = std::ranges::find(manifest_.functions, name);
+  if (found == manifest_.functions.end())
+    throw Error("the program has no function '", name, "'");
+  return *descriptor_.functions[found - manifest_.functions.begin()];
+}
+
+std::vector<int64_t> Program::evaluateSizes(std::span<const int64_t> dims) const {
+  std::vector<int64_t> sizes(manifest_.sizeCount);
+  descriptor_.evaluate_sizes(dims.data(), sizes.data());
+  return sizes;
+}
+
+std::span<const std::byte> Program::valueOf(const BufferInfo &buffer) const {
+  if (!buffer.valueOffset)
+    return {};
+  return std::as_bytes(std::span(descriptor_.constants + *buffer.valueOffset, buffer.bytes()));
+}
+
+} // namespace fsdpc

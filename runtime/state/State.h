@@ -1,0 +1,128 @@
+#pragma once
+
+#include "runtime/comm/Communicator.h"
+#include "runtime/device/Device.h"
+#include "runtime/state/Program.h"
+#include "runtime/state/Store.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+
+namespace fsdpc {
+
+/// Some consecutive elements of a flattened parameter, perhaps none, and the device memory that holds them.
+struct Part {
+  int64_t firstElement = 0;
+  int64_t elements = 0;
+  std::span<std::byte> bytes;
+};
+
+/// All that outlives a step and a program: shards, optimizer state and buffers. Nothing in it ever moves.
+class State {
+public:
+  /// Takes the layout, and the values that it holds for buffers, from the first program.
+  State(const Program &program, Device &device, int rank);
+
+  /// Throws unless a later program has the same layout.
+  void checkLayout(const Manifest &other) const;
+  const Memory &memory(Store store) const { return *stores_[static_cast<size_t>(store)]; }
+
+  /// Room for a few float64 that the runtime itself sums over the ranks.
+  const Memory &words() const { return *words_; }
+
+  Device &device() const { return device_; }
+  const Mesh &mesh() const { return mesh_; }
+  /// The ranks that hold one replica with this one, and those that hold the same shard as this one.
+  Team replica() const { return {rank_ - shardIndex(), 1, mesh_.shards}; }
+  Team twins() const { return holdersOf(shardIndex()); }
+  int rank() const { return rank_; }
+  int shardIndex() const { return rank_ % mesh_.shards; }
+
+  const std::vector<ParameterInfo> &parameters() const { return parameters_; }
+  const std::vector<SegmentInfo> &segments() const { return segments_; }
+  /// This rank's shard of a segment, padding included.
+  std::span<std::byte> shard(Store store, size_t segment) const;
+  /// The whole of a segment's weights, or of their rounded copy. Only for a mesh that is resident or has one shard.
+  std::byte *resident(Store store, size_t segment) const;
+
+  /// The ranks that hold a shard.
+  Team holdersOf(int shard) const { return {shard, mesh_.shards, mesh_.ranks / mesh_.shards}; }
+
+  /// The part of a parameter that this rank updates and saves.
+  Part owned(Store store, size_t parameter) const { return partIn(shardIndex(), store, parameter); }
+  /// The part that this rank keeps: the same, but for resident weights, which it keeps whole.
+  /// Weights may be written through it until the next step or evaluation, or for as long as they are lent.
+  Part held(Store store, size_t parameter) const;
+  /// What brings the replica's parts of a parameter together at `whole`, which is null if this rank does not want them.
+  std::vector<Piece> piecesOf(Store store, size_t parameter, std::byte *whole) const;
+
+  /// Says whether code outside the runtime holds parts of the weights, and so may write them between any two steps.
+  void setWeightsLent(bool areLent);
+  /// Whether weights may have been written since `roundAll`, other than by an update, which renews their copies itself.
+  bool hasStaleCopies() const;
+  /// These queue the renewal of rounded copies, as far as this rank stores them.
+  void round(Stream &stream, size_t segment) const;
+  void roundAll();
+
+  /// Gradients and optimizer state take no memory until these ask for it.
+  void provideGradients(size_t segment);
+  /// `storesOf` says what a parameter, by its number, is going to keep.
+  void provideOptimizerState(const std::function<std::set<Store>(size_t)> &storesOf);
+
+  const OptimizerRecord &recordOf(size_t parameter) const { return records_[parameter]; }
+  /// Makes room for the state that the record lists, and clears any other.
+  void setRecord(size_t parameter, OptimizerRecord record);
+
+  /// The name of a tensor that training has filled with something other than numbers; or "".
+  std::string findNonfinite() const;
+
+  struct Buffer {
+    /// `written` covers every program so far.
+    BufferInfo info;
+    at::Tensor tensor;
+  };
+  /// The model's buffers; a program's constants are not among them.
+  std::vector<Buffer> &buffers() { return buffers_; }
+  const std::vector<Buffer> &buffers() const { return buffers_; }
+
+  /// Steps completed.
+  int64_t step = 0;
+  /// With the step, all the random state there is.
+  uint64_t seed = 0;
+
+private:
+  /// The part in any shard. Its bytes say where that part would lie if the shard were this rank's.
+  Part partIn(int shardNumber, Store store, size_t parameter) const;
+  bool isWhole(Store store) const { return (store == Store::Weights || store == Store::Rounded) && mesh_.resident; }
+  int64_t shardBytes(Store store, size_t segment) const;
+  /// In order of their addresses.
+  void commit(Store store, const std::vector<std::span<std::byte>> &ranges);
+
+  Device &device_;
+  int rank_;
+  Mesh mesh_;
+  std::vector<SegmentInfo> segments_;
+  std::vector<ParameterInfo> parameters_;
+  /// For each store, where each segment starts in it.
+  std::array<std::vector<int64_t>, kStores.size()> offsetsBytes_;
+  std::array<std::unique_ptr<Memory>, kStores.size()> stores_;
+  std::unique_ptr<Memory> words_;
+  std::vector<bool> hasGradients_;
+  /// For each parameter, the optimizer's stores that have memory for it.
+  std::vector<std::set<Store>> provided_;
+  std::vector<OptimizerRecord> records_;
+  std::vector<Buffer> buffers_;
+  /// `held` sets it, so that no writer of weights can forget to.
+  mutable bool mayBeWritten_ = true;
+  bool areWeightsLent_ = false;
+};
+
+/// A buffer on the device, with the value that the program holds for it, or zeros.
+at::Tensor makeBuffer(const Program &program, const BufferInfo &info, const Device &device);
+
+inline std::span<std::byte> bytesOf(const at::Tensor &contiguous) {
+  return {static_cast<std::byte *>(contiguous.data_ptr()), contiguous.nbytes()};
+}
+
+} // namespace fsdpc
