@@ -120,7 +120,6 @@ endforeach()
 # These would bring LibTorch's headers into a unit of their own each.
 set_source_files_properties(comm/Backend.cpp comm/StagedCommunicator.cpp PROPERTIES UNITY_GROUP device)
 set_source_files_properties(comm/MasterStore.cpp support/Messages.cpp support/Release.cpp PROPERTIES UNITY_GROUP libtorch)
-set_source_files_properties(api/TrainerApi.cpp PROPERTIES UNITY_GROUP checkpoint)
 target_link_libraries(fsdpc_runtime PUBLIC fsdpc_torch)
 # ThreadSanitizer cannot see how OpenMP's threads synchronise. Without it, the kernels' loops are serial.
 if(FSDPC_SANITIZE MATCHES thread)

@@ -13,11 +13,11 @@ ROOT = Path(__file__).resolve().parents[2]
 # Each list starts at the bottom. The folders within one entry may not use each other.
 RUNTIME = ["include", "support", "device", "comm", "state", "exec", "checkpoint", "data", "api", "train"]
 COMPILER = [
-    "runtime/include",
     "dialects/compute",
     "dialects/fsdp planner",
     "passes",
     "passes/analysis",
+    "passes/kernels",
     "passes/specialize passes/optimize passes/shard passes/schedule passes/verify passes/lower",
     "compiler",
 ]
@@ -40,7 +40,7 @@ def violations(edges, layers, prefix=""):
 def includes(*folders):
     for file in sorted(file for folder in folders for file in (ROOT / folder).rglob("*")):
         if file.suffix in (".h", ".cpp", ".cu"):
-            for used in re.findall(r'^#include "((?!mlir/|llvm/|lld/)[^"]+)"', file.read_text(), re.MULTILINE):
+            for used in re.findall(r'^#include "((?!mlir/|llvm/|lld/|fsdpc/)[^"]+)"', file.read_text(), re.MULTILINE):
                 yield str(file.relative_to(ROOT)), used
 
 
@@ -82,7 +82,7 @@ def test_no_python_module_imports_itself_through_others():
     "edge",
     [
         ("passes/analysis/Calls.cpp", "passes/lower/Manifest.h"),
-        ("passes/shard/PadSegments.cpp", "passes/optimize/fusion/Kernel.h"),
+        ("passes/shard/PadSegments.cpp", "passes/optimize/FuseLoss.cpp"),
         ("planner/Plan.cpp", "runtime/exec/Executor.h"),
     ],
 )
