@@ -30,6 +30,8 @@ if(FSDPC_SANITIZE)
 endif()
 add_compile_definitions(FSDPC_VERSION="${PROJECT_VERSION}")
 include_directories(${PROJECT_SOURCE_DIR})
+# Both the compiler and the runtime use it, through schema/Json.h.
+find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
 
 if(FSDPC_BUILD_COMPILER)
   include(cmake/Mlir.cmake)

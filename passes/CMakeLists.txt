@@ -61,4 +61,5 @@ add_library(fsdpc_passes STATIC
   verify/VerifySchedule.cpp)
 add_dependencies(fsdpc_passes fsdpc_passes_generated)
 target_include_directories(fsdpc_passes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
+target_include_directories(fsdpc_passes SYSTEM PRIVATE ${JSON_INCLUDE_DIR})
 target_link_libraries(fsdpc_passes PUBLIC fsdpc_dialects fsdpc_planner)

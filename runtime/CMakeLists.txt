@@ -1,5 +1,4 @@
-# These four are headers only.
-find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
+# These three are headers only.
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_path(ASIO_INCLUDE_DIR asio.hpp REQUIRED)

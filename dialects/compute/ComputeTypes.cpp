@@ -1,7 +1,10 @@
 #include "dialects/compute/Compute.h"
 
+#include "schema/Dtype.h"
+
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/ScopedPrinter.h"
 
 using namespace mlir;
 
@@ -65,28 +68,8 @@ void printTensors(AsmPrinter &printer, TypeRange types) {
 }
 
 StringRef getDtypeName(Type elementType) {
-  if (auto complex = dyn_cast<ComplexType>(elementType)) {
-    const Type part = complex.getElementType();
-    if (part.isF32())
-      return "complex64";
-    return part.isF64() ? "complex128" : "";
-  }
-  const std::pair<bool, StringRef> names[] = {
-      {elementType.isF32(), "float32"},
-      {elementType.isF64(), "float64"},
-      {elementType.isF16(), "float16"},
-      {elementType.isBF16(), "bfloat16"},
-      {elementType.isSignlessInteger(1), "bool"},
-      {elementType.isUnsignedInteger(8), "uint8"},
-      {elementType.isSignlessInteger(8), "int8"},
-      {elementType.isSignlessInteger(16), "int16"},
-      {elementType.isSignlessInteger(32), "int32"},
-      {elementType.isSignlessInteger(64), "int64"},
-  };
-  for (auto [matches, name] : names)
-    if (matches)
-      return name;
-  return "";
+  const schema::DtypeInfo *info = schema::findDtype(&schema::DtypeInfo::mlir, llvm::to_string(elementType));
+  return info != nullptr ? info->name : "";
 }
 
 TensorType getNumberType(MLIRContext *context) {

@@ -5,20 +5,32 @@
 #include "passes/analysis/Layout.h"
 #include "passes/analysis/Liveness.h"
 #include "passes/analysis/Trained.h"
+#include "schema/Json.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/xxhash.h"
 
 using namespace mlir;
-namespace json = llvm::json;
 
 namespace fsdpc {
 namespace {
 
-std::string text(StringRef bytes) { return json::isUTF8(bytes) ? bytes.str() : json::fixUTF8(bytes); }
+std::optional<int64_t> optionalInteger(IntegerAttr integer) {
+  return integer ? std::optional(integer.getInt()) : std::nullopt;
+}
 
-json::Value integerOrNull(IntegerAttr integer) {
-  return integer ? json::Value(integer.getInt()) : json::Value(nullptr);
+schema::Dtype dtypeOf(Type elementType) {
+  return schema::findDtype(&schema::DtypeInfo::name, compute::getDtypeName(elementType))->dtype;
+}
+
+schema::TokenRole roleOf(fsdp::InputOp input) {
+  const auto role = input.getRole();
+  return llvm::StringSwitch<schema::TokenRole>(role ? fsdp::stringifyTokenRole(*role) : "")
+      .Case("tokens", schema::TokenRole::Tokens)
+      .Case("next_tokens", schema::TokenRole::NextTokens)
+      .Case("ones", schema::TokenRole::Ones)
+      .Default(schema::TokenRole::None);
 }
 
 /// "file:line (in module)", as far as it is known.
@@ -26,42 +38,44 @@ std::string describe(Location loc) {
   auto line = loc->findInstanceOf<FileLineColLoc>();
   const std::string place = line ? (line.getFilename().getValue() + ":" + Twine(line.getLine())).str() : "the model";
   auto name = dyn_cast<NameLoc>(loc);
-  return text(name ? place + " (in " + name.getName().str() + ")" : place);
+  return name ? place + " (in " + name.getName().str() + ")" : place;
 }
 
-template <typename OpT> json::Object describeTensor(OpT op) {
-  json::Array names{text(op.getSymName())};
+template <typename OpT> schema::TensorInfo describeTensor(OpT op) {
+  std::vector names{op.getSymName().str()};
   if (const ArrayAttr aliases = op.getAliasesAttr())
     for (const StringRef alias : aliases.getAsValueRange<StringAttr>())
-      names.push_back(text(alias));
-  return json::Object{{"names", std::move(names)},
-                      {"frozen_model", text(op.getFrozenModel().value_or(""))},
-                      {"dtype", compute::getDtypeName(op.getType().getElementType())},
-                      {"shape", json::Array(op.getType().getShape())}};
+      names.push_back(alias.str());
+  const auto shape = op.getType().getShape();
+  return {names, dtypeOf(op.getType().getElementType()), schema::Shape(shape.begin(), shape.end()),
+          op.getFrozenModel().value_or("").str()};
 }
 
-json::Value describeSetting(Attribute value) {
+schema::Setting describeSetting(Attribute value) {
   if (auto truth = dyn_cast<BoolAttr>(value))
     return truth.getValue();
   if (auto real = dyn_cast<FloatAttr>(value))
     return real.getValueAsDouble();
+  if (auto integer = dyn_cast<IntegerAttr>(value))
+    return integer.getInt();
   auto string = dyn_cast<StringAttr>(value);
-  return string ? text(string.getValue()) : integerOrNull(dyn_cast<IntegerAttr>(value));
+  return string ? schema::Setting(string.str()) : schema::Setting();
 }
 
-json::Object describeSettings(ModuleOp module) {
-  json::Array groups;
+schema::StepSettings describeSettings(ModuleOp module) {
+  schema::StepSettings settings;
   for (const fsdp::Group &group : fsdp::getGroups(module)) {
-    json::Object settings{{"algorithm", fsdp::stringifyAlgorithm(group.algorithm)}};
+    schema::GroupSettings &described = settings.groups.emplace_back();
+    described.algorithm = fsdp::stringifyAlgorithm(group.algorithm);
     for (const NamedAttribute setting : group.settings)
-      settings[setting.getName().str()] = describeSetting(setting.getValue());
-    groups.push_back(std::move(settings));
+      described.values[setting.getName().str()] = describeSetting(setting.getValue());
   }
-  auto guard = fsdp::findDeclaration<fsdp::GuardOp>(module);
-  return json::Object{
-      {"groups", std::move(groups)},
-      {"max_grad_norm", guard && guard.getMaxGradNorm() ? describeSetting(guard.getMaxGradNormAttr()) : nullptr},
-      {"skip_nonfinite", guard && guard.getSkipNonfinite()}};
+  if (auto guard = fsdp::findDeclaration<fsdp::GuardOp>(module)) {
+    if (const FloatAttr norm = guard.getMaxGradNormAttr())
+      settings.guard.maxGradNorm = norm.getValueAsDouble();
+    settings.guard.skipNonfinite = guard.getSkipNonfinite();
+  }
+  return settings;
 }
 
 /// Ranks compare this before a step. Source locations are not part of it.
@@ -75,133 +89,95 @@ std::string hashOf(ModuleOp module) {
 } // namespace
 
 Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
-  json::Array dims;
+  root.hash = hashOf(module);
+  root.firstStep = firstStep;
   for (auto dim : module.getOps<compute::DimOp>()) {
     addSize(getAffineSymbolExpr(dim.getNumber(), module.getContext()));
-    dims.push_back(
-        json::Object{{"low", dim.getLow()}, {"high", dim.getHigh()}, {"reason", text(dim.getReason().value_or(""))}});
+    root.dims.push_back(
+        {static_cast<int64_t>(dim.getLow()), static_cast<int64_t>(dim.getHigh()), dim.getReason().value_or("").str()});
   }
-  json::Array inputs;
   for (auto input : module.getOps<fsdp::InputOp>()) {
-    inputNumbers[input.getKeyAttr()] = static_cast<int64_t>(inputs.size());
-    const auto role = input.getRole();
-    inputs.push_back(json::Object{{"key", text(input.getKey())},
-                                  {"dtype", compute::getDtypeName(input.getType().getElementType())},
-                                  {"sizes", encodeSizes(input.getType().getSizes())},
-                                  {"index_limit", integerOrNull(input.getIndexLimitAttr())},
-                                  {"ignored_index", integerOrNull(input.getIgnoredIndexAttr())},
-                                  {"role", role ? fsdp::stringifyTokenRole(*role) : ""}});
+    inputNumbers[input.getKeyAttr()] = std::ssize(root.inputs);
+    root.inputs.push_back({input.getKey().str(), dtypeOf(input.getType().getElementType()),
+                           encodeSizes(input.getType().getSizes()), optionalInteger(input.getIndexLimitAttr()),
+                           optionalInteger(input.getIgnoredIndexAttr()), roleOf(input)});
   }
-  json::Array functions;
-  uint64_t arenaBytes = 0;
   for (auto function : module.getOps<fsdp::FuncOp>()) {
-    functions.push_back(text(function.getName()));
-    arenaBytes = std::max(arenaBytes, function.getArenaBytes().value_or(0));
+    root.functions.push_back(function.getName().str());
+    root.arenaBytes = std::max(root.arenaBytes, static_cast<int64_t>(function.getArenaBytes().value_or(0)));
+    root.isEvaluation |= function.getEvaluation();
   }
-  json::Object attachments;
   for (auto attachment : module.getOps<fsdp::AttachmentOp>())
-    attachments[text(attachment.getName())] = text(attachment.getContents());
+    root.attachments[attachment.getName().str()] = attachment.getContents();
   auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module);
-  root = json::Object{{"hash", hashOf(module)},           {"first_step", firstStep},
-                      {"world_size", mesh.getRanks()},    {"shards", mesh.getShards()},
-                      {"resident", mesh.getResident()},   {"attachments", std::move(attachments)},
-                      {"arena_bytes", arenaBytes},        {"dims", std::move(dims)},
-                      {"inputs", std::move(inputs)},      {"settings", describeSettings(module)},
-                      {"functions", std::move(functions)}};
-  json::Object sources;
-  for (auto source : module.getOps<fsdp::SourceOp>()) {
-    json::Array parts;
+  root.mesh = {static_cast<int>(mesh.getRanks()), static_cast<int>(mesh.getShards()), mesh.getResident()};
+  root.settings = describeSettings(module);
+  for (auto source : module.getOps<fsdp::SourceOp>())
     for (auto [key, start] : llvm::zip_equal(source.getKeys().getAsValueRange<StringAttr>(), source.getStarts()))
-      parts.push_back(json::Array{text(key), start});
-    sources[text(source.getTensor())] = std::move(parts);
-  }
-  root["sources"] = std::move(sources);
-  root["evaluation"] =
-      llvm::any_of(module.getOps<fsdp::FuncOp>(), [](fsdp::FuncOp each) { return each.getEvaluation(); });
-  root["precision"] = fsdp::nameOf(fsdp::getDefaultPrecision(module));
+      root.sources[source.getTensor().str()].emplace_back(key, start);
+  root.precision = fsdp::nameOf(fsdp::getDefaultPrecision(module));
   auto target = module->getAttrOfType<StringAttr>(kTargetAttribute);
-  auto arch = module->getAttrOfType<IntegerAttr>(kCudaArchAttribute);
-  root["target"] = target ? text(target.getValue()) : "cpu";
-  root["cuda_arch"] = arch ? arch.getInt() : 0;
+  root.target = target ? target.str() : "cpu";
+  root.cudaArch = optionalInteger(module->getAttrOfType<IntegerAttr>(kCudaArchAttribute)).value_or(0);
   if (ModuleOp nested = findKernels(module))
     for (auto kernel : nested.getOps<SymbolOpInterface>())
       kernels.push_back(kernel.getName());
-  root["kernels"] = json::Array(kernels);
-  root["cpu_arch"] = kernels.empty() || targetsCuda(module) ? "" : cpuArch.str();
-  root["updates_early"] = module.walk([](fsdp::AllowUpdatesOp) { return WalkResult::interrupt(); }).wasInterrupted();
-  root["counts"] = 0;
-  module.walk([&](fsdp::WriteCountsOp write) { root["counts"] = write.getValue().getType().getNumElements(); });
-  auto indivisible = fsdp::findDeclaration<fsdp::IndivisibleOp>(module);
-  root["indivisible"] = text(indivisible ? indivisible.getReason() : "");
-  root["kept_bytes"] = findKeptBytes(module);
+  root.kernels = {kernels.begin(), kernels.end()};
+  root.cpuArch = kernels.empty() || targetsCuda(module) ? "" : cpuArch;
+  root.updatesEarly = module.walk([](fsdp::AllowUpdatesOp) { return WalkResult::interrupt(); }).wasInterrupted();
+  module.walk([&](fsdp::WriteCountsOp write) { root.counts = write.getValue().getType().getNumElements(); });
+  if (auto indivisible = fsdp::findDeclaration<fsdp::IndivisibleOp>(module))
+    root.indivisible = indivisible.getReason();
+  root.keptBytes = findKeptBytes(module);
   if (auto budget = fsdp::findDeclaration<fsdp::BudgetOp>(module))
-    root["budget"] = json::Object{{"bytes", budget.getBytes()},
-                                  {"fixed_bytes", budget.getFixedBytes()},
-                                  {"workspace_bytes", budget.getWorkspaceBytes()},
-                                  {"has_gradients", budget.getWithGradients()}};
+    root.budget = {static_cast<int64_t>(budget.getBytes()), static_cast<int64_t>(budget.getFixedBytes()),
+                   static_cast<int64_t>(budget.getWorkspaceBytes()), budget.getWithGradients()};
   describeStorage(module);
   describeTables(module);
 }
 
 void Manifest::describeTables(ModuleOp module) {
   const compute::Bounds bounds(module);
-  std::vector<int64_t> bytes;
-  std::vector<int64_t> watched;
+  std::vector<int64_t> &bytes = root.tableBytes;
   module.walk([&](fsdp::TableOp table) {
     bytes.resize(std::max<size_t>(bytes.size(), table.getNumber() + 1));
     bytes[table.getNumber()] = std::max(bytes[table.getNumber()], bounds.getMaxBytes(table.getType()).value_or(0));
   });
   module.walk([&](fsdp::ReadBufferOp read) {
     if (read->getParentOfType<fsdp::FuncOp>().getName() == "tables")
-      watched.push_back(numberOf(read.getBufferAttr()));
+      root.tableBuffers.push_back(numberOf(read.getBufferAttr()));
   });
-  root["table_bytes"] = json::Array(bytes);
-  root["table_buffers"] = json::Array(watched);
 }
 
 void Manifest::describeStorage(ModuleOp module) {
-  json::Array segments;
   for (auto segment : module.getOps<fsdp::SegmentOp>()) {
-    symbolNumbers[segment.getSymNameAttr()] = static_cast<int64_t>(segments.size());
-    segments.push_back(json::Object{{"name", text(segment.getSymName())},
-                                    {"dtype", compute::getDtypeName(segment.getType().getElementType())},
-                                    {"elements", segment.getType().getNumElements()},
-                                    {"rounded", segment.getRounded()}});
+    symbolNumbers[segment.getSymNameAttr()] = std::ssize(root.segments);
+    root.segments.push_back({segment.getSymName().str(), dtypeOf(segment.getType().getElementType()),
+                             segment.getType().getNumElements(), segment.getRounded()});
   }
 
   DenseSet<fsdp::ParameterOp> trained;
   trained.insert_range(findTrained(module));
   const Layout layout(module);
-  json::Array parameters;
   for (auto parameter : module.getOps<fsdp::ParameterOp>()) {
-    symbolNumbers[parameter.getSymNameAttr()] = static_cast<int64_t>(parameters.size());
+    symbolNumbers[parameter.getSymNameAttr()] = std::ssize(root.parameters);
     Layout::Place place = layout.lookup(parameter.getSymNameAttr());
-    json::Object entry = describeTensor(parameter);
-    entry["segment"] = symbolNumbers.lookup(place.segment.getSymNameAttr());
-    entry["offset"] = place.offsetElements;
-    entry["group"] = integerOrNull(parameter.getGroupAttr());
-    entry["trained"] = trained.contains(parameter);
-    parameters.push_back(std::move(entry));
+    root.parameters.push_back(
+        {describeTensor(parameter), static_cast<size_t>(symbolNumbers.lookup(place.segment.getSymNameAttr())),
+         place.offsetElements, optionalInteger(parameter.getGroupAttr()), trained.contains(parameter)});
   }
 
   DenseSet<StringAttr> written;
   module.walk([&](fsdp::WriteBufferOp write) { written.insert(write.getBufferAttr().getAttr()); });
-  json::Array buffers;
   for (auto buffer : module.getOps<fsdp::BufferOp>()) {
-    symbolNumbers[buffer.getSymNameAttr()] = static_cast<int64_t>(buffers.size());
-    json::Object entry = describeTensor(buffer);
-    entry["constant"] = buffer.getConstant();
-    entry["written"] = written.contains(buffer.getSymNameAttr());
-    entry["value_offset"] = nullptr;
+    symbolNumbers[buffer.getSymNameAttr()] = std::ssize(root.buffers);
+    root.buffers.push_back(
+        {describeTensor(buffer), buffer.getConstant(), written.contains(buffer.getSymNameAttr()), std::nullopt});
     if (const StringAttr value = buffer.getValueAttr()) {
-      entry["value_offset"] = constants.size();
+      root.buffers.back().valueOffset = std::ssize(constants);
       constants += llvm::fromHex(value.getValue().drop_front(2));
     }
-    buffers.push_back(std::move(entry));
   }
-  root["segments"] = std::move(segments);
-  root["parameters"] = std::move(parameters);
-  root["buffers"] = std::move(buffers);
 }
 
 int64_t Manifest::addSize(AffineExpr size) {
@@ -210,76 +186,73 @@ int64_t Manifest::addSize(AffineExpr size) {
 }
 
 int64_t Manifest::addReport(StringRef name) {
-  const auto number = llvm::find(reports, json::Value(text(name))) - reports.begin();
-  if (number == std::ssize(reports))
-    reports.push_back(text(name));
+  const auto number = llvm::find(root.reports, name) - root.reports.begin();
+  if (number == std::ssize(root.reports))
+    root.reports.push_back(name.str());
   return number;
 }
 
 int64_t Manifest::addSite(compute::CallOp call) {
-  sites.push_back(json::Object{{"operator", text(call.getCallee())},
-                               {"arguments", encodeArgument(call.getArguments())},
-                               {"inputs", encodeTypes(call.getInputs().getTypes())},
-                               {"results", encodeTypes(call.getResultTypes())},
-                               {"random_key", integerOrNull(call.getRandomKeyAttr())},
-                               {"origin", describe(call.getLoc())}});
-  return static_cast<int64_t>(sites.size()) - 1;
+  root.sites.push_back({call.getCallee().str(), encodeArguments(call.getArguments()),
+                        encodeTypes(call.getInputs().getTypes()), encodeTypes(call.getResultTypes()),
+                        optionalInteger(call.getRandomKeyAttr()), describe(call.getLoc())});
+  return std::ssize(root.sites) - 1;
 }
 
-int64_t Manifest::encodeSize(AffineExpr size) {
+schema::Size Manifest::encodeSize(AffineExpr size) {
   auto constant = dyn_cast<AffineConstantExpr>(size);
-  return constant ? constant.getValue() : -1 - addSize(size);
+  return constant ? schema::Size{constant.getValue()} : schema::Size::ofEntry(addSize(size));
 }
 
-json::Array Manifest::encodeSizes(ArrayRef<AffineExpr> list) {
-  return json::Array(llvm::map_to_vector(list, [&](AffineExpr size) { return encodeSize(size); }));
+std::vector<schema::Size> Manifest::encodeSizes(ArrayRef<AffineExpr> list) {
+  std::vector<schema::Size> encoded;
+  for (const AffineExpr size : list)
+    encoded.push_back(encodeSize(size));
+  return encoded;
 }
 
-json::Array Manifest::encodeTypes(TypeRange list) {
-  json::Array numbers;
+std::vector<size_t> Manifest::encodeTypes(TypeRange list) {
+  std::vector<size_t> numbers;
   for (const Type type : list) {
-    auto [entry, isNew] = typeNumbers.try_emplace(type, types.size());
+    auto [entry, isNew] = typeNumbers.try_emplace(type, root.types.size());
     numbers.push_back(entry->second);
     if (auto tensor = cast<compute::TensorType>(type); isNew)
-      types.push_back(json::Object{{"dtype", compute::getDtypeName(tensor.getElementType())},
-                                   {"sizes", encodeSizes(tensor.getSizes())},
-                                   {"strides", encodeSizes(tensor.getStrides())}});
+      root.types.push_back(
+          {dtypeOf(tensor.getElementType()), encodeSizes(tensor.getSizes()), encodeSizes(tensor.getStrides())});
   }
   return numbers;
 }
 
-json::Value Manifest::encodeArgument(Attribute argument) {
-  if (auto list = dyn_cast<ArrayAttr>(argument)) {
-    json::Array items;
-    for (const Attribute item : list)
-      items.push_back(encodeArgument(item));
-    return items;
-  }
+std::vector<schema::Argument> Manifest::encodeArguments(ArrayAttr list) {
+  std::vector<schema::Argument> items;
+  for (const Attribute item : list)
+    items.push_back(encodeArgument(item));
+  return items;
+}
+
+schema::Argument Manifest::encodeArgument(Attribute argument) {
+  if (auto list = dyn_cast<ArrayAttr>(argument))
+    return {encodeArguments(list)};
   if (isa<compute::OperandAttr>(argument))
-    return json::Object{{"tensor", true}};
+    return {schema::Argument::Input{}};
   if (auto size = dyn_cast<compute::SizeAttr>(argument))
-    return json::Object{{"size", addSize(size.getExpr())}};
-  // As bits, because JSON has no infinity or NaN.
+    return {schema::Size::ofEntry(addSize(size.getExpr()))};
   if (auto real = dyn_cast<FloatAttr>(argument))
-    return json::Object{{"real", llvm::bit_cast<int64_t>(real.getValueAsDouble())}};
+    return {real.getValueAsDouble()};
   if (auto dtype = dyn_cast<TypeAttr>(argument))
-    return json::Object{{"dtype", compute::getDtypeName(dtype.getValue())}};
+    return {dtypeOf(dtype.getValue())};
   if (auto string = dyn_cast<StringAttr>(argument))
-    return text(string.getValue());
+    return {string.str()};
   if (auto truth = dyn_cast<BoolAttr>(argument))
-    return truth.getValue();
-  return integerOrNull(dyn_cast<IntegerAttr>(argument));
+    return {truth.getValue()};
+  if (auto integer = dyn_cast<IntegerAttr>(argument))
+    return {integer.getInt()};
+  return {schema::Argument::None{}};
 }
 
 std::string Manifest::finish() {
-  root["sites"] = std::move(sites);
-  root["types"] = std::move(types);
-  root["reports"] = std::move(reports);
-  root["tally_count"] = tallies;
-  root["size_count"] = sizes.size();
-  std::string printed;
-  llvm::raw_string_ostream(printed) << json::Value(std::move(root));
-  return printed;
+  root.sizeCount = sizes.size();
+  return schema::printJson(root);
 }
 
 } // namespace fsdpc

@@ -1,16 +1,13 @@
 #pragma once
 
 #include "dialects/fsdp/Fsdp.h"
+#include "schema/Manifest.h"
 
 #include "llvm/ADT/SetVector.h"
-#include "llvm/Support/JSON.h"
 
 namespace fsdpc {
 
-/// Builds the JSON that tells the runtime what a program's numbers stand for.
-///
-/// A size in it is a constant, or -1 - n for entry n of the table of sizes. That table starts with
-/// the batch dimensions.
+/// Fills the `schema::Manifest` that tells the runtime what a program's numbers stand for.
 class Manifest {
 public:
   Manifest(mlir::ModuleOp module, int64_t firstStep, llvm::StringRef cpuArch);
@@ -23,28 +20,25 @@ public:
   int64_t addSite(compute::CallOp call);
   int64_t addSize(mlir::AffineExpr size);
   int64_t addReport(llvm::StringRef name);
-  int64_t addTally() { return tallies++; }
+  int64_t addTally() { return root.tallyCount++; }
 
   llvm::ArrayRef<mlir::AffineExpr> getSizes() const { return sizes.getArrayRef(); }
   llvm::ArrayRef<llvm::StringRef> getKernels() const { return kernels; }
   const std::string &getConstants() const { return constants; }
 
-  /// Call once, after the last addition.
+  /// The JSON. Call it after the last addition.
   std::string finish();
 
 private:
   void describeStorage(mlir::ModuleOp module);
   void describeTables(mlir::ModuleOp module);
-  int64_t encodeSize(mlir::AffineExpr size);
-  llvm::json::Array encodeSizes(llvm::ArrayRef<mlir::AffineExpr> list);
-  llvm::json::Value encodeArgument(mlir::Attribute argument);
-  llvm::json::Array encodeTypes(mlir::TypeRange list);
+  schema::Size encodeSize(mlir::AffineExpr size);
+  std::vector<schema::Size> encodeSizes(llvm::ArrayRef<mlir::AffineExpr> list);
+  schema::Argument encodeArgument(mlir::Attribute argument);
+  std::vector<schema::Argument> encodeArguments(mlir::ArrayAttr list);
+  std::vector<size_t> encodeTypes(mlir::TypeRange list);
 
-  llvm::json::Object root;
-  llvm::json::Array sites;
-  llvm::json::Array types;
-  llvm::json::Array reports;
-  int64_t tallies = 0;
+  schema::Manifest root;
   std::string constants;
   llvm::SmallVector<llvm::StringRef> kernels;
   llvm::SetVector<mlir::AffineExpr> sizes;

@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # Each list starts at the bottom. The folders within one entry may not use each other.
 RUNTIME = ["include", "support", "device", "comm", "state", "exec", "checkpoint", "data", "api", "train"]
 COMPILER = [
+    "schema",
     "dialects/compute",
     "dialects/fsdp planner",
     "passes",
@@ -60,11 +61,11 @@ def imports():
 
 
 def test_runtime():
-    assert violations(includes("runtime"), RUNTIME, "runtime/") == []
+    assert violations(includes("runtime"), ["schema", *(f"runtime/{folder}" for folder in RUNTIME)]) == []
 
 
 def test_compiler():
-    assert violations(includes("dialects", "planner", "passes", "compiler"), COMPILER) == []
+    assert violations(includes("schema", "dialects", "planner", "passes", "compiler"), COMPILER) == []
 
 
 def test_python():

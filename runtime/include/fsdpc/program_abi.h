@@ -14,20 +14,14 @@ extern "C" {
 #endif
 
 /* Rises when a program built for an older runtime could no longer run. */
-#define FSDPC_ABI_VERSION 3
+#define FSDPC_ABI_VERSION 4
 
 typedef struct fsdpc_context fsdpc_context;
 
 enum fsdpc_stream { FSDPC_STREAM_COMPUTE = 0, FSDPC_STREAM_GATHER = 1, FSDPC_STREAM_REDUCE = 2 };
 
-enum fsdpc_state {
-  FSDPC_STATE_WEIGHTS = 0,
-  FSDPC_STATE_EXP_AVG = 1,
-  FSDPC_STATE_EXP_AVG_SQ = 2,
-  FSDPC_STATE_MOMENTUM_BUFFER = 3,
-  /* The float32 values of a parameter that is stored in 16 bits. */
-  FSDPC_STATE_MASTER = 4
-};
+/* What a rank keeps for a parameter. A slot from 0 up is a number of the manifest's "states". */
+enum fsdpc_slot { FSDPC_SLOT_WEIGHTS = -1, FSDPC_SLOT_GRADIENT = -2, FSDPC_SLOT_ROUNDED = -3 };
 
 /* `sizes` is the table that `evaluate_sizes` filled for the current batch. */
 typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes);
@@ -38,6 +32,9 @@ typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *
  * every address that the runtime gives the program being a multiple of 16. */
 typedef void fsdpc_kernel(void *const *tensors, const int64_t *numbers, int64_t part, int64_t parts);
 
+/* The host's arithmetic of an update rule, for one application. The manifest says what the numbers mean. */
+typedef void fsdpc_rule(const double *inputs, double *outputs);
+
 /* Each program exports one of these, named `fsdpc_compiled_program`. */
 typedef struct fsdpc_program {
   int64_t abi_version;
@@ -45,7 +42,8 @@ typedef struct fsdpc_program {
   const char *manifest;
   /* The values of buffers, at the offsets that the manifest gives. */
   const char *constants;
-  /* Computes, from the batch dimensions, every size that depends on them. */
+  /* Computes every size that is not constant. `dims` holds the batch dimensions, and then the first element and the
+   * number of elements of the bound part, or two zeros. */
   void (*evaluate_sizes)(const int64_t *dims, int64_t *sizes);
   /* In the order of the manifest's "functions". */
   fsdpc_function *const *functions;
@@ -53,18 +51,33 @@ typedef struct fsdpc_program {
   const struct fsdpc_program *next;
   /* For the CPU, a pointer to each of the manifest's "kernels"; for CUDA, their PTX. Null if there are none. */
   const void *kernels;
+  /* In the order of the manifest's "rules". Null if there are none. */
+  fsdpc_rule *const *rules;
 } fsdpc_program;
 
-/* Inputs, buffers, parameters, segments, tallies and reports are numbered as in the manifest. */
+/* Inputs, buffers, parameters, segments, states, applications, tallies and reports are numbered as in the manifest. */
 void *fsdpc_read_batch(fsdpc_context *context, int64_t input);
 void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer);
 /* For a float32 segment, an `element_bytes` of 2 gives its rounded copy. */
 void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t element_bytes);
-void *fsdpc_read_state(fsdpc_context *context, int64_t parameter, int64_t state);
+/* This rank's part of what is in an `fsdpc_slot`. */
+void *fsdpc_read_part(fsdpc_context *context, int64_t parameter, int64_t slot);
 void *fsdpc_table(fsdpc_context *context, int64_t table);
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
 void *fsdpc_read_counts(fsdpc_context *context);
 void fsdpc_write_counts(fsdpc_context *context, const double *counts);
+
+/* Two float64 in device memory: the maximum norm of the gradient or 0, and 1 if a step that is not finite is skipped.
+ */
+const double *fsdpc_guard(fsdpc_context *context);
+/* The outputs of an application's rule in this step, in device memory. */
+const double *fsdpc_numbers(fsdpc_context *context, int64_t application);
+/* Whether an application applies in this step, and `rank` is negative or this one. */
+int64_t fsdpc_applies(fsdpc_context *context, int64_t application, int64_t rank);
+/* Returns null if this rank's part of a split is empty. Otherwise it returns the table of sizes for that part, which
+ * calls use until the next binding or the function's end. */
+const int64_t *fsdpc_bind_part(fsdpc_context *context, int64_t elements, int64_t shard_elements,
+                               int64_t offset_elements);
 
 /* `tensors` holds the addresses of the inputs, then those of the results. */
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors);
@@ -79,20 +92,27 @@ int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, 
 int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
                              const int64_t *segments, void *const *wholes);
 /* The same, once in a step. The gather is in the first micro-batch, and the reduction in the last. After the gradient
- * buffers, its `wholes` holds room for the sums of the earlier micro-batches. */
+ * buffers, its `wholes` holds the buffers for the sums of the earlier micro-batches. */
 int64_t fsdpc_all_gather_once(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                               void *const *wholes);
 int64_t fsdpc_reduce_scatter_once(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
                                   const int64_t *segments, void *const *wholes);
-int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t count, double *values,
-                         double *sums);
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t takes_maximum,
+                         int64_t count, double *values, double *results);
 int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments);
-/* `entries` holds a parameter and an `fsdpc_state` for each of the `count` tensors. */
+/* `entries` holds the number of a state for each of the `count` tensors. */
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                            void *const *wholes);
-/* `entries` holds a parameter and a rank for each of the `count` matrices. */
-int64_t fsdpc_orthogonal_step(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
-                              void *room);
+/* Each of the `count` entries is six numbers: an application, a rank, the bytes of an element, and a split's elements,
+ * shard elements and offset. `tensors` holds two addresses for each, of the part and of the whole. Entries whose
+ * application does not apply are left out.
+ *
+ * A gather brings the parts of that rank's replica to `whole` on that rank. A scatter hands out `whole` from that rank
+ * to `part` on all ranks. */
+int64_t fsdpc_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
+                     void *const *tensors);
+int64_t fsdpc_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
+                      void *const *tensors);
 void fsdpc_wait(fsdpc_context *context, int64_t ticket);
 /* Says that a gathered segment will not be read again. */
 void fsdpc_reshard(fsdpc_context *context, void *whole, int64_t bytes);
@@ -101,13 +121,15 @@ void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const
 /* From here on, a reduce-scatter may apply the update. `tally` is that of the loss. */
 void fsdpc_allow_updates(fsdpc_context *context, int64_t tally);
 void fsdpc_totals(fsdpc_context *context, double *totals);
-void fsdpc_gradient_squares(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
+/* Sums the squares of the scaled gradients of this rank's parts of all trained parameters in the segments. */
+void fsdpc_gradient_squares(fsdpc_context *context, int64_t count, const int64_t *segments, const double *scale,
                             double *squares);
-/* `guard` is the whole gradient's sum of squares, or null. */
-void fsdpc_optimizer_step(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
-                          const double *guard, double *squares);
+/* The same, and runs the kernels of the applications that apply. With a `skip` that is not null and points to anything
+ * but 0, they write nothing. */
+void fsdpc_optimizer_step(fsdpc_context *context, int64_t count, const int64_t *segments, const double *scale,
+                          const double *skip, double *squares);
 void fsdpc_report(fsdpc_context *context, int64_t report, const double *value);
-void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t state, void *value);
+void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t slot, void *value);
 
 #ifdef __cplusplus
 }

@@ -2,20 +2,20 @@
 
 // What the compiler says about a program. The runtime follows it, and decides nothing.
 
-#include "runtime/state/Settings.h"
-#include "runtime/support/Dtype.h"
+#include "schema/Rules.h"
+#include "schema/Settings.h"
 
-#include <map>
+#include <numeric>
 #include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
-namespace fsdpc {
+namespace fsdpc::schema {
 
-using Shape = std::vector<int64_t>;
-
-int64_t elementsIn(std::span<const int64_t> shape);
+inline int64_t elementsIn(std::span<const int64_t> shape) {
+  return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
 
 /// A constant, or an entry of the table of sizes that depend on the batch.
 struct Size {
@@ -29,13 +29,18 @@ struct Size {
   bool operator==(const Size &) const = default;
 };
 
-Shape evaluate(std::span<const Size> sizes, std::span<const int64_t> table);
+inline Shape evaluate(std::span<const Size> sizes, std::span<const int64_t> table) {
+  Shape shape(sizes.size());
+  std::ranges::transform(sizes, shape.begin(), [&](Size size) { return size.in(table); });
+  return shape;
+}
 
 struct DimInfo {
   int64_t low = 1;
   int64_t high = 1;
   /// Why `low` is above 1, if it is.
   std::string reason;
+  FSDPC_FIELDS(low, high, reason)
 };
 
 /// How a token file fills a batch key.
@@ -43,17 +48,18 @@ enum class TokenRole : uint8_t { None, Tokens, NextTokens, Ones };
 
 struct InputInfo {
   std::string key;
-  Dtype dtype = Dtype::Float;
+  Dtype dtype = kDefaultDtype;
   std::vector<Size> sizes;
   std::optional<int64_t> indexLimit;
   std::optional<int64_t> ignoredIndex;
   TokenRole role = TokenRole::None;
+  FSDPC_FIELDS(key, dtype, sizes, indexLimit, ignoredIndex, role)
 };
 
 struct TensorInfo {
   /// Tied tensors have several.
   std::vector<std::string> names;
-  Dtype dtype = Dtype::Float;
+  Dtype dtype = kDefaultDtype;
   Shape shape;
   /// The name of the frozen model, such as a teacher, that it belongs to. Its own names then start with that and a
   /// slash.
@@ -72,6 +78,7 @@ struct ParameterInfo : TensorInfo {
   std::optional<int64_t> group;
   /// Whether this program computes its gradient.
   bool trained = false;
+  FSDPC_FIELDS(names, dtype, shape, frozenModel, segment, offsetElements, group, trained)
 };
 
 struct BufferInfo : TensorInfo {
@@ -80,16 +87,18 @@ struct BufferInfo : TensorInfo {
   bool written = false;
   /// Into the program's constants. A buffer without it is read from the weights.
   std::optional<int64_t> valueOffset;
+  FSDPC_FIELDS(names, dtype, shape, frozenModel, constant, written, valueOffset)
 
   bool isInStateDict() const { return !valueOffset && isSaved(); }
 };
 
 struct SegmentInfo {
   std::string name;
-  Dtype dtype = Dtype::Float;
+  Dtype dtype = kDefaultDtype;
   int64_t elements = 0;
   /// Whether it is stored a second time, as bfloat16.
   bool isRounded = false;
+  FSDPC_FIELDS(name, dtype, elements, isRounded)
 
   bool operator==(const SegmentInfo &) const = default;
 };
@@ -100,14 +109,16 @@ struct Mesh {
   int shards = 1;
   /// Whether every rank keeps the weights whole.
   bool resident = false;
+  FSDPC_FIELDS(ranks, shards, resident)
 
   bool operator==(const Mesh &) const = default;
 };
 
 struct TensorType {
-  Dtype dtype = Dtype::Float;
+  Dtype dtype = kDefaultDtype;
   std::vector<Size> sizes;
   std::vector<Size> strides;
+  FSDPC_FIELDS(dtype, sizes, strides)
 };
 
 struct Argument {
@@ -127,6 +138,7 @@ struct SiteInfo {
   std::optional<int64_t> randomKey;
   /// The model's file, line and module.
   std::string origin;
+  FSDPC_FIELDS(op, arguments, inputs, results, randomKey, origin)
 };
 
 /// The memory that a rank may take.
@@ -135,13 +147,12 @@ struct Budget {
   /// All but the arena and the operators' workspace.
   int64_t fixedBytes = 0;
   int64_t workspaceBytes = 0;
-  /// Whether `fixedBytes` has room for gradient shards.
+  /// Whether `fixedBytes` includes gradient shards.
   bool hasGradients = false;
+  FSDPC_FIELDS(bytes, fixedBytes, workspaceBytes, hasGradients)
 };
 
 struct Manifest {
-  static Manifest parse(std::string_view text);
-
   /// The values that a size of an input may take.
   DimInfo rangeOf(Size size) const {
     return size.isConstant() ? DimInfo{size.encoded, size.encoded, ""} : dims[size.entry()];
@@ -167,6 +178,9 @@ struct Manifest {
   std::vector<SegmentInfo> segments;
   /// As exported.
   StepSettings settings;
+  std::vector<StateInfo> states;
+  /// In the order of `fsdpc_program.rules`.
+  std::vector<RuleInfo> rules;
   std::vector<TensorType> types;
   std::vector<SiteInfo> sites;
   std::vector<std::string> reports;
@@ -180,7 +194,7 @@ struct Manifest {
   std::string cpuArch;
   /// Whether its reductions can apply the update.
   bool updatesEarly = false;
-  /// The room for each table, and the buffers that the tables are computed from.
+  /// The size of each table, and the buffers that the tables are computed from.
   std::vector<int64_t> tableBytes;
   std::vector<size_t> tableBuffers;
   /// At the bottom of the arena: what one micro-batch leaves for the next.
@@ -190,6 +204,10 @@ struct Manifest {
   int64_t counts = 0;
   /// Why a step must be one micro-batch, if it must.
   std::string indivisible;
+  FSDPC_FIELDS(hash, firstStep, isEvaluation, precision, target, cudaArch, mesh, arenaBytes, sizeCount, tallyCount,
+               dims, inputs, parameters, buffers, segments, settings, states, rules, types, sites, reports, functions,
+               attachments, sources, kernels, cpuArch, updatesEarly, tableBytes, tableBuffers, keptBytes, budget,
+               counts, indivisible)
 };
 
-} // namespace fsdpc
+} // namespace fsdpc::schema
