@@ -8,6 +8,7 @@
 #include <fsdpc/program_abi.h>
 
 #include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
 #include <c10/util/ArrayRef.h>
 
 #include <map>
@@ -36,11 +37,17 @@ struct KernelCall {
 /// A device's own implementation of an operator. It returns false to leave a call to ATen.
 using Kernel = std::function<bool(const KernelCall &)>;
 
-/// A program's generated kernels, as fsdpc/program_abi.h describes them.
+/// A program's generated kernels, as fsdpc/program_abi.h and fsdpc/update_abi.h describe them.
 struct GeneratedCode {
   const void *code = nullptr;
   std::span<const std::string> names;
   std::string_view cpuArch;
+};
+
+/// A program's generated kernels on a device, by their names.
+struct LoadedCode {
+  std::map<std::string, Kernel> calls;
+  std::map<std::string, UpdateKernel> updates;
 };
 
 /// Work on all streams, with its addresses and sizes, that can be queued again as a whole: a CUDA graph.
@@ -107,8 +114,8 @@ public:
   virtual void addOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) = 0;
   /// Empty where the device leaves the operator to ATen.
   virtual Kernel findKernel(std::string_view op) = 0;
-  /// By their names. Throws if the device cannot run them.
-  virtual std::map<std::string, Kernel> load(const GeneratedCode &code) = 0;
+  /// Throws if the device cannot run the kernels.
+  virtual LoadedCode load(const GeneratedCode &code) = 0;
 
   /// The seed of the micro-batch that is queued next.
   void setSeed(uint64_t seed) { seed_ = seed; }
@@ -116,11 +123,11 @@ public:
   /// Runs `call` with ATen's generator at an operator's seed, and puts the generator back.
   virtual void runSeeded(uint64_t randomKey, const std::function<void()> &call) = 0;
 
-  /// For work on any stream. Steps each range with its scaled gradients and, unless `squares`
-  /// is null, writes the sum of their squares there, in device memory.
-  virtual void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) = 0;
-  /// Writes that sum alone.
-  virtual void sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) = 0;
+  /// For work on any stream. Runs each range's kernel on its gradient times `*scale` and, unless `squares` is null,
+  /// writes the sum of the squares of all scaled gradients there. If `skip` is not null and `*skip` is not 0, no range
+  /// changes and the sum is 0. All three numbers are in device memory.
+  virtual void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip,
+                      double *squares) = 0;
 
   virtual bool canRecord() const { return false; }
   /// Records what `queue` queues, and runs none of it. That may make up to `seededCalls` calls of `runSeeded`,

@@ -1,14 +1,13 @@
-// The PTX of runtime/device/cuda/Kernels.cu on the interpreter, against ATen and the CPU's own kernels.
+// The PTX of runtime/device/cuda/Kernels.cu on the interpreter, against ATen.
 
-#include "runtime/device/cpu/kernels/Kernels.h"
 #include "runtime/device/cuda/KernelBlocks.h"
+#include "runtime/device/cuda/UpdateLaunches.h"
 #include "runtime/support/Dtype.h"
 #include "test/ptx/Ptx.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/rand.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
@@ -57,102 +56,59 @@ at::Tensor shifted(const at::Tensor &flat, int64_t offset) {
   return flat.new_empty({offset + flat.numel()}).narrow(0, offset, flat.numel()).copy_(flat);
 }
 
-/// Every rule on every dtype, in more ranges than one launch takes.
-struct UpdatedRanges {
-  UpdatedRanges() {
-    at::manual_seed(0);
-    const UpdateCoefficients<double> c{0.98, 0.01, 0.1, 0.9, 0.2, 0.95, 0.05, 2, 1e-3, 0.3, 0.7};
-    for (const UpdateRule rule : {UpdateRule::Adam, UpdateRule::Plain, UpdateRule::Momentum, UpdateRule::Direction})
-      steps.push_back({rule, c});
-    for (const UpdateStep &step : steps) {
-      for (const Dtype dtype : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}) {
-        add(step, dtype, 0, 0, -1);
-        add(step, dtype, 2, 1, -1);
-        add(step, dtype, 1024, 0, -1);
-        add(step, dtype, &step == steps.data() ? kUpdatedPerBlock + 302 : 302, 3, -1);
-      }
-    }
-    // One array at a time is out of step with the others.
-    for (int array = 0; array < 6; ++array)
-      for (const Dtype dtype : {at::kFloat, at::kBFloat16})
-        add(steps[0], dtype, 300, 2, array);
+TEST(CudaKernels, SquaresAreSummedAtAnyOffsetUnlessTheStepIsSkipped) {
+  at::manual_seed(0);
+  const double scale = 0.25;
+  std::vector<at::Tensor> gradients;
+  std::vector<UpdateRange> ranges;
+  std::vector<Span> reachable = {spanOf(&scale)};
+  double expected = 0;
+  for (int64_t number = 0; number < 100; ++number) {
+    const int64_t elements = number % 50 < 2 ? FSDPC_UPDATE_BLOCK_ELEMENTS + 301 : 7 * (number - 2);
+    const at::Tensor &gradient =
+        gradients.emplace_back(shifted(at::randn({elements}, number % 5 == 0 ? at::kDouble : at::kFloat), number % 4));
+    ranges.emplace_back(nullptr, elements).addTensor(gradient.data_ptr(), gradient.element_size());
+    reachable.push_back(spanOf(gradient));
+    expected += gradient.to(at::kDouble).mul(scale).square().sum().item<double>();
   }
-
-  void add(const UpdateStep &step, Dtype dtype, int64_t elements, int64_t offset, int oddArray) {
-    int array = 0;
-    const auto make = [&](const at::Tensor &values, bool isUsed) {
-      void *data = tensors.emplace_back(shifted(values, offset + (array++ == oddArray ? 1 : 0))).data_ptr();
-      return isUsed ? data : nullptr;
-    };
-    const auto draw = [&] { return at::rand({elements}, gradientDtypeOf(dtype)); };
-    const at::Tensor master = draw();
-    const at::Tensor weights = master.to(dtype).clone();
-    // A weight that the user has written counts, and not its master.
-    if (step.rule != UpdateRule::Direction)
-      weights.slice(0, 0, 1).fill_(2);
-    const bool rounds = dtype == at::kFloat && elements != 1024;
-    ranges.push_back({&step, dtype, elements, make(weights, true), make(draw(), true),
-                      make(draw(), step.rule != UpdateRule::Plain), make(draw(), step.rule == UpdateRule::Adam),
-                      static_cast<float *>(make(master, isNarrow(dtype))),
-                      static_cast<at::BFloat16 *>(make(at::full({elements}, 7, at::kBFloat16), rounds))});
-  }
-
-  /// Returns the sum of squares.
-  double runKernels(GradientScale scale, bool changes) const {
-    std::vector<Span> reachable = {std::as_bytes(std::span(steps)), spanOf(scale.count), spanOf(scale.squares),
-                                   spanOf(scale.loss)};
-    for (const at::Tensor &tensor : tensors)
-      reachable.push_back(spanOf(tensor));
+  const std::vector<UpdateLaunch> launches = launchesFor(ranges);
+  ASSERT_EQ(launches.size(), 3);
+  const auto sumUnless = [&](const double *skip) {
     double total = 0;
-    for (const RangeTable &table : tablesFor(ranges)) {
-      const at::Tensor partials = at::full({table.blocks()}, NAN, at::kDouble);
-      reachable.push_back(spanOf(partials));
-      interpret("fsdpc_update", table.blocks(), kBlockThreads, reachable, table, scale, changes, partials.data_ptr());
+    for (const UpdateLaunch &launch : launches) {
+      const at::Tensor partials = at::full({launch.blocks}, NAN, at::kDouble);
+      reachable.insert(reachable.end(), {spanOf(partials), spanOf(skip != nullptr ? skip : &scale)});
+      interpret(launch.gradientBytes == sizeof(double) ? "fsdpc_squares_f64" : "fsdpc_squares_f32", launch.blocks,
+                kBlockThreads, reachable, launch.table, &scale, skip, partials.data_ptr());
       double sum = NAN;
       interpret("fsdpc_sum", 1, kBlockThreads, {spanOf(partials), spanOf(&sum)}, partials.data_ptr(), partials.numel(),
                 &sum);
       total += sum;
     }
     return total;
-  }
-
-  void expectCloseTo(const UpdatedRanges &other, double tolerance) const {
-    for (size_t number = 0; number < tensors.size(); ++number) {
-      // A last bit of the master may tip its rounding.
-      const double allowed = isNarrow(tensors[number].scalar_type()) && tolerance > 0 ? 0x1p-7 : tolerance;
-      EXPECT_TRUE(tensors[number].allclose(other.tensors[number], allowed, tolerance)) << number;
-    }
-  }
-
-  std::vector<UpdateStep> steps;
-  std::vector<at::Tensor> tensors;
-  std::vector<UpdateRange> ranges;
-};
-
-TEST(CudaKernels, TheUpdateGivesWhatTheCpusGives) {
-  const UpdatedRanges gpu;
-  const UpdatedRanges host;
-  ASSERT_EQ(tablesFor(gpu.ranges).size(), 2);
-  const double count = 4;
-  const double squares = 9;
-  const GradientScale scale{&count, &squares, 1.5, &count};
-  EXPECT_NEAR(gpu.runKernels(scale, true) / cpu::update(host.ranges, scale.factor()), 1, 1e-6);
-  gpu.expectCloseTo(host, 1e-6);
-  for (const UpdateRange &range : gpu.ranges)
-    if (range.rounded != nullptr && range.step->rule != UpdateRule::Direction) {
-      for (int64_t i = 0; i < range.elements; ++i)
-        ASSERT_EQ(range.rounded[i].x, at::BFloat16(static_cast<float *>(range.weights)[i]).x);
-    }
+  };
+  EXPECT_NEAR(sumUnless(nullptr) / expected, 1, 1e-6);
+  const double one = 1;
+  EXPECT_EQ(sumUnless(&one), 0);
 }
 
-TEST(CudaKernels, TheUpdateChangesNothingWhenItMeasuresOrSkips) {
-  const UpdatedRanges gpu;
-  const UpdatedRanges host;
-  EXPECT_NEAR(gpu.runKernels({}, false) / cpu::sumSquares(host.ranges, 1), 1, 1e-6);
-  const double one = 1;
-  const double infinity = INFINITY;
-  EXPECT_EQ(gpu.runKernels({&one, &one, 0, &infinity}, true), 0);
-  gpu.expectCloseTo(host, 0);
+TEST(CudaKernels, ALaunchTakesTheRangesOfOneKernelThatFitInItsTable) {
+  const std::array<UpdateKernel, 2> kernels;
+  std::array<float, kMaxUpdateTensors> data = {};
+  std::vector<UpdateRange> ranges;
+  for (size_t number = 0; number < 60; ++number) {
+    ranges.emplace_back(&kernels[number % 2], FSDPC_UPDATE_BLOCK_ELEMENTS + 1);
+    for (float &tensor : std::span(data).first(number % 2 == 0 ? kMaxUpdateTensors : 2))
+      ranges.back().addTensor(&tensor, sizeof(float));
+  }
+  const std::vector<UpdateLaunch> launches = launchesFor(ranges);
+  ASSERT_EQ(launches.size(), 3);
+  EXPECT_EQ(launches[0].ranges, 24);
+  EXPECT_EQ(launches[1].ranges, 30);
+  EXPECT_EQ(launches[2].kernel, kernels.data());
+  EXPECT_EQ(launches[2].blocks, 12);
+  EXPECT_EQ(launches[1].table.first_blocks[29], 58);
+  EXPECT_EQ(launches[1].table.words[4 + FSDPC_UPDATE_WORD_TENSORS + 1], reinterpret_cast<int64_t>(&data[1]));
 }
 
 TEST(CudaKernels, RoundingIsAtensAtAnyOffset) {

@@ -4,6 +4,7 @@
 #include "runtime/device/cpu/kernels/Vector.h"
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/embedding_dense_backward.h>
 #include <ATen/ops/eye.h>
@@ -197,97 +198,41 @@ TEST_F(KernelsTest, EmbeddingGradientsAddUpAndSkipPadding) {
   EXPECT_CLOSE(table, at::embedding_dense_backward(incoming, indices, 9, 2, false));
 }
 
-TEST_F(KernelsTest, AdamFollowsItsDefinitionAndStaysInItsRange) {
-  constexpr int64_t kElements = 40'001;
-  for (const at::ScalarType dtype : {at::kFloat, at::kDouble}) {
-    const at::Tensor weights = at::randn({kElements + 1}, dtype);
-    const at::Tensor averages = at::full({kElements}, 0, dtype);
-    const at::Tensor squares = averages.clone();
-    const auto beyond = weights[kElements].item<double>();
-    at::Tensor w = weights.slice(0, 0, kElements).to(at::kDouble).clone();
-    at::Tensor m = w * 0;
-    at::Tensor v = w * 0;
-    for (int step = 1; step <= 3; ++step) {
-      const at::Tensor sums = at::randn({kElements}, dtype);
-      const UpdateStep adam{UpdateRule::Adam,
-                            {.decay = 0.98,
-                             .stepSize = 0.1,
-                             .takeFirst = 0.2,
-                             .keepSecond = 0.9,
-                             .takeSecond = 0.1,
-                             .correction = 2,
-                             .eps = 1e-3}};
-      const UpdateRange range{
-          &adam, dtype, kElements, weights.data_ptr(), sums.data_ptr(), averages.data_ptr(), squares.data_ptr()};
-      const at::Tensor g = sums.to(at::kDouble) / 4;
-      EXPECT_NEAR(sumSquares({&range, 1}, 0.25) / g.square().sum().item<double>(), 1, 1e-5);
-      EXPECT_NEAR(update({&range, 1}, 0.25) / g.square().sum().item<double>(), 1, 1e-5);
-      m = (m * 0.8) + (g * 0.2);
-      v = (v * 0.9) + (g * g * 0.1);
-      w = (w * 0.98) - (m / ((v.sqrt() * 2) + 1e-3) * 0.1);
-    }
-    EXPECT_CLOSE(weights.slice(0, 0, kElements), w);
-    EXPECT_EQ(weights[kElements].item<double>(), beyond);
+/// An update kernel for float32 gradients and float64 weights.
+double descend(void *const *tensors, const double *numbers, double scale, int64_t elements) {
+  double squares = 0;
+  for (int64_t i = 0; i < elements; ++i) {
+    const double gradient = static_cast<const float *>(tensors[0])[i] * scale;
+    static_cast<double *>(tensors[1])[i] -= numbers[0] * gradient;
+    squares += gradient * gradient;
   }
+  return squares;
 }
 
-TEST_F(KernelsTest, AMasterKeepsWhatRoundingDropsUntilTheWeightIsWritten) {
-  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
-    const at::Tensor weights = at::ones({2}, dtype);
-    const at::Tensor gradients = at::ones({2});
-    const at::Tensor master = at::full({2}, 0.0F);
-    const UpdateStep plain{.coefficients = {.stepSize = 0x1p-14}};
-    const UpdateRange range{.step = &plain,
-                            .dtype = dtype,
-                            .elements = 2,
-                            .weights = weights.data_ptr(),
-                            .gradients = gradients.data_ptr(),
-                            .master = master.data_ptr<float>()};
-    update({&range, 1}, 1);
-    EXPECT_EQ(weights[0].item<float>(), 1);
-    weights[1].fill_(3);
-    for (int step = 1; step < 1024; ++step)
-      update({&range, 1}, 1);
-    EXPECT_EQ(weights[0].item<float>(), 1 - 0x1p-4);
-    EXPECT_EQ(master[1].item<float>(), 3 - (1023 * 0x1p-14));
-  }
-}
-
-TEST_F(KernelsTest, AnUpdateWritesTheRoundingOfEachWeightThatItChanges) {
-  constexpr int64_t kElements = 20'003;
-  const at::Tensor weights = at::randn({kElements});
+TEST_F(KernelsTest, AnUpdateCoversItsRangesAndSumsAlikeOnAnyNumberOfThreads) {
+  constexpr int64_t kElements = 90'001;
+  const UpdateKernel kernel{&descend};
+  const double rate = 0.5;
   const at::Tensor gradients = at::randn({kElements});
-  const at::Tensor momentum = at::full({kElements}, 0.0F);
-  const at::Tensor rounded = at::full({kElements + 1}, 7, at::kBFloat16);
-  UpdateStep step{UpdateRule::Direction, {.stepSize = 0.5, .takeFirst = 1, .ofFirst = 1}};
-  const UpdateRange range{.step = &step,
-                          .elements = kElements,
-                          .weights = weights.data_ptr(),
-                          .gradients = gradients.data_ptr(),
-                          .first = momentum.data_ptr(),
-                          .rounded = rounded.data_ptr<at::BFloat16>()};
-  update({&range, 1}, 1);
-  EXPECT_TRUE(rounded.eq(7).all().item<bool>());
-  step.rule = UpdateRule::Momentum;
-  update({&range, 1}, 1);
-  EXPECT_TRUE(rounded.slice(0, 0, kElements).equal(weights.to(at::kBFloat16)));
-  EXPECT_EQ(rounded[kElements].item<float>(), 7);
-}
-
-TEST(GradientScale, DividesClipsAndSkips) {
-  const double count = 4;
-  const double none = 0;
-  const double squares = 25;
-  const double notANumber = NAN;
-  EXPECT_EQ(GradientScale{&count}.factor(), 0.25);
-  EXPECT_EQ(GradientScale{&none}.factor(), 0);
-  EXPECT_EQ((GradientScale{&count, &squares, 10}.factor()), 0.25);
-  EXPECT_NEAR((GradientScale{&count, &squares, 1}.factor()), 0.05, 1e-7);
-  EXPECT_TRUE(std::isnan(GradientScale{&count, &notANumber, 1}.factor()));
-  EXPECT_TRUE((GradientScale{&count, &notANumber, 0, &count}.skips()));
-  EXPECT_TRUE((GradientScale{&count, &squares, 0, &notANumber}.skips()));
-  EXPECT_FALSE((GradientScale{&count, &notANumber}.skips()));
-  EXPECT_FALSE((GradientScale{&count, &squares, 0, &count}.skips()));
+  const at::Tensor wide = at::randn({kElements}, at::kDouble);
+  const at::Tensor scaled = gradients.to(at::kDouble) / 4;
+  const int threadsBefore = at::get_num_threads();
+  std::vector<double> sums;
+  for (const int threads : {1, 3}) {
+    at::set_num_threads(threads);
+    const at::Tensor weights = at::full({kElements + 1}, 0, at::kDouble);
+    std::array<UpdateRange, 3> ranges = {{{&kernel, kElements, &rate}, {nullptr, kElements}, {nullptr, kElements}}};
+    ranges[0].addTensor(gradients.data_ptr(), sizeof(float));
+    ranges[0].addTensor(weights.data_ptr(), sizeof(double));
+    ranges[1].addTensor(gradients.data_ptr(), sizeof(float));
+    ranges[2].addTensor(wide.data_ptr(), sizeof(double));
+    sums.push_back(update(ranges, 0.25));
+    EXPECT_TRUE(weights.slice(0, 0, kElements).equal(scaled * -rate));
+    EXPECT_EQ(weights[kElements].item<double>(), 0);
+  }
+  at::set_num_threads(threadsBefore);
+  EXPECT_EQ(sums[0], sums[1]);
+  EXPECT_NEAR(sums[0] / ((scaled.square() * 2) + (wide / 4).square()).sum().item<double>(), 1, 1e-5);
 }
 
 TEST_F(KernelsTest, NarrowProductsAreRoundedOnce) {

@@ -132,14 +132,20 @@ Kernel CpuDevice::findKernel(std::string_view op) {
   return made ? made : findCopyKernel(op);
 }
 
-std::map<std::string, Kernel> CpuDevice::load(const GeneratedCode &code) {
+LoadedCode CpuDevice::load(const GeneratedCode &code) {
   if (const char *lack = findLackFor(code.cpuArch))
     throw Error("the program was compiled for ", code.cpuArch, ", but this processor has no ", lack,
                 "; compile it here, or with a lower --cpu-arch");
-  std::map<std::string, Kernel> kernels;
-  for (size_t number = 0; number < code.names.size(); ++number)
-    kernels[code.names[number]] = std::bind_front(runGenerated, static_cast<fsdpc_kernel *const *>(code.code)[number]);
-  return kernels;
+  LoadedCode loaded;
+  for (size_t number = 0; number < code.names.size(); ++number) {
+    const std::string &name = code.names[number];
+    void *function = static_cast<void *const *>(code.code)[number];
+    if (name.starts_with(FSDPC_UPDATE_PREFIX))
+      loaded.updates[name] = {reinterpret_cast<fsdpc_update_kernel *>(function)};
+    else
+      loaded.calls[name] = std::bind_front(runGenerated, reinterpret_cast<fsdpc_kernel *>(function));
+  }
+  return loaded;
 }
 
 void CpuDevice::runSeeded(uint64_t randomKey, const std::function<void()> &call) {
@@ -150,14 +156,10 @@ void CpuDevice::runSeeded(uint64_t randomKey, const std::function<void()> &call)
   call();
 }
 
-void CpuDevice::update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) {
-  const double sum = scale.skips() ? 0 : cpu::update(ranges, scale.factor());
+void CpuDevice::update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares) {
+  const double sum = skip != nullptr && *skip != 0 ? 0 : cpu::update(ranges, *scale);
   if (squares != nullptr)
     *squares = sum;
-}
-
-void CpuDevice::sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) {
-  *squares = cpu::sumSquares(ranges, scale.factor());
 }
 
 } // namespace fsdpc

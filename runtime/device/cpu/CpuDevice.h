@@ -30,10 +30,9 @@ public:
   void copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override;
   void addOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override;
   Kernel findKernel(std::string_view op) override;
-  std::map<std::string, Kernel> load(const GeneratedCode &code) override;
+  LoadedCode load(const GeneratedCode &code) override;
   void runSeeded(uint64_t randomKey, const std::function<void()> &call) override;
-  void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override;
-  void sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override;
+  void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares) override;
 
 private:
   cpu::Gemm gemm_;

@@ -129,9 +129,7 @@ public:
     return findCudaKernel(op, *this, kernels_, [this] { return capturing_ != nullptr; });
   }
 
-  std::map<std::string, Kernel> load(const GeneratedCode &code) override {
-    return loadGeneratedKernels(code, handleOf(compute_));
-  }
+  LoadedCode load(const GeneratedCode &code) override { return loadGeneratedKernels(code, handleOf(compute_)); }
 
   // Operators draw from the default generator. Pointing it at another's state is allowed in a capture.
   void runSeeded(uint64_t randomKey, const std::function<void()> &call) override {
@@ -143,12 +141,8 @@ public:
     call();
   }
 
-  void update(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override {
-    kernels_.update(ranges, scale, /*changes=*/true, squares);
-  }
-
-  void sumSquares(std::span<const UpdateRange> ranges, GradientScale scale, double *squares) override {
-    kernels_.update(ranges, scale, /*changes=*/false, squares);
+  void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares) override {
+    kernels_.update(ranges, scale, skip, squares);
   }
 
   bool canRecord() const override { return true; }

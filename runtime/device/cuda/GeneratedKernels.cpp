@@ -24,14 +24,18 @@ bool launchGenerated(const LoadedKernel &kernel, CUstream stream, const KernelCa
 
 } // namespace
 
-std::map<std::string, Kernel> loadGeneratedKernels(const GeneratedCode &code, CUstream stream) {
+LoadedCode loadGeneratedKernels(const GeneratedCode &code, CUstream stream) {
   if (code.names.empty())
     return {};
   const KernelLibrary library(code.code, "the generated kernels");
-  std::map<std::string, Kernel> kernels;
-  for (const std::string &name : code.names)
-    kernels[name] = std::bind_front(launchGenerated, library.load(name), stream);
-  return kernels;
+  LoadedCode loaded;
+  for (const std::string &name : code.names) {
+    if (name.starts_with(FSDPC_UPDATE_PREFIX))
+      loaded.updates[name] = {library.load(name)};
+    else
+      loaded.calls[name] = std::bind_front(launchGenerated, library.load(name), stream);
+  }
+  return loaded;
 }
 
 } // namespace fsdpc::cuda

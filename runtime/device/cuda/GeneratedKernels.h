@@ -6,7 +6,7 @@
 
 namespace fsdpc::cuda {
 
-/// Loads a program's PTX on the current GPU. Its kernels, by their names, launch on `stream`.
-std::map<std::string, Kernel> loadGeneratedKernels(const GeneratedCode &code, CUstream stream);
+/// Loads a program's PTX on the current GPU. Calls launch on `stream`, and each update kernel is a `LoadedKernel`.
+LoadedCode loadGeneratedKernels(const GeneratedCode &code, CUstream stream);
 
 } // namespace fsdpc::cuda

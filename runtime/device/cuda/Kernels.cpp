@@ -1,6 +1,7 @@
 #include "runtime/device/cuda/Kernels.h"
 
 #include "runtime/device/cuda/KernelBlocks.h"
+#include "runtime/device/cuda/UpdateLaunches.h"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
@@ -24,17 +25,22 @@ void Kernels::copy(Stream &stream, const at::Tensor &target, const at::Tensor &s
            static_cast<CUstream>(stream.handle()), target.data_ptr(), source.const_data_ptr(), count);
 }
 
-void Kernels::update(std::span<const UpdateRange> ranges, GradientScale scale, bool changes, double *squares) const {
-  const std::vector<RangeTable> tables = tablesFor(ranges);
+void Kernels::update(std::span<const UpdateRange> ranges, const double *scale, const double *skip,
+                     double *squares) const {
+  const std::vector<UpdateLaunch> launches = launchesFor(ranges);
   int64_t blocks = 0;
-  for (const RangeTable &table : tables)
-    blocks += table.blocks();
+  for (const UpdateLaunch &launch : launches)
+    blocks += launch.blocks;
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
   const at::Tensor scratch = at::empty({blocks}, at::TensorOptions(at::kDouble).device(stream.device()));
   auto *partials = static_cast<double *>(scratch.data_ptr());
-  for (double *next = partials; const RangeTable &table : tables)
-    update_({static_cast<unsigned>(table.blocks()), kBlockThreads}, stream, table, scale, changes,
-            std::exchange(next, next + table.blocks()));
+  for (double *next = partials; const UpdateLaunch &launch : launches) {
+    const LoadedKernel &squaresOnly = launch.gradientBytes == sizeof(double) ? squaresOfDouble_ : squaresOfFloat_;
+    const LoadedKernel &kernel =
+        launch.kernel != nullptr ? std::any_cast<const LoadedKernel &>(launch.kernel->function) : squaresOnly;
+    kernel({static_cast<unsigned>(launch.blocks), FSDPC_UPDATE_THREADS}, stream, launch.table, scale, skip,
+           std::exchange(next, next + launch.blocks));
+  }
   if (squares != nullptr)
     sum_({1, kBlockThreads}, stream, partials, blocks, squares);
 }

@@ -2,6 +2,7 @@
 
 #include "runtime/device/cuda/KernelBlocks.h"
 
+#include <c10/util/BFloat16.h>
 #include <cuda_bf16.h>
 
 #include <cfloat>
@@ -65,87 +66,7 @@ __device__ unsigned roundPair(float low, float high) {
   return pair.x | (static_cast<unsigned>(pair.y) << 16);
 }
 
-// The update.
-
-/// The arrays of one block's part of a range. Those that the step does not touch are null.
-template <typename Weight, typename Real> struct Arrays {
-  static constexpr bool kHasMaster = sizeof(Weight) < sizeof(Real);
-  static constexpr bool kMayRound = std::is_same_v<Weight, float>;
-
-  __device__ Arrays(const UpdateRange &range, int64_t start) : rule(range.step->rule) {
-    gradients = static_cast<Real *>(range.gradients) + start;
-    if (rule != UpdateRule::Plain)
-      first = static_cast<Real *>(range.first) + start;
-    if (rule == UpdateRule::Adam)
-      second = static_cast<Real *>(range.second) + start;
-    if (rule == UpdateRule::Direction)
-      return;
-    weights = static_cast<Weight *>(range.weights) + start;
-    if (kHasMaster)
-      master = range.master + start;
-    if (kMayRound && range.rounded != nullptr)
-      rounded = range.rounded + start;
-  }
-
-  /// Whether a pack of `count` elements can start at `index` in each of them.
-  __device__ bool areAlignedAt(int index, int count) const {
-    const auto fits = [&](const auto *array) {
-      return array == nullptr || elementsToBoundary(array + index, count * sizeof(*array)) == 0;
-    };
-    return fits(first) && fits(second) && fits(weights) && fits(master) && fits(rounded);
-  }
-
-  /// Steps `kCount` elements, and returns the sum of their gradients' squares. All loads come before the first store.
-  template <int kCount> __device__ Real step(int index, Real scale, const UpdateCoefficients<Real> &c) const {
-    const auto load = [&]<typename T>(T *array) {
-      return array != nullptr ? packAt<kCount>(array + index) : Pack<T, kCount>{};
-    };
-    const auto store = [&]<typename T>(T *array, const Pack<T, kCount> &pack) {
-      if (array != nullptr)
-        packAt<kCount>(array + index) = pack;
-    };
-    auto g = packAt<kCount>(gradients + index);
-    auto m = load(first);
-    auto v = load(second);
-    auto w = load(weights);
-    auto exact = load(master);
-    Pack<c10::BFloat16, kCount> narrow;
-    Real squares = 0;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const Real gradient = g.values[i] * scale;
-      squares += gradient * gradient;
-      Real weight = w.values[i];
-      if constexpr (kHasMaster)
-        weight = unrounded(w.values[i], exact.values[i]);
-      Real direction = rule == UpdateRule::Direction ? gradient : c.withDecay(gradient, weight);
-      if (rule == UpdateRule::Adam)
-        direction = c.adamDirection(direction, m.values[i], v.values[i]);
-      else if (rule != UpdateRule::Plain)
-        direction = c.momentumDirection(direction, m.values[i]);
-      weight = c.moved(weight, direction);
-      g.values[i] = direction;
-      w.values[i] = Weight(weight);
-      exact.values[i] = static_cast<float>(weight);
-      narrow.values[i] = c10::BFloat16(exact.values[i]);
-    }
-    store(rule == UpdateRule::Direction ? gradients : nullptr, g);
-    store(first, m);
-    store(second, v);
-    store(weights, w);
-    store(master, exact);
-    store(rounded, narrow);
-    return squares;
-  }
-
-  UpdateRule rule;
-  Real *gradients;
-  Real *first = nullptr;
-  Real *second = nullptr;
-  Weight *weights = nullptr;
-  float *master = nullptr;
-  c10::BFloat16 *rounded = nullptr;
-};
+// The gradient's norm.
 
 template <typename Real> __device__ Real sumSquares(Real *gradients, int elements, Real scale) {
   constexpr int kCount = kVectorBytes / sizeof(Real);
@@ -161,53 +82,24 @@ template <typename Real> __device__ Real sumSquares(Real *gradients, int element
   return squares;
 }
 
-/// Those for float64 stay in memory, since they would take more registers than all else.
-template <typename Real> __device__ decltype(auto) coefficientsOf(const UpdateStep &step) {
-  if constexpr (std::is_same_v<Real, double>)
-    return (step.coefficients);
-  else
-    return step.coefficients.as<Real>();
-}
-
-/// Returns this thread's share of the sum of squares.
-template <typename Weight, typename Real>
-__device__ Real updatePart(const UpdateRange &range, int64_t start, Real scale, bool changes) {
-  constexpr int kCount = kVectorBytes / sizeof(Real);
-  const auto elements = static_cast<int>(min(int64_t{kUpdatedPerBlock}, range.elements - start));
-  if (!changes)
-    return sumSquares(static_cast<Real *>(range.gradients) + start, elements, scale);
-  const Arrays<Weight, Real> arrays(range, start);
-  const auto &c = coefficientsOf<Real>(*range.step);
-  const int head = elementsToBoundary(arrays.gradients, kVectorBytes);
-  // Arrays that reach their boundaries at different elements have no packs in common.
-  const Split split(elements, arrays.areAlignedAt(head, kCount) ? head : elements, kCount);
-  Real squares = 0;
-#pragma unroll 1
-  for (int n = threadIdx.x; n < split.packs; n += kBlockThreads)
-    squares += arrays.template step<kCount>(split.head + (n * kCount), scale, c);
-#pragma unroll 1
-  for (int n = threadIdx.x; n < split.singles; n += kBlockThreads)
-    squares += arrays.template step<1>(split.single(n), scale, c);
-  return squares;
-}
-
-__device__ double updateBlock(const RangeTable &table, double scale, bool changes) {
+/// An update kernel, as fsdpc/update_abi.h describes them, whose only tensor is the gradient.
+template <typename Real>
+__device__ void sumSquaresOfBlock(const fsdpc_update_table &table, const double *scale, const double *skip,
+                                  double *partials) {
   const auto block = static_cast<int>(blockIdx.x);
-  int number = 0;
-  while (table.ends[number] <= block)
-    ++number;
-  const UpdateRange &range = table.ranges[number];
-  const int64_t start = (block - (number > 0 ? table.ends[number - 1] : 0)) * kUpdatedPerBlock;
-  switch (range.dtype) {
-  case c10::ScalarType::Double:
-    return updatePart<double>(range, start, scale, changes);
-  case c10::ScalarType::BFloat16:
-    return updatePart<c10::BFloat16>(range, start, static_cast<float>(scale), changes);
-  case c10::ScalarType::Half:
-    return updatePart<c10::Half>(range, start, static_cast<float>(scale), changes);
-  default:
-    return updatePart<float>(range, start, static_cast<float>(scale), changes);
-  }
+  int range = 0;
+#pragma unroll
+  for (int step = FSDPC_UPDATE_TABLE_RANGES / 2; step > 0; step /= 2)
+    range += table.first_blocks[range + step] <= block ? step : 0;
+  const int64_t *words = table.words + (range * (FSDPC_UPDATE_WORD_TENSORS + 1));
+  const int64_t start = (block - table.first_blocks[range]) * int64_t{FSDPC_UPDATE_BLOCK_ELEMENTS};
+  const int64_t elements = min(int64_t{FSDPC_UPDATE_BLOCK_ELEMENTS}, words[FSDPC_UPDATE_WORD_ELEMENTS] - start);
+  Real *gradients = reinterpret_cast<Real *>(words[FSDPC_UPDATE_WORD_TENSORS]) + start;
+  const bool skips = skip != nullptr && *skip != 0;
+  const double squares =
+      sumOverBlock<double>(skips ? 0 : sumSquares(gradients, static_cast<int>(elements), static_cast<Real>(*scale)));
+  if (threadIdx.x == 0)
+    partials[block] = squares;
 }
 
 // The loss.
@@ -314,12 +206,16 @@ template <typename Logit> __device__ void crossEntropy(const LossRows &rows) {
 
 } // namespace
 
-/// `partials` gets each block's sum of squares. Without `changes`, that is all that it does.
-extern "C" __global__ void __launch_bounds__(kBlockThreads, 4)
-    fsdpc_update(const __grid_constant__ RangeTable table, GradientScale scale, bool changes, double *partials) {
-  const double squares = sumOverBlock(scale.skips() ? 0 : updateBlock(table, scale.factor(), changes));
-  if (threadIdx.x == 0)
-    partials[blockIdx.x] = squares;
+extern "C" __global__ void __launch_bounds__(kBlockThreads)
+    fsdpc_squares_f32(const __grid_constant__ fsdpc_update_table table, const double *scale, const double *skip,
+                      double *partials) {
+  sumSquaresOfBlock<float>(table, scale, skip, partials);
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads)
+    fsdpc_squares_f64(const __grid_constant__ fsdpc_update_table table, const double *scale, const double *skip,
+                      double *partials) {
+  sumSquaresOfBlock<double>(table, scale, skip, partials);
 }
 
 /// It runs as one block.

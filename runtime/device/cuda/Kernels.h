@@ -13,8 +13,8 @@ public:
 
   /// As `Device::copyOn`.
   void copy(Stream &stream, const at::Tensor &target, const at::Tensor &source) const;
-  /// As `Device::update` or, without `changes`, `Device::sumSquares`. The work goes to the current stream.
-  void update(std::span<const UpdateRange> ranges, GradientScale scale, bool changes, double *squares) const;
+  /// As `Device::update`, on the current stream.
+  void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares) const;
   /// A `RowLoss`, on the current stream. A label outside the classes gets a loss of minus infinity.
   void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
                const at::Tensor &losses) const;
@@ -22,7 +22,8 @@ public:
 
 private:
   KernelLibrary library_;
-  LoadedKernel update_ = library_.load("fsdpc_update");
+  LoadedKernel squaresOfFloat_ = library_.load("fsdpc_squares_f32");
+  LoadedKernel squaresOfDouble_ = library_.load("fsdpc_squares_f64");
   LoadedKernel sum_ = library_.load("fsdpc_sum");
   LoadedKernel round_ = library_.load("fsdpc_round");
   LoadedKernel lossOfFloat_ = library_.load("fsdpc_loss_f32");

@@ -36,8 +36,7 @@ bool embeddingBackward(const KernelCall &call);
 /// Runs a kernel for float32 on tensors of 16 bits, through temporaries. Each result is rounded once.
 bool inFloat(const Kernel &kernel, const KernelCall &call);
 
-/// One pass over weights, gradients and optimizer state. Both return the sum of the squares of the scaled gradients.
+/// Runs the ranges' kernels on all threads, and returns the sum of the squares of the scaled gradients.
 double update(std::span<const UpdateRange> ranges, double scale);
-double sumSquares(std::span<const UpdateRange> ranges, double scale);
 
 } // namespace fsdpc::cpu
