@@ -28,7 +28,9 @@ add_library(fsdpc_dialects STATIC
   compute/ComputeTypes.cpp
   fsdp/FsdpDeclarations.cpp
   fsdp/FsdpDialect.cpp
-  fsdp/FsdpOps.cpp)
+  fsdp/FsdpOps.cpp
+  fsdp/FsdpRules.cpp
+  fsdp/FsdpUpdateOps.cpp)
 # TableGen gives the two dialects' type parsers one name.
 set_source_files_properties(fsdp/FsdpDialect.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_dependencies(fsdpc_dialects fsdpc_dialects_generated)

@@ -7,6 +7,14 @@ class Fsdp_Pass<string name> : Pass<"fsdp-" # name, "::mlir::ModuleOp"> {
   let dependentDialects = ["::fsdpc::fsdp::FsdpDialect"];
 }
 
+def UpgradeFormat : Fsdp_Pass<"upgrade-format"> {
+  let summary = "Brings a model that an earlier release exported to the present format";
+  let description = [{
+    Before version 4, an export only named its optimizers. This pass writes their
+    state and their rules.
+  }];
+}
+
 def SelectVariant : Fsdp_Pass<"select-variant"> {
   let summary = "Keeps one of the variants of the step that an export holds";
   let description = [{
@@ -183,12 +191,12 @@ def UpdateEarly : Fsdp_Pass<"update-early"> {
 }
 
 def InsertGuardedUpdate : Fsdp_Pass<"insert-guarded-update"> {
-  let summary = "Adds the update that can clip, or skip a step";
+  let summary = "Computes the gradients' scale, and adds the update that can clip or skip a step";
   let description = [{
-    Both need the gradient's norm before any weight changes, which costs one more
-    pass over the gradients. So `guarded_update` is a copy of `update` that takes
-    that pass, and the runtime calls it only when a step's settings ask for it.
-    It first reports the sum of the losses, by which the device decides to skip.
+    In `update`, the scale is the inverse of the count. Clipping and skipping need the
+    gradient's norm before any weight changes, which costs one more pass over the
+    gradients. So `guarded_update` is a copy of `update` that takes that pass, and the
+    runtime calls it only when a step's settings ask for it. Both report "skipped".
   }];
 }
 
@@ -275,17 +283,60 @@ def InsertReduceScatter : Fsdp_Pass<"insert-reduce-scatter"> {
   }];
 }
 
-def DistributeMuon : Fsdp_Pass<"distribute-muon"> {
-  let summary = "Deals Muon's whole matrices out to the ranks";
+def CompleteRules : Fsdp_Pass<"complete-rules"> {
+  let summary = "Fits the optimizer's rules and state to how the parameters are stored";
   let description = [{
-    Needs a mesh. After each optimizer step come rounds of `fsdp.orthogonal_step`.
-    The costliest matrix goes first, to the rank with the least work in the round,
-    and a round ends when that rank has no room for it. Replicas share the work too.
+    Needs a mesh. It drops the applications whose members get no gradient. A rule for
+    weights of 16 bits then works on the state "master", and one for a segment with a
+    rounded copy writes that too.
+
+    Each state gets its split, which depends only on its size and on the layout. State
+    with an element for each of its parameter's, or for each of its blocks, lies on the
+    same ranks as those. Other state is whole on every rank if it is small, and otherwise
+    split evenly.
+  }];
+}
+
+def FuseUpdates : Fsdp_Pass<"fuse-updates"> {
+  let summary = "Makes one kernel of each rule that is elementwise";
+  let description = [{
+    Needs complete rules. The rule's work on tensors becomes an `fsdp.map`, whose
+    kernel serves any shape and any part of a parameter.
+  }];
+  let dependentDialects = ["::fsdpc::fsdp::FsdpDialect", "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect",
+                           "::mlir::linalg::LinalgDialect", "::mlir::math::MathDialect",
+                           "::mlir::memref::MemRefDialect"];
+}
+
+def ShardRules : Fsdp_Pass<"shard-rules"> {
+  let summary = "Turns the rules that are no kernel into functions and collectives";
+  let description = [{
+    Needs complete rules. Each call of a rule runs in one of three places:
+
+    - Elementwise work runs on each rank's part. So do reductions over blocks that no
+      shard cuts. Any other sum or extreme gives partial results, and those of all
+      parameters share one all-reduce.
+    - Work on small tensors, such as those results, runs on every rank.
+    - Work that needs a whole tensor runs on one rank, between a gather and a scatter.
+      The costliest goes first, to the rank with the least work, and a wave of it ends
+      when a rank's scratch buffers are full. Replicas share the work too.
+
+    A rule becomes a function for each place and each phase between two collectives.
+    No part outlives its function: a later phase computes it again, and only the last
+    writes. The function `apply_rules` invokes them all, after each optimizer step.
   }];
   let options = [
-    Option<"roomBytes", "room-bytes", "int64_t", "kDefaultBucketBytes",
-           "A rank's room in a round, unless the first matrix needs more">
+    Option<"scratchBytes", "scratch-bytes", "int64_t", "kDefaultBucketBytes",
+           "A rank's scratch buffers in a wave, unless the first application needs more">
   ];
+}
+
+def StoreInPlace : Fsdp_Pass<"store-in-place"> {
+  let summary = "Has calls write straight into the arguments that their results are stored to";
+  let description = [{
+    It does so where nothing reads the argument afterwards, and the call either does not
+    read it or is a kernel that may overwrite it. Any other `fsdp.store` becomes a copy.
+  }];
 }
 
 def PlaceReshards : Fsdp_Pass<"place-reshards"> {

@@ -24,6 +24,8 @@ public:
     int64_t low = 0;
     int64_t high = 0;
   };
+  size_t countDims() const { return dims.size(); }
+  void addDim(Interval range) { dims.push_back(range); }
   std::optional<Interval> getInterval(mlir::AffineExpr size) const;
 
 private:

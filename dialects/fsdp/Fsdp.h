@@ -1,11 +1,31 @@
 #pragma once
 
-#include "dialects/compute/Compute.h"
+#include "dialects/compute/Bounds.h"
 #include "mlir/IR/SymbolTable.h"
 
 #include "dialects/fsdp/FsdpDialect.h.inc"
 #include "dialects/fsdp/FsdpEnums.h.inc"
 #include "dialects/fsdp/FsdpInterfaces.h.inc"
+
+namespace fsdpc::fsdp {
+
+/// What a rule gets or sets.
+struct Place {
+  Slot slot = Slot::Weights;
+  llvm::StringRef key = {};
+  uint64_t member = 0;
+  /// Of a setting that is not the member's.
+  std::optional<uint64_t> group = std::nullopt;
+
+  /// A tensor's name in `fsdp.map` and `fsdp.delegate`, such as "weights" or "state/KEY".
+  std::string name() const;
+  static std::optional<Place> parse(llvm::StringRef name, uint64_t member);
+  bool operator<(const Place &other) const {
+    return std::tie(slot, key, member, group) < std::tie(other.slot, other.key, other.member, other.group);
+  }
+};
+
+} // namespace fsdpc::fsdp
 
 #define GET_TYPEDEF_CLASSES
 #include "dialects/fsdp/FsdpTypes.h.inc"
@@ -15,18 +35,26 @@
 namespace fsdpc::fsdp {
 
 /// The newest version of the exported format. Every older one is read too.
-inline constexpr int64_t kFormatVersion = 3;
+inline constexpr int64_t kFormatVersion = 4;
 
 /// Of gradients and optimizer state: the weights' type, with 16-bit floats widened to f32.
 compute::TensorType getGradientType(compute::TensorType weights);
 
 /// One of an optimizer's groups.
 struct Group {
-  Algorithm algorithm;
+  llvm::StringRef algorithm;
   mlir::DictionaryAttr settings;
 };
 /// By their numbers.
 llvm::SmallVector<Group> getGroups(mlir::ModuleOp module);
+
+/// The tensors that an `fsdp.map` or an `fsdp.delegate` reads, or writes. Only in an invalid op is any of them empty.
+llvm::SmallVector<std::optional<Place>> getMovedPlaces(mlir::Operation *op, bool isWritten);
+
+/// Checks that every size in the block is bounded, and that each view stays inside its source.
+mlir::LogicalResult verifyInsideBounds(mlir::Block &body, const compute::Bounds &bounds);
+/// Checks a function's `fsdp.invoke` ops against their callees.
+mlir::LogicalResult verifyInvocations(FuncOp function);
 
 /// The all-gather whose wait yields `whole`, or null.
 AllGatherOp getGatherOf(mlir::Value whole);

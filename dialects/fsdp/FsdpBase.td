@@ -15,7 +15,7 @@ def Fsdp_Dialect : Dialect {
     same program. A function is straight-line code on the compute stream; a
     collective may run beside it, from where it stands until its `fsdp.wait`.
   }];
-  let dependentDialects = ["::fsdpc::compute::ComputeDialect"];
+  let dependentDialects = ["::fsdpc::compute::ComputeDialect", "::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
   let useDefaultTypePrinterParser = 1;
 }
 
@@ -52,12 +52,13 @@ def Fsdp_TokenRole : I32EnumAttr<"TokenRole", "how a token file fills a batch ke
   let cppNamespace = "::fsdpc::fsdp";
 }
 
-// The numbers are those of `fsdpc_state` in the runtime's C interface.
-def Fsdp_State : I32EnumAttr<"State", "a tensor that the optimizer keeps for each parameter", [
-    I32EnumAttrCase<"ExpAvg", 1, "exp_avg">,
-    I32EnumAttrCase<"ExpAvgSq", 2, "exp_avg_sq">,
-    I32EnumAttrCase<"MomentumBuffer", 3, "momentum_buffer">,
-    I32EnumAttrCase<"Master", 4, "master">]> {
+def Fsdp_Slot : I32EnumAttr<"Slot", "what an update reads or writes", [
+    I32EnumAttrCase<"Weights", 0, "weights">,
+    I32EnumAttrCase<"Gradient", 1, "gradient">,
+    I32EnumAttrCase<"Rounded", 2, "rounded">,
+    I32EnumAttrCase<"State", 3, "state">,
+    I32EnumAttrCase<"Presence", 4, "presence">,
+    I32EnumAttrCase<"Setting", 5, "setting">]> {
   let cppNamespace = "::fsdpc::fsdp";
 }
 
@@ -65,14 +66,6 @@ def Fsdp_Precision : I32EnumAttr<"Precision", "how a step was traced", [
     I32EnumAttrCase<"Fp32", 0, "fp32">,
     I32EnumAttrCase<"Bf16", 1, "bf16">,
     I32EnumAttrCase<"Bf16Params", 2, "bf16_params">]> {
-  let cppNamespace = "::fsdpc::fsdp";
-}
-
-def Fsdp_Algorithm : I32EnumAttr<"Algorithm", "an optimizer of torch.optim", [
-    I32EnumAttrCase<"AdamW", 0, "adamw">,
-    I32EnumAttrCase<"Adam", 1, "adam">,
-    I32EnumAttrCase<"Sgd", 2, "sgd">,
-    I32EnumAttrCase<"Muon", 3, "muon">]> {
   let cppNamespace = "::fsdpc::fsdp";
 }
 
@@ -88,5 +81,8 @@ def Fsdp_Collective : OpInterface<"Collective"> {
     InterfaceMethod<"", "void", "setStream", (ins "::fsdpc::fsdp::Stream":$stream)>
   ];
 }
+
+defvar UsesSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
+defvar OnStream = DefaultValuedAttr<Fsdp_Stream, "::fsdpc::fsdp::Stream::Compute">;
 
 #endif

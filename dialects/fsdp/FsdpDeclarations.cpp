@@ -1,11 +1,8 @@
 // Verifiers of the ops that stand directly in a module.
 
-#include "dialects/compute/Bounds.h"
 #include "dialects/fsdp/Fsdp.h"
 
 #include "llvm/ADT/StringExtras.h"
-
-#include <cmath>
 
 using namespace mlir;
 
@@ -51,43 +48,11 @@ LogicalResult verifySizeArguments(compute::CallOp call, const compute::Bounds &b
   return success();
 }
 
-enum class SettingKind : uint8_t { Real, Integer, Truth, Text };
-using Setting = std::pair<StringLiteral, SettingKind>;
-
-SmallVector<Setting> settingsOf(Algorithm algorithm) {
-  using enum SettingKind;
-  SmallVector<Setting> settings = {{"lr", Real}, {"weight_decay", Real}};
-  if (algorithm == Algorithm::Sgd)
-    settings.append({{"momentum", Real}, {"dampening", Real}, {"nesterov", Truth}});
-  else if (algorithm == Algorithm::Muon)
-    settings.append({{"momentum", Real},
-                     {"nesterov", Truth},
-                     {"eps", Real},
-                     {"ns_steps", Integer},
-                     {"ns_a", Real},
-                     {"ns_b", Real},
-                     {"ns_c", Real},
-                     {"adjust_lr_fn", Text}});
-  else
-    settings.append({{"beta1", Real}, {"beta2", Real}, {"eps", Real}});
-  return settings;
-}
-
-/// What the setting should be, unless it is that.
-StringRef findLack(Attribute value, SettingKind kind) {
-  switch (kind) {
-  case SettingKind::Real:
-    return isa_and_present<FloatAttr>(value) && std::isfinite(cast<FloatAttr>(value).getValueAsDouble())
-               ? ""
-               : "real number";
-  case SettingKind::Integer:
-    return isa_and_present<IntegerAttr>(value) && cast<IntegerAttr>(value).getType().isSignlessInteger(64) ? ""
-                                                                                                           : "integer";
-  case SettingKind::Truth:
-    return isa_and_present<BoolAttr>(value) ? "" : "truth value";
-  default:
-    return isa_and_present<StringAttr>(value) ? "" : "string";
-  }
+bool isSetting(Attribute value) {
+  if (auto real = dyn_cast<FloatAttr>(value))
+    return real.getType().isF64() && !real.getValue().isNaN();
+  auto integer = dyn_cast<IntegerAttr>(value);
+  return isa<BoolAttr, StringAttr>(value) || (integer && integer.getType().isSignlessInteger(64));
 }
 
 LogicalResult verifyMembers(ModuleOp module) {
@@ -96,8 +61,6 @@ LogicalResult verifyMembers(ModuleOp module) {
     const std::optional<uint64_t> group = parameter.getGroup();
     if (group && *group >= groups.size())
       return parameter.emitOpError("is in group ") << *group << ", but the optimizer has " << groups.size();
-    if (group && groups[*group].algorithm == Algorithm::Muon && parameter.getType().getSizes().size() != 2)
-      return parameter.emitOpError("is in a group of Muon, but is no matrix");
   }
   return success();
 }
@@ -170,7 +133,11 @@ LogicalResult ParameterOp::verify() {
     return emitOpError("belongs to a frozen model, but has an optimizer group");
   if (!getFrozen() && !getGroup())
     return emitOpError("is not frozen, but has no optimizer group");
-  return verifyBounded(*this, getType(), compute::Bounds());
+  if (failed(verifyBounded(*this, getType(), compute::Bounds())))
+    return failure();
+  if (const IntegerAttr block = getAlignedAttr(); block && getType().getNumElements() % block.getInt() != 0)
+    return emitOpError("has ") << getType().getNumElements() << " elements, which are no blocks of " << block.getInt();
+  return success();
 }
 
 LogicalResult IndivisibleOp::verify() {
@@ -207,15 +174,11 @@ LogicalResult SourceOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult OptimizerOp::verify() {
-  const SmallVector<Setting> settings = settingsOf(getAlgorithm());
-  for (auto [number, group] : llvm::enumerate(getGroups().getAsRange<DictionaryAttr>())) {
-    for (const auto &[name, kind] : settings)
-      if (const StringRef lack = findLack(group.get(name), kind); !lack.empty())
-        return emitOpError("group ") << number << " lacks the " << lack << " '" << name << "'";
-    for (const NamedAttribute given : group)
-      if (!llvm::is_contained(llvm::make_first_range(settings), given.getName().getValue()))
-        return emitOpError("group ") << number << " has the unknown setting " << given.getName();
-  }
+  for (auto [number, group] : llvm::enumerate(getGroups().getAsRange<DictionaryAttr>()))
+    for (const NamedAttribute setting : group)
+      if (!isSetting(setting.getValue()))
+        return emitOpError("group ") << number << " has " << setting.getValue() << " for " << setting.getName()
+                                     << ", which is no number, truth value or string";
   // The last optimizer checks for all, since the others are known to be sound by then.
   auto module = (*this)->getParentOfType<ModuleOp>();
   return *this == llvm::to_vector(module.getOps<OptimizerOp>()).back() ? verifyMembers(module) : success();
@@ -288,10 +251,30 @@ LogicalResult FuncOp::verify() {
   return verifyUnique(*this, [](FuncOp function) { return std::pair(function.getName(), function.getVariant()); });
 }
 
+compute::Bounds FuncOp::getBounds() {
+  constexpr int64_t kMaxElements = int64_t{1} << 40;
+  compute::Bounds bounds((*this)->getParentOfType<ModuleOp>());
+  if (const IntegerAttr size = getMaxPartAttr()) {
+    bounds.addDim({0, kMaxElements});
+    bounds.addDim({1, size.getInt()});
+  }
+  return bounds;
+}
+
 LogicalResult FuncOp::verifyRegions() {
-  const compute::Bounds bounds((*this)->getParentOfType<ModuleOp>());
+  const compute::Bounds bounds = getBounds();
+  for (const Type type : getBody()->getArgumentTypes()) {
+    if (!isa<compute::TensorType>(type))
+      return emitOpError("takes tensors only");
+    if (failed(verifyBounded(*this, cast<compute::TensorType>(type), bounds)))
+      return failure();
+  }
+  return success(succeeded(verifyInsideBounds(*getBody(), bounds)) && succeeded(verifyInvocations(*this)));
+}
+
+LogicalResult verifyInsideBounds(Block &body, const compute::Bounds &bounds) {
   const compute::Bounds largest = bounds.atLargestBatch();
-  for (Operation &op : *getBody()) {
+  for (Operation &op : body) {
     for (const Type type : op.getResultTypes())
       if (auto tensor = dyn_cast<compute::TensorType>(type); tensor && failed(verifyBounded(&op, tensor, bounds)))
         return failure();

@@ -69,9 +69,11 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
     stays the same in every program that trains the same storage. `of` names the
     frozen model, such as a teacher, that it belongs to; it is then never saved.
     An `exact` matrix is one that autocast leaves alone, and so is not rounded in bf16.
+    `aligned` asks the layout to keep blocks of so many elements on one rank.
 
     Constraints: a parameter that is not frozen holds real numbers and has a
     group, and the optimizer has that group. One of a frozen model has none.
+    Its blocks divide it.
   }];
   let arguments = (ins
     SymbolNameAttr:$sym_name,
@@ -82,10 +84,12 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
     UnitAttr:$exact,
     OptionalAttr<I64Attr>:$group,
     UnitAttr:$frozen,
-    UnitAttr:$startsFrozen);
+    UnitAttr:$startsFrozen,
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$aligned);
   let assemblyFormat = [{
     $sym_name `:` custom<Tensor>($type) (`also` $aliases^)? (`of` $frozenModel^)? (`in` $block^)?
-    (`exact` $exact^)? (`group` $group^)? (`frozen` $frozen^)? (`starts_frozen` $startsFrozen^)? attr-dict
+    (`exact` $exact^)? (`group` $group^)? (`frozen` $frozen^)? (`starts_frozen` $startsFrozen^)?
+    (`aligned` $aligned^)? attr-dict
   }];
   let extraClassDeclaration = [{
     /// Whether it is stored as f32, and a step in this precision reads only its rounding to bf16.
@@ -141,19 +145,18 @@ def Fsdp_SourceOp : Fsdp_Declaration<"source", [DeclareOpInterfaceMethods<Symbol
 def Fsdp_OptimizerOp : Fsdp_Declaration<"optimizer"> {
   let summary = "Declares an optimizer, with each group's first settings";
   let description = [{
-    The settings are inputs at run time; these are an executable's defaults.
-    Groups are numbered through all the module's optimizers.
+    Real numbers are inputs at run time, and these are an executable's defaults.
+    The other settings are fixed: the rules were traced for them. Groups are
+    numbered through all the module's optimizers.
 
     ```mlir
-    fsdp.optimizer adamw [ {lr = 1.0e-3, beta1 = 0.9, beta2 = 0.999, eps = 1.0e-8, weight_decay = 0.01} ]
-    fsdp.optimizer sgd [ {lr = 0.1, momentum = 0.9, dampening = 0.0, nesterov = true, weight_decay = 0.0} ]
+    fsdp.optimizer "mine" [ {lr = 0.1, decay = 0.01, centered = true}, {lr = 0.1, decay = 0.0, centered = true} ]
     ```
 
-    Constraints: each group has its algorithm's settings and no others, and
-    Muon's parameters are matrices.
+    Constraints: a setting is an f64 that is not NaN, an i64, a truth value or a string.
   }];
-  let arguments = (ins Fsdp_Algorithm:$algorithm, DictArrayAttr:$groups);
-  let assemblyFormat = "$algorithm $groups attr-dict";
+  let arguments = (ins StrAttr:$algorithm, DictArrayAttr:$groups);
+  let assemblyFormat = "custom<Name>($algorithm) $groups attr-dict";
 }
 
 def Fsdp_GuardOp : Fsdp_Declaration<"guard"> {
@@ -266,8 +269,8 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
   }];
 }
 
-def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, NoRegionArguments, SingleBlock]> {
-  let summary = "A function that the runtime calls by name";
+def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, SingleBlock]> {
+  let summary = "A function that the runtime, or `fsdp.invoke`, calls by name";
   let description = [{
     `micro_batch` runs forward and backward and reduces the gradients, `update`
     or `guarded_update` ends a step, and `gather_weights` and
@@ -279,6 +282,14 @@ def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, NoR
     the model's own dtypes, in `bf16` under autocast, or with `bf16_params`; and for
     `evaluation` or for training. A program has one.
 
+    Arguments are tensors, which the function may write. One with `parts_up_to` runs on a
+    rank's part of a split tensor, of at most that size. The two dimensions after those
+    of the batch are then where the part starts, and its size.
+
+    ```mlir
+    fsdp.func "rule0.part1" parts_up_to 32 (%w: f32[s2], %g: f32[s2]) { ... }
+    ```
+
     Constraints: names are unique within a variant, sizes use declared dimensions
     only, and a view stays inside its source.
   }];
@@ -286,13 +297,21 @@ def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, NoR
     StrAttr:$name,
     DefaultValuedAttr<Fsdp_Precision, "::fsdpc::fsdp::Precision::Fp32">:$precision,
     UnitAttr:$evaluation,
-    OptionalAttr<I64Attr>:$arenaBytes);
+    OptionalAttr<I64Attr>:$arenaBytes,
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$maxPart);
+  let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "Precision":$precision, "bool":$evaluation,
+                                 "::mlir::IntegerAttr":$arenaBytes), [{
+    build($_builder, $_state, name, precision, evaluation, arenaBytes, nullptr);
+  }]>];
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
-    $name ($precision^)? (`evaluation` $evaluation^)? (`arena` $arenaBytes^)? attr-dict-with-keyword $region
+    $name ($precision^)? (`evaluation` $evaluation^)? (`parts_up_to` $maxPart^)? (`arena` $arenaBytes^)?
+    attr-dict-with-keyword custom<Body>($region)
   }];
   let extraClassDeclaration = [{
     std::pair<Precision, bool> getVariant() { return {getPrecision(), getEvaluation()}; }
+    /// Those of the module's dimensions, and of a part's.
+    compute::Bounds getBounds();
   }];
   let hasRegionVerifier = 1;
 }

@@ -2,6 +2,8 @@
 
 #include "dialects/fsdp/Fsdp.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -40,31 +42,79 @@ void printTensorList(OpAsmPrinter &printer, Operation * /*op*/, TypeRange types)
   compute::printTensors(printer, types);
 }
 
-ParseResult parseStateList(OpAsmParser &parser, ArrayAttr &parameters, ArrayAttr &states) {
-  SmallVector<Attribute> names;
-  SmallVector<Attribute> kinds;
-  const auto parseEntry = [&]() -> ParseResult {
-    const std::optional<State> state = FieldParser<State>::parse(parser);
-    FlatSymbolRefAttr name;
-    if (!state || parser.parseKeyword("of") || parser.parseAttribute(name, parser.getBuilder().getNoneType()))
-      return failure();
-    names.push_back(name);
-    kinds.push_back(StateAttr::get(parser.getContext(), *state));
-    return success();
-  };
-  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseEntry))
+/// A host's number, or a row-major tensor of constant shape.
+ParseResult parseStored(OpAsmParser &parser, Type &type) {
+  const SMLoc start = parser.getCurrentLocation();
+  if (parser.parseType(type))
     return failure();
-  parameters = parser.getBuilder().getArrayAttr(names);
-  states = parser.getBuilder().getArrayAttr(kinds);
+  if (failed(parser.parseOptionalLSquare()))
+    return success();
+  SmallVector<AffineExpr> sizes;
+  const auto parseSize = [&] { return compute::parseSize(parser, sizes.emplace_back()); };
+  if (failed(parser.parseOptionalRSquare()) && (parser.parseCommaSeparatedList(parseSize) || parser.parseRSquare()))
+    return failure();
+  type =
+      parser.getChecked<compute::TensorType>(start, parser.getContext(), type, ArrayRef(sizes), ArrayRef<AffineExpr>());
+  return failure(!type);
+}
+
+void printStored(OpAsmPrinter &printer, Operation * /*op*/, Type type) {
+  if (isa<compute::TensorType>(type))
+    compute::printTensors(printer, type);
+  else
+    printer << type;
+}
+
+ParseResult parseName(OpAsmParser &parser, StringAttr &name) {
+  std::string text;
+  if (parser.parseKeywordOrString(&text))
+    return failure();
+  name = parser.getBuilder().getStringAttr(text);
   return success();
 }
 
-void printStateList(OpAsmPrinter &printer, Operation * /*op*/, ArrayAttr parameters, ArrayAttr states) {
-  printer << '[';
-  llvm::interleaveComma(llvm::zip(parameters, states.getAsValueRange<StateAttr>()), printer, [&](auto entry) {
-    printer << stringifyState(std::get<1>(entry)) << " of " << std::get<0>(entry);
-  });
-  printer << ']';
+void printName(OpAsmPrinter &printer, Operation * /*op*/, StringAttr name) { printer << name; }
+
+ParseResult parseStateName(OpAsmParser &parser, StringAttr &symbol, StringAttr &key, FlatSymbolRefAttr &parameter) {
+  const Type none = parser.getBuilder().getNoneType();
+  if (parser.parseAttribute(key, none) || parser.parseKeyword("of") || parser.parseAttribute(parameter, none))
+    return failure();
+  symbol = StateOp::symbolFor(parameter, key);
+  return success();
+}
+
+void printStateName(OpAsmPrinter &printer, Operation * /*op*/, StringAttr /*symbol*/, StringAttr key,
+                    FlatSymbolRefAttr parameter) {
+  printer << key << " of " << parameter;
+}
+
+ParseResult parseBody(OpAsmParser &parser, Region &body) {
+  SmallVector<OpAsmParser::Argument> arguments;
+  const auto parseArgument = [&]() -> ParseResult {
+    OpAsmParser::Argument &argument = arguments.emplace_back();
+    if (parser.parseArgument(argument) || parser.parseColon())
+      return failure();
+    argument.type = compute::TensorType::parse(parser);
+    return failure(!argument.type);
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::OptionalParen, parseArgument) ||
+      parser.parseRegion(body, arguments))
+    return failure();
+  if (body.empty())
+    body.emplaceBlock();
+  return success();
+}
+
+void printBody(OpAsmPrinter &printer, Operation * /*op*/, Region &body) {
+  if (body.getNumArguments() > 0) {
+    printer << '(';
+    llvm::interleaveComma(body.getArguments(), printer, [&](Value argument) {
+      printer << argument << ": ";
+      compute::printTensors(printer, argument.getType());
+    });
+    printer << ") ";
+  }
+  printer.printRegion(body, /*printEntryBlockArgs=*/false);
 }
 
 ParseResult parseAwaited(OpAsmParser &parser, Type &pending, SmallVectorImpl<Type> &values) {

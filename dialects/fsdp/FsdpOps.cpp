@@ -168,8 +168,9 @@ LogicalResult GradientSquaresOp::verifySymbolUses(SymbolTableCollection &symbols
 }
 
 LogicalResult EmitOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getValue().getType(), symbols,
-                                   getState() ? Form::Gradient : Form::Stored);
+  if (symbols.lookupNearestSymbolFrom<StateOp>(*this, getTensorAttr()))
+    return verifyTypeOf<StateOp>(*this, getTensorAttr(), getValue().getType(), symbols);
+  return verifyTypeOf<ParameterOp>(*this, getTensorAttr(), getValue().getType(), symbols);
 }
 
 LogicalResult AllGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -193,46 +194,35 @@ LogicalResult AllGatherResidentOp::verifySymbolUses(SymbolTableCollection &symbo
   return success(succeeded(verifyResident(*this)) && succeeded(verifySegmentList(*this, getSegments(), symbols)));
 }
 
-LogicalResult OrthogonalStepOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  auto module = (*this)->getParentOfType<ModuleOp>();
-  auto mesh = findDeclaration<MeshOp>(module);
-  auto room = getType().getTypes().size() == 1 ? dyn_cast<compute::TensorType>(getType().getTypes()[0]) : nullptr;
-  if (!mesh || getParameters().size() != getRanks().size() || !room || !room.isStatic() || !room.isRowMajor())
-    return emitOpError("needs a mesh, a rank for each matrix, and one dense tensor as room");
-  const SmallVector<Group> groups = getGroups(module);
-  DenseMap<int64_t, int64_t> shares;
-  for (auto [name, rank] : llvm::zip_equal(getParameters().getAsRange<FlatSymbolRefAttr>(), getRanks())) {
-    auto matrix = resolve<ParameterOp>(*this, name, symbols);
-    if (!matrix)
-      return failure();
-    if (const uint64_t group = matrix.getGroup().value_or(groups.size());
-        group >= groups.size() || groups[group].algorithm != Algorithm::Muon)
-      return emitOpError("lists ") << name << ", which is in no group of Muon";
-    if (rank < 0 || rank >= mesh.getRanksAttr().getInt())
-      return emitOpError("gives ") << name << " to rank " << rank << ", but the mesh has " << mesh.getRanks();
-    shares[rank] += matrix.getType().getNumElements();
-    if (getGradientType(matrix.getType()).getElementType() != room.getElementType() ||
-        shares[rank] > room.getNumElements())
-      return emitOpError("has no room for ") << name << " in " << room;
-  }
-  return success();
-}
-
 LogicalResult StateGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
   const ArrayRef<Type> types = getType().getTypes();
-  if (getParameters().size() != getStates().size() || getParameters().size() != types.size())
-    return emitOpError("has ") << getParameters().size() << " parameters, " << getStates().size() << " states and "
-                               << types.size() << " tensors";
-  for (auto [name, type] : llvm::zip_equal(getParameters().getAsRange<FlatSymbolRefAttr>(), types))
-    if (failed(verifyTypeOf<ParameterOp>(*this, name, type, symbols, Form::Gradient)))
+  if (getStates().size() != types.size())
+    return emitOpError("has ") << getStates().size() << " states and " << types.size() << " tensors";
+  for (auto [name, type] : llvm::zip_equal(getStates().getAsRange<FlatSymbolRefAttr>(), types))
+    if (failed(verifyTypeOf<StateOp>(*this, name, type, symbols)))
       return failure();
   return success();
 }
 
-LogicalResult ReadStateOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  if (failed(verifyMesh(*this, "of one shard", [](MeshOp mesh) { return mesh.getShards() == 1; })))
+LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  compute::TensorType whole;
+  if (getSlot() == Slot::State) {
+    auto state = resolve<StateOp>(*this, getTensorAttr(), symbols);
+    if (!state)
+      return failure();
+    whole = state.getOnHost() ? nullptr : state.getType();
+  } else if (auto parameter = resolve<ParameterOp>(*this, getTensorAttr(), symbols); !parameter) {
     return failure();
-  return verifyTypeOf<ParameterOp>(*this, getParameterAttr(), getType(), symbols, Form::Gradient);
+  } else if (getSlot() == Slot::Weights || getSlot() == Slot::Gradient) {
+    whole = getSlot() == Slot::Weights ? parameter.getType() : getGradientType(parameter.getType());
+  } else if (getSlot() == Slot::Rounded) {
+    whole = parameter.getType().withElementType(BFloat16Type::get(getContext()));
+  }
+  if (!whole)
+    return emitOpError("reads what is not on the device");
+  if (getType().getElementType() != whole.getElementType() || getType().getNumElements() > whole.getNumElements())
+    return emitOpError("has the type ") << getType() << ", which is no part of " << whole;
+  return success();
 }
 
 LogicalResult ResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {

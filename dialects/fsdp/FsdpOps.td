@@ -1,9 +1,7 @@
 #ifndef FSDPC_FSDP_OPS_TD
 #define FSDPC_FSDP_OPS_TD
 
-include "dialects/fsdp/FsdpDeclarations.td"
-
-defvar UsesSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
+include "dialects/fsdp/FsdpUpdateOps.td"
 
 //===----------------------------------------------------------------------===//
 // What capture writes
@@ -111,29 +109,6 @@ def Fsdp_TotalsOp : Fsdp_Op<"totals"> {
   let hasVerifier = 1;
 }
 
-def Fsdp_OptimizerStepOp : Fsdp_Op<"optimizer_step", [UsesSymbols]> {
-  let summary = "Updates the parameters that have a gradient";
-  let description = [{
-    Gradients are sums; the step divides them by `count`. It yields the sum of
-    the squares of the divided gradients. With `of`, it covers only this rank's
-    shards of those segments. `guarded_by` is that sum over the whole model,
-    taken beforehand; the step clips by it, or is skipped if it is not finite.
-
-    For Muon's parameters it only leaves a direction in place of the gradient.
-
-    ```mlir
-    %squares = fsdp.optimizer_step of [@root, @h.0] count %count
-    ```
-  }];
-  let arguments = (ins
-    OptionalAttr<FlatSymbolRefArrayAttr>:$segments,
-    Compute_Number:$count,
-    Optional<Compute_Number>:$guard,
-    OptionalAttr<DenseI64ArrayAttr>:$offsets);
-  let results = (outs Compute_Number:$squares);
-  let assemblyFormat = "(`of` $segments^)? `count` $count (`guarded_by` $guard^)? (`at` $offsets^)? attr-dict";
-}
-
 def Fsdp_ReportOp : Fsdp_Op<"report"> {
   let summary = "Hands a number to the caller of the step";
   let arguments = (ins Compute_Number:$value, StrAttr:$name);
@@ -141,32 +116,19 @@ def Fsdp_ReportOp : Fsdp_Op<"report"> {
 }
 
 def Fsdp_EmitOp : Fsdp_Op<"emit", [UsesSymbols]> {
-  let summary = "Hands a whole parameter, or its optimizer state, to the caller";
+  let summary = "Hands a whole parameter or a whole state to the caller";
   let description = [{
-    The caller copies or writes it at once. State is skipped for a parameter
-    that has none yet.
+    The caller copies or writes it at once. State that no rule has set yet is skipped.
 
-    Constraints: the type is the parameter's or, for state, its gradient's.
+    Constraints: the type is the declared one.
   }];
-  let arguments = (ins Compute_DenseTensor:$value, FlatSymbolRefAttr:$parameter, OptionalAttr<Fsdp_State>:$state);
-  let assemblyFormat = "$value `as` ($state^ `of`)? $parameter attr-dict `:` type($value)";
+  let arguments = (ins Compute_DenseTensor:$value, FlatSymbolRefAttr:$tensor);
+  let assemblyFormat = "$value `as` $tensor attr-dict `:` type($value)";
 }
 
 //===----------------------------------------------------------------------===//
 // What the passes insert
 //===----------------------------------------------------------------------===//
-
-defvar OnStream = DefaultValuedAttr<Fsdp_Stream, "::fsdpc::fsdp::Stream::Compute">;
-
-def Fsdp_GradientSquaresOp : Fsdp_Op<"gradient_squares", [UsesSymbols]> {
-  let summary = "Yields what an optimizer step would, and changes nothing";
-  let arguments = (ins
-    OptionalAttr<FlatSymbolRefArrayAttr>:$segments,
-    Compute_Number:$count,
-    OptionalAttr<DenseI64ArrayAttr>:$offsets);
-  let results = (outs Compute_Number:$squares);
-  let assemblyFormat = "(`of` $segments^)? `count` $count (`at` $offsets^)? attr-dict";
-}
 
 def Fsdp_AllGatherOp : Fsdp_Op<"all_gather", [Fsdp_Collective, UsesSymbols]> {
   let summary = "Starts to gather whole segments from their shards";
@@ -230,14 +192,17 @@ def Fsdp_AllReduceOp : Fsdp_Op<"all_reduce", [
   let summary = "Starts to sum a tensor over the ranks";
   let description = [{
     With `in_replica`, the sum is over the ranks of this rank's replica only.
+    With `maximum`, it takes that in place of the sum.
 
     Constraints: the tensor is row-major f64.
   }];
   let arguments = (ins
-    Compute_Tensor:$value, UnitAttr:$inReplica, OnStream:$stream, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+    Compute_Tensor:$value, UnitAttr:$inReplica, UnitAttr:$maximum, OnStream:$stream,
+    OptionalAttr<DenseI64ArrayAttr>:$offsets);
   let results = (outs Fsdp_Pending:$pending);
   let assemblyFormat = [{
-    $value (`in_replica` $inReplica^)? (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($value)
+    $value (`in_replica` $inReplica^)? (`maximum` $maximum^)? (`on` $stream^)? (`at` $offsets^)?
+    attr-dict `:` type($value)
   }];
   let hasVerifier = 1;
 }
@@ -252,60 +217,6 @@ def Fsdp_AllGatherResidentOp : Fsdp_Op<"all_gather_resident", [Fsdp_Collective, 
   let arguments = (ins FlatSymbolRefArrayAttr:$segments, OnStream:$stream);
   let results = (outs Fsdp_EmptyPending:$pending);
   let assemblyFormat = "$segments (`on` $stream^)? attr-dict";
-}
-
-def Fsdp_OrthogonalStepOp : Fsdp_Op<"orthogonal_step", [Fsdp_Collective, UsesSymbols]> {
-  let summary = "Finishes Muon's update of some matrices";
-  let description = [{
-    Each matrix goes to the rank that is named for it, which gathers the direction
-    that the optimizer step left, and orthogonalises it. Every rank then takes its
-    part back and applies it. The tensor is each rank's room for its matrices.
-
-    ```mlir
-    %pending = fsdp.orthogonal_step [@q, @k, @v] by [0, 1, 1] : <f32[128]>
-    ```
-
-    Constraints: each matrix is Muon's and has a rank of the mesh, and the room is
-    one tensor of their gradients' dtype, which holds any rank's share.
-  }];
-  let arguments = (ins
-    FlatSymbolRefArrayAttr:$parameters,
-    DenseI64ArrayAttr:$ranks,
-    OnStream:$stream,
-    OptionalAttr<DenseI64ArrayAttr>:$offsets);
-  let results = (outs Fsdp_Pending:$pending);
-  let assemblyFormat = "$parameters `by` $ranks (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($pending)";
-}
-
-def Fsdp_StateGatherOp : Fsdp_Op<"state_gather", [Fsdp_Collective, UsesSymbols]> {
-  let summary = "Starts to gather optimizer state in the parameters' own shapes";
-  let description = [{
-    Each rank sends the part that it owns, which may be nothing. A parameter
-    that has never been updated is left out at run time, alike on all ranks.
-
-    ```mlir
-    %pending = fsdp.state_gather [exp_avg of @w, exp_avg_sq of @w] : <f32[6, 8], f32[6, 8]>
-    ```
-
-    Constraints: each entry has a state, and a tensor of its gradient's type.
-  }];
-  let arguments = (ins
-    FlatSymbolRefArrayAttr:$parameters,
-    TypedArrayAttrBase<Fsdp_State, "optimizer states">:$states,
-    OnStream:$stream,
-    OptionalAttr<DenseI64ArrayAttr>:$offsets);
-  let results = (outs Fsdp_Pending:$pending);
-  let assemblyFormat = [{
-    custom<StateList>($parameters, $states) (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($pending)
-  }];
-}
-
-def Fsdp_ReadStateOp : Fsdp_Op<"read_state", [MemoryEffects<[MemRead]>, UsesSymbols]> {
-  let summary = "Yields optimizer state where it is stored, in the parameter's own shape";
-  let description = [{ Constraints: the mesh has one shard, and the type is the gradient's. }];
-  let arguments = (ins Fsdp_State:$state, FlatSymbolRefAttr:$parameter);
-  let results = (outs Compute_DenseTensor:$result);
-  let assemblyFormat = "$state `of` $parameter attr-dict `:` type($result)";
 }
 
 def Fsdp_ResidentOp : Fsdp_Op<"resident", [MemoryEffects<[MemRead]>, UsesSymbols]> {
