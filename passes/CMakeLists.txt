@@ -13,9 +13,11 @@ add_library(fsdpc_passes STATIC
   analysis/Polynomial.cpp
   analysis/Trained.cpp
   lower/CpuLoops.cpp
+  lower/CpuNarrowFloats.cpp
   lower/GpuElements.cpp
   lower/GpuLoops.cpp
   lower/GpuMath.cpp
+  lower/GpuUpdate.cpp
   lower/KernelBuilder.cpp
   lower/LlvmBuilder.cpp
   lower/LowerKernels.cpp
@@ -30,8 +32,11 @@ add_library(fsdpc_passes STATIC
   optimize/SimplifyAttention.cpp
   optimize/WidenGradients.cpp
   kernels/Elementwise.cpp
+  kernels/ElementwiseRule.cpp
   kernels/Fusible.cpp
   kernels/Kernel.cpp
+  kernels/Library.cpp
+  kernels/Overwrite.cpp
   kernels/Tiling.cpp
   kernels/WriteKernel.cpp
   schedule/BucketCollectives.cpp

@@ -7,9 +7,9 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Calls.h"
 #include "passes/kernels/Elementwise.h"
+#include "passes/kernels/Library.h"
 #include "passes/kernels/Tiling.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/xxhash.h"
 
 using namespace mlir;
 
@@ -26,7 +26,7 @@ public:
   Writer(OpBuilder &caller, const Kernel &kernel, std::optional<Tiling> tiling)
       : caller(caller), builder(caller.getUnknownLoc(), caller.getContext()), kernel(kernel), tiling(tiling),
         rank(kernel.loops.size()),
-        function(func::FuncOp::create(builder.getLoc(), "kernel", builder.getFunctionType({}, {}))),
+        function(func::FuncOp::create(builder.getLoc(), kUnnamedKernel, builder.getFunctionType({}, {}))),
         memrefs(kernel.nodes.size()) {
     builder.setInsertionPointToStart(function->addEntryBlock());
     (*function)->setAttr(kLoopsAttribute,
@@ -61,12 +61,7 @@ public:
         function->setArgAttr(argument, kAlignmentAttribute, builder.getI64IntegerAttr(bytes));
       (*function)->setAttr(kNumbersAttribute, builder.getDenseI64ArrayAttr(numberPlaces));
     }
-
-    const StringAttr name = nameAfterContents();
-    function->setSymNameAttr(name);
-    if (kernels.lookup(name) == nullptr)
-      kernels.insert(function.release());
-    return call(name);
+    return call(addKernel(std::move(function), "fused_" + firstOperators() + "_", kernels));
   }
 
 private:
@@ -133,7 +128,7 @@ private:
     for (const Polynomial &stride : strides)
       passIfDynamic(stride);
     const auto layout = builder.getAttr<StridedLayoutAttr>(0, llvm::map_to_vector(strides, staticOrDynamic));
-    return addArgument(MemRefType::get(llvm::map_to_vector(sizes, staticOrDynamic), dtype, layout));
+    return addArgument(MemRefType::get(llvm::map_to_vector(sizes, staticOrDynamic), kernelTypeOf(dtype), layout));
   }
 
   void addInputs(size_t number, const Polynomial &columns) {
@@ -327,17 +322,13 @@ private:
                    [](SmallVector<Value> elements, ValueRange /*old*/) { return elements; });
   }
 
-  /// Its first few operators, for the profile, and a digest.
-  StringAttr nameAfterContents() {
+  /// They name the kernel in a profile.
+  std::string firstOperators() const {
     constexpr size_t kNamedOperators = 5;
     llvm::SetVector<StringRef> names;
     for (Value tensor : kernel.computed)
       names.insert(tensor.getDefiningOp<compute::CallOp>().getCallee().split('.').second.split('.').first.ltrim('_'));
-    std::string text;
-    llvm::raw_string_ostream stream(text);
-    function->print(stream, OpPrintingFlags().assumeVerified().useLocalScope().enableDebugInfo(false));
-    return builder.getStringAttr("fused_" + llvm::join(names.getArrayRef().take_front(kNamedOperators), "_") + "_" +
-                                 llvm::utohexstr(llvm::xxh3_64bits(text), /*LowerCase=*/true, /*Width=*/16));
+    return llvm::join(names.getArrayRef().take_front(kNamedOperators), "_");
   }
 
   OpBuilder &caller;

@@ -2,6 +2,7 @@
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "passes/Passes.h"
+#include "passes/lower/CpuNarrowFloats.h"
 #include "passes/lower/KernelBuilder.h"
 #include "passes/lower/KernelLoops.h"
 
@@ -15,7 +16,7 @@ constexpr int64_t kLanes = 16;
 
 /// Emits the body of a `linalg.generic` for one point, or for `lanes` of them along a row.
 ///
-/// A bf16 is an i16 here: LLVM would convert one at a time, by calling a library.
+/// A bf16 or an f16 is an i16 here: LLVM would convert one at a time, by calling a library.
 class Elements : public KernelBuilder {
 public:
   explicit Elements(func::FuncOp kernel) : KernelBuilder(kernel, 64) {}
@@ -32,10 +33,16 @@ public:
     int64_t lanes;
     SmallVector<Value> elements;
     SmallVector<Value> starts;
+    /// The uniforms that the op's body uses.
+    DenseMap<Value, Value> captured;
   };
 
   Row enter(linalg::GenericOp op, ArrayRef<Value> counters, int64_t lanes) {
-    Row row{op, lanes, {}, {}};
+    Row row{op, lanes, {}, {}, DenseMap<Value, Value>()};
+    for (Operation &scalar : *op.getBody())
+      for (const Value operand : scalar.getOperands())
+        if (uniforms.contains(operand) && !row.captured.contains(operand))
+          row.captured[operand] = splat(uniforms.at(operand), lanes);
     for (OpOperand &operand : op->getOpOperands()) {
       Value &element = row.elements.emplace_back(totals.lookup(operand.get()));
       Value &start = row.starts.emplace_back();
@@ -49,7 +56,7 @@ public:
     return row;
   }
 
-  /// Stores the op's elements at a column or, if it reduces, returns `total` with them.
+  /// Stores the op's elements at a column. If the op reduces, this returns `total` with them.
   Value visit(const Row &row, Value column, Value total) {
     linalg::GenericOp op = row.op;
     const auto addressOf = [&](OpOperand &operand) {
@@ -58,21 +65,39 @@ public:
                  ? advance(start, dtypeOf(operand), multiply(column, memories.at(operand.get()).strides.back()))
                  : start;
     };
-    DenseMap<Value, Value> values;
+    DenseMap<Value, Value> values = row.captured;
     for (auto [operand, element, argument] :
          llvm::zip_equal(op->getOpOperands(), row.elements, op.getBody()->getArguments()))
       values[argument] = !op.isDpsInput(&operand) ? total
                          : element                ? element
                                                   : load(addressOf(operand), dtypeOf(operand), row.lanes);
-    for (Operation &scalar : op.getBody()->without_terminator())
-      values[scalar.getResult(0)] = widen(
-          scalar, llvm::map_to_vector(scalar.getOperands(), [&](Value each) { return values.at(each); }), row.lanes);
-    const ValueRange yielded = op.getBody()->back().getOperands();
-    if (reducesRows(op))
-      return values.at(yielded[0]);
-    for (auto [output, value] : llvm::zip_equal(op.getDpsInitsMutable(), yielded))
-      store(values.at(value), addressOf(output), dtypeOf(output), row.lanes);
-    return nullptr;
+    for (Operation &scalar : op.getBody()->without_terminator()) {
+      const Value result = evaluate(scalar, values, row.lanes);
+      values[scalar.getResult(0)] = result;
+    }
+    for (auto [output, value] : llvm::zip_equal(op.getDpsInitsMutable(), op.getBody()->back().getOperands())) {
+      if (memories.contains(output.get()))
+        store(values.at(value), addressOf(output), dtypeOf(output), row.lanes);
+      else
+        total = values.at(value);
+    }
+    return total;
+  }
+
+  Value evaluate(Operation &scalar, const DenseMap<Value, Value> &values, int64_t lanes) {
+    if (isa<arith::ConstantOp>(scalar))
+      return splat(clone(scalar)->getResult(0), lanes);
+    const auto operands = llvm::map_to_vector(scalar.getOperands(), [&](Value each) { return values.at(each); });
+    const Type source = scalar.getOperand(0).getType();
+    const Type dtype = scalar.getResult(0).getType();
+    if (isa<arith::ExtFOp>(scalar) && isNarrow(source))
+      return emitWidening(*this, operands[0], source);
+    if (isa<arith::TruncFOp>(scalar) && isNarrow(dtype))
+      return emitNarrowing(*this, operands[0], dtype);
+    Operation *copy = clone(scalar);
+    copy->setOperands(operands);
+    copy->getResult(0).setType(typeFor(dtype, lanes));
+    return copy->getResult(0);
   }
 
   Value splat(Value scalar, int64_t lanes) {
@@ -80,8 +105,10 @@ public:
   }
 
 private:
+  static bool isNarrow(Type dtype) { return dtype.isBF16() || dtype.isF16(); }
+
   Type typeFor(Type dtype, int64_t lanes) {
-    const Type element = dtype.isBF16() ? getI16Type() : dtype;
+    const Type element = isNarrow(dtype) ? getI16Type() : dtype;
     return lanes == 1 ? element : VectorType::get({lanes}, element);
   }
 
@@ -97,29 +124,6 @@ private:
     if (dtype.isInteger(1))
       value = arith::ExtUIOp::create(*this, typeFor(getI8Type(), lanes), value);
     LLVM::StoreOp::create(*this, value, address, bytesOf(dtype));
-  }
-
-  Value widen(Operation &scalar, ArrayRef<Value> operands, int64_t lanes) {
-    const Type type = typeFor(scalar.getResult(0).getType(), lanes);
-    const Type words = typeFor(getI32Type(), lanes);
-    const auto word = [&](int64_t value) { return splat(arith::ConstantIntOp::create(*this, value, 32), lanes); };
-    if (isa<arith::ConstantOp>(scalar))
-      return splat(clone(scalar)->getResult(0), lanes);
-    if (isa<arith::ExtFOp>(scalar) && scalar.getOperand(0).getType().isBF16())
-      return arith::BitcastOp::create(
-          *this, type, arith::ShLIOp::create(*this, arith::ExtUIOp::create(*this, words, operands[0]), word(16)));
-    if (isa<arith::TruncFOp>(scalar) && scalar.getResult(0).getType().isBF16()) {
-      // To the nearest, and a tie to the even one. The carry would turn some NaNs into other things.
-      const Value bits = arith::BitcastOp::create(*this, words, operands[0]);
-      const Value isOdd = arith::AndIOp::create(*this, arith::ShRUIOp::create(*this, bits, word(16)), word(1));
-      const Value rounded = arith::ShRUIOp::create(*this, add(bits, add(isOdd, word(0x7FFF))), word(16));
-      const Value isNan = arith::CmpFOp::create(*this, arith::CmpFPredicate::UNO, operands[0], operands[0]);
-      return arith::TruncIOp::create(*this, type, arith::SelectOp::create(*this, isNan, word(0x7FC0), rounded));
-    }
-    Operation *copy = clone(scalar);
-    copy->setOperands(operands);
-    copy->getResult(0).setType(type);
-    return copy->getResult(0);
   }
 };
 
@@ -141,10 +145,33 @@ void walkColumnsOnCpu(Elements &b, linalg::GenericOp op, ArrayRef<Value> counter
   total =
       b.loop(begin, end, b.integer(1), total, [&](Value column, Value soFar) { return b.visit(row, column, soFar); });
   if (total)
-    b.totals[op.getDpsInits()[0]] = total;
+    b.totals[op.getOutputs().back()] = total;
+}
+
+/// Each call of the result loads the list's next entry.
+auto listReader(Elements &b, Value list, Type type) {
+  return [&b, list, type, next = 0]() mutable -> Value {
+    return LLVM::LoadOp::create(b, type, LLVM::GEPOp::create(b, b.pointer, type, list, ArrayRef<LLVM::GEPArg>{next++}));
+  };
 }
 
 } // namespace
+
+LogicalResult buildCpuUpdate(Operation *kernel) {
+  Elements b(cast<func::FuncOp>(kernel));
+  const Type f64 = b.getF64Type();
+  auto function = b.beginFunction({b.pointer, b.pointer, f64, b.getI64Type()}, f64);
+  function.setVisibility_(LLVM::Visibility::Hidden);
+  const Value count = function.getArgument(3);
+  b.bind([&] { return count; }, listReader(b, function.getArgument(0), b.pointer));
+  b.computeUniforms(function.getArgument(2), function.getArgument(1),
+                    [&](Operation &scalar) { return b.evaluate(scalar, b.uniforms, 1); });
+  linalg::GenericOp op = *b.kernel.getOps<linalg::GenericOp>().begin();
+  walkColumnsOnCpu(b, op, {}, b.integer(0), count);
+  const Value squares = b.totals.at(op.getOutputs().back());
+  LLVM::ReturnOp::create(b, squares.getType() == f64 ? squares : arith::ExtFOp::create(b, f64, squares));
+  return success();
+}
 
 LogicalResult buildCpuLoops(Operation *kernel) {
   if (kernel->hasAttr(kTilingAttribute))
@@ -152,13 +179,7 @@ LogicalResult buildCpuLoops(Operation *kernel) {
   Elements b(cast<func::FuncOp>(kernel));
   auto function = b.beginFunction({b.pointer, b.pointer, b.getI64Type(), b.getI64Type()});
   function.setVisibility_(LLVM::Visibility::Hidden);
-  const auto reader = [&](unsigned argument, Type type) {
-    return [&b, list = function.getArgument(argument), type, next = 0]() mutable -> Value {
-      return LLVM::LoadOp::create(b, type,
-                                  LLVM::GEPOp::create(b, b.pointer, type, list, ArrayRef<LLVM::GEPArg>{next++}));
-    };
-  };
-  b.bind(reader(1, b.getI64Type()), reader(0, b.pointer));
+  b.bind(listReader(b, function.getArgument(1), b.getI64Type()), listReader(b, function.getArgument(0), b.pointer));
   const Value part = function.getArgument(2);
   const Value nextPart = b.add(part, b.integer(1));
   const auto shareOf = [&](Value count, Value number) {

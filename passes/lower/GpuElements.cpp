@@ -1,5 +1,6 @@
 #include "passes/lower/GpuElements.h"
 
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Matchers.h"
@@ -27,6 +28,31 @@ void GpuElements::when(Value condition, function_ref<void()> body) {
   if (condition)
     setInsertionPointToStart(scf::IfOp::create(*this, condition).thenBlock());
   body();
+}
+
+void GpuElements::markAsKernel(LLVM::LLVMFuncOp function, int64_t threads) {
+  function->setAttr(NVVM::NVVMDialect::getKernelFuncAttrName(), getUnitAttr());
+  function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(),
+                    getDenseI32ArrayAttr({static_cast<int32_t>(threads), 1, 1}));
+}
+
+Value GpuElements::shareAmongWarps(Value own, Value thread, int64_t warps, const Twine &name) {
+  constexpr unsigned kSharedMemory = 3;
+  ImplicitLocOpBuilder outside(getLoc(), kernel);
+  auto memory = LLVM::GlobalOp::create(outside, LLVM::LLVMArrayType::get(own.getType(), warps), /*isConstant=*/false,
+                                       LLVM::Linkage::Internal, (kernel.getName() + "_" + name).str(), Attribute(),
+                                       kVectorBytes, kSharedMemory);
+  const Value slots = LLVM::AddressOfOp::create(*this, memory);
+  const Value warp = divide(thread, integer(kWarpThreads));
+  LLVM::StoreOp::create(*this, own,
+                        LLVM::GEPOp::create(*this, slots.getType(), own.getType(), slots, ValueRange(warp)));
+  NVVM::Barrier0Op::create(*this);
+  return slots;
+}
+
+Value GpuElements::loadSlot(Value slots, Type dtype, int64_t warp) {
+  return LLVM::LoadOp::create(*this, dtype,
+                              LLVM::GEPOp::create(*this, slots.getType(), dtype, slots, ValueRange(integer(warp))));
 }
 
 // LLVM splits an access that is wider than its alignment, or than the GPU's widest.
@@ -72,7 +98,8 @@ void GpuElements::storeResults(const Tile &tile) {
   when(tile.exists, [&] {
     const Values values = evaluate(tile);
     for (auto [output, result] : llvm::zip_equal(op.getDpsInitsMutable(), op.getBody()->back().getOperands()))
-      store(tile, output, values.at(result));
+      if (memories.contains(output.get()))
+        store(tile, output, values.at(result));
   });
 }
 
@@ -106,6 +133,7 @@ Value GpuElements::addToColumns(const Tile &tile, Value sums) {
 GpuElements::Values GpuElements::evaluate(const Tile &tile) {
   GenericOp op = tile.op;
   Values values = tile.inputs;
+  values.insert(uniforms.begin(), uniforms.end());
   for (OpOperand *input : op.getDpsInputOperands())
     if (const Value total = totals.lookup(input->get()))
       values[op.getMatchingBlockArgument(input)] = total;
@@ -141,7 +169,7 @@ Value GpuElements::apply(Operation &scalar, SmallVector<Value> operands, Type dt
 // A sum or product of two bf16s, rounded to f32 and then to bf16, equals the one that is rounded only once.
 // So the GPU's own arithmetic, which takes pairs of them, gives ATen's bits. Returns null for any other op.
 Value GpuElements::computeInBf16(Operation &scalar, const Values &values, int64_t lanes) {
-  if (isa<arith::ExtFOp>(scalar))
+  if (isa<arith::ExtFOp>(scalar) && scalar.getOperand(0).getType().isBF16())
     return values.at(scalar.getOperand(0));
   if (!isa<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::NegFOp>(scalar))
     return nullptr;

@@ -24,7 +24,7 @@ public:
 
   /// Fills in the inputs that are in memory.
   void load(Tile &tile);
-  /// Computes and stores the results of an op that does not reduce.
+  /// Computes and stores the results that have an element in each column.
   void storeResults(const Tile &tile);
   /// Combines the tile's elements with a row's total, which is a scalar.
   Value addToRow(const Tile &tile, Value total);
@@ -37,12 +37,19 @@ public:
   /// A null condition always holds.
   void when(Value condition, llvm::function_ref<void()> body);
 
-private:
+protected:
   using Values = llvm::DenseMap<Value, Value>;
 
+  Value evaluate(mlir::Operation &scalar, const Values &values, int64_t lanes);
+  void markAsKernel(mlir::LLVM::LLVMFuncOp function, int64_t threads);
+  /// Puts each warp's value, which all its threads hold, into new shared memory, and waits for the whole block.
+  /// Returns that memory's address. `name` must be unique in the kernel.
+  Value shareAmongWarps(Value own, Value thread, int64_t warps, const llvm::Twine &name);
+  Value loadSlot(Value slots, mlir::Type dtype, int64_t warp);
+
+private:
   /// For a reduction, this leaves out the last op, which combines the element with the total.
   Values evaluate(const Tile &tile);
-  Value evaluate(mlir::Operation &scalar, const Values &values, int64_t lanes);
   Value computeInBf16(mlir::Operation &scalar, const Values &values, int64_t lanes);
   Value widenBf16(Value value);
   Value apply(mlir::Operation &scalar, llvm::SmallVector<Value> operands, mlir::Type dtype, int64_t lanes);

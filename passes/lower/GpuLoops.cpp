@@ -3,6 +3,7 @@
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "passes/Passes.h"
+#include "passes/kernels/Overwrite.h"
 #include "passes/kernels/Tiling.h"
 #include "passes/lower/GpuElements.h"
 #include "passes/lower/KernelLoops.h"
@@ -16,7 +17,7 @@ class GpuWalk : public GpuElements {
 public:
   GpuWalk(func::FuncOp kernel, const Tiling &tiling)
       : GpuElements(kernel, tiling.indexBits, arith::IntegerOverflowFlags::nsw | arith::IntegerOverflowFlags::nuw),
-        tiling(tiling), ops(kernel.getOps<GenericOp>()) {}
+        tiling(tiling), isInPlace(kernel->hasAttr(kInPlaceAttribute)), ops(kernel.getOps<GenericOp>()) {}
 
   void build() {
     beginKernel();
@@ -54,13 +55,11 @@ private:
     SmallVector<Type> arguments(numbers, getI64Type());
     arguments.append(llvm::count_if(kernel.getArgumentTypes(), llvm::IsaPred<MemRefType>), pointer);
     auto function = beginFunction(arguments);
-    function->setAttr(NVVM::NVVMDialect::getKernelFuncAttrName(), getUnitAttr());
-    function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(),
-                      getDenseI32ArrayAttr({static_cast<int32_t>(tiling.threads), 1, 1}));
-    // No result overlaps anything else. But if ptxas knew that, it would move a held row's loads behind a barrier,
-    // and the block would wait for memory twice.
+    markAsKernel(function, tiling.threads);
+    // Unless the kernel is in place, no result overlaps anything else. But if ptxas knew that, it would move a held
+    // row's loads behind a barrier, and the block would wait for memory twice.
     const bool ordersLoads = tiling.vectors > 0 && tiling.teamThreads > kWarpThreads && llvm::any_of(ops, reducesRows);
-    for (unsigned number = numbers; number < arguments.size() && !ordersLoads; ++number)
+    for (unsigned number = numbers; number < arguments.size() && !ordersLoads && !isInPlace; ++number)
       function.setArgAttr(number, LLVM::LLVMDialect::getNoAliasAttrName(), getUnitAttr());
     bind([&, next = 0]() mutable { return toIndex(function.getArgument(places[next++])); },
          [&, next = numbers]() mutable -> Value { return function.getArgument(next++); });
@@ -107,12 +106,18 @@ private:
       for (int64_t turn = 0; turn < tiling.vectors; ++turn) {
         SmallVector<Value> counters = first;
         counters[unrolled] = add(first[unrolled], multiply(share, integer(turn)));
-        // Past the end a thread repeats the last vector, and stores the same values again.
-        if (!divides && turn > 0)
+        // Past the end a thread repeats the last vector. It stores the same values again, unless the kernel is in
+        // place, where it may have loaded another thread's results.
+        const bool mayRepeat = !divides && turn > 0;
+        const Value isOwn = mayRepeat && isInPlace ? isBelow(counters[unrolled], whole) : nullptr;
+        if (mayRepeat)
           counters[unrolled] = clamp(counters[unrolled], whole);
-        for (GenericOp op : ops)
-          tiles.push_back(loaded(tileAt(op, ArrayRef(counters).drop_back(), counters.back(),
-                                        staticVectorsOf(op) != staticVectorsOf(widest))));
+        for (GenericOp op : ops) {
+          Tile &tile = tiles.emplace_back(loaded(tileAt(op, ArrayRef(counters).drop_back(), counters.back(),
+                                                        staticVectorsOf(op) != staticVectorsOf(widest))));
+          if (isOwn)
+            tile.exists = tile.exists ? arith::AndIOp::create(*this, tile.exists, isOwn) : isOwn;
+        }
       }
       for (const Tile &tile : tiles)
         storeResults(tile);
@@ -194,6 +199,9 @@ private:
           storeResults(tile);
         return nullptr;
       };
+      // One thread stores a row's number, which all others of the team must have loaded.
+      if (isInPlace && isPerRow(op) && tiling.teams == 0)
+        waitForTeam();
       Value total = reducesRows(op) ? identityOf(op) : Value();
       for (const Tile &tile : tiles)
         total = visit(tile, total);
@@ -207,16 +215,28 @@ private:
     return sums;
   }
 
+  Value word(int64_t value) { return arith::ConstantIntOp::create(*this, value, 32); }
+
+  /// The mask of the warp's threads that are in this thread's team.
+  Value membersInWarp() {
+    if (tiling.teamThreads >= kWarpThreads)
+      return word(-1);
+    const Value first = arith::AndIOp::create(*this, NVVM::ThreadIdXOp::create(*this, getI32Type()),
+                                              word(kWarpThreads - tiling.teamThreads));
+    return arith::ShLIOp::create(*this, word((1 << tiling.teamThreads) - 1), first);
+  }
+
+  void waitForTeam() {
+    if (tiling.teamThreads > kWarpThreads)
+      NVVM::Barrier0Op::create(*this);
+    else
+      NVVM::SyncWarpOp::create(*this, membersInWarp());
+  }
+
   /// Every thread of the team's part of the warp gets the same bits.
   Value reduceInWarp(GenericOp op, Value own) {
-    const auto word = [&](int64_t value) -> Value { return arith::ConstantIntOp::create(*this, value, 32); };
     const int64_t lanes = std::min(tiling.teamThreads, kWarpThreads);
-    Value members = word(-1);
-    if (lanes < kWarpThreads) {
-      const Value first =
-          arith::AndIOp::create(*this, NVVM::ThreadIdXOp::create(*this, getI32Type()), word(kWarpThreads - lanes));
-      members = arith::ShLIOp::create(*this, word((1 << lanes) - 1), first);
-    }
+    const Value members = membersInWarp();
     for (int64_t distance = lanes / 2; distance > 0; distance /= 2)
       own = combine(op, own,
                     NVVM::ShflOp::create(*this, getF32Type(), members, own, word(distance), word(kWarpThreads - 1),
@@ -226,24 +246,13 @@ private:
 
   /// A team of several warps is a whole block. Each reduction has its own shared memory.
   Value reduceOverWarps(GenericOp op, Value own) {
-    constexpr unsigned kSharedMemory = 3;
     const int64_t warps = tiling.teamThreads / kWarpThreads;
     if (warps <= 1)
       return own;
-    ImplicitLocOpBuilder outside(getLoc(), kernel);
-    auto slots = LLVM::GlobalOp::create(outside, LLVM::LLVMArrayType::get(getF32Type(), warps), /*isConstant=*/false,
-                                        LLVM::Linkage::Internal, (kernel.getName() + "_" + Twine(totals.size())).str(),
-                                        Attribute(), kVectorBytes, kSharedMemory);
-    const Value shared = LLVM::AddressOfOp::create(*this, slots);
-    const auto slotOf = [&](Value warp) {
-      return LLVM::GEPOp::create(*this, shared.getType(), getF32Type(), shared, ValueRange(warp));
-    };
-    // All threads of a warp hold, and write, the same number.
-    LLVM::StoreOp::create(*this, own, slotOf(divide(thread, integer(kWarpThreads))));
-    NVVM::Barrier0Op::create(*this);
-    Value total = LLVM::LoadOp::create(*this, getF32Type(), shared);
+    const Value slots = shareAmongWarps(own, thread, warps, Twine(totals.size()));
+    Value total = loadSlot(slots, getF32Type(), 0);
     for (int64_t warp = 1; warp < warps; ++warp)
-      total = combine(op, total, LLVM::LoadOp::create(*this, getF32Type(), slotOf(integer(warp))));
+      total = combine(op, total, loadSlot(slots, getF32Type(), warp));
     // The next row writes these slots again. The barrier of another reduction would also keep it from doing so early.
     if (tiling.teams > 0 && llvm::count_if(ops, reducesRows) == 1)
       NVVM::Barrier0Op::create(*this);
@@ -251,6 +260,7 @@ private:
   }
 
   const Tiling tiling;
+  const bool isInPlace;
   SmallVector<GenericOp> ops;
   Value thread;
   Value block;

@@ -1,5 +1,6 @@
 #include "passes/lower/KernelBuilder.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "passes/Passes.h"
@@ -12,9 +13,10 @@ KernelBuilder::KernelBuilder(func::FuncOp kernel, unsigned indexBits, arith::Int
     : ImplicitLocOpBuilder(kernel.getLoc(), kernel), kernel(kernel), pointer(LLVM::LLVMPointerType::get(getContext())),
       indexBits(indexBits), indexFlags(indexFlags) {}
 
-LLVM::LLVMFuncOp KernelBuilder::beginFunction(ArrayRef<Type> arguments) {
+LLVM::LLVMFuncOp KernelBuilder::beginFunction(ArrayRef<Type> arguments, Type result) {
   auto function = LLVM::LLVMFuncOp::create(
-      *this, kernel.getName(), LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(getContext()), arguments));
+      *this, kernel.getName(),
+      LLVM::LLVMFunctionType::get(result ? result : LLVM::LLVMVoidType::get(getContext()), arguments));
   setInsertionPointToStart(function.addEntryBlock(*this));
   return function;
 }
@@ -33,6 +35,19 @@ void KernelBuilder::bind(function_ref<Value()> nextNumber, function_ref<Value()>
   rows = integer(1);
   for (const Value size : ArrayRef(loops).drop_back())
     rows = multiply(rows, size);
+}
+
+void KernelBuilder::computeUniforms(Value scale, Value numbers, function_ref<Value(Operation &)> evaluate) {
+  uniforms[kernel.getArgument(0)] = scale;
+  for (auto [number, argument] : llvm::enumerate(kernel.getArguments().drop_front()))
+    if (argument.getType().isF64())
+      uniforms[argument] = LLVM::LoadOp::create(*this, getF64Type(), advance(numbers, getF64Type(), integer(number)));
+  for (Operation &op : kernel.front()) {
+    if (isa<arith::ArithDialect, math::MathDialect>(op.getDialect())) {
+      const Value result = evaluate(op);
+      uniforms[op.getResult(0)] = result;
+    }
+  }
 }
 
 Value KernelBuilder::loop(Value begin, Value end, Value step, Value carried, function_ref<Value(Value, Value)> body) {
@@ -63,7 +78,8 @@ Value KernelBuilder::columnsOf(GenericOp op) {
 }
 
 Value KernelBuilder::identityOf(GenericOp op) {
-  return arith::ConstantOp::create(*this, getF32FloatAttr(takesMaximum(op) ? -HUGE_VALF : 0));
+  const Type dtype = getElementTypeOrSelf(op.getOutputs().back());
+  return arith::ConstantOp::create(*this, getFloatAttr(dtype, takesMaximum(op) ? -HUGE_VAL : 0));
 }
 
 Value KernelBuilder::advance(Value address, Type dtype, Value elements) {

@@ -21,9 +21,11 @@ public:
 
   KernelBuilder(mlir::func::FuncOp kernel, unsigned indexBits, mlir::arith::IntegerOverflowFlags indexFlags = {});
 
-  mlir::LLVM::LLVMFuncOp beginFunction(llvm::ArrayRef<mlir::Type> arguments);
+  mlir::LLVM::LLVMFuncOp beginFunction(llvm::ArrayRef<mlir::Type> arguments, mlir::Type result = nullptr);
   /// Calls `nextNumber` for each dynamic size and stride, and `nextTensor` for each address.
   void bind(llvm::function_ref<Value()> nextNumber, llvm::function_ref<Value()> nextTensor);
+  /// Fills in `uniforms` for an update kernel. `numbers` is their address, and `evaluate` emits one op on scalars.
+  void computeUniforms(Value scale, Value numbers, llvm::function_ref<Value(mlir::Operation &)> evaluate);
 
   Value integer(int64_t value) { return mlir::arith::ConstantIntOp::create(*this, value, indexBits); }
   Value add(Value a, Value b) { return mlir::arith::AddIOp::create(*this, a, b, indexFlags); }
@@ -67,6 +69,8 @@ public:
   llvm::DenseMap<Value, Memory> memories;
   /// The present row's element of each memref that a reduction has written.
   llvm::DenseMap<Value, Value> totals;
+  /// The scalars that an update kernel has outside its loop.
+  llvm::DenseMap<Value, Value> uniforms;
 
 private:
   unsigned indexBits;

@@ -9,4 +9,8 @@ namespace fsdpc {
 mlir::LogicalResult buildCpuLoops(mlir::Operation *kernel);
 mlir::LogicalResult buildGpuLoops(mlir::Operation *kernel);
 
+/// The same for a kernel that fuse-updates wrote. fsdpc/update_abi.h has their arguments.
+mlir::LogicalResult buildCpuUpdate(mlir::Operation *kernel);
+mlir::LogicalResult buildGpuUpdate(mlir::Operation *kernel);
+
 } // namespace fsdpc

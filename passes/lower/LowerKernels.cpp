@@ -14,6 +14,7 @@
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 #include "passes/Passes.h"
+#include "passes/kernels/ElementwiseRule.h"
 #include "passes/lower/KernelLoops.h"
 
 using namespace mlir;
@@ -53,13 +54,16 @@ struct LowerKernelsPass : impl::LowerKernelsBase<LowerKernelsPass> {
     ModuleOp kernels = findKernels(getOperation());
     if (!kernels)
       return;
+    const bool isGpu = targetsCuda(getOperation());
+    const auto buildLoops = isGpu ? buildGpuLoops : buildCpuLoops;
+    const auto buildUpdate = isGpu ? buildGpuUpdate : buildCpuUpdate;
     for (auto kernel : llvm::to_vector(kernels.getOps<func::FuncOp>())) {
       if (!kernel->hasAttr(kLoopsAttribute)) {
         kernel.emitOpError("is no kernel that fuse-kernels wrote");
         signalPassFailure();
         return;
       }
-      if (failed((targetsCuda(getOperation()) ? buildGpuLoops : buildCpuLoops)(kernel))) {
+      if (failed((kernel->hasAttr(kUpdateAttribute) ? buildUpdate : buildLoops)(kernel))) {
         signalPassFailure();
         return;
       }
