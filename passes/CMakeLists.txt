@@ -51,6 +51,7 @@ add_library(fsdpc_passes STATIC
   schedule/planning/ReadStep.cpp
   schedule/planning/WriteStep.cpp
   shard/DistributeMuon.cpp
+  shard/FuseUpdates.cpp
   shard/InsertAllGather.cpp
   shard/InsertGuardedUpdate.cpp
   shard/InsertReduceScatter.cpp
