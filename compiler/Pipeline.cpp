@@ -43,6 +43,7 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   };
   const auto isOff = [&](StringRef name) { return llvm::is_contained(options.disabled, name); };
 
+  passes.addPass(createUpgradeFormat());
   passes.addPass(createSelectVariant({.precision = options.precision, .evaluation = options.evaluation}));
   // Early, so that a parameter that only dead code reads is never gathered.
   passes.addPass(createPruneGradients());
@@ -68,8 +69,13 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   optimise(createKeepRounded(), !hasBudget);
   passes.addPass(createInsertAllGather());
   passes.addPass(createInsertReduceScatter());
-  // Its rounds go straight after the step, and so before resident weights are refreshed.
-  passes.addPass(createDistributeMuon({.roomBytes = options.bucketBytes}));
+  // After the layout and the rounded copies, which decide what a rule writes and where its tensors lie.
+  passes.addPass(createCompleteRules());
+  optimise(createFuseUpdates());
+  passes.addPass(createShardRules({.scratchBytes = options.bucketBytes}));
+  if (!isOff("fuse-kernels"))
+    passes.addPass(createFuseKernels({.onlyInvoked = true}));
+  passes.addPass(createStoreInPlace());
   // Before bucketing, which then sees the gathers of backward too.
   passes.addPass(createPlaceReshards({.reshardAfterForward = reshardAfterForward}));
   // The planner makes its own buckets, and needs to see how early the first update could be.

@@ -29,11 +29,9 @@ inline void createReduceScatter(mlir::OpBuilder &builder, mlir::Location loc, ll
 }
 
 inline fsdp::WaitOp createStateGather(mlir::OpBuilder &builder, mlir::Location loc,
-                                      llvm::ArrayRef<mlir::Attribute> parameters,
                                       llvm::ArrayRef<mlir::Attribute> states, llvm::ArrayRef<mlir::Type> types) {
   auto gather = fsdp::StateGatherOp::create(builder, loc, builder.getType<fsdp::PendingType>(types),
-                                            builder.getArrayAttr(parameters), builder.getArrayAttr(states),
-                                            fsdp::Stream::Compute, nullptr);
+                                            builder.getArrayAttr(states), fsdp::Stream::Compute, nullptr);
   return fsdp::WaitOp::create(builder, loc, gather.getPending());
 }
 

@@ -11,7 +11,16 @@ add_library(fsdpc_passes STATIC
   analysis/Liveness.cpp
   analysis/Masks.cpp
   analysis/Polynomial.cpp
+  analysis/Rules.cpp
   analysis/Trained.cpp
+  kernels/Elementwise.cpp
+  kernels/ElementwiseRule.cpp
+  kernels/Fusible.cpp
+  kernels/Kernel.cpp
+  kernels/Library.cpp
+  kernels/Overwrite.cpp
+  kernels/Tiling.cpp
+  kernels/WriteKernel.cpp
   lower/CpuLoops.cpp
   lower/CpuNarrowFloats.cpp
   lower/GpuElements.cpp
@@ -21,6 +30,7 @@ add_library(fsdpc_passes STATIC
   lower/KernelBuilder.cpp
   lower/LlvmBuilder.cpp
   lower/LowerKernels.cpp
+  lower/LowerRules.cpp
   lower/LowerToLlvm.cpp
   lower/Manifest.cpp
   optimize/AccumulateInPlace.cpp
@@ -30,15 +40,8 @@ add_library(fsdpc_passes STATIC
   optimize/FuseLoss.cpp
   optimize/HoistTables.cpp
   optimize/SimplifyAttention.cpp
+  optimize/StoreInPlace.cpp
   optimize/WidenGradients.cpp
-  kernels/Elementwise.cpp
-  kernels/ElementwiseRule.cpp
-  kernels/Fusible.cpp
-  kernels/Kernel.cpp
-  kernels/Library.cpp
-  kernels/Overwrite.cpp
-  kernels/Tiling.cpp
-  kernels/WriteKernel.cpp
   schedule/BucketCollectives.cpp
   schedule/FuseStateGathers.cpp
   schedule/PlaceReshards.cpp
@@ -50,7 +53,7 @@ add_library(fsdpc_passes STATIC
   schedule/planning/Footprint.cpp
   schedule/planning/ReadStep.cpp
   schedule/planning/WriteStep.cpp
-  shard/DistributeMuon.cpp
+  shard/CompleteRules.cpp
   shard/FuseUpdates.cpp
   shard/InsertAllGather.cpp
   shard/InsertGuardedUpdate.cpp
@@ -59,12 +62,27 @@ add_library(fsdpc_passes STATIC
   shard/KeepRounded.cpp
   shard/LayoutSegments.cpp
   shard/PadSegments.cpp
+  shard/ShardRules.cpp
+  shard/rules/PlaceCalls.cpp
+  shard/rules/RuleGraph.cpp
+  shard/rules/Stages.cpp
+  shard/rules/Waves.cpp
   specialize/Freeze.cpp
   specialize/PruneGradients.cpp
   specialize/RoundWeights.cpp
   specialize/SelectTarget.cpp
   specialize/SelectVariant.cpp
-  verify/VerifySchedule.cpp)
+  specialize/UpgradeFormat.cpp
+  verify/VerifySchedule.cpp
+  verify/VerifyUpdate.cpp)
+# A unity build compiles each folder at once.
+set_target_properties(fsdpc_passes PROPERTIES UNITY_BUILD_MODE GROUP)
+get_target_property(sources fsdpc_passes SOURCES)
+foreach(source ${sources})
+  cmake_path(GET source PARENT_PATH folder)
+  string(REPLACE / _ group ${folder})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 add_dependencies(fsdpc_passes fsdpc_passes_generated)
 target_include_directories(fsdpc_passes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
 target_include_directories(fsdpc_passes SYSTEM PRIVATE ${JSON_INCLUDE_DIR})

@@ -38,6 +38,9 @@ inline constexpr llvm::StringLiteral kRepeatAttribute = "fsdp.repeat";
 /// Marks a parameter that has optimizer state from another program, whether or not this one trains it.
 inline constexpr llvm::StringLiteral kHasStateAttribute = "fsdp.has_state";
 
+/// Marks a function whose arguments may lie at any element, and so cannot be operands of a GPU's kernels.
+inline constexpr llvm::StringLiteral kUnalignedAttribute = "fsdp.unaligned";
+
 /// The text of all kernels for CUDA.
 inline constexpr llvm::StringLiteral kPtxSymbol = "fsdpc_ptx";
 

@@ -168,7 +168,8 @@ def FuseKernels : Fsdp_Pass<"fuse-kernels"> {
     sums, which a call after it adds. Each kernel's `fsdp.tiling` says how threads
     share its loops, and its calls pass the grid.
   }];
-  let options = [Option<"splitAtSaved", "split-at-saved", "bool", "false", "Prepare for recomputation">];
+  let options = [Option<"splitAtSaved", "split-at-saved", "bool", "false", "Prepare for recomputation">,
+                 Option<"onlyInvoked", "only-invoked", "bool", "false", "Fuse only in functions that have arguments">];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect", "::mlir::linalg::LinalgDialect",
     "::mlir::math::MathDialect", "::mlir::memref::MemRefDialect"];

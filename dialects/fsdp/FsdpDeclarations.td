@@ -73,7 +73,7 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
 
     Constraints: a parameter that is not frozen holds real numbers and has a
     group, and the optimizer has that group. One of a frozen model has none.
-    Its blocks divide it.
+    The size of its blocks is a power of two, and divides its own.
   }];
   let arguments = (ins
     SymbolNameAttr:$sym_name,

@@ -60,8 +60,8 @@ void rebase(OpOperand &use, Value from, Value to) {
   use.set(cloneViews(builder, use.get(), from, to));
 }
 
-void eraseDeadOps(fsdp::FuncOp function) {
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*function.getBody())))
+void eraseDeadOps(Operation *function) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function->getRegion(0).front())))
     if (isOpTriviallyDead(&op))
       op.erase();
 }

@@ -4,10 +4,55 @@ using namespace mlir;
 
 namespace fsdpc {
 
-Layout::Layout(ModuleOp module) : module(module) {
+Layout::Layout(ModuleOp module) : module(module), mesh(fsdp::findDeclaration<fsdp::MeshOp>(module)) {
   for (auto segment : module.getOps<fsdp::SegmentOp>())
     for (auto [name, offset] : llvm::zip_equal(segment.getParameters(), segment.getParameterOffsets()))
       places.try_emplace(cast<FlatSymbolRefAttr>(name).getAttr(), Place{segment, offset});
+}
+
+Layout::Split Layout::splitOf(FlatSymbolRefAttr parameter, int64_t elements) const {
+  Place place = lookup(parameter);
+  const int64_t shards = getMesh().getShardsAttr().getInt();
+  if (shards == 1)
+    return {elements, elements, 0};
+  return {elements, place.segment.getType().getNumElements() / shards, place.offsetElements};
+}
+
+Layout::Split Layout::splitEvenly(int64_t elements) const {
+  return {elements, llvm::divideCeilSigned(elements, getMesh().getShardsAttr().getInt()), 0};
+}
+
+int64_t Layout::blockElementsOf(fsdp::ParameterOp parameter) const {
+  const auto block = static_cast<int64_t>(parameter.getAligned().value_or(1));
+  const Split split = splitOf(FlatSymbolRefAttr::get(parameter), parameter.getType().getNumElements());
+  return split.size % block == 0 && split.offset % block == 0 ? block : 1;
+}
+
+int64_t Layout::maxReplicatedElements(fsdp::ParameterOp parameter) {
+  // A matrix's statistics of rows or of columns are below this, and a preconditioner of one of its sides is above.
+  return std::max<int64_t>(parameter.getType().getNumElements() / 8, 1024);
+}
+
+Layout::Share Layout::shareOf(fsdp::StateOp state, fsdp::ParameterOp parameter) const {
+  const int64_t elements = state.getType().getNumElements();
+  if (state.getOnHost() || state.getNumber())
+    return Share::Whole;
+  if (elements == parameter.getType().getNumElements())
+    return Share::Elements;
+  if (elements * blockElementsOf(parameter) == parameter.getType().getNumElements())
+    return Share::Blocks;
+  return elements <= maxReplicatedElements(parameter) ? Share::Whole : Share::Even;
+}
+
+DenseI64ArrayAttr Layout::splitOf(fsdp::StateOp state, fsdp::ParameterOp parameter) const {
+  const Share share = shareOf(state, parameter);
+  const int64_t elements = state.getType().getNumElements();
+  if (share == Share::Whole || elements == 0 || getMesh().getShards() == 1)
+    return nullptr;
+  const Split split = share == Share::Even ? splitEvenly(elements)
+                                           : splitOf(state.getParameterAttr(), parameter.getType().getNumElements())
+                                                 .inBlocksOf(share == Share::Blocks ? blockElementsOf(parameter) : 1);
+  return DenseI64ArrayAttr::get(state.getContext(), {split.size, split.offset});
 }
 
 LogicalResult Layout::verifyComplete() const {

@@ -12,7 +12,7 @@ constexpr StringLiteral kOffsets = "offsets";
 
 /// The tensors that an op provides storage for. A collective's appear at its wait.
 ValueRange getProvided(Operation *op) {
-  if (isa<compute::CallOp, fsdp::GradientBufferOp, fsdp::TotalsOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp>(op))
+  if (isa<compute::CallOp, fsdp::GradientBufferOp, fsdp::TotalsOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp, fsdp::ScratchOp>(op))
     return op->getResults();
   // Its sums are as large as its buffers.
   if (auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op); reduce && reduce.getOnce())
@@ -32,7 +32,7 @@ bool isOnce(Operation *op) {
 unsigned countSlots(Operation *op) { return getProvided(op).size(); }
 
 SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function) {
-  const compute::Bounds bounds(function->getParentOfType<ModuleOp>());
+  const compute::Bounds bounds = function.getBounds();
   DenseMap<Operation *, int64_t> positions;
   for (auto [position, op] : llvm::enumerate(*function.getBody()))
     positions[&op] = static_cast<int64_t>(position);
@@ -65,6 +65,13 @@ SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function) {
 
 planner::Placement placeBuffers(ArrayRef<Buffer> buffers) {
   return planner::place(std::vector<planner::Lifetime>(buffers.begin(), buffers.end()));
+}
+
+int64_t findCalleeBytes(fsdp::FuncOp function, const llvm::StringMap<int64_t> &arenaBytes) {
+  int64_t bytes = 0;
+  for (auto invoke : function.getOps<fsdp::InvokeOp>())
+    bytes = std::max(bytes, arenaBytes.lookup(invoke.getCallee()));
+  return bytes;
 }
 
 int64_t findKeptBytes(ModuleOp module) {

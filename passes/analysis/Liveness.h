@@ -18,6 +18,9 @@ llvm::SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function);
 /// In the order of the buffers.
 planner::Placement placeBuffers(llvm::ArrayRef<Buffer> buffers);
 
+/// The largest arena among the functions that a function invokes, which lies above its own buffers.
+int64_t findCalleeBytes(fsdp::FuncOp function, const llvm::StringMap<int64_t> &arenaBytes);
+
 /// Where what a module keeps across micro-batches ends in its planned arena.
 int64_t findKeptBytes(mlir::ModuleOp module);
 

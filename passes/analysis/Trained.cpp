@@ -14,15 +14,4 @@ SmallVector<fsdp::ParameterOp> findTrained(ModuleOp module) {
   return trained;
 }
 
-SmallVector<fsdp::ParameterOp> findTrainedByMuon(ModuleOp module) {
-  const SmallVector<fsdp::Group> groups = fsdp::getGroups(module);
-  SmallVector<fsdp::ParameterOp> matrices = findTrained(module);
-  llvm::erase_if(matrices, [&](fsdp::ParameterOp parameter) {
-    const uint64_t group = parameter.getGroup().value_or(groups.size());
-    return group >= groups.size() || groups[group].algorithm != fsdp::Algorithm::Muon ||
-           parameter.getType().getNumElements() == 0;
-  });
-  return matrices;
-}
-
 } // namespace fsdpc

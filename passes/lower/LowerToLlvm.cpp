@@ -3,7 +3,7 @@
 #include "passes/analysis/Layout.h"
 #include "passes/analysis/Liveness.h"
 #include "passes/lower/LlvmBuilder.h"
-#include "passes/lower/Manifest.h"
+#include "passes/lower/LowerRules.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -19,32 +19,31 @@ static_assert(static_cast<int>(fsdp::Stream::Compute) == FSDPC_STREAM_COMPUTE &&
               static_cast<int>(fsdp::Stream::Gather) == FSDPC_STREAM_GATHER &&
               static_cast<int>(fsdp::Stream::Reduce) == FSDPC_STREAM_REDUCE);
 
-static_assert(static_cast<int>(fsdp::State::ExpAvg) == FSDPC_STATE_EXP_AVG &&
-              static_cast<int>(fsdp::State::ExpAvgSq) == FSDPC_STATE_EXP_AVG_SQ &&
-              static_cast<int>(fsdp::State::MomentumBuffer) == FSDPC_STATE_MOMENTUM_BUFFER &&
-              static_cast<int>(fsdp::State::Master) == FSDPC_STATE_MASTER);
-
 /// Lowers one function. A tensor is only an address here; its shape is in the manifest.
 class FunctionLowering {
 public:
-  FunctionLowering(LlvmBuilder &builder, Manifest &manifest, const Layout &layout)
-      : builder(builder), manifest(manifest), layout(layout) {}
+  FunctionLowering(LlvmBuilder &builder, Manifest &manifest, const Layout &layout, const llvm::StringMap<LLVM::LLVMFuncOp> &earlier)
+      : builder(builder), manifest(manifest), layout(layout), earlier(earlier) {}
 
   FailureOr<LLVM::LLVMFuncOp> run(fsdp::FuncOp function) {
     if (!function.getArenaBytes())
       return function.emitOpError("has no arena; run --fsdp-plan-memory first");
-    auto lowered = builder.beginFunction("function." + function.getName(), 3);
+    auto lowered = builder.beginFunction("function." + function.getName(), 3 + function.getBody()->getNumArguments());
     context = lowered.getArgument(0);
     arena = lowered.getArgument(1);
     sizes = lowered.getArgument(2);
+    for (const BlockArgument tensor : function.getBody()->getArguments())
+      addresses[tensor] = {lowered.getArgument(3 + tensor.getArgNumber()), builder.getAffineConstantExpr(0)};
 
     size_t longestList = 1;
     for (Operation &op : *function.getBody()) {
       longestList = std::max(longestList, size_t{op.getNumOperands()} + op.getNumResults());
       if (auto segments = op.getAttrOfType<ArrayAttr>("segments"))
         longestList = std::max(longestList, 2 * segments.size());
-      if (auto parameters = op.getAttrOfType<ArrayAttr>("parameters"))
-        longestList = std::max(longestList, 2 * parameters.size());
+      if (isa<fsdp::GatherOp, fsdp::ScatterOp>(op))
+        longestList = std::max(longestList, 3 * size_t{op.getNumOperands()});
+      if (auto step = dyn_cast<fsdp::OptimizerStepOp>(op); step && !step.getScale())
+        return op.emitOpError("has no scale; run --fsdp-insert-guarded-update first");
     }
     const Value length = builder.integer(static_cast<int64_t>(longestList));
     addressList = LLVM::AllocaOp::create(builder, builder.pointerType(), builder.pointerType(), length, 8);
@@ -71,8 +70,8 @@ private:
         .Case<compute::CallOp, compute::ViewOp, fsdp::ParameterViewOp, fsdp::ReadBatchOp, fsdp::ReadBufferOp,
               fsdp::WriteBufferOp, fsdp::GradientBufferOp, fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceOp,
               fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp,
-              fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadStateOp, fsdp::ResidentOp,
-              fsdp::GradientSquaresOp, fsdp::OrthogonalStepOp, fsdp::ReshardOp, fsdp::TableOp, fsdp::AllowUpdatesOp,
+              fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadOp, fsdp::ReadGuardOp, fsdp::NumbersOp, fsdp::ScratchOp, fsdp::InvokeOp, fsdp::ResidentOp,
+              fsdp::GradientSquaresOp, fsdp::GatherOp, fsdp::ScatterOp, fsdp::ReshardOp, fsdp::TableOp, fsdp::AllowUpdatesOp,
               fsdp::ReadCountsOp, fsdp::WriteCountsOp>([&](auto known) {
           lower(known);
           return success();
@@ -107,9 +106,9 @@ private:
     return numberList;
   }
 
-  Value storeSegments(ArrayRef<Attribute> segments) {
+  Value storeSymbols(ArrayRef<Attribute> symbols) {
     return storeNumbers(llvm::map_to_vector(
-        segments, [&](Attribute name) { return manifest.numberOf(cast<FlatSymbolRefAttr>(name)); }));
+        symbols, [&](Attribute name) { return manifest.numberOf(cast<FlatSymbolRefAttr>(name)); }));
   }
 
   SmallVector<Address> plannedOutputs(Operation *gather) {
@@ -181,9 +180,42 @@ private:
     builder.callRuntime("fsdpc_allow_updates", {context, builder.integer(lossTally)});
   }
 
-  void lower(fsdp::ReadStateOp op) {
-    fetch(op, "fsdpc_read_state",
-          {numberOf(op.getParameterAttr()), builder.integer(static_cast<int64_t>(op.getState()))});
+  void lower(fsdp::ReadOp op) {
+    const auto [parameter, slot] = manifest.locate(op.getTensorAttr(), op.getSlot());
+    fetch(op, "fsdpc_read_part", {builder.integer(parameter), builder.integer(slot)});
+  }
+
+  void lower(fsdp::ReadGuardOp op) { fetch(op, "fsdpc_guard", {}); }
+  void lower(fsdp::NumbersOp op) { fetch(op, "fsdpc_numbers", builder.integer(op.getApplicationAttr().getInt())); }
+  void lower(fsdp::ScratchOp op) { addresses[op] = planned(op, 0); }
+
+  /// Goes on in a new block if `value` is not 0, and at `end` otherwise.
+  void skipIfZero(Value value, Block *end) {
+    const Value isZero = LLVM::ICmpOp::create(builder, LLVM::ICmpPredicate::eq, value, LLVM::ZeroOp::create(builder, value.getType()));
+    Block *from = builder.getInsertionBlock();
+    Block *next = builder.createBlock(end);
+    builder.setInsertionPointToEnd(from);
+    LLVM::CondBrOp::create(builder, isZero, end, next);
+    builder.setInsertionPointToEnd(next);
+  }
+
+  void lower(fsdp::InvokeOp op) {
+    Block *end = builder.getInsertionBlock()->splitBlock(builder.getInsertionBlock()->end());
+    if (const IntegerAttr application = op.getApplicationAttr()) {
+      const Value rank = builder.integer(op.getRankAttr() ? op.getRankAttr().getInt() : -1);
+      skipIfZero(builder.callRuntime("fsdpc_applies", {context, builder.integer(application.getInt()), rank}, builder.getI64Type()), end);
+    }
+    Value table = sizes;
+    if (const DenseI64ArrayAttr part = op.getPartAttr()) {
+      table = builder.callRuntime("fsdpc_bind_part", {context, builder.integer(part[0]), builder.integer(part[1]), builder.integer(part[2])}, builder.pointerType());
+      skipIfZero(table, end);
+    }
+    SmallVector<Value> arguments = {context, builder.addBytes(arena, builder.integer(static_cast<int64_t>(op.getArenaOffset().value_or(0)))), table};
+    for (const Value tensor : op.getTensors())
+      arguments.push_back(pointerTo(tensor));
+    LLVM::CallOp::create(builder, earlier.lookup(op.getCallee()), arguments);
+    LLVM::BrOp::create(builder, end);
+    builder.setInsertionPointToEnd(end);
   }
 
   void lower(fsdp::AllGatherOp op) {
@@ -200,35 +232,38 @@ private:
     wholes.append(plannedOutputs(op));
     start(op, op.getOnce() ? "fsdpc_reduce_scatter_once" : "fsdpc_reduce_scatter",
           {builder.integer(op.getAcrossReplicas() ? 1 : 0), countOf(op.getSegments().size()),
-           storeSegments(op.getSegments().getValue()), storeAddresses(wholes)});
+           storeSymbols(op.getSegments().getValue()), storeAddresses(wholes)});
   }
 
   void lower(fsdp::AllGatherResidentOp op) {
     start(op, "fsdpc_all_gather_resident",
-          {countOf(op.getSegments().size()), storeSegments(op.getSegments().getValue())});
+          {countOf(op.getSegments().size()), storeSymbols(op.getSegments().getValue())});
   }
 
   void lower(fsdp::StateGatherOp op) {
-    SmallVector<int64_t> pairs;
-    for (auto [name, state] : llvm::zip_equal(op.getParameters(), op.getStates().getAsValueRange<fsdp::StateAttr>()))
-      pairs.append({manifest.numberOf(cast<FlatSymbolRefAttr>(name)), static_cast<int64_t>(state)});
     start(op, "fsdpc_state_gather",
-          {countOf(op.getParameters().size()), storeNumbers(pairs), storeAddresses(plannedOutputs(op))});
+          {countOf(op.getStates().size()), storeSymbols(op.getStates().getValue()), storeAddresses(plannedOutputs(op))});
   }
 
-  void lower(fsdp::OrthogonalStepOp op) {
-    SmallVector<int64_t> pairs;
-    for (auto [name, rank] : llvm::zip_equal(op.getParameters(), op.getRanks()))
-      pairs.append({manifest.numberOf(cast<FlatSymbolRefAttr>(name)), rank});
-    start(op, "fsdpc_orthogonal_step",
-          {countOf(op.getRanks().size()), storeNumbers(pairs), materialize(planned(op, 0))});
+  template <typename OpT> void transfer(OpT op, StringRef callee) {
+    SmallVector<int64_t> entries;
+    SmallVector<Address> tensors;
+    for (auto [index, part, whole] : llvm::enumerate(op.getParts(), op.getWholes())) {
+      entries.append({op.getApplications()[index], op.getRanks()[index], compute::typeOf(whole).getElementBytes(),
+                      compute::typeOf(whole).getNumElements(), op.getSplits()[2 * index], op.getSplits()[(2 * index) + 1]});
+      tensors.append(addressesOf({part, whole}));
+    }
+    start(op, callee, {countOf(op.getParts().size()), storeNumbers(entries), storeAddresses(tensors)});
   }
+
+  void lower(fsdp::GatherOp op) { transfer(op, "fsdpc_gather"); }
+  void lower(fsdp::ScatterOp op) { transfer(op, "fsdpc_scatter"); }
 
   void lower(fsdp::AllReduceOp op) {
     const Value count =
         builder.evaluate(llvm::product_of(op.getValue().getType().getSizes(), builder.getAffineConstantExpr(1)), sizes);
     start(op, "fsdpc_all_reduce",
-          {builder.integer(op.getInReplica() ? 1 : 0), count, pointerTo(op.getValue()), materialize(planned(op, 0))});
+          {builder.integer(op.getInReplica() ? 1 : 0), builder.integer(op.getMaximum() ? 1 : 0), count, pointerTo(op.getValue()), materialize(planned(op, 0))});
   }
 
   void lower(fsdp::WaitOp op) {
@@ -258,12 +293,12 @@ private:
     builder.callRuntime("fsdpc_totals", {context, pointerTo(op)});
   }
 
-  template <typename OpT> void readGradients(OpT op, StringRef callee, ArrayRef<Value> guard) {
+  template <typename OpT> void readGradients(OpT op, StringRef callee, ArrayRef<Value> skip) {
     addresses[op] = planned(op, 0);
     const ArrayRef<Attribute> segments = op.getSegmentsAttr() ? op.getSegmentsAttr().getValue() : ArrayRef<Attribute>();
-    SmallVector<Value> arguments = {context, countOf(segments.size()), storeSegments(segments),
-                                    pointerTo(op.getCount())};
-    llvm::append_range(arguments, guard);
+    SmallVector<Value> arguments = {context, countOf(segments.size()), storeSymbols(segments),
+                                    pointerTo(op.getScale())};
+    llvm::append_range(arguments, skip);
     arguments.push_back(pointerTo(op));
     builder.callRuntime(callee, arguments);
   }
@@ -272,7 +307,7 @@ private:
 
   void lower(fsdp::OptimizerStepOp op) {
     readGradients(op, "fsdpc_optimizer_step",
-                  {op.getGuard() ? pointerTo(op.getGuard()) : LLVM::ZeroOp::create(builder, builder.pointerType())});
+                  {op.getSkip() ? pointerTo(op.getSkip()) : LLVM::ZeroOp::create(builder, builder.pointerType())});
   }
 
   void lower(fsdp::ReportOp op) {
@@ -281,14 +316,14 @@ private:
   }
 
   void lower(fsdp::EmitOp op) {
-    const std::optional<fsdp::State> state = op.getState();
-    const Value kind = builder.integer(state ? static_cast<int64_t>(*state) : int64_t{FSDPC_STATE_WEIGHTS});
-    builder.callRuntime("fsdpc_emit", {context, numberOf(op.getParameterAttr()), kind, pointerTo(op.getValue())});
+    const auto [parameter, slot] = manifest.locate(op.getTensorAttr(), fsdp::Slot::Weights);
+    builder.callRuntime("fsdpc_emit", {context, builder.integer(parameter), builder.integer(slot), pointerTo(op.getValue())});
   }
 
   LlvmBuilder &builder;
   Manifest &manifest;
   const Layout &layout;
+  const llvm::StringMap<LLVM::LLVMFuncOp> &earlier;
   Value context;
   Value arena;
   Value sizes;
@@ -312,6 +347,18 @@ std::string symbolFor(unsigned number) {
   return "fsdpc_compiled_program" + (number == 0 ? "" : "." + std::to_string(number));
 }
 
+/// Null if there are no functions.
+LLVM::GlobalOp buildTable(LlvmBuilder &builder, StringRef name, ArrayRef<LLVM::LLVMFuncOp> functions) {
+  if (functions.empty())
+    return nullptr;
+  const Type type = LLVM::LLVMArrayType::get(builder.pointerType(), functions.size());
+  auto table = builder.beginGlobal(name, type, LLVM::Linkage::Private);
+  builder.returnAggregate(type, llvm::map_to_vector(functions, [&](LLVM::LLVMFuncOp each) -> Value {
+                            return LLVM::AddressOfOp::create(builder, each).getResult();
+                          }));
+  return table;
+}
+
 /// The kernels are compiled apart, so these are only declared: a function for each, or one text of PTX for all.
 LLVM::GlobalOp declareKernels(LlvmBuilder &builder, const Manifest &manifest, bool isCuda) {
   if (manifest.getKernels().empty())
@@ -320,27 +367,21 @@ LLVM::GlobalOp declareKernels(LlvmBuilder &builder, const Manifest &manifest, bo
     return builder.declareGlobal(kPtxSymbol, builder.getI8Type());
   const auto functions = llvm::map_to_vector(
       manifest.getKernels(), [&](StringRef name) { return builder.declareFunction(name, {}, nullptr); });
-  const Type type = LLVM::LLVMArrayType::get(builder.pointerType(), functions.size());
-  auto table = builder.beginGlobal("kernels", type, LLVM::Linkage::Private);
-  builder.returnAggregate(type, llvm::map_to_vector(functions, [&](LLVM::LLVMFuncOp each) -> Value {
-                            return LLVM::AddressOfOp::create(builder, each).getResult();
-                          }));
-  return table;
+  return buildTable(builder, "kernels", functions);
 }
 
 /// Defines the `fsdpc_program` through which the runtime finds everything else.
-void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions, unsigned number,
+void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions, ArrayRef<LLVM::LLVMFuncOp> rules, unsigned number,
                      bool hasNext, bool isCuda) {
   auto evaluateSizes = buildEvaluateSizes(builder, manifest.getSizes());
   const Type pointer = builder.pointerType();
   const auto addressOf = [&](auto symbol) -> Value { return LLVM::AddressOfOp::create(builder, symbol); };
 
-  const Type tableType = LLVM::LLVMArrayType::get(pointer, functions.size());
-  auto table = builder.beginGlobal("functions", tableType, LLVM::Linkage::Private);
-  builder.returnAggregate(tableType, llvm::map_to_vector(functions, addressOf));
+  const LLVM::GlobalOp functionTable = buildTable(builder, "functions", functions);
+  const LLVM::GlobalOp ruleTable = buildTable(builder, "rules", rules);
 
   const Type programType = LLVM::LLVMStructType::getLiteral(
-      builder.getContext(), {builder.getI64Type(), pointer, pointer, pointer, pointer, pointer, pointer});
+      builder.getContext(), {builder.getI64Type(), pointer, pointer, pointer, pointer, pointer, pointer, pointer});
   const LLVM::GlobalOp next = hasNext ? builder.declareGlobal(symbolFor(number + 1), programType) : nullptr;
   const LLVM::GlobalOp kernels = declareKernels(builder, manifest, isCuda);
   const auto addressOrNull = [&](LLVM::GlobalOp global) {
@@ -350,7 +391,7 @@ void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LL
   builder.returnAggregate(programType,
                           {builder.integer(FSDPC_ABI_VERSION), builder.constantBytes("manifest", manifest.finish()),
                            builder.constantBytes("constants", manifest.getConstants()), addressOf(evaluateSizes),
-                           addressOf(table), addressOrNull(next), addressOrNull(kernels)});
+                           addressOrNull(functionTable), addressOrNull(next), addressOrNull(kernels), addressOrNull(ruleTable)});
 }
 
 LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, bool hasNext, StringRef cpuArch) {
@@ -361,15 +402,25 @@ LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, 
   OwningOpRef<ModuleOp> lowered = ModuleOp::create(module.getLoc());
   LlvmBuilder builder(*lowered);
   Manifest manifest(module, firstStep, cpuArch);
+  llvm::StringMap<LLVM::LLVMFuncOp> byName;
   SmallVector<LLVM::LLVMFuncOp> functions;
   for (auto function : module.getOps<fsdp::FuncOp>()) {
-    const std::optional<LLVM::LLVMFuncOp> result = FunctionLowering(builder, manifest, layout).run(function);
+    const std::optional<LLVM::LLVMFuncOp> result = FunctionLowering(builder, manifest, layout, byName).run(function);
     if (!result)
       return failure();
-    functions.push_back(*result);
+    byName[function.getName()] = *result;
+    if (function.getBody()->getNumArguments() == 0)
+      functions.push_back(*result);
+  }
+  SmallVector<LLVM::LLVMFuncOp> rules;
+  for (auto rule : module.getOps<fsdp::RuleOp>()) {
+    const std::optional<LLVM::LLVMFuncOp> result = lowerRule(builder, manifest, rule);
+    if (!result)
+      return failure();
+    rules.push_back(*result);
   }
   builder.setLoc(module.getLoc());
-  buildDescriptor(builder, manifest, functions, number, hasNext, targetsCuda(module));
+  buildDescriptor(builder, manifest, functions, rules, number, hasNext, targetsCuda(module));
   if (const ModuleOp kernels = findKernels(module))
     kernels->moveBefore(lowered->getBody(), lowered->getBody()->end());
   module.getBodyRegion().takeBody(lowered->getBodyRegion());

@@ -1,6 +1,7 @@
 #include "passes/lower/Manifest.h"
 
 #include "dialects/compute/Bounds.h"
+#include "fsdpc/program_abi.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Layout.h"
 #include "passes/analysis/Liveness.h"
@@ -66,7 +67,7 @@ schema::StepSettings describeSettings(ModuleOp module) {
   schema::StepSettings settings;
   for (const fsdp::Group &group : fsdp::getGroups(module)) {
     schema::GroupSettings &described = settings.groups.emplace_back();
-    described.algorithm = fsdp::stringifyAlgorithm(group.algorithm);
+    described.algorithm = group.algorithm;
     for (const NamedAttribute setting : group.settings)
       described.values[setting.getName().str()] = describeSetting(setting.getValue());
   }
@@ -103,7 +104,8 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
                            optionalInteger(input.getIgnoredIndexAttr()), roleOf(input)});
   }
   for (auto function : module.getOps<fsdp::FuncOp>()) {
-    root.functions.push_back(function.getName().str());
+    if (function.getBody()->getNumArguments() == 0)
+      root.functions.push_back(function.getName().str());
     root.arenaBytes = std::max(root.arenaBytes, static_cast<int64_t>(function.getArenaBytes().value_or(0)));
     root.isEvaluation |= function.getEvaluation();
   }
@@ -144,7 +146,7 @@ void Manifest::describeTables(ModuleOp module) {
     bytes[table.getNumber()] = std::max(bytes[table.getNumber()], bounds.getMaxBytes(table.getType()).value_or(0));
   });
   module.walk([&](fsdp::ReadBufferOp read) {
-    if (read->getParentOfType<fsdp::FuncOp>().getName() == "tables")
+    if (auto function = read->getParentOfType<fsdp::FuncOp>(); function && function.getName() == "tables")
       root.tableBuffers.push_back(numberOf(read.getBufferAttr()));
   });
 }
@@ -167,6 +169,17 @@ void Manifest::describeStorage(ModuleOp module) {
          place.offsetElements, optionalInteger(parameter.getGroupAttr()), trained.contains(parameter)});
   }
 
+  for (auto state : module.getOps<fsdp::StateOp>()) {
+    symbolNumbers[state.getSymNameAttr()] = std::ssize(root.states);
+    stateNames.insert(state.getSymNameAttr());
+    const SmallVector<int64_t> shape = state.getType().getShape();
+    const DenseI64ArrayAttr split = state.getSplitAttr();
+    root.states.push_back({state.getKey().str(), static_cast<size_t>(numberOf(state.getParameterAttr())),
+                           dtypeOf(state.getType().getElementType()), schema::Shape(shape.begin(), shape.end()),
+                           state.getOnHost(), state.getNumber(),
+                           {state.getOnHost() ? 0 : state.getType().getNumElements(), split ? split[0] : 0, split ? split[1] : 0}});
+  }
+
   DenseSet<StringAttr> written;
   module.walk([&](fsdp::WriteBufferOp write) { written.insert(write.getBufferAttr().getAttr()); });
   for (auto buffer : module.getOps<fsdp::BufferOp>()) {
@@ -178,6 +191,15 @@ void Manifest::describeStorage(ModuleOp module) {
       constants += llvm::fromHex(value.getValue().drop_front(2));
     }
   }
+}
+
+std::pair<int64_t, int64_t> Manifest::locate(FlatSymbolRefAttr tensor, fsdp::Slot slot) const {
+  const int64_t number = numberOf(tensor);
+  if (stateNames.contains(tensor.getAttr()))
+    return {root.states[number].parameter, number};
+  if (slot == fsdp::Slot::Weights)
+    return {number, FSDPC_SLOT_WEIGHTS};
+  return {number, slot == fsdp::Slot::Gradient ? FSDPC_SLOT_GRADIENT : FSDPC_SLOT_ROUNDED};
 }
 
 int64_t Manifest::addSize(AffineExpr size) {

@@ -12,7 +12,7 @@ class Manifest {
 public:
   Manifest(mlir::ModuleOp module, int64_t firstStep, llvm::StringRef cpuArch);
 
-  /// The number of a parameter, buffer or segment.
+  /// The number of a parameter, buffer, segment or state.
   int64_t numberOf(mlir::FlatSymbolRefAttr symbol) const { return symbolNumbers.lookup(symbol.getAttr()); }
   int64_t numberOfInput(mlir::StringAttr key) const { return inputNumbers.lookup(key); }
 
@@ -21,6 +21,10 @@ public:
   int64_t addSize(mlir::AffineExpr size);
   int64_t addReport(llvm::StringRef name);
   int64_t addTally() { return root.tallyCount++; }
+  schema::RuleInfo &addRule() { return root.rules.emplace_back(); }
+  size_t countRules() const { return root.rules.size(); }
+  /// A parameter's number and its `fsdpc_slot`, for the symbol of a parameter or of a state.
+  std::pair<int64_t, int64_t> locate(mlir::FlatSymbolRefAttr tensor, fsdp::Slot slot) const;
 
   llvm::ArrayRef<mlir::AffineExpr> getSizes() const { return sizes.getArrayRef(); }
   llvm::ArrayRef<llvm::StringRef> getKernels() const { return kernels; }
@@ -44,6 +48,7 @@ private:
   llvm::SetVector<mlir::AffineExpr> sizes;
   llvm::DenseMap<mlir::Type, int64_t> typeNumbers;
   llvm::DenseMap<mlir::StringAttr, int64_t> symbolNumbers;
+  llvm::DenseSet<mlir::StringAttr> stateNames;
   llvm::DenseMap<mlir::StringAttr, int64_t> inputNumbers;
 };
 

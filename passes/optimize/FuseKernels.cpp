@@ -202,7 +202,7 @@ private:
     SmallVector<Value> members = group.members;
     members.push_back(tensor);
     const auto isReady = [&](Value source) {
-      return starts.lookup_or(source, source.getDefiningOp())->isBeforeInBlock(start);
+      return isa<BlockArgument>(source) || starts.lookup_or(source, source.getDefiningOp())->isBeforeInBlock(start);
     };
     for (const Sizes &loops : {group.kernel.loops, alone.loops}) {
       Value obstacle;
@@ -283,7 +283,7 @@ private:
 bool onlyReads(fsdp::FuncOp function) {
   bool hasWritten = false;
   for (Operation &op : *function.getBody()) {
-    hasWritten |= isa<fsdp::WriteBufferOp, fsdp::WriteCountsOp, fsdp::OptimizerStepOp, fsdp::Collective>(op);
+    hasWritten |= isa<fsdp::WriteBufferOp, fsdp::WriteCountsOp, fsdp::OptimizerStepOp, fsdp::StoreOp, fsdp::InvokeOp, fsdp::Collective>(op);
     if (auto call = dyn_cast<compute::CallOp>(op); call && (hasWritten || !call.getDestinations().empty()))
       return false;
   }
@@ -302,10 +302,14 @@ struct FuseKernelsPass : impl::FuseKernelsBase<FuseKernelsPass> {
       kernels->setAttr(kKernelsAttribute, builder.getUnitAttr());
     }
     SymbolTable symbols(kernels);
-    const compute::Bounds bounds(module);
-    for (auto function : module.getOps<fsdp::FuncOp>())
-      if (onlyReads(function))
-        Fusion(function, bounds, targetsCuda(module), splitAtSaved).run(symbols);
+    const bool isGpu = targetsCuda(module);
+    for (auto function : module.getOps<fsdp::FuncOp>()) {
+      if ((onlyInvoked && function.getBody()->getNumArguments() == 0) || !onlyReads(function) ||
+          (isGpu && function->hasAttr(kUnalignedAttribute)))
+        continue;
+      const compute::Bounds bounds = function.getBounds();
+      Fusion(function, bounds, isGpu, splitAtSaved).run(symbols);
+    }
     if (kernels.getBody()->empty())
       kernels.erase();
   }

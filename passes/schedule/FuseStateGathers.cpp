@@ -12,17 +12,15 @@ namespace fsdpc {
 namespace {
 
 void fuse(const Bucket &bucket) {
-  SmallVector<Attribute> parameters;
   SmallVector<Attribute> states;
   SmallVector<Type> types;
   for (Operation *op : bucket) {
     auto gather = cast<fsdp::StateGatherOp>(op);
-    llvm::append_range(parameters, gather.getParameters());
     llvm::append_range(states, gather.getStates());
     llvm::append_range(types, gather.getType().getTypes());
   }
   OpBuilder builder(bucket.front());
-  replaceBucket(bucket, createStateGather(builder, bucket.front()->getLoc(), parameters, states, types).getValues());
+  replaceBucket(bucket, createStateGather(builder, bucket.front()->getLoc(), states, types).getValues());
 }
 
 struct FuseStateGathersPass : impl::FuseStateGathersBase<FuseStateGathersPass> {

@@ -10,7 +10,7 @@ namespace fsdpc {
 
 namespace {
 
-void plan(fsdp::FuncOp function, int64_t bottom) {
+void plan(fsdp::FuncOp function, int64_t bottom, llvm::StringMap<int64_t> &arenaBytes) {
   const SmallVector<Buffer, 0> buffers = findBuffers(function);
   const planner::Placement placement = placeBuffers(buffers);
   DenseMap<Operation *, SmallVector<int64_t, 2>> offsets;
@@ -18,17 +18,21 @@ void plan(fsdp::FuncOp function, int64_t bottom) {
     offsets.try_emplace(buffer.owner, countSlots(buffer.owner), -1).first->second[buffer.slot] = bottom + offset;
   for (auto &[owner, ofOwner] : offsets)
     setOffsets(owner, ofOwner);
-  function.setArenaBytes(bottom + placement.arenaBytes);
+  const int64_t top = bottom + placement.arenaBytes;
+  for (auto invoke : function.getOps<fsdp::InvokeOp>())
+    invoke.setArenaOffset(top);
+  function.setArenaBytes(arenaBytes[function.getName()] = top + findCalleeBytes(function, arenaBytes));
 }
 
 struct PlanMemoryPass : impl::PlanMemoryBase<PlanMemoryPass> {
   void runOnOperation() override {
+    llvm::StringMap<int64_t> arenaBytes;
     for (auto function : getOperation().getOps<fsdp::FuncOp>())
       if (function.getName() != "tables")
-        plan(function, 0);
+        plan(function, 0, arenaBytes);
     for (auto function : getOperation().getOps<fsdp::FuncOp>())
       if (function.getName() == "tables")
-        plan(function, findKeptBytes(getOperation()));
+        plan(function, findKeptBytes(getOperation()), arenaBytes);
   }
 };
 

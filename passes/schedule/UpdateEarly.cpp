@@ -1,6 +1,6 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
-#include "passes/analysis/Trained.h"
+#include "passes/analysis/Rules.h"
 #include "passes/kernels/Elementwise.h"
 
 using namespace mlir;
@@ -92,7 +92,7 @@ bool dividesByTotal(ModuleOp module) {
 struct UpdateEarlyPass : impl::UpdateEarlyBase<UpdateEarlyPass> {
   void runOnOperation() override {
     auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(getOperation());
-    if (mesh && !mesh.getResident() && !mesh.hasReplicas() && findTrainedByMuon(getOperation()).empty() &&
+    if (mesh && !mesh.getResident() && !mesh.hasReplicas() && !hasRulesWithoutKernel(getOperation()) &&
         dividesByTotal(getOperation()))
       llvm::for_each(getOperation().getOps<fsdp::FuncOp>(), allowUpdates);
   }

@@ -83,7 +83,7 @@ void sumOverRanks(Value local, bool inReplica) {
   OpBuilder builder(local.getContext());
   builder.setInsertionPointAfterValue(local);
   auto reduce = fsdp::AllReduceOp::create(builder, local.getLoc(), builder.getType<fsdp::PendingType>(local.getType()),
-                                          local, inReplica, fsdp::Stream::Compute, nullptr);
+                                          local, inReplica, false, fsdp::Stream::Compute, nullptr);
   local.replaceAllUsesExcept(fsdp::WaitOp::create(builder, local.getLoc(), reduce.getPending()).getResult(0), reduce);
 }
 
@@ -91,7 +91,7 @@ void shardStep(fsdp::OptimizerStepOp step, ArrayAttr segments, fsdp::MeshOp mesh
   step.setSegmentsAttr(segments);
   // The first op to read the gradients, which also gives their norm.
   Operation *reader = step;
-  if (auto measure = step.getGuard() ? step.getGuard().getDefiningOp<fsdp::GradientSquaresOp>() : nullptr) {
+  for (auto measure : step->getBlock()->getOps<fsdp::GradientSquaresOp>()) {
     measure.setSegmentsAttr(segments);
     reader = measure;
   }
@@ -101,7 +101,10 @@ void shardStep(fsdp::OptimizerStepOp step, ArrayAttr segments, fsdp::MeshOp mesh
   if (!mesh.needsRefresh() || segments.empty())
     return;
   OpBuilder builder(step.getContext());
-  builder.setInsertionPointAfter(step);
+  Operation *lastWriter = step;
+  for (auto invoke : step->getBlock()->getOps<fsdp::InvokeOp>())
+    lastWriter = invoke;
+  builder.setInsertionPointAfter(lastWriter);
   auto refresh = fsdp::AllGatherResidentOp::create(
       builder, step.getLoc(), fsdp::PendingType::get(step.getContext(), {}), segments, fsdp::Stream::Compute);
   fsdp::WaitOp::create(builder, step.getLoc(), refresh.getPending());

@@ -1,6 +1,6 @@
 #include "passes/Builders.h"
 #include "passes/Passes.h"
-#include "passes/analysis/Layout.h"
+#include "passes/analysis/Rules.h"
 
 using namespace mlir;
 
@@ -13,35 +13,19 @@ namespace {
 
 constexpr StringLiteral kFunctionName = "gather_optimizer_state";
 
-/// All that the parameter may come to have.
-SmallVector<fsdp::State> statesOf(fsdp::ParameterOp parameter, ArrayRef<fsdp::Group> groups) {
-  const uint64_t group = parameter.getGroup().value_or(groups.size());
-  if (!parameter.getGroup() || !isa<FloatType>(parameter.getType().getElementType()))
-    return {};
-  SmallVector<fsdp::State> states = {fsdp::State::ExpAvg, fsdp::State::ExpAvgSq};
-  if (group < groups.size() &&
-      llvm::is_contained({fsdp::Algorithm::Sgd, fsdp::Algorithm::Muon}, groups[group].algorithm))
-    states = {fsdp::State::MomentumBuffer};
-  if (fsdp::getGradientType(parameter.getType()) != parameter.getType())
-    states.push_back(fsdp::State::Master);
-  return states;
-}
-
-void handOut(OpBuilder &builder, fsdp::ParameterOp parameter, fsdp::State state, bool isSharded) {
-  const Location loc = parameter.getLoc();
-  const auto name = FlatSymbolRefAttr::get(parameter);
-  const auto kind = fsdp::StateAttr::get(builder.getContext(), state);
-  const Type type = fsdp::getGradientType(parameter.getType());
-  const Value whole = isSharded ? createStateGather(builder, loc, {name}, {kind}, type).getResult(0)
-                                : Value(fsdp::ReadStateOp::create(builder, loc, type, kind, name));
-  fsdp::EmitOp::create(builder, loc, whole, name, kind);
+void handOut(OpBuilder &builder, fsdp::StateOp state) {
+  const Location loc = state.getLoc();
+  const auto name = FlatSymbolRefAttr::get(state);
+  const Value whole = state.getSplit() ? createStateGather(builder, loc, {name}, state.getType()).getResult(0)
+                                       : Value(fsdp::ReadOp::create(builder, loc, state.getType(), fsdp::Slot::State, name));
+  fsdp::EmitOp::create(builder, loc, whole, name);
 }
 
 struct InsertStateGathersPass : impl::InsertStateGathersBase<InsertStateGathersPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
     const Layout layout(module);
-    if (failed(layout.verifyComplete())) {
+    if (failed(layout.verifyComplete()) || failed(verifyRulesComplete(module, layout))) {
       signalPassFailure();
       return;
     }
@@ -53,11 +37,9 @@ struct InsertStateGathersPass : impl::InsertStateGathersBase<InsertStateGathersP
     builder.createBlock(
         &fsdp::FuncOp::create(builder, module.getLoc(), kFunctionName, fsdp::Precision::Fp32, false, nullptr)
              .getRegion());
-    const bool isSharded = layout.getMesh().getShards() > 1;
-    const SmallVector<fsdp::Group> groups = fsdp::getGroups(module);
-    for (auto parameter : module.getOps<fsdp::ParameterOp>())
-      for (const fsdp::State state : statesOf(parameter, groups))
-        handOut(builder, parameter, state, isSharded);
+    for (auto state : module.getOps<fsdp::StateOp>())
+      if (!state.getOnHost())
+        handOut(builder, state);
   }
 };
 

@@ -2,6 +2,8 @@
 #include "passes/analysis/Layout.h"
 #include "llvm/ADT/MapVector.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace fsdpc {
@@ -36,7 +38,8 @@ fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> para
   int64_t end = 0;
   for (auto parameter : parameters) {
     names.push_back(FlatSymbolRefAttr::get(parameter));
-    offsets.push_back(static_cast<int64_t>(llvm::alignTo(end, kAlignmentBytes / firstType.getElementBytes())));
+    const uint64_t granule = std::lcm(kAlignmentBytes / firstType.getElementBytes(), parameter.getAligned().value_or(1));
+    offsets.push_back(static_cast<int64_t>(llvm::alignTo(end, granule)));
     end = offsets.back() + parameter.getType().getNumElements();
   }
   const std::string name =

@@ -1,5 +1,7 @@
 #include "passes/Passes.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace fsdpc {
@@ -11,8 +13,13 @@ namespace {
 
 /// The elements that a shard is a multiple of.
 int64_t granuleOf(fsdp::SegmentOp segment, const SymbolTable &symbols) {
-  if (!segment.getByRows())
-    return kAlignmentBytes / segment.getType().getElementBytes();
+  if (!segment.getByRows()) {
+    int64_t granule = kAlignmentBytes / segment.getType().getElementBytes();
+    for (auto name : segment.getParameters().getAsRange<FlatSymbolRefAttr>())
+      if (const IntegerAttr block = symbols.lookup<fsdp::ParameterOp>(name.getAttr()).getAlignedAttr())
+        granule = std::lcm(granule, block.getInt());
+    return granule;
+  }
   auto parameter = symbols.lookup<fsdp::ParameterOp>(cast<FlatSymbolRefAttr>(segment.getParameters()[0]).getAttr());
   const SmallVector<int64_t> shape = parameter.getType().getShape();
   return shape.empty() ? 1 : std::max<int64_t>(llvm::product_of(llvm::drop_begin(shape)), 1);

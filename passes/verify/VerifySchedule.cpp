@@ -2,7 +2,8 @@
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Layout.h"
 #include "passes/analysis/Liveness.h"
-#include "passes/analysis/Trained.h"
+#include "passes/analysis/Rules.h"
+#include "passes/verify/VerifyUpdate.h"
 #include "llvm/ADT/MapVector.h"
 
 #include <map>
@@ -41,7 +42,7 @@ LogicalResult verifyUniform(fsdp::FuncOp function) {
 /// Gathers share one communicator, and reductions another.
 bool sharesCommunicator(Operation *a, Operation *b) {
   const auto isGather =
-      llvm::IsaPred<fsdp::AllGatherOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::OrthogonalStepOp>;
+      llvm::IsaPred<fsdp::AllGatherOp, fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::GatherOp, fsdp::ScatterOp>;
   return isGather(a) == isGather(b);
 }
 
@@ -145,6 +146,21 @@ LogicalResult verifyPlacement(fsdp::FuncOp function) {
   return success();
 }
 
+/// Checks that the arena of each invoked function lies above the caller's buffers. It adds to `arenaBytes`.
+LogicalResult verifyFrames(fsdp::FuncOp function, llvm::StringMap<int64_t> &arenaBytes) {
+  const int64_t own = arenaBytes[function.getName()] = function.getArenaBytesAttr().getInt();
+  int64_t top = 0;
+  if (!function.getOps<fsdp::InvokeOp>().empty())
+    for (const Buffer &buffer : findBuffers(function))
+      top = std::max(top, getOffset(buffer.owner, buffer.slot) + buffer.bytes);
+  for (auto invoke : function.getOps<fsdp::InvokeOp>()) {
+    const int64_t offset = invoke.getArenaOffsetAttr() ? invoke.getArenaOffsetAttr().getInt() : -1;
+    if (const int64_t bytes = arenaBytes.lookup(invoke.getCallee()); offset < top || offset > own - bytes)
+      return invoke.emitOpError("needs ") << bytes << " bytes at " << offset << ", but only those from " << top << " to " << own << " are free";
+  }
+  return success();
+}
+
 /// Checks that the gradient's place is written once before it, and its buffer reduced once after it.
 LogicalResult verifyReduced(fsdp::GradientOp gradient) {
   auto place = gradient.getValue().getDefiningOp<fsdp::ParameterViewOp>();
@@ -218,22 +234,6 @@ LogicalResult verifyApplied(ModuleOp module, const llvm::MapVector<Attribute, Op
   return isAnyUpdate ? success() : verifyAllApplied(reduced);
 }
 
-/// Checks that each of Muon's matrices is finished once: after the step, and before resident weights are refreshed.
-LogicalResult verifyOrthogonalised(fsdp::FuncOp function, MutableArrayRef<fsdp::ParameterOp> matrices) {
-  for (auto step : function.getOps<fsdp::OptimizerStepOp>()) {
-    DenseMap<Attribute, int64_t> counts;
-    for (Operation *op = step; op != nullptr && !isa<fsdp::AllGatherResidentOp>(op); op = op->getNextNode())
-      if (auto round = dyn_cast<fsdp::OrthogonalStepOp>(op))
-        for (const Attribute name : round.getParameters())
-          ++counts[name];
-    for (auto matrix : matrices)
-      if (const auto name = FlatSymbolRefAttr::get(matrix); counts[name] != 1)
-        return step.emitOpError("leaves a direction for ")
-               << name << ", which is then applied " << counts[name] << " times, not exactly once";
-  }
-  return success();
-}
-
 /// Checks that every copy of the state that the mesh keeps takes part in each step.
 LogicalResult verifyCopiesFollow(fsdp::FuncOp function, fsdp::MeshOp mesh) {
   for (auto reduce : function.getOps<fsdp::ReduceScatterOp>())
@@ -267,13 +267,13 @@ LogicalResult verifyOverwrites(fsdp::FuncOp function) {
   return success();
 }
 
-LogicalResult verifyEarlyUpdates(fsdp::FuncOp function, fsdp::MeshOp mesh, bool hasMuon) {
+LogicalResult verifyEarlyUpdates(fsdp::FuncOp function, fsdp::MeshOp mesh, bool needsFunctions) {
   auto permits = function.getOps<fsdp::AllowUpdatesOp>();
   if (permits.empty())
     return success();
   fsdp::AllowUpdatesOp permit = *permits.begin();
-  if (mesh.getResident() || mesh.hasReplicas() || hasMuon)
-    return permit.emitOpError("needs a mesh without replicas or resident weights, and no matrix of Muon's");
+  if (mesh.getResident() || mesh.hasReplicas() || needsFunctions)
+    return permit.emitOpError("needs a mesh without replicas or resident weights, and a kernel for each rule");
   DenseMap<Attribute, Operation *> updated;
   for (Operation &op : *function.getBody()) {
     auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op);
@@ -296,14 +296,15 @@ LogicalResult verifySchedule(ModuleOp module) {
   if (failed(layout.verifyComplete()))
     return failure();
   llvm::MapVector<Attribute, Operation *> reduced;
-  SmallVector<fsdp::ParameterOp> matrices = findTrainedByMuon(module);
+  const bool needsFunctions = hasRulesWithoutKernel(module);
+  llvm::StringMap<int64_t> arenaBytes;
   for (auto function : module.getOps<fsdp::FuncOp>())
     if (failed(verifyUniform(function)) || failed(verifyWaits(function)) || failed(verifyReshards(function)) ||
         failed(verifyGradients(function, reduced)) || failed(verifyCopiesFollow(function, layout.getMesh())) ||
-        failed(verifyOrthogonalised(function, matrices)) || failed(verifyOverwrites(function)) ||
-        failed(verifyEarlyUpdates(function, layout.getMesh(), !matrices.empty())) || failed(verifyPlacement(function)))
+        failed(verifyOverwrites(function)) ||
+        failed(verifyEarlyUpdates(function, layout.getMesh(), needsFunctions)) || failed(verifyPlacement(function)) || failed(verifyFrames(function, arenaBytes)))
       return failure();
-  return verifyApplied(module, reduced);
+  return success(succeeded(verifyApplied(module, reduced)) && succeeded(verifyUpdate(module, layout)));
 }
 
 struct VerifySchedulePass : impl::VerifyScheduleBase<VerifySchedulePass> {

@@ -1,4 +1,5 @@
 #include "passes/Passes.h"
+#include "passes/analysis/Layout.h"
 #include "passes/analysis/Liveness.h"
 #include "passes/analysis/Trained.h"
 #include "passes/schedule/planning/CallCosts.h"
@@ -20,22 +21,18 @@ constexpr int64_t kLeastWorkspaceBytes = 256 << 10;
 /// Of an element of a rounded copy.
 constexpr int64_t kRoundedBytes = 2;
 
-/// Of the optimizer's state, for one element. SGD counts with momentum, which any step may turn on.
-int64_t stateBytesOf(fsdp::ParameterOp parameter, ArrayRef<fsdp::Group> groups) {
-  const uint64_t group = parameter.getGroup().value_or(groups.size());
-  const bool hasOneState = group < groups.size() && (groups[group].algorithm == fsdp::Algorithm::Sgd ||
-                                                     groups[group].algorithm == fsdp::Algorithm::Muon);
-  const int64_t wide = fsdp::getGradientType(parameter.getType()).getElementBytes();
-  const bool hasMaster = wide > parameter.getType().getElementBytes();
-  return wide * ((hasOneState ? 1 : 2) + (hasMaster ? 1 : 0));
-}
-
 class FootprintFinder {
 public:
   FootprintFinder(Step &step, const Setting &setting)
       : step(step), graph(step.graph), footprint(graph.footprint), setting(setting),
         module(step.function->getParentOfType<ModuleOp>()), symbols(module), bounds(module),
-        groups(fsdp::getGroups(module)) {}
+        layout(module) {
+    for (auto state : module.getOps<fsdp::StateOp>())
+      if (!state.getOnHost())
+        states[state.getParameterAttr()].push_back(state);
+    for (auto function : module.getOps<fsdp::FuncOp>())
+      functions[function.getName()] = function;
+  }
 
   void run() {
     auto guard = fsdp::findDeclaration<fsdp::GuardOp>(module);
@@ -43,15 +40,17 @@ public:
     graph.updatesEarly = graph.firstUpdate >= 0 && graph.microBatches == 1 && !isGuarded;
     addState();
     addBuffers();
+    llvm::StringMap<int64_t> arenaBytes;
     for (auto function : module.getOps<fsdp::FuncOp>()) {
       if (function.getName() == (isGuarded && !function.getEvaluation() ? "guarded_update" : "update"))
         for (Operation &op : *function.getBody())
           addEnding(&op);
+      const compute::Bounds own = function.getBounds();
       for (auto call : function.getOps<compute::CallOp>())
-        needWorkspace(workspaceOf(call, bounds, setting.machine));
+        needWorkspace(workspaceOf(call, own, setting.machine));
       int64_t &arena = function.getName() == "tables" ? footprint.tablesArena : footprint.otherArena;
       if (function != step.function)
-        arena = std::max(arena, placeBuffers(findBuffers(function)).arenaBytes);
+        arena = std::max(arena, arenaBytes[function.getName()] = placeBuffers(findBuffers(function)).arenaBytes + findCalleeBytes(function, arenaBytes));
     }
     footprint.workspace = setting.workspaceBytes.value_or(footprint.workspace + backupBytes + kLeastWorkspaceBytes);
     const int64_t calls = llvm::count_if(graph.calls, [](const planner::Call &call) { return !call.isRepeat; });
@@ -61,6 +60,21 @@ public:
 
 private:
   void needWorkspace(int64_t bytes) { footprint.workspace = std::max(footprint.workspace, bytes); }
+
+  /// Adds the state that does not lie like the parameter's elements, and returns the bytes of the rest for each element.
+  /// Any step may come to set any of it.
+  int64_t addStateOf(fsdp::ParameterOp parameter) {
+    int64_t bytes = 0;
+    for (auto state : states.lookup(FlatSymbolRefAttr::get(parameter))) {
+      const compute::TensorType type = state.getType();
+      const int64_t part = std::min(type.getNumElements(), state.getSplit() ? state.getSplitAttr()[0] : INT64_MAX);
+      if (layout.shareOf(state, parameter) == Layout::Share::Elements)
+        bytes += type.getElementBytes();
+      else
+        footprint.optimizer += planner::aligned(part * type.getElementBytes());
+    }
+    return bytes;
+  }
 
   void addState() {
     DenseSet<fsdp::ParameterOp> trained;
@@ -77,7 +91,7 @@ private:
         if (!trained.contains(parameter) && !parameter->hasAttr(kHasStateAttribute))
           continue;
         const int64_t elements = parameter.getType().getNumElements();
-        const int64_t bytes = stateBytesOf(parameter, groups);
+        const int64_t bytes = addStateOf(parameter);
         ofFullestRank += std::min(elements, shard) * bytes;
         widest = std::max(widest, bytes);
         hasGradients = true;
@@ -122,16 +136,16 @@ private:
     const auto add = [&](Ending::Kind kind, const char *name, double bytes, Work::Kind work = Work::Kind::Streaming) {
       graph.endings.push_back({kind, name, {work, bytes}});
     };
-    if (isa<fsdp::AllReduceOp>(op))
-      add(Ending::Kind::Sum, "all-reduce", sizeof(double));
+    if (auto reduce = dyn_cast<fsdp::AllReduceOp>(op))
+      add(Ending::Kind::Sum, "all-reduce", static_cast<double>(bounds.getMaxBytes(reduce.getValue().getType()).value_or(0)));
     else if (auto refresh = dyn_cast<fsdp::AllGatherResidentOp>(op))
       addRefresh(refresh);
     else if (isa<fsdp::GradientSquaresOp>(op))
       add(Ending::Kind::Compute, "gradient norm", bytesIn(op, &planner::Segment::gradientBytes) / shards);
     else if (isa<fsdp::OptimizerStepOp>(op) && !graph.updatesEarly)
       add(Ending::Kind::Compute, "update", bytesIn(op, &planner::Segment::updateBytes) / shards, Work::Kind::Update);
-    else if (auto round = dyn_cast<fsdp::OrthogonalStepOp>(op))
-      addMuon(round);
+    else if (auto invoke = dyn_cast<fsdp::InvokeOp>(op))
+      addRules(functions.lookup(invoke.getCallee()));
   }
 
   void addRefresh(fsdp::AllGatherResidentOp refresh) {
@@ -146,23 +160,48 @@ private:
           {Ending::Kind::Compute, "rounding", {Work::Kind::Streaming, static_cast<double>(roundingBytes)}});
   }
 
-  /// A round lasts as long as its busiest rank, with the usual five iterations of three products.
-  void addMuon(fsdp::OrthogonalStepOp round) {
-    DenseMap<int64_t, double> flopsByRank;
-    double bytes = 0;
-    double flops = 0;
-    for (auto [name, rank] : llvm::zip_equal(round.getParameters(), round.getRanks())) {
-      const compute::TensorType type =
-          symbols.lookup<fsdp::ParameterOp>(cast<FlatSymbolRefAttr>(name).getAttr()).getType();
-      const auto elements = static_cast<double>(type.getNumElements());
-      const auto side = static_cast<double>(*llvm::min_element(type.getShape()));
-      flops = std::max(flops, flopsByRank[rank] += 5 * 2 * side * ((2 * elements) + (side * side)));
-      bytes += 4 * elements;
-      needWorkspace(32 * type.getNumElements());
+  /// Between two collectives, the rules take as long as a rank's share of the parts and the busiest owner's work.
+  void addRules(fsdp::FuncOp function) {
+    Work shared;
+    std::map<uint64_t, Work> byOwner;
+    const auto endPhase = [&] {
+      const auto busiest = std::ranges::max_element(byOwner, {}, [](const auto &each) { return std::pair(each.second.flops, each.second.bytes); });
+      if (shared.bytes > 0)
+        graph.endings.push_back({Ending::Kind::Compute, "update", std::exchange(shared, {})});
+      if (busiest != byOwner.end())
+        graph.endings.push_back({Ending::Kind::Compute, "update of whole tensors", busiest->second});
+      byOwner.clear();
+    };
+    for (Operation &op : *function.getBody()) {
+      if (auto invoke = dyn_cast<fsdp::InvokeOp>(op)) {
+        addWork(invoke, invoke.getRank() ? byOwner[invoke.getRankAttr().getInt()] : shared);
+      } else if (isa<fsdp::Collective>(op)) {
+        endPhase();
+        addEnding(&op);
+        double bytes = 0;
+        for (const Value whole : op.getOperands().drop_front(op.getNumOperands() / 2))
+          bytes += static_cast<double>(bounds.getMaxBytes(compute::typeOf(whole)).value_or(0));
+        if (isa<fsdp::GatherOp, fsdp::ScatterOp>(op))
+          graph.endings.push_back({Ending::Kind::Gather, op.getName().stripDialect().str(), {Work::Kind::Streaming, bytes / static_cast<double>(graph.shards)}});
+      }
     }
-    const Ending gather{Ending::Kind::Gather, "gather for Muon", {Work::Kind::Streaming, bytes}};
-    graph.endings.insert(graph.endings.end(),
-                         {gather, {Ending::Kind::Compute, "Muon", {Work::Kind::Product, bytes, flops, true}}, gather});
+    endPhase();
+  }
+
+  void addWork(fsdp::InvokeOp invoke, Work &sum) {
+    fsdp::FuncOp callee = functions.lookup(invoke.getCallee());
+    const compute::Bounds own = callee.getBounds();
+    const DenseI64ArrayAttr part = invoke.getPartAttr();
+    const double share = part ? static_cast<double>(part[0]) / static_cast<double>(graph.shards * callee.getMaxPartAttr().getInt()) : 1;
+    for (auto call : callee.getOps<compute::CallOp>()) {
+      Work work = workOf(call, own, setting.machine.isGpu);
+      const bool isMatmul = work.flops > 0;
+      work.bytes = sum.bytes + (work.bytes * share);
+      work.flops = sum.flops + (work.flops * share);
+      if (isMatmul)
+        sum = work;
+      sum.bytes = work.bytes;
+    }
   }
 
   Step &step;
@@ -172,7 +211,10 @@ private:
   ModuleOp module;
   SymbolTable symbols;
   compute::Bounds bounds;
-  SmallVector<fsdp::Group> groups;
+  Layout layout;
+  /// By parameter.
+  DenseMap<Attribute, SmallVector<fsdp::StateOp>> states;
+  llvm::StringMap<fsdp::FuncOp> functions;
   int64_t backupBytes = 0;
 };
 
