@@ -135,8 +135,10 @@ LogicalResult ParameterOp::verify() {
     return emitOpError("is not frozen, but has no optimizer group");
   if (failed(verifyBounded(*this, getType(), compute::Bounds())))
     return failure();
-  if (const IntegerAttr block = getAlignedAttr(); block && (getType().getNumElements() % block.getInt() != 0 || !llvm::isPowerOf2_64(block.getInt())))
-    return emitOpError("has blocks of ") << block.getInt() << ", which is no power of two that divides its " << getType().getNumElements() << " elements";
+  if (const IntegerAttr block = getAlignedAttr();
+      block && (getType().getNumElements() % block.getInt() != 0 || !llvm::isPowerOf2_64(block.getInt())))
+    return emitOpError("has blocks of ") << block.getInt() << ", which is no power of two that divides its "
+                                         << getType().getNumElements() << " elements";
   return success();
 }
 

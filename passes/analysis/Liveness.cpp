@@ -12,7 +12,8 @@ constexpr StringLiteral kOffsets = "offsets";
 
 /// The tensors that an op provides storage for. A collective's appear at its wait.
 ValueRange getProvided(Operation *op) {
-  if (isa<compute::CallOp, fsdp::GradientBufferOp, fsdp::TotalsOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp, fsdp::ScratchOp>(op))
+  if (isa<compute::CallOp, fsdp::GradientBufferOp, fsdp::TotalsOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp,
+          fsdp::ScratchOp>(op))
     return op->getResults();
   // Its sums are as large as its buffers.
   if (auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op); reduce && reduce.getOnce())

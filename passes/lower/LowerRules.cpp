@@ -26,7 +26,9 @@ void describeTensors(Operation *op, schema::RuleInfo &info) {
     for (const std::optional<fsdp::Place> &place : fsdp::getMovedPlaces(op, isWritten)) {
       if (!place || place->slot != fsdp::Slot::State)
         continue;
-      const auto isSame = [&](const schema::Ref &each) { return each.key == place->key && each.member == place->member; };
+      const auto isSame = [&](const schema::Ref &each) {
+        return each.key == place->key && each.member == place->member;
+      };
       if (llvm::none_of(info.touched, isSame))
         info.touched.push_back(describePlace(*place));
       if (isWritten)
@@ -77,9 +79,11 @@ FailureOr<LLVM::LLVMFuncOp> lowerRule(LlvmBuilder &builder, Manifest &manifest, 
   IRMapping values;
   for (Operation &op : *rule.getBody()) {
     if (auto get = dyn_cast<fsdp::GetOp>(op)) {
-      const Value input = LLVM::LoadOp::create(builder, f64, builder.entry(function.getArgument(0), std::ssize(info.inputs)));
+      const Value input =
+          LLVM::LoadOp::create(builder, f64, builder.entry(function.getArgument(0), std::ssize(info.inputs)));
       info.inputs.push_back(describePlace(get.getPlace()));
-      values.map(get.getResult(), get.getType() == f64 ? input : arith::FPToUIOp::create(builder, get.getType(), input));
+      values.map(get.getResult(),
+                 get.getType() == f64 ? input : arith::FPToUIOp::create(builder, get.getType(), input));
     } else if (auto set = dyn_cast<fsdp::SetOp>(op)) {
       info.assignments.push_back({describePlace(set.getPlace()), addOutput(set.getValue())});
     } else if (auto condition = dyn_cast<fsdp::OnlyIfOp>(op)) {

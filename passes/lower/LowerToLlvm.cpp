@@ -22,7 +22,8 @@ static_assert(static_cast<int>(fsdp::Stream::Compute) == FSDPC_STREAM_COMPUTE &&
 /// Lowers one function. A tensor is only an address here; its shape is in the manifest.
 class FunctionLowering {
 public:
-  FunctionLowering(LlvmBuilder &builder, Manifest &manifest, const Layout &layout, const llvm::StringMap<LLVM::LLVMFuncOp> &earlier)
+  FunctionLowering(LlvmBuilder &builder, Manifest &manifest, const Layout &layout,
+                   const llvm::StringMap<LLVM::LLVMFuncOp> &earlier)
       : builder(builder), manifest(manifest), layout(layout), earlier(earlier) {}
 
   FailureOr<LLVM::LLVMFuncOp> run(fsdp::FuncOp function) {
@@ -70,9 +71,10 @@ private:
         .Case<compute::CallOp, compute::ViewOp, fsdp::ParameterViewOp, fsdp::ReadBatchOp, fsdp::ReadBufferOp,
               fsdp::WriteBufferOp, fsdp::GradientBufferOp, fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceOp,
               fsdp::WaitOp, fsdp::TallyOp, fsdp::TotalsOp, fsdp::OptimizerStepOp, fsdp::ReportOp, fsdp::EmitOp,
-              fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadOp, fsdp::ReadGuardOp, fsdp::NumbersOp, fsdp::ScratchOp, fsdp::InvokeOp, fsdp::ResidentOp,
-              fsdp::GradientSquaresOp, fsdp::GatherOp, fsdp::ScatterOp, fsdp::ReshardOp, fsdp::TableOp, fsdp::AllowUpdatesOp,
-              fsdp::ReadCountsOp, fsdp::WriteCountsOp>([&](auto known) {
+              fsdp::AllGatherResidentOp, fsdp::StateGatherOp, fsdp::ReadOp, fsdp::ReadGuardOp, fsdp::NumbersOp,
+              fsdp::ScratchOp, fsdp::InvokeOp, fsdp::ResidentOp, fsdp::GradientSquaresOp, fsdp::GatherOp,
+              fsdp::ScatterOp, fsdp::ReshardOp, fsdp::TableOp, fsdp::AllowUpdatesOp, fsdp::ReadCountsOp,
+              fsdp::WriteCountsOp>([&](auto known) {
           lower(known);
           return success();
         })
@@ -107,8 +109,8 @@ private:
   }
 
   Value storeSymbols(ArrayRef<Attribute> symbols) {
-    return storeNumbers(llvm::map_to_vector(
-        symbols, [&](Attribute name) { return manifest.numberOf(cast<FlatSymbolRefAttr>(name)); }));
+    return storeNumbers(
+        llvm::map_to_vector(symbols, [&](Attribute name) { return manifest.numberOf(cast<FlatSymbolRefAttr>(name)); }));
   }
 
   SmallVector<Address> plannedOutputs(Operation *gather) {
@@ -191,7 +193,8 @@ private:
 
   /// Goes on in a new block if `value` is not 0, and at `end` otherwise.
   void skipIfZero(Value value, Block *end) {
-    const Value isZero = LLVM::ICmpOp::create(builder, LLVM::ICmpPredicate::eq, value, LLVM::ZeroOp::create(builder, value.getType()));
+    const Value isZero =
+        LLVM::ICmpOp::create(builder, LLVM::ICmpPredicate::eq, value, LLVM::ZeroOp::create(builder, value.getType()));
     Block *from = builder.getInsertionBlock();
     Block *next = builder.createBlock(end);
     builder.setInsertionPointToEnd(from);
@@ -203,14 +206,20 @@ private:
     Block *end = builder.getInsertionBlock()->splitBlock(builder.getInsertionBlock()->end());
     if (const IntegerAttr application = op.getApplicationAttr()) {
       const Value rank = builder.integer(op.getRankAttr() ? op.getRankAttr().getInt() : -1);
-      skipIfZero(builder.callRuntime("fsdpc_applies", {context, builder.integer(application.getInt()), rank}, builder.getI64Type()), end);
+      skipIfZero(builder.callRuntime("fsdpc_applies", {context, builder.integer(application.getInt()), rank},
+                                     builder.getI64Type()),
+                 end);
     }
     Value table = sizes;
     if (const DenseI64ArrayAttr part = op.getPartAttr()) {
-      table = builder.callRuntime("fsdpc_bind_part", {context, builder.integer(part[0]), builder.integer(part[1]), builder.integer(part[2])}, builder.pointerType());
+      table = builder.callRuntime(
+          "fsdpc_bind_part", {context, builder.integer(part[0]), builder.integer(part[1]), builder.integer(part[2])},
+          builder.pointerType());
       skipIfZero(table, end);
     }
-    SmallVector<Value> arguments = {context, builder.addBytes(arena, builder.integer(static_cast<int64_t>(op.getArenaOffset().value_or(0)))), table};
+    SmallVector<Value> arguments = {
+        context, builder.addBytes(arena, builder.integer(static_cast<int64_t>(op.getArenaOffset().value_or(0)))),
+        table};
     for (const Value tensor : op.getTensors())
       arguments.push_back(pointerTo(tensor));
     LLVM::CallOp::create(builder, earlier.lookup(op.getCallee()), arguments);
@@ -241,8 +250,9 @@ private:
   }
 
   void lower(fsdp::StateGatherOp op) {
-    start(op, "fsdpc_state_gather",
-          {countOf(op.getStates().size()), storeSymbols(op.getStates().getValue()), storeAddresses(plannedOutputs(op))});
+    start(
+        op, "fsdpc_state_gather",
+        {countOf(op.getStates().size()), storeSymbols(op.getStates().getValue()), storeAddresses(plannedOutputs(op))});
   }
 
   template <typename OpT> void transfer(OpT op, StringRef callee) {
@@ -250,7 +260,8 @@ private:
     SmallVector<Address> tensors;
     for (auto [index, part, whole] : llvm::enumerate(op.getParts(), op.getWholes())) {
       entries.append({op.getApplications()[index], op.getRanks()[index], compute::typeOf(whole).getElementBytes(),
-                      compute::typeOf(whole).getNumElements(), op.getSplits()[2 * index], op.getSplits()[(2 * index) + 1]});
+                      compute::typeOf(whole).getNumElements(), op.getSplits()[2 * index],
+                      op.getSplits()[(2 * index) + 1]});
       tensors.append(addressesOf({part, whole}));
     }
     start(op, callee, {countOf(op.getParts().size()), storeNumbers(entries), storeAddresses(tensors)});
@@ -263,7 +274,8 @@ private:
     const Value count =
         builder.evaluate(llvm::product_of(op.getValue().getType().getSizes(), builder.getAffineConstantExpr(1)), sizes);
     start(op, "fsdpc_all_reduce",
-          {builder.integer(op.getInReplica() ? 1 : 0), builder.integer(op.getMaximum() ? 1 : 0), count, pointerTo(op.getValue()), materialize(planned(op, 0))});
+          {builder.integer(op.getInReplica() ? 1 : 0), builder.integer(op.getMaximum() ? 1 : 0), count,
+           pointerTo(op.getValue()), materialize(planned(op, 0))});
   }
 
   void lower(fsdp::WaitOp op) {
@@ -317,7 +329,8 @@ private:
 
   void lower(fsdp::EmitOp op) {
     const auto [parameter, slot] = manifest.locate(op.getTensorAttr(), fsdp::Slot::Weights);
-    builder.callRuntime("fsdpc_emit", {context, builder.integer(parameter), builder.integer(slot), pointerTo(op.getValue())});
+    builder.callRuntime("fsdpc_emit",
+                        {context, builder.integer(parameter), builder.integer(slot), pointerTo(op.getValue())});
   }
 
   LlvmBuilder &builder;
@@ -371,8 +384,8 @@ LLVM::GlobalOp declareKernels(LlvmBuilder &builder, const Manifest &manifest, bo
 }
 
 /// Defines the `fsdpc_program` through which the runtime finds everything else.
-void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions, ArrayRef<LLVM::LLVMFuncOp> rules, unsigned number,
-                     bool hasNext, bool isCuda) {
+void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions,
+                     ArrayRef<LLVM::LLVMFuncOp> rules, unsigned number, bool hasNext, bool isCuda) {
   auto evaluateSizes = buildEvaluateSizes(builder, manifest.getSizes());
   const Type pointer = builder.pointerType();
   const auto addressOf = [&](auto symbol) -> Value { return LLVM::AddressOfOp::create(builder, symbol); };
@@ -391,7 +404,8 @@ void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LL
   builder.returnAggregate(programType,
                           {builder.integer(FSDPC_ABI_VERSION), builder.constantBytes("manifest", manifest.finish()),
                            builder.constantBytes("constants", manifest.getConstants()), addressOf(evaluateSizes),
-                           addressOrNull(functionTable), addressOrNull(next), addressOrNull(kernels), addressOrNull(ruleTable)});
+                           addressOrNull(functionTable), addressOrNull(next), addressOrNull(kernels),
+                           addressOrNull(ruleTable)});
 }
 
 LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, bool hasNext, StringRef cpuArch) {

@@ -174,10 +174,14 @@ void Manifest::describeStorage(ModuleOp module) {
     stateNames.insert(state.getSymNameAttr());
     const SmallVector<int64_t> shape = state.getType().getShape();
     const DenseI64ArrayAttr split = state.getSplitAttr();
-    root.states.push_back({state.getKey().str(), static_cast<size_t>(numberOf(state.getParameterAttr())),
-                           dtypeOf(state.getType().getElementType()), schema::Shape(shape.begin(), shape.end()),
-                           state.getOnHost(), state.getNumber(),
-                           {state.getOnHost() ? 0 : state.getType().getNumElements(), split ? split[0] : 0, split ? split[1] : 0}});
+    root.states.push_back(
+        {state.getKey().str(),
+         static_cast<size_t>(numberOf(state.getParameterAttr())),
+         dtypeOf(state.getType().getElementType()),
+         schema::Shape(shape.begin(), shape.end()),
+         state.getOnHost(),
+         state.getNumber(),
+         {state.getOnHost() ? 0 : state.getType().getNumElements(), split ? split[0] : 0, split ? split[1] : 0}});
   }
 
   DenseSet<StringAttr> written;

@@ -283,7 +283,8 @@ private:
 bool onlyReads(fsdp::FuncOp function) {
   bool hasWritten = false;
   for (Operation &op : *function.getBody()) {
-    hasWritten |= isa<fsdp::WriteBufferOp, fsdp::WriteCountsOp, fsdp::OptimizerStepOp, fsdp::StoreOp, fsdp::InvokeOp, fsdp::Collective>(op);
+    hasWritten |= isa<fsdp::WriteBufferOp, fsdp::WriteCountsOp, fsdp::OptimizerStepOp, fsdp::StoreOp, fsdp::InvokeOp,
+                      fsdp::Collective>(op);
     if (auto call = dyn_cast<compute::CallOp>(op); call && (hasWritten || !call.getDestinations().empty()))
       return false;
   }

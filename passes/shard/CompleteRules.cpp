@@ -38,9 +38,10 @@ void workOnMaster(fsdp::RuleOp rule, uint64_t member, compute::TensorType stored
     const Value weights = fsdp::GetOp::create(builder, stored, fsdp::Slot::Weights, nullptr, member, nullptr);
     const Value master = fsdp::GetOp::create(builder, wide, fsdp::Slot::State, key, member, nullptr);
     const Value widened = cast(weights, wide);
-    const Value isCurrent = compute::CallOp::create(builder, "aten.eq.Tensor", ValueRange{cast(cast(master, stored), wide), widened},
-                                                    wide.withElementType(builder.getI1Type()))
-                                .getResult(0);
+    const Value isCurrent =
+        compute::CallOp::create(builder, "aten.eq.Tensor", ValueRange{cast(cast(master, stored), wide), widened},
+                                wide.withElementType(builder.getI1Type()))
+            .getResult(0);
     get.replaceAllUsesWith(
         compute::CallOp::create(builder, "aten.where.self", ValueRange{isCurrent, master, widened}, wide).getResult(0));
   }
@@ -71,7 +72,8 @@ public:
   }
 
   LogicalResult run() {
-    const bool evaluates = llvm::any_of(module.getOps<fsdp::FuncOp>(), [](fsdp::FuncOp f) { return f.getEvaluation(); });
+    const bool evaluates =
+        llvm::any_of(module.getOps<fsdp::FuncOp>(), [](fsdp::FuncOp f) { return f.getEvaluation(); });
     for (auto rule : llvm::to_vector(module.getOps<fsdp::RuleOp>())) {
       if (failed(declareMasters(rule)) || (!evaluates && failed(specialize(rule))))
         return failure();
@@ -98,7 +100,8 @@ private:
         if (!isNarrow(parameter))
           continue;
         if (llvm::any_of(rule.getOps<fsdp::SetOp>(), usesKey) && llvm::any_of(rule.getOps<fsdp::GetOp>(), readsWide))
-          return rule.emitOpError("keeps the state '") << kMasterKey << "', which is the key of the float32 values of " << name;
+          return rule.emitOpError("keeps the state '")
+                 << kMasterKey << "', which is the key of the float32 values of " << name;
         if (const StringAttr symbol = fsdp::StateOp::symbolFor(name, kMasterKey); symbols.lookup(symbol) == nullptr)
           symbols.insert(fsdp::StateOp::create(builder, parameter.getLoc(), symbol, kMasterKey, name.getValue(),
                                                fsdp::getGradientType(parameter.getType()), false, false, nullptr),
@@ -122,7 +125,8 @@ private:
                                         << "' among them gets no gradient; freeze it before the export";
       SmallVector<Attribute> storage;
       for (const auto name : members.getAsRange<FlatSymbolRefAttr>())
-        storage.append({parameterOf(name).getTypeAttr(), builder.getBoolAttr(layout.lookup(name).segment.getRounded())});
+        storage.append(
+            {parameterOf(name).getTypeAttr(), builder.getBoolAttr(layout.lookup(name).segment.getRounded())});
       alike[builder.getArrayAttr(storage)].push_back(members);
     }
     for (const auto &[storage, applications] : alike) {

@@ -16,8 +16,9 @@ constexpr StringLiteral kFunctionName = "gather_optimizer_state";
 void handOut(OpBuilder &builder, fsdp::StateOp state) {
   const Location loc = state.getLoc();
   const auto name = FlatSymbolRefAttr::get(state);
-  const Value whole = state.getSplit() ? createStateGather(builder, loc, {name}, state.getType()).getResult(0)
-                                       : Value(fsdp::ReadOp::create(builder, loc, state.getType(), fsdp::Slot::State, name));
+  const Value whole =
+      state.getSplit() ? createStateGather(builder, loc, {name}, state.getType()).getResult(0)
+                       : Value(fsdp::ReadOp::create(builder, loc, state.getType(), fsdp::Slot::State, name.getValue()));
   fsdp::EmitOp::create(builder, loc, whole, name);
 }
 

@@ -38,7 +38,8 @@ fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> para
   int64_t end = 0;
   for (auto parameter : parameters) {
     names.push_back(FlatSymbolRefAttr::get(parameter));
-    const uint64_t granule = std::lcm(kAlignmentBytes / firstType.getElementBytes(), parameter.getAligned().value_or(1));
+    const uint64_t granule =
+        std::lcm(kAlignmentBytes / firstType.getElementBytes(), parameter.getAligned().value_or(1));
     offsets.push_back(static_cast<int64_t>(llvm::alignTo(end, granule)));
     end = offsets.back() + parameter.getType().getNumElements();
   }

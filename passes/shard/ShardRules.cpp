@@ -66,7 +66,8 @@ public:
 
   void finish(int64_t scratchBytes) {
     const Type number = compute::getNumberType(builder.getContext());
-    Block *body = builder.createBlock(&function.getRegion(), {}, {number, number}, {builder.getLoc(), builder.getLoc()});
+    Block *body =
+        builder.createBlock(&function.getRegion(), {}, {number, number}, {builder.getLoc(), builder.getLoc()});
     const auto as = [&](Type dtype, Value value) {
       return createCast(builder, builder.getLoc(), value, compute::TensorType::get(dtype, {})).getResult(0);
     };
@@ -80,9 +81,11 @@ public:
   void invokeAfter(fsdp::OptimizerStepOp step) {
     builder.setInsertionPointAfter(step);
     const Value scale = step.getScale();
-    const Value skip = step.getSkip() ? Value(step.getSkip())
-                                      : compute::CallOp::create(builder, "aten.zeros_like", scale, scale.getType()).getResult(0);
-    fsdp::InvokeOp::create(builder, function.getNameAttr(), ValueRange{scale, skip}, nullptr, nullptr, nullptr, nullptr);
+    const Value skip = step.getSkip()
+                           ? Value(step.getSkip())
+                           : compute::CallOp::create(builder, "aten.zeros_like", scale, scale.getType()).getResult(0);
+    fsdp::InvokeOp::create(builder, function.getNameAttr(), ValueRange{scale, skip}, nullptr, nullptr, nullptr,
+                           nullptr);
   }
 
 private:

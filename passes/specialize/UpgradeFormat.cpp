@@ -43,24 +43,34 @@ public:
   Named get(const Twine &what, const Twine &type) { return define("fsdp.get " + what + " : " + type, type); }
   Named tensor(const Twine &what) { return get(what, tensorType()); }
   Named setting(StringRef key) { return get("setting \"" + key + "\"", "f64"); }
-  void set(const Twine &what, const Named &value) { line("fsdp.set " + what + " to " + value.name + " : " + value.type); }
+  void set(const Twine &what, const Named &value) {
+    line("fsdp.set " + what + " to " + value.name + " : " + value.type);
+  }
 
   static std::string literal(double value) { return llvm::formatv("{0:e17}", value); }
   Named real(double value) { return define("arith.constant " + literal(value) + " : f64", "f64"); }
-  Named host(const Twine &op, const Named &a, const Named &b) { return define(op + " " + a.name + ", " + b.name + " : f64", "f64"); }
+  Named host(const Twine &op, const Named &a, const Named &b) {
+    return define(op + " " + a.name + ", " + b.name + " : f64", "f64");
+  }
   Named oneMinus(const Named &number) { return host("arith.subf", real(1), number); }
-  Named upload(const Named &number) { return define("fsdp.upload " + number.name + " : " + typeText({}), typeText({})); }
+  Named upload(const Named &number) {
+    return define("fsdp.upload " + number.name + " : " + typeText({}), typeText({}));
+  }
 
   Named call(StringRef op, ArrayRef<Named> inputs, const Twine &type, const Twine &moreArguments = "") {
-    return define("compute.call \"aten." + op + "\"(" + llvm::join(llvm::map_range(inputs, std::mem_fn(&Named::name)), ", ") +
-                      moreArguments + ") : (" + llvm::join(llvm::map_range(inputs, std::mem_fn(&Named::type)), ", ") +
-                      ") -> " + type,
+    return define("compute.call \"aten." + op + "\"(" +
+                      llvm::join(llvm::map_range(inputs, std::mem_fn(&Named::name)), ", ") + moreArguments + ") : (" +
+                      llvm::join(llvm::map_range(inputs, std::mem_fn(&Named::type)), ", ") + ") -> " + type,
                   type);
   }
   Named apply(StringRef op, const Named &a, const Named &b) { return call((op + ".Tensor").str(), {a, b}, a.type); }
   Named times(const Named &tensor, const Named &number) { return apply("mul", tensor, upload(number)); }
-  Named addTimes(const Named &base, const Named &tensor, const Named &number) { return apply("add", base, times(tensor, number)); }
-  Named lerp(const Named &from, const Named &to, const Named &share) { return addTimes(from, apply("sub", to, from), share); }
+  Named addTimes(const Named &base, const Named &tensor, const Named &number) {
+    return apply("add", base, times(tensor, number));
+  }
+  Named lerp(const Named &from, const Named &to, const Named &share) {
+    return addTimes(from, apply("sub", to, from), share);
+  }
   Named view(const Named &source, const Twine &type) {
     return define("compute.view " + source.name + " : " + source.type + " -> " + type, type);
   }
@@ -95,7 +105,8 @@ std::string adamText(RuleText r, bool isDecoupled) {
   const auto correction = [&](StringRef beta) { return r.oneMinus(r.host("math.powf", r.setting(beta), step)); };
   const Named first = r.lerp(r.tensor("state \"exp_avg\""), gradient, r.oneMinus(r.setting("beta1")));
   const Named kept = r.times(r.tensor("state \"exp_avg_sq\""), r.setting("beta2"));
-  const Named second = r.apply("add", kept, r.apply("mul", r.times(gradient, r.oneMinus(r.setting("beta2"))), gradient));
+  const Named second =
+      r.apply("add", kept, r.apply("mul", r.times(gradient, r.oneMinus(r.setting("beta2"))), gradient));
   const Named root = r.define("math.sqrt " + correction("beta2").name + " : f64", "f64");
   const Named scaled = r.times(r.call("sqrt", second, second.type), r.host("arith.divf", r.real(1), root));
   const Named direction = r.apply("div", first, r.apply("add", scaled, r.upload(r.setting("eps"))));
@@ -136,19 +147,25 @@ Named orthogonalize(RuleText &r, const Named &matrix, DictionaryAttr settings) {
   const auto cast = [&](const Named &source, ArrayRef<int64_t> sizes, StringRef dtype) {
     return r.call("_to_copy", source, r.typeText(sizes, dtype), ", " + dtype);
   };
-  const auto coefficient = [&](StringRef key) { return RuleText::literal(settings.getAs<FloatAttr>(key).getValueAsDouble()); };
+  const auto coefficient = [&](StringRef key) {
+    return RuleText::literal(settings.getAs<FloatAttr>(key).getValueAsDouble());
+  };
   const Named rounded = cast(cast(matrix, shape, "bf16"), shape, "f32");
   const Named squares = r.call("sum.dim_IntList", r.apply("mul", rounded, rounded), "f32[]", ", [0, 1]");
-  const Named norm = r.call("maximum", {r.call("sqrt", squares, "f32[]"), cast(r.upload(r.setting("eps")), {}, "f32")}, "f32[]");
+  const Named norm =
+      r.call("maximum", {r.call("sqrt", squares, "f32[]"), cast(r.upload(r.setting("eps")), {}, "f32")}, "f32[]");
   Named estimate = cast(r.apply("div", rounded, cast(cast(norm, {}, "bf16"), {}, "f32")), shape, "bf16");
   estimate = isTall ? transposed(estimate, wide, narrow) : estimate;
   const std::string square = r.typeText({narrow, narrow}, "bf16");
   const int64_t steps = settings.getAs<IntegerAttr>("ns_steps").getInt();
   for (int64_t step = 0; step < steps; ++step) {
-    const Named other = isTall && step == 0 ? r.view(estimate, r.typeText(shape, "bf16")) : transposed(estimate, narrow, wide);
+    const Named other =
+        isTall && step == 0 ? r.view(estimate, r.typeText(shape, "bf16")) : transposed(estimate, narrow, wide);
     const Named gram = r.call("mm", {estimate, other}, square);
-    const Named blend = r.call("addmm", {gram, gram, gram}, square, ", " + coefficient("ns_b") + ", " + coefficient("ns_c"));
-    estimate = r.call("addmm", {estimate, blend, estimate}, r.typeText({narrow, wide}, "bf16"), ", " + coefficient("ns_a"));
+    const Named blend =
+        r.call("addmm", {gram, gram, gram}, square, ", " + coefficient("ns_b") + ", " + coefficient("ns_c"));
+    estimate =
+        r.call("addmm", {estimate, blend, estimate}, r.typeText({narrow, wide}, "bf16"), ", " + coefficient("ns_a"));
   }
   if (isTall)
     estimate = steps > 0 ? transposed(estimate, narrow, wide) : r.view(estimate, r.typeText(shape, "bf16"));
@@ -161,8 +178,9 @@ std::string muonText(RuleText r, DictionaryAttr settings) {
   r.set("state \"momentum_buffer\"", buffer);
   for (const StringRef key : {"ns_a", "ns_b", "ns_c"}) {
     const Named given = r.setting(key);
-    r.line("fsdp.require " + r.host("arith.cmpf oeq,", given, r.real(settings.getAs<FloatAttr>(key).getValueAsDouble())).name +
-           ", \"" + key + " must be what the model was exported with\"");
+    r.line("fsdp.require " +
+           r.host("arith.cmpf oeq,", given, r.real(settings.getAs<FloatAttr>(key).getValueAsDouble())).name + ", \"" +
+           key + " must be what the model was exported with\"");
   }
   const auto rows = static_cast<double>(r.gradient.getShape()[0]);
   const auto columns = static_cast<double>(r.gradient.getShape()[1]);
@@ -171,7 +189,8 @@ std::string muonText(RuleText r, DictionaryAttr settings) {
                         : adjustment == "original"      ? std::sqrt(std::max(rows / columns, 1.0))
                                                         : std::sqrt(rows / columns);
   const bool isNesterov = settings.getAs<BoolAttr>("nesterov").getValue();
-  const Named direction = orthogonalize(r, isNesterov ? r.lerp(gradient, buffer, r.setting("momentum")) : buffer, settings);
+  const Named direction =
+      orthogonalize(r, isNesterov ? r.lerp(gradient, buffer, r.setting("momentum")) : buffer, settings);
   const Named start = r.decayed(r.tensor("weights"));
   const Named rate = r.setting("lr");
   r.descend(start, direction, r.host("arith.mulf", rate, r.real(factor)));
@@ -188,7 +207,8 @@ bool isKnown(const fsdp::Group &group, fsdp::ParameterOp parameter) {
   const auto steps = settings.getAs<IntegerAttr>("ns_steps");
   return parameter.getType().getSizes().size() == 2 && settings.getAs<BoolAttr>("nesterov") &&
          settings.getAs<StringAttr>("adjust_lr_fn") && steps && steps.getInt() < kMaxSteps &&
-         llvm::all_of(std::array{"ns_a", "ns_b", "ns_c"}, [&](StringRef key) { return settings.getAs<FloatAttr>(key); });
+         llvm::all_of(
+             std::array{"ns_a", "ns_b", "ns_c"}, [&](StringRef key) { return settings.getAs<FloatAttr>(key); });
 }
 
 struct UpgradeFormatPass : impl::UpgradeFormatBase<UpgradeFormatPass> {
@@ -196,8 +216,9 @@ struct UpgradeFormatPass : impl::UpgradeFormatBase<UpgradeFormatPass> {
   static SmallVector<std::string> describe(OpBuilder &builder, fsdp::ParameterOp parameter, const fsdp::Group &group) {
     const compute::TensorType type = fsdp::getGradientType(parameter.getType());
     const auto declare = [&](StringRef key, compute::TensorType stateType, bool onHost) {
-      fsdp::StateOp::create(builder, parameter.getLoc(), fsdp::StateOp::symbolFor(FlatSymbolRefAttr::get(parameter), key),
-                            key, parameter.getSymName(), stateType, onHost, false, nullptr);
+      fsdp::StateOp::create(builder, parameter.getLoc(),
+                            fsdp::StateOp::symbolFor(FlatSymbolRefAttr::get(parameter), key), key,
+                            parameter.getSymName(), stateType, onHost, false, nullptr);
     };
     if (group.algorithm.starts_with("adam")) {
       declare("step", compute::TensorType::get(builder.getF32Type(), {}), true);
@@ -207,7 +228,8 @@ struct UpgradeFormatPass : impl::UpgradeFormatBase<UpgradeFormatPass> {
     }
     declare("momentum_buffer", type, false);
     if (group.algorithm == "muon")
-      return type.getNumElements() > 0 ? SmallVector<std::string>{muonText(RuleText(type), group.settings)} : SmallVector<std::string>();
+      return type.getNumElements() > 0 ? SmallVector<std::string>{muonText(RuleText(type), group.settings)}
+                                       : SmallVector<std::string>();
     const bool isNesterov = group.settings.getAs<BoolAttr>("nesterov").getValue();
     return {sgdText(RuleText(type), false, isNesterov), sgdText(RuleText(type), true, isNesterov)};
   }

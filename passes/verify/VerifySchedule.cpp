@@ -156,7 +156,8 @@ LogicalResult verifyFrames(fsdp::FuncOp function, llvm::StringMap<int64_t> &aren
   for (auto invoke : function.getOps<fsdp::InvokeOp>()) {
     const int64_t offset = invoke.getArenaOffsetAttr() ? invoke.getArenaOffsetAttr().getInt() : -1;
     if (const int64_t bytes = arenaBytes.lookup(invoke.getCallee()); offset < top || offset > own - bytes)
-      return invoke.emitOpError("needs ") << bytes << " bytes at " << offset << ", but only those from " << top << " to " << own << " are free";
+      return invoke.emitOpError("needs ")
+             << bytes << " bytes at " << offset << ", but only those from " << top << " to " << own << " are free";
   }
   return success();
 }
@@ -301,8 +302,8 @@ LogicalResult verifySchedule(ModuleOp module) {
   for (auto function : module.getOps<fsdp::FuncOp>())
     if (failed(verifyUniform(function)) || failed(verifyWaits(function)) || failed(verifyReshards(function)) ||
         failed(verifyGradients(function, reduced)) || failed(verifyCopiesFollow(function, layout.getMesh())) ||
-        failed(verifyOverwrites(function)) ||
-        failed(verifyEarlyUpdates(function, layout.getMesh(), needsFunctions)) || failed(verifyPlacement(function)) || failed(verifyFrames(function, arenaBytes)))
+        failed(verifyOverwrites(function)) || failed(verifyEarlyUpdates(function, layout.getMesh(), needsFunctions)) ||
+        failed(verifyPlacement(function)) || failed(verifyFrames(function, arenaBytes)))
       return failure();
   return success(succeeded(verifyApplied(module, reduced)) && succeeded(verifyUpdate(module, layout)));
 }

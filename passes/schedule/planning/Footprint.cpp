@@ -25,8 +25,7 @@ class FootprintFinder {
 public:
   FootprintFinder(Step &step, const Setting &setting)
       : step(step), graph(step.graph), footprint(graph.footprint), setting(setting),
-        module(step.function->getParentOfType<ModuleOp>()), symbols(module), bounds(module),
-        layout(module) {
+        module(step.function->getParentOfType<ModuleOp>()), symbols(module), bounds(module), layout(module) {
     for (auto state : module.getOps<fsdp::StateOp>())
       if (!state.getOnHost())
         states[state.getParameterAttr()].push_back(state);
@@ -50,7 +49,8 @@ public:
         needWorkspace(workspaceOf(call, own, setting.machine));
       int64_t &arena = function.getName() == "tables" ? footprint.tablesArena : footprint.otherArena;
       if (function != step.function)
-        arena = std::max(arena, arenaBytes[function.getName()] = placeBuffers(findBuffers(function)).arenaBytes + findCalleeBytes(function, arenaBytes));
+        arena = std::max(arena, arenaBytes[function.getName()] = placeBuffers(findBuffers(function)).arenaBytes +
+                                                                 findCalleeBytes(function, arenaBytes));
     }
     footprint.workspace = setting.workspaceBytes.value_or(footprint.workspace + backupBytes + kLeastWorkspaceBytes);
     const int64_t calls = llvm::count_if(graph.calls, [](const planner::Call &call) { return !call.isRepeat; });
@@ -61,8 +61,8 @@ public:
 private:
   void needWorkspace(int64_t bytes) { footprint.workspace = std::max(footprint.workspace, bytes); }
 
-  /// Adds the state that does not lie like the parameter's elements, and returns the bytes of the rest for each element.
-  /// Any step may come to set any of it.
+  /// Adds the state that does not lie like the parameter's elements, and returns the bytes of the rest for each
+  /// element. Any step may come to set any of it.
   int64_t addStateOf(fsdp::ParameterOp parameter) {
     int64_t bytes = 0;
     for (auto state : states.lookup(FlatSymbolRefAttr::get(parameter))) {
@@ -137,7 +137,8 @@ private:
       graph.endings.push_back({kind, name, {work, bytes}});
     };
     if (auto reduce = dyn_cast<fsdp::AllReduceOp>(op))
-      add(Ending::Kind::Sum, "all-reduce", static_cast<double>(bounds.getMaxBytes(reduce.getValue().getType()).value_or(0)));
+      add(Ending::Kind::Sum, "all-reduce",
+          static_cast<double>(bounds.getMaxBytes(reduce.getValue().getType()).value_or(0)));
     else if (auto refresh = dyn_cast<fsdp::AllGatherResidentOp>(op))
       addRefresh(refresh);
     else if (isa<fsdp::GradientSquaresOp>(op))
@@ -165,7 +166,8 @@ private:
     Work shared;
     std::map<uint64_t, Work> byOwner;
     const auto endPhase = [&] {
-      const auto busiest = std::ranges::max_element(byOwner, {}, [](const auto &each) { return std::pair(each.second.flops, each.second.bytes); });
+      const auto busiest = std::ranges::max_element(
+          byOwner, {}, [](const auto &each) { return std::pair(each.second.flops, each.second.bytes); });
       if (shared.bytes > 0)
         graph.endings.push_back({Ending::Kind::Compute, "update", std::exchange(shared, {})});
       if (busiest != byOwner.end())
@@ -182,7 +184,9 @@ private:
         for (const Value whole : op.getOperands().drop_front(op.getNumOperands() / 2))
           bytes += static_cast<double>(bounds.getMaxBytes(compute::typeOf(whole)).value_or(0));
         if (isa<fsdp::GatherOp, fsdp::ScatterOp>(op))
-          graph.endings.push_back({Ending::Kind::Gather, op.getName().stripDialect().str(), {Work::Kind::Streaming, bytes / static_cast<double>(graph.shards)}});
+          graph.endings.push_back({Ending::Kind::Gather,
+                                   op.getName().stripDialect().str(),
+                                   {Work::Kind::Streaming, bytes / static_cast<double>(graph.shards)}});
       }
     }
     endPhase();
@@ -192,7 +196,8 @@ private:
     fsdp::FuncOp callee = functions.lookup(invoke.getCallee());
     const compute::Bounds own = callee.getBounds();
     const DenseI64ArrayAttr part = invoke.getPartAttr();
-    const double share = part ? static_cast<double>(part[0]) / static_cast<double>(graph.shards * callee.getMaxPartAttr().getInt()) : 1;
+    const double share =
+        part ? static_cast<double>(part[0]) / static_cast<double>(graph.shards * callee.getMaxPartAttr().getInt()) : 1;
     for (auto call : callee.getOps<compute::CallOp>()) {
       Work work = workOf(call, own, setting.machine.isGpu);
       const bool isMatmul = work.flops > 0;

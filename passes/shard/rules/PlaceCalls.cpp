@@ -22,9 +22,9 @@ bool hasDenseResult(compute::CallOp call) {
 bool isPointwise(compute::CallOp call) {
   return hasDenseResult(call) && !call.getInputs().empty() &&
          (call->hasAttr("fsdp.pointwise") || isElementwise(call) ||
-          llvm::is_contained({"aten._to_copy", "aten.clone", "aten.where.self", "aten.zeros_like", "aten.ones_like",
-                              "aten.full_like"},
-                             call.getCallee()));
+          llvm::is_contained(
+              {"aten._to_copy", "aten.clone", "aten.where.self", "aten.zeros_like", "aten.ones_like", "aten.full_like"},
+              call.getCallee()));
 }
 
 /// The sorted dimensions of a sum or an extreme that partial results can stand for.
@@ -176,8 +176,9 @@ private:
     const auto isOwners = [&](Operation *op) { return graph.placements.lookup(op).site == Site::Owner; };
     DenseSet<Operation *> after;
     for (auto call : calls)
-      if (isOwners(call) ||
-          llvm::any_of(call.getInputs(), [&](Value input) { return after.contains(getStorage(input).getDefiningOp()); }))
+      if (isOwners(call) || llvm::any_of(call.getInputs(), [&](Value input) {
+            return after.contains(getStorage(input).getDefiningOp());
+          }))
         after.insert(call);
     DenseSet<Operation *> before;
     for (auto call : llvm::reverse(calls)) {
@@ -217,9 +218,9 @@ private:
                  ? placed(compute::CallOp::create(builder, call.getLoc(), "aten.neg", tensor, type), where)
                  : tensor;
     };
-    const Value whole =
-        reduceParts(negateForMinimum(call.getInputs()[0], placement), findReducedDims(call).value_or(SmallVector<int64_t>()),
-                    call.getCallee() == "aten.sum.dim_IntList", compute::typeOf(call.getResult(0)), placement);
+    const Value whole = reduceParts(
+        negateForMinimum(call.getInputs()[0], placement), findReducedDims(call).value_or(SmallVector<int64_t>()),
+        call.getCallee() == "aten.sum.dim_IntList", compute::typeOf(call.getResult(0)), placement);
     call.getResult(0).replaceAllUsesWith(negateForMinimum(whole, {}));
     graph.placements.erase(call);
     call.erase();
@@ -262,7 +263,8 @@ private:
       own.phase = own.site == Site::Owner ? ownerPhase : 0;
       for (const Value operand : op.getOperands()) {
         const Placement source = graph.placementOf(operand);
-        own.phase = std::max(own.phase, source.phase + (source.site != own.site && source.site != Site::Everywhere ? 1 : 0));
+        own.phase =
+            std::max(own.phase, source.phase + (source.site != own.site && source.site != Site::Everywhere ? 1 : 0));
       }
       if (own.site == Site::Owner)
         graph.ownerPhase = std::max(graph.ownerPhase.value_or(0), own.phase);

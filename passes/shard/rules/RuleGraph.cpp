@@ -37,9 +37,9 @@ void uploadTogether(fsdp::RuleOp rule, Value numbers) {
           .getResult(0);
   for (auto [index, upload] : llvm::enumerate(llvm::to_vector(rule.getOps<fsdp::UploadOp>()))) {
     const auto offset = builder.getAttr<compute::SizeAttr>(builder.getAffineConstantExpr(static_cast<int64_t>(index)));
-    upload.replaceAllUsesWith(
-        compute::ViewOp::create(builder, upload.getLoc(), upload.getType(), dtypeOf(upload).isF32() ? narrow : numbers, offset)
-            .getResult());
+    upload.replaceAllUsesWith(compute::ViewOp::create(builder, upload.getLoc(), upload.getType(),
+                                                      dtypeOf(upload).isF32() ? narrow : numbers, offset)
+                                  .getResult());
   }
 }
 
@@ -50,9 +50,9 @@ void scaleGradient(Value gradient, Block &body) {
   const Location loc = gradient.getLoc();
   const Value scale = body.getArgument(dtypeOf(gradient).isF32() ? RuleGraph::kScaleF32 : RuleGraph::kScaleF64);
   auto scaled = createCall(builder, loc, "aten.mul.Tensor", {gradient, scale}, gradient.getType());
-  auto masked = createCall(
-      builder, loc, "aten.masked_fill.Scalar",
-      {scaled.getResult(0), body.getArgument(RuleGraph::kSkip), builder.getI64IntegerAttr(0)}, gradient.getType());
+  auto masked = createCall(builder, loc, "aten.masked_fill.Scalar",
+                           {scaled.getResult(0), body.getArgument(RuleGraph::kSkip), builder.getI64IntegerAttr(0)},
+                           gradient.getType());
   gradient.replaceAllUsesExcept(masked.getResult(0), scaled);
 }
 

@@ -33,7 +33,7 @@ public:
     for (const Port &output : goals.outputs)
       needed.insert(output.tensor.getDefiningOp());
     for (Operation &op : llvm::reverse(graph.body()))
-      for (const Value operand : isPart && needed.contains(&op) ? ValueRange(op.getOperands()) : ValueRange())
+      for (const Value operand : isPart &&needed.contains(&op) ? ValueRange(op.getOperands()) : ValueRange())
         if (graph.placementOf(operand).site == Site::Part)
           needed.insert(getStorage(operand).getDefiningOp());
 
@@ -130,9 +130,11 @@ private:
     const Value whole = wholeOf(operand);
     // ATen promotes a tensor without dimensions differently, so a number keeps or lacks them.
     if (!isStored && (access == Access::Scalar || shapeOf(operand).empty()))
-      return createView(builder, whole, compute::TensorType::get(dtype, SmallVector<int64_t>(shapeOf(operand).empty() ? 0 : 1, 1)));
-    auto expanded = createCall(builder, operand.getLoc(), kExpandPart,
-                               {createBroadcast(builder, whole, shape), firstElement(shape)}, flatPartType(dtype, shape));
+      return createView(builder, whole,
+                        compute::TensorType::get(dtype, SmallVector<int64_t>(shapeOf(operand).empty() ? 0 : 1, 1)));
+    auto expanded =
+        createCall(builder, operand.getLoc(), kExpandPart,
+                   {createBroadcast(builder, whole, shape), firstElement(shape)}, flatPartType(dtype, shape));
     return createView(builder, expanded.getResult(0), partType(dtype, shape));
   }
 

@@ -179,9 +179,9 @@ private:
   /// It has room for the largest part that `function` takes, or else for the whole tensor's storage.
   static compute::TensorType flatTypeOf(const Port &port, fsdp::FuncOp function) {
     const compute::TensorType type = compute::typeOf(port.tensor);
-    const int64_t elements =
-        port.domain ? function.getMaxPartAttr().getInt() * (type.getNumElements() / port.domain->blocks())
-                    : compute::Bounds().getMaxBytes(type).value_or(0) / type.getElementBytes();
+    const int64_t elements = port.domain
+                                 ? function.getMaxPartAttr().getInt() * (type.getNumElements() / port.domain->blocks())
+                                 : compute::Bounds().getMaxBytes(type).value_or(0) / type.getElementBytes();
     return compute::TensorType::get(type.getElementType(), {elements});
   }
 
@@ -199,7 +199,7 @@ private:
       auto name = cast<FlatSymbolRefAttr>(application.members[place.member]);
       if (place.slot == fsdp::Slot::State)
         name = FlatSymbolRefAttr::get(fsdp::StateOp::symbolFor(name, place.key));
-      buffer = fsdp::ReadOp::create(builder, type, place.slot, name);
+      buffer = fsdp::ReadOp::create(builder, type, place.slot, name.getValue());
     }
     if (!buffer)
       buffer = fsdp::ScratchOp::create(builder, type, nullptr);
@@ -208,7 +208,8 @@ private:
 
   void invoke(size_t index, const Stage &stage) {
     const Application &application = wave[index];
-    const auto tensors = llvm::map_to_vector(stage.ports, [&](const Port &port) { return bufferOf(index, stage, port); });
+    const auto tensors =
+        llvm::map_to_vector(stage.ports, [&](const Port &port) { return bufferOf(index, stage, port); });
     auto call = fsdp::InvokeOp::create(builder, fsdp::FuncOp(stage.function).getNameAttr(), tensors,
                                        builder.getI64IntegerAttr(application.number), nullptr, nullptr, nullptr);
     if (stage.placement.site == Site::Owner)
