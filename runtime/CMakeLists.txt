@@ -12,6 +12,7 @@ add_library(fsdpc_core STATIC
   checkpoint/Digest.cpp
   checkpoint/Export.cpp
   checkpoint/Index.cpp
+  checkpoint/Migration.cpp
   checkpoint/Nonfinite.cpp
   checkpoint/Reader.cpp
   checkpoint/RunFolder.cpp
@@ -36,6 +37,7 @@ add_library(fsdpc_core STATIC
   device/cpu/CpuStreams.cpp
   device/cpu/HostMemory.cpp
   device/cpu/kernels/SmallGemm.cpp
+  exec/Dealing.cpp
   exec/Facts.cpp
   state/Manifest.cpp
   state/Program.cpp
@@ -53,6 +55,9 @@ target_compile_options(fsdpc_core PRIVATE -fopenmp-simd)
 
 # What touches LibTorch, and is compiled for each release.
 add_library(fsdpc_runtime SHARED
+  api/CheckpointApi.cpp
+  api/Handle.cpp
+  api/StateApi.cpp
   api/TrainerApi.cpp
   checkpoint/History.cpp
   checkpoint/Resume.cpp
@@ -64,6 +69,7 @@ add_library(fsdpc_runtime SHARED
   device/Copies.cpp
   device/Device.cpp
   device/HostPages.cpp
+  device/Parts.cpp
   device/Products.cpp
   device/cpu/CpuDevice.cpp
   device/cpu/Pool.cpp
@@ -82,15 +88,17 @@ add_library(fsdpc_runtime SHARED
   exec/Executor.cpp
   exec/Operations.cpp
   exec/Optimizer.cpp
-  exec/Orthogonalize.cpp
   exec/Profile.cpp
   exec/ProgramAbi.cpp
   exec/Replays.cpp
+  exec/Rules.cpp
   exec/Tables.cpp
   exec/Trainer.cpp
+  state/DeclaredState.cpp
   state/State.cpp
   support/Messages.cpp
   support/Release.cpp
+  train/Groups.cpp
   train/Inputs.cpp
   train/Options.cpp
   train/Outputs.cpp

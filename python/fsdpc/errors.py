@@ -4,6 +4,11 @@
 class Error(RuntimeError):
     """Base of every error that fsdpc raises on purpose."""
 
+    def __init__(self, message: str = "", code: int = 0) -> None:
+        super().__init__(message)
+        # An `fsdpc_error_code` of fsdpc/error_codes.h, by which the package tells causes apart.
+        self.code = code
+
 
 class CaptureError(Error):
     """The model, its loss or its optimizer cannot be compiled with its meaning intact."""

@@ -25,14 +25,14 @@ Checkpoints select(const fs::path &runFolder, std::optional<int64_t> step) {
 }
 
 void describe(const CheckpointIndex &index) {
-  std::cout << "\nstep " << index.step << ": format version " << kCheckpointVersion << ", seed " << index.seed << '\n';
+  std::cout << "\nstep " << index.step << ": format version " << index.version << ", seed " << index.seed << '\n';
   if (index.data)
     std::cout << "data: " << index.data->position << " samples done, " << index.data->globalBatch << " in a step, "
               << index.data->samples << " in the file, " << (index.data->shuffle ? "shuffled" : "in order") << '\n';
   for (const auto &[settings, parameters] : index.groups) {
-    std::cout << nameOf(settings.algorithm) << " group of " << parameters.size() << ":";
-    for (const auto &[name, value] : settings.describe())
-      std::cout << ' ' << name << '=' << value;
+    std::cout << printable(settings.algorithm) << " group of " << parameters.size() << ":";
+    for (const auto &[name, value] : settings.values)
+      std::cout << ' ' << printable(name) << '=' << formatSetting(value);
     std::cout << '\n';
   }
   size_t width = 0;
@@ -45,8 +45,13 @@ void describe(const CheckpointIndex &index) {
       std::cout << ", tied to " << printable(alias);
     std::cout << '\n';
   };
-  for (const SavedParameter &parameter : index.parameters)
-    row(parameter, parameter.record.steps > 0 ? concat(parameter.record.steps, " updates") : "no optimizer state");
+  for (const SavedParameter &parameter : index.parameters) {
+    std::string keys;
+    for (const SavedState &state : parameter.states)
+      keys += (keys.empty() ? "" : ", ") + printable(state.key);
+    const std::string updates = parameter.updates > 0 ? concat(parameter.updates, " updates, ") : "";
+    row(parameter, updates + (keys.empty() ? "no optimizer state" : concat("state (", keys, ")")));
+  }
   for (const SavedBuffer &buffer : index.buffers)
     row(buffer, "buffer");
 }

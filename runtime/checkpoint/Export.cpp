@@ -26,8 +26,8 @@ void readTensor(const CheckpointReader &checkpoint, size_t number, const TensorI
                 std::vector<std::byte> &bytes) {
   const bool isBuffer = number >= checkpoint.index().parameters.size();
   bytes.resize(tensor.bytes());
-  checkpoint.read({isBuffer ? concat(kBufferPrefix, tensor.name()) : keyOf(Store::Weights, tensor), 0,
-                   std::ssize(bytes), isBuffer ? std::optional<size_t>(0) : std::nullopt},
+  checkpoint.read({isBuffer ? concat(kBufferPrefix, tensor.name()) : keyOfWeights(tensor), 0, std::ssize(bytes),
+                   isBuffer ? std::optional<size_t>(0) : std::nullopt},
                   bytes.data());
 }
 

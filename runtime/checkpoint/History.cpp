@@ -32,7 +32,7 @@ bool hasDiverged(const CheckpointIndex &index) {
   for (const SavedFile &file : index.files)
     found.add(file.nonfinite.value_or(Nonfinite{}));
   return std::ranges::any_of(index.parameters, [&](const SavedParameter &parameter) {
-    return parameter.record.steps > 0 && found.nanKeys.contains(keyOf(Store::Weights, parameter));
+    return parameter.updates > 0 && found.nanKeys.contains(keyOfWeights(parameter));
   });
 }
 

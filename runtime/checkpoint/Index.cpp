@@ -1,7 +1,9 @@
 #include "runtime/checkpoint/Index.h"
 
+#include "runtime/checkpoint/Migration.h"
 #include "runtime/support/File.h"
 #include "runtime/support/Json.h"
+#include "schema/Json.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -24,7 +26,7 @@ constexpr int64_t kMostBytes = int64_t{1} << 50;
 
 int64_t readCount(const json &number) {
   if (!number.is_number_unsigned() || number.get<uint64_t>() > kMostBytes)
-    throw Error(number, " is not a size");
+    throw Error(number.dump(), " is not a size");
   return number;
 }
 
@@ -32,16 +34,18 @@ json describe(const TensorInfo &tensor) {
   return {{"names", tensor.names}, {"dtype", nameOf(tensor.dtype)}, {"shape", tensor.shape}};
 }
 
-void readTensor(const json &entry, TensorInfo &tensor) {
+/// `names` go into the result, and its first into errors.
+TensorInfo readTensor(const json &entry, const std::vector<std::string> &names) {
   const std::optional<Dtype> dtype = dtypeNamed(entry.at("dtype").get<std::string>());
-  if (!dtype || entry.at("names").empty())
+  if (!dtype || names.empty())
     throw Error("a tensor has no name, or the unknown dtype ", entry.at("dtype"));
-  tensor = {entry.at("names"), *dtype, {}};
+  TensorInfo tensor{names, *dtype, {}};
   double bytes = 1;
   for (const json &size : entry.at("shape"))
     bytes *= static_cast<double>(std::max<int64_t>(tensor.shape.emplace_back(readCount(size)), 1));
   if (bytes > static_cast<double>(kMostBytes))
     throw Error("'", tensor.name(), "' has the impossible shape ", formatShape(tensor.shape));
+  return tensor;
 }
 
 std::string checksumLine(const std::string &manifest) { return checksumOf(std::as_bytes(std::span(manifest))) + "\n"; }
@@ -105,25 +109,25 @@ static void from_json(const json &entry, SavedFile &file) {
     throw Error("a piece lies outside its file");
 }
 
+static void to_json(json &entry, const SavedState &state) {
+  entry = {{"key", state.key}, {"dtype", nameOf(state.dtype)}, {"shape", state.shape}};
+  if (state.value)
+    entry["value"] = writeReal(*state.value);
+}
+
+static void from_json(const json &entry, SavedState &state) {
+  const TensorInfo tensor = readTensor(entry, {entry.at("key").get<std::string>()});
+  state = {tensor.name(), tensor.dtype, tensor.shape,
+           entry.contains("value") ? std::optional(readReal(entry.at("value"))) : std::nullopt};
+}
+
 static void to_json(json &entry, const SavedParameter &parameter) {
-  (entry = describe(parameter))["steps"] = parameter.record.steps;
-  json &states = entry["states"] = json::array();
-  for (const Store store : parameter.record.stores)
-    states.push_back(nameOf(store));
+  (entry = describe(parameter))["updates"] = parameter.updates;
+  entry["states"] = parameter.states;
 }
 
 static void from_json(const json &entry, SavedParameter &parameter) {
-  readTensor(entry, parameter);
-  OptimizerRecord &record = parameter.record;
-  record.steps = readCount(entry.at("steps"));
-  for (const json &name :
-       entry.value("states", record.steps > 0 ? json::array({"exp_avg", "exp_avg_sq"}) : json::array())) {
-    const auto *store =
-        std::ranges::find(kOptimizerStores, name.get<std::string>(), [](Store each) { return nameOf(each); });
-    if (store == kOptimizerStores.end())
-      throw Error("'", parameter.name(), "' has the unknown optimizer state ", name);
-    record.stores.insert(*store);
-  }
+  parameter = {readTensor(entry, entry.at("names")), readCount(entry.at("updates")), entry.at("states")};
 }
 
 static void to_json(json &entry, const SavedBuffer &buffer) {
@@ -131,13 +135,26 @@ static void to_json(json &entry, const SavedBuffer &buffer) {
 }
 
 static void from_json(const json &entry, SavedBuffer &buffer) {
-  readTensor(entry, buffer);
-  buffer.isInStateDict = entry.at("in_state_dict");
+  buffer = {readTensor(entry, entry.at("names")), entry.at("in_state_dict")};
 }
 
 static void to_json(json &entry, const SavedGroup &group) { (entry = group.settings)["params"] = group.parameters; }
 
-static void from_json(const json &entry, SavedGroup &group) { group = {entry, entry.at("params")}; }
+static void from_json(const json &entry, SavedGroup &group) {
+  group = {entry.get<GroupSettings>(), entry.at("params")};
+}
+
+static void to_json(json &entry, const LrSchedule &schedule) {
+  entry = {{"decay", schedule.decay}, {"warmup_steps", schedule.warmupSteps}, {"min_ratio", schedule.minRatio}};
+  writeField(entry["steps"], schedule.steps);
+}
+
+static void from_json(const json &entry, LrSchedule &schedule) {
+  schedule = {entry.at("decay"), entry.at("warmup_steps"), std::nullopt, entry.at("min_ratio")};
+  readField(entry.value("steps", json()), schedule.steps);
+  if (schedule.decay != "constant" && schedule.decay != "cosine" && schedule.decay != "linear")
+    throw Error("'", schedule.decay, "' is no known schedule");
+}
 
 static void to_json(json &entry, const Recipe &recipe) { (entry = recipe.guard)["schedule"] = recipe.schedule; }
 
@@ -157,6 +174,14 @@ static void from_json(const json &entry, DataPosition &data) {
 
 std::string checksumOf(std::span<const std::byte> bytes) {
   return concat(std::hex, std::setfill('0'), std::setw(16), XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+std::vector<TensorInfo> SavedParameter::storedTensors() const {
+  std::vector<TensorInfo> tensors = {{{keyOfWeights(*this)}, dtype, shape}};
+  for (const SavedState &state : states)
+    if (!state.value)
+      tensors.push_back({{keyOfState(state.key, *this)}, state.dtype, state.shape});
+  return tensors;
 }
 
 bool passesThrough(const Lineage &lineage, const Attempt &state) {
@@ -201,7 +226,7 @@ CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
   int64_t version = 0;
   try {
     const std::string text = readWholeFile(folder / kManifestName, kMostManifestBytes);
-    const json root = parseWithinLimits(text, kManifestName, INT64_MAX);
+    json root = parseWithinLimits(text, kManifestName, INT64_MAX);
     if (!root.is_object() || root.value("format", "") != kFormat)
       throw Error(kManifestName, " is cut short, or no checkpoint's manifest");
     // Before the checksum, which a newer version may keep in another way.
@@ -212,6 +237,8 @@ CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
         throw Error(kManifestName, " does not match its checksum");
       if (root.at("files").empty())
         throw Error(kManifestName, " lists no files");
+      if (version <= 1)
+        migrateFromVersion1(root);
       const json &data = root.at("data");
       const json recipe = root.value("recipe", json());
       const int64_t step = readCount(root.at("step"));
@@ -228,7 +255,8 @@ CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
               root.at("files"),
               root.value("inputs", InputDigests()),
               lineage.empty() ? Lineage{{checksum.substr(0, checksum.size() - 1), step}} : lineage,
-              !lineage.empty()};
+              !lineage.empty(),
+              version};
     }
   } catch (const AccessError &) {
     throw;

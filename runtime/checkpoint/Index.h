@@ -3,15 +3,14 @@
 // A checkpoint's manifest. docs/formats.md describes the format.
 
 #include "runtime/checkpoint/Nonfinite.h"
-#include "runtime/state/Manifest.h"
-#include "runtime/state/Store.h"
+#include "runtime/state/Settings.h"
 #include "runtime/support/Error.h"
 
 #include <filesystem>
 
 namespace fsdpc {
 
-inline constexpr int64_t kCheckpointVersion = 1;
+inline constexpr int64_t kCheckpointVersion = 2;
 /// Each block of a piece has its own checksum, so a rank verifies little more than it reads.
 inline constexpr int64_t kChecksumBlockBytes = int64_t{4} << 20;
 
@@ -23,12 +22,14 @@ public:
 
 std::string checksumOf(std::span<const std::byte> bytes);
 
-/// The keys of pieces: a parameter's, and what the others start with.
-inline std::string keyOf(Store store, const TensorInfo &parameter) {
-  return concat(nameOf(store), "/", parameter.name());
-}
+// The keys of pieces.
+inline constexpr std::string_view kStatePrefix = "state/";
 inline constexpr std::string_view kBufferPrefix = "buffer/";
 inline constexpr std::string_view kBlobPrefix = "blob/";
+inline std::string keyOfWeights(const TensorInfo &parameter) { return "weights/" + parameter.name(); }
+inline std::string keyOfState(const std::string &key, const TensorInfo &parameter) {
+  return concat(kStatePrefix, key, "/", parameter.name());
+}
 
 /// Consecutive bytes of one tensor, in one rank's file.
 struct SavedPiece {
@@ -47,8 +48,21 @@ struct SavedFile {
   std::optional<Nonfinite> nonfinite = std::nullopt;
 };
 
+/// Declared state that was present.
+struct SavedState {
+  std::string key;
+  Dtype dtype = Dtype::Float;
+  Shape shape;
+  /// Host state is in the manifest itself, and has no pieces.
+  std::optional<double> value;
+};
+
 struct SavedParameter : TensorInfo {
-  OptimizerRecord record;
+  int64_t updates = 0;
+  std::vector<SavedState> states;
+
+  /// Its weights and its device state, each named by the key of its pieces.
+  std::vector<TensorInfo> storedTensors() const;
 };
 
 struct SavedBuffer : TensorInfo {
@@ -109,6 +123,8 @@ struct CheckpointIndex {
   /// Never empty. If the manifest does not record one, it is a single attempt whose id is the manifest's checksum.
   Lineage lineage;
   bool recordsLineage = true;
+  /// That of the files. An older manifest is migrated as it is read.
+  int64_t version = kCheckpointVersion;
 
   /// Throws `DamagedCheckpoint`, or a plain `Error` for a version that is too new.
   static CheckpointIndex read(const std::filesystem::path &folder);

@@ -79,8 +79,8 @@ Nonfinite CheckpointReader::findNonfinite(size_t firstRank, size_t stride) const
       }
     };
     for (const SavedParameter &parameter : index_.parameters)
-      for (const Store store : parameter.record.withWeights())
-        scan(keyOf(store, parameter), dtypeIn(store, parameter.dtype));
+      for (const TensorInfo &tensor : parameter.storedTensors())
+        scan(tensor.name(), tensor.dtype);
     for (const SavedBuffer &buffer : index_.buffers)
       scan(concat(kBufferPrefix, buffer.name()), buffer.dtype);
   }
@@ -98,8 +98,8 @@ void CheckpointReader::verifyHeader(size_t rank) const {
 
 void CheckpointReader::verifyAll() const {
   for (const SavedParameter &parameter : index_.parameters)
-    for (const Store store : parameter.record.withWeights())
-      read({keyOf(store, parameter), 0, bytesOf(dtypeIn(store, parameter.dtype), parameter.elements())}, nullptr);
+    for (const TensorInfo &tensor : parameter.storedTensors())
+      read({tensor.name(), 0, tensor.bytes()}, nullptr);
   for (size_t rank = 0; rank < index_.files.size(); ++rank) {
     verifyHeader(rank);
     for (const auto &[key, piece] : index_.files[rank].pieces)

@@ -45,11 +45,50 @@ void checkGroups(const std::vector<SavedGroup> &saved, const std::vector<SavedGr
     problems.push_back(concat("it has ", saved.size(), " optimizer group(s), but the optimizer has ", own.size()));
   for (size_t number = 0; number < std::min(saved.size(), own.size()); ++number)
     if (saved[number].settings.algorithm != own[number].settings.algorithm)
-      problems.push_back(concat("its optimizer group ", number, " is of ", nameOf(saved[number].settings.algorithm),
-                                ", but the optimizer's is of ", nameOf(own[number].settings.algorithm)));
+      problems.push_back(concat("its optimizer group ", number, " is of ", saved[number].settings.algorithm,
+                                ", but the optimizer's is of ", own[number].settings.algorithm));
   for (const auto &[name, place] : places)
     if (place[0] != place[1])
       problems.push_back(concat("'", name, "' was in ", place[0], ", but is now in ", place[1]));
+}
+
+/// Calls `visit(parameter's number, saved state, its declared number if it has one)`. The model must fit.
+template <typename Visit> void forEachState(const State &state, const CheckpointIndex &index, Visit visit) {
+  const auto parameters = byName(index.parameters);
+  for (size_t number = 0; number < state.parameters().size(); ++number) {
+    if (!state.parameters()[number].isSaved())
+      continue;
+    const std::map<std::string, size_t> &declared = state.declared().of(number);
+    for (const SavedState &saved : parameters.at(state.parameters()[number].name())->states) {
+      const auto found = declared.find(saved.key);
+      visit(number, saved, found != declared.end() ? std::optional(found->second) : std::nullopt);
+    }
+  }
+}
+
+void checkStates(const State &state, const CheckpointIndex &index, bool allowsUndeclared,
+                 std::vector<std::string> &problems) {
+  const auto formOf = [](bool onHost, Dtype dtype, const Shape &shape) {
+    return onHost ? "a number on the host" : concat(nameOf(dtype), " ", formatShape(shape));
+  };
+  forEachState(state, index, [&](size_t parameter, const SavedState &saved, std::optional<size_t> declared) {
+    if (!declared) {
+      if (!allowsUndeclared)
+        problems.push_back(concat("'", printable(saved.key), "' of '", state.parameters()[parameter].name(),
+                                  "' is no state of the optimizer"));
+      return;
+    }
+    const StateInfo &info = state.declared()[*declared].info;
+    const std::string theirs = formOf(saved.value.has_value(), saved.dtype, saved.shape);
+    if (const std::string own = formOf(info.onHost, info.dtype, info.shape); own != theirs)
+      problems.push_back(
+          concat(state.declared().describe(*declared), " is ", theirs, ", but the optimizer's is ", own));
+  });
+}
+
+void refuseMisfit(const CheckpointReader &checkpoint, const std::vector<std::string> &problems) {
+  if (!problems.empty())
+    throw Error(checkpoint.folder().string(), " does not fit the model:", formatList(problems));
 }
 
 void checkFits(const CheckpointReader &checkpoint, const State &state, const std::vector<SavedGroup> &groups) {
@@ -68,21 +107,20 @@ void checkFits(const CheckpointReader &checkpoint, const State &state, const std
   listExtras(buffers);
   if (problems.empty())
     checkGroups(checkpoint.index().groups, groups, problems);
-  if (!problems.empty())
-    throw Error(checkpoint.folder().string(), " does not fit the model:", formatList(problems));
+  if (problems.empty())
+    checkStates(state, checkpoint.index(), /*allowsUndeclared=*/true, problems);
+  refuseMisfit(checkpoint, problems);
 }
 
-/// Calls `visit(range, target)` for all that this rank reads into its state.
+/// Calls `visit(range, target)` for the weights and buffers that this rank reads.
 template <typename Visit> void forEachRange(Trainer &trainer, const CheckpointIndex &index, Visit visit) {
   const State &state = trainer.state();
-  const auto parameters = byName(index.parameters);
   for (size_t number = 0; number < state.parameters().size(); ++number) {
     const ParameterInfo &info = state.parameters()[number];
-    for (const Store store : info.isSaved() ? parameters.at(info.name())->record.withWeights() : std::set<Store>()) {
-      const Part part = state.held(store, number);
-      visit(Range{keyOf(store, info), bytesOf(dtypeIn(store, info.dtype), part.firstElement), std::ssize(part.bytes)},
-            part.bytes.data());
-    }
+    if (!info.isSaved())
+      continue;
+    const Part part = state.held(Store::Weights, number);
+    visit(Range{keyOfWeights(info), bytesOf(info.dtype, part.firstElement), std::ssize(part.bytes)}, part.bytes.data());
   }
   const auto buffers = byName(index.buffers);
   const size_t counterpart = counterpartOf(trainer.communicator(), index);
@@ -92,6 +130,15 @@ template <typename Visit> void forEachRange(Trainer &trainer, const CheckpointIn
       visit(Range{key, 0, buffer.info.bytes(), index.files[counterpart].pieces.contains(key) ? counterpart : 0},
             bytesOf(buffer.tensor).data());
   }
+}
+
+/// This rank's part of device state. If that is not declared, it is an even share, so that the ranks verify it all.
+Range rangeOf(const State &state, size_t parameter, const SavedState &saved, std::optional<size_t> declared) {
+  const int64_t elements = elementsIn(saved.shape);
+  const Split split =
+      declared ? state.declared()[*declared].info.split : Split{elements, (elements / state.mesh().shards) + 1, 0};
+  return {keyOfState(saved.key, state.parameters()[parameter]), bytesOf(saved.dtype, split.firstIn(state.shardIndex())),
+          bytesOf(saved.dtype, split.countIn(state.shardIndex()))};
 }
 
 void readInto(Device &device, std::byte *target, const CheckpointReader &checkpoint, const Range &range) {
@@ -112,6 +159,11 @@ CheckpointReader openAndVerify(Trainer &trainer, const std::filesystem::path &fo
     checkpoint.verifyHeader(rank);
   forEachRange(trainer, checkpoint.index(),
                [&](const Range &range, std::byte * /*target*/) { checkpoint.read(range, nullptr); });
+  forEachState(trainer.state(), checkpoint.index(),
+               [&](size_t parameter, const SavedState &saved, std::optional<size_t> declared) {
+                 if (!saved.value)
+                   checkpoint.read(rangeOf(trainer.state(), parameter, saved, declared), nullptr);
+               });
   readBlobs(checkpoint, communicator);
   return checkpoint;
 }
@@ -187,23 +239,35 @@ std::optional<FoundCheckpoint> findCheckpoint(Trainer &trainer, const std::files
 void restore(Trainer &trainer, const CheckpointReader &checkpoint) {
   State &state = trainer.state();
   const CheckpointIndex &index = checkpoint.index();
-  const auto parameters = byName(index.parameters);
-  const auto recordOf = [&](size_t number) {
-    const ParameterInfo &info = state.parameters()[number];
-    return info.isSaved() ? parameters.at(info.name())->record : OptimizerRecord();
-  };
-  // Memory first: if there is none, nothing has changed.
-  runTogether(trainer.communicator(), "load",
-              [&] { state.provideOptimizerState([&](size_t number) { return recordOf(number).stores; }); });
+  std::map<size_t, double> present;
+  trainer.agreeOn({.call = "load"}, [&] {
+    std::vector<std::string> problems;
+    checkStates(state, index, /*allowsUndeclared=*/false, problems);
+    refuseMisfit(checkpoint, problems);
+    forEachState(state, index, [&](size_t /*parameter*/, const SavedState &saved, std::optional<size_t> declared) {
+      present[*declared] = saved.value.value_or(0);
+    });
+  });
+  trainer.replaceOptimizerState(present);
   runTogether(trainer.communicator(), "load", [&] {
+    const auto parameters = byName(index.parameters);
     for (size_t number = 0; number < state.parameters().size(); ++number)
-      state.setRecord(number, recordOf(number));
+      if (const ParameterInfo &info = state.parameters()[number]; info.isSaved())
+        state.updates[number] = parameters.at(info.name())->updates;
+    forEachState(state, index, [&](size_t parameter, const SavedState &saved, std::optional<size_t> declared) {
+      if (!saved.value)
+        readInto(trainer.device(), state.declared().partOf(*declared).bytes.data(), checkpoint,
+                 rangeOf(state, parameter, saved, declared));
+    });
     forEachRange(trainer, index,
                  [&](const Range &range, std::byte *target) { readInto(trainer.device(), target, checkpoint, range); });
     // Only a buffer that steps change is saved by every rank, or outside the state dict. It stays such a one.
     for (State::Buffer &buffer : state.buffers())
       buffer.info.written |= (buffer.info.valueOffset || index.files.size() > 1) &&
                              index.files.back().pieces.contains(concat(kBufferPrefix, buffer.info.name()));
+    std::vector<GroupSettings> groups(index.groups.size());
+    std::ranges::transform(index.groups, groups.begin(), &SavedGroup::settings);
+    state.settings.setAll(groups);
     state.step = index.step;
     state.seed = index.seed;
   });

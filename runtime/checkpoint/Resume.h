@@ -20,7 +20,8 @@ std::optional<FoundCheckpoint> findCheckpoint(Trainer &trainer, const std::files
                                               std::optional<int64_t> step, const std::vector<SavedGroup> &groups,
                                               const std::function<void(const std::string &)> &warn);
 
-/// Collective. Loads weights, buffers, optimizer state, the step and the seed, in place.
+/// Collective. Loads weights, buffers, optimizer state and settings, the step and the seed, in place. Unlike
+/// `findCheckpoint`, it refuses state that no program has declared, before it changes anything.
 void restore(Trainer &trainer, const CheckpointReader &checkpoint);
 
 /// By key: this rank's blobs or, if the checkpoint is of another number of ranks, rank 0's.

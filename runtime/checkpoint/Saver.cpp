@@ -170,19 +170,32 @@ private:
           "until you delete them:", formatList(changes_.toSupersede), "\n");
   }
 
+  /// A whole tensor keeps its shape.
+  void listPart(const std::string &key, Dtype dtype, const Shape &shape, const Part &part) {
+    if (part.elements > 0)
+      outgoing_.push_back({{{key}, dtype, part.elements == elementsIn(shape) ? shape : Shape{part.elements}},
+                           bytesOf(dtype, part.firstElement),
+                           part.bytes});
+  }
+
+  /// The first replica writes the shards, and rank 0 what all ranks hold whole.
   void listParameters(const State &state) {
     const bool isInFirstReplica = state.replica().first == 0;
     for (size_t number = 0; number < state.parameters().size(); ++number) {
-      const ParameterInfo &info = state.parameters()[number];
-      if (!info.isSaved())
+      const ParameterInfo &parameter = state.parameters()[number];
+      if (!parameter.isSaved())
         continue;
-      index_.parameters.push_back({info, state.recordOf(number)});
-      for (const Store store : state.recordOf(number).withWeights()) {
-        const Part part = state.owned(store, number);
-        const Dtype dtype = dtypeIn(store, info.dtype);
-        const Shape shape = part.elements == info.elements() ? info.shape : Shape{part.elements};
-        if (isInFirstReplica && part.elements > 0)
-          outgoing_.push_back({{{keyOf(store, info)}, dtype, shape}, bytesOf(dtype, part.firstElement), part.bytes});
+      index_.parameters.push_back({parameter, state.updates[number], {}});
+      if (isInFirstReplica)
+        listPart(keyOfWeights(parameter), parameter.dtype, parameter.shape, state.owned(Store::Weights, number));
+      for (const auto &[key, declared] : state.declared().of(number)) {
+        const auto &[info, isPresent, value] = state.declared()[declared];
+        if (!isPresent)
+          continue;
+        index_.parameters.back().states.push_back(
+            {key, info.dtype, info.shape, info.onHost ? std::optional(value) : std::nullopt});
+        if (!info.onHost && (info.split.isWhole() ? rank_ == 0 : isInFirstReplica))
+          listPart(keyOfState(key, parameter), info.dtype, info.shape, state.declared().partOf(declared));
       }
     }
   }

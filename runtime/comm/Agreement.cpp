@@ -13,26 +13,26 @@ using nlohmann::json;
 namespace fsdpc {
 // nlohmann::json finds these by their names.
 static void to_json(json &entry, const Fact &fact) {
-  entry = json::array({fact.description, fact.value, fact.context});
+  entry = json::array({fact.description, fact.value, fact.context, fact.code});
 }
-static void from_json(const json &entry, Fact &fact) { fact = {entry.at(0), entry.at(1), entry.at(2)}; }
+static void from_json(const json &entry, Fact &fact) { fact = {entry.at(0), entry.at(1), entry.at(2), entry.at(3)}; }
 
 namespace {
 
 std::vector<Intent> exchange(Communicator &communicator, const Intent &intent) {
   // CBOR, because an error may quote a path that is not UTF-8.
   std::string own;
-  json::to_cbor(json::array({intent.call, intent.error, intent.facts}), own);
+  json::to_cbor(json::array({intent.call, intent.error, intent.facts, intent.code}), own);
   std::vector<Intent> intents;
   for (const std::string &bytes : communicator.exchange(own)) {
     const json fields = json::from_cbor(bytes);
-    intents.push_back({fields.at(0), fields.at(1), fields.at(2)});
+    intents.push_back({.call = fields.at(0), .error = fields.at(1), .facts = fields.at(2), .code = fields.at(3)});
   }
   return intents;
 }
 
-/// The first fact in which some rank differs from rank 0, as a message; or "".
-std::string findDifference(const std::vector<Intent> &intents) {
+/// The first fact in which some rank differs from rank 0, as an error.
+std::optional<AgreedError> findDifference(const std::vector<Intent> &intents) {
   const Fact absent{"", "none"};
   for (size_t rank = 1; rank < intents.size(); ++rank) {
     const std::array<const std::vector<Fact> *, 2> sides = {&intents[0].facts, &intents[rank].facts};
@@ -49,12 +49,13 @@ std::string findDifference(const std::vector<Intent> &intents) {
         if (pair == pairs.end() || pair->second[0]->value == pair->second[1]->value)
           continue;
         const auto [first, other] = pair->second;
-        return concat("the ranks disagree on ", description, ": rank 0 has ", first->value, first->context,
-                      ", and rank ", rank, " has ", other->value, other->context);
+        return AgreedError(first->code == other->code ? first->code : FSDPC_CODE_DISAGREEMENT, "the ranks disagree on ",
+                           description, ": rank 0 has ", first->value, first->context, ", and rank ", rank, " has ",
+                           other->value, other->context);
       }
     }
   }
-  return "";
+  return std::nullopt;
 }
 
 void throwAnyDisagreement(Communicator &communicator, const Intent &intent) {
@@ -68,12 +69,12 @@ void throwAnyDisagreement(Communicator &communicator, const Intent &intent) {
   const auto failed = std::ranges::find_if(intents, [](const Intent &each) { return !each.error.empty(); });
   if (failed != intents.end()) {
     const bool isCommon = std::ranges::all_of(intents, [&](const Intent &each) { return each.error == failed->error; });
-    throw AgreedError(isCommon ? "" : concat("rank ", failed - intents.begin(), ": "), failed->error);
+    throw AgreedError(failed->code, isCommon ? "" : concat("rank ", failed - intents.begin(), ": "), failed->error);
   }
-  if (const std::string difference = findDifference(intents); !difference.empty()) {
-    const std::string finer = findDifference(
+  if (const std::optional<AgreedError> difference = findDifference(intents)) {
+    const std::optional<AgreedError> finer = findDifference(
         exchange(communicator, {.call = "", .facts = intent.details ? intent.details() : std::vector<Fact>()}));
-    throw AgreedError(finer.empty() ? difference : finer);
+    throw finer.value_or(*difference);
   }
 }
 
@@ -117,19 +118,23 @@ std::string fromRankZero(Communicator &communicator, std::span<const std::byte> 
   return std::move(communicator.exchange(sent).front());
 }
 
-std::string errorOf(const std::function<void()> &work) {
+std::string errorOf(const std::function<void()> &work, fsdpc_error_code *code) {
   try {
     work();
   } catch (const CommunicationError &) {
     throw;
   } catch (const std::exception &error) {
+    if (code != nullptr)
+      *code = codeOf(error);
     return messageOf(error);
   }
   return "";
 }
 
 void runTogether(Communicator &communicator, const std::string &call, const std::function<void()> &work) {
-  agree(communicator, {.call = call, .error = errorOf(work)});
+  Intent intent{.call = call};
+  intent.error = errorOf(work, &intent.code);
+  agree(communicator, intent);
 }
 
 } // namespace fsdpc

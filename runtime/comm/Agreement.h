@@ -2,6 +2,8 @@
 
 #include "runtime/comm/Communicator.h"
 
+#include <fsdpc/error_codes.h>
+
 namespace fsdpc {
 
 /// Something that must be the same on all ranks.
@@ -10,6 +12,8 @@ struct Fact {
   std::string value;
   /// Shown after the value, and not compared.
   std::string context = {};
+  /// For the error, if the ranks have this fact with different values.
+  fsdpc_error_code code = FSDPC_CODE_DISAGREEMENT;
 };
 
 /// What a rank is about to do. Ranks compare these on the host before they start any collective.
@@ -24,6 +28,8 @@ struct Intent {
   uint64_t pattern = 0;
   /// Finer facts, too many to send each time. They are compared only to explain why `facts` differ.
   std::function<std::vector<Fact>()> details = {};
+  /// That of `error`.
+  fsdpc_error_code code = FSDPC_CODE_NONE;
 };
 
 struct Agreed {
@@ -39,8 +45,8 @@ Agreed agree(Communicator &communicator, const Intent &intent);
 /// Collective. The bytes that rank 0 passes.
 std::string fromRankZero(Communicator &communicator, std::span<const std::byte> bytes);
 
-/// The message of what `work` throws, or "".
-std::string errorOf(const std::function<void()> &work);
+/// The message of what `work` throws, or "". Its code goes to `code`, unless that is null.
+std::string errorOf(const std::function<void()> &work, fsdpc_error_code *code = nullptr);
 
 /// Runs `work`, which must issue no collective. If it throws on any rank, all ranks throw.
 void runTogether(Communicator &communicator, const std::string &call, const std::function<void()> &work);

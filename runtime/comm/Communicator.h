@@ -49,6 +49,9 @@ struct Piece {
   bool isFor(int rank) const { return !audience || audience->contains(rank); }
 };
 
+/// How an all-reduce combines the ranks' values. A maximum keeps NaN, except under NCCL.
+enum class Reduction : uint8_t { Sum, Maximum };
+
 /// What errors call the collectives.
 enum class Collective : uint8_t { None, AllGather, Broadcast, ReduceScatter, AllReduce };
 
@@ -88,7 +91,9 @@ public:
   /// one.
   virtual void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) = 0;
   virtual bool handsOnSums(Team /*team*/) const { return false; }
-  virtual void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) = 0;
+  /// `results` must not overlap `values`.
+  virtual void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+                         double *results) = 0;
   /// Sums the shards, and has no use for wholes. Every member ends with the same bits.
   virtual void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
 

@@ -2,6 +2,8 @@
 
 #include "runtime/device/cpu/kernels/Vector.h"
 
+#include <cmath>
+
 namespace fsdpc {
 
 std::vector<Piece> piecesOfGather(Team team, int rank, const std::vector<Transfer> &bucket) {
@@ -44,13 +46,22 @@ FSDPC_VECTORISED void addFloats(std::byte *sums, const std::byte *a, const std::
   addAs<float>(sums, a, b, bytes);
 }
 
+void takeMaxima(double *maxima, const double *a, const double *b, size_t count) {
+  for (size_t i = 0; i < count; ++i)
+    maxima[i] = a[i] >= b[i] || std::isnan(a[i]) ? a[i] : b[i];
+}
+
 } // namespace
 
-void add(c10::ScalarType dtype, std::byte *sums, const std::byte *a, const std::byte *b, size_t bytes) {
-  if (dtype == c10::ScalarType::Double)
-    addAs<double>(sums, a, b, bytes);
+void combineValues(Reduction reduction, c10::ScalarType dtype, std::byte *results, const std::byte *a,
+                   const std::byte *b, size_t bytes) {
+  if (reduction == Reduction::Maximum)
+    takeMaxima(reinterpret_cast<double *>(results), reinterpret_cast<const double *>(a),
+               reinterpret_cast<const double *>(b), bytes / sizeof(double));
+  else if (dtype == c10::ScalarType::Double)
+    addAs<double>(results, a, b, bytes);
   else
-    addFloats(sums, a, b, bytes);
+    addFloats(results, a, b, bytes);
 }
 
 } // namespace fsdpc

@@ -16,7 +16,8 @@ std::vector<Piece> piecesOfGather(Team team, int rank, const std::vector<Transfe
 /// Cuts each shard into a slice for each member, in place.
 std::vector<Piece> slicesOf(Team team, const std::vector<Transfer> &bucket);
 
-/// Of float32 or float64. `sums` may be either of the others.
-void add(c10::ScalarType dtype, std::byte *sums, const std::byte *a, const std::byte *b, size_t bytes);
+/// Sums are of float32 or float64, and maxima of float64. `results` may be either of the others.
+void combineValues(Reduction reduction, c10::ScalarType dtype, std::byte *results, const std::byte *a,
+                   const std::byte *b, size_t bytes);
 
 } // namespace fsdpc

@@ -21,11 +21,12 @@ constexpr const char *kHostExchange = "an exchange between the ranks";
 // What a rank holds of the others' addends at a time.
 constexpr size_t kScratchBytes = 8 << 20;
 
-/// One sum for each member of a team: that of everyone's `addends[index]`.
+/// One sum or maximum for each member of a team: that of everyone's `addends[index]`.
 struct Sums {
   c10::ScalarType dtype;
   std::vector<std::span<const std::byte>> addends;
   std::byte *result;
+  Reduction reduction = Reduction::Sum;
 };
 
 class NetworkCommunicator final : public Communicator {
@@ -80,8 +81,10 @@ public:
     stream.run([=, this] { sum(Collective::ReduceScatter, team, sums, accumulate); });
   }
 
-  void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
-    const Sums all{Dtype::Double, std::vector(team.size, std::as_bytes(values)), reinterpret_cast<std::byte *>(sums)};
+  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+                 double *results) override {
+    const Sums all{Dtype::Double, std::vector(team.size, std::as_bytes(values)), reinterpret_cast<std::byte *>(results),
+                   reduction};
     stream.run([=, this] { sum(Collective::AllReduce, team, {all}, /*accumulate=*/false); });
   }
 
@@ -159,7 +162,7 @@ private:
     uint64_t sizes = 0;
     for (const Sums &sums : all)
       for (const std::span<const std::byte> addend : sums.addends)
-        sizes = mix({sizes, addend.size()});
+        sizes = mix({sizes, addend.size(), static_cast<uint64_t>(sums.reduction)});
     compare(kind, team, sizes);
 
     constexpr size_t kAlignment = 64;
@@ -176,7 +179,7 @@ private:
           used = 0;
         }
         used += bytes;
-        round.push_back({sums.dtype, {}, sums.result + first});
+        round.push_back({sums.dtype, {}, sums.result + first, sums.reduction});
         for (const std::span<const std::byte> addend : sums.addends) {
           const std::span rest = addend.subspan(std::min(first, addend.size()));
           round.back().addends.push_back(rest.first(std::min(room, rest.size())));
@@ -209,11 +212,11 @@ private:
       const std::byte *soFar = addendOf(0);
       for (int index = 1; index < team.size; ++index) {
         std::byte *target = index == team.size - 1 && !accumulate ? sums.result : placeOf(own, offset);
-        add(sums.dtype, target, soFar, addendOf(index), bytes);
+        combineValues(sums.reduction, sums.dtype, target, soFar, addendOf(index), bytes);
         soFar = target;
       }
       if (accumulate)
-        add(sums.dtype, sums.result, sums.result, soFar, bytes);
+        combineValues(sums.reduction, sums.dtype, sums.result, sums.result, soFar, bytes);
       else if (soFar != sums.result)
         std::memcpy(sums.result, soFar, bytes);
       offset = after(offset, sums);

@@ -55,7 +55,8 @@ public:
         signature = sign(signature, transfer.whole, transfer.shardBytes);
       run(Collective::ReduceScatter, team, signature, [&] {
         for (const Transfer &transfer : bucket)
-          sum(team, transfer.dtype,
+          reduce(
+              team, Reduction::Sum, transfer.dtype,
               {transfer.whole + (team.indexOf(rank()) * transfer.shardBytes), static_cast<size_t>(transfer.shardBytes)},
               transfer.shard, accumulate, transfer.takeSums);
       });
@@ -64,11 +65,14 @@ public:
 
   bool handsOnSums(Team /*team*/) const override { return true; }
 
-  void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
-    stream.run([this, team, values, sums] {
-      run(Collective::AllReduce, team, sign(0, std::as_bytes(values).data(), values.size_bytes()), [&] {
-        sum(team, Dtype::Double, std::as_bytes(values), reinterpret_cast<std::byte *>(sums), /*accumulate=*/false);
-      });
+  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+                 double *results) override {
+    stream.run([this, team, reduction, values, results] {
+      run(Collective::AllReduce, team,
+          sign(static_cast<uint64_t>(reduction), std::as_bytes(values).data(), values.size_bytes()), [&] {
+            reduce(team, reduction, Dtype::Double, std::as_bytes(values), reinterpret_cast<std::byte *>(results),
+                   /*accumulate=*/false);
+          });
     });
   }
 
@@ -79,8 +83,8 @@ public:
       run(Collective::AllReduce, team, sign(slices), [&] {
         for (size_t number = 0; number < bucket.size(); ++number) {
           const Piece &own = slices[(number * team.size) + team.indexOf(rank())];
-          sum(team, bucket[number].dtype, {own.source, static_cast<size_t>(own.bytes)}, own.target,
-              /*accumulate=*/false);
+          reduce(team, Reduction::Sum, bucket[number].dtype, {own.source, static_cast<size_t>(own.bytes)}, own.target,
+                 /*accumulate=*/false);
         }
       });
       collect(Collective::AllReduce, team, slices);
@@ -160,9 +164,9 @@ private:
     return room.data();
   }
 
-  /// Sums every member's `values` from the first upwards, a chunk at a time.
-  void sum(Team team, c10::ScalarType dtype, std::span<const std::byte> values, std::byte *sums, bool accumulate,
-           const decltype(Transfer::takeSums) &take = nullptr) {
+  /// Combines every member's `values` from the first upwards, a chunk at a time.
+  void reduce(Team team, Reduction reduction, c10::ScalarType dtype, std::span<const std::byte> values, std::byte *sums,
+              bool accumulate, const decltype(Transfer::takeSums) &take = nullptr) {
     for (size_t first = 0; first < values.size(); first += kChunkBytes) {
       const size_t bytes = std::min(kChunkBytes, values.size() - first);
       const auto chunkOf = [&](int index, std::span<std::byte> room) {
@@ -171,13 +175,13 @@ private:
       const std::byte *soFar = chunkOf(0, scratch_->partial);
       for (int index = 1; index < team.size; ++index) {
         std::byte *target = index == team.size - 1 && !accumulate && !take ? sums + first : scratch_->partial.data();
-        add(dtype, target, soFar, chunkOf(index, scratch_->incoming), bytes);
+        combineValues(reduction, dtype, target, soFar, chunkOf(index, scratch_->incoming), bytes);
         soFar = target;
       }
       if (take)
         take(static_cast<int64_t>(first), {soFar, bytes});
       else if (accumulate)
-        add(dtype, sums + first, sums + first, soFar, bytes);
+        combineValues(reduction, dtype, sums + first, sums + first, soFar, bytes);
       else if (soFar != sums + first)
         std::memcpy(sums + first, soFar, bytes);
     }

@@ -61,9 +61,11 @@ public:
     stage(stream, sent, shardsOf(bucket), [&] { host_->reduceScatter(now_, team, mirrored(bucket), accumulate); });
   }
 
-  void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
-    stage(stream, {std::as_bytes(values)}, {std::as_bytes(std::span(sums, values.size()))},
-          [&] { host_->allReduce(now_, team, {mirrored(values.data()), values.size()}, mirrored(sums)); });
+  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+                 double *results) override {
+    stage(stream, {std::as_bytes(values)}, {std::as_bytes(std::span(results, values.size()))}, [&] {
+      host_->allReduce(now_, team, reduction, {mirrored(values.data()), values.size()}, mirrored(results));
+    });
   }
 
   void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {

@@ -29,8 +29,9 @@ public:
   void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
     route(team).reduceScatter(stream, renumbered(team), std::move(bucket), accumulate);
   }
-  void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
-    route(team).allReduce(stream, renumbered(team), values, sums);
+  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+                 double *results) override {
+    route(team).allReduce(stream, renumbered(team), reduction, values, results);
   }
   void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
     route(team).allReduceInPlace(stream, renumbered(team), std::move(bucket));

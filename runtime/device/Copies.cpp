@@ -1,5 +1,7 @@
 #include "runtime/device/Copies.h"
 
+#include "runtime/device/Parts.h"
+
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
@@ -25,7 +27,7 @@ bool sliceBackward(const KernelCall &call) {
 Kernel findCopyKernel(std::string_view op) {
   if (op == "aten.clone" || op == "aten._to_copy")
     return copy;
-  return op == "aten.slice_backward" ? Kernel(sliceBackward) : Kernel();
+  return op == "aten.slice_backward" ? Kernel(sliceBackward) : findPartKernel(op);
 }
 
 } // namespace fsdpc

@@ -11,9 +11,8 @@ namespace {
 /// `setBy` holds, for each dimension, the key that first gave its size.
 void bindShape(const Manifest &manifest, const InputInfo &input, const Shape &shape, std::vector<int64_t> &dims,
                std::vector<std::string> &setBy) {
-  const auto refuse = [&](const auto &...reason) {
-    throw Error("'", input.key, "' has the shape ", formatShape(shape), ", but ", reason...);
-  };
+  const auto subject = [&] { return concat("'", input.key, "' has the shape ", formatShape(shape), ", but "); };
+  const auto refuse = [&](const auto &...reason) { throw Error(subject(), reason...); };
   if (shape.size() != input.sizes.size())
     refuse("the program takes ", input.sizes.size(), " dimensions");
   for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -28,8 +27,8 @@ void bindShape(const Manifest &manifest, const InputInfo &input, const Shape &sh
       refuse("dimension ", axis, " must be from ", dim.low, " to ", dim.high,
              shape[axis] < dim.low && !dim.reason.empty() ? ": " + dim.reason : "");
     if (!setBy[size.entry()].empty() && dims[size.entry()] != shape[axis])
-      refuse("dimension ", axis, " must be ", dims[size.entry()], ", as in '", setBy[size.entry()],
-             "', with which it varies");
+      throw Error(FSDPC_CODE_TIED_DIMENSIONS, subject(), "dimension ", axis, " must be ", dims[size.entry()],
+                  ", as in '", setBy[size.entry()], "', with which it varies");
     dims[size.entry()] = shape[axis];
     setBy[size.entry()] = input.key;
   }

@@ -1,35 +1,25 @@
 #include "runtime/exec/EarlyUpdate.h"
 
+#include <ATen/ops/reciprocal.h>
 #include <ATen/ops/zeros.h>
 
 namespace fsdpc {
 namespace {
 
-enum Word : uint8_t { kOwnCount, kOwnFailure, kCount, kFailures };
+enum Word : uint8_t { kOwnCount, kOwnFailure, kCount, kFailures, kScale };
 
-/// A parameter's range, and where its gradients start in the shard.
-struct Placed {
-  UpdateRange range;
-  int64_t offsetBytes;
-};
-
-/// The parts of the ranges whose gradients are in `sums`, which is the shard from `offsetBytes` on.
-std::vector<UpdateRange> rangesIn(std::span<const Placed> all, int64_t offsetBytes, std::span<const std::byte> sums) {
+/// The parts of the ranges whose gradients are in `sums`, which stands for the shard's bytes from `start` on.
+std::vector<UpdateRange> rangesIn(std::span<const UpdateRange> all, const std::byte *start,
+                                  std::span<const std::byte> sums) {
   std::vector<UpdateRange> ranges;
-  for (auto [range, start] : all) {
-    const int64_t width = bytesOf(gradientDtypeOf(range.dtype));
-    const int64_t first = std::max<int64_t>(0, offsetBytes - start) / width;
-    range.elements = std::min(range.elements, (offsetBytes + std::ssize(sums) - start) / width) - first;
-    if (range.elements <= 0)
-      continue;
-    const auto advanced = [&](void *data, int64_t bytes) { return static_cast<std::byte *>(data) + (first * bytes); };
-    range.weights = advanced(range.weights, bytesOf(range.dtype));
-    range.gradients = const_cast<std::byte *>(sums.data()) + (start + (first * width) - offsetBytes);
-    range.first = advanced(range.first, width);
-    range.second = advanced(range.second, width);
-    range.master += first;
-    range.rounded = range.rounded != nullptr ? range.rounded + first : nullptr;
-    ranges.push_back(range);
+  for (const UpdateRange &range : all) {
+    const int64_t width = range.elementBytes[0];
+    const int64_t offsetBytes = static_cast<const std::byte *>(range.tensors[0]) - start;
+    const int64_t first = std::max<int64_t>(0, -offsetBytes) / width;
+    const int64_t count = std::min(range.elements, (std::ssize(sums) - offsetBytes) / width) - first;
+    if (count > 0)
+      ranges.emplace_back(range.slice(first, count)).tensors[0] =
+          const_cast<std::byte *>(sums.data()) + (offsetBytes + (first * width));
   }
   return ranges;
 }
@@ -43,10 +33,6 @@ EarlyUpdate::EarlyUpdate(State &state, Communicator &communicator, const Optimiz
 
 at::Tensor EarlyUpdate::word(int64_t number) const {
   return device_.wrap(state_.words().bytes(), Dtype::Double)[number];
-}
-
-GradientScale EarlyUpdate::scale() const {
-  return {.count = word(kCount).const_data_ptr<double>(), .failures = word(kFailures).const_data_ptr<double>()};
 }
 
 void EarlyUpdate::reset() {
@@ -73,30 +59,37 @@ void EarlyUpdate::begin(const at::Tensor &count) {
     word(kOwnCount).copy_(count);
   });
   stream.wait(device_.computeStream().record());
-  communicator_.allReduce(stream, state_.replica(), {word(kOwnCount).const_data_ptr<double>(), 2},
+  communicator_.allReduce(stream, state_.replica(), Reduction::Sum, {word(kOwnCount).const_data_ptr<double>(), 2},
                           word(kCount).data_ptr<double>());
+  // Without any samples the gradients count as 0.
+  stream.run([total = word(kCount), scale = word(kScale)]() mutable {
+    at::reciprocal_out(scale, total).nan_to_num_(/*nan=*/NAN, /*posinf=*/0, /*neginf=*/0);
+  });
 }
 
 void EarlyUpdate::reduceAndApply(Stream &stream, std::span<const int64_t> segments, std::vector<Transfer> bucket) {
   const bool isOnePass = communicator_.handsOnSums(state_.replica());
+  const auto *words = reinterpret_cast<const double *>(state_.words().bytes().data());
+  const double *scale = words + kScale;
+  const double *skip = words + kFailures;
   std::vector<std::function<void()>> afterwards;
   for (size_t number = 0; number < bucket.size(); ++number) {
     Transfer &transfer = bucket[number];
-    std::vector<Placed> all;
-    for (const UpdateRange &range : optimizer_.rangesIn(segments.subspan(number, 1)))
-      all.push_back({range, static_cast<std::byte *>(range.gradients) - transfer.shard});
-    transfer.shard = transfer.whole + (state_.shardIndex() * transfer.shardBytes);
+    const std::vector<UpdateRange> &all = optimizer_.rangesIn(segments[number]);
+    const std::byte *shard =
+        std::exchange(transfer.shard, transfer.whole + (state_.shardIndex() * transfer.shardBytes));
     double *squares = squares_.data_ptr<double>() + segments[number];
     if (isOnePass)
-      transfer.takeSums = [this, all, squares, by = scale()](int64_t offsetBytes, std::span<const std::byte> sums) {
+      transfer.takeSums = [=, this](int64_t offsetBytes, std::span<const std::byte> sums) {
         double ofChunk = 0;
-        device_.update(rangesIn(all, offsetBytes, sums), by, &ofChunk);
+        device_.update(rangesIn(all, shard + offsetBytes, sums), scale, skip, &ofChunk);
         *squares += ofChunk;
       };
     else
-      afterwards.emplace_back([this,
-                               ranges = rangesIn(all, 0, {transfer.shard, static_cast<size_t>(transfer.shardBytes)}),
-                               squares, by = scale()] { device_.update(ranges, by, squares); });
+      afterwards.emplace_back(
+          [=, this, ranges = rangesIn(all, shard, {transfer.shard, static_cast<size_t>(transfer.shardBytes)})] {
+            device_.update(ranges, scale, skip, squares);
+          });
   }
   communicator_.reduceScatter(stream, state_.replica(), std::move(bucket), /*accumulate=*/false);
   for (std::function<void()> &apply : afterwards)

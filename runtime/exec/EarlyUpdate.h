@@ -25,9 +25,9 @@ public:
   void finish(double *squares);
 
 private:
-  /// In the state's words: this rank's count and whether it has failed, then their sums over the ranks.
+  /// In the state's words: this rank's count and whether it has failed, their sums over the ranks, and the
+  /// gradients' scale.
   at::Tensor word(int64_t number) const;
-  GradientScale scale() const;
 
   State &state_;
   Device &device_;

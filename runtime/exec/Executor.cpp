@@ -6,23 +6,29 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/isfinite.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 
 namespace fsdpc {
 
+namespace {
+
+/// Checks the layout first, so that a program of another model declares no state.
+LoadedCode loadFor(const State &state, const Program &program) {
+  state.checkLayout(program.manifest());
+  return state.device().load({program.kernels(), program.manifest().kernels, program.manifest().cpuArch});
+}
+
+} // namespace
+
 Executor::Executor(std::shared_ptr<const Program> program, State &state, Communicator &communicator, Counters &counters)
     : program_(std::move(program)), state_(state), device_(state.device()), communicator_(communicator),
-      counters_(counters), optimizer_(manifest(), state), early_(state, communicator, optimizer_),
-      tables_(manifest(), device_), reportNames_(manifest().reports),
-      hostReports_(device_, (reportNames_.size() + 1) * sizeof(double)), inputs_(manifest().inputs.size()) {
-  state.checkLayout(manifest());
-  const std::map<std::string, Kernel> generated =
-      device_.load({program_->kernels(), manifest().kernels, manifest().cpuArch});
+      counters_(counters), generated_(loadFor(state, *program_)), optimizer_(*program_, state, generated_.updates),
+      early_(state, communicator, optimizer_), tables_(manifest(), device_),
+      hostReports_(device_, (manifest().reports.size() + 1) * sizeof(double)), inputs_(manifest().inputs.size()) {
   sites_.reserve(manifest().sites.size());
   for (const SiteInfo &site : manifest().sites)
-    sites_.emplace_back(site, manifest(), device_, generated);
+    sites_.emplace_back(site, manifest(), device_, generated_.calls);
   for (const BufferInfo &info : manifest().buffers) {
     const auto kept = std::ranges::find_if(state.buffers(), [&](const State::Buffer &buffer) {
       return static_cast<const TensorInfo &>(buffer.info) == info;
@@ -36,42 +42,43 @@ Executor::Executor(std::shared_ptr<const Program> program, State &state, Communi
   const auto doubles = at::TensorOptions(Dtype::Double).device(device_.torchDevice());
   totals_ = at::zeros({manifest().tallyCount, 2}, doubles);
   counts_ = at::zeros({manifest().counts}, doubles);
-  if (!manifest().isEvaluation)
-    reportNames_.emplace_back("skipped");
-  reports_ = at::zeros({std::ssize(reportNames_)}, doubles);
+  reports_ = at::zeros({std::ssize(manifest().reports)}, doubles);
   for (const DimInfo &dim : manifest().dims)
     dims_.push_back(dim.high);
-  sizes_ = program_->evaluateSizes(dims_);
+  batchSizes_.values = program_->evaluateSizes(dims_);
   for (const InputInfo &input : device_.isHost() ? std::vector<InputInfo>() : manifest().inputs)
-    stagedInputs_.push_back(at::empty(evaluate(input.sizes, sizes_), doubles.dtype(input.dtype)));
+    stagedInputs_.push_back(at::empty(evaluate(input.sizes, batchSizes_.values), doubles.dtype(input.dtype)));
 }
 
 Executor::~Executor() = default;
 
-void Executor::checkBudget(int64_t rounds, const Guard &guard) const {
+void Executor::checkBudget(int64_t microBatches, const Guard &guard) const {
   if (!manifest().budget || manifest().budget->hasGradients)
     return;
-  if (rounds > 1)
-    throw AgreedError("the memory budget was planned for one micro-batch in a step, so it has no room to add up "
+  if (microBatches > 1)
+    throw AgreedError(FSDPC_CODE_OVER_BUDGET,
+                      "the memory budget was planned for one micro-batch in a step, so it has no room to add up "
                       "gradients; compile with --micro-batches ",
-                      rounds);
+                      microBatches);
   if (guard.isOn())
-    throw AgreedError("the memory budget was planned without clipping or skipping, so it has no room to keep the "
+    throw AgreedError(FSDPC_CODE_OVER_BUDGET,
+                      "the memory budget was planned without clipping or skipping, so it has no room to keep the "
                       "gradients; compile with --disable=update-early, or export with that setting");
 }
 
-void Executor::planStep(int64_t rounds) {
-  updatesEarly_ = manifest().updatesEarly && rounds == 1 && !optimizer_.guard().isOn();
+void Executor::planStep(int64_t microBatches, const Guard &guard) {
+  isGuarded_ = guard.isOn();
+  updatesEarly_ = manifest().updatesEarly && microBatches == 1 && !isGuarded_;
   if (!updatesEarly_ && !hasGradients_)
     runTogether(communicator_, "allocating the gradients", [&] { optimizer_.provideGradients(); });
   hasGradients_ |= !updatesEarly_;
 }
 
-uint64_t Executor::patternOf(std::span<const BoundBatch> batches) const {
+uint64_t Executor::patternOf(std::span<const BoundBatch> batches, const Guard &guard) const {
   if (batches.empty() ||
       std::ranges::any_of(batches, [&](const BoundBatch &each) { return each.dims != batches[0].dims; }))
     return 0;
-  uint64_t pattern = mix({std::hash<std::string>()(manifest().hash), optimizer_.fingerprint()});
+  uint64_t pattern = mix({std::hash<std::string>()(manifest().hash), guard.isOn() ? 1U : 0U});
   for (const int64_t dim : batches[0].dims)
     pattern = mix({pattern, static_cast<uint64_t>(dim)});
   for (const at::Tensor &buffer : buffers_)
@@ -82,8 +89,7 @@ uint64_t Executor::patternOf(std::span<const BoundBatch> batches) const {
 void Executor::stage(const BoundBatch &batch) {
   if (batch.dims != dims_) {
     dims_ = batch.dims;
-    sizes_ = program_->evaluateSizes(dims_);
-    ++sizesVersion_;
+    batchSizes_ = {program_->evaluateSizes(dims_), ++lastSizesVersion_};
   }
   for (size_t input = 0; input < inputs_.size(); ++input) {
     inputs_[input] = device_.isHost() ? batch.inputs[input].data() : stagedInputs_[input].data_ptr();
@@ -124,48 +130,31 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool 
   }
   isIdle_ = batch == nullptr;
   device_.setSeed(seed);
-  run("micro_batch", arena, replays);
+  run("micro_batch", arena, replays, updatesEarly_ ? optimizer_.variant() : 0);
   if (early)
     std::rethrow_exception(early);
 }
 
 void Executor::runUpdate(const Memory &arena, Replays *replays) {
-  const bool trains = !manifest().isEvaluation;
-  if (trains && !updatesEarly_)
+  const bool runsRules = !manifest().isEvaluation && !updatesEarly_;
+  if (runsRules)
     optimizer_.uploadTable();
   accumulates_ = false;
-  run(trains && optimizer_.guard().isOn() ? "guarded_update" : "update", arena, replays);
-  if (const at::Tensor skipped = trains ? reports_[-1] : at::Tensor(); trains && optimizer_.guard().skipNonfinite) {
-    const auto isFinite = [&](const char *name) {
-      return at::isfinite(device_.wrap(reported(name), {}, Dtype::Double));
-    };
-    skipped.copy_(isFinite(kLossSum).logical_and(isFinite("grad_norm")).logical_not());
-  } else if (trains) {
-    skipped.zero_();
-  }
+  run(isGuarded_ ? "guarded_update" : "update", arena, replays, runsRules ? optimizer_.variant() : 0);
   device_.download(device_.computeStream(), hostReports_.bytes().data(), bytesOf(reports_));
 }
 
-const double *Executor::reported(const std::string &name) const {
-  const auto found = std::ranges::find(reportNames_, name);
-  return found != reportNames_.end() ? reports_.const_data_ptr<double>() + (found - reportNames_.begin()) : nullptr;
-}
-
-bool Executor::isShown(size_t number) const { return reportNames_[number] != kLossSum; }
-
 std::map<std::string, at::Tensor> Executor::numbers() const {
   std::map<std::string, at::Tensor> numbers;
-  for (size_t number = 0; number < reportNames_.size(); ++number)
-    if (isShown(number))
-      numbers[reportNames_[number]] = reports_[number];
+  for (size_t number = 0; number < manifest().reports.size(); ++number)
+    numbers[manifest().reports[number]] = reports_[number];
   return numbers;
 }
 
 Reports Executor::reports() const {
   Reports reports;
-  for (size_t number = 0; number < reportNames_.size(); ++number)
-    if (isShown(number))
-      reports[reportNames_[number]] = reinterpret_cast<const double *>(hostReports_.bytes().data())[number];
+  for (size_t number = 0; number < manifest().reports.size(); ++number)
+    reports[manifest().reports[number]] = reinterpret_cast<const double *>(hostReports_.bytes().data())[number];
   return reports;
 }
 
@@ -179,7 +168,7 @@ void Executor::runGatherOptimizerState(const Memory &arena, const StatePlaces &p
   run("gather_optimizer_state", arena);
 }
 
-void Executor::run(std::string_view function, const Memory &arena, Replays *replays) {
+void Executor::run(std::string_view function, const Memory &arena, Replays *replays, uint64_t variant) {
   const auto reset = c10::make_scope_exit([&] {
     isIdle_ = false;
     sink_ = nullptr;
@@ -196,7 +185,7 @@ void Executor::run(std::string_view function, const Memory &arena, Replays *repl
       replays->run(
           concat(function, accumulates_ ? " again" : "", isLast_ ? "" : " with more to come",
                  updatesEarly_ ? " early" : ""),
-          [&] { queue(function, arena); },
+          variant, [&] { queue(function, arena); },
           function == "micro_batch" ? std::ranges::count_if(manifest().sites, isRandom) : 0);
   });
 }
@@ -206,7 +195,9 @@ void Executor::queue(std::string_view function, const Memory &arena) {
   device_.poison(arena.bytes().subspan(accumulates_ ? manifest().keptBytes : 0));
   if (updatesEarly_)
     early_.enter();
-  code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()), sizes_.data());
+  sizes_ = &batchSizes_;
+  code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()),
+       batchSizes_.values.data());
   tickets_.clear();
   if (failure_)
     std::rethrow_exception(std::exchange(failure_, nullptr));

@@ -2,6 +2,7 @@
 
 #include "runtime/device/HostPages.h"
 #include "runtime/exec/Batch.h"
+#include "runtime/exec/Dealing.h"
 #include "runtime/exec/EarlyUpdate.h"
 #include "runtime/exec/Profile.h"
 #include "runtime/exec/Replays.h"
@@ -15,8 +16,8 @@ class CallSite;
 
 /// Takes a whole tensor, whose bytes last only for the call.
 using TensorSink = std::function<void(const TensorInfo &, std::span<const std::byte>)>;
-/// The host memory into which a parameter's whole optimizer state goes, or null if this rank does not want it.
-using StatePlaces = std::function<std::byte *(const TensorInfo &, Store)>;
+/// The host memory for the whole of the declared state of this number, or null if this rank does not want it.
+using StatePlaces = std::function<std::byte *(size_t)>;
 
 /// A step's numbers, by name.
 using Reports = std::map<std::string, double>;
@@ -33,18 +34,18 @@ public:
   const Manifest &manifest() const { return program_->manifest(); }
 
   Optimizer &optimizer() { return optimizer_; }
-  /// Throws if the budget has no room for a step of so many micro-batches with this guard.
-  void checkBudget(int64_t rounds, const Guard &guard) const;
+  /// Throws if the budget is too small for a step of so many micro-batches with this guard.
+  void checkBudget(int64_t microBatches, const Guard &guard) const;
   /// Collective. Decides how the next step, of so many micro-batches, is applied.
-  void planStep(int64_t rounds);
+  void planStep(int64_t microBatches, const Guard &guard);
   bool updatesEarly() const { return updatesEarly_; }
   /// Whether the last micro-batch failed on this rank after weights may have changed.
   bool isTorn() const { return updatesEarly_ && early_.isTorn(); }
   /// `profile` is null when profiling is off.
   void setProfile(Profile *profile) { profile_ = profile; }
   /// Stands for all in which the work for these micro-batches may differ from step to step, apart
-  /// from the contents of device memory. It is 0 unless they have one shape.
-  uint64_t patternOf(std::span<const BoundBatch> batches) const;
+  /// from the contents of device memory and the optimizer's variant. It is 0 unless they have one shape.
+  uint64_t patternOf(std::span<const BoundBatch> batches, const Guard &guard) const;
 
   /// Adds a micro-batch to this rank's counts. No other rank is involved.
   void runCount(const Memory &arena, const BoundBatch &batch);
@@ -71,7 +72,9 @@ public:
   void *readBatch(int64_t input) const { return inputs_[input]; }
   void *readBuffer(int64_t buffer) const { return buffers_[buffer].data_ptr(); }
   void *resident(int64_t segment, int64_t elementBytes) const;
-  void *readState(int64_t parameter, Store store) const { return state_.owned(store, parameter).bytes.data(); }
+  void *readPart(int64_t parameter, int64_t slot) const;
+  bool applies(int64_t application, int64_t rank) const;
+  const int64_t *bindPart(const Split &split);
   void *table(int64_t number) const { return tables_.place(number); }
   void *readCounts() const { return counts_.data_ptr(); }
   void writeCounts(const double *counts);
@@ -84,24 +87,30 @@ public:
   int64_t allGatherOnce(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
   int64_t reduceScatterOnce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
                             void *const *wholes);
-  int64_t allReduce(fsdpc_stream stream, bool inReplica, std::span<const double> values, double *sums);
+  int64_t allReduce(fsdpc_stream stream, bool inReplica, Reduction reduction, std::span<const double> values,
+                    double *results);
   int64_t allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments);
   int64_t stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
-  int64_t orthogonalStep(fsdpc_stream stream, std::span<const int64_t> entries, std::byte *room);
+  static constexpr int64_t kNumbersPerDealtTensor = 6;
+  int64_t gather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors);
+  int64_t scatter(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors);
   void wait(int64_t ticket);
   void reshard(std::span<std::byte> whole);
   void tally(int64_t number, const double *sum, const double *count);
   void totals(double *out);
-  void gradientSquares(std::span<const int64_t> segments, const double *divisor, double *squares);
-  void optimizerStep(std::span<const int64_t> segments, const double *divisor, const double *guard, double *squares);
+  void gradientSquares(std::span<const int64_t> segments, const double *scale, double *squares);
+  void optimizerStep(std::span<const int64_t> segments, const double *scale, const double *skip, double *squares);
   void report(int64_t number, const double *value);
-  void emit(int64_t parameter, Store store, const void *value);
+  void emit(int64_t parameter, int64_t slot, const void *value);
 
 private:
-  /// What the guarded update reports for the runtime alone: the sum of all ranks' losses.
-  static constexpr const char *kLossSum = "guard/loss";
+  /// A table of sizes. Its version is that of no other table, present or past.
+  struct Sizes {
+    std::vector<int64_t> values;
+    uint64_t version = 0;
+  };
 
-  void run(std::string_view function, const Memory &arena, Replays *replays = nullptr);
+  void run(std::string_view function, const Memory &arena, Replays *replays = nullptr, uint64_t variant = 0);
   void queue(std::string_view function, const Memory &arena);
   void stage(const BoundBatch &batch);
   /// Runs `work` unless this rank is idle or has failed, and keeps what it throws.
@@ -122,12 +131,13 @@ private:
   int64_t reduce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments, void *const *wholes,
                  bool adds);
   Team everyone() const { return {0, 1, communicator_.size()}; }
-  /// Where the report of this name lies in device memory; or null.
-  const double *reported(const std::string &name) const;
-  bool isShown(size_t number) const;
-  /// On the host, gathered state goes straight to the caller's memory, not through the arena.
-  bool gathersToCaller() const { return device_.isHost() && state_.mesh().shards > 1; }
-  std::byte *placeOf(int64_t parameter, Store store) const;
+  /// Those entries of a gather or a scatter that apply.
+  std::vector<DealtTensor> dealtTensors(std::span<const int64_t> entries, void *const *tensors) const;
+  /// Issues a broadcast, unless it has no pieces.
+  int64_t broadcast(fsdpc_stream stream, const char *name, Team team,
+                    const std::function<std::vector<Piece>()> &pieces);
+  /// On the host, the parts of declared state go straight to the caller's memory, not through the arena.
+  bool gathersToCaller(size_t state) const;
 
   std::shared_ptr<const Program> program_;
   State &state_;
@@ -136,27 +146,30 @@ private:
   Counters &counters_;
   std::vector<CallSite> sites_;
   std::vector<at::Tensor> buffers_;
+  LoadedCode generated_;
   Optimizer optimizer_;
   EarlyUpdate early_;
   bool updatesEarly_ = false;
+  bool isGuarded_ = false;
   bool hasGradients_ = false;
   Tables tables_;
   Profile *profile_ = nullptr;
   at::Tensor totals_;
   at::Tensor counts_;
-  /// The program's reports, and then whether the step was skipped.
-  std::vector<std::string> reportNames_;
   at::Tensor reports_;
   HostPages hostReports_;
-  /// Unless the device is the host: room for the largest batch.
+  /// Unless the device is the host: memory for the largest batch.
   std::vector<at::Tensor> stagedInputs_;
 
   std::vector<int64_t> dims_;
-  std::vector<int64_t> sizes_;
-  uint64_t sizesVersion_ = 0;
+  Sizes batchSizes_;
+  /// By a part's first element and its count. They are for updates, which do not depend on the batch.
+  std::map<std::pair<int64_t, int64_t>, Sizes> partSizes_;
+  uint64_t lastSizesVersion_ = 0;
 
   // Of the function that is running.
   std::vector<void *> inputs_;
+  const Sizes *sizes_ = nullptr;
   bool isIdle_ = false;
   bool accumulates_ = false;
   bool isLast_ = true;

@@ -54,13 +54,25 @@ std::vector<Fact> factsOf(const Program &program) {
     facts.push_back({concat("the batch key '", input.key, "'"), describe(input, manifest)});
   for (const ParameterInfo &parameter : manifest.parameters) {
     const std::string group = parameter.group ? concat("group ", *parameter.group, " of ",
-                                                       nameOf(manifest.settings.groups[*parameter.group].algorithm))
+                                                       manifest.settings.groups[*parameter.group].algorithm)
                                               : "no group";
     facts.push_back({concat("the optimizer group of '", parameter.name(), "'"), group});
     if (!manifest.isEvaluation)
       facts.push_back({concat("whether '", parameter.name(), "' is frozen"),
                        parameter.trained ? "it trained" : "it frozen or unused"});
   }
+  for (size_t number = 0; number < manifest.settings.groups.size(); ++number)
+    for (const auto &[key, value] : manifest.settings.groups[number].values)
+      if (!std::holds_alternative<double>(value))
+        facts.push_back({concat("the settings of optimizer group ", number, " (", key, ")"), formatSetting(value)});
+  for (const StateInfo &state : manifest.states)
+    facts.push_back(
+        {concat("the optimizer's state '", state.key, "' of '", manifest.parameters[state.parameter].name(), "'"),
+         concat(nameOf(state.dtype), " ", formatShape(state.shape))});
+  for (size_t number = 0; number < manifest.rules.size(); ++number)
+    facts.push_back(
+        {concat("the optimizer's code, in rule ", number + 1),
+         manifest.rules[number].kernel.empty() ? "operators" : "the kernel " + manifest.rules[number].kernel});
   for (const ParameterInfo &parameter : manifest.parameters)
     facts.push_back({concat("where '", parameter.name(), "' is stored"),
                      concat("segment '", manifest.segments[parameter.segment].name, "'")});

@@ -60,10 +60,6 @@ template <typename Issue> int64_t Executor::start(fsdpc_stream kind, const char 
   return std::ssize(tickets_) - 1;
 }
 
-std::byte *Executor::placeOf(int64_t parameter, Store store) const {
-  return places_ != nullptr ? (*places_)(manifest().parameters[parameter], store) : nullptr;
-}
-
 std::vector<Transfer> Executor::transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const {
   std::vector<Transfer> transfers;
   transfers.reserve(segments.size());
@@ -80,6 +76,31 @@ void *Executor::resident(int64_t segment, int64_t elementBytes) const {
   return state_.resident(isRounded ? Store::Rounded : Store::Weights, segment);
 }
 
+void *Executor::readPart(int64_t parameter, int64_t slot) const {
+  if (slot >= 0)
+    return state_.declared().partOf(optimizer_.states()[slot]).bytes.data();
+  if (slot == FSDPC_SLOT_GRADIENT)
+    return state_.owned(Store::Gradients, parameter).bytes.data();
+  return state_.owned(slot == FSDPC_SLOT_ROUNDED ? Store::Rounded : Store::Weights, parameter).bytes.data();
+}
+
+bool Executor::applies(int64_t application, int64_t rank) const {
+  return optimizer_.applies(application) && (rank < 0 || rank == state_.rank());
+}
+
+const int64_t *Executor::bindPart(const Split &split) {
+  const int64_t first = split.firstIn(state_.shardIndex());
+  const int64_t count = split.countIn(state_.shardIndex());
+  sizes_ = &batchSizes_;
+  if (count == 0)
+    return nullptr;
+  const auto [entry, isNew] = partSizes_.try_emplace({first, count});
+  if (isNew)
+    entry->second = {program_->evaluateSizes(dims_, first, count), ++lastSizesVersion_};
+  sizes_ = &entry->second;
+  return sizes_->values.data();
+}
+
 void Executor::writeBuffer(int64_t buffer, const void *value) {
   launch([this, value, target = buffers_[buffer]] {
     target.copy_(device_.wrap(value, target.sizes(), target.scalar_type()));
@@ -93,7 +114,7 @@ void Executor::writeCounts(const double *counts) {
 void Executor::call(int64_t site, void *const *tensors) {
   CallSite &callee = sites_[site];
   compute([&] {
-    const auto operands = callee.bind(tensors, sizes_, sizesVersion_);
+    const auto operands = callee.bind(tensors, sizes_->values, sizes_->version);
     timed(FSDPC_STREAM_COMPUTE, callee.name(), callee.origin(),
           [&] { launch([&callee, operands] { callee.run(*operands); }); });
   });
@@ -155,35 +176,53 @@ int64_t Executor::allGatherResident(fsdpc_stream stream, std::span<const int64_t
   });
 }
 
-int64_t Executor::orthogonalStep(fsdpc_stream stream, std::span<const int64_t> entries, std::byte *room) {
-  counters_.allGathers += 2;
-  wait(start(stream, "gather for Muon", [&](Stream &on) {
-    communicator_.broadcast(on, state_.replica(), optimizer().directionsToGather(entries, room));
-  }));
-  compute([&] { timed(FSDPC_STREAM_COMPUTE, "Muon", "", [&] { optimizer().orthogonalizeOwn(entries, room); }); });
-  const int64_t ticket = start(stream, "gather for Muon", [&](Stream &on) {
-    communicator_.broadcast(on, everyone(), optimizer().directionsToTakeBack(entries, room));
+int64_t Executor::broadcast(fsdpc_stream stream, const char *name, Team team,
+                            const std::function<std::vector<Piece>()> &pieces) {
+  return start(stream, name, [&](Stream &on) {
+    if (std::vector<Piece> bucket = pieces(); !bucket.empty()) {
+      ++counters_.allGathers;
+      communicator_.broadcast(on, team, std::move(bucket));
+    }
   });
-  wait(ticket);
-  compute([&] { optimizer().applyDirections(entries, reported(kLossSum)); });
-  return ticket;
+}
+
+std::vector<DealtTensor> Executor::dealtTensors(std::span<const int64_t> entries, void *const *tensors) const {
+  std::vector<DealtTensor> dealt;
+  for (; !entries.empty(); entries = entries.subspan(kNumbersPerDealtTensor), tensors += 2)
+    if (optimizer_.applies(entries[0]))
+      dealt.push_back({static_cast<int>(entries[1]),
+                       entries[2],
+                       {entries[3], entries[4], entries[5]},
+                       static_cast<std::byte *>(tensors[0]),
+                       static_cast<std::byte *>(tensors[1])});
+  return dealt;
+}
+
+int64_t Executor::gather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors) {
+  return broadcast(stream, "gather for the update", state_.replica(),
+                   [&] { return piecesToGather(dealtTensors(entries, tensors), state_.mesh(), state_.rank()); });
+}
+
+int64_t Executor::scatter(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors) {
+  return broadcast(stream, "scatter of the update", everyone(),
+                   [&] { return piecesToScatter(dealtTensors(entries, tensors), state_.mesh(), state_.rank()); });
+}
+
+bool Executor::gathersToCaller(size_t state) const {
+  return device_.isHost() && state_.mesh().shards > 1 && !state_.declared()[state].info.split.isWhole();
 }
 
 int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
-  return start(stream, "gather of state", [&](Stream &on) {
+  return broadcast(stream, "gather of state", state_.replica(), [&] {
     std::vector<Piece> pieces;
-    for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
-      const int64_t parameter = entries[2 * entry];
-      const auto store = static_cast<Store>(entries[(2 * entry) + 1]);
-      if (!state_.recordOf(parameter).stores.contains(store))
+    for (size_t entry = 0; entry < entries.size(); ++entry) {
+      const size_t state = optimizer_.states()[entries[entry]];
+      if (!state_.declared()[state].isPresent)
         continue;
-      std::byte *whole = gathersToCaller() ? placeOf(parameter, store) : static_cast<std::byte *>(wholes[entry]);
-      std::ranges::copy(state_.piecesOf(store, parameter, whole), std::back_inserter(pieces));
+      std::byte *whole = gathersToCaller(state) ? (*places_)(state) : static_cast<std::byte *>(wholes[entry]);
+      std::ranges::copy(state_.declared().piecesOf(state, whole), std::back_inserter(pieces));
     }
-    if (!pieces.empty()) {
-      ++counters_.allGathers;
-      communicator_.broadcast(on, state_.replica(), std::move(pieces));
-    }
+    return pieces;
   });
 }
 
@@ -239,10 +278,12 @@ int64_t Executor::reduce(fsdpc_stream stream, bool acrossReplicas, std::span<con
   });
 }
 
-int64_t Executor::allReduce(fsdpc_stream stream, bool inReplica, std::span<const double> values, double *sums) {
+int64_t Executor::allReduce(fsdpc_stream stream, bool inReplica, Reduction reduction, std::span<const double> values,
+                            double *results) {
   ++counters_.allReduces;
   const Team team = inReplica ? state_.replica() : everyone();
-  return start(stream, "all-reduce", [&](Stream &on) { communicator_.allReduce(on, team, values, sums); });
+  return start(stream, "all-reduce",
+               [&](Stream &on) { communicator_.allReduce(on, team, reduction, values, results); });
 }
 
 void Executor::wait(int64_t ticket) {
@@ -266,20 +307,19 @@ void Executor::totals(double *out) {
   launch([=, this] { device_.wrap(out, totals_.sizes(), Dtype::Double).copy_(totals_); });
 }
 
-void Executor::gradientSquares(std::span<const int64_t> segments, const double *divisor, double *squares) {
+void Executor::gradientSquares(std::span<const int64_t> segments, const double *scale, double *squares) {
   compute([&] {
-    timed(FSDPC_STREAM_COMPUTE, "gradient norm", "", [&] { optimizer().gradientSquares(segments, divisor, squares); });
+    timed(FSDPC_STREAM_COMPUTE, "gradient norm", "", [&] { optimizer().gradientSquares(segments, scale, squares); });
   });
 }
 
-void Executor::optimizerStep(std::span<const int64_t> segments, const double *divisor, const double *guard,
+void Executor::optimizerStep(std::span<const int64_t> segments, const double *scale, const double *skip,
                              double *squares) {
   compute([&] {
     if (updatesEarly_)
       early_.finish(squares);
     else
-      timed(FSDPC_STREAM_COMPUTE, "update", "",
-            [&] { optimizer().step(segments, divisor, guard, reported(kLossSum), squares); });
+      timed(FSDPC_STREAM_COMPUTE, "update", "", [&] { optimizer().step(segments, scale, skip, squares); });
   });
 }
 
@@ -287,16 +327,19 @@ void Executor::report(int64_t number, const double *value) {
   launch([=, this] { reports_[number].copy_(device_.wrap(value, {}, Dtype::Double)); });
 }
 
-void Executor::emit(int64_t parameter, Store store, const void *value) {
-  const ParameterInfo &info = manifest().parameters[parameter];
+void Executor::emit(int64_t parameter, int64_t slot, const void *value) {
   compute([&] {
-    if (store == Store::Weights && sink_ != nullptr)
+    if (slot == FSDPC_SLOT_WEIGHTS) {
+      const ParameterInfo &info = manifest().parameters[parameter];
       (*sink_)(info, bytesOf(device_.wrap(value, info.shape, info.dtype).cpu()));
-    if (!state_.recordOf(parameter).stores.contains(store) || gathersToCaller())
       return;
-    if (std::byte *place = placeOf(parameter, store))
-      at::from_blob(place, info.shape, dtypeIn(store, info.dtype))
-          .copy_(device_.wrap(value, info.shape, dtypeIn(store, info.dtype)));
+    }
+    const size_t state = optimizer_.states()[slot];
+    const StateInfo &info = state_.declared()[state].info;
+    if (!state_.declared()[state].isPresent || gathersToCaller(state))
+      return;
+    if (std::byte *place = (*places_)(state))
+      at::from_blob(place, info.shape, info.dtype).copy_(device_.wrap(value, info.shape, info.dtype));
   });
 }
 

@@ -1,71 +1,64 @@
 #pragma once
 
-#include "runtime/state/State.h"
+#include "runtime/exec/Rules.h"
 
 namespace fsdpc {
 
-/// One program's update of this rank's shards, with the meanings of torch.optim.
+/// One program's update of this rank's shards, as its rules describe it.
 ///
 /// What it queues depends on a step's settings only through a table in device memory and through
-/// `fingerprint`, so a recorded update serves later steps.
+/// `variant`, so a recorded update serves later steps.
 class Optimizer {
 public:
-  Optimizer(const Manifest &manifest, State &state);
+  /// `kernels` must outlive it.
+  Optimizer(const Program &program, State &state, const std::map<std::string, UpdateKernel> &kernels);
 
-  /// Takes the next step's settings, which must be for the program's groups, and gives the trained
-  /// parameters the optimizer state that those need.
-  void prepare(const StepSettings &settings);
+  /// For each of the manifest's states, its number among the declared.
+  const std::vector<size_t> &states() const { return rules_.states(); }
+  /// Whether the update calls operators, which may fail on one rank's data. Kernels cannot.
+  bool mayFail() const;
   /// A step that updates early needs none.
   void provideGradients();
-  std::vector<UpdateRange> rangesIn(std::span<const int64_t> segments) const;
-  const Guard &guard() const { return settings_.guard; }
-  uint64_t fingerprint() const;
-  /// Queues the copy of this step's table. The records must be up to date.
+
+  /// Collective. Evaluates the rules for the next step, and gives memory to the state that they touch. The changes of
+  /// the last step must have been committed.
+  void prepare(Communicator &communicator, const StepSettings &settings);
+  /// Stands for which applications apply.
+  uint64_t variant() const { return std::hash<std::vector<bool>>()(rules_.applies()); }
+  /// What the step changes on the host, should it not be skipped.
+  const StepChanges &changes() const { return rules_.changes(); }
+  /// Queues the copy of this step's table.
   void uploadTable();
+  /// One for each trained parameter of which this rank has a part.
+  const std::vector<UpdateRange> &rangesIn(size_t segment) const { return ranges_[segment]; }
 
-  // What the functions of these names in fsdpc/program_abi.h do. They queue work on the compute stream.
-  void gradientSquares(std::span<const int64_t> segments, const double *count, double *squares);
-  void step(std::span<const int64_t> segments, const double *count, const double *wholeSquares, const double *loss,
-            double *squares);
-
-  /// The parts of `fsdpc_orthogonal_step`, in order. The gather is within the replica, and the
-  /// results come back from any rank.
-  std::vector<Piece> directionsToGather(std::span<const int64_t> entries, std::byte *room) const;
-  void orthogonalizeOwn(std::span<const int64_t> entries, std::byte *room);
-  std::vector<Piece> directionsToTakeBack(std::span<const int64_t> entries, std::byte *room) const;
-  void applyDirections(std::span<const int64_t> entries, const double *loss);
-
-  /// By parameter: the records after this step, should it not be skipped.
-  std::map<size_t, OptimizerRecord> nextRecords() const;
+  // What the functions of these names in fsdpc/program_abi.h do. The last two queue work on the compute stream.
+  const double *guard() const { return table_.const_data_ptr<double>(); }
+  const double *numbers(size_t application) const { return guard() + rules_.applications()[application].firstNumber; }
+  bool applies(size_t application) const { return rules_.applies()[application]; }
+  void gradientSquares(std::span<const int64_t> segments, const double *scale, double *squares);
+  void step(std::span<const int64_t> segments, const double *scale, const double *skip, double *squares);
 
 private:
-  struct Assignment {
-    size_t parameter;
-    int rank;
-    /// Where that rank holds the whole matrix.
-    std::byte *whole;
-  };
-  std::vector<Assignment> assign(std::span<const int64_t> entries, std::byte *room) const;
-
-  const GroupSettings &groupOf(size_t parameter) const;
-  /// What the parameter keeps in this step: nothing, unless it is trained.
-  std::set<Store> storesOf(size_t parameter) const;
-  UpdateStep stepOf(size_t parameter) const;
-  /// `half` is 1 for the second half of Muon's update.
-  UpdateRange rangeOf(size_t parameter, size_t half = 0) const;
+  /// Without an application, the range only has the gradient.
+  UpdateRange rangeOf(size_t parameter, std::optional<size_t> application) const;
+  void listRanges();
+  std::vector<UpdateRange> rangesIn(std::span<const int64_t> segments) const;
 
   const Manifest &manifest_;
   State &state_;
   Device &device_;
-  StepSettings settings_;
-  /// Two `UpdateStep`s for each parameter.
+  const std::map<std::string, UpdateKernel> &kernels_;
+  Rules rules_;
+  /// The rules' numbers.
   at::Tensor table_;
-  /// A copy of what guarded the step, for Muon's second half.
-  at::Tensor wholeSquares_;
+  /// By segment, for the applications that applied when they were listed.
+  std::vector<std::vector<UpdateRange>> ranges_;
+  std::optional<std::vector<bool>> listedFor_;
 };
 
-/// The least that a rank holds while it trains with a program: shards, optimizer state, the arena and perhaps
-/// gradients.
+/// The least that a rank holds while it trains with a program: shards, the state of the rules that always apply, the
+/// arena and perhaps gradients.
 int64_t plannedBytes(const Manifest &manifest);
 
 } // namespace fsdpc

@@ -20,8 +20,23 @@ void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t element_by
   return executor(context).resident(segment, element_bytes);
 }
 
-void *fsdpc_read_state(fsdpc_context *context, int64_t parameter, int64_t state) {
-  return executor(context).readState(parameter, static_cast<fsdpc::Store>(state));
+void *fsdpc_read_part(fsdpc_context *context, int64_t parameter, int64_t slot) {
+  return executor(context).readPart(parameter, slot);
+}
+
+const double *fsdpc_guard(fsdpc_context *context) { return executor(context).optimizer().guard(); }
+
+const double *fsdpc_numbers(fsdpc_context *context, int64_t application) {
+  return executor(context).optimizer().numbers(application);
+}
+
+int64_t fsdpc_applies(fsdpc_context *context, int64_t application, int64_t rank) {
+  return executor(context).applies(application, rank) ? 1 : 0;
+}
+
+const int64_t *fsdpc_bind_part(fsdpc_context *context, int64_t elements, int64_t shard_elements,
+                               int64_t offset_elements) {
+  return executor(context).bindPart({elements, shard_elements, offset_elements});
 }
 
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value) {
@@ -56,9 +71,11 @@ int64_t fsdpc_reduce_scatter_once(fsdpc_context *context, int64_t stream, int64_
                                              listOf(segments, count), wholes);
 }
 
-int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t count, double *values,
-                         double *sums) {
-  return executor(context).allReduce(static_cast<fsdpc_stream>(stream), in_replica != 0, listOf(values, count), sums);
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t takes_maximum,
+                         int64_t count, double *values, double *results) {
+  const auto reduction = takes_maximum != 0 ? fsdpc::Reduction::Maximum : fsdpc::Reduction::Sum;
+  return executor(context).allReduce(static_cast<fsdpc_stream>(stream), in_replica != 0, reduction,
+                                     listOf(values, count), results);
 }
 
 int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments) {
@@ -67,13 +84,19 @@ int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_
 
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                            void *const *wholes) {
-  return executor(context).stateGather(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count), wholes);
+  return executor(context).stateGather(static_cast<fsdpc_stream>(stream), listOf(entries, count), wholes);
 }
 
-int64_t fsdpc_orthogonal_step(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
-                              void *room) {
-  return executor(context).orthogonalStep(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count),
-                                          static_cast<std::byte *>(room));
+int64_t fsdpc_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
+                     void *const *tensors) {
+  return executor(context).gather(static_cast<fsdpc_stream>(stream),
+                                  listOf(entries, fsdpc::Executor::kNumbersPerDealtTensor * count), tensors);
+}
+
+int64_t fsdpc_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
+                      void *const *tensors) {
+  return executor(context).scatter(static_cast<fsdpc_stream>(stream),
+                                   listOf(entries, fsdpc::Executor::kNumbersPerDealtTensor * count), tensors);
 }
 
 void fsdpc_wait(fsdpc_context *context, int64_t ticket) { executor(context).wait(ticket); }
@@ -88,22 +111,22 @@ void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const
 
 void fsdpc_totals(fsdpc_context *context, double *totals) { executor(context).totals(totals); }
 
-void fsdpc_gradient_squares(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
+void fsdpc_gradient_squares(fsdpc_context *context, int64_t count, const int64_t *segments, const double *scale,
                             double *squares) {
-  executor(context).gradientSquares(listOf(segments, count), divisor, squares);
+  executor(context).gradientSquares(listOf(segments, count), scale, squares);
 }
 
-void fsdpc_optimizer_step(fsdpc_context *context, int64_t count, const int64_t *segments, const double *divisor,
-                          const double *guard, double *squares) {
-  executor(context).optimizerStep(listOf(segments, count), divisor, guard, squares);
+void fsdpc_optimizer_step(fsdpc_context *context, int64_t count, const int64_t *segments, const double *scale,
+                          const double *skip, double *squares) {
+  executor(context).optimizerStep(listOf(segments, count), scale, skip, squares);
 }
 
 void fsdpc_report(fsdpc_context *context, int64_t report, const double *value) {
   executor(context).report(report, value);
 }
 
-void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t state, void *value) {
-  executor(context).emit(parameter, static_cast<fsdpc::Store>(state), value);
+void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t slot, void *value) {
+  executor(context).emit(parameter, slot, value);
 }
 
 void *fsdpc_table(fsdpc_context *context, int64_t table) { return executor(context).table(table); }

@@ -13,6 +13,7 @@ Replays::Replays(Device &device, Communicator &communicator, Counters &counters,
 
 void Replays::beginStep(uint64_t pattern, const std::string &program) {
   program_ = program;
+  hasQueued_ = false;
   if (isPossible_ && pattern != 0 && pattern == pattern_ && !unrecordablePrograms_.contains(program)) {
     repeats_ = std::min(repeats_ + 1, kRepeatsBeforeRecording);
   } else if (pattern == 0 && !entries_.empty()) {
@@ -28,15 +29,21 @@ void Replays::forget() {
   if (!entries_.empty())
     device_.computeStream().drain();
   entries_.clear();
+  variants_.clear();
   repeats_ = 0;
 }
 
-void Replays::run(const std::string &name, const std::function<void()> &queue, int64_t seededCalls) {
-  if (!isReplaying() || (!entries_.contains(name) && !record(name, queue, seededCalls))) {
+void Replays::run(const std::string &name, uint64_t variant, const std::function<void()> &queue, int64_t seededCalls) {
+  const bool isKnown = variants_.contains(variant);
+  if (variants_.size() < kMaxVariants)
+    variants_.insert(variant);
+  const std::string key = concat(name, " ", variant);
+  if (!isReplaying() || !isKnown || (!entries_.contains(key) && !record(key, queue, seededCalls))) {
+    hasQueued_ = true;
     queue();
     return;
   }
-  const auto &[trial, recording, issued] = entries_.at(name);
+  const auto &[trial, recording, issued] = entries_.at(key);
   counters_.allGathers += issued.allGathers;
   counters_.reduceScatters += issued.reduceScatters;
   counters_.allReduces += issued.allReduces;

@@ -28,15 +28,19 @@ public:
   /// `pattern` is the agreed one, and `program` a program's hash.
   void beginStep(uint64_t pattern, const std::string &program);
   bool isReplaying() const { return repeats_ >= kRepeatsBeforeRecording; }
-  /// Collective. Has the same effect as `queue`, which must do the same each time that it comes with one name and
-  /// pattern.
-  void run(const std::string &name, const std::function<void()> &queue, int64_t seededCalls);
+  /// Collective. Has the same effect as `queue`, which must do the same each time that it comes with one name,
+  /// variant and pattern. Each variant has recordings of its own, from the second time that it comes.
+  void run(const std::string &name, uint64_t variant, const std::function<void()> &queue, int64_t seededCalls);
+  /// Whether all of the step so far has come from recordings.
+  bool wasReplayed() const { return isReplaying() && !hasQueued_; }
   /// For when memory has moved.
   void forget();
 
 private:
   /// The first step sets up libraries, which cannot be recorded. The second shows that the shapes stay.
   static constexpr int kRepeatsBeforeRecording = 2;
+  /// Further variants are never recorded, since each recording takes memory.
+  static constexpr size_t kMaxVariants = 16;
 
   struct Entry {
     std::unique_ptr<Recording> trial;
@@ -52,6 +56,8 @@ private:
   uint64_t pattern_ = 0;
   std::string program_;
   int repeats_ = 0;
+  bool hasQueued_ = false;
+  std::set<uint64_t> variants_;
   std::map<std::string, Entry> entries_;
   std::set<std::string> unrecordablePrograms_;
 };

@@ -8,6 +8,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <iomanip>
+#include <ranges>
 
 namespace fsdpc {
 namespace {
@@ -17,8 +18,8 @@ std::vector<Fact> factsOf(const StepSettings &settings) {
   std::vector<Fact> facts = {{"max_grad_norm", norm ? concat(std::setprecision(17), *norm) : "None"},
                              {"skip_nonfinite", settings.guard.skipNonfinite ? "True" : "False"}};
   for (size_t number = 0; number < settings.groups.size(); ++number)
-    for (const auto &[name, value] : settings.groups[number].describe())
-      facts.push_back({concat("the settings of optimizer group ", number, " (", name, ")"), value});
+    for (const auto &[name, value] : settings.groups[number].values)
+      facts.push_back({concat("the settings of optimizer group ", number, " (", name, ")"), formatSetting(value)});
   return facts;
 }
 
@@ -112,19 +113,21 @@ Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::func
   if (!torn_.empty())
     throw CommunicationError(torn_);
   if (intent.error.empty())
-    intent.error = errorOf([&] {
-      if (executor == nullptr)
-        throw Error("the trainer has no program for ", intent.call, " yet");
-      intent.facts.push_back({"the program, perhaps because of an option of the compiler or a loop over a set",
-                              executor->manifest().hash});
-      intent.facts.push_back({"the number of steps so far", concat(state_->step)});
-      intent.details = [executor] { return factsOf(executor->program()); };
-      prepare(intent);
-    });
+    intent.error = errorOf(
+        [&] {
+          if (executor == nullptr)
+            throw Error("the trainer has no program for ", intent.call, " yet");
+          intent.facts.push_back({"the program, perhaps because of an option of the compiler or a loop over a set",
+                                  executor->manifest().hash});
+          intent.facts.push_back({"the number of steps so far", concat(state_->step)});
+          intent.details = [executor] { return factsOf(executor->program()); };
+          prepare(intent);
+        },
+        &intent.code);
   return agree(*communicator_, intent);
 }
 
-void Trainer::prepareMemory(const Executor &executor) {
+void Trainer::prepareMemory(Executor &executor) {
   if (!std::exchange(isStateRegistered_, true)) {
     for (const Team team : {Team{0, 1, communicator_->size()}, state_->replica(), state_->twins()})
       communicator_->prepare(team);
@@ -132,6 +135,7 @@ void Trainer::prepareMemory(const Executor &executor) {
       communicator_->registerMemory(state_->memory(store));
     communicator_->registerMemory(state_->words());
   }
+  state_->declared().place(*communicator_, executor.optimizer().states());
   const int64_t bytes = arenaBytesFor(executor);
   if (!arena_ || bytes != arenaBytes_) {
     if (arena_) {
@@ -175,7 +179,7 @@ void Trainer::runCounts(Executor &executor, int64_t count, const std::function<B
   executor.runSumCounts(*arena_);
 }
 
-void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
+void Trainer::runMicroBatches(Executor &executor, int64_t microBatches, int64_t count,
                               const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup,
                               Replays *replays) {
   // Outside any recording, since it is needed only now and then, and perhaps on some ranks only.
@@ -192,14 +196,15 @@ void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
     const std::string latest = errorOf(work);
     error = error.empty() ? latest : error;
   };
-  for (int64_t number = 0; number < rounds; ++number) {
+  for (int64_t number = 0; number < microBatches; ++number) {
     std::optional<BoundBatch> batch;
     if (number < count && (error.empty() || (replays != nullptr && replays->isReplaying())))
       attempt([&] { batch = batchAt(number); });
     const uint64_t seed = mix({state_->seed, static_cast<uint64_t>(state_->step),
                                static_cast<uint64_t>(communicator_->rank()), static_cast<uint64_t>(number)});
     attempt([&] {
-      executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, number == 0, number + 1 == rounds, seed, replays);
+      executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, number == 0, number + 1 == microBatches, seed,
+                             replays);
     });
   }
   try {
@@ -208,58 +213,80 @@ void Trainer::runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
     backup.restore();
     if (agree(*communicator_, {.call = "a failed step", .count = executor.isTorn() ? 1 : 0}).count == 0)
       throw;
-    torn_ = concat("step ", state_->step + 1,
-                   " failed after its update had begun, so the job must resume from a checkpoint "
-                   "(compiled with --disable=update-early, it could go on): ",
-                   reason.what());
-    throw CommunicationError(torn_);
+    tear("after its update had begun, so the job must resume from a checkpoint "
+         "(compiled with --disable=update-early, it could go on)",
+         reason);
   }
 }
 
+void Trainer::tear(const std::string &how, const AgreedError &reason) {
+  torn_ = concat("step ", state_->step + 1, " failed ", how, ": ", reason.what());
+  throw CommunicationError(torn_);
+}
+
 void Trainer::runUpdate(Executor &executor, Replays *replays) {
-  // The device has this step's micro-batches to work on while the host waits for the last step.
-  settle();
-  executor.runUpdate(*arena_, replays);
-  pending_ = {device_->computeStream().record(), state_->step + 1, executor.optimizer().nextRecords()};
+  if (!executor.optimizer().mayFail()) {
+    executor.runUpdate(*arena_, replays);
+  } else {
+    // A rank that fails goes on with the collectives, so the others may have taken in what it did not compute.
+    try {
+      agree(*communicator_,
+            {.call = "the end of the update", .error = errorOf([&] { executor.runUpdate(*arena_, replays); })});
+    } catch (const AgreedError &reason) {
+      tear("inside the optimizer's update, so the job must resume from a checkpoint", reason);
+    }
+  }
+  pending_ = {device_->computeStream().record(), state_->step + 1, std::nullopt};
   lastToReport_ = &executor;
-  if (!executor.optimizer().guard().skipNonfinite)
-    for (auto &[parameter, record] : std::exchange(pending_->records, {}))
-      state_->setRecord(parameter, std::move(record));
 }
 
 void Trainer::step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal) {
   std::vector<BoundBatch> bound;
   std::unique_ptr<BufferBackup> backup;
   const Intent intent{.call = "step", .error = refusal, .facts = factsOf(settings), .count = std::ssize(batches)};
-  // A new program may want part of the old one's arena for optimizer state, so that goes first.
-  if (executor_ != nullptr && arenaBytesFor(*executor_) < arenaBytes_) {
-    agreeOn(executor_, intent, [](Intent & /*own*/) {});
-    prepareMemory(*executor_);
-  }
-  const auto [rounds, pattern] = agreeOn(executor_, intent, [&](Intent &own) {
+  const auto [microBatches, pattern] = agreeOn(executor_, intent, [&](Intent &own) {
     for (const Batch &batch : batches)
       bound.push_back(bindBatch(manifest(), batch, *device_));
-    executor_->optimizer().prepare(settings);
+    checkSettings(settings.groups, manifest().settings.groups);
     device_->runProgram([&] { backup = std::make_unique<BufferBackup>(*state_); });
-    own.pattern = profile_ ? 0 : executor_->patternOf(bound);
+    own.pattern = profile_ ? 0 : executor_->patternOf(bound, settings.guard);
   });
-  if (rounds == 0)
+  if (microBatches == 0)
     throw AgreedError("no rank has a batch for this step");
-  checkDivisible(manifest(), rounds);
-  executor_->checkBudget(rounds, settings.guard);
+  checkDivisible(manifest(), microBatches);
+  executor_->checkBudget(microBatches, settings.guard);
   prepareMemory(*executor_);
-  executor_->planStep(rounds);
-  if (executor_->updatesEarly() && pending_ && !pending_->records.empty())
-    settle();
+  executor_->planStep(microBatches, settings.guard);
+  Optimizer &optimizer = executor_->optimizer();
+  // The rules must know whether the last step was skipped. Where steps may be, they run after the micro-batches, which
+  // keep the device busy while the host waits for that answer.
+  const bool maySkip = settings.guard.skipNonfinite;
+  if (!maySkip) {
+    if (pending_ && pending_->changes)
+      settle();
+    optimizer.prepare(*communicator_, settings);
+  }
   executor_->setProfile(profile_.get());
   const auto stopProfiling = c10::make_scope_exit([&] { executor_->setProfile(nullptr); });
   replays_->beginStep(pattern, manifest().hash);
   runMicroBatches(
-      *executor_, rounds, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
+      *executor_, microBatches, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
+  settle();
+  try {
+    if (maySkip)
+      optimizer.prepare(*communicator_, settings);
+  } catch (const AgreedError &) {
+    backup->restore();
+    throw;
+  }
   runUpdate(*executor_, &*replays_);
-  if (settings.guard.skipNonfinite)
+  if (maySkip) {
+    pending_->changes = optimizer.changes();
     device_->runProgram([&] { backup->restoreIf(numbers().at("skipped")); });
-  counters_.replayedSteps += replays_->isReplaying() ? 1 : 0;
+  } else {
+    state_->commit(optimizer.changes());
+  }
+  counters_.replayedSteps += replays_->wasReplayed() ? 1 : 0;
   ++state_->step;
   if (profile_)
     profile_->endStep();
@@ -269,16 +296,17 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
 
 void Trainer::evaluate(int64_t count, const std::function<Batch(int64_t)> &batchAt, const std::string &refusal) {
   std::unique_ptr<BufferBackup> backup;
-  const int64_t rounds =
+  const int64_t microBatches =
       agreeOn(evaluator_, {.call = "evaluate", .error = refusal, .count = count}, [&](Intent & /*own*/) {
         backup = std::make_unique<BufferBackup>(*state_);
       }).count;
-  if (rounds == 0)
+  if (microBatches == 0)
     throw AgreedError("no rank has a batch to evaluate");
-  checkDivisible(evaluator_->manifest(), rounds);
+  checkDivisible(evaluator_->manifest(), microBatches);
   prepareMemory(*evaluator_);
   const auto boundAt = [&](int64_t number) { return bindBatch(evaluator_->manifest(), batchAt(number), *device_); };
-  runMicroBatches(*evaluator_, rounds, count, boundAt, *backup, nullptr);
+  runMicroBatches(*evaluator_, microBatches, count, boundAt, *backup, nullptr);
+  settle();
   runUpdate(*evaluator_, nullptr);
 }
 
@@ -293,12 +321,12 @@ const Reports &Trainer::settle() {
     return reports_;
   device_->computeStream().synchronize(pending_->end);
   communicator_->check();
-  Pending ended = *std::exchange(pending_, std::nullopt);
+  const Pending ended = *std::exchange(pending_, std::nullopt);
   reports_ = lastToReport_->reports();
   if (lastToReport_->manifest().isEvaluation || reports_.at("skipped") != 0)
     return reports_;
-  for (auto &[parameter, record] : ended.records)
-    state_->setRecord(parameter, std::move(record));
+  if (ended.changes)
+    state_->commit(*ended.changes);
   const char *const advice = "; skip_nonfinite=True skips such a step";
   if (!std::isfinite(reports_["grad_norm"]))
     warnings_.push_back(
@@ -329,6 +357,38 @@ void Trainer::gatherOptimizerState(const StatePlaces &places) {
   prepareMemory(*executor_);
   agree(*communicator_, {.call = "the end of optimizer_state_dict",
                          .error = errorOf([&] { executor_->runGatherOptimizerState(*arena_, places); })});
+  const DeclaredState &declared = state_->declared();
+  std::vector<bool> isInProgram(declared.size());
+  for (const size_t state : executor_->optimizer().states())
+    isInProgram[state] = true;
+  for (size_t parameter = 0; parameter < state_->parameters().size(); ++parameter)
+    for (const auto &[key, state] : declared.of(parameter))
+      if (!isInProgram[state] && declared[state].isPresent && !declared[state].info.onHost)
+        gatherUndeclared(state, places);
+}
+
+void Trainer::gatherUndeclared(size_t state, const StatePlaces &places) {
+  const StateInfo &info = state_->declared()[state].info;
+  const int senders = info.split.isWhole() ? 1 : state_->mesh().shards;
+  const std::vector<std::string> parts =
+      communicator_->exchange(state_->rank() < senders ? device_->read(state_->declared().partOf(state).bytes) : "");
+  std::byte *place = places(state);
+  for (int shard = 0; place != nullptr && shard < senders; ++shard)
+    std::ranges::copy(std::as_bytes(std::span(parts[shard])), place + bytesOf(info.dtype, info.split.firstIn(shard)));
+}
+
+void Trainer::replaceOptimizerState(const std::map<size_t, double> &present) {
+  DeclaredState &declared = state_->declared();
+  // The program's state is placed first, so that it all lies in one range of addresses.
+  declared.place(*communicator_, executor().optimizer().states());
+  const auto numbers = std::views::keys(present);
+  declared.provide(*communicator_, std::vector(numbers.begin(), numbers.end()));
+  for (size_t state = 0; state < declared.size(); ++state) {
+    if (const auto found = present.find(state); found != present.end())
+      declared.makePresent(state, found->second);
+    else
+      declared.clear(state);
+  }
 }
 
 } // namespace fsdpc

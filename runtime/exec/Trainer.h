@@ -3,6 +3,7 @@
 #include "runtime/comm/Agreement.h"
 #include "runtime/comm/Backend.h"
 #include "runtime/exec/Executor.h"
+#include "runtime/support/Error.h"
 
 namespace fsdpc {
 
@@ -28,15 +29,15 @@ public:
   /// Queues this rank's micro-batches, which may be none, and one update.
   ///
   /// `refusal` is the caller's reason, if it has one, to fail this step on all ranks. After an
-  /// `AgreedError` or a skipped step, no weight or buffer has changed, and the trainer still works.
+  /// `AgreedError` or a skipped step, no weight, state or buffer has changed, and the trainer still works.
   void step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal = "");
   /// The same without an update. It asks for one of its `count` batches at a time.
   void evaluate(int64_t count, const std::function<Batch(int64_t)> &batchAt, const std::string &refusal = "");
 
   /// The numbers of the last step or evaluation, in device memory.
   std::map<std::string, at::Tensor> numbers() const;
-  /// Waits for the last step or evaluation, and returns its numbers. Only then do the optimizer's
-  /// records count a step that might have been skipped.
+  /// Waits for the last step or evaluation, and returns its numbers. Only then does the host's
+  /// state count a step that might have been skipped.
   const Reports &settle();
   /// The same for the last step or, if a device that is not the host has been given the next, the one before.
   const Reports &reportsOf(int64_t step);
@@ -46,8 +47,11 @@ public:
   /// Hands `sink` every whole parameter, holding only a few buckets at a time, and then rank 0's
   /// copy of each buffer that is part of the state dict.
   void gatherWeights(const TensorSink &sink);
-  /// Fills `places` with the whole optimizer state of each parameter that has some.
+  /// Fills `places` with the whole of all device state that is present.
   void gatherOptimizerState(const StatePlaces &places);
+  /// Collective, once the ranks have agreed on the program and on `present`. Exactly this declared state is present
+  /// afterwards, that of the host with these values. If a rank lacks the memory, nothing changes.
+  void replaceOptimizerState(const std::map<size_t, double> &present);
 
   /// Times the steps from now on. They are not replayed, and each waits for the device.
   void startProfile() { profile_ = std::make_unique<Profile>(*device_); }
@@ -76,14 +80,18 @@ private:
   /// The arena only grows, unless there is a budget.
   int64_t arenaBytesFor(const Executor &executor) const;
   /// Collective. Call it only once all ranks are known to run the same program.
-  void prepareMemory(const Executor &executor);
+  void prepareMemory(Executor &executor);
   /// Collective. Sums what the loss counts over this rank's `count` micro-batches and those of the other ranks.
   void runCounts(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt);
-  /// Collective. Runs `rounds` micro-batches, of which this rank has the first `count`. If any rank
+  /// Collective. Runs `microBatches` micro-batches, of which this rank has the first `count`. If any rank
   /// fails, all put their buffers back and throw.
-  void runMicroBatches(Executor &executor, int64_t rounds, int64_t count,
+  void runMicroBatches(Executor &executor, int64_t microBatches, int64_t count,
                        const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup, Replays *replays);
   void runUpdate(Executor &executor, Replays *replays);
+  /// Ends the job, because a step has failed after weights may have changed.
+  [[noreturn]] void tear(const std::string &how, const AgreedError &reason);
+  /// Collective. Gathers state that only an earlier program declared, through the host.
+  void gatherUndeclared(size_t state, const StatePlaces &places);
 
   std::unique_ptr<Device> device_;
   std::shared_ptr<Communicator> communicator_;
@@ -107,7 +115,7 @@ private:
     Event end;
     int64_t step;
     /// Of a step that may have been skipped.
-    std::map<size_t, OptimizerRecord> records;
+    std::optional<StepChanges> changes;
   };
   std::optional<Pending> pending_;
   const Executor *lastToReport_ = nullptr;

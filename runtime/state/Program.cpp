@@ -12,7 +12,7 @@ Program::Program(const fsdpc_program &descriptor) : descriptor_(descriptor) {
   if (descriptor.abi_version != FSDPC_ABI_VERSION)
     throw Error("the program was compiled for version ", descriptor.abi_version,
                 " of the runtime's interface, but this is version ", FSDPC_ABI_VERSION, "; compile it again");
-  manifest_ = Manifest::parse(descriptor.manifest);
+  manifest_ = parseManifest(descriptor.manifest);
 }
 
 std::shared_ptr<const Program> Program::load(const std::string &path) {
@@ -35,9 +35,12 @@ fsdpc_function &Program::function(std::string_view name) const {
   return *descriptor_.functions[found - manifest_.functions.begin()];
 }
 
-std::vector<int64_t> Program::evaluateSizes(std::span<const int64_t> dims) const {
+std::vector<int64_t> Program::evaluateSizes(std::span<const int64_t> dims, int64_t firstElement,
+                                            int64_t elements) const {
+  std::vector<int64_t> allDims(dims.begin(), dims.end());
+  allDims.insert(allDims.end(), {firstElement, elements});
   std::vector<int64_t> sizes(manifest_.sizeCount);
-  descriptor_.evaluate_sizes(dims.data(), sizes.data());
+  descriptor_.evaluate_sizes(allDims.data(), sizes.data());
   return sizes;
 }
 

@@ -18,9 +18,11 @@ public:
 
   const Manifest &manifest() const { return manifest_; }
   fsdpc_function &function(std::string_view name) const;
+  fsdpc_rule &rule(size_t number) const { return *descriptor_.rules[number]; }
   const void *kernels() const { return descriptor_.kernels; }
-  /// The table of sizes for a batch with these dimensions.
-  std::vector<int64_t> evaluateSizes(std::span<const int64_t> dims) const;
+  /// The table of sizes for a batch with these dimensions, and for a part with these elements.
+  std::vector<int64_t> evaluateSizes(std::span<const int64_t> dims, int64_t firstElement = 0,
+                                     int64_t elements = 0) const;
   /// The bytes that the program holds for a buffer; empty if they come from the weights.
   std::span<const std::byte> valueOf(const BufferInfo &buffer) const;
 

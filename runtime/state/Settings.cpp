@@ -2,73 +2,65 @@
 
 #include "runtime/support/Error.h"
 
-#include <nlohmann/json.hpp>
-
 #include <cmath>
 #include <numbers>
 
-using nlohmann::json;
-
 namespace fsdpc {
-namespace {
 
-// In the order of `Algorithm`.
-constexpr std::array<std::string_view, 4> kAlgorithmNames = {"adamw", "adam", "sgd", "muon"};
+std::optional<double> numberIn(const Setting &setting) {
+  if (const auto *integer = std::get_if<int64_t>(&setting))
+    return static_cast<double>(*integer);
+  const auto *real = std::get_if<double>(&setting);
+  return real != nullptr ? std::optional(*real) : std::nullopt;
+}
 
-/// Calls `visit(name, value)` for each setting that the group's algorithm has.
-template <typename Group, typename Visit> void forEachSetting(Group &group, Visit visit) {
-  visit("lr", group.lr);
-  visit("weight_decay", group.weightDecay);
-  if (group.algorithm != Algorithm::Sgd)
-    visit("eps", group.eps);
-  if (group.algorithm == Algorithm::AdamW || group.algorithm == Algorithm::Adam) {
-    visit("beta1", group.beta1);
-    visit("beta2", group.beta2);
-    return;
+void checkSettings(const std::vector<GroupSettings> &given, const std::vector<GroupSettings> &compiled) {
+  if (given.size() != compiled.size())
+    throw Error("the program has ", compiled.size(), " optimizer groups, but the step has settings for ", given.size());
+  for (size_t number = 0; number < compiled.size(); ++number) {
+    if (!given[number].algorithm.empty() && given[number].algorithm != compiled[number].algorithm)
+      throw Error("the program's optimizer group ", number, " is of ", compiled[number].algorithm,
+                  ", but the step has settings for ", given[number].algorithm);
+    for (const auto &[key, value] : given[number].values) {
+      const auto own = compiled[number].values.find(key);
+      if (own == compiled[number].values.end())
+        throw Error("the program's optimizer group ", number, " has no setting '", printable(key), "'");
+      const bool isInput = std::holds_alternative<double>(own->second);
+      if (isInput && !numberIn(value))
+        throw Error("'", key, "' of optimizer group ", number, " must be a number, not ", formatSetting(value));
+      if (!isInput && value != own->second && (!numberIn(value) || numberIn(value) != numberIn(own->second)))
+        throw Error(FSDPC_CODE_OTHER_OPTION, "the update of optimizer group ", number, " was compiled for ", key, "=",
+                    formatSetting(own->second), ", not ", formatSetting(value), "; export the model with that option");
+    }
   }
-  visit("momentum", group.momentum);
-  visit("nesterov", group.nesterov);
-  if (group.algorithm == Algorithm::Sgd) {
-    visit("dampening", group.dampening);
-    return;
-  }
-  visit("ns_steps", group.nsSteps);
-  visit("ns_a", group.nsA);
-  visit("ns_b", group.nsB);
-  visit("ns_c", group.nsC);
-  visit("adjust_lr_fn", group.adjustLr);
 }
 
-template <typename Value> json orNull(const std::optional<Value> &value) { return value ? json(*value) : json(); }
-
-template <typename Value> std::optional<Value> readOptional(const json &entry, const char *key) {
-  return entry.value(key, json()).is_null() ? std::nullopt : std::optional(entry.at(key).get<Value>());
+std::optional<double> PresentSettings::find(size_t group, const std::string &key) const {
+  if (group >= groups_.size())
+    return std::nullopt;
+  const auto found = groups_[group].find(key);
+  return found != groups_[group].end() ? std::optional(found->second) : std::nullopt;
 }
 
-void requireOneOf(const std::string &value, std::initializer_list<std::string_view> choices, const char *what) {
-  if (std::ranges::find(choices, value) == choices.end())
-    throw Error("'", value, "' is no known ", what);
+void PresentSettings::set(size_t group, const std::string &key, double value) {
+  groups_.resize(std::max(groups_.size(), group + 1));
+  groups_[group][key] = value;
 }
 
-} // namespace
-
-std::string_view nameOf(Algorithm algorithm) { return kAlgorithmNames.at(static_cast<size_t>(algorithm)); }
-
-bool GroupSettings::has(double GroupSettings::*setting) const {
-  bool isFound = false;
-  forEachSetting(*this, [&](const char * /*name*/, const auto &value) {
-    isFound |= static_cast<const void *>(&value) == &(this->*setting);
-  });
-  return isFound;
+void PresentSettings::setAll(const std::vector<GroupSettings> &groups) {
+  for (size_t group = 0; group < groups.size(); ++group)
+    for (const auto &[key, value] : groups[group].values)
+      if (const std::optional<double> number = numberIn(value))
+        set(group, key, *number);
 }
 
-std::map<std::string, std::string> GroupSettings::describe() const {
-  std::map<std::string, std::string> values;
-  forEachSetting(*this, [&](const char *name, const auto &value) { values[name] = json(value).dump(); });
-  return values;
+std::vector<GroupSettings> PresentSettings::over(std::vector<GroupSettings> compiled) const {
+  for (size_t group = 0; group < compiled.size(); ++group)
+    for (auto &[key, value] : compiled[group].values)
+      if (auto *input = std::get_if<double>(&value))
+        *input = find(group, key).value_or(*input);
+  return compiled;
 }
-
-StepSettings StepSettings::parse(std::string_view text) { return json::parse(text); }
 
 double LrSchedule::factorAfter(int64_t completed, int64_t lastStep) const {
   if (completed < warmupSteps)
@@ -79,44 +71,6 @@ double LrSchedule::factorAfter(int64_t completed, int64_t lastStep) const {
   const double progress = std::min(static_cast<double>(completed - warmupSteps) / length, 1.0);
   const double left = decay == "linear" ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
   return minRatio + ((1 - minRatio) * left);
-}
-
-void to_json(json &entry, const GroupSettings &group) {
-  entry = {{"algorithm", nameOf(group.algorithm)}};
-  forEachSetting(group, [&](const char *name, const auto &value) { entry[name] = value; });
-}
-
-void from_json(const json &entry, GroupSettings &group) {
-  const std::string name = entry.value("algorithm", "adamw");
-  const auto *found = std::ranges::find(kAlgorithmNames, name);
-  if (found == kAlgorithmNames.end())
-    throw Error("'", name, "' is no known optimizer");
-  group.algorithm = static_cast<Algorithm>(found - kAlgorithmNames.begin());
-  forEachSetting(group, [&](const char *key, auto &value) { entry.at(key).get_to(value); });
-  requireOneOf(group.adjustLr, {"original", "match_rms_adamw", "spectral_unclamped"}, "adjust_lr_fn");
-}
-
-void to_json(json &entry, const Guard &guard) {
-  entry = {{"max_grad_norm", orNull(guard.maxGradNorm)}, {"skip_nonfinite", guard.skipNonfinite}};
-}
-
-void from_json(const json &entry, Guard &guard) {
-  guard = {readOptional<double>(entry, "max_grad_norm"), entry.value("skip_nonfinite", false)};
-}
-
-void from_json(const json &entry, StepSettings &settings) { settings = {entry.at("groups"), entry}; }
-
-void to_json(json &entry, const LrSchedule &schedule) {
-  entry = {{"decay", schedule.decay},
-           {"warmup_steps", schedule.warmupSteps},
-           {"steps", orNull(schedule.steps)},
-           {"min_ratio", schedule.minRatio}};
-}
-
-void from_json(const json &entry, LrSchedule &schedule) {
-  schedule = {entry.at("decay"), entry.at("warmup_steps"), readOptional<int64_t>(entry, "steps"),
-              entry.at("min_ratio")};
-  requireOneOf(schedule.decay, {"constant", "cosine", "linear"}, "schedule");
 }
 
 } // namespace fsdpc

@@ -1,58 +1,29 @@
 #pragma once
 
-// Hyperparameters. They are inputs of a step, so changing one compiles nothing.
+// How the settings of a step, those that earlier steps have left and those of the program come together.
 
-#include <nlohmann/json_fwd.hpp>
-
-#include <cstdint>
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
+#include "runtime/state/Manifest.h"
 
 namespace fsdpc {
 
-enum class Algorithm : uint8_t { AdamW, Adam, Sgd, Muon };
+/// The value of an integer or a float.
+std::optional<double> numberIn(const Setting &setting);
 
-/// Such as "adamw".
-std::string_view nameOf(Algorithm algorithm);
+/// Throws unless `given` is for a program's groups: the same optimizers and options, and numbers for its inputs.
+void checkSettings(const std::vector<GroupSettings> &given, const std::vector<GroupSettings> &compiled);
 
-/// One group's, with the meanings of torch.optim. An algorithm ignores those that it does not have.
-struct GroupSettings {
-  Algorithm algorithm = Algorithm::AdamW;
-  double lr = 0;
-  double weightDecay = 0;
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-  double momentum = 0;
-  double dampening = 0;
-  bool nesterov = false;
-  int64_t nsSteps = 0;
-  double nsA = 0;
-  double nsB = 0;
-  double nsC = 0;
-  std::string adjustLr = "original";
+/// The numbers that steps have passed and rules have assigned. They outlive programs.
+class PresentSettings {
+public:
+  std::optional<double> find(size_t group, const std::string &key) const;
+  void set(size_t group, const std::string &key, double value);
+  /// Takes all numbers of these groups.
+  void setAll(const std::vector<GroupSettings> &groups);
+  /// A program's groups, with the present values of their inputs.
+  std::vector<GroupSettings> over(std::vector<GroupSettings> compiled) const;
 
-  bool has(double GroupSettings::*setting) const;
-  /// Name -> value, for the settings that the algorithm has.
-  std::map<std::string, std::string> describe() const;
-};
-
-/// What a step does about a large gradient, or one that is not finite.
-struct Guard {
-  std::optional<double> maxGradNorm;
-  bool skipNonfinite = false;
-
-  bool isOn() const { return maxGradNorm || skipNonfinite; }
-};
-
-struct StepSettings {
-  std::vector<GroupSettings> groups;
-  Guard guard;
-
-  /// JSON, as `fsdpc_trainer_step` takes it.
-  static StepSettings parse(std::string_view text);
+private:
+  std::vector<std::map<std::string, double>> groups_;
 };
 
 /// How an executable scales the learning rates. The formulas are those of the `transformers` schedulers.
@@ -64,17 +35,9 @@ struct LrSchedule {
   std::optional<int64_t> steps;
   double minRatio = 0;
 
+  bool isConstant() const { return decay == "constant" && warmupSteps == 0; }
   /// For the step that follows `completed` others.
   double factorAfter(int64_t completed, int64_t lastStep) const;
 };
-
-// nlohmann::json finds these by their names.
-void to_json(nlohmann::json &entry, const GroupSettings &group);
-void from_json(const nlohmann::json &entry, GroupSettings &group);
-void to_json(nlohmann::json &entry, const Guard &guard);
-void from_json(const nlohmann::json &entry, Guard &guard);
-void from_json(const nlohmann::json &entry, StepSettings &settings);
-void to_json(nlohmann::json &entry, const LrSchedule &schedule);
-void from_json(const nlohmann::json &entry, LrSchedule &schedule);
 
 } // namespace fsdpc

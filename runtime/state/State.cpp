@@ -16,22 +16,21 @@ at::Tensor makeBuffer(const Program &program, const BufferInfo &info, const Devi
 }
 
 State::State(const Program &program, Device &device, int rank)
-    : device_(device), rank_(rank), mesh_(program.manifest().mesh), segments_(program.manifest().segments),
-      parameters_(program.manifest().parameters), hasGradients_(segments_.size()), provided_(parameters_.size()),
-      records_(parameters_.size()) {
-  constexpr int64_t kAlignmentBytes = 64;
+    : updates(program.manifest().parameters.size()), device_(device), rank_(rank), mesh_(program.manifest().mesh),
+      segments_(program.manifest().segments), parameters_(program.manifest().parameters),
+      hasGradients_(segments_.size()), declared_(parameters_, device, mesh_.shards, shardIndex()) {
   for (const Store store : kStores) {
     const auto index = static_cast<size_t>(store);
     int64_t bytes = 0;
     for (size_t segment = 0; segment < segments_.size(); ++segment) {
       offsetsBytes_[index].push_back(bytes);
       bytes += shardBytes(store, segment) * (isWhole(store) ? mesh_.shards : 1);
-      bytes = (bytes + kAlignmentBytes - 1) / kAlignmentBytes * kAlignmentBytes;
+      bytes = alignedForPart(bytes);
     }
     const bool isCommitted = store == Store::Weights || (store == Store::Rounded && bytes > 0);
-    stores_[index] = isCommitted ? device.allocate(bytes) : device.reserve(std::max(bytes, kAlignmentBytes));
+    stores_[index] = isCommitted ? device.allocate(bytes) : device.reserve(std::max(bytes, kPartAlignmentBytes));
   }
-  words_ = device.allocate(kAlignmentBytes);
+  words_ = device.allocate(kPartAlignmentBytes);
   for (const BufferInfo &info : program.manifest().buffers)
     if (!info.constant)
       buffers_.push_back({info, makeBuffer(program, info, device)});
@@ -84,27 +83,19 @@ void State::roundAll() {
   mayBeWritten_ = false;
 }
 
-Part State::partIn(int shardNumber, Store store, size_t parameter) const {
+Split State::splitOf(size_t parameter) const {
   const ParameterInfo &info = parameters_[parameter];
-  const int64_t shardElements = segments_[info.segment].elements / mesh_.shards;
-  // Where the shard starts, counted from the parameter's first element.
-  const int64_t start = (shardNumber * shardElements) - info.offsetElements;
-  const int64_t first = std::clamp<int64_t>(start, 0, info.elements());
-  const int64_t count = std::clamp<int64_t>(start + shardElements, 0, info.elements()) - first;
-  const Dtype dtype = dtypeIn(store, info.dtype);
-  return {first, count,
-          shard(store, info.segment).subspan(count > 0 ? bytesOf(dtype, first - start) : 0, bytesOf(dtype, count))};
+  return {info.elements(), segments_[info.segment].elements / mesh_.shards, info.offsetElements};
 }
 
-std::vector<Piece> State::piecesOf(Store store, size_t parameter, std::byte *whole) const {
-  const Dtype dtype = dtypeIn(store, parameters_[parameter].dtype);
-  std::vector<Piece> pieces;
-  for (int shardNumber = 0; shardNumber < mesh_.shards; ++shardNumber)
-    if (const Part part = partIn(shardNumber, store, parameter); part.elements > 0)
-      pieces.push_back({shardNumber, part.bytes.data(),
-                        whole != nullptr ? whole + bytesOf(dtype, part.firstElement) : nullptr,
-                        std::ssize(part.bytes)});
-  return pieces;
+Part State::owned(Store store, size_t parameter) const {
+  const ParameterInfo &info = parameters_[parameter];
+  const Split split = splitOf(parameter);
+  const int64_t first = split.firstIn(shardIndex());
+  const int64_t count = split.countIn(shardIndex());
+  const int64_t inShard = count > 0 ? split.offsetElements + first - (shardIndex() * split.shardElements) : 0;
+  const Dtype dtype = dtypeIn(store, info.dtype);
+  return {first, count, shard(store, info.segment).subspan(bytesOf(dtype, inShard), bytesOf(dtype, count))};
 }
 
 Part State::held(Store store, size_t parameter) const {
@@ -118,53 +109,20 @@ Part State::held(Store store, size_t parameter) const {
       {resident(store, info.segment) + bytesOf(info.dtype, info.offsetElements), static_cast<size_t>(info.bytes())}};
 }
 
-void State::commit(Store store, const std::vector<std::span<std::byte>> &ranges) {
-  // Neighbours are committed as one, so that small parameters share huge pages.
-  constexpr int64_t kLargestGapBytes = 4096;
-  Memory &memory = *stores_[static_cast<size_t>(store)];
-  for (auto first = ranges.begin(); first != ranges.end();) {
-    auto last = std::adjacent_find(first, ranges.end(), [](std::span<std::byte> a, std::span<std::byte> b) {
-      return b.data() - (a.data() + a.size()) > kLargestGapBytes;
-    });
-    last -= last == ranges.end() ? 1 : 0;
-    memory.commit(first->data() - memory.bytes().data(), last->data() + last->size() - first->data());
-    first = last + 1;
-  }
-}
-
 void State::provideGradients(size_t segment) {
+  constexpr auto kIndex = static_cast<size_t>(Store::Gradients);
   if (!hasGradients_[segment])
-    commit(Store::Gradients, {shard(Store::Gradients, segment)});
+    stores_[kIndex]->commit(offsetsBytes_[kIndex][segment], shardBytes(Store::Gradients, segment));
   hasGradients_[segment] = true;
 }
 
-void State::provideOptimizerState(const std::function<std::set<Store>(size_t)> &storesOf) {
-  std::map<Store, std::vector<size_t>> lacking;
-  for (size_t parameter = 0; parameter < parameters_.size(); ++parameter)
-    for (const Store store : storesOf(parameter))
-      if (!provided_[parameter].contains(store) && owned(store, parameter).elements > 0)
-        lacking[store].push_back(parameter);
-  for (const auto &[store, numbers] : lacking) {
-    std::vector<std::span<std::byte>> ranges;
-    for (const size_t parameter : numbers)
-      ranges.push_back(owned(store, parameter).bytes);
-    std::ranges::sort(ranges, {}, &std::span<std::byte>::data);
-    commit(store, ranges);
-    for (const size_t parameter : numbers)
-      provided_[parameter].insert(store);
-  }
-}
-
-void State::setRecord(size_t parameter, OptimizerRecord record) {
-  for (const Store store : record.stores) {
-    if (!provided_[parameter].contains(store))
-      commit(store, {owned(store, parameter).bytes});
-    provided_[parameter].insert(store);
-  }
-  for (const Store store : records_[parameter].stores)
-    if (!record.stores.contains(store))
-      std::ignore = device_.wrap(owned(store, parameter).bytes).zero_();
-  records_[parameter] = std::move(record);
+void State::commit(const StepChanges &changes) {
+  for (const size_t parameter : changes.updated)
+    ++updates[parameter];
+  for (const auto &[number, value] : changes.states)
+    declared_.makePresent(number, value);
+  for (const auto &[group, key, value] : changes.settings)
+    settings.set(group, key, value);
 }
 
 std::string State::findNonfinite() const {
@@ -172,15 +130,20 @@ std::string State::findNonfinite() const {
     const auto [low, high] = at::aminmax(values);
     return std::pair(low.item<double>(), high.item<double>());
   };
+  const auto isFinite = [&](const Part &part, Dtype dtype) {
+    const Dtype real = c10::toRealValueType(dtype);
+    if (part.elements == 0 || !c10::isFloatingType(real))
+      return true;
+    const auto [low, high] = extremesOf(device_.wrap(part.bytes, real));
+    return std::isfinite(low) && std::isfinite(high);
+  };
   for (size_t number = 0; number < parameters_.size(); ++number) {
-    for (const Store store : records_[number].steps > 0 ? records_[number].withWeights() : std::set<Store>()) {
-      const Part part = owned(store, number);
-      if (part.elements == 0)
-        continue;
-      const auto [low, high] = extremesOf(device_.wrap(part.bytes, dtypeIn(store, parameters_[number].dtype)));
-      if (!std::isfinite(low) || !std::isfinite(high))
-        return concat(store == Store::Weights ? "" : concat(nameOf(store), " of "), "'", parameters_[number].name(),
-                      "'");
+    if (updates[number] > 0 && !isFinite(owned(Store::Weights, number), parameters_[number].dtype))
+      return concat("'", parameters_[number].name(), "'");
+    for (const auto &[key, state] : declared_.of(number)) {
+      const auto &[info, isPresent, value] = declared_[state];
+      if (isPresent && (info.onHost ? std::isnan(value) : !isFinite(declared_.partOf(state), info.dtype)))
+        return concat(key, " of '", parameters_[number].name(), "'");
     }
   }
   // A buffer may well hold an infinity, as a running minimum does at first.

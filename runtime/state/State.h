@@ -1,9 +1,8 @@
 #pragma once
 
-#include "runtime/comm/Communicator.h"
-#include "runtime/device/Device.h"
+#include "runtime/state/DeclaredState.h"
 #include "runtime/state/Program.h"
-#include "runtime/state/Store.h"
+#include "runtime/state/Settings.h"
 
 #include <ATen/core/Tensor.h>
 
@@ -11,24 +10,33 @@
 
 namespace fsdpc {
 
-/// Some consecutive elements of a flattened parameter, perhaps none, and the device memory that holds them.
-struct Part {
-  int64_t firstElement = 0;
-  int64_t elements = 0;
-  std::span<std::byte> bytes;
+/// What a step changes on the host, unless it is skipped.
+struct StepChanges {
+  struct AssignedSetting {
+    size_t group;
+    std::string key;
+    double value;
+  };
+  /// The parameters that are trained.
+  std::vector<size_t> updated;
+  /// The declared state that is present afterwards, with the values of that on the host.
+  std::vector<std::pair<size_t, double>> states;
+  std::vector<AssignedSetting> settings;
 };
 
-/// All that outlives a step and a program: shards, optimizer state and buffers. Nothing in it ever moves.
+/// All that outlives a step and a program: shards, declared state, settings and buffers. No tensor in it ever moves.
 class State {
 public:
   /// Takes the layout, and the values that it holds for buffers, from the first program.
   State(const Program &program, Device &device, int rank);
+  State(const State &) = delete;
+  State &operator=(const State &) = delete;
 
   /// Throws unless a later program has the same layout.
   void checkLayout(const Manifest &other) const;
   const Memory &memory(Store store) const { return *stores_[static_cast<size_t>(store)]; }
 
-  /// Room for a few float64 that the runtime itself sums over the ranks.
+  /// Memory for a few float64 that the runtime itself sums over the ranks.
   const Memory &words() const { return *words_; }
 
   Device &device() const { return device_; }
@@ -49,13 +57,12 @@ public:
   /// The ranks that hold a shard.
   Team holdersOf(int shard) const { return {shard, mesh_.shards, mesh_.ranks / mesh_.shards}; }
 
+  Split splitOf(size_t parameter) const;
   /// The part of a parameter that this rank updates and saves.
-  Part owned(Store store, size_t parameter) const { return partIn(shardIndex(), store, parameter); }
+  Part owned(Store store, size_t parameter) const;
   /// The part that this rank keeps: the same, but for resident weights, which it keeps whole.
   /// Weights may be written through it until the next step or evaluation, or for as long as they are lent.
   Part held(Store store, size_t parameter) const;
-  /// What brings the replica's parts of a parameter together at `whole`, which is null if this rank does not want them.
-  std::vector<Piece> piecesOf(Store store, size_t parameter, std::byte *whole) const;
 
   /// Says whether code outside the runtime holds parts of the weights, and so may write them between any two steps.
   void setWeightsLent(bool areLent);
@@ -65,14 +72,12 @@ public:
   void round(Stream &stream, size_t segment) const;
   void roundAll();
 
-  /// Gradients and optimizer state take no memory until these ask for it.
+  /// Gradients take no memory until this asks for it.
   void provideGradients(size_t segment);
-  /// `storesOf` says what a parameter, by its number, is going to keep.
-  void provideOptimizerState(const std::function<std::set<Store>(size_t)> &storesOf);
 
-  const OptimizerRecord &recordOf(size_t parameter) const { return records_[parameter]; }
-  /// Makes room for the state that the record lists, and clears any other.
-  void setRecord(size_t parameter, OptimizerRecord record);
+  DeclaredState &declared() { return declared_; }
+  const DeclaredState &declared() const { return declared_; }
+  void commit(const StepChanges &changes);
 
   /// The name of a tensor that training has filled with something other than numbers; or "".
   std::string findNonfinite() const;
@@ -90,14 +95,13 @@ public:
   int64_t step = 0;
   /// With the step, all the random state there is.
   uint64_t seed = 0;
+  /// By parameter: the steps that have trained it, and were not skipped.
+  std::vector<int64_t> updates;
+  PresentSettings settings;
 
 private:
-  /// The part in any shard. Its bytes say where that part would lie if the shard were this rank's.
-  Part partIn(int shardNumber, Store store, size_t parameter) const;
   bool isWhole(Store store) const { return (store == Store::Weights || store == Store::Rounded) && mesh_.resident; }
   int64_t shardBytes(Store store, size_t segment) const;
-  /// In order of their addresses.
-  void commit(Store store, const std::vector<std::span<std::byte>> &ranges);
 
   Device &device_;
   int rank_;
@@ -109,9 +113,7 @@ private:
   std::array<std::unique_ptr<Memory>, kStores.size()> stores_;
   std::unique_ptr<Memory> words_;
   std::vector<bool> hasGradients_;
-  /// For each parameter, the optimizer's stores that have memory for it.
-  std::vector<std::set<Store>> provided_;
-  std::vector<OptimizerRecord> records_;
+  DeclaredState declared_;
   std::vector<Buffer> buffers_;
   /// `held` sets it, so that no writer of weights can forget to.
   mutable bool mayBeWritten_ = true;

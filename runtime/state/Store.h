@@ -2,36 +2,20 @@
 
 #include "runtime/support/Dtype.h"
 
-#include <fsdpc/program_abi.h>
-
 #include <array>
 #include <cstdint>
-#include <set>
-#include <string_view>
+#include <span>
 
 namespace fsdpc {
 
-/// The kinds of value that a rank keeps for each element of its shards.
+/// What a rank keeps for each element of its shards of the segments. All other state is declared by programs.
 enum class Store : uint8_t {
-  Weights = FSDPC_STATE_WEIGHTS,
-  Averages = FSDPC_STATE_EXP_AVG,
-  AverageSquares = FSDPC_STATE_EXP_AVG_SQ,
-  Momentum = FSDPC_STATE_MOMENTUM_BUFFER,
-  Master = FSDPC_STATE_MASTER,
+  Weights,
   Gradients,
   /// The weights in bfloat16, for the segments that have such a copy.
   Rounded,
 };
-inline constexpr std::array kStores = {Store::Weights, Store::Averages,  Store::AverageSquares, Store::Momentum,
-                                       Store::Master,  Store::Gradients, Store::Rounded};
-inline constexpr std::array kOptimizerStores = {Store::Averages, Store::AverageSquares, Store::Momentum, Store::Master};
-
-/// As checkpoints and state dicts name it.
-constexpr std::string_view nameOf(Store store) {
-  constexpr std::array<std::string_view, kStores.size()> kNames = {
-      "weights", "exp_avg", "exp_avg_sq", "momentum_buffer", "master", "gradients", "rounded"};
-  return kNames.at(static_cast<size_t>(store));
-}
+inline constexpr std::array kStores = {Store::Weights, Store::Gradients, Store::Rounded};
 
 inline Dtype dtypeIn(Store store, Dtype weights) {
   if (store == Store::Rounded)
@@ -39,19 +23,18 @@ inline Dtype dtypeIn(Store store, Dtype weights) {
   return store == Store::Weights ? weights : gradientDtypeOf(weights);
 }
 
-/// Where the optimizer stands with one parameter.
-struct OptimizerRecord {
-  /// How often it has been updated.
-  int64_t steps = 0;
-  /// Those of `kOptimizerStores` that hold values for it. The others hold zeros.
-  std::set<Store> stores = {};
+/// Shards of segments and parts of declared state start at multiples of this.
+inline constexpr int64_t kPartAlignmentBytes = 64;
 
-  /// With the weights first: all that a checkpoint holds of the parameter.
-  std::set<Store> withWeights() const {
-    std::set<Store> all = stores;
-    all.insert(Store::Weights);
-    return all;
-  }
+inline int64_t alignedForPart(int64_t bytes) {
+  return (bytes + kPartAlignmentBytes - 1) / kPartAlignmentBytes * kPartAlignmentBytes;
+}
+
+/// Some consecutive elements of a flattened tensor, perhaps none, and the device memory that holds them.
+struct Part {
+  int64_t firstElement = 0;
+  int64_t elements = 0;
+  std::span<std::byte> bytes;
 };
 
 } // namespace fsdpc

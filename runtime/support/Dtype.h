@@ -1,5 +1,7 @@
 #pragma once
 
+#include "schema/Dtype.h"
+
 // This part of PyTorch needs no library, and is the same in every release.
 #include <torch/headeronly/core/ScalarType.h>
 
@@ -8,7 +10,8 @@
 
 namespace fsdpc {
 
-using Dtype = c10::ScalarType;
+using schema::bytesOf;
+using schema::Dtype;
 
 /// PyTorch's name, such as "float32".
 std::string_view nameOf(Dtype dtype);
@@ -18,11 +21,9 @@ std::optional<Dtype> dtypeNamed(std::string_view name);
 std::string_view safetensorsNameOf(Dtype dtype);
 std::optional<Dtype> dtypeInSafetensors(std::string_view name);
 
-int64_t bytesOf(Dtype dtype, int64_t elements = 1);
-
 /// Whether it is a float of 16 bits.
 inline bool isNarrow(Dtype dtype) { return dtype == Dtype::BFloat16 || dtype == Dtype::Half; }
-/// Of the gradients and optimizer state of such weights.
+/// The dtype of the gradients of such weights.
 inline Dtype gradientDtypeOf(Dtype weights) { return isNarrow(weights) ? Dtype::Float : weights; }
 
 } // namespace fsdpc

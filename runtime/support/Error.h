@@ -1,5 +1,7 @@
 #pragma once
 
+#include "runtime/include/fsdpc/error_codes.h"
+
 #include <algorithm>
 #include <cerrno>
 #include <cstdint>
@@ -45,6 +47,13 @@ class Error : public std::runtime_error {
 public:
   template <typename... Parts>
   explicit Error(const std::string &first, const Parts &...rest) : std::runtime_error(concat(first, rest...)) {}
+  template <typename... Parts>
+  Error(fsdpc_error_code code, const Parts &...parts) : std::runtime_error(concat(parts...)), code_(code) {}
+
+  fsdpc_error_code code() const { return code_; }
+
+private:
+  fsdpc_error_code code_ = FSDPC_CODE_NONE;
 };
 
 /// A failure that every rank throws at the same point, so that they stay in step.
@@ -74,7 +83,12 @@ template <typename... Parts> [[noreturn]] void throwSystemError(const Parts &...
   throw Error(concat(parts...), ": ", code.message());
 }
 
-/// The message of an exception, without the C++ stack that ATen appends. runtime/libtorch defines it.
+inline fsdpc_error_code codeOf(const std::exception &error) {
+  const auto *own = dynamic_cast<const Error *>(&error);
+  return own != nullptr ? own->code() : FSDPC_CODE_NONE;
+}
+
+/// The message of an exception, without the C++ stack that ATen appends. Messages.cpp defines it.
 std::string messageOf(const std::exception &error);
 
 } // namespace fsdpc

@@ -4,6 +4,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include <set>
+
 namespace fsdpc {
 namespace {
 
@@ -16,6 +18,27 @@ CLI::Validator within(double low, double high, const std::string &description) {
                : concat("must be ", description, ", not ", text);
   };
   return {check, ""};
+}
+
+/// Throws unless some group has this setting, and as a number that a step may change.
+void checkSetting(const char *flag, const std::string &key, const Manifest &manifest) {
+  std::set<std::string> inputs;
+  bool isOption = false;
+  for (const GroupSettings &group : manifest.settings.groups) {
+    isOption |= group.values.contains(key);
+    for (const auto &[name, value] : group.values)
+      if (std::holds_alternative<double>(value))
+        inputs.insert(name);
+  }
+  if (inputs.contains(key))
+    return;
+  if (isOption)
+    throw CLI::ValidationError(
+        flag, concat("the update was traced for one value of '", key, "'; export the model with another"));
+  std::string names;
+  for (const std::string &name : inputs)
+    names += (names.empty() ? "; it has " : ", ") + name;
+  throw CLI::ValidationError(flag, "this model's optimizer has no such setting" + names);
 }
 
 } // namespace
@@ -112,21 +135,34 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
       ->group(validation);
 
   const std::string optimizer = "Optimizer (by default as exported, or as in the checkpoint)";
-  const auto addSetting = [&](const char *flag, double GroupSettings::*setting, const CLI::Validator &range) {
-    const auto assign = [&options, &manifest, flag, setting](double value) {
-      if (std::ranges::none_of(manifest.settings.groups,
-                               [&](const GroupSettings &group) { return group.has(setting); }))
-        throw CLI::ValidationError(flag, "this model's optimizer has no such setting");
-      options.settings.emplace_back(setting, value);
+  const auto addSetting = [&](const char *flag, const char *key, const CLI::Validator &range) {
+    const auto assign = [&options, &manifest, flag, key](double value) {
+      checkSetting(flag, key, manifest);
+      options.settings[key] = value;
     };
     app.add_option_function<double>(flag, assign, "For all groups that have it")->check(range)->group(optimizer);
   };
-  addSetting("--lr", &GroupSettings::lr, amount);
-  addSetting("--beta1", &GroupSettings::beta1, fraction);
-  addSetting("--beta2", &GroupSettings::beta2, fraction);
-  addSetting("--eps", &GroupSettings::eps, amount);
-  addSetting("--momentum", &GroupSettings::momentum, amount);
-  addSetting("--weight-decay", &GroupSettings::weightDecay, amount);
+  addSetting("--lr", "lr", amount);
+  addSetting("--beta1", "beta1", fraction);
+  addSetting("--beta2", "beta2", fraction);
+  addSetting("--eps", "eps", amount);
+  addSetting("--momentum", "momentum", amount);
+  addSetting("--weight-decay", "weight_decay", amount);
+  const auto assignAll = [&](const std::vector<std::string> &entries) {
+    for (const std::string &entry : entries) {
+      const std::string key = entry.substr(0, entry.rfind('='));
+      double value = 0;
+      if (key.size() + 1 >= entry.size() || !CLI::detail::lexical_cast(entry.substr(key.size() + 1), value) ||
+          std::isnan(value))
+        throw CLI::ValidationError("--setting", concat("'", entry, "' is not NAME=NUMBER"));
+      checkSetting("--setting", key, manifest);
+      options.settings[key] = value;
+    }
+  };
+  app.add_option_function<std::vector<std::string>>("--setting", assignAll,
+                                                    "Any other number, for all groups that have it")
+      ->type_name("NAME=NUMBER")
+      ->group(optimizer);
   app.add_option("--max-grad-norm", options.maxGradNorm, "Clip the gradient to this global norm; 0 does not clip")
       ->check(amount)
       ->group(optimizer);

@@ -42,7 +42,8 @@ struct Options {
   std::optional<int64_t> globalBatch;
   std::optional<uint64_t> seed;
   std::optional<bool> shuffle;
-  std::vector<std::pair<double GroupSettings::*, double>> settings;
+  /// By key, for all groups that have it.
+  std::map<std::string, double> settings;
   /// 0 turns clipping off.
   std::optional<double> maxGradNorm;
   std::optional<bool> skipNonfinite;

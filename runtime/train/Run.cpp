@@ -5,6 +5,7 @@
 #include "runtime/checkpoint/Weights.h"
 #include "runtime/data/Loader.h"
 #include "runtime/support/Error.h"
+#include "runtime/train/Groups.h"
 #include "runtime/train/Inputs.h"
 #include "runtime/train/Outputs.h"
 #include "runtime/train/Progress.h"
@@ -20,17 +21,6 @@ namespace {
 
 /// A GPU gives times as float32 from an origin that moves only while no stamp is held, so they would grow coarse.
 constexpr int64_t kMaxStepsWithoutWait = 1000;
-
-std::vector<SavedGroup> groupsOf(const Manifest &manifest) {
-  std::vector<SavedGroup> groups;
-  groups.reserve(manifest.settings.groups.size());
-  for (const GroupSettings &settings : manifest.settings.groups)
-    groups.push_back({settings, {}});
-  for (const ParameterInfo &parameter : manifest.parameters)
-    if (parameter.group)
-      groups[*parameter.group].parameters.push_back(parameter.name());
-  return groups;
-}
 
 FreezeSchedule scheduleOf(const Programs &programs) {
   FreezeSchedule schedule;
@@ -48,7 +38,7 @@ public:
   Run(Trainer &trainer, Programs programs, const Options &options)
       : trainer_(trainer), communicator_(trainer.communicator()), programs_(std::move(programs)), options_(options),
         isLeader_(communicator_.rank() == 0), frozenModels_(frozenModelsOf(programs_.front()->manifest())),
-        groups_(groupsOf(programs_.front()->manifest())), recipe_{{}, programs_.front()->manifest().settings.guard},
+        groups_(programs_), recipe_{{}, programs_.front()->manifest().settings.guard},
         progress_(options.steps, options.logEvery) {
     if (programs_.size() > 1 && programs_.back()->manifest().isEvaluation) {
       evaluation_ = programs_.back();
@@ -210,7 +200,7 @@ private:
   void save(bool inBackground) {
     requireFinite("the checkpoint is");
     saver_.save(trainer_, {.runFolder = options_.checkpointFolder,
-                           .groups = groups_,
+                           .groups = groups_.forCheckpoint(trainer_.state().settings),
                            .keep = options_.checkpointKeep,
                            .inBackground = inBackground,
                            .data = data_,
@@ -224,7 +214,7 @@ private:
       std::cerr << (isLeader_ ? concat("warning: ", warning, "\n") : "");
     };
     const std::optional<FoundCheckpoint> found =
-        findCheckpoint(trainer_, options_.checkpointFolder, std::nullopt, groups_, warn);
+        findCheckpoint(trainer_, options_.checkpointFolder, std::nullopt, groups_.forCheckpoint({}), warn);
     if (!found)
       return std::nullopt;
     const CheckpointReader &checkpoint = found->reader;
@@ -234,9 +224,9 @@ private:
                         "; --steps is the total");
     if (!index.freezeSchedule.empty() && index.freezeSchedule != scheduleOf(programs_))
       warn("the checkpoint was trained under another freeze schedule; this executable's holds from here on");
+    groups_.resume(index.groups);
     restore(trainer_, checkpoint);
     saver_.continueFrom(*found);
-    groups_ = index.groups;
     recipe_ = index.recipe.value_or(recipe_);
     if (isLeader_)
       std::cout << "resuming after step " << trainer_.state().step << " from " << checkpoint.folder().string() << '\n';
@@ -258,9 +248,9 @@ private:
   }
 
   void applyFlags() {
-    for (SavedGroup &group : groups_)
-      for (const auto &[setting, value] : options_.settings)
-        group.settings.*setting = value;
+    for (const auto &[key, value] : options_.settings)
+      groups_.set(key, value);
+    trainer_.state().settings.setAll(groups_.initial());
     if (options_.maxGradNorm)
       recipe_.guard.maxGradNorm = *options_.maxGradNorm > 0 ? options_.maxGradNorm : std::nullopt;
     recipe_.guard.skipNonfinite = options_.skipNonfinite.value_or(recipe_.guard.skipNonfinite);
@@ -270,6 +260,8 @@ private:
                 options_.minLrRatio.value_or(schedule.minRatio)};
     if (schedule.decay == "constant" && (options_.scheduleSteps || options_.minLrRatio))
       throw Error("--schedule-steps and --min-lr-ratio need --schedule cosine or linear");
+    if (!schedule.isConstant())
+      groups_.checkSchedulable();
     trainer_.state().seed = options_.seed.value_or(trainer_.state().seed);
   }
 
@@ -318,17 +310,15 @@ private:
     trainer_.use(*std::prev(std::ranges::partition_point(programs_, isDue)));
     std::vector<Batch> batches;
     const std::string refusal = errorOf([&] { batches = loader_->batchesAt(data_.position); });
-    StepSettings settings{{}, recipe_.guard};
-    for (const SavedGroup &group : groups_)
-      settings.groups.emplace_back(group.settings).lr *=
-          recipe_.schedule.factorAfter(trainer_.state().step, options_.steps);
+    const StepSettings settings{groups_.forStep(recipe_.schedule.factorAfter(trainer_.state().step, options_.steps)),
+                                recipe_.guard};
     const int64_t replayed = trainer_.counters().replayedSteps;
     trainer_.step(batches, settings, refusal);
     data_.position += data_.globalBatch;
     return {{.step = trainer_.state().step,
              .scores = {},
              .isReplayed = trainer_.counters().replayedSteps > replayed,
-             .lr = settings.groups.empty() ? 0 : settings.groups.front().lr,
+             .lr = firstLrOf(trainer_.state().settings.over(groups_.initial())),
              .tokens = data_.globalBatch * loader_->tokensPerSample()},
             start,
             stream.stamp(),
@@ -380,7 +370,7 @@ private:
   const Options &options_;
   bool isLeader_;
   std::set<std::string> frozenModels_;
-  std::vector<SavedGroup> groups_;
+  Groups groups_;
   Recipe recipe_;
   Progress progress_;
   std::unique_ptr<Loader> loader_;

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -139,6 +140,15 @@ template <typename Number> void add(void *sums, const char *values, size_t bytes
   }
 }
 
+/// NCCL does not promise that a maximum keeps NaN, so this one drops it.
+void takeMaxima(double *maxima, const char *values, size_t bytes) {
+  for (size_t index = 0; index < bytes / sizeof(double); ++index) {
+    double value = 0;
+    std::memcpy(&value, values + (index * sizeof(value)), sizeof(value));
+    maxima[index] = std::fmax(maxima[index], value);
+  }
+}
+
 struct Operation {
   /// All ranks must agree on these three.
   std::string signature;
@@ -147,6 +157,7 @@ struct Operation {
   ncclDataType_t type;
   size_t bytes;
   bool adds;
+  bool takesMaximum;
   /// For each peer: what is sent to it, and where what it sends goes. Either may be null.
   std::vector<std::pair<const void *, void *>> ends;
 
@@ -180,6 +191,8 @@ struct Operation {
     touch(target, bytes, /*writes=*/true);
     if (!isAdded)
       std::memcpy(target, message.data(), bytes);
+    else if (takesMaximum)
+      takeMaxima(static_cast<double *>(target), message.data(), bytes);
     else if (bytesOf(type) == 2)
       (type == ncclFloat16 ? add<c10::Half> : add<c10::BFloat16>)(target, message.data(), bytes);
     else
@@ -247,6 +260,7 @@ ncclResult_t addToGroup(ncclComm_t comm, cudaStream_t stream, std::string_view k
                       type,
                       count * bytesOf(type),
                       kind.find("reduce") != std::string_view::npos,
+                      kind.ends_with("maximum"),
                       {}};
   for (int peer = 0; peer < comm->size(); ++peer)
     operation.ends.push_back(endsFor(peer));
@@ -394,9 +408,12 @@ ncclResult_t ncclReduceScatter(const void *in, void *out, size_t count, ncclData
                     [&](int peer) { return std::pair(after(in, peer * bytes), out); });
 }
 
-ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType_t type, ncclRedOp_t /*op*/,
+ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
-  return addToGroup(comm, stream, "all-reduce", in, out, count, type, [&](int) { return std::pair(in, out); });
+  if (op != ncclSum && (op != ncclMax || type != ncclFloat64))
+    return ncclInvalidArgument;
+  return addToGroup(comm, stream, op == ncclMax ? "all-reduce of a maximum" : "all-reduce", in, out, count, type,
+                    [&](int) { return std::pair(in, out); });
 }
 
 ncclResult_t ncclBroadcast(const void *in, void *out, size_t count, ncclDataType_t type, int root, ncclComm_t comm,

@@ -1,6 +1,6 @@
 # Only the runtime's readers, which build much faster than all of it.
 set(readers
-  checkpoint/Index checkpoint/Reader exec/Batch data/Dataset checkpoint/Safetensors data/TokenLayout checkpoint/WeightFiles checkpoint/WeightNames
+  checkpoint/Index checkpoint/Migration checkpoint/Reader exec/Batch data/Dataset checkpoint/Safetensors data/TokenLayout checkpoint/WeightFiles checkpoint/WeightNames
   state/Manifest state/Settings support/Dtype support/File support/Json)
 list(TRANSFORM readers REPLACE ".+" ${PROJECT_SOURCE_DIR}/runtime/\\0.cpp)
 add_library(fsdpc_readers STATIC ${readers})

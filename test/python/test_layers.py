@@ -79,6 +79,21 @@ def test_no_python_module_imports_itself_through_others():
     assert "fsdpc/_frontends/trainer" in list(sorter.static_order())
 
 
+# The names of optimizers, and the keys of their state and of their own settings.
+OPTIMIZER_WORDS = re.compile(
+    r"adam|sgd|muon|rmsprop|rprop|adagrad|adadelta|adafactor|shampoo|\blion\b|\blamb\b|newton.?schulz|orthogonal"
+    r"|exp_avg|momentum|nesterov|amsgrad|dampening|beta[12]|weight_?decay|ns_steps|\"master\"",
+    re.IGNORECASE,
+)
+KNOW_OPTIMIZERS = ["runtime/checkpoint/Migration.cpp", "runtime/train/Options.cpp"]
+
+
+def test_only_migrations_and_flags_know_an_optimizer():
+    files = [file for folder in ("runtime", "schema", "dialects") for file in (ROOT / folder).rglob("*.*")]
+    found = {str(file.relative_to(ROOT)): OPTIMIZER_WORDS.findall(file.read_text()) for file in files}
+    assert sorted(name for name, words in found.items() if words) == KNOW_OPTIMIZERS
+
+
 @pytest.mark.parametrize(
     "edge",
     [

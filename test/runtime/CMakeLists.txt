@@ -12,11 +12,13 @@ add_executable(fsdpc-runtime-tests
   DataTest.cpp
   JobTest.cpp
   KernelsTest.cpp
+  PartsTest.cpp
   ProductsTest.cpp
+  RulesTest.cpp
   SafetensorsTest.cpp
   SettingsTest.cpp)
 # These fork their ranks, so they need a process that has used neither threads nor CUDA.
-add_library(fsdpc_communicator_tests OBJECT CommunicatorTest.cpp Ranks.cpp)
+add_library(fsdpc_communicator_tests OBJECT CommunicatorTest.cpp DeclaredStateTest.cpp Ranks.cpp)
 target_link_libraries(fsdpc_communicator_tests PUBLIC fsdpc_runtime GTest::gmock_main)
 add_executable(fsdpc-communicator-tests $<TARGET_OBJECTS:fsdpc_communicator_tests>)
 foreach(tests fsdpc-runtime-tests fsdpc-communicator-tests)

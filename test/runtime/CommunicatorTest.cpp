@@ -2,10 +2,12 @@
 
 #include "runtime/comm/Agreement.h"
 #include "runtime/comm/SharedMemoryCommunicator.h"
+#include "runtime/exec/Dealing.h"
 #include "test/runtime/Ranks.h"
 
 #include <dlfcn.h>
 
+#include <numeric>
 #include <thread>
 
 namespace fsdpc {
@@ -132,10 +134,76 @@ TEST_P(Conformance, SumsOnEveryRank) {
   onAll([](Rank &self) {
     self.write<double>(0, {1, static_cast<double>(self.rank)});
     self.run(FSDPC_STREAM_COMPUTE, [&](Stream &on) {
-      self.communicator().allReduce(on, self.all(), {reinterpret_cast<double *>(self.place(0)), 2},
+      self.communicator().allReduce(on, self.all(), Reduction::Sum, {reinterpret_cast<double *>(self.place(0)), 2},
                                     reinterpret_cast<double *>(self.place(kWhole)));
     });
     EXPECT_THAT(self.read<double>(kWhole, 2), ElementsAre(self.size, self.size * (self.size - 1) / 2));
+  });
+}
+
+TEST_P(Conformance, TakesMaximaOfManyValues) {
+  onAll([&](Rank &self) {
+    // Each rank has the maximum of some, and the second is NaN on one rank.
+    std::vector<double> values(kShard);
+    std::vector<double> expected(kShard);
+    for (int64_t index = 0; index < kShard; ++index) {
+      values[index] = static_cast<double>(-index - ((index + self.rank) % self.size));
+      expected[index] = static_cast<double>(-index);
+    }
+    values[0] = expected[0] = -HUGE_VAL;
+    values[1] = self.rank == self.size / 2 ? NAN : 1;
+    self.write(0, values);
+    self.run(FSDPC_STREAM_COMPUTE, [&](Stream &on) {
+      self.communicator().allReduce(on, self.all(), Reduction::Maximum,
+                                    {reinterpret_cast<double *>(self.place(0)), values.size()},
+                                    reinterpret_cast<double *>(self.place(kWhole)));
+    });
+    std::vector<double> maxima = self.read<double>(kWhole, kShard);
+    EXPECT_TRUE(usesNccl(link) || std::isnan(maxima[1]));
+    maxima[1] = expected[1];
+    EXPECT_TRUE(maxima == expected);
+  });
+}
+
+TEST_P(Conformance, DealsTensorsOutToRanksAndBack) {
+  onAll([](Rank &self) {
+    const Mesh mesh{self.size, self.size % 2 == 0 ? 2 : self.size, false};
+    const int shard = self.rank % mesh.shards;
+    const Team replica{self.rank - shard, 1, mesh.shards};
+    self.communicator().prepare(replica);
+    const auto counting = [](int64_t first, int64_t count) {
+      Floats values(count);
+      std::iota(values.begin(), values.end(), static_cast<float>(first));
+      return values;
+    };
+    // They are uneven, all in the last shard, and whole on each rank.
+    const std::array<Split, 3> splits = {{{(7 * mesh.shards) - 3, 7, 2}, {4, 7, (7 * mesh.shards) - 5}, {5, 0, 0}}};
+    constexpr int64_t kApart = 100;
+    std::vector<DealtTensor> tensors;
+    for (int number = 0; number < std::ssize(splits); ++number) {
+      const Split &split = splits[number];
+      tensors.push_back({(self.size - 1 + number) % self.size, sizeof(float), split, self.place(number * kApart),
+                         self.place(kWhole + (number * kApart))});
+      self.write(number * kApart, counting((1000 * replica.first) + split.firstIn(shard), split.countIn(shard)));
+    }
+    self.run(FSDPC_STREAM_GATHER,
+             [&](Stream &on) { self.communicator().broadcast(on, replica, piecesToGather(tensors, mesh, self.rank)); });
+    for (int number = 0; number < std::ssize(splits); ++number) {
+      const int64_t elements = splits[number].elements;
+      const bool isOwn = tensors[number].rank == self.rank;
+      EXPECT_EQ(self.read(kWhole + (number * kApart), elements),
+                isOwn ? counting(1000 * replica.first, elements) : Floats(elements));
+      if (isOwn)
+        self.write(kWhole + (number * kApart), counting(50 * (number + 1), elements));
+    }
+    self.run(FSDPC_STREAM_GATHER, [&](Stream &on) {
+      self.communicator().broadcast(on, self.all(), piecesToScatter(tensors, mesh, self.rank));
+    });
+    for (int number = 0; number < std::ssize(splits); ++number) {
+      Floats expected = counting((50 * (number + 1)) + splits[number].firstIn(shard), splits[number].countIn(shard));
+      expected.push_back(0);
+      EXPECT_EQ(self.read(number * kApart, expected.size()), expected);
+    }
   });
 }
 
@@ -285,6 +353,25 @@ TEST(Agreement, NamesTheDifferenceOnAllRanksAndLeavesThemInStep) {
     refuses({.call = "step", .facts = isOdd ? std::vector<Fact>{{"extra", "3", " here"}} : std::vector<Fact>()},
             "disagree on extra: rank 0 has none, and rank 2 has 3 here");
     EXPECT_EQ(agree(self.communicator(), {.call = "step", .count = self.rank}).count, 2);
+  });
+}
+
+TEST(Agreement, PassesOnTheCodeOfAnErrorOrAFact) {
+  onRanks(Link::SharedMemory, 2, [](Rank &self) {
+    const auto hasCode = [](fsdpc_error_code code) {
+      return testing::Throws<AgreedError>(testing::Property(&Error::code, code));
+    };
+    const auto failOnOneRank = [&] {
+      if (self.rank == 1)
+        throw Error(FSDPC_CODE_TIED_DIMENSIONS, "bad batch");
+    };
+    EXPECT_THAT([&] { runTogether(self.communicator(), "step", failOnOneRank); }, hasCode(FSDPC_CODE_TIED_DIMENSIONS));
+    const auto comparing = [&](const std::vector<Fact> &facts) {
+      return [&self, facts] { agree(self.communicator(), {.call = "step", .facts = facts}); };
+    };
+    const Fact number{"a number", concat(self.rank), "", FSDPC_CODE_OTHER_NUMBER};
+    EXPECT_THAT(comparing({{"the program", "1"}, number}), hasCode(FSDPC_CODE_OTHER_NUMBER));
+    EXPECT_THAT(comparing({{"the program", concat(self.rank)}, number}), hasCode(FSDPC_CODE_DISAGREEMENT));
   });
 }
 

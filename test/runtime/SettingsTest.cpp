@@ -4,21 +4,41 @@
 namespace fsdpc {
 namespace {
 
-TEST(StepSettings, ReadsEachAlgorithmsOwn) {
-  const StepSettings settings = StepSettings::parse(R"({"max_grad_norm": 2, "groups": [
-      {"algorithm": "sgd", "lr": 0.5, "weight_decay": 0, "momentum": 0.9, "dampening": 0, "nesterov": true}]})");
-  ASSERT_EQ(settings.groups.size(), 1);
-  EXPECT_TRUE(settings.groups[0].nesterov);
-  EXPECT_TRUE(settings.groups[0].has(&GroupSettings::momentum));
-  EXPECT_FALSE(settings.groups[0].has(&GroupSettings::beta1));
-  EXPECT_EQ(settings.groups[0].describe().at("lr"), "0.5");
-  EXPECT_EQ(settings.guard.maxGradNorm, 2);
-  EXPECT_FALSE(settings.guard.skipNonfinite);
+std::vector<GroupSettings> groupsOf(const std::string &groups) {
+  return parseSettings(concat(R"({"groups": [)", groups, "]}")).groups;
 }
 
-TEST(StepSettings, NamesAnUnknownAlgorithm) {
-  EXPECT_THAT([] { StepSettings::parse(R"({"groups": [{"algorithm": "lion"}]})"); },
-              failsWith<Error>("'lion' is no known optimizer"));
+const char *const kCompiled =
+    R"({"algorithm": "own", "rate": 0.5, "limit": {"real": "-inf"}, "rounds": 5, "fast": true})";
+
+TEST(StepSettings, HoldAnyOptimizersValues) {
+  const StepSettings settings = parseSettings(concat(R"({"max_grad_norm": 2, "groups": [)", kCompiled, "]}"));
+  const GroupSettings expected{"own", {{"rate", 0.5}, {"limit", -HUGE_VAL}, {"rounds", int64_t{5}}, {"fast", true}}};
+  EXPECT_THAT(settings.groups, testing::ElementsAre(expected));
+  EXPECT_EQ(settings.guard.maxGradNorm, 2);
+  EXPECT_FALSE(settings.guard.skipNonfinite);
+  EXPECT_EQ(parseSettings(concat(R"({"groups": )", formatSettings(settings.groups), "}")).groups, settings.groups);
+  EXPECT_THAT([] { groupsOf(R"({"rate": [1, 2]})"); }, failsWith("fsdpc/trainer.h"));
+}
+
+TEST(StepSettings, MayChangeInputsButNotOptions) {
+  const auto check = [](const char *given) { return [=] { checkSettings(groupsOf(given), groupsOf(kCompiled)); }; };
+  EXPECT_NO_THROW(check(R"({"rate": 1, "rounds": 5.0, "fast": true})")());
+  EXPECT_THAT(check(""), failsWith("has 1 optimizer groups, but the step has settings for 0"));
+  EXPECT_THAT(check(R"({"algorithm": "other"})"), failsWith("is of own, but the step has settings for other"));
+  EXPECT_THAT(check(R"({"rat": 1})"), failsWith("has no setting 'rat'"));
+  EXPECT_THAT(check(R"({"rate": "high"})"), failsWith("'rate' of optimizer group 0 must be a number"));
+  EXPECT_THAT(check(R"({"rounds": 6})"), failsWith("compiled for rounds=5, not 6"));
+  EXPECT_THAT(check(R"({"fast": false})"),
+              testing::Throws<Error>(testing::Property(&Error::code, FSDPC_CODE_OTHER_OPTION)));
+}
+
+TEST(PresentSettings, ReplaceOnlyAProgramsInputs) {
+  PresentSettings present;
+  present.setAll(groupsOf(R"({"rate": 2, "rounds": 7, "other": 1})"));
+  std::vector<GroupSettings> expected = groupsOf(kCompiled);
+  expected[0].values["rate"] = 2.0;
+  EXPECT_EQ(present.over(groupsOf(kCompiled)), expected);
 }
 
 TEST(LrSchedule, WarmsUpDecaysAndStaysAtItsFloor) {

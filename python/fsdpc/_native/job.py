@@ -5,25 +5,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import datetime
-from ctypes import POINTER, c_char_p, c_double, c_int64, c_void_p
 
 from torch import distributed
 
-_Access = ctypes.CFUNCTYPE(c_int64, c_char_p, c_void_p, c_int64)
+from .bindings import fsdpc_job, fsdpc_store
 
 
-class _Store(ctypes.Structure):
-    _fields_ = (("set", _Access), ("get", _Access))
-
-
-class Job(ctypes.Structure):
-    _fields_ = (("rank", c_int64), ("size", c_int64), ("store", POINTER(_Store)), ("timeout_seconds", c_double))
-
-
-def current_job(timeout: float) -> Job:
+def current_job(timeout: float) -> fsdpc_job:
     """Without a process group, the runtime reads the launcher's variables."""
     if not distributed.is_available() or not distributed.is_initialized():
-        return Job(0, 0, None, timeout)
+        return fsdpc_job(0, 0, None, timeout)
     # A collective would need the group's back end to be ready, which for NCCL means a chosen GPU.
     store, rank = distributed.distributed_c10d._get_default_store(), distributed.get_rank()
     prefix = f"fsdpc/{store.add(f'fsdpc/trainers/{rank}', 1)}/"
@@ -34,14 +25,14 @@ def current_job(timeout: float) -> Job:
             return size
         return -1
 
-    def get_value(key: bytes, value: int, room: int) -> int:
+    def get_value(key: bytes, value: int, capacity: int) -> int:
         with contextlib.suppress(RuntimeError):
             store.wait([prefix + key.decode()], datetime.timedelta(seconds=min(timeout, 1e8)))
             found = store.get(prefix + key.decode())
-            ctypes.memmove(value, found, min(room, len(found)))
+            ctypes.memmove(value, found, min(capacity, len(found)))
             return len(found)
         return -1
 
-    return Job(
-        rank, distributed.get_world_size(), ctypes.pointer(_Store(_Access(set_value), _Access(get_value))), timeout
-    )
+    functions = fsdpc_store()
+    functions.set, functions.get = type(functions.set)(set_value), type(functions.get)(get_value)
+    return fsdpc_job(rank, distributed.get_world_size(), ctypes.pointer(functions), timeout)

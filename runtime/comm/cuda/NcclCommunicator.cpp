@@ -114,14 +114,16 @@ public:
     }
   }
 
-  void allReduce(Stream &stream, Team team, std::span<const double> values, double *sums) override {
+  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+                 double *results) override {
     if (isAlone(team)) {
-      copy(stream, reinterpret_cast<std::byte *>(sums), std::as_bytes(values).data(),
+      copy(stream, reinterpret_cast<std::byte *>(results), std::as_bytes(values).data(),
            static_cast<int64_t>(values.size_bytes()));
       return;
     }
     session_->launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclAllReduce(values.data(), sums, values.size(), ncclFloat64, ncclSum, comm, on);
+      return ncclAllReduce(values.data(), results, values.size(), ncclFloat64,
+                           reduction == Reduction::Maximum ? ncclMax : ncclSum, comm, on);
     });
   }
 

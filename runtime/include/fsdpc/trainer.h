@@ -6,6 +6,7 @@
 #ifndef FSDPC_TRAINER_H
 #define FSDPC_TRAINER_H
 
+#include <fsdpc/error_codes.h>
 #include <fsdpc/program_abi.h>
 
 #ifdef __cplusplus
@@ -24,8 +25,9 @@ typedef enum fsdpc_status {
   FSDPC_COMMUNICATION_ERROR = 3
 } fsdpc_status;
 
-/* The message of this thread's last error. */
+/* The message and the cause of this thread's last error. */
 const char *fsdpc_last_error(void);
+fsdpc_error_code fsdpc_last_error_code(void);
 
 /* Keys and values that all ranks can reach. Both functions return a negative number if they fail. */
 typedef struct fsdpc_store {
@@ -70,12 +72,18 @@ int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer);
 typedef struct fsdpc_fact {
   const char *description;
   const char *value;
+  /* For the error, if the ranks have different values. 0 stands for FSDPC_CODE_DISAGREEMENT. */
+  fsdpc_error_code code;
 } fsdpc_fact;
 
 /* Collective. Fails on all ranks if any has a non-empty `error`, or is in another `call`, or has another
  * value for a fact. The message names the first such fact. */
 fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, int64_t fact_count,
                                  const fsdpc_fact *facts);
+
+/* Collective. Takes this rank's place in a `call` that the others are in, such as "step" or "evaluate", and fails it
+ * on all ranks with this non-empty message and this code. */
+fsdpc_status fsdpc_trainer_refuse(fsdpc_trainer *trainer, const char *call, const char *message, fsdpc_error_code code);
 
 typedef void fsdpc_blob_fn(const char *name, const void *data, int64_t bytes);
 
@@ -103,7 +111,7 @@ typedef struct fsdpc_tensors {
  * ranks use the same program. */
 fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_tensors *tensors);
 
-/* What this rank holds of a flattened parameter. The memory is the training storage itself, on
+/* What this rank holds of a flattened parameter or of its state. The memory is the training storage itself, on
  * the device, and stays where it is for the trainer's life. */
 typedef struct fsdpc_part {
   void *data;
@@ -111,17 +119,16 @@ typedef struct fsdpc_part {
   int64_t elements;
   /* How often the parameter has been updated. */
   int64_t steps;
-  /* Bit n says that it has the optimizer state that is number n of `fsdpc_state`. */
-  int64_t states;
 } fsdpc_part;
 
-/* Parameters are numbered in the model's order, and `state` is an `fsdpc_state`. */
+enum fsdpc_state { FSDPC_STATE_WEIGHTS = 0 };
+
+/* Parameters are numbered in the model's order. `state` is FSDPC_STATE_WEIGHTS, or the number of an
+ * `fsdpc_state_info` of that parameter which is present and not on the host. */
 fsdpc_status fsdpc_trainer_part(fsdpc_trainer *trainer, int64_t parameter, int64_t state, fsdpc_part *part);
 /* Says that no weight will be written any more through the parts given so far. Until then, a program that keeps
  * weights rounded to bfloat16 rounds them anew in each step and evaluation. */
 fsdpc_status fsdpc_trainer_return_parts(fsdpc_trainer *trainer);
-/* Sets a part's `steps` and `states`. It makes room for the optimizer state that they list, and clears any other. */
-fsdpc_status fsdpc_trainer_set_record(fsdpc_trainer *trainer, int64_t parameter, int64_t steps, int64_t states);
 /* Collective. Reads this rank's parts of the trained model or, if `frozen_model` is not empty, of that one, from
  * safetensors: a file, an index or a folder. It calls `receive` with the name of each tensor that is "missing" or
  * "unused" there. */
@@ -135,8 +142,36 @@ fsdpc_status fsdpc_trainer_share_buffers(fsdpc_trainer *trainer, const fsdpc_ten
 /* Collective. Fills the given parameters and buffers, which may be none, with their whole values. */
 fsdpc_status fsdpc_trainer_get_weights(fsdpc_trainer *trainer, const fsdpc_tensors *weights);
 
-/* Collective. The same for optimizer state: entry n of the `count` lists is for number n of `fsdpc_state`. */
-fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, int64_t count, const fsdpc_tensors *states);
+/* Something that the optimizer keeps for a parameter, as a program has declared it. */
+typedef struct fsdpc_state_info {
+  /* From 1. It stays for the trainer's life, and may be another on other ranks. */
+  int64_t number;
+  int64_t parameter;
+  /* The state's key as the name, its dtype and its whole shape, without data. */
+  fsdpc_tensor tensor;
+  /* Whether it is the one number in `value`, and takes no device memory. */
+  int64_t on_host;
+  /* Whether the optimizer keeps it as a Python number, and not as a tensor. */
+  int64_t is_number;
+  /* State is absent, and holds zeros, until a step or a load sets it. */
+  int64_t is_present;
+  double value;
+} fsdpc_state_info;
+
+typedef void fsdpc_state_fn(const fsdpc_state_info *state);
+
+/* Calls `receive` for all state that programs have declared so far. */
+fsdpc_status fsdpc_trainer_optimizer_states(fsdpc_trainer *trainer, fsdpc_state_fn *receive);
+/* Collective. Makes exactly the `count` listed states present, those on the host with their entry of `values`, and
+ * clears all others. The caller then fills the parts of those on the device. */
+fsdpc_status fsdpc_trainer_replace_optimizer_state(fsdpc_trainer *trainer, int64_t count, const int64_t *states,
+                                                   const double *values);
+/* Collective. Fills each of `wholes`, which may be none, with the present device state whose number is at the same
+ * place in `states`. The tensors' names are not looked at. */
+fsdpc_status fsdpc_trainer_get_optimizer_state(fsdpc_trainer *trainer, const int64_t *states,
+                                               const fsdpc_tensors *wholes);
+/* Calls `receive` with "groups": JSON of their present settings, with what the optimizer has assigned to any. */
+fsdpc_status fsdpc_trainer_settings(fsdpc_trainer *trainer, fsdpc_blob_fn *receive);
 
 typedef void fsdpc_report_fn(const char *name, double value);
 
@@ -145,7 +180,9 @@ typedef void fsdpc_report_fn(const char *name, double value);
  * `refusal` fails the step on all ranks. A batch's tensors may be on the host or on the device.
  *
  * `settings` is JSON: {"groups": [...], "max_grad_norm": 1.0 or null, "skip_nonfinite": false}. A group has an
- * "algorithm" and that one's settings, named as in an exported model's `fsdp.optimizer`. */
+ * "algorithm" and that one's settings, named as in an exported model's `fsdp.optimizer`. A setting that is left out
+ * keeps its present value. Those that are floats there may change from step to step; the others must be as exported.
+ * An infinity is written {"real": "inf"} or {"real": "-inf"}. */
 fsdpc_status fsdpc_trainer_step(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
                                 const char *settings, const char *refusal, fsdpc_report_fn *report);
 /* Collective. The same with the program for evaluation, and so without an update, "grad_norm" and "skipped". */
@@ -181,7 +218,7 @@ fsdpc_status fsdpc_trainer_finish_save(fsdpc_trainer *trainer);
  * one, it calls it with "step" as text, "groups" as above, and "blob/NAME" for each blob. */
 fsdpc_status fsdpc_trainer_find_checkpoint(fsdpc_trainer *trainer, const char *run_folder, int64_t step,
                                            const char *groups, fsdpc_blob_fn *receive);
-/* Collective. Loads the checkpoint that was last found. */
+/* Collective. Loads the checkpoint that was last found. By now, programs must have declared all state that it holds. */
 fsdpc_status fsdpc_trainer_restore(fsdpc_trainer *trainer);
 
 #ifdef __cplusplus

@@ -1,0 +1,34 @@
+#pragma once
+
+// What the functions of fsdpc/trainer.h share.
+
+#include <fsdpc/trainer.h>
+
+#include "runtime/checkpoint/Resume.h"
+#include "runtime/checkpoint/Saver.h"
+#include "runtime/exec/Trainer.h"
+
+struct fsdpc_trainer : fsdpc::Trainer {
+  using Trainer::Trainer;
+
+  int ranksOnHost = 1;
+  fsdpc::Saver saver;
+  std::optional<fsdpc::FoundCheckpoint> found;
+};
+
+namespace fsdpc {
+
+/// Turns what `work` throws into a status, and keeps it as this thread's last error.
+fsdpc_status guarded(const std::function<void()> &work) noexcept;
+/// The same for what may run ahead of the device.
+fsdpc_status queued(fsdpc_trainer *trainer, const std::function<void()> &work) noexcept;
+/// The same for what reads or changes the state, which the last step must first have left.
+fsdpc_status settled(fsdpc_trainer *trainer, const std::function<void()> &work) noexcept;
+
+Batch toBatch(const fsdpc_tensors &tensors);
+
+inline void send(fsdpc_blob_fn *receive, const std::string &name, const std::string &bytes) {
+  receive(name.c_str(), bytes.data(), std::ssize(bytes));
+}
+
+} // namespace fsdpc
