@@ -4,6 +4,7 @@
 from ._support.install import __version__
 
 # isort: split
+from . import optim
 from ._compile.plan import Plan
 from ._frontends.export import export
 from ._frontends.profile import Profile
@@ -30,4 +31,5 @@ __all__ = [
     "Trainer",
     "__version__",
     "export",
+    "optim",
 ]

@@ -20,9 +20,11 @@ from .python_state.flags import SetFlags
 from .python_state.leftovers import Leftovers
 from .python_state.tracing import PythonState
 from .rounding import used_unrounded
-from .settings import Guard, Settings, neutral
+from .settings import Guard
 from .token_roles import token_roles
 from .trace import Tracer
+from .update.settings import Settings
+from .update.tracer import UpdateTracer
 from .writer import ProgramWriter, Training
 
 
@@ -37,6 +39,7 @@ class Capture:
         loss_fn: LossFn | None,
         max_shapes: MaxShapes | None,
         seen: Sequence[Shapes] = (),
+        is_export: bool = False,
     ) -> None:
         self.inventory = inventory
         self.optimizer = OptimizerView(optimizer, inventory)
@@ -44,13 +47,17 @@ class Capture:
         self._loss_fn, self._leftovers, self._set_flags = loss_fn, Leftovers(), SetFlags()
         self._starts_frozen = self._frozen(self.optimizer.group_of())
         self._exact: frozenset[str] | None = None
+        self.update = UpdateTracer(self.optimizer, inventory, is_export)
+        self._aligned = self.update.current().aligned
 
     def flags(self, variant: Variant) -> tuple[object, ...]:
         """Everything that can change between steps and needs another program."""
         modes = () if variant.evaluation else tuple(module.training for _, module in self.inventory.modules())
         gradients = tuple(entry.tensor.requires_grad for entry in self.inventory.parameters)
-        algorithms = tuple(group["algorithm"] for group in self.optimizer.settings())
-        return variant, modes, gradients, tuple(self.optimizer.group_of().items()), algorithms
+        if not variant.evaluation:
+            self.update.current()
+        update = None if variant.evaluation else self.update.revision
+        return variant, modes, gradients, tuple(self.optimizer.group_of().items()), update
 
     def is_split_by(self, shapes: Shapes) -> bool:
         """Whether a batch shows that dimensions which have so far varied together do not."""
@@ -77,8 +84,10 @@ class Capture:
         graph, state = self._add(writer, variant, (), varying)
         if writer.indivisible and ranks > 1:
             raise CaptureError(f"the batch cannot be divided among {ranks} ranks: {writer.indivisible}")
-        training = self._training([neutral(group) for group in self.optimizer.settings()], Guard())
-        return writer.text(dataclasses.replace(training, with_state=with_state), index_ranges(graph), {}), state
+        training = self._training(self.update.current().settings(is_blank=True), Guard())
+        update = () if variant.evaluation else self.update.lines(self.trained().intersection(graph.gradients))
+        training = dataclasses.replace(training, update=update, with_state=with_state)
+        return writer.text(training, index_ranges(graph), {}), state
 
     def export(
         self, variants: Sequence[Variant], guard: Guard, labels: str | None, buffer_values: Mapping[str, torch.Tensor]
@@ -100,8 +109,13 @@ class Capture:
             except CaptureError as error:
                 purpose = f"{'evaluation' if variant.evaluation else 'training'} in {variant.precision}"
                 warnings.warn(f"the export has no graph for {purpose}: {error}", stacklevel=3)
-        training = dataclasses.replace(self._training(self.optimizer.settings(), guard), group_of=group_of)
-        return writer.text(training, ranges, roles)
+        update, left_out = self.update.lines_for_export(self.trained().intersection(graph.gradients), tied)
+        training = self._training(self.update.current().settings(), guard)
+        group_of = {name: group for name, group in group_of.items() if name not in left_out}
+        frozen = training.frozen | left_out
+        return writer.text(
+            dataclasses.replace(training, group_of=group_of, frozen=frozen, update=update), ranges, roles
+        )
 
     def _add(
         self, writer: ProgramWriter, variant: Variant, may_unfreeze: Collection[str], varying: Collection[str] = ()
@@ -123,9 +137,8 @@ class Capture:
 
     def _training(self, groups: Sequence[Settings], guard: Guard) -> Training:
         group_of = self.optimizer.group_of()
-        return Training(
-            groups, guard, group_of, self._frozen(group_of), self._starts_frozen, self._exact or frozenset()
-        )
+        frozen, exact = self._frozen(group_of), self._exact or frozenset()
+        return Training(groups, guard, group_of, frozen, self._starts_frozen, exact, self._aligned)
 
     def _frozen(self, group_of: Mapping[str, int]) -> frozenset[str]:
         parameters = self.inventory.parameters

@@ -54,7 +54,7 @@ def _tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     rest = op._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
@@ -200,7 +200,7 @@ class Recorder(TorchDispatchMode):
             )
         result = as_real_kernel_yields(func, args, kwargs)
         if torch.Tag.inplace_view not in func.tags:
-            self._record(func, _in_schema_order(func, args, kwargs), result, origin)
+            self._record(func, in_schema_order(func, args, kwargs), result, origin)
         return result
 
     def _record(self, op: OpOverload, arguments: list[Any], result: Any, origin: Origin) -> None:
@@ -224,7 +224,7 @@ class Recorder(TorchDispatchMode):
             return
 
         # Leaving defaults out keeps an export valid when a schema gains arguments.
-        while arguments and _is_default(arguments[-1], schema[len(arguments) - 1]):
+        while arguments and is_default(arguments[-1], schema[len(arguments) - 1]):
             arguments.pop()
         converted = [self._convert(argument, op, origin) for argument in arguments]
         # A call yields the new contents of each tensor that it writes, then its own results.
@@ -313,7 +313,7 @@ class Recorder(TorchDispatchMode):
         return self._constants[id(tensor)][1]
 
 
-def _is_default(value: object, argument: torch._C.Argument) -> bool:
+def is_default(value: object, argument: torch._C.Argument) -> bool:
     if not argument.has_default_value():
         return False
     if isinstance(value, torch.device | torch.layout):

@@ -15,11 +15,12 @@ from . import syntax
 from .dims import Dim, Symbols
 from .graph import Graph, Origin, Read, Variant, live_nodes
 from .indices import IndexRange
-from .settings import Guard, Settings
+from .settings import Guard
 from .step_writer import StepWriter, function_lines
 from .syntax import quoted, symbol
+from .update.settings import Settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Training:
     # These fix the layout, so they never change once a Trainer exists.
     starts_frozen: frozenset[str]
     exact: frozenset[str]
+    aligned: Mapping[str, int]
+    # The optimizers' state and rules.
+    update: Sequence[str] = ()
     with_state: frozenset[str] = frozenset()
 
 
@@ -80,6 +84,7 @@ class ProgramWriter:
             *self._buffers(),
             *self._sources(),
             *_optimizer_lines(training),
+            *training.update,
             *(f"fsdp.attachment {quoted(name)} = {quoted(text)}" for name, text in self._inventory.attachments.items()),
             *self._functions,
             *function_lines('"gather_weights"', self._gather_weights_lines()),
@@ -122,6 +127,7 @@ class ProgramWriter:
             line += f" group {training.group_of[entry.name]}"
         line += " frozen" if entry.name in training.frozen else ""
         line += " starts_frozen" if entry.name in training.starts_frozen else ""
+        line += f" aligned {training.aligned[entry.name]}" if entry.name in training.aligned else ""
         return line + (" {fsdp.has_state}" if entry.name in training.with_state else "")
 
     def _buffers(self) -> Iterator[str]:
@@ -163,12 +169,16 @@ def _declaration(op: str, entry: Entry) -> str:
     return line + (f" of {quoted(entry.frozen_model)}" if entry.frozen_model else "")
 
 
+def _key(name: str) -> str:
+    return name if name.isascii() and name.isidentifier() else quoted(name)
+
+
 def _optimizer_lines(training: Training) -> Iterator[str]:
     for algorithm, run in itertools.groupby(training.groups, key=lambda group: group["algorithm"]):
         groups = (
-            ", ".join(f"{k} = {syntax.literal(v)}" for k, v in group.items() if k != "algorithm") for group in run
+            ", ".join(f"{_key(k)} = {syntax.literal(v)}" for k, v in group.items() if k != "algorithm") for group in run
         )
-        yield f"fsdp.optimizer {algorithm} [{', '.join('{' + group + '}' for group in groups)}]"
+        yield f"fsdp.optimizer {quoted(algorithm)} [{', '.join('{' + group + '}' for group in groups)}]"
     if training.guard != Guard():
         norm = training.guard.max_grad_norm
         yield (

@@ -16,16 +16,12 @@ from .._capture.dims import Shapes
 from .._capture.graph import Variant
 from .._capture.program import Capture
 from .._capture.python_state.structure import check_structure
-from .._native.runtime import NativeTrainer
+from .._native.runtime import ErrorCode, NativeTrainer
 from ..errors import CaptureError, CompileError, StepError
 from .compiler import CachedText, compile_library
 from .plan import Plan
 from .planning import Planning, machine_flags
 from .variations import Variation, Variations
-
-# How the runtime says that the ranks' programs differ, and how it says that only their inputs do.
-_DISAGREEMENT = "the ranks disagree on "
-_VALUE = "the Python number"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +54,8 @@ class Programs:
         self._inputs: dict[str, tuple[str, float]] = {}
         # Under a budget: the parameters that any program so far trains. They keep their optimizer state.
         self._with_state: frozenset[str] = frozenset()
-        # Of the program that trains.
-        self.group_of: dict[str, int] = {}
+        # The trace of the optimizers' step that the program that trains was made from.
+        self._revision = -1
 
     def _key(self, capture: Capture, evaluation: bool) -> tuple[object, ...]:
         flags = capture.flags(Variant(self._options.precision, evaluation))
@@ -98,7 +94,13 @@ class Programs:
         if in_use != found.library:
             self._native.use(found.library)
             self._in_use[evaluation] = found.library
-            self.group_of = self.group_of if evaluation else self._capture.optimizer.group_of()
+        self._revision = self._revision if evaluation else self._capture.update.revision
+
+    def follow_update(self) -> None:
+        """The same, but only if the optimizers may need other state than the program in use declares."""
+        self._capture.update.current()
+        if self._revision != self._capture.update.revision:
+            self.follow_model()
 
     def agreed_inputs(self, call: str) -> dict[str, Tensor]:
         """The hidden keys for the batches of the program that was last selected.
@@ -107,8 +109,9 @@ class Programs:
         """
         if self._inputs and self._native.size > 1:
             keys = hashlib.sha256(repr(sorted(self._inputs)).encode()).hexdigest()[:8]
-            values = {f"{_VALUE} {name}": value for name, value in self._inputs.values()}
-            self._native.agree(call, {"which Python numbers vary": f"digest {keys}", **values}, StepError)
+            values = {f"the Python number {name}": value for name, value in self._inputs.values()}
+            codes = dict.fromkeys(values, ErrorCode.OTHER_NUMBER)
+            self._native.agree(call, {"which Python numbers vary": f"digest {keys}", **values}, StepError, codes)
         return {key: torch.tensor(value, dtype=torch.float64, device="cpu") for key, (_, value) in self._inputs.items()}
 
     def reconcile(self, error: StepError) -> bool:
@@ -116,7 +119,7 @@ class Programs:
 
         Ranks that have come to the same state by different ways may have made different numbers inputs.
         """
-        if not str(error).startswith(_DISAGREEMENT) or str(error).startswith(_DISAGREEMENT + _VALUE):
+        if error.code != ErrorCode.DISAGREEMENT:
             return False
         has_inputs = self._native.exchange_json(bool(self._inputs))
         if any(has_inputs):

@@ -73,7 +73,7 @@ def export(
     check_precision(precisions[0])
     variants = [Variant(each, evaluation) for each in precisions for evaluation in (False, True)]
     inventory = Inventory(model, frozen)
-    capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes)
+    capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes, is_export=True)
     folder = Path(directory)
     if not overwrite:
         unread = _left_to_files(inventory, init)

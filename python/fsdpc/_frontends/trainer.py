@@ -25,7 +25,7 @@ from .._compile.planning import Pins, Planning, shared_machine
 from .._compile.programs import Options, Programs
 from .._model.inventory import Inventory
 from .._model.released import release
-from .._native.runtime import NativeTrainer, message_of, return_freed_memory
+from .._native.runtime import ErrorCode, NativeTrainer, message_of, return_freed_memory
 from .._state.checkpoints import Checkpoint, Checkpoints
 from .._state.first_values import FirstValues, WeightFiles, files_by_model
 from .._state.meta.initialise import Init, check_init
@@ -43,9 +43,6 @@ Batch = Mapping[str, Tensor]
 
 STRATEGIES = ("full_shard", "shard_grad_op", "shard_optimizer", "hybrid_shard", "no_shard")
 LAYOUTS = ("flat", "per_param")
-# How the runtime refuses a batch in which dimensions that have varied together differ.
-_TIED_DIMENSIONS = "with which it varies"
-_MORE_MICRO_BATCHES = "the step has more micro-batches than were planned for"
 
 
 @dataclass(frozen=True)
@@ -106,7 +103,8 @@ class Trainer:
 
     Args:
         model: Any module, on the CPU, a GPU or meta, whose step does not branch on its data.
-        optimizer: `torch.optim`'s AdamW, Adam, SGD or Muon, or a list of them. The trainer takes over its state.
+        optimizer: Any that steps without a closure, or a list of them. The trainer traces its `step()`, and takes
+            over its state.
         example_batch: Gives the keys, dtypes and shapes. Dimension 0 may later be smaller.
         loss_fn: `(model, batch) -> loss`; by default `model(**batch).loss`. A loss is a mean, a
             `(sum, count)`, or a dict of those whose "loss" is trained.
@@ -232,7 +230,7 @@ class Trainer:
         )
         with self._native.together("Trainer()", CaptureError):
             capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes, examples)
-            self._optimizer = capture.optimizer
+            self._optimizer, self._update = capture.optimizer, capture.update
             self._programs = Programs(self._native, capture, Options(flags, plan_flags, described, planning, precision))
             self._programs.follow_model()
 
@@ -243,7 +241,8 @@ class Trainer:
         )
         self._weights = Weights(self._native, inventory, placement, unstored)
         self._weights.share_buffers()
-        self._optimizer_state = OptimizerState(self._native, inventory, self._optimizer)
+        self._optimizer_state = OptimizerState(self._native, capture, self._programs.follow_update)
+        self._checkpoints = Checkpoints(self._native, capture, self._programs.follow_update, self._weights)
         self._optimizer_state.take_from_optimizer()
         for entry in inventory.parameters:
             release(entry.tensor, self.device)
@@ -298,10 +297,18 @@ class Trainer:
             StepError: On all ranks, if any has a bad batch. No weight or buffer has changed.
             CommunicationError: Another rank died or does not answer.
         """
-        numbers = self._run(batch, evaluation=False)
+        failure = None
+        try:
+            self._update.run_hooks(is_pre=True)
+        except Exception as error:
+            failure = error
+        numbers = self._run(batch, evaluation=False, hook_failure=failure)
         self._completed_steps += 1
         self._optimizer.mark_stepped()
         self._programs.note_step()
+        if self._update.has_counters():
+            self._update.load_settings(self._native.settings(), only_counters=True)
+        self._update.run_hooks(is_pre=False)
         for warning in self._native.take_warnings():
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return StepResult._of(numbers)
@@ -315,16 +322,22 @@ class Trainer:
 
     # Memory that a call in inference mode had allocated could not be written by the next step.
     @torch.inference_mode(False)
-    def _run(self, batch: Batch | Sequence[Batch], evaluation: bool) -> dict[str, Tensor]:
+    def _run(
+        self, batch: Batch | Sequence[Batch], evaluation: bool, hook_failure: Exception | None = None
+    ) -> dict[str, Tensor]:
         batches: list[Batch] = []
         settings, failure = None if evaluation else "", None
         try:
+            if hook_failure is not None:
+                raise hook_failure
             batches = [_dense(each, self.device) for each in (batch if isinstance(batch, list | tuple) else [batch])]
             if not evaluation:
                 self._optimizer.check_state()
-                settings = json.dumps({"groups": self._optimizer.settings(), **asdict(self._guard)})
+                settings = json.dumps({"groups": self._update.current().settings(), **asdict(self._guard)})
                 if not self._programs.is_planned_for(len(batches)):
-                    raise StepError(_MORE_MICRO_BATCHES)
+                    raise StepError(
+                        "the step has more micro-batches than were planned for", ErrorCode.MORE_MICRO_BATCHES
+                    )
             self._programs.follow_model(evaluation)
             self._weights.share_buffers()
         except Exception as error:
@@ -334,18 +347,18 @@ class Trainer:
             inputs = {} if failure else self._programs.agreed_inputs("evaluate" if evaluation else "step")
             with self._own_threads():
                 whole = [{**each, **inputs} for each in batches]
-                return self._native.run(whole, settings, message_of(failure) if failure else "")
+                code = failure.code if isinstance(failure, StepError) else ErrorCode.NONE
+                return self._native.run(whole, settings, message_of(failure) if failure else "", code)
         except StepError as agreed:
-            is_about_shapes = _TIED_DIMENSIONS in str(agreed)
-            if _MORE_MICRO_BATCHES in str(agreed):
+            if agreed.code == ErrorCode.MORE_MICRO_BATCHES:
                 self._programs.plan_for(len(batches))
             elif not (
                 self._programs.widen([shapes_of(each) for each in batches], evaluation)
-                if is_about_shapes
+                if agreed.code == ErrorCode.TIED_DIMENSIONS
                 else self._programs.reconcile(agreed)
             ):
                 raise agreed from failure
-        return self._run(batch, evaluation)
+        return self._run(batch, evaluation, hook_failure)
 
     def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:
         """Whole tensors under the model's keys, as copies on the CPU. Tied keys share one, and buffers are rank 0's.
@@ -387,10 +400,6 @@ class Trainer:
         A parameter that has never been updated has no entry or, with `fill_missing` and if it is
         trainable, one of zeros at step 0. `torch.distributed.checkpoint.load` needs those to load into.
         """
-        with self._native.together("optimizer_state_dict"):
-            # A program gathers the state of the parameters that were in the optimizer when it was compiled.
-            if self._optimizer.group_of() != self._programs.group_of:
-                self._programs.follow_model()
         return self._optimizer_state.gather(rank0_only, fill_missing)
 
     def load_optimizer_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -412,7 +421,7 @@ class Trainer:
             wait: If false, it returns once it has copied the state, and writes in the background.
                 A failure is then raised by the next `save`, `load` or `wait_for_save`.
         """
-        self._checkpoints().save(run_dir, extra, keep, wait)
+        self._checkpoints.save(run_dir, extra, keep, wait)
 
     def stop_signals(self, *loaders: DataLoader[Any]) -> contextlib.AbstractContextManager[StopSignals]:
         """Holds back SIGTERM and Ctrl-C, so that the loop in the block can finish its step and save.
@@ -432,13 +441,10 @@ class Trainer:
         With `missing_ok`, a run without checkpoints gives step 0. Damaged ones are never passed
         over in silence: there is a warning or, if none is whole, an error.
         """
-        checkpoint = self._checkpoints().load(run_dir, step, missing_ok)
+        checkpoint = self._checkpoints.load(run_dir, step, missing_ok)
         self._completed_steps = self._native.counters()["step"]
         self._optimizer.mark_loaded(has_state=self._completed_steps > 0)
         return checkpoint
-
-    def _checkpoints(self) -> Checkpoints:
-        return Checkpoints(self._native, self._optimizer, self._weights)
 
     @contextlib.contextmanager
     def _own_threads(self) -> Iterator[None]:

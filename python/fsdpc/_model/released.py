@@ -15,7 +15,7 @@ _ATTRIBUTES = "device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_spars
 _METHODS = (
     "__hash__ __len__ dim element_size is_complex is_floating_point nelement numel register_hook requires_grad_ size"
 )
-_METADATA = frozenset(f"{_ATTRIBUTES} {_METHODS}".split())
+METADATA = frozenset(f"{_ATTRIBUTES} {_METHODS}".split())
 
 
 class ReleasedParameter(nn.Parameter):
@@ -32,7 +32,7 @@ class ReleasedParameter(nn.Parameter):
         # For an attribute, `func` is the getter or setter of a named descriptor.
         descriptor = getattr(func, "__self__", None)
         name = getattr(descriptor if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
-        if name not in _METADATA:
+        if name not in METADATA:
             raise Error(
                 "this parameter is sharded, and the model no longer holds its values; "
                 "get them from trainer.state_dict(), and set them with trainer.load_state_dict(state, strict=False)"

@@ -7,14 +7,13 @@ import json
 import os
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .._capture.optimizer import OptimizerView
-from .._capture.settings import as_torch_group
+from .._capture.program import Capture
 from .._native.runtime import NativeTrainer
 from .._support.files import PathLike
 from ..errors import StateError
@@ -65,13 +64,17 @@ def _encode(value: object, what: str) -> torch.Tensor:
 
 
 class Checkpoints:
-    def __init__(self, native: NativeTrainer, optimizer: OptimizerView, weights: Weights) -> None:
-        self._native = native
-        self._optimizer = optimizer
+    """`follow_update` is as for `OptimizerState`."""
+
+    def __init__(
+        self, native: NativeTrainer, capture: Capture, follow_update: Callable[[], None], weights: Weights
+    ) -> None:
+        self._native, self._follow_update = native, follow_update
+        self._optimizer, self._tracer = capture.optimizer, capture.update
         self._weights = weights
 
     def _groups(self) -> str:
-        pairs = zip(self._optimizer.settings(), self._optimizer.members(), strict=True)
+        pairs = zip(self._tracer.current().settings(), self._optimizer.members(), strict=True)
         return json.dumps([{**settings, "params": names} for settings, names in pairs])
 
     def save(self, run_dir: PathLike, extra: Any, keep: int | None, wait: bool) -> None:
@@ -81,7 +84,7 @@ class Checkpoints:
             self._weights.share_buffers()
             folder, groups = os.fsencode(run_dir), self._groups()
             # Schedulers keep entries of their own in the groups.
-            blobs = {"param_groups": _encode(self._optimizer.described_groups(), "a group of the optimizer")}
+            blobs = {"param_groups": _encode(self._tracer.described_groups(), "a group of the optimizer")}
             blobs["extra"] = _encode(extra, "extra")
             for key, value in self._weights.extra_state().items():
                 blobs[_EXTRA_STATE + key] = _encode(value, f"the extra state '{key}'")
@@ -102,22 +105,30 @@ class Checkpoints:
                 return Checkpoint(0, None)
             raise StateError(f"{os.fspath(run_dir)} has no checkpoint" + ("" if step is None else f" of step {step}"))
 
+        with self._tracer.undoing_on_error():
+            extra, repairs, extra_state = self._prepare(received)
+            self._native.restore()
+        self._weights.finish_load("load", None, repairs, extra_state)
+        return Checkpoint(int(found["step"]), extra)
+
+    def _prepare(self, received: Sequence[tuple[str, bytes]]) -> tuple[Any, Any, dict[str, Any]]:
+        """Gives the optimizers the saved settings, and the runtime a program that declares the state for them."""
+        found = dict(received)
         with self._native.together("load"):
             for name, text in received:
                 if name == "warning":
-                    warnings.warn(text.decode(errors="replace"), stacklevel=3)
+                    warnings.warn(text.decode(errors="replace"), stacklevel=4)
             # An executable's checkpoint has neither of these blobs.
             extra = _decode(found["blob/extra"], "the checkpoint's extra") if "blob/extra" in found else None
-            groups = [as_torch_group(group) for group in json.loads(found["groups"])]
             if "blob/param_groups" in found:
-                groups = _decode(found["blob/param_groups"], "the checkpoint's optimizer groups")
+                self._tracer.load_groups(_decode(found["blob/param_groups"], "the checkpoint's optimizer groups"))
+            else:
+                self._tracer.load_settings(json.loads(found["groups"]), only_counters=False)
+            self._follow_update()
             extra_state = self._extra_state(found)
             digests = found.get("blob/unstored_buffers")
             repairs = self._weights.unstored.before_load(_decode(digests, "the checkpoint") if digests else {})
-        self._native.restore()
-        self._optimizer.update_groups(groups)
-        self._weights.finish_load("load", None, repairs, extra_state)
-        return Checkpoint(int(found["step"]), extra)
+        return extra, repairs, extra_state
 
     def _extra_state(self, found: Mapping[str, bytes]) -> dict[str, Any]:
         prefix = f"blob/{_EXTRA_STATE}"
@@ -126,5 +137,5 @@ class Checkpoints:
         if "blob/extra" in found:
             refuse("the checkpoint's extra state", problems)
         elif problems:
-            warnings.warn("an executable saves no extra state, so the modules keep the one they have", stacklevel=4)
+            warnings.warn("an executable saves no extra state, so the modules keep the one they have", stacklevel=5)
         return {key: _decode(data, f"the checkpoint's '{key}'") for key, data in saved.items()}

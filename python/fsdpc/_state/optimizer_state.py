@@ -2,91 +2,108 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._capture.backward import gradient_dtype
-from .._capture.optimizer import OptimizerView
-from .._capture.settings import Settings
-from .._model.inventory import Entry, Inventory
-from .._native.runtime import STATES, NativeTrainer, Record
+from .._capture.program import Capture
+from .._capture.update.layout import MASTER, Form, Layout, LayoutError, flatten
+from .._capture.update.settings import is_numeric, is_tuple_of_settings
+from .._model.inventory import Entry
+from .._native.runtime import NativeTrainer, StateInfo
 from ..errors import CaptureError
 from .placement import is_dtensor, whole_of
 from .weights import fill, refuse, value_problem
 
-States = Mapping[str, Mapping[str, Any]]
+# By the parameter's name, and a program's flat key.
+States = dict[str, dict[str, Any]]
 
-# Settings that only one kind of optimizer has.
-_ALGORITHM_MARKS = ("betas", "dampening", "ns_steps")
-
-
-def _is_adam(settings: Settings) -> bool:
-    return settings["algorithm"] in ("adamw", "adam")
+# PyTorch's schedulers add these to the groups of any optimizer.
+_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
 
 
-def _tensor_keys(entry: Entry, settings: Settings) -> list[str]:
-    """The tensors that a parameter's state may hold."""
-    is_narrow = gradient_dtype(entry.tensor.dtype) != entry.tensor.dtype
-    return (["exp_avg", "exp_avg_sq"] if _is_adam(settings) else ["momentum_buffer"]) + ["master"] * is_narrow
+def _has_master(entry: Entry) -> bool:
+    return gradient_dtype(entry.tensor.dtype) != entry.tensor.dtype
 
 
-def _without_blanks(states: Mapping[Any, Mapping[str, Any]]) -> dict[Any, dict[str, Any]]:
-    """SGD may list a momentum buffer of None."""
-    kept = {name: {key: value for key, value in state.items() if value is not None} for name, state in states.items()}
-    return {name: state for name, state in kept.items() if state}
+def _numeric_keys(group: Mapping[str, Any]) -> set[str]:
+    keys = {key for key, value in group.items() if is_numeric(value) or is_tuple_of_settings(value)}
+    return keys.difference(_OF_SCHEDULERS, ["params"])
 
 
 class OptimizerState:
-    def __init__(self, native: NativeTrainer, inventory: Inventory, optimizer: OptimizerView) -> None:
-        self._native = native
-        self._parameters = inventory.parameters
-        self._optimizer = optimizer
+    """`follow_update` has the runtime take a program for the optimizers as they now are, if its own is stale."""
+
+    def __init__(self, native: NativeTrainer, capture: Capture, follow_update: Callable[[], None]) -> None:
+        self._native, self._follow_update = native, follow_update
+        self._parameters = capture.inventory.parameters
+        self._optimizer, self._tracer = capture.optimizer, capture.update
 
     def take_from_optimizer(self) -> None:
-        states = _without_blanks(self._optimizer.present_state())
+        what, layouts = "the optimizer's state", self._tracer.current().layouts
         with self._native.together("Trainer()"):
-            refuse("the optimizer's state", self._state_problems(states))
+            held, with_values = self._optimizer.present_state(), self._optimizer.present_state(with_meta=False)
+            # An optimizer of a model on meta creates its state again, if it can.
+            lost = [name for name in held if name not in with_values and not layouts[name].starts_empty()]
+            states = {name: flatten(held[name])[1] for name in (*with_values, *lost) if layouts[name].forms}
+            refuse(what, self._state_problems(states))
         self._replace(states)
 
     def gather(self, rank0_only: bool, fill_missing: bool) -> dict[str, Any]:
         is_wanted = not rank0_only or self._native.rank == 0
-        states: dict[str, dict[str, torch.Tensor]] = {}
+        wholes: dict[tuple[int, str], torch.Tensor] = {}
+        states = {}
         with self._native.together("optimizer_state_dict"):
-            settings_of = self._settings_by_name() if is_wanted else {}
-            for number, entry in enumerate(self._parameters):
-                if entry.name in settings_of and (state := self._blank(number, settings_of[entry.name], fill_missing)):
-                    states[entry.name] = state
-        self._native.get_optimizer_state({key: {n: s[key] for n, s in states.items() if key in s} for key in STATES})
-        return {"state": states, "param_groups": self._optimizer.described_groups()} if is_wanted else {}
+            self._follow_update()
+            present: dict[int, dict[str, Any]] = {}
+            for info in (each for each in self._native.optimizer_states() if each.is_present and is_wanted):
+                present.setdefault(info.parameter, {})[info.key] = value = _room_for(info)
+                wholes.update({} if info.on_host else {(info.parameter, info.key): value})
+            groups = self._tracer.described_groups()
+        self._native.get_optimizer_state(wholes)
+        layouts = self._tracer.current().layouts
+        for number, entry in enumerate(self._parameters if is_wanted else ()):
+            if entry.name in layouts and (state := self._arranged(entry, present.get(number, {}), fill_missing)):
+                states[entry.name] = state
+        return {"state": states, "param_groups": groups} if is_wanted else {}
 
-    def _settings_by_name(self) -> dict[str, Settings]:
-        settings = self._optimizer.settings()
-        return {name: settings[number] for name, number in self._optimizer.group_of().items()}
-
-    def _blank(self, number: int, settings: Settings, fill_missing: bool) -> dict[str, torch.Tensor]:
-        """A parameter's state, with room for what is to be gathered."""
-        entry, record = self._parameters[number], self._native.record_of(number)
-        state = {}
-        for key in _tensor_keys(entry, settings):
-            is_kept = key != "momentum_buffer" or settings["algorithm"] == "muon" or settings["momentum"] != 0
-            if key in record.states or (fill_missing and entry.tensor.requires_grad and is_kept):
-                make = torch.empty if key in record.states else torch.zeros
-                state[key] = make(entry.tensor.shape, dtype=gradient_dtype(entry.tensor.dtype), device="cpu")
-        has_step = state and _is_adam(settings)
-        return {"step": torch.tensor(record.steps, dtype=torch.float32, device="cpu"), **state} if has_step else state
+    def _arranged(self, entry: Entry, values: dict[str, Any], fill_missing: bool) -> dict[Any, Any]:
+        """Under the optimizer's own keys, and in its own containers."""
+        update, master = self._tracer.current(), values.pop(MASTER, None)
+        layout, structure = update.layouts[entry.name], update.layouts[entry.name].nearest(frozenset(values))
+        if fill_missing and entry.tensor.requires_grad:
+            if not values:
+                structure = update.next_structure(entry.name)
+                values = {key: layout.forms[key].value(0) for key in structure.keys}
+            if master is None and _has_master(entry):
+                master = torch.zeros(entry.tensor.shape, dtype=torch.float32, device="cpu")
+        for key, form in layout.forms.items():
+            if key in values and form.is_number:
+                values[key] = form.kind(values[key])
+        if structure.keys == values.keys():
+            values = {key: value for store in structure.filled(values.__getitem__) for key, value in store.items()}
+        return values if master is None else {**values, MASTER: master}
 
     def load(self, state_dict: Mapping[str, Any]) -> None:
         what = "the optimizer's state dict"
-        with self._native.together("load_optimizer_state_dict"):
-            refuse(what, [f"'{key}' is missing" for key in ("state", "param_groups") if key not in state_dict])
-            groups = state_dict["param_groups"]
-            names = self._names_of(groups)
-            states = {names.get(key, key): state for key, state in _without_blanks(state_dict["state"]).items()}
-            refuse(what, self._group_problems(groups, names) + self._state_problems(states))
-        self._replace(states)
-        self._optimizer.update_groups(groups)
+        with self._tracer.undoing_on_error():
+            with self._native.together("load_optimizer_state_dict"):
+                refuse(what, [f"'{key}' is missing" for key in ("state", "param_groups") if key not in state_dict])
+                groups = state_dict["param_groups"]
+                names = self._names_of(groups)
+                problems = self._group_problems(groups, names)
+                states: States = {}
+                for key, state in state_dict["state"].items():
+                    try:
+                        states[names.get(key, key)] = _flat(state)
+                    except LayoutError as error:
+                        problems.append(f"in the state of {key!r}, {error}")
+                states = {name: state for name, state in states.items() if state}
+                refuse(what, problems + self._state_problems(states))
+                self._follow_update()
+            self._replace(states)
 
     def _names_of(self, groups: Sequence[Mapping[str, Any]]) -> dict[Any, str]:
         """The first name for each tied one, and for the numbers that a plain optimizer uses."""
@@ -97,6 +114,7 @@ class OptimizerState:
         return names
 
     def _group_problems(self, groups: Sequence[Mapping[str, Any]], names: Mapping[Any, str]) -> list[str]:
+        """If there are none, the optimizers have taken the groups' settings."""
         own = self._optimizer.described_groups()
         if len(groups) != len(own):
             return [f"it has {len(groups)} group(s), but the optimizer has {len(own)}"]
@@ -107,51 +125,98 @@ class OptimizerState:
             problems += [
                 f"{name!r} is not in the optimizer's group {number}" for name in set(members) - set(present["params"])
             ]
-            if foreign := sorted(set(_ALGORITHM_MARKS).intersection(group).difference(present)):
-                problems.append(f"group {number} has '{foreign[0]}', so it is another optimizer's")
-        try:
-            self._optimizer.settings(groups)
-        except CaptureError as error:
-            problems.append(str(error))
+            foreign, lacking = _numeric_keys(group) - present.keys(), _numeric_keys(present) - group.keys()
+            if foreign and lacking:
+                problems.append(
+                    f"group {number} has '{min(foreign)}' and lacks '{min(lacking)}', so it is another optimizer's"
+                )
+        if not problems:
+            try:
+                self._tracer.load_groups(groups)
+                self._tracer.current().settings()
+            except CaptureError as error:
+                refuse("the optimizer's state dict", [str(error)])
         return sorted(problems)
 
     def _state_problems(self, states: States) -> list[str]:
-        settings_of = self._settings_by_name()
-        entries = {e.name: e for e in self._parameters if e.name in settings_of and e.tensor.is_floating_point()}
+        layouts = self._tracer.current().layouts
+        entries = {e.name: e for e in self._parameters if e.name in layouts and e.tensor.is_floating_point()}
         problems = [f"{name!r} is no parameter of the optimizer" for name in states if name not in entries]
         for name, state in ((name, state) for name, state in states.items() if name in entries):
-            settings, keys = settings_of[name], _tensor_keys(entries[name], settings_of[name])
-            required = ["step", "exp_avg", "exp_avg_sq"] if _is_adam(settings) else []
-            problems += [f"'{key}' of '{name}' is missing" for key in required if key not in state]
-            problems += [
-                f"{key!r} of '{name}' is no state of {settings['algorithm']}"
-                for key in state
-                if key not in keys + required
-            ]
-            steps = float(state.get("step", 0))
-            if steps < 0 or not steps.is_integer():
-                problems.append(f"'step' of '{name}' is {steps}")
-            for key in (key for key in keys if key in state):
-                shape = list(entries[name].tensor.shape)
-                if why := value_problem(state[key]):
+            forms = self._forms(entries[name], layouts[name])
+            keys = frozenset(state).intersection(layouts[name].forms)
+            problems += [f"'{key}' of '{name}' is missing" for key in sorted(layouts[name].nearest(keys).keys - keys)]
+            for key, value in state.items():
+                if why := _why_unfit(value, forms[key]) if key in forms else "is no state of this optimizer":
                     problems.append(f"'{key}' of '{name}' {why}")
-                elif list(state[key].shape) != shape:
-                    problems.append(f"'{key}' of '{name}' has the shape {list(state[key].shape)}, not {shape}")
         return problems
 
+    @staticmethod
+    def _forms(entry: Entry, layout: Layout) -> Mapping[str, Form]:
+        master = Form(torch.Tensor, torch.float32, tuple(entry.tensor.shape), on_device=True)
+        return {**layout.forms, MASTER: master} if _has_master(entry) else layout.forms
+
     def _replace(self, states: States) -> None:
-        # Only Adam counts steps, and its state at step 0 is none.
-        steps = {name: int(state.get("step", 1)) for name, state in states.items()}
-        keys = {name: [key for key in STATES if key in state and steps[name]] for name, state in states.items()}
+        layouts = self._tracer.current().layouts
+        forms = {e.name: self._forms(e, layouts[e.name]) for e in self._parameters if e.name in states}
+        counts = {
+            name: {key: float(value) for key, value in sorted(state.items()) if _is_count(value, forms[name][key])}
+            for name, state in states.items()
+        }
         kinds = sorted(
-            (name, steps[name], [(key, is_dtensor(states[name][key])) for key in keys[name]]) for name in states
+            (name, counts[name], sorted((k, is_dtensor(v)) for k, v in states[name].items())) for name in states
         )
         self._native.require_same("which parameters have optimizer state, and their steps", kinds)
+        declared = {(info.parameter, info.key): info for info in self._native.optimizer_states()}
+        present: dict[tuple[int, str], Any] = {}
         for number, entry in enumerate(self._parameters):
-            record = Record(steps.get(entry.name, 0), keys.get(entry.name, []))
-            self._native.set_record(number, record)
-            for key in record.states:
-                fill(
-                    self._native.part(number, gradient_dtype(entry.tensor.dtype), key),
-                    whole_of(states[entry.name][key]),
-                )
+            state, own_counts = states.get(entry.name, {}), counts.get(entry.name, {})
+            if not (
+                own_counts and not any(own_counts.values()) and layouts[entry.name].starts_empty() and _is_zero(state)
+            ):
+                present.update({(number, key): value for key, value in sorted(state.items())})
+        self._native.replace_optimizer_state(
+            {place: float(_whole(value)) if declared[place].on_host else 0.0 for place, value in present.items()}
+        )
+        for (number, key), value in present.items():
+            if not declared[number, key].on_host:
+                fill(self._native.part(number, declared[number, key].dtype, key), _whole(value))
+
+
+def _room_for(info: StateInfo) -> Any:
+    """State on the host has its value already."""
+    if not info.on_host:
+        return torch.empty(info.shape, dtype=info.dtype, device="cpu")
+    return info.value if info.is_number else torch.tensor(info.value, dtype=info.dtype, device="cpu")
+
+
+def _flat(state: object) -> dict[str, Any]:
+    if not isinstance(state, Mapping):
+        raise LayoutError(f"there is a {type(state).__name__} in place of a dict")
+    values = flatten([{key: value for key, value in state.items() if key != MASTER}])[1]
+    return values if state.get(MASTER) is None else {**values, MASTER: state[MASTER]}
+
+
+def _why_unfit(value: Any, form: Form) -> str:
+    if isinstance(value, torch.Tensor) and (why := value_problem(value)):
+        return why
+    shape = tuple(value.shape) if isinstance(value, torch.Tensor) else ()
+    if shape != form.shape and (form.shape or value.numel() != 1):
+        return f"has the shape {list(shape)}, not {list(form.shape)}"
+    return ""
+
+
+def _is_count(value: Any, form: Form) -> bool:
+    return not form.on_device and not is_dtensor(value)
+
+
+def _whole(value: Any) -> torch.Tensor:
+    return (
+        whole_of(value) if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
+    )
+
+
+def _is_zero(state: Mapping[str, Any]) -> bool:
+    """State that counts no step and holds only zeros, as `fill_missing` gives it, is none."""
+    # All ranks gather each DTensor, whatever they find.
+    return not any([bool(_whole(value).any()) for _, value in sorted(state.items())])  # noqa: C419

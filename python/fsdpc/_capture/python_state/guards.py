@@ -193,7 +193,7 @@ class Guards:
         moved = set(before) ^ set(now)
         if holder.is_read_whole:
             return moved or now[:1]
-        return [key for key in moved if key in self._names]
+        return [key for key in moved if key in self._names and key not in holder.ignored]
 
     def _retarget(self, old: object, new: object) -> bool:
         """Points the holders of `old` at `new`, unless the step may know `old` by another name too."""
