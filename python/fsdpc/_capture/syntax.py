@@ -7,25 +7,11 @@ import struct
 
 import torch
 
+from .._native.dtypes import ELEMENT_TYPES
 from .._support.device import raw_bytes
 from ..errors import CaptureError
 from .graph import Origin
 from .origins import portable_path
-
-_ELEMENT_TYPES = {
-    torch.bool: "i1",
-    torch.uint8: "ui8",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-    torch.complex64: "complex<f32>",
-    torch.complex128: "complex<f64>",
-}
 
 
 def quoted(text: str) -> str:
@@ -52,9 +38,9 @@ def literal(value: bool | int | float | str) -> str:
 
 
 def element_type(dtype: torch.dtype) -> str:
-    if dtype not in _ELEMENT_TYPES:
+    if dtype not in ELEMENT_TYPES:
         raise CaptureError(f"tensors of {dtype} are not supported")
-    return _ELEMENT_TYPES[dtype]
+    return ELEMENT_TYPES[dtype]
 
 
 def tensor_bytes(tensor: torch.Tensor) -> str:

@@ -50,7 +50,7 @@ def name_of(hook: Hook) -> str:
 
 @dataclass(frozen=True)
 class HookCall:
-    """Of a hook that really runs. `is_outermost` says that no traced work precedes a pre-hook, or follows a post-hook."""
+    """Of a hook that really runs. It is outermost if no traced work precedes a pre-hook, or follows a post-hook."""
 
     hook: Hook
     optimizer: Optimizer
@@ -160,7 +160,7 @@ class Hooks:
     def classify(self, families: Sequence[Family]) -> list[Hook]:
         """Returns those that are traced."""
         traced = []
-        for family, optimizer in ((family, each) for family in families for each in family.members.values()):
+        for family, optimizer in ((outer, each) for outer in families for each in outer.members.values()):
             for hook in (hook for table, _ in tables_of([optimizer]) for hook in list(table.values())):
                 if (key := (id(hook), id(optimizer))) not in self._known:
                     work = _rehearse(hook, optimizer, family, self._inventory)

@@ -238,4 +238,4 @@ def _spelled(context: Context, op: OpOverload, argument: Any, operands: list[Nod
             return syntax.element_type(argument)
         case torch.memory_format():
             return str(_MEMORY_FORMATS.index(argument))
-    context.refuse(f"{op} takes a {type(argument).__name__}, which a program cannot hold")
+    return context.refuse(f"{op} takes a {type(argument).__name__}, which a program cannot hold")

@@ -34,7 +34,7 @@ class Explorer:
         self._explored = dict.fromkeys(study.tensors, 0)
         self._unavoided: list[Path] = []
         self._shapes, self._cost = {leaf.shape for leaf in study.weights.values()}, 0.0
-        self._name = type(study.subject.families[0].optimizer).__name__
+        self._name = study.subject.name
 
     def explore(self) -> Paths:
         study = self._study

@@ -78,7 +78,7 @@ def _heavy(values: Mapping[Node, Node]) -> list[Node]:
 class RuleMaker:
     def __init__(self, study: Study, paths: Paths) -> None:
         self._study, self._paths, self._merger = study, paths, Merger()
-        self._name = type(study.subject.families[0].optimizer).__name__
+        self._name = study.subject.name
         self._owners = [owner for owner in study.tensors if owner in study.with_gradient]
         self._cases = {owner: self._cases_of(owner) for owner in self._owners}
         # The counters that no program can keep, and that no result needs.

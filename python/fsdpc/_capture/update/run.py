@@ -140,7 +140,7 @@ class Run:
 
     def refuse(self, problem: str) -> NoReturn:
         line = running_line()
-        place = str(line) if line.file else type(self._study.subject.families[0].optimizer).__name__
+        place = str(line) if line.file else self._study.subject.name
         self._refusal = self._refusal or Untraceable(f"{place}: {problem}")
         raise self._refusal
 

@@ -49,6 +49,10 @@ class Subject:
     earlier: Mapping[str, Layout] = field(default_factory=dict)
     initial: Mapping[str, tuple[Structure, Mapping[str, Any]]] = field(default_factory=dict)
 
+    @property
+    def name(self) -> str:
+        return " and ".join(type(family.optimizer).__name__ for family in self.families)
+
 
 class Study:
     def __init__(self, subject: Subject) -> None:
@@ -63,7 +67,7 @@ class Study:
         self.parameters: dict[int, Owner] = {}
         self.tensors: dict[Owner, Tensor] = {}
         self.family_of: dict[Owner, Family] = {}
-        for family, holder in ((family, each) for family in subject.families for each in family.groups):
+        for family, holder in ((outer, each) for outer in subject.families for each in outer.groups):
             fixed = (signature(value) for _, value in holder.all_settings())
             self.options[self.groups[holder.group]] = tuple(each for each in fixed if each not in (int, float))
             for tensor in holder.items["params"]:

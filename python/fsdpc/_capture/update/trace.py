@@ -36,7 +36,7 @@ class AlwaysFails(CaptureError):
 
 @dataclass(frozen=True)
 class Transition:
-    """Where the conditions on settings have these outcomes, a step takes each parameter's state to another structure."""
+    """Where the conditions on settings have these outcomes, a step takes each state from one structure to another."""
 
     outcomes: Mapping[Node, bool]
     structures: Mapping[str, tuple[Structure, Structure]]
@@ -104,7 +104,7 @@ class _Attempt:
     def __init__(self, subject: Subject, hooks: Hooks, traced_hooks: Sequence[Hook], is_specialised: bool) -> None:
         self._study, self._hooks, self._has_hooks = Study(subject), hooks, bool(traced_hooks)
         self._study.is_specialised = is_specialised
-        self._name = type(subject.families[0].optimizer).__name__
+        self._name = subject.name
         is_plain = not traced_hooks and all(family.is_pytorchs() for family in subject.families)
         self._watch = None if is_plain else self._start_watch(traced_hooks)
         self._unwritten: dict[str, None] = {}
@@ -158,7 +158,7 @@ class _Attempt:
             place = str(origin) if origin.file else self._name
             if isinstance(holder, holders.GeneratorState):
                 raise Untraceable(
-                    f"{place}: step() draws from '{label}'; draw between steps, and put the number into the group"
+                    f"{place}: step() draws from '{label}'; draw between steps, and put the number in the group"
                 )
             self._note_write(place, label, watch.is_read(holder, key))
         for key, label in self._study.lost_attributes.items():
@@ -220,9 +220,10 @@ class _Attempt:
         study, aligned = self._study, {}
         for node in (each for each in needed if each.op in ("sum", "amax", "amin") and each.detail[0] == (1,)):
             owner, shape = node.owner, node.args[0].shape
-            if owner in study.blocks and len(shape) == 2 and shape[1] in study.blocks[owner]:
-                if math.prod(shape) == math.prod(study.weights[owner].shape):
-                    aligned[owner.name] = max(aligned.get(owner.name, 0), shape[1])
+            if owner is None or len(shape) != 2 or shape[1] not in study.blocks.get(owner, ()):
+                continue
+            if math.prod(shape) == math.prod(study.weights[owner].shape):
+                aligned[owner.name] = max(aligned.get(owner.name, 0), shape[1])
         return aligned
 
 

@@ -102,7 +102,7 @@ class UpdateTracer:
 
     def _warn(self, update: Update, changes: Sequence[str]) -> None:
         messages = [
-            f"{type(each.subject.families[0].optimizer).__name__}.step() runs only while it is traced, so it will not {what}"
+            f"{each.subject.name}.step() runs only while it is traced, so it will not {what}"
             for each in update.traces
             for what in each.omissions
         ]

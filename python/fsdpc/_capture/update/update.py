@@ -114,7 +114,7 @@ class Update:
             )
             if not (is_alike and found.used <= self._used and found.assigned <= self.assigned):
                 raise CaptureError(
-                    f"{type(full.subject.families[0].optimizer).__name__} keeps other state, or uses other settings, "
+                    f"{full.subject.name} keeps other state, or uses other settings, "
                     "when some parameters have no gradient; leave those out of the optimizer"
                 )
             self._partial[key] = found
