@@ -1,6 +1,6 @@
 // RUN: fsdp-opt %s --split-input-file --verify-diagnostics
 
-// expected-error @below {{has format version 99, but this release of fsdpc reads versions 1 to 3}}
+// expected-error @below {{has format version 99, but this release of fsdpc reads versions 1 to 4}}
 fsdp.format version 99
 fsdp.something_new
 
@@ -52,30 +52,6 @@ fsdp.parameter @w : f32[2]
 // expected-error @below {{is in group 1, but the optimizer has 1}}
 fsdp.parameter @w : f32[2] group 1
 fsdp.optimizer adamw [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0}]
-
-// -----
-
-// expected-error @below {{group 0 lacks the real number 'beta1'}}
-fsdp.optimizer adamw [{lr = 0.1, weight_decay = 0.0}]
-
-// -----
-
-// expected-error @below {{group 0 lacks the truth value 'nesterov'}}
-fsdp.optimizer sgd [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, dampening = 0.0, nesterov = 1.0}]
-
-// -----
-
-// expected-error @below {{group 0 has the unknown setting "amsgrad"}}
-fsdp.optimizer adam [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0, amsgrad = true}]
-
-// -----
-
-// Groups are numbered through all optimizers.
-// expected-error @below {{is in a group of Muon, but is no matrix}}
-fsdp.parameter @w : f32[2] group 1
-fsdp.optimizer adamw [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0}]
-fsdp.optimizer muon [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, nesterov = true, eps = 1.0e-7,
-                      ns_steps = 5, ns_a = 3.0, ns_b = -4.0, ns_c = 2.0, adjust_lr_fn = "original"}]
 
 // -----
 

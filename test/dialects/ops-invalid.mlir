@@ -297,46 +297,6 @@ fsdp.func "f" bf16_params {
 
 // -----
 
-fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
-fsdp.func "f" {
-  // expected-error @below {{needs a mesh of one shard}}
-  %m = fsdp.read_state exp_avg of @w : f32[10]
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 1 resident
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
-fsdp.func "f" {
-  // expected-error @below {{but @w is}}
-  %m = fsdp.read_state exp_avg of @w : f32[16]
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
-fsdp.func "f" {
-  // expected-error @below {{has 1 parameters, 1 states and 0 tensors}}
-  %p = fsdp.state_gather [exp_avg of @w] : <>
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
-fsdp.func "f" {
-  // expected-error @below {{but @w is}}
-  %p = fsdp.state_gather [exp_avg of @w] : <f32[16]>
-}
-
-// -----
-
 fsdp.parameter @w : f32[4] group 0
 fsdp.func "f" {
   // expected-error @below {{but @w is}}
@@ -370,16 +330,6 @@ fsdp.parameter @w : bf16[4] group 0
 fsdp.mesh ranks 1 shards 1
 fsdp.segment @s : bf16[32] holds [@w] at [0] shards 1
 fsdp.func "f" {
-  // expected-error @below {{but the gradient of @w is}}
-  %m = fsdp.read_state master of @w : bf16[4]
-}
-
-// -----
-
-fsdp.parameter @w : bf16[4] group 0
-fsdp.mesh ranks 1 shards 1
-fsdp.segment @s : bf16[32] holds [@w] at [0] shards 1
-fsdp.func "f" {
   %g = fsdp.gradient_buffer @s : f32[32]
   // expected-error @below {{must have the dtype of its source}}
   %w = fsdp.parameter_view @w in %g : f32[32] -> bf16[4]
@@ -393,55 +343,7 @@ fsdp.segment @s : bf16[32] holds [@w] at [0] shards 1
 fsdp.func "f" {
   %n = compute.call "aten.ones"([]) : () -> f64[]
   // expected-error @below {{lists @s twice}}
-  %q = fsdp.gradient_squares of [@s, @s] count %n
-}
-
-// -----
-
-fsdp.parameter @w : f32[2, 4] group 0
-fsdp.parameter @v : f32[2, 4] frozen
-fsdp.optimizer muon [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, nesterov = true, eps = 1.0e-7,
-                      ns_steps = 5, ns_a = 3.0, ns_b = -4.0, ns_c = 2.0, adjust_lr_fn = "original"}]
-fsdp.mesh ranks 2 shards 2
-fsdp.func "f" {
-  // expected-error @below {{needs a mesh, a rank for each matrix}}
-  %p = fsdp.orthogonal_step [@w] by [0, 1] : <f32[8]>
-}
-
-// -----
-
-fsdp.parameter @w : f32[2, 4] group 0
-fsdp.parameter @v : f32[2, 4] frozen
-fsdp.optimizer muon [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, nesterov = true, eps = 1.0e-7,
-                      ns_steps = 5, ns_a = 3.0, ns_b = -4.0, ns_c = 2.0, adjust_lr_fn = "original"}]
-fsdp.mesh ranks 2 shards 2
-fsdp.func "f" {
-  // expected-error @below {{lists @v, which is in no group of Muon}}
-  %p = fsdp.orthogonal_step [@v] by [0] : <f32[8]>
-}
-
-// -----
-
-fsdp.parameter @w : f32[2, 4] group 0
-fsdp.parameter @v : f32[2, 4] frozen
-fsdp.optimizer muon [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, nesterov = true, eps = 1.0e-7,
-                      ns_steps = 5, ns_a = 3.0, ns_b = -4.0, ns_c = 2.0, adjust_lr_fn = "original"}]
-fsdp.mesh ranks 2 shards 2
-fsdp.func "f" {
-  // expected-error @below {{gives @w to rank 2, but the mesh has 2}}
-  %p = fsdp.orthogonal_step [@w] by [2] : <f32[8]>
-}
-
-// -----
-
-fsdp.parameter @w : f32[2, 4] group 0
-fsdp.parameter @v : f32[2, 4] frozen
-fsdp.optimizer muon [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, nesterov = true, eps = 1.0e-7,
-                      ns_steps = 5, ns_a = 3.0, ns_b = -4.0, ns_c = 2.0, adjust_lr_fn = "original"}]
-fsdp.mesh ranks 2 shards 2
-fsdp.func "f" {
-  // expected-error @below {{has no room for @w}}
-  %p = fsdp.orthogonal_step [@w] by [1] : <f32[7]>
+  %q = fsdp.gradient_squares of [@s, @s] scaled_by %n
 }
 
 // -----

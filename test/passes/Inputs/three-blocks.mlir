@@ -1,11 +1,36 @@
 // sum(x A B C), where each of the three matrices is a block of its own.
-fsdp.format version 1
+fsdp.format version 4
 compute.dim s0 from 1 to 8
 fsdp.input "x" : f32[s0, 4]
 fsdp.parameter @a : f32[4, 4] in "block0" group 0
 fsdp.parameter @b : f32[4, 4] in "block1" group 0
 fsdp.parameter @c : f32[4, 4] in "block2" group 0
-fsdp.optimizer adamw [{lr = 0.1, beta1 = 0.9, beta2 = 0.99, eps = 1.0e-8, weight_decay = 0.0}]
+fsdp.optimizer "adamw" [{lr = 0.1}]
+fsdp.state "exp_avg" of @a : f32[4, 4]
+fsdp.state "exp_avg_sq" of @a : f32[4, 4]
+fsdp.state "exp_avg" of @b : f32[4, 4]
+fsdp.state "exp_avg_sq" of @b : f32[4, 4]
+fsdp.state "exp_avg" of @c : f32[4, 4]
+fsdp.state "exp_avg_sq" of @c : f32[4, 4]
+
+// A simplified Adam: it keeps the gradient and its square, and steps against their quotient.
+fsdp.rule for [[@a], [@b], [@c]] {
+  %w = fsdp.get weights : f32[4, 4]
+  %g = fsdp.get gradient : f32[4, 4]
+  %m = fsdp.get state "exp_avg" : f32[4, 4]
+  %v = fsdp.get state "exp_avg_sq" : f32[4, 4]
+  %lr = fsdp.get setting "lr" : f64
+  %rate = fsdp.upload %lr : f32[]
+  %m2 = compute.call "aten.add.Tensor"(%m, %g) : (f32[4, 4], f32[4, 4]) -> f32[4, 4]
+  %square = compute.call "aten.mul.Tensor"(%g, %g) : (f32[4, 4], f32[4, 4]) -> f32[4, 4]
+  %v2 = compute.call "aten.add.Tensor"(%v, %square) : (f32[4, 4], f32[4, 4]) -> f32[4, 4]
+  %direction = compute.call "aten.div.Tensor"(%m2, %v2) : (f32[4, 4], f32[4, 4]) -> f32[4, 4]
+  %step = compute.call "aten.mul.Tensor"(%direction, %rate) : (f32[4, 4], f32[]) -> f32[4, 4]
+  %w2 = compute.call "aten.sub.Tensor"(%w, %step) : (f32[4, 4], f32[4, 4]) -> f32[4, 4]
+  fsdp.set state "exp_avg" to %m2 : f32[4, 4]
+  fsdp.set state "exp_avg_sq" to %v2 : f32[4, 4]
+  fsdp.set weights to %w2 : f32[4, 4]
+}
 
 fsdp.func "micro_batch" {
   %a = fsdp.read_parameter @a : f32[4, 4]

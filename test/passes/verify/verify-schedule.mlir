@@ -15,7 +15,7 @@ fsdp.func "f" arena 1024 {
   %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
   fsdp.wait %r : <>
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
-  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  %squares = fsdp.optimizer_step of [@s] count %n scaled_by %n at [576]
 }
 
 // -----
@@ -33,7 +33,7 @@ fsdp.func "f" arena 1024 {
   %r = fsdp.reduce_scatter %buffer to [@s] on reduce : f32[16]
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
   // expected-error @below {{reads the shard of @s before its collective's wait}}
-  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  %squares = fsdp.optimizer_step of [@s] count %n scaled_by %n at [576]
   fsdp.wait %r : <>
 }
 
@@ -48,7 +48,7 @@ fsdp.func "f" arena 1024 {
   %p = fsdp.all_gather [@s] on gather at [0] : <f32[16]>
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
   // expected-error @below {{reads the shard of @s before its collective's wait}}
-  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  %squares = fsdp.optimizer_step of [@s] count %n scaled_by %n at [576]
   %whole = fsdp.wait %p : <f32[16]>
   fsdp.reshard %whole : f32[16]
 }
@@ -364,7 +364,7 @@ fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" arena 1024 {
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
   // expected-error @below {{updates @s, which has no reduced gradient left to apply}}
-  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  %squares = fsdp.optimizer_step of [@s] count %n scaled_by %n at [576]
 }
 
 // -----
@@ -464,7 +464,7 @@ fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
 fsdp.func "f" arena 1024 {
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
   // expected-error @below {{which the other ranks' resident weights never get}}
-  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  %squares = fsdp.optimizer_step of [@s] count %n scaled_by %n at [576]
 }
 
 // -----
@@ -484,28 +484,6 @@ fsdp.func "f" arena 1024 {
 
 // -----
 
-// Muon's matrix would never move.
-fsdp.parameter @w : f32[4, 4] group 0
-fsdp.mesh ranks 1 shards 1
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
-fsdp.optimizer muon [{lr = 0.1, weight_decay = 0.0, momentum = 0.9, nesterov = true, eps = 1.0e-7,
-                      ns_steps = 5, ns_a = 3.0, ns_b = -4.0, ns_c = 2.0, adjust_lr_fn = "original"}]
-fsdp.func "micro_batch" arena 1024 {
-  %buffer = fsdp.gradient_buffer @s at [0] : f32[16]
-  %place = fsdp.parameter_view @w in %buffer : f32[16] -> f32[4, 4]
-  %g = compute.call "aten.ones"([4, 4]) into(%place) at [-1] : () -> f32[4, 4]
-  fsdp.gradient %place of @w : f32[4, 4]
-  %p = fsdp.reduce_scatter %buffer to [@s] : f32[16]
-  fsdp.wait %p : <>
-}
-fsdp.func "update" arena 1024 {
-  %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
-  // expected-error @below {{leaves a direction for @w, which is then applied 0 times}}
-  %squares = fsdp.optimizer_step of [@s] count %n at [576]
-}
-
-// -----
-
 // One of the two ways to end a step drops a gradient.
 fsdp.parameter @w : f32[4, 4] group 0
 fsdp.mesh ranks 1 shards 1
@@ -521,11 +499,11 @@ fsdp.func "micro_batch" arena 1024 {
 }
 fsdp.func "update" arena 1024 {
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
-  %squares = fsdp.optimizer_step of [@s] count %n at [576]
+  %squares = fsdp.optimizer_step of [@s] count %n scaled_by %n at [576]
 }
 fsdp.func "guarded_update" arena 1024 {
   %n = compute.call "aten.ones"([]) at [512] : () -> f64[]
-  %squares = fsdp.optimizer_step of [] count %n at [576]
+  %squares = fsdp.optimizer_step of [] count %n scaled_by %n at [576]
 }
 
 // -----
@@ -540,7 +518,7 @@ fsdp.func "f" arena 1024 {
   // expected-note @below {{the collective starts here}}
   %p = fsdp.reduce_scatter %buffer to [@s] across_replicas on reduce : f32[16]
   // expected-error @below {{reads the shard of @s before its collective's wait}}
-  %squares = fsdp.gradient_squares of [@s] count %n at [576]
+  %squares = fsdp.gradient_squares of [@s] scaled_by %n at [576]
   fsdp.wait %p : <>
 }
 
