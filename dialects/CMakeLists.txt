@@ -23,9 +23,12 @@ fsdpc_tablegen_pair(fsdp/Fsdp Interfaces op-interface)
 add_public_tablegen_target(fsdpc_dialects_generated)
 
 add_library(fsdpc_dialects STATIC
+  compute/Arguments.cpp
   compute/Bounds.cpp
   compute/ComputeOps.cpp
   compute/ComputeTypes.cpp
+  compute/NamedCalls.cpp
+  compute/Operators.cpp
   fsdp/FsdpDeclarations.cpp
   fsdp/FsdpDialect.cpp
   fsdp/FsdpOps.cpp)

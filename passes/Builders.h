@@ -2,16 +2,12 @@
 
 // Builders of what several passes insert. A collective comes in its serial form, followed at once by its wait.
 
+#include "dialects/compute/NamedCalls.h"
 #include "dialects/fsdp/Fsdp.h"
 
 namespace fsdpc {
 
-inline compute::CallOp createCast(mlir::OpBuilder &builder, mlir::Location loc, mlir::Value tensor,
-                                  compute::TensorType type) {
-  auto cast = compute::CallOp::create(builder, loc, "aten._to_copy", tensor, type);
-  cast.setArgumentsAttr(builder.getArrayAttr({cast.getArguments()[0], mlir::TypeAttr::get(type.getElementType())}));
-  return cast;
-}
+using compute::createCast;
 
 inline fsdp::WaitOp createGather(mlir::OpBuilder &builder, mlir::Location loc, llvm::ArrayRef<mlir::Attribute> segments,
                                  llvm::ArrayRef<mlir::Type> types) {

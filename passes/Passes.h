@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dialects/compute/Operators.h"
 #include "dialects/fsdp/Fsdp.h"
 #include "mlir/Pass/Pass.h"
 #include "planner/Placement.h"
@@ -31,7 +32,7 @@ inline constexpr llvm::StringLiteral kNumbersAttribute = "fsdp.numbers";
 /// Of such a kernel's input: the bytes to which its rows are aligned, where that is less than the widest access.
 inline constexpr llvm::StringLiteral kAlignmentAttribute = "fsdp.alignment";
 /// Calls a kernel, with (name, rows, columns, numbers..., tensors...), or for CUDA (name, blocks, threads, ...).
-inline constexpr llvm::StringLiteral kKernelCallee = "fsdpc.kernel";
+using compute::kKernelCallee;
 
 /// Marks a call with which backward repeats one of forward.
 inline constexpr llvm::StringLiteral kRepeatAttribute = "fsdp.repeat";

@@ -120,10 +120,10 @@ def FuseLoss : Fsdp_Pass<"fuse-loss"> {
 }
 
 def FoldProducts : Fsdp_Pass<"fold-products"> {
-  let summary = "Lets matrix products and embedding gradients add to what is there";
+  let summary = "Lets matmuls and embedding gradients add to what is there";
   let description = [{
-    The sum of a product, or of an embedding's gradient, and a tensor that serves
-    nothing else becomes `fsdpc.add_product` or `fsdpc.add_rows`. A product of 16
+    The sum of a matmul, or of an embedding's gradient, and a tensor that serves
+    nothing else becomes `fsdpc.add_product` or `fsdpc.add_rows`. A matmul of 16
     bits that is widened to be a gradient becomes `fsdpc.product`. Neighbouring
     casts of one tensor are made once.
   }];

@@ -9,11 +9,11 @@ namespace fsdpc::compute {
 /// What a module's `compute.dim` ops say about its sizes.
 class Bounds {
 public:
-  /// No dimensions: only constant sizes are bounded.
+  /// These bounds have no dimensions, so only constant sizes are bounded.
   Bounds() = default;
   explicit Bounds(mlir::ModuleOp module);
 
-  /// The most bytes from a tensor's first element to its last, over all batches. Empty if the type
+  /// The maximum bytes from a tensor's first element to its last, over all batches. Empty if the type
   /// uses an undeclared dimension, may divide by zero or overflows.
   std::optional<int64_t> getMaxBytes(TensorType type) const;
 

@@ -9,9 +9,10 @@ def Compute_Dialect : Dialect {
   let cppNamespace = "::fsdpc::compute";
   let summary = "ATen calls on strided tensors whose sizes are bounded";
   let description = [{
-    The dialect knows no operator by name. A call lists its arguments in the
-    order of the operator's ATen schema and states the layout of its results,
-    so a new operator needs no new code in the compiler or the runtime.
+    A call lists its arguments in the order of the operator's ATen schema and
+    states the layout of its results, so a new operator needs no new code in the
+    compiler or the runtime. What passes know about some operators is in one
+    table, `dialects/compute/Operators.cpp`.
   }];
   let useDefaultAttributePrinterParser = 1;
   let extraClassDeclaration = [{

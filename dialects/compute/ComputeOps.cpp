@@ -1,4 +1,5 @@
 #include "dialects/compute/Compute.h"
+#include "dialects/compute/Operators.h"
 
 #include "mlir/IR/DialectImplementation.h"
 
@@ -205,7 +206,7 @@ LogicalResult CallOp::verify() {
     if (result < 0 || std::cmp_greater_equal(result, getNumResults()) ||
         getResult(result).getType() != destination.getType())
       return emitOpError("has no result ") << result << " of its destination's type";
-  return success();
+  return verifySignature(*this);
 }
 
 ParseResult CallOp::parse(OpAsmParser &parser, OperationState &state) {

@@ -41,7 +41,8 @@ def Compute_CallOp : Compute_Op<"call", [
     - `at` gives each result's offset in the arena, and -1 for those in `into`.
 
     Constraints: the arguments mark one place for each input, and a destination
-    has the type of its result.
+    has the type of its result. Where the table of operators has a signature, as
+    for matmul, attention and the loss, the arguments and results agree with it.
   }];
   let arguments = (ins
     StrAttr:$callee,

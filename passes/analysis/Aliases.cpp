@@ -1,5 +1,8 @@
 #include "passes/analysis/Aliases.h"
 
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Transforms/RegionUtils.h"
+
 using namespace mlir;
 
 namespace fsdpc {
@@ -60,10 +63,9 @@ void rebase(OpOperand &use, Value from, Value to) {
   use.set(cloneViews(builder, use.get(), from, to));
 }
 
-void eraseDeadOps(fsdp::FuncOp function) {
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*function.getBody())))
-    if (isOpTriviallyDead(&op))
-      op.erase();
+void eraseDeadOps(Operation *parent) {
+  IRRewriter rewriter(parent->getContext());
+  (void)runRegionDCE(rewriter, parent->getRegions());
 }
 
 fsdp::WaitOp getWait(Operation *collective) {

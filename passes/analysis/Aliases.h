@@ -15,8 +15,8 @@ llvm::SmallVector<mlir::OpOperand *> getConsumers(mlir::Value tensor);
 /// Makes `use`, which sees `from` through some views, see `to` through the same views.
 void rebase(mlir::OpOperand &use, mlir::Value from, mlir::Value to);
 
-/// Erases the ops in `function` that have neither a use nor an effect.
-void eraseDeadOps(fsdp::FuncOp function);
+/// Runs MLIR's dead-code elimination on the ops inside `parent`.
+void eraseDeadOps(mlir::Operation *parent);
 
 /// The wait of a collective, or null unless there is exactly one.
 fsdp::WaitOp getWait(mlir::Operation *collective);

@@ -2,38 +2,45 @@
 
 // For passes that look for patterns of calls, and replace them.
 
+#include "dialects/compute/NamedCalls.h"
 #include "dialects/fsdp/Fsdp.h"
-
-#include <variant>
+#include "passes/analysis/Aliases.h"
 
 namespace fsdpc {
 
-/// Null where a call leaves the argument out, or passes `none`.
-mlir::Attribute argumentOf(compute::CallOp call, size_t number);
-std::optional<int64_t> integerOf(mlir::Attribute argument);
-/// Also of an integer or a Boolean.
-std::optional<double> realOf(mlir::Attribute argument);
-/// The tensor that is an argument, or null.
-mlir::Value tensorOf(compute::CallOp call, size_t number);
-/// An argument that is a dimension, or a list of one, counted from the front of a tensor of this rank.
-std::optional<size_t> dimOf(mlir::Attribute argument, size_t rank);
+using compute::argumentOf;
+using compute::CallArgument;
+using compute::createCall;
+using compute::dimOf;
+using compute::integerOf;
+using compute::realOf;
+using compute::tensorOf;
 
 inline mlir::Type dtypeOf(mlir::Value tensor) { return compute::typeOf(tensor).getElementType(); }
-/// Whether it has neither destinations nor a place in the arena yet, and draws no random numbers.
+/// Whether a call has neither destinations nor a place in the arena yet, and draws no random numbers.
 bool isPlain(compute::CallOp call);
 
 /// If `tensor` is all of a call's result, both in row-major order, that result; or null.
 mlir::OpResult findWholeResult(mlir::Value tensor);
-/// The same for the first result of a call of `callee`.
-compute::CallOp findProducer(mlir::Value tensor, llvm::StringRef callee);
-/// The only op that reads `tensor` or a view of it, if that is a call of `callee`; or null.
-compute::CallOp findOnlyConsumer(mlir::Value tensor, llvm::StringRef callee);
 
-/// A null tensor stands for `none`.
-using CallArgument = std::variant<mlir::Value, mlir::Attribute>;
-compute::CallOp createCall(mlir::OpBuilder &builder, mlir::Location loc, llvm::StringRef callee,
-                           llvm::ArrayRef<CallArgument> arguments, mlir::TypeRange results);
-/// `tensor` itself, if it has the type.
+/// The plain call of this class whose first result `tensor` is all of, both in row-major order; or null.
+template <typename Call> Call findProducer(mlir::Value tensor) {
+  const mlir::OpResult result = findWholeResult(tensor);
+  auto call = result && result.getResultNumber() == 0 ? mlir::dyn_cast<Call>(result.getOwner()) : nullptr;
+  return call && isPlain(call) ? call : nullptr;
+}
+
+/// The only op that reads `tensor` or a view of it, if that is a plain call of this class; or null.
+template <typename Call> Call findOnlyConsumer(mlir::Value tensor) {
+  const llvm::SmallVector<mlir::OpOperand *> uses = getConsumers(tensor);
+  auto call = uses.size() == 1 ? mlir::dyn_cast<Call>(uses[0]->getOwner()) : nullptr;
+  return call && isPlain(call) ? call : nullptr;
+}
+
+/// Whether a call's first result and all views of it are read just once.
+inline bool hasOneConsumer(compute::CallOp call) { return getConsumers(call.getResult(0)).size() == 1; }
+
+/// A view of `tensor` with this type, or `tensor` itself if it has the type already.
 mlir::Value createView(mlir::OpBuilder &builder, mlir::Value tensor, mlir::Type type);
 
 } // namespace fsdpc

@@ -14,7 +14,7 @@ Polynomial productOf(llvm::ArrayRef<Polynomial> sizes);
 /// A function of the loops' counters: `offset` plus each counter times its step.
 struct Linear {
   Polynomial offset;
-  /// Missing ones are 0, and the last is not.
+  /// Missing steps are 0, and the last step is not.
   Sizes steps;
 
   static Linear counter(size_t loop);
@@ -22,9 +22,9 @@ struct Linear {
   Linear operator+(const Linear &other) const;
   Linear operator*(const Polynomial &factor) const;
   bool operator==(const Linear &other) const = default;
-  /// Its value at the last point of the loops.
+  /// The function's value at the last point of the loops.
   Polynomial atEnd(llvm::ArrayRef<Polynomial> loops) const;
-  /// Whether the offset and every step are so.
+  /// Whether the offset and every step are at least 0 at every size.
   bool isNonNegative(const compute::Bounds &bounds) const;
 };
 
@@ -36,7 +36,7 @@ struct Strided {
   mlir::Value base;
   Polynomial offset;
   Sizes sizes;
-  /// 0 where the size is 1.
+  /// A stride is 0 where the size is 1.
   Sizes strides;
 };
 
@@ -45,7 +45,7 @@ struct Strided {
 std::optional<llvm::SmallVector<size_t>> findDenseOrder(const Strided &tensor);
 
 /// The indices at which a dense tensor of these sizes, in that order, holds the element at `place`.
-/// Empty if they are not linear, as when a loop runs across two dimensions.
+/// Empty if the indices are not linear, as when a loop runs across two dimensions.
 std::optional<llvm::SmallVector<Linear, 4>> locate(const Linear &place, llvm::ArrayRef<Polynomial> loops,
                                                    llvm::ArrayRef<Polynomial> sizes, const compute::Bounds &bounds);
 

@@ -13,7 +13,7 @@ Linear counterOf(ArrayRef<Polynomial> loops, size_t loop) {
 
 Linear truth(bool holds) { return {holds ? 0 : -1, {}}; }
 
-/// Where a row's index is at least the column's.
+/// The mask that is true where a row's index is at least the column's.
 Linear lowerTriangle(ArrayRef<Polynomial> loops) {
   return counterOf(loops, loops.size() - 2) + (counterOf(loops, loops.size() - 1) * -1);
 }
@@ -65,62 +65,80 @@ std::optional<Linear> Masks::readAt(Value tensor, ArrayRef<Linear> indices, Arra
 }
 
 std::optional<Linear> Masks::evaluate(compute::CallOp call) {
-  const StringRef name = call.getCallee().split('.').second.split('.').first;
   const Sizes loops = sizesOf(call.getResult(0));
   const bool isBoolean = dtypeOf(call.getResult(0)).isInteger(1);
-  if (call.getCallee() == "aten.arange" && !isBoolean && loops.size() == 1)
+  const auto readInput = [&](Value input) {
+    return sizesOf(input).size() <= loops.size() ? read(input, loops) : std::nullopt;
+  };
+  if (compute::kindOf(call) == compute::Kind::Arange && !isBoolean && loops.size() == 1)
     return counterOf(loops, 0);
-  if (isBoolean && (name == "ones" || name == "new_ones" || name == "ones_like"))
+  if (isa<compute::OnesOp>(*call) && isBoolean)
     return truth(true);
-  if (name == "cat" || name == "index")
-    return name == "cat" ? evaluateCat(call) : evaluateIndex(call);
-  const Value input = tensorOf(call, 0);
-  if (!input || sizesOf(input).size() > loops.size())
-    return std::nullopt;
-  const bool takesBoolean = dtypeOf(input).isInteger(1);
-  if ((name == "clone" || name == "_to_copy") && isBoolean == takesBoolean)
-    return read(input, loops);
-  if (name == "tril" && isBoolean && loops.size() >= 2 && read(input, loops) == truth(true) &&
-      (!argumentOf(call, 1) || integerOf(argumentOf(call, 1)) == 0))
+  if (auto cat = dyn_cast<compute::CatOp>(*call))
+    return evaluateCat(cat);
+  if (auto index = dyn_cast<compute::IndexOp>(*call))
+    return evaluateIndex(index);
+  if (auto copy = dyn_cast<compute::CopyOp>(*call); copy && dtypeOf(copy.getInput()).isInteger(1) == isBoolean)
+    return readInput(copy.getInput());
+  if (auto tril = dyn_cast<compute::TrilOp>(*call);
+      tril && isBoolean && loops.size() >= 2 && tril.getDiagonal() == 0 && readInput(tril.getInput()) == truth(true))
     return lowerTriangle(loops);
-  if (name == "cumsum" && takesBoolean && !isBoolean && read(input, loops) == truth(false))
+  if (auto sum = dyn_cast<compute::CumsumOp>(*call);
+      sum && dtypeOf(sum.getInput()).isInteger(1) && !isBoolean && readInput(sum.getInput()) == truth(false))
     return Linear();
-  return call.getArguments().size() == 2 ? evaluatePair(call, name) : std::nullopt;
+  auto binary = dyn_cast<compute::BinaryOp>(*call);
+  return binary && !compute::hasUnnamedArguments(binary) ? evaluateBinary(binary) : std::nullopt;
 }
 
-std::optional<Linear> Masks::evaluatePair(compute::CallOp call, StringRef name) {
+std::optional<Linear> Masks::evaluateBinary(compute::BinaryOp call) {
+  using compute::Kind;
   const Sizes loops = sizesOf(call.getResult(0));
-  const Value other = tensorOf(call, 1);
-  const std::optional<Linear> left = read(tensorOf(call, 0), loops);
+  const Value lhs = call.getLhs();
+  const Value rhs = call.getRhs();
+  if (!lhs || sizesOf(lhs).size() > loops.size())
+    return std::nullopt;
+  const std::optional<Linear> left = read(lhs, loops);
   std::optional<Linear> right;
-  if (other && dtypeOf(other) == dtypeOf(tensorOf(call, 0)) && sizesOf(other).size() <= loops.size())
-    right = read(other, loops);
-  else if (const std::optional<int64_t> number = integerOf(argumentOf(call, 1)))
+  if (rhs && dtypeOf(rhs) == dtypeOf(lhs) && sizesOf(rhs).size() <= loops.size())
+    right = read(rhs, loops);
+  else if (const std::optional<int64_t> number = call.getRhsInteger())
     right = Linear{*number, {}};
   if (!left || !right)
     return std::nullopt;
-  if (dtypeOf(tensorOf(call, 0)).isInteger(1)) {
-    if (!other || (name != "bitwise_and" && name != "logical_and"))
+  if (dtypeOf(lhs).isInteger(1)) {
+    if (!rhs || call.getKind() != Kind::And)
       return std::nullopt;
     return left->isNonNegative(bounds) ? right : right->isNonNegative(bounds) ? left : std::nullopt;
   }
   const Linear difference = *left + (*right * -1);
-  if (name == "add" || name == "sub")
-    return name == "add" ? *left + *right : difference;
-  if (name == "ge" || name == "gt" || name == "le" || name == "lt")
-    return (difference * (name[0] == 'g' ? 1 : -1)) + truth(name[1] == 'e');
-  if ((name == "eq" || name == "ne") && difference.steps.empty() && difference.offset.asConstant())
-    return truth((difference.offset == 0) == (name == "eq"));
-  return std::nullopt;
+  switch (const Kind kind = call.getKind()) {
+  case Kind::Add:
+    return *left + *right;
+  case Kind::Subtract:
+    return difference;
+  case Kind::Greater:
+  case Kind::GreaterOrEqual:
+    return difference + truth(kind == Kind::GreaterOrEqual);
+  case Kind::Less:
+  case Kind::LessOrEqual:
+    return (difference * -1) + truth(kind == Kind::LessOrEqual);
+  case Kind::Equal:
+  case Kind::NotEqual:
+    if (difference.steps.empty() && difference.offset.asConstant())
+      return truth((difference.offset == 0) == (kind == Kind::Equal));
+    return std::nullopt;
+  default:
+    return std::nullopt;
+  }
 }
 
-// It is linear only if one function fits all of its parts.
-std::optional<Linear> Masks::evaluateCat(compute::CallOp call) {
+// A concatenation is linear only if one function fits all of its parts.
+std::optional<Linear> Masks::evaluateCat(compute::CatOp call) {
   const size_t rank = sizesOf(call.getResult(0)).size();
-  const std::optional<size_t> dim = argumentOf(call, 1) ? dimOf(argumentOf(call, 1), rank) : 0;
+  const std::optional<size_t> dim = call.getDim();
   SmallVector<std::tuple<Linear, Polynomial, Polynomial>, 2> parts;
   Polynomial start;
-  for (const Value part : call.getInputs()) {
+  for (const Value part : call.getParts()) {
     const Sizes sizes = sizesOf(part);
     const std::optional<Linear> value = read(part, sizes);
     if (!dim || !value || sizes.size() != rank || dtypeOf(part) != dtypeOf(call.getResult(0)))
@@ -139,20 +157,19 @@ std::optional<Linear> Masks::evaluateCat(compute::CallOp call) {
   return whole;
 }
 
-std::optional<Linear> Masks::evaluateIndex(compute::CallOp call) {
-  auto list = dyn_cast_if_present<ArrayAttr>(argumentOf(call, 1));
-  const Sizes loops = sizesOf(call.getResult(0));
-  if (!tensorOf(call, 0) || !list || list.size() + 1 != call.getInputs().size())
+std::optional<Linear> Masks::evaluateIndex(compute::IndexOp call) {
+  if (call.skipsDims())
     return std::nullopt;
+  const Sizes loops = sizesOf(call.getResult(0));
   SmallVector<Linear, 4> indices;
-  for (const Value tensor : call.getInputs().drop_front()) {
+  for (const Value tensor : call.getIndices()) {
     const bool fits = dtypeOf(tensor).isInteger(64) && sizesOf(tensor).size() <= loops.size();
     const std::optional<Linear> index = fits ? read(tensor, loops) : std::nullopt;
     if (!index || !index->isNonNegative(bounds))
       return std::nullopt;
     indices.push_back(*index);
   }
-  return readAt(tensorOf(call, 0), indices, loops);
+  return readAt(call.getInput(), indices, loops);
 }
 
 } // namespace fsdpc

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dialects/compute/NamedCalls.h"
 #include "passes/analysis/Indexing.h"
 
 namespace fsdpc {
@@ -10,7 +11,7 @@ class Masks {
 public:
   explicit Masks(const compute::Bounds &bounds) : bounds(bounds) {}
 
-  /// Of a Boolean mask of [batch, heads, queries, keys]. Both are true only if that holds at every size.
+  /// `mask` is Boolean, and [batch, heads, queries, keys]. Each answer is true only if it holds at every size.
   bool isCausal(mlir::Value mask);
   bool hidesNothing(mlir::Value mask);
 
@@ -19,9 +20,9 @@ private:
   std::optional<Linear> read(mlir::Value tensor, llvm::ArrayRef<Polynomial> loops);
   std::optional<Linear> readAt(mlir::Value tensor, llvm::ArrayRef<Linear> indices, llvm::ArrayRef<Polynomial> loops);
   std::optional<Linear> evaluate(compute::CallOp call);
-  std::optional<Linear> evaluateCat(compute::CallOp call);
-  std::optional<Linear> evaluateIndex(compute::CallOp call);
-  std::optional<Linear> evaluatePair(compute::CallOp call, llvm::StringRef name);
+  std::optional<Linear> evaluateCat(compute::CatOp call);
+  std::optional<Linear> evaluateIndex(compute::IndexOp call);
+  std::optional<Linear> evaluateBinary(compute::BinaryOp call);
 
   const compute::Bounds &bounds;
   llvm::DenseMap<mlir::Operation *, std::optional<Linear>> known;

@@ -1,4 +1,5 @@
 #include "passes/Passes.h"
+#include "passes/Patterns.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Calls.h"
 
@@ -11,18 +12,21 @@ namespace fsdpc {
 
 namespace {
 
-void accumulateInPlace(compute::CallOp call) {
-  if ((call.getCallee() != "fsdpc.add_product" && call.getCallee() != "fsdpc.add_rows") || !isPlain(call) ||
-      !tensorOf(call, 0) || call.getNumResults() != 1)
-    return;
-  const Value addend = tensorOf(call, 0);
+LogicalResult overwriteAddend(compute::AccumulateOp sum, PatternRewriter &rewriter) {
+  const Value addend = sum.getAddend();
   const OpResult whole = findWholeResult(addend);
-  if (whole && addend.getType() == call.getResult(0).getType() && getConsumers(whole).size() == 1)
-    call.setDestination(0, addend);
+  if (!isPlain(sum) || !whole || addend.getType() != sum.getResult(0).getType() || getConsumers(whole).size() != 1)
+    return failure();
+  rewriter.modifyOpInPlace(sum, [&] { sum.setDestination(0, addend); });
+  return success();
 }
 
 struct AccumulateInPlacePass : impl::AccumulateInPlaceBase<AccumulateInPlacePass> {
-  void runOnOperation() override { getOperation().walk(accumulateInPlace); }
+  void runOnOperation() override {
+    RewritePatternSet patterns(&getContext());
+    addCallPattern<compute::AccumulateOp>(patterns, overwriteAddend);
+    walkAndApplyPatterns(getOperation(), std::move(patterns));
+  }
 };
 
 } // namespace

@@ -1,4 +1,5 @@
 #include "passes/Passes.h"
+#include "passes/Patterns.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Calls.h"
 #include "passes/analysis/Indexing.h"
@@ -12,19 +13,17 @@ namespace fsdpc {
 
 namespace {
 
-/// Only among neighbours: further apart, one copy would have to be kept in between.
+/// Equal casts are shared only among neighbours. CSE would also share distant ones, and keep their copy alive between.
 void shareCasts(fsdp::FuncOp function) {
   constexpr size_t kWindow = 6;
   SmallVector<compute::CallOp> recent;
   for (auto call : function.getOps<compute::CallOp>()) {
     const auto isSame = [&](compute::CallOp other) {
-      return other.getCallee() == call.getCallee() && isPlain(other) &&
-             llvm::equal(other.getInputs(), call.getInputs()) &&
+      return isa<compute::CastOp>(*other) && isPlain(other) && llvm::equal(other.getInputs(), call.getInputs()) &&
              llvm::equal(other.getResultTypes(), call.getResultTypes());
     };
     const auto window = ArrayRef(recent).take_back(kWindow);
-    const auto *same =
-        call.getCallee() == "aten._to_copy" && isPlain(call) ? llvm::find_if(window, isSame) : window.end();
+    const auto *same = isa<compute::CastOp>(*call) && isPlain(call) ? llvm::find_if(window, isSame) : window.end();
     if (same != window.end())
       call->replaceAllUsesWith(*same);
     else
@@ -32,67 +31,64 @@ void shareCasts(fsdp::FuncOp function) {
   }
 }
 
-compute::CallOp findSoleProducer(Value tensor, StringRef callee) {
-  auto call = findProducer(tensor, callee);
-  return call && getConsumers(call.getResult(0)).size() == 1 ? call : nullptr;
-}
-
-void widenProduct(compute::CallOp cast) {
+/// A matmul in bf16 whose result is only cast to be a gradient yields f32 itself.
+LogicalResult widenMatmul(compute::CastOp cast, PatternRewriter &rewriter) {
   const Value wide = cast.getResult(0);
-  auto product = findSoleProducer(cast.getInputs()[0], "aten.mm");
+  auto matmul = findProducer<compute::MatmulOp>(cast.getInput());
+  if (!isPlain(cast) || !matmul || !matmul.isMm() || !hasOneConsumer(matmul) || !dtypeOf(matmul.getResult(0)).isBF16())
+    return failure();
   const SmallVector<OpOperand *> uses = getConsumers(wide);
-  if (!product || !dtypeOf(product.getResult(0)).isBF16() || !dtypeOf(wide).isF32() || !findWholeResult(wide) ||
-      uses.size() != 1 || !isa<fsdp::GradientOp>(uses[0]->getOwner()))
-    return;
-  OpBuilder builder(product);
-  const Type type = compute::typeOf(product.getResult(0)).withElementType(dtypeOf(wide));
-  const Value result =
-      compute::CallOp::create(builder, product.getLoc(), "fsdpc.product", product.getInputs(), type).getResult(0);
-  cast.getResult(0).replaceAllUsesWith(createView(builder, result, wide.getType()));
+  if (!dtypeOf(wide).isF32() || !findWholeResult(wide) || uses.size() != 1 ||
+      !isa<fsdp::GradientOp>(uses[0]->getOwner()))
+    return failure();
+  rewriter.setInsertionPoint(matmul);
+  const Type type = compute::typeOf(matmul.getResult(0)).withElementType(dtypeOf(wide));
+  auto widened = compute::createWideMatmul(rewriter, matmul.getLoc(), matmul.getLhs(), matmul.getRhs(), type);
+  rewriter.replaceOp(cast, createView(rewriter, widened.getResult(0), wide.getType()));
+  return success();
 }
 
-void foldSum(compute::CallOp sum) {
+/// The later term of a sum, if it is a matmul or an embedding's gradient, adds itself to the earlier one.
+LogicalResult foldSum(compute::BinaryOp sum, PatternRewriter &rewriter) {
   const Value result = sum.getResult(0);
-  const auto isWhole = [&](Value addend) {
-    const OpResult whole = findWholeResult(addend);
-    return whole && dtypeOf(addend).isF32() && sizesOf(addend) == sizesOf(result) && getConsumers(whole).size() == 1;
+  const auto isWhole = [&](Value term) {
+    const OpResult whole = findWholeResult(term);
+    return whole && dtypeOf(term).isF32() && sizesOf(term) == sizesOf(result) && getConsumers(whole).size() == 1;
   };
-  if (sum.getArguments().size() != 2 || sum.getInputs().size() != 2 || !isWhole(sum.getInputs()[0]) ||
-      !isWhole(sum.getInputs()[1]) || !findWholeResult(result))
-    return;
-  Value earlier = sum.getInputs()[0];
-  Value later = sum.getInputs()[1];
-  if (!findWholeResult(earlier).getOwner()->isBeforeInBlock(findWholeResult(later).getOwner()))
+  if (!sum.addsTensors() || !isPlain(sum) || sum.getNumResults() != 1 || !isWhole(sum.getLhs()) ||
+      !isWhole(sum.getRhs()) || !findWholeResult(result))
+    return failure();
+  OpResult earlier = findWholeResult(sum.getLhs());
+  OpResult later = findWholeResult(sum.getRhs());
+  if (!earlier.getOwner()->isBeforeInBlock(later.getOwner()))
     std::swap(earlier, later);
-  auto term = cast<compute::CallOp>(findWholeResult(later).getOwner());
-  // Its arguments are (gradient, indices, rows, padding index, whether it scales by frequency).
-  const bool isRows = term.getCallee() == "aten.embedding_dense_backward" && integerOf(argumentOf(term, 4)) == 0;
-  if (!isPlain(term) || (!isRows && term.getCallee() != "aten.mm"))
-    return;
-  OpBuilder builder(term);
-  const Type type = term.getResult(0).getType();
-  SmallVector<CallArgument> arguments = {createView(builder, findWholeResult(earlier), type), term.getInputs()[0],
-                                         term.getInputs()[1]};
-  if (isRows)
-    arguments.push_back(argumentOf(term, 3));
-  auto folded = createCall(builder, term.getLoc(), isRows ? "fsdpc.add_rows" : "fsdpc.add_product", arguments, type);
-  sum.getResult(0).replaceAllUsesWith(createView(builder, folded.getResult(0), result.getType()));
-  sum.erase();
+  auto term = cast<compute::CallOp>(later.getOwner());
+  auto matmul = dyn_cast<compute::MatmulOp>(*term);
+  auto rows = dyn_cast<compute::ScatterRowsOp>(*term);
+  if (!isPlain(term) || !(matmul ? matmul.isMm() : rows && !rows.getAddend() && !rows.scalesByFrequency()))
+    return failure();
+  rewriter.setInsertionPoint(term);
+  const Value addend = createView(rewriter, earlier, later.getType());
+  const Location loc = term.getLoc();
+  const Value folded =
+      matmul
+          ? compute::createAddMatmul(rewriter, loc, addend, matmul.getLhs(), matmul.getRhs()).getResult(0)
+          : compute::createAddRows(rewriter, loc, addend, rows.getGradient(), rows.getIndices(), rows.getPaddingIndex())
+                .getResult(0);
+  rewriter.replaceOp(sum, createView(rewriter, folded, result.getType()));
+  return success();
 }
 
 struct FoldProductsPass : impl::FoldProductsBase<FoldProductsPass> {
   void runOnOperation() override {
+    RewritePatternSet patterns(&getContext());
+    addCallPattern<compute::CastOp>(patterns, widenMatmul);
+    addCallPattern<compute::BinaryOp>(patterns, foldSum);
+    const FrozenRewritePatternSet frozen(std::move(patterns));
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       shareCasts(function);
       eraseDeadOps(function);
-      for (auto call : llvm::to_vector(function.getOps<compute::CallOp>())) {
-        if (!isPlain(call) || call.getNumResults() != 1 || call.getInputs().empty())
-          continue;
-        if (call.getCallee() == "aten._to_copy")
-          widenProduct(call);
-        else if (call.getCallee() == "aten.add.Tensor")
-          foldSum(call);
-      }
+      walkAndApplyPatterns(function, frozen);
       eraseDeadOps(function);
     }
   }

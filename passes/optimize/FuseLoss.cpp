@@ -1,5 +1,6 @@
 #include "passes/Builders.h"
 #include "passes/Passes.h"
+#include "passes/Patterns.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Calls.h"
 #include "passes/analysis/Indexing.h"
@@ -42,7 +43,7 @@ struct Head {
   Value weights;
   Value bias;
   Value seed;
-  /// Of the input, the weights and the bias. Each may be null.
+  /// The calls for the input, the weights and the bias. One is null if nothing asks for its gradient.
   std::array<compute::CallOp, 3> gradients;
 };
 
@@ -53,44 +54,42 @@ Strided transposed(Value matrix) {
   return seen;
 }
 
-bool hasOneConsumer(compute::CallOp call) { return getConsumers(call.getResult(0)).size() == 1; }
-
 bool findProjection(Value logits, Head &head) {
   const Sizes sizes = sizesOf(logits);
-  if (auto cast = findProducer(logits, "aten._to_copy"); cast && hasOneConsumer(cast))
-    logits = cast.getInputs()[0];
-  compute::CallOp product = findProducer(logits, "aten.mm");
-  product = product ? product : findProducer(logits, "aten.addmm");
-  if (!product || !hasOneConsumer(product) || sizesOf(product.getResult(0)) != sizes ||
-      product.getArguments().size() != product.getInputs().size() || product.getInputs().size() < 2)
+  if (auto cast = findProducer<compute::CastOp>(logits); cast && hasOneConsumer(cast))
+    logits = cast.getInput();
+  auto matmul = findProducer<compute::MatmulOp>(logits);
+  if (!matmul || !(matmul.isMm() || matmul.isAddmm()) || !hasOneConsumer(matmul) ||
+      sizesOf(matmul.getResult(0)) != sizes)
     return false;
-  head.weights = product.getInputs().back();
-  head.input = product.getInputs().drop_back().back();
-  head.bias = product.getInputs().size() == 3 ? product.getInputs()[0] : Value();
+  head.input = matmul.getLhs();
+  head.weights = matmul.getRhs();
+  head.bias = matmul.getAddend();
   return compute::typeOf(head.weights).isStatic() && (dtypeOf(logits).isF32() || dtypeOf(logits).isBF16()) &&
          (!head.bias || sizesOf(head.bias) == Sizes{sizes[1]});
 }
 
 bool findGradients(Value ofLogits, Head &head) {
   const compute::TensorType type = compute::typeOf(ofLogits);
-  if (auto cast = findOnlyConsumer(ofLogits, "aten._to_copy");
-      cast && findWholeResult(cast.getInputs()[0]) && findWholeResult(cast.getResult(0)))
+  if (auto cast = findOnlyConsumer<compute::CastOp>(ofLogits);
+      cast && findWholeResult(cast.getInput()) && findWholeResult(cast.getResult(0)))
     ofLogits = cast.getResult(0);
   const Sizes sizes = sizesOf(head.input);
   const Polynomial classes(type.getSizes()[1]);
   for (OpOperand *use : getConsumers(ofLogits)) {
+    auto matmul = dyn_cast<compute::MatmulOp>(use->getOwner());
+    auto sum = dyn_cast<compute::SumOp>(use->getOwner());
     auto call = dyn_cast<compute::CallOp>(use->getOwner());
-    if (!call || use->getOperandNumber() != 0 || !isPlain(call) || !findWholeResult(call.getResult(0)))
+    if (!(sum || (matmul && matmul.isMm() && use == &matmul.getLhsMutable())) || !isPlain(call) ||
+        !findWholeResult(call.getResult(0)))
       return false;
     const Strided seen(use->get());
     const bool isWhole = findWholeResult(use->get()) && seen.sizes == Sizes{sizes[0], classes};
     const bool isTransposed =
         seen.offset == 0 && seen.sizes == Sizes{classes, sizes[0]} && seen.strides == Sizes{1, classes};
-    const bool isProduct = call.getCallee() == "aten.mm";
-    const std::array matches = {isProduct && isWhole && Strided(call.getInputs()[1]) == transposed(head.weights),
-                                isProduct && isTransposed && Strided(call.getInputs()[1]) == Strided(head.input),
-                                call.getCallee() == "aten.sum.dim_IntList" && isWhole && head.bias &&
-                                    dimOf(argumentOf(call, 1), 2) == 0};
+    const std::array matches = {matmul && isWhole && Strided(matmul.getRhs()) == transposed(head.weights),
+                                matmul && isTransposed && Strided(matmul.getRhs()) == Strided(head.input),
+                                sum && isWhole && head.bias && sum.getOnlyDim() == 0};
     const size_t which = llvm::find(matches, true) - matches.begin();
     if (which == matches.size() || head.gradients[which])
       return false;
@@ -99,91 +98,85 @@ bool findGradients(Value ofLogits, Head &head) {
   return true;
 }
 
-/// `loss` takes (log-probabilities, labels, class weights, reduction, ignored label).
-std::optional<Head> findHead(compute::CallOp loss) {
-  constexpr int64_t kSum = 2;
+std::optional<Head> findHead(compute::NllLossOp loss) {
   Head head;
-  auto softmax = findProducer(tensorOf(loss, 0), "aten._log_softmax");
-  if (!softmax || loss.getInputs().size() != 2 || loss.getNumResults() != 2 || integerOf(argumentOf(loss, 3)) != kSum ||
-      !integerOf(argumentOf(loss, 4)) || !dtypeOf(loss.getInputs()[1]).isInteger(64) ||
-      !dtypeOf(loss.getResult(0)).isF32())
+  auto softmax = findProducer<compute::SoftmaxOp>(loss.getInput());
+  if (!softmax || !softmax.isLog() || loss.getClassWeights() || !loss.isSum() || !integerOf(loss.getIgnoredLabel()) ||
+      !dtypeOf(loss.getLabels()).isInteger(64) || !dtypeOf(loss.getLoss()).isF32())
     return std::nullopt;
   const Value logs = softmax.getResult(0);
-  if (sizesOf(logs).size() != 2 || sizesOf(logs) != sizesOf(loss.getInputs()[0]) ||
-      dimOf(argumentOf(softmax, 1), 2) != 1 || !findProjection(softmax.getInputs()[0], head))
+  if (sizesOf(logs).size() != 2 || sizesOf(logs) != sizesOf(loss.getInput()) || softmax.getDim() != 1 ||
+      !findProjection(softmax.getInput(), head))
     return std::nullopt;
-  if (loss.getResult(1).use_empty())
+  if (loss.getTotalWeight().use_empty())
     return hasOneConsumer(softmax) ? std::optional(head) : std::nullopt;
 
-  auto first = findOnlyConsumer(loss.getResult(1), "aten.nll_loss_backward");
-  auto second = first ? findOnlyConsumer(first.getResult(0), "aten._log_softmax_backward_data") : nullptr;
-  if (!second || getConsumers(logs).size() != 3 || findWholeResult(first.getInputs()[1]) != logs ||
-      findWholeResult(second.getInputs()[1]) != logs || second.getInputs()[0] != first.getResult(0) ||
-      !findGradients(second.getResult(0), head))
+  auto ofLoss = findOnlyConsumer<compute::NllLossBackwardOp>(loss.getTotalWeight());
+  auto ofSoftmax = ofLoss ? findOnlyConsumer<compute::SoftmaxBackwardOp>(ofLoss.getResult(0)) : nullptr;
+  if (!ofSoftmax || !ofSoftmax.isLog() || getConsumers(logs).size() != 3 ||
+      findWholeResult(ofLoss.getInput()) != logs || findWholeResult(ofSoftmax.getOutput()) != logs ||
+      ofSoftmax.getGradient() != ofLoss.getResult(0) || !findGradients(ofSoftmax.getResult(0), head))
     return std::nullopt;
-  head.seed = first.getInputs()[0];
+  head.seed = ofLoss.getGradient();
   return head;
 }
 
 bool isOne(Value seed) {
-  auto cast = findProducer(seed, "aten._to_copy");
-  return cast ? isOne(cast.getInputs()[0]) : findProducer(seed, "aten.ones_like") != nullptr;
+  auto cast = findProducer<compute::CastOp>(seed);
+  return cast ? isOne(cast.getInput()) : findProducer<compute::OnesOp>(seed) != nullptr;
 }
 
 /// `fused` is the gradient for a seed of 1, and for a parameter in f32.
-void replaceGradient(compute::CallOp old, Value fused, Value seed, Value ignoresAll) {
-  if (auto cast = findOnlyConsumer(old.getResult(0), "aten._to_copy"); cast && findWholeResult(cast.getInputs()[0]) &&
+void replaceGradient(PatternRewriter &rewriter, compute::CallOp old, Value fused, Value seed, Value ignoresAll) {
+  if (auto cast = findOnlyConsumer<compute::CastOp>(old.getResult(0)); cast && findWholeResult(cast.getInput()) &&
                                                                        findWholeResult(cast.getResult(0)) &&
                                                                        dtypeOf(cast.getResult(0)) == dtypeOf(fused))
     old = cast;
-  OpBuilder builder(old);
+  rewriter.setInsertionPoint(old);
+  const Location loc = old.getLoc();
   const compute::TensorType type = compute::typeOf(old.getResult(0));
   if (!isOne(seed)) {
     // A mean over no labels has a seed of 1 / 0, which PyTorch never reads.
-    seed = createCall(builder, old.getLoc(), "aten.masked_fill.Scalar", {seed, ignoresAll, builder.getF64FloatAttr(0)},
-                      seed.getType())
-               .getResult(0);
-    fused = createCall(builder, old.getLoc(), "aten.mul.Tensor", {fused, seed}, fused.getType()).getResult(0);
+    const Attribute zero = rewriter.getF64FloatAttr(0);
+    seed = createCall(rewriter, loc, "aten.masked_fill.Scalar", {seed, ignoresAll, zero}, seed.getType()).getResult(0);
+    fused = createCall(rewriter, loc, "aten.mul.Tensor", {fused, seed}, fused.getType()).getResult(0);
   }
-  fused = createView(builder, fused, type.withElementType(dtypeOf(fused)));
-  old.getResult(0).replaceAllUsesWith(
-      fused.getType() == type ? fused : createCast(builder, old.getLoc(), fused, type).getResult(0));
+  fused = createView(rewriter, fused, type.withElementType(dtypeOf(fused)));
+  rewriter.replaceAllOpUsesWith(old,
+                                fused.getType() == type ? fused : createCast(rewriter, loc, fused, type).getResult(0));
 }
 
-void fuse(compute::CallOp loss, const Head &head, int64_t maxRows, const Chunking &chunking) {
-  OpBuilder builder(loss);
-  const compute::TensorType weights = compute::typeOf(head.weights);
-  const int64_t width = weights.getShape()[0];
-  const int64_t classes = weights.getShape()[1];
-  const auto columns = static_cast<int64_t>(llvm::alignTo(classes, chunking.columnMultiple));
+/// The calls that the fused one replaces lie before and after `loss`, and are left dead.
+LogicalResult fuseLoss(compute::NllLossOp loss, PatternRewriter &rewriter, const compute::Bounds &bounds,
+                       const Chunking &chunking) {
+  const std::optional<Head> head = findHead(loss);
+  if (!head)
+    return failure();
+  const compute::TensorType weights = compute::typeOf(head->weights);
+  const int64_t maxRows = bounds.getInterval(compute::typeOf(head->input).getSizes()[0])->high;
+  const auto columns = static_cast<int64_t>(llvm::alignTo(weights.getShape()[1], chunking.columnMultiple));
   const int64_t chunkRows = chunking.rowsFor(maxRows, columns * weights.getElementBytes());
-  const Type f32 = builder.getF32Type();
-  const std::array<Type, 3> gradientTypes = {compute::typeOf(head.input).asRowMajor(),
-                                             compute::TensorType::get(f32, {classes, width}),
-                                             compute::TensorType::get(f32, {classes})};
-  const Value labels = loss.getInputs()[1];
-  SmallVector<Type> types = {loss.getResult(0).getType(),
-                             compute::TensorType::get(weights.getElementType(), {chunkRows, columns}),
-                             compute::typeOf(labels).withElementType(builder.getF64Type()).asRowMajor()};
-  SmallVector<bool> wanted;
-  for (auto [gradient, type] : llvm::zip_equal(head.gradients, gradientTypes)) {
-    wanted.push_back(gradient != nullptr);
-    if (gradient)
-      types.push_back(type);
-  }
-  auto fused = createCall(
-      builder, loss.getLoc(), "fsdpc.linear_cross_entropy",
-      {head.input, head.weights, head.bias, labels, argumentOf(loss, 4), builder.getBoolArrayAttr(wanted)}, types);
-  loss.getResult(0).replaceAllUsesWith(fused.getResult(0));
-  const Type ofEach = compute::typeOf(labels).withElementType(builder.getI1Type()).asRowMajor();
-  const Value isIgnored =
-      createCall(builder, loss.getLoc(), "aten.eq.Scalar", {labels, argumentOf(loss, 4)}, ofEach).getResult(0);
+  const Type chunk = compute::TensorType::get(weights.getElementType(), {chunkRows, columns});
+  std::array<bool, 3> wanted{};
+  llvm::transform(head->gradients, wanted.begin(), [](compute::CallOp gradient) { return gradient != nullptr; });
+
+  const Location loc = loss.getLoc();
+  const Value labels = loss.getLabels();
+  const Attribute ignored = loss.getIgnoredLabel();
+  auto fused = compute::createLinearCrossEntropy(
+      rewriter, loc,
+      {.input = head->input, .weight = head->weights, .bias = head->bias, .labels = labels, .ignoredLabel = ignored},
+      loss.getLoss().getType(), chunk, wanted);
+  rewriter.replaceAllUsesWith(loss.getLoss(), fused.getLoss());
+  const Type ofEach = compute::typeOf(labels).withElementType(rewriter.getI1Type()).asRowMajor();
+  const Value isIgnored = createCall(rewriter, loc, "aten.eq.Scalar", {labels, ignored}, ofEach).getResult(0);
   const Value ignoresAll =
-      createCall(builder, loss.getLoc(), "aten.all", {isIgnored}, compute::TensorType::get(builder.getI1Type(), {}))
+      createCall(rewriter, loc, "aten.all", {isIgnored}, compute::TensorType::get(rewriter.getI1Type(), {}))
           .getResult(0);
-  for (unsigned next = 3; const compute::CallOp gradient : head.gradients)
+  for (unsigned next = 0; const compute::CallOp gradient : head->gradients)
     if (gradient)
-      replaceGradient(gradient, fused.getResult(next++), head.seed, ignoresAll);
+      replaceGradient(rewriter, gradient, fused.getGradients()[next++], head->seed, ignoresAll);
+  return success();
 }
 
 struct FuseLossPass : impl::FuseLossBase<FuseLossPass> {
@@ -194,12 +187,13 @@ struct FuseLossPass : impl::FuseLossBase<FuseLossPass> {
     Chunking chunking = targetsCuda(getOperation()) ? kCudaChunking : kCpuChunking;
     if (chunkBytes > 0)
       chunking.maxBytes = chunkBytes;
+    RewritePatternSet patterns(&getContext());
+    addCallPattern<compute::NllLossOp>(patterns, [&](compute::NllLossOp loss, PatternRewriter &rewriter) {
+      return fuseLoss(loss, rewriter, bounds, chunking);
+    });
+    const FrozenRewritePatternSet frozen(std::move(patterns));
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
-      for (auto call : llvm::to_vector(function.getOps<compute::CallOp>())) {
-        const std::optional<Head> head = call.getCallee() == "aten.nll_loss_forward" ? findHead(call) : std::nullopt;
-        if (head)
-          fuse(call, *head, bounds.getInterval(compute::typeOf(head->input).getSizes()[0])->high, chunking);
-      }
+      walkAndApplyPatterns(function, frozen);
       eraseDeadOps(function);
     }
   }

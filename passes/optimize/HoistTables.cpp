@@ -14,8 +14,8 @@ namespace fsdpc {
 namespace {
 
 /// A table is kept for good, where a temporary would share its memory. A watched buffer is read in every step.
-constexpr int64_t kMostTableBytes = 16 << 20;
-constexpr int64_t kMostWatchedBytes = 64 << 10;
+constexpr int64_t kMaxTableBytes = 16 << 20;
+constexpr int64_t kMaxWatchedBytes = 64 << 10;
 
 class Hoisting {
 public:
@@ -62,7 +62,7 @@ private:
     for (Operation &op : *function.getBody()) {
       auto call = dyn_cast<compute::CallOp>(op);
       if (auto read = dyn_cast<fsdp::ReadBufferOp>(op)) {
-        const bool isWatched = !targetsCuda(module) && bounds.getMaxBytes(read.getType()) <= kMostWatchedBytes;
+        const bool isWatched = !targetsCuda(module) && bounds.getMaxBytes(read.getType()) <= kMaxWatchedBytes;
         if (!written.contains(read.getBufferAttr()) &&
             (isWatched || symbols.lookup<fsdp::BufferOp>(read.getBuffer()).getConstant()))
           constants.insert(&op);
@@ -78,7 +78,7 @@ private:
     const int64_t bytes = bounds.getMaxBytes(compute::typeOf(call.getResult(0))).value_or(0);
     const auto isComputed = [](Value input) { return getStorage(input).getDefiningOp<compute::CallOp>() != nullptr; };
     const auto isOutside = [&](OpOperand *use) { return !constants.contains(use->getOwner()); };
-    if (bytes == 0 || keptBytes + bytes > kMostTableBytes || llvm::none_of(call.getInputs(), isComputed) ||
+    if (bytes == 0 || keptBytes + bytes > kMaxTableBytes || llvm::none_of(call.getInputs(), isComputed) ||
         llvm::none_of(getConsumers(call.getResult(0)), isOutside))
       return false;
     keptBytes += bytes;

@@ -13,19 +13,10 @@ namespace fsdpc {
 
 namespace {
 
-// Among forward's arguments. In backward's, the tensors come one later and the options four.
-constexpr size_t kMask = 3;
-constexpr size_t kCausal = 5;
-constexpr size_t kBackwardShift = 4;
-
-void dropMask(compute::CallOp call, size_t shift, bool isCausal) {
-  Builder builder(call);
-  SmallVector<Attribute> arguments(call.getArguments().getValue());
-  arguments[kMask + shift] = builder.getUnitAttr();
+void dropMask(compute::AnyAttentionOp attention, bool isCausal) {
+  attention.removeMask();
   if (isCausal)
-    arguments[kCausal + shift] = builder.getBoolAttr(true);
-  call.setArgumentsAttr(builder.getArrayAttr(arguments));
-  call.getInputsMutable().erase(call.getInputs().size() - 1);
+    attention.makeCausal();
 }
 
 /// Whether `groups` is [batch, groups, repeats, tokens, width] of the same elements as `heads`.
@@ -40,23 +31,22 @@ bool splitsHeads(const Strided &groups, const Strided &heads) {
 
 /// What was repeated to make these heads, as [batch, groups, repeats, tokens, width]; or null.
 Value findRepeated(Value heads) {
-  if (auto cast = findProducer(heads, "aten._to_copy"); cast && sizesOf(cast.getResult(0)) == sizesOf(heads))
-    heads = cast.getInputs()[0];
-  auto copy = findProducer(heads, "aten.clone");
+  if (auto cast = findProducer<compute::CastOp>(heads); cast && sizesOf(cast.getResult(0)) == sizesOf(heads))
+    heads = cast.getInput();
+  auto copy = findProducer<compute::CloneOp>(heads);
   if (!copy || !splitsHeads(Strided(copy.getResult(0)), Strided(heads)))
     return nullptr;
-  const Value source = copy.getInputs()[0];
+  const Value source = copy.getInput();
   return Strided(source).strides[2] == 0 ? source : nullptr;
 }
 
 /// The call that sums a gradient of repeated heads, if it serves nothing else; or null.
 compute::CallOp findGroupSum(Value gradient, ArrayRef<Polynomial> groups) {
-  if (auto cast = findOnlyConsumer(gradient, "aten._to_copy"); cast && cast.getInputs()[0] == gradient)
+  if (auto cast = findOnlyConsumer<compute::CastOp>(gradient); cast && cast.getInput() == gradient)
     gradient = cast.getResult(0);
-  auto sum = findOnlyConsumer(gradient, "aten.sum.dim_IntList");
-  const bool fits = sum && dimOf(argumentOf(sum, 1), 5) == 2 && integerOf(argumentOf(sum, 2)) == 1 &&
-                    ArrayRef(sizesOf(sum.getInputs()[0])) == groups &&
-                    splitsHeads(Strided(sum.getInputs()[0]), Strided(gradient));
+  auto sum = findOnlyConsumer<compute::SumOp>(gradient);
+  const bool fits = sum && sum.getOnlyDim() == 2 && sum.keepsDims() && ArrayRef(sizesOf(sum.getInput())) == groups &&
+                    splitsHeads(Strided(sum.getInput()), Strided(gradient));
   return fits ? sum : nullptr;
 }
 
@@ -72,12 +62,12 @@ Value firstOfEachGroup(OpBuilder &builder, Value repeated, Type dtype) {
              : createCast(builder, repeated.getLoc(), heads, type.withElementType(dtype).asRowMajor()).getResult(0);
 }
 
-/// Where `cast` only makes the gradient head-major for a copy that makes it token-major again, skips both.
+/// If `cast` only makes the gradient head-major for a copy that makes it token-major again, the gradient skips both.
 void skipCopyBack(Value gradient, compute::CallOp cast) {
-  auto copy = findOnlyConsumer(cast.getResult(0), "aten.clone");
+  auto copy = findOnlyConsumer<compute::CloneOp>(cast.getResult(0));
   if (!copy || dtypeOf(copy.getResult(0)) != dtypeOf(gradient) || !compute::typeOf(copy.getResult(0)).isRowMajor())
     return;
-  const Strided seen(copy.getInputs()[0]);
+  const Strided seen(copy.getInput());
   const Strided whole(cast.getResult(0));
   const auto byToken = [](const Sizes &dims) { return Sizes{dims[0], dims[3], dims[1], dims[4]}; };
   if (seen.base != whole.base || seen.offset != 0 || seen.sizes != byToken(whole.sizes) ||
@@ -106,49 +96,49 @@ void narrowGradient(Value gradient, Value heads, compute::CallOp sum) {
   skipCopyBack(gradient, cast);
 }
 
-void groupHeads(compute::CallOp forward, compute::CallOp backward) {
+void groupHeads(compute::AttentionOp forward, compute::AttentionBackwardOp backward) {
+  // Each array has the keys' entry, and then the values'.
+  const std::array<OpOperand *, 2> operands = forward.getKeyAndValue();
+  const auto gradients = backward ? backward.getKeyAndValueGradients() : std::array<Value, 2>();
   std::array<Value, 2> repeated;
   std::array<compute::CallOp, 2> sums;
   for (const unsigned n : {0, 1}) {
-    repeated[n] = findRepeated(forward.getInputs()[1 + n]);
+    repeated[n] = findRepeated(operands[n]->get());
     if (!repeated[n] || sizesOf(repeated[n])[2] != sizesOf(repeated[0])[2])
       return;
-    if (!backward || backward.getResult(1 + n).use_empty())
+    if (!backward || gradients[n].use_empty())
       continue;
-    sums[n] = findGroupSum(backward.getResult(1 + n), sizesOf(repeated[n]));
+    sums[n] = findGroupSum(gradients[n], sizesOf(repeated[n]));
     if (!sums[n])
       return;
   }
   OpBuilder builder(forward);
   for (const unsigned n : {0, 1}) {
-    const Value heads = firstOfEachGroup(builder, repeated[n], dtypeOf(forward.getInputs()[1 + n]));
-    forward->setOperand(1 + n, heads);
+    const Value heads = firstOfEachGroup(builder, repeated[n], dtypeOf(operands[n]->get()));
+    operands[n]->set(heads);
     if (backward) {
-      backward->setOperand(2 + n, heads);
-      narrowGradient(backward.getResult(1 + n), heads, sums[n]);
+      backward.getKeyAndValue()[n]->set(heads);
+      narrowGradient(gradients[n], heads, sums[n]);
     }
   }
 }
 
-void simplify(compute::CallOp forward, Masks &masks) {
-  const auto hasHeads = [](Value input) { return sizesOf(input).size() == 4; };
-  if (forward.getArguments().size() != 7 || forward.getNumResults() != 3 || forward.getInputs().size() < 3 ||
-      !llvm::all_of(forward.getInputs(), hasHeads))
+/// Hooks on saved tensors may hand backward other operands than forward had.
+bool haveSameOperands(compute::AttentionOp forward, compute::AttentionBackwardOp backward) {
+  const auto same = [](Value a, Value b) { return a && b ? Strided(a) == Strided(b) : a == b; };
+  return same(forward.getQuery(), backward.getQuery()) && same(forward.getKey(), backward.getKey()) &&
+         same(forward.getValue(), backward.getValue()) && same(forward.getMask(), backward.getMask());
+}
+
+void simplify(compute::AttentionOp forward, Masks &masks) {
+  auto backward = findOnlyConsumer<compute::AttentionBackwardOp>(forward.getState());
+  if (backward ? !haveSameOperands(forward, backward) : !forward.getState().use_empty())
     return;
-  auto backward = findOnlyConsumer(forward.getResult(2), "fsdpc.attention_backward");
-  if (backward ? backward.getArguments().size() != 11 || backward.getNumResults() != 3 ||
-                     backward.getInputs().size() != forward.getInputs().size() + kBackwardShift
-               : !forward.getResult(2).use_empty())
-    return;
-  // Hooks on saved tensors may hand backward others.
-  for (auto [number, input] : llvm::enumerate(forward.getInputs()))
-    if (backward && Strided(input) != Strided(backward.getInputs()[number + (number == kMask ? kBackwardShift : 1)]))
-      return;
-  const Value mask = tensorOf(forward, kMask);
+  const Value mask = forward.getMask();
   if (mask && dtypeOf(mask).isInteger(1) && (masks.isCausal(mask) || masks.hidesNothing(mask))) {
-    dropMask(forward, 0, masks.isCausal(mask));
+    dropMask(forward, masks.isCausal(mask));
     if (backward)
-      dropMask(backward, kBackwardShift, masks.isCausal(mask));
+      dropMask(backward, masks.isCausal(mask));
   }
   groupHeads(forward, backward);
 }
@@ -158,9 +148,8 @@ struct SimplifyAttentionPass : impl::SimplifyAttentionBase<SimplifyAttentionPass
     const compute::Bounds bounds(getOperation());
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       Masks masks(bounds);
-      for (auto call : llvm::to_vector(function.getOps<compute::CallOp>()))
-        if (call.getCallee() == "fsdpc.attention")
-          simplify(call, masks);
+      for (auto attention : function.getOps<compute::AttentionOp>())
+        simplify(attention, masks);
       eraseDeadOps(function);
     }
   }

@@ -1,5 +1,6 @@
 #include "passes/Builders.h"
 #include "passes/Passes.h"
+#include "passes/Patterns.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Calls.h"
 #include "passes/analysis/Indexing.h"
@@ -15,13 +16,14 @@ namespace {
 
 /// The call that adds `gradient` up in bf16, from two terms or from an embedding's rows, for nothing else; or null.
 compute::CallOp findNarrowSum(Value gradient) {
-  compute::CallOp sum = findProducer(gradient, "aten.add.Tensor");
-  const auto isTerm = [&](Value term) { return dtypeOf(term).isBF16() && sizesOf(term) == sizesOf(sum.getResult(0)); };
-  if (!sum || sum.getArguments().size() != 2 || sum.getInputs().size() != 2 || !llvm::all_of(sum.getInputs(), isTerm))
-    sum = findProducer(gradient, "aten.embedding_dense_backward");
-  return sum && !sum.getInputs().empty() && dtypeOf(gradient).isBF16() && getConsumers(sum.getResult(0)).size() == 1
-             ? sum
-             : nullptr;
+  auto call = findProducer<compute::CallOp>(gradient);
+  if (!call || !dtypeOf(gradient).isBF16() || !hasOneConsumer(call))
+    return nullptr;
+  const auto isTerm = [&](Value term) { return dtypeOf(term).isBF16() && sizesOf(term) == sizesOf(call.getResult(0)); };
+  auto sum = dyn_cast<compute::BinaryOp>(*call);
+  auto rows = dyn_cast<compute::ScatterRowsOp>(*call);
+  const bool fits = sum ? sum.addsTensors() && isTerm(sum.getLhs()) && isTerm(sum.getRhs()) : rows && !rows.getAddend();
+  return fits ? call : nullptr;
 }
 
 compute::TensorType inF32(Value tensor) {
@@ -29,37 +31,47 @@ compute::TensorType inF32(Value tensor) {
 }
 
 /// `narrow` in f32, made as soon as it can be.
-Value widened(Value narrow) {
-  OpBuilder builder(narrow.getContext());
+Value widened(PatternRewriter &rewriter, Value narrow) {
+  const OpBuilder::InsertionGuard guard(rewriter);
   compute::CallOp sum = findNarrowSum(narrow);
   if (!sum) {
     const OpResult whole = findWholeResult(narrow);
-    builder.setInsertionPointAfterValue(whole ? Value(whole) : narrow);
-    const Value source = whole ? createView(builder, whole, narrow.getType()) : narrow;
-    return createCast(builder, source.getLoc(), source, inF32(narrow)).getResult(0);
+    rewriter.setInsertionPointAfterValue(whole ? Value(whole) : narrow);
+    const Value source = whole ? createView(rewriter, whole, narrow.getType()) : narrow;
+    return createCast(rewriter, source.getLoc(), source, inF32(narrow)).getResult(0);
   }
-  builder.setInsertionPoint(sum);
+  rewriter.setInsertionPoint(sum);
   SmallVector<Value> inputs = sum.getInputs();
-  if (sum.getCallee() == "aten.add.Tensor")
-    llvm::transform(inputs, inputs.begin(), widened);
+  if (auto rows = dyn_cast<compute::ScatterRowsOp>(*sum))
+    inputs[rows.getGradientMutable().getOperandNumber()] =
+        createCast(rewriter, sum.getLoc(), rows.getGradient(), inF32(rows.getGradient())).getResult(0);
   else
-    inputs[0] = createCast(builder, sum.getLoc(), inputs[0], inF32(inputs[0])).getResult(0);
-  Operation *wide = builder.clone(*sum);
-  wide->setOperands(inputs);
-  wide->getResult(0).setType(inF32(sum.getResult(0)));
-  return createView(builder, wide->getResult(0), inF32(narrow));
+    llvm::transform(inputs, inputs.begin(), [&](Value term) { return widened(rewriter, term); });
+  Operation *wide = rewriter.clone(*sum);
+  rewriter.modifyOpInPlace(wide, [&] {
+    wide->setOperands(inputs);
+    wide->getResult(0).setType(inF32(sum.getResult(0)));
+  });
+  return createView(rewriter, wide->getResult(0), inF32(narrow));
+}
+
+LogicalResult widenGradient(fsdp::GradientOp gradient, PatternRewriter &rewriter) {
+  auto cast = findProducer<compute::CastOp>(gradient.getValue());
+  if (!cast || !findNarrowSum(cast.getInput()) || cast.getResult(0).getType() != inF32(cast.getInput()))
+    return failure();
+  rewriter.replaceAllOpUsesWith(cast, widened(rewriter, cast.getInput()));
+  return success();
 }
 
 struct WidenGradientsPass : impl::WidenGradientsBase<WidenGradientsPass> {
   void runOnOperation() override {
+    RewritePatternSet patterns(&getContext());
+    patterns.add(widenGradient);
+    const FrozenRewritePatternSet frozen(std::move(patterns));
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       if (function.getPrecision() != fsdp::Precision::Bf16Params)
         continue;
-      for (auto gradient : function.getOps<fsdp::GradientOp>())
-        if (auto cast = findProducer(gradient.getValue(), "aten._to_copy");
-            cast && cast.getInputs().size() == 1 && findNarrowSum(cast.getInputs()[0]) &&
-            cast.getResult(0).getType() == inF32(cast.getInputs()[0]))
-          cast.getResult(0).replaceAllUsesWith(widened(cast.getInputs()[0]));
+      walkAndApplyPatterns(function, frozen);
       eraseDeadOps(function);
     }
   }

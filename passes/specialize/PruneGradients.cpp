@@ -1,4 +1,5 @@
 #include "passes/Passes.h"
+#include "passes/Patterns.h"
 #include "passes/analysis/Aliases.h"
 
 using namespace mlir;
@@ -19,8 +20,10 @@ ArrayAttr findOutputMask(compute::CallOp call) {
   return isMask && call.getDestinations().empty() && !call.getOffsets() ? mask : ArrayAttr();
 }
 
-void dropUnusedResults(compute::CallOp call, ArrayAttr mask) {
-  OpBuilder builder(call);
+LogicalResult dropUnusedResults(compute::CallOp call, PatternRewriter &rewriter) {
+  const ArrayAttr mask = findOutputMask(call);
+  if (!mask)
+    return failure();
   SmallVector<bool> narrowed;
   SmallVector<Value> kept;
   unsigned next = 0;
@@ -31,28 +34,28 @@ void dropUnusedResults(compute::CallOp call, ArrayAttr mask) {
       kept.push_back(result);
   }
   if (kept.size() == call.getNumResults())
-    return;
-  SmallVector<Attribute> arguments(call.getArguments().getValue());
-  arguments.back() = builder.getBoolArrayAttr(narrowed);
-  auto smaller = compute::CallOp::create(builder, call.getLoc(), ValueRange(kept).getTypes(), call.getCalleeAttr(),
-                                         builder.getArrayAttr(arguments), call.getInputs(), {}, nullptr,
-                                         call.getRandomKeyAttr(), nullptr);
-  for (auto [before, after] : llvm::zip_equal(kept, smaller.getResults()))
-    before.replaceAllUsesWith(after);
-  call.erase();
+    return failure();
+  auto smaller =
+      compute::CallOp::create(rewriter, call.getLoc(), ValueRange(kept).getTypes(), call.getCalleeAttr(),
+                              call.getArguments(), call.getInputs(), {}, nullptr, call.getRandomKeyAttr(), nullptr);
+  compute::setArgument(smaller, call.getArguments().size() - 1, rewriter.getBoolArrayAttr(narrowed));
+  rewriter.replaceAllUsesWith(kept, smaller.getResults());
+  rewriter.eraseOp(call);
+  return success();
 }
 
 struct PruneGradientsPass : impl::PruneGradientsBase<PruneGradientsPass> {
   void runOnOperation() override {
     const SymbolTable symbols(getOperation());
+    RewritePatternSet patterns(&getContext());
+    patterns.add(dropUnusedResults);
+    const FrozenRewritePatternSet frozen(std::move(patterns));
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       for (auto gradient : llvm::make_early_inc_range(function.getOps<fsdp::GradientOp>()))
         if (symbols.lookup<fsdp::ParameterOp>(gradient.getParameter()).getFrozen())
           gradient.erase();
       eraseDeadOps(function);
-      for (auto call : llvm::make_early_inc_range(function.getOps<compute::CallOp>()))
-        if (const ArrayAttr mask = findOutputMask(call))
-          dropUnusedResults(call, mask);
+      walkAndApplyPatterns(function, frozen);
     }
   }
 };

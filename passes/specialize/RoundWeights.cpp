@@ -36,16 +36,13 @@ void roundUse(OpOperand &use, fsdp::ReadParameterOp read, Value rounded) {
     return;
   }
   const Value view = sameViewOf(builder, use.get(), rounded);
-  auto call = dyn_cast<compute::CallOp>(use.getOwner());
-  const bool isPlain = call && call.getNumResults() == 1 && call.getDestinations().empty();
-  const StringRef callee = isPlain && use.getOperandNumber() == 0 ? call.getCallee() : "";
-  if (callee == "aten._to_copy" && call.getResult(0).getType() == view.getType()) {
-    call.getResult(0).replaceAllUsesWith(view);
-  } else if (callee == "aten._to_copy") {
-    use.set(view);
-  } else {
+  auto cast = dyn_cast<compute::CastOp>(use.getOwner());
+  if (!cast || !cast.getDestinations().empty())
     use.set(createCast(builder, loc, view, compute::typeOf(use.get()).asRowMajor()).getResult(0));
-  }
+  else if (cast.getResult(0).getType() == view.getType())
+    cast.getResult(0).replaceAllUsesWith(view);
+  else
+    use.set(view);
 }
 
 struct RoundWeightsPass : impl::RoundWeightsBase<RoundWeightsPass> {

@@ -34,43 +34,37 @@ void makeTokenMajor(OpOperand &operand) {
   const auto type = builder.getType<compute::TensorType>(
       dtypeOf(heads), size,
       ArrayRef<AffineExpr>{size[2] * size[1] * size[3], size[3], size[1] * size[3], builder.getAffineConstantExpr(1)});
-  if (auto cast = heads.getDefiningOp<compute::CallOp>(); cast && cast.getCallee() == "aten._to_copy" && isPlain(cast))
-    heads = cast.getInputs()[0];
+  if (auto cast = heads.getDefiningOp<compute::CastOp>(); cast && isPlain(cast))
+    heads = cast.getInput();
   operand.set(createCast(builder, operand.getOwner()->getLoc(), heads, type).getResult(0));
 }
 
-LogicalResult lowerAttention(compute::CallOp attention) {
-  const auto hasHeads = [](Value input) { return compute::typeOf(input).getSizes().size() == 4; };
-  if (attention.getArguments().size() != 7 || attention.getInputs().size() < 3 || attention.getNumResults() != 3 ||
-      !llvm::all_of(attention.getInputs(), hasHeads))
-    return attention.emitOpError("does not have the operands and results of attention");
-  attention.setCallee("fsdpc.cuda_attention");
-  const auto given =
-      llvm::map_to_vector<3>(attention.getInputs().take_front(3), [](Value each) { return Strided(each); });
+LogicalResult lowerAttention(compute::AttentionOp attention) {
+  attention.selectCudaKernel();
+  const std::array<OpOperand *, 3> operands = attention.getQueryKeyAndValue();
+  const auto given = llvm::map_to_vector<3>(operands, [](OpOperand *each) { return Strided(each->get()); });
   for (auto [number, heads] : llvm::enumerate(given)) {
     const size_t first = llvm::find(given, heads) - given.begin();
     if (first < number)
-      attention->setOperand(number, attention.getInputs()[first]);
+      operands[number]->set(operands[first]->get());
     else
-      makeTokenMajor(attention->getOpOperand(number));
+      makeTokenMajor(*operands[number]);
   }
-  if (auto dropout = dyn_cast<FloatAttr>(attention.getArguments()[4]); dropout && dropout.getValue().isZero())
+  if (!attention.hasDropout())
     attention.removeRandomKeyAttr();
-  Value state = attention.getResult(2);
+  Value state = attention.getState();
   state.setType(compute::TensorType::get(compute::typeOf(state).getElementType(), {2}));
   for (Operation *user : state.getUsers()) {
-    auto backward = dyn_cast<compute::CallOp>(user);
-    if (!backward || backward.getCallee() != "fsdpc.attention_backward")
+    auto backward = dyn_cast<compute::AttentionBackwardOp>(user);
+    if (!backward)
       return user->emitOpError("reads the random state of attention");
-    if (backward.getInputs().size() < 7 || !llvm::all_of(backward.getInputs().take_front(4), hasHeads))
-      return backward.emitOpError("does not have the operands of attention's backward");
-    backward.setCallee("fsdpc.cuda_attention_backward");
+    backward.selectCudaKernel();
     // Hooks on saved tensors may hand backward other operands than forward had.
-    for (auto [number, heads] : llvm::enumerate(given)) {
-      if (Strided(backward.getInputs()[1 + number]) == heads)
-        backward->setOperand(1 + number, attention.getInputs()[number]);
+    for (auto [saved, heads, operand] : llvm::zip_equal(backward.getQueryKeyAndValue(), given, operands)) {
+      if (Strided(saved->get()) == heads)
+        saved->set(operand->get());
       else
-        makeTokenMajor(backward->getOpOperand(1 + number));
+        makeTokenMajor(*saved);
     }
     backward.setRandomKeyAttr(attention.getRandomKeyAttr());
   }
@@ -82,14 +76,14 @@ void convertOperand(OpOperand &operand, Type dtype) {
   if (operand.get().getType() == wanted)
     return;
   // Statistics that forward now keeps in f32 come to backward unrounded.
-  auto producer = operand.get().getDefiningOp<compute::CallOp>();
+  auto producer = operand.get().getDefiningOp<compute::CastOp>();
   OpBuilder builder(operand.getOwner());
-  operand.set(producer && producer->hasAttr(kRounds) && producer.getInputs()[0].getType() == wanted
-                  ? producer.getInputs()[0]
+  operand.set(producer && producer->hasAttr(kRounds) && producer.getInput().getType() == wanted
+                  ? producer.getInput()
                   : createCast(builder, operand.getOwner()->getLoc(), operand.get(), wanted).getResult(0));
 }
 
-/// Has the call yield f32, and rounds that for its users.
+/// Makes `result` f32, and rounds it for its users.
 void widenResult(Value result) {
   const compute::TensorType narrow = compute::typeOf(result);
   OpBuilder builder(result.getContext());
@@ -100,48 +94,33 @@ void widenResult(Value result) {
   result.replaceAllUsesExcept(cast.getResult(0), cast);
 }
 
-void lowerNorm(compute::CallOp norm) {
-  const StringRef callee = norm.getCallee();
-  const bool isBatchNorm = callee.contains("batch_norm");
-  const bool isGroupNorm = callee.contains("group_norm");
-  const bool isBackward = callee.contains("backward");
-  const size_t inputs = norm.getInputs().size();
-  const auto isStatistic = [&](size_t input) {
-    return isBackward && (isBatchNorm ? input + 2 >= inputs : input == 2 || input == 3);
-  };
+void lowerNorm(compute::NormOp norm) {
   bool hasNarrow = false;
   bool hasFloat = false;
-  for (auto [number, input] : llvm::enumerate(norm.getInputs())) {
-    hasNarrow |= isNarrow(input);
-    hasFloat |= !isStatistic(number) && compute::typeOf(input).getElementType().isF32();
+  for (OpOperand &operand : norm.getInputsMutable()) {
+    hasNarrow |= isNarrow(operand.get());
+    hasFloat |= !norm.isStatistic(operand) && dtypeOf(operand.get()).isF32();
   }
-  const bool widensAll = hasNarrow && hasFloat && !isBatchNorm;
+  const bool widensAll = hasNarrow && hasFloat && !norm.isBatchNorm();
 
   const Type f32 = Float32Type::get(norm.getContext());
-  for (auto [number, operand] : llvm::enumerate(norm.getInputsMutable())) {
-    if (isNarrow(operand.get()) && (widensAll || (isStatistic(number) && !isGroupNorm)))
+  for (OpOperand &operand : norm.getInputsMutable()) {
+    if (isNarrow(operand.get()) && (widensAll || (norm.isStatistic(operand) && !norm.isGroupNorm())))
       convertOperand(operand, f32);
-    else if (isGroupNorm)
-      convertOperand(operand, compute::typeOf(operand.get()).getElementType());
+    else if (norm.isGroupNorm())
+      convertOperand(operand, dtypeOf(operand.get()));
   }
   for (const OpResult result : norm.getResults())
-    if (isNarrow(result) &&
-        (widensAll || (!isBackward && !isGroupNorm && result.getResultNumber() + 2 >= norm.getNumResults())))
+    if (isNarrow(result) && (widensAll || (norm.isStatistic(result) && !norm.isGroupNorm())))
       widenResult(result);
-}
-
-bool isNorm(StringRef callee) {
-  return llvm::any_of(ArrayRef<StringRef>{"aten.native_layer_norm", "aten.native_group_norm", "aten.native_batch_norm",
-                                          "aten._native_batch_norm_legit"},
-                      [&](StringRef prefix) { return callee.starts_with(prefix); });
 }
 
 LogicalResult lowerForCuda(fsdp::FuncOp function) {
   for (auto call : llvm::to_vector(function.getOps<compute::CallOp>())) {
-    if (call.getCallee() == "fsdpc.attention" && failed(lowerAttention(call)))
+    if (auto attention = dyn_cast<compute::AttentionOp>(*call); attention && failed(lowerAttention(attention)))
       return failure();
-    if (isNorm(call.getCallee()))
-      lowerNorm(call);
+    if (auto norm = dyn_cast<compute::NormOp>(*call))
+      lowerNorm(norm);
   }
   function.walk([](compute::CallOp call) { call->removeAttr(kRounds); });
   eraseDeadOps(function);

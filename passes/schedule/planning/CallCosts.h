@@ -10,7 +10,7 @@ namespace fsdpc {
 
 planner::Work workOf(compute::CallOp call, const compute::Bounds &bounds, bool isGpu);
 
-/// An upper estimate of the temporaries that it holds at once, outside the arena.
+/// An upper estimate of the temporaries that a call holds at once, outside the arena.
 int64_t workspaceOf(compute::CallOp call, const compute::Bounds &bounds, const planner::Machine &machine);
 
 } // namespace fsdpc

@@ -22,10 +22,12 @@ fsdp.func "micro_batch" {
 
 // The weight's and the bias's gradients are no longer asked for; only the input's is.
 // CHECK-LABEL: fsdp.func "masked"
-// CHECK-NEXT: %[[INPUT:.*]] = compute.call "aten.native_layer_norm_backward"([true, false, false]) : () -> f32[4]{{$}}
+// CHECK:      %[[INPUT:.*]] = compute.call "aten.native_layer_norm_backward"({{.*}}, [true, false, false]) : {{.*}} -> f32[4]{{$}}
 // CHECK-NEXT: fsdp.gradient %[[INPUT]] of @trained
 fsdp.func "masked" {
-  %d:3 = compute.call "aten.native_layer_norm_backward"([true, true, true]) : () -> f32[4], f32[4], f32[4]
+  %x, %mean = compute.call "shared"() : () -> f32[4], f32[1]
+  %d:3 = compute.call "aten.native_layer_norm_backward"(%x, %x, [4], %mean, %mean, %x, %x, [true, true, true])
+    : (f32[4], f32[4], f32[1], f32[1], f32[4], f32[4]) -> f32[4], f32[4], f32[4]
   fsdp.gradient %d#0 of @trained : f32[4]
   fsdp.gradient %d#1 of @fixed : f32[4]
 }
