@@ -70,29 +70,25 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   passes.addPass(createInsertReduceScatter());
   // Its rounds go straight after the step, and so before resident weights are refreshed.
   passes.addPass(createDistributeMuon({.roomBytes = options.bucketBytes}));
-  // Before bucketing, which then sees the gathers of backward too.
-  passes.addPass(createPlaceReshards({.reshardAfterForward = reshardAfterForward}));
-  // The planner makes its own buckets, and needs to see how early the first update could be.
+  // The early update starts at the first reduction, which buckets delay. With a budget or pins the buckets are not
+  // known yet, so it starts as early as it could.
   if (!isPlanned)
     passes.addPass(createBucketCollectives({.bucketBytes = options.bucketBytes}));
   optimise(createUpdateEarly());
   passes.addPass(createInsertStateGathers());
   if (options.fuseStateGathers)
     passes.addPass(createFuseStateGathers({.bucketBytes = options.bucketBytes}));
-  // The schedule has been serial so far. Under a budget, gathering a state dict must not take more than a step does.
-  passes.addPass(createScheduleStreams({.prefetch = hasBudget ? 0U : options.prefetch.getValue()}));
-  // Once the other functions are final, since they share the arena.
-  if (isPlanned)
-    passes.addPass(createPlanSchedule({.memoryBudget = options.memoryBudget,
-                                       .machine = options.machine,
-                                       .microBatches = options.microBatches,
-                                       .threads = options.threads,
-                                       .workspace = options.workspace,
-                                       .pins = llvm::to_vector(options.pins),
-                                       .arenaBytes = options.arenaBytes,
-                                       .reshardAfterForward = reshardAfterForward,
-                                       .prefetch = options.prefetch,
-                                       .bucketBytes = options.bucketBytes}));
+  // The schedule has been serial so far. A budget counts the other functions too, so they must be complete by now.
+  passes.addPass(createPlanSchedule({.memoryBudget = options.memoryBudget,
+                                     .machine = options.machine,
+                                     .microBatches = options.microBatches,
+                                     .threads = options.threads,
+                                     .workspace = options.workspace,
+                                     .pins = llvm::to_vector(options.pins),
+                                     .arenaBytes = options.arenaBytes,
+                                     .reshardAfterForward = reshardAfterForward,
+                                     .prefetch = options.prefetch,
+                                     .bucketBytes = options.bucketBytes}));
   // Lifetimes are final only once nothing moves any more.
   passes.addPass(createPlanMemory());
   passes.addPass(createVerifySchedule());

@@ -44,6 +44,7 @@ add_library(fsdpc_passes STATIC
   schedule/planning/CallCosts.cpp
   schedule/planning/Footprint.cpp
   schedule/planning/ReadStep.cpp
+  schedule/planning/Step.cpp
   schedule/planning/WriteStep.cpp
   shard/DistributeMuon.cpp
   shard/InsertAllGather.cpp

@@ -295,6 +295,9 @@ def PlaceReshards : Fsdp_Pass<"place-reshards"> {
     forward, and gathered again for backward, if another segment is gathered in
     between. Otherwise that would free memory that nothing needs, so the root
     and the last block stay gathered.
+
+    This is the first of the three rules of `--fsdp-plan-schedule`'s default schedule.
+    Like the other two, it changes only functions whose collectives are still serial.
   }];
   let options = [
     Option<"reshardAfterForward", "reshard-after-forward", "bool", "true",
@@ -305,13 +308,14 @@ def PlaceReshards : Fsdp_Pass<"place-reshards"> {
 def BucketCollectives : Fsdp_Pass<"bucket-collectives"> {
   let summary = "Merges neighbouring small collectives into grouped ones";
   let description = [{
-    Needs the serial schedule, where each wait follows its collective. Gathers
-    join the first of their bucket, and reductions the last. No bucket spans the
-    start of backward. Segments stay where they are: a bucket packs nothing.
+    The second rule of the default schedule. Gathers join the first of their bucket,
+    and reductions the last. No bucket spans the start of backward. Segments stay
+    where they are: a bucket packs nothing. A segment that has no reshard yet gets
+    one after its last use.
   }];
   let options = [
     Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes",
-           "The most bytes in a bucket of several segments">
+           "The maximum size of a bucket of several segments">
   ];
 }
 
@@ -349,34 +353,41 @@ def FuseStateGathers : Fsdp_Pass<"fuse-state-gathers"> {
 def ScheduleStreams : Fsdp_Pass<"schedule-streams"> {
   let summary = "Moves collectives onto their streams, and lets them overlap compute";
   let description = [{
-    A gather starts `prefetch` buckets before it is needed. A reduction is waited
-    for only when the next one starts, so that two gradient buckets at most are
-    alive. Collectives keep their order, and results do not change.
+    The third rule of the default schedule. A gather starts `prefetch` buckets before
+    it is needed, up to 100. A reduction is waited for only when the next one starts,
+    so that two gradient buckets at most are alive. Collectives keep their order, and
+    results do not change.
   }];
   let options = [Option<"prefetch", "prefetch", "unsigned", "1", "How many buckets to gather ahead">];
 }
 
 def PlanSchedule : Fsdp_Pass<"plan-schedule"> {
-  let summary = "Schedules `micro_batch` anew, for the shortest simulated step within a budget";
+  let summary = "Schedules the all-gathers and reduce-scatters, and under a budget searches for the shortest step";
   let description = [{
-    Needs a scheduled program. It keeps the calls and their order, and chooses the
-    buckets, when each collective starts and is waited for, what stays gathered,
-    when gradients are reduced, and which calls backward repeats. It declares the
-    budget, or fails with the smallest that has a plan.
+    Needs a sharded program, and replaces whatever schedule it has. The calls keep their
+    order. A function without all-gathers or reduce-scatters is left alone. In the others,
+    any other collective stays serial, and nothing is in flight across it.
 
-    Without a budget it searches for nothing, and applies the pins to the usual schedule.
+    The default schedule is that of `--fsdp-place-reshards`, `--fsdp-bucket-collectives` and
+    `--fsdp-schedule-streams`, in this order. Pins change that of `micro_batch`. Neither
+    depends on the machine.
+
+    Under a budget, a search chooses for `micro_batch` the buckets, when each collective starts
+    and is waited for, what stays gathered, when gradients are reduced, and which calls
+    backward repeats. The pass declares the budget, or fails with the smallest that has a plan.
+    The other functions get no buckets under a budget or pins, and no prefetch under a budget.
   }];
   let options = [
     Option<"memoryBudget", "memory-budget", "std::string", "", "For each rank, such as 6GiB">,
     Option<"machine", "machine", "std::string", "", "The name or the file of a machine description">,
     Option<"microBatches", "micro-batches", "int64_t", "1", "In a step">,
     Option<"threads", "threads", "int64_t", "0", "Of a CPU rank (default: the machine's)">,
-    Option<"workspace", "workspace", "std::string", "", "Room for operators' temporaries, in place of the estimate">,
+    Option<"workspace", "workspace", "std::string", "", "The size of operators' temporaries, in place of the estimate">,
     ListOption<"pins", "pins", "std::string", "Each PATTERN:CHOICE=VALUE">,
     Option<"arenaBytes", "arena-bytes", "int64_t", "0", "For evaluation: the arena of the program that trains">,
     Option<"reshardAfterForward", "reshard-after-forward", "bool", "true", "Allow a reshard between the passes">,
-    Option<"prefetch", "prefetch", "unsigned", "1", "In the usual schedule: how many buckets to gather ahead">,
-    Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes", "In the usual schedule: a bucket's most bytes">
+    Option<"prefetch", "prefetch", "unsigned", "1", "In the default schedule: how many buckets to gather ahead">,
+    Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes", "In the default schedule: a bucket's maximum size">
   ];
 }
 

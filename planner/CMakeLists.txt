@@ -7,16 +7,17 @@ endforeach()
 
 add_library(fsdpc_planner STATIC
   Costs.cpp
+  Defaults.cpp
   Machine.cpp
   Memory.cpp
   Pins.cpp
   Placement.cpp
-  Plan.cpp
   Report.cpp
   Schedule.cpp
   Search.cpp
   Simulate.cpp
   Sizes.cpp
+  Space.cpp
   Summary.cpp
   Table.cpp
   Trace.cpp)

@@ -13,7 +13,7 @@ double Costs::secondsOf(const Work &work) const {
     return 0;
   if (work.kind == Work::Kind::Update)
     return machine.callSeconds + updateSeconds(work.bytes);
-  const Flops &rates = work.kind == Work::Kind::Attention ? machine.attention : machine.products;
+  const Flops &rates = work.kind == Work::Kind::Attention ? machine.attention : machine.matmul;
   const double arithmetic = work.flops / (work.isNarrow ? rates.narrow : rates.wide);
   const double traffic = streamSeconds(work.bytes);
   // A GPU loads while it multiplies. A CPU packs its operands first.
@@ -21,7 +21,7 @@ double Costs::secondsOf(const Work &work) const {
          (machine.isGpu ? std::max(arithmetic, traffic) : arithmetic + traffic);
 }
 
-// A ring: each member sends all but its own part, and a host's members share the load of its links to other hosts.
+// A collective is a ring. Each member sends all but its own part, and a host's members share its links to other hosts.
 TransferCost Costs::transfer(bool isGather, double bytes, int64_t members, int64_t stride) const {
   const int64_t onHost = std::clamp<int64_t>(machine.ranksPerHost / stride, 1, members);
   const int64_t crossings = members > onHost ? std::min((members + onHost - 1) / onHost, members - 1) : 0;

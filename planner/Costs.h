@@ -9,7 +9,7 @@ namespace fsdpc::planner {
 struct TransferCost {
   double latencySeconds = 0;
   double linkSeconds = 0;
-  /// Of compute, while it is on the link.
+  /// The share of the processor that compute loses while the collective is on the link.
   double computeShare = 0;
 };
 
@@ -21,16 +21,16 @@ public:
   double secondsOf(const Work &work) const;
   double secondsOfCall(int call) const { return callSeconds[call]; }
   double secondsOf(const Ending &ending) const;
-  /// For memory that a collective copies, adds or updates on its own rank.
+  /// The time for memory that a collective copies, adds or updates on its own rank.
   double streamSeconds(double bytes) const { return bytes / machine.streamBytesPerSecond; }
   double updateSeconds(double bytes) const { return bytes / machine.updateBytesPerSecond; }
-  /// Among the ranks of a replica. The bytes are those of the whole segments.
+  /// The cost of a collective among the ranks of a replica. The bytes are those of the whole segments.
   TransferCost transfer(bool isGather, double bytes) const { return transfer(isGather, bytes, graph.shards, 1); }
-  /// An all-reduce among the ranks that hold the same shard.
+  /// The cost of an all-reduce among the ranks that hold the same shard.
   TransferCost sumOfReplicas(double shardBytes) const;
 
 private:
-  /// Among `members` ranks, `stride` apart.
+  /// The cost of a collective among `members` ranks that are `stride` apart.
   TransferCost transfer(bool isGather, double bytes, int64_t members, int64_t stride) const;
 
   const Graph &graph;

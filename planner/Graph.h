@@ -14,15 +14,16 @@ struct Work {
   enum class Kind : uint8_t { Streaming, Product, Attention, Update };
 
   Kind kind = Kind::Streaming;
-  /// Of operands and results.
+  /// The size of the operands and the results.
   double bytes = 0;
   double flops = 0;
+  /// Whether the arithmetic is on operands of 16 bits.
   bool isNarrow = false;
-  /// Of further passes over memory, which no arithmetic hides.
+  /// The traffic of further passes over memory, which no arithmetic hides.
   double extraBytes = 0;
 };
 
-/// Something that a micro-batch does on the compute stream.
+/// Something that a function does on the compute stream.
 struct Call {
   struct Read {
     int tensor = 0;
@@ -39,14 +40,16 @@ struct Call {
   llvm::SmallVector<Read, 4> reads = {};
   /// The tensors that start here. A call that adds in place only reads its tensor.
   llvm::SmallVector<int, 2> makes = {};
-  /// The segments whose gathered weights it reads, and those whose gradient buffers it touches.
+  /// The segments whose gathered weights the call reads, and those whose gradient buffers it touches.
   llvm::SmallVector<int, 2> weights = {};
   llvm::SmallVector<int, 2> gradients = {};
-  /// The segments whose weights it reads where they are stored.
+  /// The segments whose weights the call reads where they are stored.
   llvm::SmallVector<int, 2> residents = {};
   bool isRepeatable = true;
-  /// Whether it repeats a call of forward already.
+  /// Whether the call is itself a repeat of one in forward.
   bool isRepeat = false;
+  /// Whether no collective may be in flight during the call, which may touch the shards or a communicator.
+  bool isBarrier = false;
 };
 
 struct Segment {
@@ -58,30 +61,30 @@ struct Segment {
   };
 
   std::string name;
-  /// With the padding.
+  /// The number of elements includes the padding.
   int64_t elements = 0;
   int64_t elementBytes = 4;
-  /// Of the whole segment: as it is gathered, of its gradient, and what its update reads and writes.
+  /// These sizes are the whole segment's: as it is gathered, of its gradient, and of what its update reads and writes.
   int64_t gatheredBytes = 0;
   int64_t gradientBytes = 0;
   int64_t updateBytes = 0;
   std::vector<Parameter> parameters = {};
 };
 
-/// A part of the function that ends a step. These run one after another.
+/// A part of the function that ends a step. The parts run one after another.
 struct Ending {
   enum class Kind : uint8_t { Compute, Gather, Sum };
 
   Kind kind = Kind::Compute;
   std::string name;
-  /// A collective has only the bytes of its whole tensors.
+  /// The work of a collective is only the bytes of its whole tensors.
   Work work;
 };
 
 /// A rank's bytes outside the arena of `micro_batch`.
 struct Footprint {
   int64_t weights = 0;
-  /// Their stored copies in bf16.
+  /// The weights' stored copies in bf16.
   int64_t rounded = 0;
   int64_t optimizer = 0;
   int64_t gradients = 0;
@@ -89,7 +92,7 @@ struct Footprint {
   int64_t buffers = 0;
   int64_t runtime = 0;
   int64_t workspace = 0;
-  /// The arena that the other functions need, and the one of them that runs between micro-batches.
+  /// The arena that the other functions need, and that of `tables`, which runs between micro-batches.
   int64_t otherArena = 0;
   int64_t tablesArena = 0;
 
@@ -103,9 +106,9 @@ struct Graph {
   std::vector<Segment> segments;
   /// The first call of backward, or the number of calls.
   int backwardStart = 0;
-  /// If reductions may apply the update: the call before which none may start. Otherwise -1.
+  /// The call before which no reduction may start, if reductions may apply the update. Otherwise it is -1.
   int firstUpdate = -1;
-  /// Whether they do, in the step that is planned for.
+  /// Whether reductions do apply the update, in the step that is planned for.
   bool updatesEarly = false;
   std::vector<Ending> endings;
 

@@ -119,7 +119,7 @@ Link readLink(Fields fields) {
   return link;
 }
 
-/// Where `fsdpc calibrate` writes.
+/// The file that `fsdpc calibrate` writes.
 std::string localPath() {
   const std::string base = sys::Process::GetEnv("XDG_CONFIG_HOME").value_or("");
   return (base.empty() ? sys::Process::GetEnv("HOME").value_or("") + "/.config" : base) + "/fsdpc/machine.json";
@@ -128,7 +128,7 @@ std::string localPath() {
 } // namespace
 
 Expected<json::Value> parseJson(StringRef text) {
-  constexpr int kDeepest = 32;
+  constexpr int kMaxDepth = 32;
   text.consume_front("\xEF\xBB\xBF");
   int depth = 0;
   bool isInString = false;
@@ -139,8 +139,8 @@ Expected<json::Value> parseJson(StringRef text) {
       at += text[at] == '\\' ? 1 : 0;
     else if (text[at] == ']' || text[at] == '}')
       --depth;
-    else if ((text[at] == '[' || text[at] == '{') && ++depth > kDeepest)
-      return createStringError("it nests more than " + Twine(kDeepest) + " deep");
+    else if ((text[at] == '[' || text[at] == '{') && ++depth > kMaxDepth)
+      return createStringError("it nests more than " + Twine(kMaxDepth) + " deep");
   }
   return json::parse(text);
 }
@@ -163,7 +163,7 @@ Expected<Machine> Machine::parse(StringRef text, StringRef source) {
                   .runtimeBytes = fields.bytes("runtime_memory"),
                   .ranksPerHost = fields.count("ranks_per_host"),
                   .threads = fields.count("threads"),
-                  .products = readFlops(fields.child("product_flops")),
+                  .matmul = readFlops(fields.child("product_flops")),
                   .attention = readFlops(fields.child("attention_flops")),
                   .streamBytesPerSecond = fields.rate("stream_bytes_per_second"),
                   .updateBytesPerSecond = fields.rate("update_bytes_per_second"),
@@ -202,7 +202,7 @@ void Machine::useThreads(int64_t count) {
   if (isGpu || count == 0)
     return;
   const double factor = static_cast<double>(count) / static_cast<double>(std::exchange(threads, count));
-  for (double *rate : {&products.wide, &products.narrow, &attention.wide, &attention.narrow, &streamBytesPerSecond})
+  for (double *rate : {&matmul.wide, &matmul.narrow, &attention.wide, &attention.narrow, &streamBytesPerSecond})
     *rate *= factor;
 }
 

@@ -19,7 +19,7 @@ struct Link {
 
 struct Flops {
   double wide = 1;
-  /// For operands of 16 bits.
+  /// The rate for operands of 16 bits.
   double narrow = 1;
 };
 
@@ -31,26 +31,27 @@ struct Machine {
   int64_t runtimeBytes = 0;
   int64_t ranksPerHost = 1;
   int64_t threads = 1;
-  Flops products;
+  Flops matmul;
   Flops attention;
   double streamBytesPerSecond = 1;
   double updateBytesPerSecond = 1;
   double callSeconds = 0;
   Link insideHost;
   Link betweenHosts;
-  /// As it was read.
+  /// The JSON from which the machine was read.
   llvm::json::Value description = nullptr;
 
   /// `source` names the text in an error.
   static llvm::Expected<Machine> parse(llvm::StringRef text, llvm::StringRef source);
-  /// A built-in one, "local" or a file. Without a name: the local one if it is of the target, or else a built-in one.
+  /// `name` is a built-in machine, "local" or a file. An empty name stands for the local machine if that has the
+  /// target, and otherwise for a built-in one.
   static llvm::Expected<Machine> load(llvm::StringRef name, bool isGpuByDefault);
 
-  /// Scales a CPU's compute to another number of threads. 0 changes nothing.
+  /// Scales a CPU's compute to another number of threads. A count of 0 changes nothing.
   void useThreads(int64_t count);
 };
 
-/// JSON from a user's file. Nesting is bounded, since the parser recurses.
+/// Parses JSON from a user's file. Nesting is bounded, since the parser recurses.
 llvm::Expected<llvm::json::Value> parseJson(llvm::StringRef text);
 
 } // namespace fsdpc::planner

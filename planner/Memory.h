@@ -11,17 +11,17 @@ namespace fsdpc::planner {
 enum Content : uint8_t { kGatheredWeights, kWholeGradients, kActivations, kContents };
 using BytesByContent = std::array<int64_t, kContents>;
 
-/// The buffers of a schedule's arena. It keeps its memory from one schedule to the next.
+/// The buffers of a schedule's arena. The object reuses its memory from one schedule to the next.
 class Arena {
 public:
   explicit Arena(const Graph &graph) : graph(graph) {}
 
   void follow(const Schedule &schedule);
 
-  /// At each step, the bytes that are alive.
+  /// The bytes that are alive at each step.
   const std::vector<int64_t> &liveBytes();
   std::vector<BytesByContent> liveBytesByContent() const;
-  /// What the program allocates: with the holes between buffers, and enough for its other functions too.
+  /// The size that the program allocates. It includes the holes between buffers, and does for the other functions too.
   int64_t placedBytes() const;
 
 private:

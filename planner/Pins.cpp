@@ -9,14 +9,12 @@ using namespace llvm;
 namespace fsdpc::planner {
 namespace {
 
-constexpr unsigned kMostBuckets = 100;
-
 struct Syntax {
   StringLiteral name;
-  /// In the order of their values, or empty for a number.
+  /// The names of the values in their order, or nothing if the value is a number.
   StringLiteral values;
 };
-/// In the order of `Pin::Kind`.
+/// The entries are in the order of `Pin::Kind`.
 constexpr std::array<Syntax, 6> kSyntax = {{{"recompute", "none|all"},
                                             {"gathered", "pass|backward|step"},
                                             {"reduce", "each|last"},
@@ -32,7 +30,7 @@ std::optional<StringRef> findMatch(const GlobPattern &glob, StringRef path) {
   return std::nullopt;
 }
 
-/// As activation checkpointing does, it keeps what leaves each module that matches.
+/// Like activation checkpointing, the pin keeps what leaves each module that matches.
 bool pinTensors(const GlobPattern &glob, bool recomputes, const Graph &graph, Space &space) {
   const auto matchOf = [&](int call) { return findMatch(glob, graph.calls[call].module); };
   const std::vector<TensorUse> uses = findTensorUses(graph);
@@ -61,7 +59,7 @@ void pinSegment(const Pin &pin, int segment, Space &space) {
     fix({kLag}, 2 * pin.value);
   if (pin.kind == Pin::Kind::Prefetch) {
     fix({kLeadInForward, kLeadInBackward}, 2 * pin.value);
-    // In another's bucket it would start when that does.
+    // In another segment's bucket, this segment's gather would start when the other's does.
     fix({kJoinsInForward, kJoinsInBackward}, 0);
   }
 }
@@ -80,8 +78,8 @@ Expected<Pin> Pin::parse(StringRef text) {
     return refuse("the pattern is not valid: " + toString(glob.takeError()));
   Pin pin{pattern.str(), static_cast<Kind>(syntax - kSyntax.begin())};
   if (syntax->values.empty()) {
-    if (value.getAsInteger(10, pin.value) || pin.value > kMostBuckets)
-      return refuse(name + " must be a whole number from 0 to " + Twine(kMostBuckets));
+    if (value.getAsInteger(10, pin.value) || pin.value > kMaxBucketsAhead)
+      return refuse(name + " must be a whole number from 0 to " + Twine(kMaxBucketsAhead));
     return pin;
   }
   const auto values = to_vector(split(syntax->values, '|'));

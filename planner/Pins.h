@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/Plan.h"
+#include "planner/Space.h"
 
 #include "llvm/Support/Error.h"
 
@@ -14,9 +14,9 @@ struct Pin {
   Kind kind = Kind::Recompute;
   uint8_t value = 0;
 
-  /// From PATTERN:CHOICE=VALUE.
+  /// `text` has the form PATTERN:CHOICE=VALUE.
   static llvm::Expected<Pin> parse(llvm::StringRef text);
-  /// Returns whether the pattern matches anything.
+  /// Fixes the pin's slots, and returns whether the pattern matches anything.
   bool apply(const Graph &graph, Space &space) const;
 };
 

@@ -39,7 +39,7 @@ Placement placeInOrder(std::span<const Lifetime> buffers, const std::vector<size
   return placement;
 }
 
-/// For each buffer, how many others start while it is alive.
+/// Counts for each buffer how many others start while it is alive.
 std::vector<int64_t> findLengths(std::span<const Lifetime> buffers) {
   std::vector<int64_t> starts;
   for (const Lifetime &buffer : buffers)

@@ -13,7 +13,7 @@ constexpr StringLiteral kPage =
 
 std::string text(StringRef bytes) { return json::isUTF8(bytes) ? bytes.str() : json::fixUTF8(bytes); }
 
-/// To the nanosecond, which keeps the file short.
+/// Rounds to the nanosecond, which keeps the file short.
 double rounded(double seconds) { return std::round(seconds * 1e9) / 1e9; }
 
 json::Object span(StringRef stream, StringRef kind, StringRef name, StringRef where, Interval interval) {
@@ -36,12 +36,12 @@ std::string segmentsOf(const Summary &summary, const Schedule::Collective &colle
   return segments.size() == 1 ? first : first + " and " + std::to_string(segments.size() - 1) + " more";
 }
 
-json::Array describeSpans(const Summary &summary, Round round, const Timeline &timeline) {
+json::Array describeSpans(const Summary &summary, MicroBatch microBatch, const Timeline &timeline) {
   const auto &[graph, schedule] = std::tie(summary.graph, summary.schedule);
   const auto nameOf = [&](const Schedule::Collective &collective) -> std::string {
     if (collective.isGather)
       return "all-gather";
-    if (collective.isOnce && !round.isLast)
+    if (collective.isOnce && !microBatch.isLast)
       return "adding up gradients";
     return graph.updatesEarly ? "reduce-scatter and update" : "reduce-scatter";
   };
@@ -69,23 +69,23 @@ json::Array describeSpans(const Summary &summary, Round round, const Timeline &t
   return spans;
 }
 
-json::Array describeRounds(const Summary &summary) {
+json::Array describeMicroBatches(const Summary &summary) {
   Arena arena(summary.graph);
   arena.follow(summary.schedule);
   const std::vector<BytesByContent> live = arena.liveBytesByContent();
-  json::Array rounds;
-  for (const auto &[round, timeline] : summary.timelines) {
+  json::Array microBatches;
+  for (const auto &[microBatch, timeline] : summary.timelines) {
     json::Array memory;
     for (size_t at = 0; at < timeline.steps.size(); ++at)
       if (at == 0 || live[at] != live[at - 1])
         memory.push_back(json::Array{rounded(timeline.steps[at].begin), live[at][kGatheredWeights],
                                      live[at][kWholeGradients], live[at][kActivations]});
-    rounds.push_back(json::Object{{"count", round.count},
-                                  {"seconds", timeline.steps.empty() ? 0 : timeline.steps.back().end},
-                                  {"spans", describeSpans(summary, round, timeline)},
-                                  {"arena", std::move(memory)}});
+    microBatches.push_back(json::Object{{"count", microBatch.count},
+                                        {"seconds", timeline.steps.empty() ? 0 : timeline.steps.back().end},
+                                        {"spans", describeSpans(summary, microBatch, timeline)},
+                                        {"arena", std::move(memory)}});
   }
-  return rounds;
+  return microBatches;
 }
 
 json::Array describeEnding(const Summary &summary) {
@@ -159,7 +159,7 @@ json::Object describe(const Summary &summary) {
                                   summary.tokensPerMicroBatch > 0 ? json::Value(summary.tokensPerSecond()) : nullptr},
                                  {"communication_seconds", summary.communicationSeconds},
                                  {"parts", objectOf(summary.stepParts)},
-                                 {"rounds", describeRounds(summary)},
+                                 {"rounds", describeMicroBatches(summary)},
                                  {"ending", describeEnding(summary)}}}};
 }
 
@@ -168,7 +168,7 @@ std::string formatPage(const json::Value &description) {
   raw_string_ostream(data) << description;
   const auto [before, after] = kPage.split("{{plan}}");
   std::string page = before.str();
-  // Only strings hold this sign, and without it none can end the element that holds them.
+  // Only strings hold a "<". With it escaped, no string can end the element that holds the data.
   for (const char letter : data)
     letter == '<' ? page.append("\\u003c") : page.append(1, letter);
   return page + after.str();

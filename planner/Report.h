@@ -6,14 +6,13 @@ namespace fsdpc::planner {
 
 inline constexpr int64_t kPlanVersion = 1;
 
-/// docs/planning.md describes it.
+/// The plan as JSON, which docs/formats.md describes.
 llvm::json::Object describe(const Summary &summary);
 
-/// Of the steps that a profile's trace has of rank 0, the one of median length; for the key "measured" of a
-/// description.
+/// Reads rank 0's step of median length from a profile's trace, for the key "measured" of a description.
 llvm::Expected<llvm::json::Object> readTrace(llvm::StringRef path);
 
-/// One page that needs no other file.
+/// The report as one HTML page that needs no other file.
 std::string formatPage(const llvm::json::Value &description);
 
 } // namespace fsdpc::planner

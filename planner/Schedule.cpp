@@ -1,28 +1,48 @@
 #include "planner/Schedule.h"
 
 #include <algorithm>
+#include <limits>
 #include <tuple>
+#include <utility>
 
 namespace fsdpc::planner {
 namespace {
 
 using Kind = Schedule::Step::Kind;
 
-/// The order of what stands between two calls: memory is given up before more is taken.
-enum Phase : uint8_t { kReshard, kEarlierReductionsWait, kReduction, kGatherForNow, kGatherForLater, kOpen };
+/// The ranks of the steps that go just before a boundary's own step, of that step, and of those just after it.
+int rankBefore(int boundary) { return 3 * boundary; }
+int rankAt(int boundary) { return (3 * boundary) + 1; }
+int rankAfter(int boundary) { return (3 * boundary) + 2; }
 
-/// The place that is so many half turns from turn `number`.
-int placeAt(const std::vector<int> &turns, int number, int halves, int end) {
-  const auto at = [&](int turn) {
-    if (turn < 0)
-      return 0;
-    return turn < std::ssize(turns) ? turns[turn] : end;
-  };
-  const int target = (2 * number) + halves;
-  return (at(target >> 1) + at((target + 1) >> 1)) / 2;
-}
+constexpr int kFirstRank = std::numeric_limits<int>::min();
+constexpr int kLastRank = std::numeric_limits<int>::max();
 
 } // namespace
+
+Plan serialPlanOf(const Graph &graph, const Schedule &schedule) {
+  Plan plan = Plan::serial(graph);
+  // The next gather of a segment is for backward if it has had one, or if forward does not read it.
+  std::vector<uint8_t> isForForward(graph.segments.size());
+  for (const Call &call : std::span(graph.calls).first(graph.backwardStart))
+    for (const int segment : call.weights)
+      isForForward[segment] = 1;
+  for (const Schedule::Collective &collective : schedule.collectives) {
+    for (uint8_t joins = 0; const int segment : schedule.segmentsOf(collective)) {
+      if (collective.isGather) {
+        const bool isForward = std::exchange(isForForward[segment], 0) != 0;
+        const Residency residency = isForward ? kThroughBackward : kForOnePass;
+        plan.set(segment, kResidency, collective.isOnce ? kForTheStep : residency);
+        plan.set(segment, isForward ? kJoinsInForward : kJoinsInBackward, joins);
+      } else {
+        plan.set(segment, kReducesOnce, collective.isOnce ? 1 : 0);
+        plan.set(segment, kJoinsReduction, joins);
+      }
+      joins = 1;
+    }
+  }
+  return plan;
+}
 
 const Schedule &Scheduler::run(const Plan &plan) {
   schedule.isRecomputed.assign(plan.values.begin() + Plan::slotOf(graph, 0), plan.values.end());
@@ -32,13 +52,15 @@ const Schedule &Scheduler::run(const Plan &plan) {
   events.clear();
   orderCalls();
   findUses();
+  formGathers(plan);
   placeGathers(plan);
+  formReductions(plan);
   placeReductions(plan);
-  std::ranges::sort(events, {}, [](const Event &event) { return std::tuple(event.place, event.phase, event.rank); });
+  std::ranges::sort(events, {}, [](const Event &event) { return std::pair(event.place, event.step.index); });
   auto next = order.begin();
   for (const Event &event : events) {
-    schedule.steps.insert(schedule.steps.end(), next, order.begin() + event.place);
-    next = order.begin() + event.place;
+    schedule.steps.insert(schedule.steps.end(), next, order.begin() + event.place.position);
+    next = order.begin() + event.place.position;
     schedule.steps.push_back(event.step);
   }
   schedule.steps.insert(schedule.steps.end(), next, order.end());
@@ -50,13 +72,13 @@ void Scheduler::orderCalls() {
   isRepeated.assign(graph.backwardStart, 0);
   for (int number = 0; number < std::ssize(graph.calls); ++number) {
     if (number == graph.firstUpdate)
-      updatePlace = static_cast<int>(order.size());
+      updatePosition = static_cast<int>(order.size());
     if (number >= graph.backwardStart)
       repeatWritersOf(graph.calls[number]);
     order.push_back({Kind::Call, number});
   }
   if (graph.firstUpdate == std::ssize(graph.calls))
-    updatePlace = static_cast<int>(order.size());
+    updatePosition = static_cast<int>(order.size());
 }
 
 void Scheduler::repeatWritersOf(const Call &call) {
@@ -72,22 +94,43 @@ void Scheduler::repeatWritersOf(const Call &call) {
 void Scheduler::findUses() {
   for (std::vector<Span> *spans : {&forward, &backward, &gradients})
     spans->assign(graph.segments.size(), {});
-  firstUses.clear();
-  lastRead.assign(graph.segments.size(), -1);
-  for (int place = 0; place < std::ssize(order); ++place) {
-    const Call &call = graph.calls[order[place].index];
-    const bool isBackward = place >= graph.backwardStart;
-    for (const int segment : call.weights) {
-      Span &span = (isBackward ? backward : forward)[segment];
-      if (span.first < 0)
+  for (std::vector<int> *list : {&firstUses, &reduced, &barriers})
+    list->clear();
+  afterLastRead.assign(graph.segments.size(), {});
+  // `extend` returns whether the use is the span's first.
+  const auto extend = [](Span &span, int position) {
+    const bool isFirst = span.first < 0;
+    span = {isFirst ? position : span.first, position};
+    return isFirst;
+  };
+  for (int position = 0; position < std::ssize(order); ++position) {
+    const Call &call = graph.calls[order[position].index];
+    const bool isBackward = position >= graph.backwardStart;
+    for (const int segment : call.weights)
+      if (extend((isBackward ? backward : forward)[segment], position))
         firstUses.push_back(isBackward ? ~segment : segment);
-      span = {span.first < 0 ? place : span.first, place};
-    }
     for (const int segment : call.residents)
-      lastRead[segment] = place;
+      afterLastRead[segment] = {position + 1, kReduction};
     for (const int segment : call.gradients)
-      gradients[segment] = {gradients[segment].first < 0 ? place : gradients[segment].first, place};
+      if (extend(gradients[segment], position))
+        reduced.push_back(segment);
+    if (call.isBarrier)
+      barriers.push_back(position);
   }
+}
+
+int Scheduler::positionAt(int halves) const {
+  const auto at = [&](int boundary) {
+    if (boundary < 0)
+      return 0;
+    return boundary < std::ssize(boundaries) ? boundaries[boundary].place.position : static_cast<int>(order.size());
+  };
+  return (at(halves >> 1) + at((halves + 1) >> 1)) / 2;
+}
+
+int Scheduler::nextBarrier(int position) const {
+  const auto found = std::ranges::lower_bound(barriers, position);
+  return found == barriers.end() ? static_cast<int>(order.size()) : *found;
 }
 
 void Scheduler::addMember(int segment, bool isGather, bool isOnce, bool joins) {
@@ -97,9 +140,11 @@ void Scheduler::addMember(int segment, bool isGather, bool isOnce, bool joins) {
   schedule.members.push_back(segment);
 }
 
-// Compute takes a turn where it needs a new bucket, and where backward comes to a segment that has stayed gathered.
-void Scheduler::placeGathers(const Plan &plan) {
-  turns.clear();
+// Puts the gathers into buckets, and places their reshards. A bucket is waited for before the first use of any member.
+void Scheduler::formGathers(const Plan &plan) {
+  boundaries.clear();
+  forwardGathers.resize(graph.segments.size());
+  isReached.assign(graph.segments.size(), 0);
   bool wasBackward = false;
   int needed = 0;
   for (const int use : firstUses) {
@@ -107,63 +152,92 @@ void Scheduler::placeGathers(const Plan &plan) {
     const int segment = isBackward ? ~use : use;
     const Span span = (isBackward ? backward : forward)[segment];
     const bool stays = plan.of(segment, kResidency) != kForOnePass;
+    if (isBackward && stays && forward[segment].first >= 0) {
+      if (std::exchange(isReached[forwardGathers[segment]], 1) == 0)
+        boundaries.push_back({{span.first, kGather, kLastRank}});
+      continue;
+    }
     const bool isOnce = plan.of(segment, kResidency) == kForTheStep;
-    const bool isThere = isBackward && stays && forward[segment].first >= 0;
     const bool joins = plan.of(segment, isBackward ? kJoinsInBackward : kJoinsInForward) != 0 &&
                        !schedule.collectives.empty() && wasBackward == isBackward &&
-                       schedule.collectives.back().isOnce == isOnce;
-    if ((isThere || !joins) && (turns.empty() || turns.back() != span.first))
-      turns.push_back(span.first);
-    if (isThere)
-      continue;
-    if (!joins) {
-      const int number = static_cast<int>(schedule.collectives.size());
-      const int lead = plan.of(segment, isBackward ? kLeadInBackward : kLeadInForward);
-      const int start = placeAt(turns, static_cast<int>(turns.size()) - 1, -lead, 0);
-      needed = span.first;
-      events.push_back({start, start == needed ? kGatherForNow : kGatherForLater, number, {Kind::Start, number}});
-      events.push_back({needed, kGatherForNow, static_cast<int>(firstUses.size()) + number, {Kind::Wait, number}});
-    }
+                       schedule.collectives.back().isOnce == isOnce && span.first <= nextBarrier(needed);
     const int member = static_cast<int>(schedule.members.size());
-    const int last = stays ? std::max(span.last, backward[segment].last) : span.last;
-    events.push_back({last + 1, kReshard, member, {Kind::Reshard, member}});
     addMember(segment, /*isGather=*/true, isOnce, joins);
-    lastRead[segment] = needed;
+    const int gather = static_cast<int>(schedule.collectives.size()) - 1;
+    if (!joins) {
+      needed = span.first;
+      boundaries.push_back({{needed, kGather, gather}, gather});
+    }
+    if (!isBackward)
+      forwardGathers[segment] = gather;
+    const int last = stays ? std::max(span.last, backward[segment].last) : span.last;
+    events.push_back({{last + 1, kReshard}, {Kind::Reshard, member}});
+    afterLastRead[segment] = std::max(afterLastRead[segment], {needed, kReductionAfterGather});
     wasBackward = isBackward;
+  }
+  // A call that comes to several buckets that have stayed gathered is one boundary, and follows the waits before it.
+  std::ranges::sort(boundaries, {}, &Boundary::place);
+  boundaries.erase(std::ranges::unique(boundaries, {}, &Boundary::place).begin(), boundaries.end());
+}
+
+void Scheduler::placeGathers(const Plan &plan) {
+  // No gather starts before `earliest`. It only moves down, so a gather that is held up is not overtaken.
+  int earliest = 0;
+  for (int boundary = 0; boundary < std::ssize(boundaries); ++boundary) {
+    const int gather = boundaries[boundary].collective;
+    if (gather < 0)
+      continue;
+    const int needed = boundaries[boundary].place.position;
+    const bool isBackward = needed >= graph.backwardStart;
+    const std::span<const int> segments = schedule.segmentsOf(schedule.collectives[gather]);
+    while (nextBarrier(earliest) < needed)
+      earliest = nextBarrier(earliest) + 1;
+    // A segment is never held twice, so its second gather follows its reshard.
+    for (const int segment : segments)
+      earliest = std::max(earliest, isBackward ? forward[segment].last + 1 : 0);
+
+    const int lead = plan.of(segments.front(), isBackward ? kLeadInBackward : kLeadInForward);
+    const int halves = (2 * boundary) - lead;
+    const Place start{positionAt(halves), kGather, lead == 0 ? rankBefore(boundary) : rankAfter(halves >> 1)};
+    events.push_back({std::max(start, {earliest, kGather, kFirstRank}), {Kind::Start, gather}});
+    events.push_back({{needed, kGather, rankAt(boundary)}, {Kind::Wait, gather}});
+  }
+}
+
+// Puts the reductions into buckets, in the order in which their gradients are complete, and opens their buffers.
+void Scheduler::formReductions(const Plan &plan) {
+  for (int rank = 0; const int segment : reduced)
+    events.push_back({{gradients[segment].first, kOpen, rank++}, {Kind::Open, segment}});
+  std::ranges::stable_sort(reduced, {}, [&](int segment) { return gradients[segment].last; });
+
+  boundaries.clear();
+  // A reduction that may update its shards comes after their last read, and the later reductions come after it.
+  const bool mayUpdate = graph.firstUpdate >= 0;
+  Place ready{mayUpdate ? updatePosition : 0, kReduction};
+  for (const int segment : reduced) {
+    ready = std::max({ready, {gradients[segment].last + 1, kReduction}, mayUpdate ? afterLastRead[segment] : ready});
+    const bool isOnce = plan.of(segment, kReducesOnce) != 0;
+    const bool joins = plan.of(segment, kJoinsReduction) != 0 && !boundaries.empty() &&
+                       schedule.collectives.back().isOnce == isOnce &&
+                       ready.position <= nextBarrier(boundaries.back().place.position);
+    addMember(segment, /*isGather=*/false, isOnce, joins);
+    (joins ? boundaries.back() : boundaries.emplace_back()) = {ready,
+                                                               static_cast<int>(schedule.collectives.size()) - 1};
   }
 }
 
 void Scheduler::placeReductions(const Plan &plan) {
-  // A reduction that may update its shards comes after their last read.
-  const auto readyAt = [&](int segment) {
-    const int written = gradients[segment].last + 1;
-    return graph.firstUpdate < 0 ? written : std::max({written, updatePlace, lastRead[segment] + 1});
-  };
-  firstUses.clear();
-  for (int segment = 0; segment < std::ssize(gradients); ++segment) {
-    if (gradients[segment].first >= 0) {
-      firstUses.push_back(segment);
-      events.push_back({gradients[segment].first, kOpen, segment, {Kind::Open, segment}});
-    }
-  }
-  std::ranges::sort(firstUses, {}, [&](int segment) { return std::pair(readyAt(segment), segment); });
-
-  const int first = static_cast<int>(schedule.collectives.size());
-  turns.clear();
-  for (const int segment : firstUses) {
-    const bool isOnce = plan.of(segment, kReducesOnce) != 0;
-    const bool joins =
-        plan.of(segment, kJoinsReduction) != 0 && !turns.empty() && schedule.collectives.back().isOnce == isOnce;
-    addMember(segment, /*isGather=*/false, isOnce, joins);
-    (joins ? turns.back() : turns.emplace_back()) = readyAt(segment);
-  }
-  for (int turn = 0; turn < std::ssize(turns); ++turn) {
-    const int number = first + turn;
-    const int lag = plan.of(schedule.segmentsOf(schedule.collectives[number]).back(), kLag);
-    const int end = placeAt(turns, turn, lag, static_cast<int>(order.size()));
-    events.push_back({turns[turn], kReduction, 2 * number, {Kind::Start, number}});
-    events.push_back(
-        {end, end == turns[turn] ? kReduction : kEarlierReductionsWait, (2 * number) + 1, {Kind::Wait, number}});
+  for (int boundary = 0; boundary < std::ssize(boundaries); ++boundary) {
+    const auto &[start, reduction] = boundaries[boundary];
+    const int halves = (2 * boundary) + plan.of(schedule.segmentsOf(schedule.collectives[reduction]).back(), kLag);
+    // The wait goes before the start of the reduction `next`, but after its own start and before any barrier.
+    const int next = (halves + 1) / 2;
+    const bool isAtNext = halves % 2 == 0 && next < std::ssize(boundaries);
+    Place wait{positionAt(halves), isAtNext ? boundaries[next].place.phase : kReduction, rankBefore(next)};
+    wait = std::min(wait, {nextBarrier(start.position), kReductionAfterGather, kLastRank});
+    wait = std::max(wait, {start.position, start.phase, rankAfter(boundary)});
+    events.push_back({{start.position, start.phase, rankAt(boundary)}, {Kind::Start, reduction}});
+    events.push_back({wait, {Kind::Wait, reduction}});
   }
 }
 

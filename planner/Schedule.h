@@ -6,19 +6,19 @@
 
 namespace fsdpc::planner {
 
-/// A micro-batch as a straight line of steps, one for each op that matters to time or memory.
+/// A function as a straight line of steps, one for each op that matters to time or memory.
 struct Schedule {
   struct Step {
     enum class Kind : uint8_t {
-      /// These two name a call.
+      /// The index of these two steps is a call's.
       Call,
       Repeat,
-      /// The start of a segment's gradient buffer.
+      /// A gradient buffer comes alive. The index is its segment's.
       Open,
-      /// These two name a collective.
+      /// The index of these two steps is a collective's.
       Start,
       Wait,
-      /// It names an entry of `members`.
+      /// The index is that of an entry of `members`.
       Reshard,
     };
     Kind kind = Kind::Call;
@@ -27,7 +27,7 @@ struct Schedule {
 
   struct Collective {
     bool isGather = true;
-    /// In a step, and not in each micro-batch.
+    /// Whether the collective runs once in a training step, and not in each micro-batch.
     bool isOnce = false;
     int firstMember = 0;
     int memberCount = 0;
@@ -39,55 +39,87 @@ struct Schedule {
 
   std::vector<Step> steps;
   std::vector<Collective> collectives;
-  /// The segments of each collective, one after another.
+  /// The segments of each collective, one collective after another.
   std::vector<int> members;
   /// For each tensor: whether backward reads a second copy, which a repeated call makes.
   std::vector<uint8_t> isRecomputed;
 };
 
-/// Turns plans into schedules. It keeps its memory from one to the next, since a search asks for many.
+/// The plan that has a schedule's reshards and buckets, and no overlap.
+Plan serialPlanOf(const Graph &graph, const Schedule &schedule);
+
+/// Turns plans into schedules. A scheduler reuses its memory, since a search asks for many schedules.
 class Scheduler {
 public:
   explicit Scheduler(const Graph &graph) : graph(graph) {}
 
-  /// Valid until the next call.
+  /// The result is valid until the next run.
   const Schedule &run(const Plan &plan);
 
 private:
-  /// Places in `order`. Both are inclusive, and -1 if nothing is there.
+  /// The steps between two calls come in this order, so that memory is given up before more is taken. A reduction
+  /// that applies the update may have to follow the wait for its segment's gather.
+  enum Phase : uint8_t { kReshard, kReduction, kOpen, kGather, kReductionAfterGather };
+  /// Where a step goes: before `order[position]`, and there by its phase and then its rank.
+  struct Place {
+    int position = 0;
+    Phase phase = kReshard;
+    int rank = 0;
+
+    auto operator<=>(const Place &) const = default;
+  };
+  struct Event {
+    Place place;
+    Schedule::Step step;
+  };
+  /// A range of positions in `order`. Both ends are inclusive, and -1 if the range is empty.
   struct Span {
     int first = -1;
     int last = -1;
   };
-  /// A step that goes before a place in `order`.
-  struct Event {
-    int place;
-    int phase;
-    int rank;
-    Schedule::Step step;
+  /// Where compute moves on to another bucket. Leads and lags are counted in these.
+  struct Boundary {
+    Place place;
+    /// The gather that is waited for here, or the reduction that starts. It is -1 where backward comes to a bucket
+    /// that has stayed gathered.
+    int collective = -1;
   };
 
   void orderCalls();
   void repeatWritersOf(const Call &call);
   void findUses();
+  void formGathers(const Plan &plan);
   void placeGathers(const Plan &plan);
+  void formReductions(const Plan &plan);
   void placeReductions(const Plan &plan);
   void addMember(int segment, bool isGather, bool isOnce, bool joins);
+  /// The position that lies `halves` half buckets after the first boundary, within the calls.
+  int positionAt(int halves) const;
+  /// The position of the first barrier from `position` on, or the end of `order`.
+  int nextBarrier(int position) const;
 
   const Graph &graph;
   Schedule schedule;
+  /// The calls and their repeats.
   std::vector<Schedule::Step> order;
   std::vector<uint8_t> isRepeated;
-  int updatePlace = 0;
-  /// By segment.
+  /// The position of the graph's `firstUpdate`, and those of its barriers.
+  int updatePosition = 0;
+  std::vector<int> barriers;
+  /// By segment, the uses of its gathered weights in each pass, and of its gradient buffer.
   std::vector<Span> forward;
   std::vector<Span> backward;
   std::vector<Span> gradients;
-  /// The last place that needs its stored weights: for a gather, or in a call.
-  std::vector<int> lastRead;
-  /// Segments by their first use in each pass.
+  /// By segment, the first place at which no gather or call needs its stored weights any more.
+  std::vector<Place> afterLastRead;
+  /// The segments in the order of their first use in each pass. Those of backward are complemented.
   std::vector<int> firstUses;
-  std::vector<int> turns;
+  /// The segments that have a gradient buffer.
+  std::vector<int> reduced;
+  /// By segment, its gather in forward; and by gather, whether backward has come to a segment that it left gathered.
+  std::vector<int> forwardGathers;
+  std::vector<uint8_t> isReached;
+  std::vector<Boundary> boundaries;
   std::vector<Event> events;
 };
 

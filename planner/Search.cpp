@@ -5,16 +5,16 @@
 namespace fsdpc::planner {
 namespace {
 
-/// Prices are shares of the usual step's time, for all of its arena.
+/// Prices are shares of the default step's time, for all of its arena.
 constexpr double kLowestPrice = 1.0 / 64;
 constexpr double kHighestPrice = 4096;
 /// Memory within the limit is not quite free, so that none is spent on a gain that no one would notice.
 constexpr double kPriceWithinLimit = 0.001;
 
-/// Of one search, in steps of schedules: up to where it starts afresh, and up to where it tries single decisions.
+/// A search restarts until it has spent the first effort, and tries single decisions until it has spent the second.
 constexpr int64_t kEffortForRestarts = 20'000'000;
 constexpr int64_t kEffortForSingleMoves = 200'000'000;
-constexpr int kMostRestarts = 150;
+constexpr int kMaxRestarts = 150;
 /// Placing buffers takes quadratic time. Up to this many steps, it is cheap enough for every promising plan.
 constexpr size_t kFewSteps = 128;
 
@@ -23,8 +23,8 @@ constexpr size_t kFewSteps = 128;
 // NOLINTNEXTLINE(bugprone-random-generator-seed): every rank must draw the same numbers.
 Search::Search(const Graph &graph, const Machine &machine, const Space &space)
     : graph(graph), space(space), scheduler(graph), simulator(graph, machine), arena(graph) {
-  usual = evaluate(space.start);
-  usual = {std::max(usual.seconds, 1e-12), std::max<int64_t>(usual.peakBytes, 1)};
+  baseline = evaluate(space.start);
+  baseline = {std::max(baseline.seconds, 1e-12), std::max<int64_t>(baseline.peakBytes, 1)};
   findMoves();
   findSmallest();
 }
@@ -70,13 +70,13 @@ Search::Score Search::evaluate(const Plan &plan) {
 
 double Search::costOf(const Score &score, double price) const {
   const double excess = static_cast<double>(std::max<int64_t>(score.peakBytes - limitBytes, 0)) + score.meanExcess;
-  return (score.seconds / usual.seconds) +
+  return (score.seconds / baseline.seconds) +
          (((price * excess) + (kPriceWithinLimit * static_cast<double>(score.peakBytes))) /
-          static_cast<double>(usual.peakBytes));
+          static_cast<double>(baseline.peakBytes));
 }
 
 Search::Score Search::descend(Plan &plan, double price, int passes) {
-  constexpr double kLeastGain = 1e-9;
+  constexpr double kMinGain = 1e-9;
   Score score = evaluate(plan);
   Plan next = plan;
   for (bool hasMoved = true; hasMoved && passes-- > 0;) {
@@ -86,7 +86,7 @@ Search::Score Search::descend(Plan &plan, double price, int passes) {
         next.values[slot] = moves[number].value;
       if (next == plan)
         continue;
-      if (const Score tried = evaluate(next); costOf(tried, price) < costOf(score, price) - kLeastGain) {
+      if (const Score tried = evaluate(next); costOf(tried, price) < costOf(score, price) - kMinGain) {
         plan = next;
         score = tried;
         hasMoved = true;
@@ -99,8 +99,8 @@ Search::Score Search::descend(Plan &plan, double price, int passes) {
 
 int64_t Search::consider(const Plan &plan, const Score &score) {
   const auto valueOf = [&](double seconds, int64_t bytes) {
-    return (seconds / usual.seconds) +
-           (kPriceWithinLimit * static_cast<double>(bytes) / static_cast<double>(usual.peakBytes));
+    return (seconds / baseline.seconds) +
+           (kPriceWithinLimit * static_cast<double>(bytes) / static_cast<double>(baseline.peakBytes));
   };
   // While the smallest is sought, nothing is allowed.
   const bool seeksSmallest = allowedBytes == 0;
@@ -118,32 +118,32 @@ int64_t Search::consider(const Plan &plan, const Score &score) {
 }
 
 void Search::findSmallest() {
-  constexpr int kMostRounds = 8;
+  constexpr int kMaxAttempts = 8;
   Plan plan = space.start;
   const double seconds = evaluate(plan).seconds;
   best = {plan, seconds, arena.placedBytes()};
   // First all memory counts, then only what is near the peak.
-  for (int round = 0; round < kMostRounds; ++round) {
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
     const int64_t before = best.arenaBytes;
     const int64_t peak = descend(plan, kHighestPrice, 3).peakBytes;
     consider(plan, evaluate(plan));
-    if (round > 1 && best.arenaBytes == before)
+    if (attempt > 1 && best.arenaBytes == before)
       break;
-    limitBytes = peak - (peak >> (round + 3));
+    limitBytes = peak - (peak >> (attempt + 3));
   }
-  for (int restart = 0; restart < kMostRestarts && effort < kEffortForRestarts / 4 && !moves.empty(); ++restart) {
+  for (int restart = 0; restart < kMaxRestarts && effort < kEffortForRestarts / 4 && !moves.empty(); ++restart) {
     plan = shaken(best.plan);
     limitBytes = best.arenaBytes - (best.arenaBytes >> (1 + (restart % 6)));
     descend(plan, kHighestPrice, 3);
     consider(plan, evaluate(plan));
   }
-  least = best;
+  smallestFound = best;
 }
 
 void Search::settle(Plan plan, double price) {
-  constexpr int kMostTightenings = 6;
+  constexpr int kMaxTightenings = 6;
   limitBytes = allowedBytes;
-  for (int attempt = 0; attempt < kMostTightenings; ++attempt) {
+  for (int attempt = 0; attempt < kMaxTightenings; ++attempt) {
     while (descend(plan, price, 1).peakBytes > limitBytes && price < kHighestPrice)
       price *= price < 1 ? 2 : 8;
     const Score score = descend(plan, kHighestPrice, 2);
@@ -187,14 +187,14 @@ void Search::anneal() {
 
 Found Search::fastestWithin(int64_t arenaBytes) {
   allowedBytes = std::max<int64_t>(arenaBytes, 1);
-  best = least;
+  best = smallestFound;
   effort = 0;
   consider(space.start, evaluate(space.start));
   settle(space.start, kLowestPrice);
   // Near the smallest budget, the way down may end above the limit.
-  if (best.plan == least.plan || effort < kEffortForRestarts)
-    settle(least.plan, kHighestPrice);
-  for (int restart = 0; restart < kMostRestarts && effort < kEffortForRestarts && !moves.empty(); ++restart) {
+  if (best.plan == smallestFound.plan || effort < kEffortForRestarts)
+    settle(smallestFound.plan, kHighestPrice);
+  for (int restart = 0; restart < kMaxRestarts && effort < kEffortForRestarts && !moves.empty(); ++restart) {
     const double price = kLowestPrice * static_cast<double>(1U << (random() % 12));
     settle(shaken(best.plan), price);
   }

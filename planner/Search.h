@@ -2,6 +2,7 @@
 
 #include "planner/Memory.h"
 #include "planner/Simulate.h"
+#include "planner/Space.h"
 
 #include <random>
 
@@ -13,15 +14,15 @@ struct Found {
   int64_t arenaBytes = 0;
 };
 
-/// Looks for good plans by local search. It counts its effort and never reads a clock, so all ranks find the same.
+/// Looks for good plans by local search. The search counts its effort and reads no clock, so all ranks agree.
 ///
 /// Memory above the limit has a price, which rises until none is left: the cheapest savings are taken first.
 class Search {
 public:
   Search(const Graph &graph, const Machine &machine, const Space &space);
 
-  /// The plan with the least arena that it can find. It is the same whatever is asked afterwards.
-  const Found &smallest() const { return least; }
+  /// The plan with the smallest arena that the search finds. It is the same whatever is asked afterwards.
+  const Found &smallest() const { return smallestFound; }
   /// `arenaBytes` is at least that of the smallest.
   Found fastestWithin(int64_t arenaBytes);
 
@@ -29,10 +30,10 @@ private:
   struct Score {
     double seconds = 0;
     int64_t peakBytes = 0;
-    /// Over the steps, of the bytes above the limit. It falls where one of many equal peaks does.
+    /// The mean over the steps of the bytes above the limit. It falls where one of many equal peaks does.
     double meanExcess = 0;
   };
-  /// Gives some slots one value.
+  /// A move gives some slots one value.
   struct Move {
     std::vector<int> slots;
     uint8_t value = 0;
@@ -50,7 +51,7 @@ private:
   int64_t consider(const Plan &plan, const Score &score);
   void makeRandomMove(Plan &plan);
   Plan shaken(Plan plan);
-  /// For small graphs. It wanders among plans that are nearly as good, one of which may leave fewer holes in the arena.
+  /// Wanders among a small graph's plans that are nearly as good, one of which may leave fewer holes in the arena.
   void anneal();
 
   const Graph &graph;
@@ -58,17 +59,18 @@ private:
   Scheduler scheduler;
   Simulator simulator;
   Arena arena;
-  /// Those of whole families come first.
+  /// The moves of whole families come first.
   std::vector<Move> moves;
   size_t familyMoves = 0;
   std::mt19937 random;
-  /// In steps of schedules.
+  /// Effort is counted in the steps of the schedules that have been evaluated.
   int64_t effort = 0;
 
-  Score usual;
+  /// The score of the default plan, which is the unit of all costs.
+  Score baseline;
   int64_t limitBytes = 0;
   int64_t allowedBytes = 0;
-  Found least;
+  Found smallestFound;
   Found best;
 };
 

@@ -4,12 +4,12 @@ namespace fsdpc::planner {
 
 using Kind = Schedule::Step::Kind;
 
-std::vector<Round> roundsOf(int64_t microBatches) {
-  if (microBatches == 1)
+std::vector<MicroBatch> microBatchesOf(int64_t count) {
+  if (count == 1)
     return {{true, true}};
-  if (microBatches == 2)
+  if (count == 2)
     return {{true, false}, {false, true}};
-  return {{true, false}, {false, false, microBatches - 2}, {false, true}};
+  return {{true, false}, {false, false, count - 2}, {false, true}};
 }
 
 void Simulator::reset(const Schedule &schedule) {
@@ -21,7 +21,7 @@ void Simulator::reset(const Schedule &schedule) {
   tasksLeft.assign(schedule.collectives.size(), 0);
 }
 
-void Simulator::start(const Schedule &schedule, int number, Round round) {
+void Simulator::start(const Schedule &schedule, int number, MicroBatch microBatch) {
   const Schedule::Collective &collective = schedule.collectives[number];
   double bytes = 0;
   double updateBytes = 0;
@@ -37,9 +37,9 @@ void Simulator::start(const Schedule &schedule, int number, Round round) {
     }
   };
   // A copy reads and writes its bytes, and a sum reads twice as many.
-  if (collective.isOnce && !collective.isGather && !(round.isFirst && round.isLast))
-    add(costs.streamSeconds(bytes * (round.isFirst ? 2 : 3)), 1);
-  if (collective.isOnce && !(collective.isGather ? round.isFirst : round.isLast))
+  if (collective.isOnce && !collective.isGather && !(microBatch.isFirst && microBatch.isLast))
+    add(costs.streamSeconds(bytes * (microBatch.isFirst ? 2 : 3)), 1);
+  if (collective.isOnce && !(collective.isGather ? microBatch.isFirst : microBatch.isLast))
     return;
   const auto send = [&](const TransferCost &transfer) {
     if (timeline != nullptr)
@@ -52,8 +52,9 @@ void Simulator::start(const Schedule &schedule, int number, Round round) {
   if (!collective.isGather && graph.updatesEarly)
     add(costs.updateSeconds(updateBytes / shards), 1);
   else
-    add(costs.streamSeconds(bytes / shards * (collective.isGather || collective.isOnce || round.isFirst ? 2 : 3)), 1);
-  if (!collective.isGather && round.isLast && graph.hasReplicas())
+    add(costs.streamSeconds(bytes / shards * (collective.isGather || collective.isOnce || microBatch.isFirst ? 2 : 3)),
+        1);
+  if (!collective.isGather && microBatch.isLast && graph.hasReplicas())
     send(costs.sumOfReplicas(bytes / shards));
 }
 
@@ -94,9 +95,9 @@ void Simulator::compute(double seconds) {
     seconds = advance(seconds);
 }
 
-void Simulator::take(const Schedule &schedule, Schedule::Step step, Round round) {
+void Simulator::take(const Schedule &schedule, Schedule::Step step, MicroBatch microBatch) {
   if (step.kind == Kind::Start)
-    start(schedule, step.index, round);
+    start(schedule, step.index, microBatch);
   while (step.kind == Kind::Wait && tasksLeft[step.index] > 0)
     advance(HUGE_VAL);
 }
@@ -111,20 +112,20 @@ double Simulator::stepSeconds(const Schedule &schedule) {
       stops.push_back({std::exchange(pending, 0), step});
   }
   double total = 0;
-  for (const Round round : roundsOf(graph.microBatches)) {
+  for (const MicroBatch microBatch : microBatchesOf(graph.microBatches)) {
     reset(schedule);
     for (const Stop &stop : stops) {
       compute(stop.computeSeconds);
-      take(schedule, stop.step, round);
+      take(schedule, stop.step, microBatch);
     }
-    total += (now + pending) * static_cast<double>(round.count);
+    total += (now + pending) * static_cast<double>(microBatch.count);
   }
   for (const Ending &ending : graph.endings)
     total += costs.secondsOf(ending);
   return total;
 }
 
-Timeline Simulator::timelineOf(const Schedule &schedule, Round round) {
+Timeline Simulator::timelineOf(const Schedule &schedule, MicroBatch microBatch) {
   Timeline result{{}, std::vector<Interval>(schedule.collectives.size())};
   timeline = &result;
   reset(schedule);
@@ -132,7 +133,7 @@ Timeline Simulator::timelineOf(const Schedule &schedule, Round round) {
     const double begin = now;
     if (step.kind == Kind::Call || step.kind == Kind::Repeat)
       compute(costs.secondsOfCall(step.index));
-    take(schedule, step, round);
+    take(schedule, step, microBatch);
     result.steps.push_back({begin, now});
   }
   timeline = nullptr;

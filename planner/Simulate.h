@@ -5,26 +5,27 @@
 
 namespace fsdpc::planner {
 
-/// Where a micro-batch stands in its step, and how many of the step's are alike in that.
-struct Round {
+/// Where a micro-batch stands in its step, and how many of the step's micro-batches stand likewise.
+struct MicroBatch {
   bool isFirst = true;
   bool isLast = true;
   int64_t count = 1;
 };
-std::vector<Round> roundsOf(int64_t microBatches);
+/// The first, the middle and the last micro-batches of a step, as far as it has them.
+std::vector<MicroBatch> microBatchesOf(int64_t count);
 
 struct Interval {
   double begin = 0;
   double end = 0;
 };
 
-/// One micro-batch, in seconds from its start.
+/// The times of one micro-batch, in seconds from its start.
 struct Timeline {
   /// A wait lasts while compute stands still.
   std::vector<Interval> steps;
-  /// Empty where this round has nothing to do for one.
+  /// An interval is empty if its collective has nothing to do in this micro-batch.
   std::vector<Interval> collectives;
-  /// If each had the link to itself.
+  /// The time of all collectives, if each had the link to itself.
   double communicationSeconds = 0;
 };
 
@@ -37,7 +38,7 @@ public:
   Simulator(const Graph &graph, const Machine &machine) : graph(graph), costs(graph, machine) {}
 
   double stepSeconds(const Schedule &schedule);
-  Timeline timelineOf(const Schedule &schedule, Round round);
+  Timeline timelineOf(const Schedule &schedule, MicroBatch microBatch);
   const Costs &getCosts() const { return costs; }
 
 private:
@@ -61,8 +62,8 @@ private:
   };
 
   void reset(const Schedule &schedule);
-  void take(const Schedule &schedule, Schedule::Step step, Round round);
-  void start(const Schedule &schedule, int number, Round round);
+  void take(const Schedule &schedule, Schedule::Step step, MicroBatch microBatch);
+  void start(const Schedule &schedule, int number, MicroBatch microBatch);
   /// Lets time pass until compute has done so much, or a task has ended. Returns what compute has left.
   double advance(double computeSeconds);
   void compute(double seconds);

@@ -10,7 +10,7 @@ using namespace llvm;
 namespace fsdpc::planner {
 
 Expected<int64_t> parseBytes(StringRef text, StringRef what) {
-  constexpr double kLargest = 1e18;
+  constexpr double kMaxBytes = 1e18;
   SmallVector<StringRef> parts;
   double number = 0;
   if (!Regex(R"(^([0-9]+\.?[0-9]*|\.[0-9]+) *(([kmgt])(ib?|b)?|b)?$)", Regex::IgnoreCase).match(text.trim(), &parts) ||
@@ -19,7 +19,7 @@ Expected<int64_t> parseBytes(StringRef text, StringRef what) {
   const size_t power = parts[3].empty() ? 0 : StringRef("kmgt").find_insensitive(parts[3]) + 1;
   for (size_t step = 0; step < power; ++step)
     number *= parts[4].equals_insensitive("b") ? 1000 : 1024;
-  if (number > kLargest)
+  if (number > kMaxBytes)
     return createStringError(what + " '" + text + "' is too large");
   return std::llround(number);
 }

@@ -45,9 +45,10 @@ void addTimes(Summary &summary) {
   double repeats = 0;
   double waiting = 0;
   double lost = 0;
-  for (const Round round : roundsOf(graph.microBatches)) {
-    const Timeline &timeline = summary.timelines.emplace_back(round, simulator.timelineOf(schedule, round)).second;
-    const auto count = static_cast<double>(round.count);
+  for (const MicroBatch microBatch : microBatchesOf(graph.microBatches)) {
+    const Timeline &timeline =
+        summary.timelines.emplace_back(microBatch, simulator.timelineOf(schedule, microBatch)).second;
+    const auto count = static_cast<double>(microBatch.count);
     for (const auto [step, interval] : llvm::zip_equal(schedule.steps, timeline.steps)) {
       const double alone = isCall(step) ? costs.secondsOfCall(step.index) : 0;
       (isCall(step) && (step.kind == Kind::Repeat || graph.calls[step.index].isRepeat) ? repeats : compute) +=

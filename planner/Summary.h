@@ -5,7 +5,7 @@
 
 namespace fsdpc::planner {
 
-/// What a user is told of a schedule on a machine. It refers to all three.
+/// What a user is told about a graph's schedule on a machine. All three must outlive the summary.
 struct Summary {
   Summary(const Graph &graph, const Schedule &schedule, const Machine &machine);
 
@@ -13,7 +13,7 @@ struct Summary {
   const Schedule &schedule;
   const Machine &machine;
 
-  /// The caller fills these. Those that are 0 are not known.
+  /// The caller fills these fields. A number that is 0 is not known.
   std::string model;
   std::string precision;
   int64_t tokensPerMicroBatch = 0;
@@ -23,16 +23,16 @@ struct Summary {
   int64_t peakBytes = 0;
   std::vector<std::pair<std::string, int64_t>> peakParts;
   double stepSeconds = 0;
-  /// They add up to the step.
+  /// The parts add up to the step.
   std::vector<std::pair<std::string, double>> stepParts;
-  /// Of all collectives, if each had the link to itself.
+  /// The time of all collectives, if each had the link to itself.
   double communicationSeconds = 0;
   int64_t gathers = 0;
   int64_t reductions = 0;
   int64_t repeatedCalls = 0;
-  std::vector<std::pair<Round, Timeline>> timelines;
+  std::vector<std::pair<MicroBatch, Timeline>> timelines;
 
-  /// In the words of the pins, or "-" where a segment has no such collective.
+  /// A segment's choices in the words of the pins, or "-" where it has no such collective.
   struct Choices {
     std::string gathered = "-";
     std::string reduce = "-";
@@ -45,7 +45,7 @@ struct Summary {
   }
 };
 
-/// For a terminal.
+/// The summary as a table for a terminal.
 std::string formatTable(const Summary &summary);
 
 } // namespace fsdpc::planner

@@ -8,7 +8,7 @@ using namespace llvm;
 namespace fsdpc::planner {
 namespace {
 
-constexpr size_t kMostRuns = 10;
+constexpr size_t kMaxRuns = 10;
 
 std::string formatSeconds(double seconds) {
   return seconds >= 1 ? formatv("{0:f3} s", seconds).str() : formatv("{0:f2} ms", seconds * 1e3).str();
@@ -28,7 +28,7 @@ std::string formatChoices(const Summary &summary) {
   const std::vector<Segment> &segments = summary.graph.segments;
   std::string text = formatv("{0,-10}{1,-9}Segments\n", "Gathered", "Reduce");
   size_t first = 0;
-  for (size_t run = 0; first < segments.size() && run < kMostRuns; ++run) {
+  for (size_t run = 0; first < segments.size() && run < kMaxRuns; ++run) {
     size_t last = first;
     while (last + 1 < segments.size() && summary.choices[last + 1] == summary.choices[first])
       ++last;

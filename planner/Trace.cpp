@@ -9,12 +9,12 @@ using namespace llvm;
 namespace fsdpc::planner {
 namespace {
 
-/// By a trace's thread numbers.
+/// The streams' names, indexed by a trace's thread numbers.
 constexpr std::array<StringLiteral, 3> kStreams = {"compute", "gather", "reduce"};
 
 struct TracedStep {
   std::vector<const json::Object *> events;
-  /// In microseconds.
+  /// Both times are in microseconds.
   double begin = HUGE_VAL;
   double end = -HUGE_VAL;
 };

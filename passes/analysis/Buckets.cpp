@@ -7,7 +7,7 @@ using namespace mlir;
 namespace fsdpc {
 namespace {
 
-/// Of the whole tensors that a collective takes or yields.
+/// The size of the whole tensors that a collective takes or yields.
 int64_t bytesOf(Operation *collective) {
   int64_t bytes = 0;
   for (const ValueRange tensors : {ValueRange(collective->getOperands()), ValueRange(getWait(collective).getValues())})
@@ -25,27 +25,21 @@ bool isSerial(Operation *collective) {
 
 SmallVector<Bucket> findBuckets(fsdp::FuncOp function, function_ref<bool(Operation *)> isOfKind, int64_t bucketBytes) {
   SmallVector<Bucket> buckets;
-  // Of the last bucket.
+  // These two describe the last bucket.
   bool isOpen = false;
   int64_t bytes = 0;
-  DenseSet<Attribute> segments;
   for (Operation &op : *function.getBody()) {
     if (!isOfKind(&op) || !isSerial(&op)) {
       isOpen &= !isOfKind(&op) && !isa<fsdp::BackwardOp, fsdp::OptimizerStepOp>(op);
       continue;
     }
-    auto listed = op.getAttrOfType<ArrayAttr>("segments");
-    const ArrayRef<Attribute> names = listed ? listed.getValue() : ArrayRef<Attribute>();
-    if (!isOpen || bytes + bytesOf(&op) > bucketBytes ||
-        llvm::any_of(names, [&](Attribute name) { return segments.contains(name); })) {
+    if (!isOpen || bytes + bytesOf(&op) > bucketBytes) {
       buckets.emplace_back();
       isOpen = true;
       bytes = 0;
-      segments.clear();
     }
     buckets.back().push_back(&op);
     bytes += bytesOf(&op);
-    segments.insert_range(names);
   }
   llvm::erase_if(buckets, [](const Bucket &bucket) { return bucket.size() == 1; });
   return buckets;

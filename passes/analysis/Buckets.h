@@ -8,7 +8,8 @@ namespace fsdpc {
 using Bucket = llvm::SmallVector<mlir::Operation *>;
 
 /// Splits the serial collectives of one kind into runs of at most `bucketBytes`, and returns those
-/// of more than one. No run holds a segment twice, or spans an update or the start of backward.
+/// of more than one. No run spans an update or the start of backward. The planner makes the buckets of
+/// all-gathers and reduce-scatters.
 llvm::SmallVector<Bucket> findBuckets(fsdp::FuncOp function, llvm::function_ref<bool(mlir::Operation *)> isOfKind,
                                       int64_t bucketBytes);
 

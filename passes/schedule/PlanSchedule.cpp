@@ -14,10 +14,10 @@ namespace fsdpc {
 namespace {
 
 llvm::Error refuse(int64_t budget, const planner::Graph &graph, const planner::Found &smallest) {
-  const int64_t least = graph.footprint.besideArena() + smallest.arenaBytes;
+  const int64_t minimum = graph.footprint.besideArena() + smallest.arenaBytes;
   std::string text = "a memory budget of " + planner::formatBytes(budget) +
-                     " cannot be met; the smallest that can is " + planner::formatBytes(least) + " (" +
-                     std::to_string(least) + " bytes), which holds on each rank:";
+                     " cannot be met; the smallest that can is " + planner::formatBytes(minimum) + " (" +
+                     std::to_string(minimum) + " bytes), which holds on each rank:";
   for (const auto &[name, bytes] : planner::describePeak(graph, planner::Scheduler(graph).run(smallest.plan)))
     if (bytes > 0)
       text += "\n  " + name + ": " + planner::formatBytes(bytes);
@@ -28,18 +28,30 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (llvm::Error error = plan()) {
+    const bool isConstrained = !memoryBudget.empty() || !pins.empty();
+    // All functions share one arena, so the others come first, and take little of it where the user limits memory.
+    const planner::Defaults defaults{reshardAfterForward, memoryBudget.empty() ? prefetch.getValue() : 0,
+                                     isConstrained ? 0 : bucketBytes.getValue()};
+    const auto applyDefaults = [&](Step &step) {
+      if (!isConstrained || step.function.getName() != "micro_batch")
+        step.rewrite(planner::defaultPlan(step.graph, defaults), Streams::Overlapped);
+    };
+    if (failed(forEachStep(getOperation(), applyDefaults))) {
+      signalPassFailure();
+    } else if (llvm::Error error = isConstrained ? planMicroBatch() : llvm::Error::success()) {
       emitError(refusalLocation(&getContext()), llvm::toString(std::move(error)));
       signalPassFailure();
     }
   }
 
-  llvm::Error plan() {
-    llvm::Expected<Setting> setting =
-        Setting::parse(machine, targetsCuda(getOperation()), microBatches, threads, workspace);
-    if (!setting)
-      return setting.takeError();
-    llvm::Expected<Step> step = Step::read(getOperation(), *setting);
+  llvm::Error planMicroBatch() {
+    // Only a search needs costs. Without one no machine is read, and so none can change the program.
+    std::optional<Setting> setting;
+    if (!memoryBudget.empty())
+      if (llvm::Error error =
+              Setting::parse(machine, targetsCuda(getOperation()), microBatches, threads, workspace).moveInto(setting))
+        return error;
+    llvm::Expected<Step> step = setting ? Step::read(getOperation(), *setting) : Step::readMicroBatch(getOperation());
     if (!step)
       return step.takeError();
     planner::Space space(step->graph, {reshardAfterForward, prefetch, bucketBytes});
@@ -51,10 +63,10 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
       if (!pin->apply(step->graph, space) && !step->function.getEvaluation())
         return llvm::createStringError("the pattern of the pin '" + text + "' matches no module");
     }
-    llvm::Expected<planner::Plan> chosen = memoryBudget.empty() ? space.start : search(*step, *setting, space);
+    llvm::Expected<planner::Plan> chosen = setting ? search(*step, *setting, space) : space.start;
     if (!chosen)
       return chosen.takeError();
-    step->rewrite(planner::Scheduler(step->graph).run(*chosen));
+    step->rewrite(*chosen, Streams::Overlapped);
     return llvm::Error::success();
   }
 
@@ -64,19 +76,19 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
       return budget.takeError();
     const planner::Footprint &footprint = step.graph.footprint;
     planner::Search search(step.graph, setting.machine, space);
-    const int64_t leastArena = search.smallest().arenaBytes;
-    int64_t room = *budget - footprint.besideArena();
-    if (room < leastArena)
+    const int64_t minArena = search.smallest().arenaBytes;
+    int64_t allowedArena = *budget - footprint.besideArena();
+    if (allowedArena < minArena)
       return refuse(*budget, step.graph, search.smallest());
     if (arenaBytes > 0)
-      room = std::clamp<int64_t>(arenaBytes, leastArena, room);
+      allowedArena = std::clamp<int64_t>(arenaBytes, minArena, allowedArena);
 
     if (auto earlier = fsdp::findDeclaration<fsdp::BudgetOp>(getOperation()))
       earlier.erase();
     OpBuilder builder(fsdp::findDeclaration<fsdp::MeshOp>(getOperation()));
     fsdp::BudgetOp::create(builder, getOperation().getLoc(), *budget, footprint.fixed(), footprint.workspace,
-                           footprint.besideArena() + leastArena, !step.graph.updatesEarly);
-    return search.fastestWithin(room).plan;
+                           footprint.besideArena() + minArena, !step.graph.updatesEarly);
+    return search.fastestWithin(allowedArena).plan;
   }
 };
 

@@ -48,7 +48,7 @@ double countPlans(const Space &space) {
 }
 
 /// Draws graphs of two to four blocks. Where there are too many plans, it fixes some choices at random.
-void compareWithEveryPlan(unsigned graphs, double mostPlans) {
+void compareWithEveryPlan(unsigned graphs, double maxPlans) {
   double worstTime = 1;
   double worstSmallest = 1;
   for (unsigned seed = 0; seed < graphs; ++seed) {
@@ -64,7 +64,7 @@ void compareWithEveryPlan(unsigned graphs, double mostPlans) {
     graph.firstUpdate = random() % 2 == 0 ? graph.backwardStart : -1;
     const Machine machine = plainMachine(share(10, 250), share(0, 60), share(0, 50));
     Space space(graph, {});
-    while (countPlans(space) > mostPlans) {
+    while (countPlans(space) > maxPlans) {
       const Decision &decision = space.decisions[random() % space.decisions.size()];
       space.fix(decision.slot, decision.options[random() % decision.options.size()]);
     }

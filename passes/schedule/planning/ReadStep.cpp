@@ -1,9 +1,7 @@
+#include "dialects/compute/Bounds.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
-#include "passes/analysis/Layout.h"
-#include "passes/schedule/planning/CallCosts.h"
 #include "passes/schedule/planning/Step.h"
-#include "planner/Sizes.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
@@ -13,54 +11,92 @@ namespace {
 
 using Kind = planner::Schedule::Step::Kind;
 
-int64_t bytesOf(Type tensor) {
+int64_t staticBytesOf(Type tensor) {
   const auto type = cast<compute::TensorType>(tensor);
   return type.getNumElements() * type.getElementBytes();
 }
 
+/// Whether the scheduler moves this collective. All others stay where they are, as barriers.
+bool isScheduled(Operation *op) { return isa_and_present<fsdp::AllGatherOp, fsdp::ReduceScatterOp>(op); }
+
+/// Whether an op only yields an address. Such an op is not in the graph, and the writer makes it where it is needed.
+bool isAddress(Operation *op) {
+  return isView(op) ||
+         isa<fsdp::ReadBatchOp, fsdp::ReadBufferOp, fsdp::ReadCountsOp, fsdp::ResidentOp, fsdp::TableOp>(op);
+}
+
+/// Whether an op is known to touch no shard and no communicator, so that collectives may run beside it.
+bool mayOverlap(Operation *op) {
+  return isa<compute::CallOp, fsdp::TallyOp, fsdp::GradientOp, fsdp::WriteBufferOp, fsdp::WriteCountsOp, fsdp::EmitOp>(
+             op) ||
+         isMemoryEffectFree(op);
+}
+
 class StepReader {
 public:
-  StepReader(Step &step, ModuleOp module, bool isGpu)
-      : step(step), graph(step.graph), schedule(step.schedule), bounds(module), isGpu(isGpu) {
+  StepReader(Step &step, ModuleOp module) : step(step), graph(step.graph), schedule(step.schedule), bounds(module) {
     const SymbolTable symbols(module);
     for (auto segment : module.getOps<fsdp::SegmentOp>())
       addSegment(segment, symbols);
-    graph.backwardStart = -1;
+    if (auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module)) {
+      graph.ranks = mesh.getRanksAttr().getInt();
+      graph.shards = mesh.getShardsAttr().getInt();
+    }
   }
 
-  /// Returns whether the op is one that a micro-batch has.
-  bool add(Operation *op) {
+  llvm::Error run() {
+    graph.backwardStart = -1;
+    for (Operation &op : *step.function.getBody()) {
+      if (const StringRef problem = findProblem(&op); !problem.empty())
+        return llvm::createStringError("'" + op.getName().getStringRef() + "' in \"" + step.function.getName() + "\" " +
+                                       problem);
+      add(&op);
+    }
+    graph.backwardStart = graph.backwardStart < 0 ? static_cast<int>(graph.calls.size()) : graph.backwardStart;
+    schedule.isRecomputed.resize(graph.tensorBytes.size());
+    return llvm::Error::success();
+  }
+
+private:
+  /// Why the graph cannot describe an op, or nothing.
+  StringRef findProblem(Operation *op) const {
+    if (isa<fsdp::ReadParameterOp>(op))
+      return "cannot be scheduled; is the program sharded?";
+    if (isScheduled(op) && (!getWait(op) || getWait(op)->getBlock() != op->getBlock()))
+      return "must be waited for exactly once";
+    // The graph has one version of each segment's weights.
+    if (isa<fsdp::OptimizerStepOp>(op) && !step.gathered.empty())
+      return "cannot be scheduled after an all-gather; give the update a function of its own";
+    return "";
+  }
+
+  void add(Operation *op) {
     const int callCount = static_cast<int>(graph.calls.size());
-    if (isa<compute::CallOp, fsdp::TallyOp, fsdp::GradientOp, fsdp::WriteBufferOp>(op))
-      addCall(op);
-    else if (isa<fsdp::BackwardOp>(op))
+    if (isa<fsdp::BackwardOp>(op))
       graph.backwardStart = callCount;
     else if (isa<fsdp::AllowUpdatesOp>(op))
       graph.firstUpdate = callCount;
     else if (auto buffer = dyn_cast<fsdp::GradientBufferOp>(op))
-      schedule.steps.push_back({Kind::Open, segmentOf(buffer)});
+      addGradientBuffer(buffer);
     else if (auto gather = dyn_cast<fsdp::AllGatherOp>(op))
-      addCollective(op, gather.getSegments(), gather.getOnce());
+      addCollective(gather, gather.getSegments(), gather.getOnce());
     else if (auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op))
-      addCollective(op, reduce.getSegments(), reduce.getOnce());
-    else if (auto wait = dyn_cast<fsdp::WaitOp>(op))
+      addCollective(reduce, reduce.getSegments(), reduce.getOnce());
+    else if (auto wait = dyn_cast<fsdp::WaitOp>(op); wait && isScheduled(wait.getPending().getDefiningOp()))
       addWait(wait);
     else if (auto reshard = dyn_cast<fsdp::ReshardOp>(op))
       schedule.steps.push_back({Kind::Reshard, members.lookup(reshard.getGathered())});
-    else
-      return isView(op) ||
-             isa<fsdp::ReadBatchOp, fsdp::ReadBufferOp, fsdp::ReadCountsOp, fsdp::ResidentOp, fsdp::TableOp>(op);
-    return true;
+    else if (!isAddress(op))
+      addCall(op);
   }
 
-private:
   void addSegment(fsdp::SegmentOp op, const SymbolTable &symbols) {
     segmentNumbers[op.getSymNameAttr()] = static_cast<int>(step.segments.size());
     step.segments.push_back(op);
     step.gatheredTypes.push_back(op.getType());
     planner::Segment &segment = graph.segments.emplace_back(op.getSymName().str(), op.getType().getNumElements(),
-                                                            op.getType().getElementBytes(), bytesOf(op.getType()),
-                                                            bytesOf(fsdp::getGradientType(op.getType())));
+                                                            op.getType().getElementBytes(), staticBytesOf(op.getType()),
+                                                            staticBytesOf(fsdp::getGradientType(op.getType())));
     for (auto [name, offset] : llvm::zip_equal(op.getParameters(), op.getParameterOffsets())) {
       auto parameter = symbols.lookup<fsdp::ParameterOp>(cast<FlatSymbolRefAttr>(name).getAttr());
       const SmallVector<int64_t> shape = parameter.getType().getShape();
@@ -88,10 +124,10 @@ private:
       operand = operand.getDefiningOp()->getOperand(0);
     if (const auto found = step.tensors.find(storage); found != step.tensors.end())
       call.reads.push_back({found->second, numbers.lookup(operand.getDefiningOp())});
-    else if (storage.getDefiningOp<fsdp::GradientBufferOp>())
-      call.gradients.push_back(segmentOf(storage));
-    else if (fsdp::getGatherOf(storage))
-      call.weights.push_back(segmentOf(storage));
+    else if (step.gradientBuffers.contains(storage))
+      call.gradients.push_back(step.gradientBuffers.at(storage));
+    else if (step.gathered.contains(storage))
+      call.weights.push_back(step.gathered.at(storage));
     else if (storage.getDefiningOp<fsdp::ResidentOp>())
       call.residents.push_back(segmentOf(storage));
   }
@@ -100,8 +136,12 @@ private:
     const auto name = op->getLoc()->findInstanceOf<NameLoc>();
     const StringRef module = name ? name.getName().getValue() : "";
     planner::Call call{op->getName().getStringRef().str(), module.str(), blockOf(module).str(), {}};
-    for (const Value operand : op->getOperands())
-      addOperand(operand, call);
+    op->walk([&](Operation *user) {
+      for (const Value operand : user->getOperands())
+        addOperand(operand, call);
+    });
+    // Segments that one call needs first keep the order in which the function gathers them.
+    llvm::sort(call.weights, [&](int a, int b) { return latestMembers.lookup(a) < latestMembers.lookup(b); });
     auto callOp = dyn_cast<compute::CallOp>(op);
     if (callOp) {
       const auto kernel = callOp.getCallee() == kKernelCallee && !callOp.getArguments().empty()
@@ -109,15 +149,15 @@ private:
                               : nullptr;
       // A kernel's name ends in a digest.
       call.name = kernel ? kernel.getValue().rsplit('_').first : callOp.getCallee();
-      call.work = workOf(callOp, bounds, isGpu);
-      // A repeat would read the buffer's new contents.
-      if (hasWrittenBuffer)
+      // A repeat of an earlier call would read the new contents of what has been written since.
+      if (std::exchange(hasWrittenState, false))
         for (planner::Call &earlier : graph.calls)
           earlier.isRepeatable = false;
     }
-    hasWrittenBuffer = isa<fsdp::WriteBufferOp>(op) || (hasWrittenBuffer && !callOp);
+    call.isBarrier = !mayOverlap(op);
+    hasWrittenState |= call.isBarrier || isa<fsdp::WriteBufferOp>(op);
     for (const Value result : op->getResults()) {
-      if (getStorage(result) != result)
+      if (!isa<compute::TensorType>(result.getType()) || getStorage(result) != result)
         continue;
       call.makes.push_back(step.tensors[result] = static_cast<int>(graph.tensorBytes.size()));
       graph.tensorBytes.push_back(bounds.getMaxBytes(compute::typeOf(result)).value_or(0));
@@ -129,9 +169,15 @@ private:
     step.calls.push_back(op);
   }
 
-  void addCollective(Operation *op, ArrayAttr segments, bool isOnce) {
+  void addGradientBuffer(Value buffer) {
+    schedule.steps.push_back({Kind::Open, step.gradientBuffers[buffer] = segmentOf(buffer)});
+  }
+
+  void addCollective(fsdp::Collective op, ArrayAttr segments, bool isOnce) {
+    if (op.getStream() != fsdp::Stream::Compute)
+      step.streams = Streams::Overlapped;
     schedule.steps.push_back({Kind::Start, numbers[op] = static_cast<int>(schedule.collectives.size())});
-    schedule.collectives.push_back({isa<fsdp::AllGatherOp>(op), isOnce, static_cast<int>(schedule.members.size()),
+    schedule.collectives.push_back({isa<fsdp::AllGatherOp>(*op), isOnce, static_cast<int>(schedule.members.size()),
                                     static_cast<int>(segments.size())});
     for (auto name : segments.getAsRange<FlatSymbolRefAttr>())
       schedule.members.push_back(segmentNumbers.lookup(name.getAttr()));
@@ -141,9 +187,10 @@ private:
     const int number = numbers.lookup(wait.getPending().getDefiningOp());
     schedule.steps.push_back({Kind::Wait, number});
     for (int member = schedule.collectives[number].firstMember; const Value whole : wait.getValues()) {
-      members[whole] = member++;
-      step.gatheredTypes[segmentOf(whole)] = whole.getType();
-      graph.segments[segmentOf(whole)].gatheredBytes = bytesOf(whole.getType());
+      const int segment = step.gathered[whole] = schedule.members[member];
+      members[whole] = latestMembers[segment] = member++;
+      step.gatheredTypes[segment] = whole.getType();
+      graph.segments[segment].gatheredBytes = staticBytesOf(whole.getType());
     }
   }
 
@@ -151,60 +198,27 @@ private:
   planner::Graph &graph;
   planner::Schedule &schedule;
   compute::Bounds bounds;
-  bool isGpu;
-  bool hasWrittenBuffer = false;
+  bool hasWrittenState = false;
   llvm::StringSet<> blocks;
   DenseMap<StringAttr, int> segmentNumbers;
-  /// Of calls and of collectives.
+  /// The number of each call in the graph, and of each collective in the schedule.
   DenseMap<Operation *, int> numbers;
+  /// The entry of the schedule's `members` for each gathered value, and for each segment's latest gather.
   DenseMap<Value, int> members;
+  DenseMap<int, int> latestMembers;
 };
 
 } // namespace
 
-llvm::Expected<Setting> Setting::parse(StringRef machine, bool isGpu, int64_t microBatches, int64_t threads,
-                                       StringRef workspace) {
-  constexpr int64_t kMost = 1 << 20;
-  if (microBatches < 1 || microBatches > kMost)
-    return llvm::createStringError("the number of micro-batches must be from 1 to " + Twine(kMost) + ", not " +
-                                   Twine(microBatches));
-  if (threads < 0 || threads > kMost)
-    return llvm::createStringError("the number of threads must be from 1 to " + Twine(kMost) + ", not " +
-                                   Twine(threads));
-  Setting setting{{}, microBatches, std::nullopt};
-  if (llvm::Error error = planner::Machine::load(machine, isGpu).moveInto(setting.machine))
-    return error;
-  if (setting.machine.isGpu != isGpu)
-    return llvm::createStringError("the machine '" + setting.machine.name + "' is not one for the target " +
-                                   (isGpu ? "cuda" : "cpu"));
-  setting.machine.useThreads(threads);
-  if (!workspace.empty())
-    if (llvm::Error error = planner::parseBytes(workspace, "the workspace").moveInto(setting.workspaceBytes))
-      return error;
-  return setting;
+bool Step::needsSchedule(fsdp::FuncOp function) {
+  return llvm::any_of(llvm::make_pointer_range(*function.getBody()), isScheduled);
 }
 
-llvm::Expected<Step> Step::read(ModuleOp module, const Setting &setting) {
+llvm::Expected<Step> Step::readFunction(fsdp::FuncOp function) {
   Step step;
-  for (auto function : module.getOps<fsdp::FuncOp>())
-    if (function.getName() == "micro_batch" && std::exchange(step.function, function))
-      return llvm::createStringError("the program has several variants; run --fsdp-select-variant first");
-  auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module);
-  if (!step.function || !mesh)
-    return llvm::createStringError("a plan needs a mesh and a function \"micro_batch\"");
-  StepReader reader(step, module, setting.machine.isGpu);
-  for (Operation &op : *step.function.getBody())
-    if (!reader.add(&op))
-      return llvm::createStringError("'" + op.getName().getStringRef() +
-                                     "' cannot be planned; is the program sharded?");
-
-  planner::Graph &graph = step.graph;
-  graph.backwardStart = graph.backwardStart < 0 ? static_cast<int>(graph.calls.size()) : graph.backwardStart;
-  graph.ranks = mesh.getRanksAttr().getInt();
-  graph.shards = mesh.getShardsAttr().getInt();
-  graph.microBatches = step.function.getEvaluation() ? 1 : setting.microBatches;
-  step.schedule.isRecomputed.resize(graph.tensorBytes.size());
-  addFootprint(step, setting);
+  step.function = function;
+  if (llvm::Error error = StepReader(step, function->getParentOfType<ModuleOp>()).run())
+    return error;
   return step;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Between a scheduled program and the planner's view of it.
+// The bridge between a function's ops and the planner's graph. Only the reader (ReadStep.cpp) and the writer
+// (WriteStep.cpp) know which ops gather, reduce and wait.
 
 #include "dialects/fsdp/Fsdp.h"
 #include "planner/Machine.h"
@@ -8,35 +9,56 @@
 
 namespace fsdpc {
 
-/// What a plan is made for.
+/// What a search or a report assumes about the run.
 struct Setting {
   planner::Machine machine;
   int64_t microBatches = 1;
-  /// In place of the estimate.
+  /// If it is set, this size replaces the estimate of the workspace.
   std::optional<int64_t> workspaceBytes;
 
-  /// From the options of `--fsdp-plan-schedule`.
+  /// Checks and converts the options of `--fsdp-plan-schedule`.
   static llvm::Expected<Setting> parse(llvm::StringRef machine, bool isGpu, int64_t microBatches, int64_t threads,
                                        llvm::StringRef workspace);
 };
 
+/// Where a function's all-gathers and reduce-scatters run: on the compute stream, which they block, or on their own.
+enum class Streams : uint8_t { Serial, Overlapped };
+
+/// A function, with the graph and the schedule that its ops describe.
 struct Step {
-  /// The module must be sharded, and hold one variant.
+  /// Whether a function has any all-gather or reduce-scatter. The scheduler leaves the others alone.
+  static bool needsSchedule(fsdp::FuncOp function);
+  /// The graph has no costs and no footprint, and so is the same on every machine.
+  static llvm::Expected<Step> readFunction(fsdp::FuncOp function);
+  /// Reads the function `micro_batch` likewise. The module must be sharded, and hold one variant.
+  static llvm::Expected<Step> readMicroBatch(mlir::ModuleOp module);
+  /// Reads `micro_batch` with its costs and its footprint.
   static llvm::Expected<Step> read(mlir::ModuleOp module, const Setting &setting);
 
-  /// Replaces the function's ops with those of another schedule for the graph, which then describes it no more.
-  void rewrite(const planner::Schedule &other);
+  /// Replaces the function's ops with those of a plan's schedule. This object then describes the function no more.
+  void rewrite(const planner::Plan &plan, Streams newStreams);
 
   fsdp::FuncOp function;
   planner::Graph graph;
   planner::Schedule schedule;
-  /// By the graph's numbers.
+  Streams streams = Streams::Serial;
+  /// These three are indexed by the graph's numbers.
   std::vector<mlir::Operation *> calls;
   std::vector<fsdp::SegmentOp> segments;
   std::vector<mlir::Type> gatheredTypes;
-  /// Each value that has storage in the arena, and is a call's.
+  /// The graph's tensor for each result of a call that has storage of its own.
   llvm::DenseMap<mlir::Value, int> tensors;
+  /// The graph's segment for each result of a gather, and for each gradient buffer.
+  llvm::DenseMap<mlir::Value, int> gathered;
+  llvm::DenseMap<mlir::Value, int> gradientBuffers;
 };
+
+/// Reads and visits each function that needs a schedule. It reports a function that cannot be read, and fails.
+mlir::LogicalResult forEachStep(mlir::ModuleOp module, llvm::function_ref<void(Step &)> visit);
+
+/// Lets `choose` change the plan of each function that is still serial, and rewrites the function.
+mlir::LogicalResult replanSerialSteps(mlir::ModuleOp module, Streams newStreams,
+                                      llvm::function_ref<void(const planner::Graph &, planner::Plan &)> choose);
 
 /// Adds what lies outside `micro_batch` to a step that has been read: the state, the workspace and the update.
 void addFootprint(Step &step, const Setting &setting);

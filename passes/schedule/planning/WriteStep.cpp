@@ -1,3 +1,4 @@
+#include "mlir/IR/IRMapping.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/schedule/planning/Step.h"
@@ -12,8 +13,8 @@ using Kind = planner::Schedule::Step::Kind;
 /// Writes a new body after the old one's ops, which it copies from and then erases.
 class StepWriter {
 public:
-  StepWriter(Step &step, const planner::Schedule &schedule)
-      : step(step), schedule(schedule), builder(OpBuilder::atBlockEnd(step.function.getBody())),
+  StepWriter(Step &step, const planner::Schedule &schedule, Streams streams)
+      : step(step), schedule(schedule), streams(streams), builder(OpBuilder::atBlockEnd(step.function.getBody())),
         loc(step.function.getLoc()), wholes(step.segments.size()), buffers(step.segments.size()),
         pending(schedule.collectives.size()), members(schedule.members.size()) {}
 
@@ -22,6 +23,9 @@ public:
     owesBackward = llvm::any_of(old, llvm::IsaPred<fsdp::BackwardOp>);
     owesPermit = step.graph.firstUpdate >= 0;
     for (const auto [kind, index] : schedule.steps) {
+      // The reshards after forward's last call still belong to forward.
+      if (callCount == step.graph.backwardStart && kind != Kind::Reshard)
+        markBackward();
       if (kind == Kind::Call || kind == Kind::Repeat)
         call(index, kind == Kind::Repeat);
       else if (kind == Kind::Open)
@@ -46,24 +50,18 @@ private:
       fsdp::BackwardOp::create(builder, loc);
   }
 
-  int segmentOf(Value whole) {
-    const auto [entry, isNew] = segmentNumbers.try_emplace(whole);
-    if (isNew) {
-      const auto isIt = [&](fsdp::SegmentOp each) {
-        return each.getSymNameAttr() == fsdp::getSegmentOf(whole).getAttr();
-      };
-      entry->second = static_cast<int>(llvm::find_if(step.segments, isIt) - step.segments.begin());
-    }
-    return entry->second;
-  }
-
-  /// What now stands for a value of the old body. A view is made again for each copy of its source.
+  /// The value that now stands for one of the old body. An op that only yields an address is copied at its first
+  /// use, and a view again for each copy of its source.
   Value present(Value old) {
+    if (isa<BlockArgument>(old))
+      return old;
+    if (const Value result = results.lookup(old))
+      return result;
+    if (step.gathered.contains(old))
+      return wholes[step.gathered.at(old)];
+    if (step.gradientBuffers.contains(old))
+      return buffers[step.gradientBuffers.at(old)];
     Operation *op = old.getDefiningOp();
-    if (isa<compute::CallOp>(op))
-      return results.at(old);
-    if (isa<fsdp::WaitOp, fsdp::GradientBufferOp>(op))
-      return (isa<fsdp::WaitOp>(op) ? wholes : buffers)[segmentOf(old)];
     const Value source = isView(op) ? present(op->getOperand(0)) : Value();
     Value &copy = copies[{old, source}];
     if (!copy) {
@@ -75,18 +73,21 @@ private:
   }
 
   void call(int number, bool isRepeat) {
-    if (isRepeat || number >= step.graph.backwardStart)
-      markBackward();
     Operation *old = step.calls[number];
-    const auto operands = llvm::map_to_vector(old->getOperands(), [&](Value operand) { return present(operand); });
-    Operation *copy = builder.clone(*old);
-    copy->setOperands(operands);
+    IRMapping operands;
+    old->walk([&](Operation *user) {
+      for (Value operand : user->getOperands())
+        if (operand.getParentBlock() == old->getBlock())
+          operands.map(operand, present(operand));
+    });
+    Operation *copy = builder.clone(*old, operands);
     if (isRepeat)
       copy->setDiscardableAttr(kRepeatAttribute, builder.getUnitAttr());
     for (auto [before, after] : llvm::zip_equal(old->getResults(), copy->getResults()))
       if (!isRepeat || schedule.isRecomputed[step.tensors.at(getStorage(before))] != 0)
         results[before] = after;
     loc = old->getLoc();
+    ++callCount;
   }
 
   Value start(const planner::Schedule::Collective &collective) {
@@ -98,14 +99,16 @@ private:
       types.push_back(step.gatheredTypes[segment]);
       sent.push_back(buffers[segment]);
     }
+    const fsdp::Stream own = collective.isGather ? fsdp::Stream::Gather : fsdp::Stream::Reduce;
+    const fsdp::Stream stream = streams == Streams::Serial ? fsdp::Stream::Compute : own;
     if (collective.isGather)
       return fsdp::AllGatherOp::create(builder, loc, builder.getType<fsdp::PendingType>(types),
-                                       builder.getArrayAttr(names), fsdp::Stream::Gather, nullptr, collective.isOnce)
+                                       builder.getArrayAttr(names), stream, nullptr, collective.isOnce)
           ->getResult(0);
     if (std::exchange(owesPermit, false))
       fsdp::AllowUpdatesOp::create(builder, loc);
     return fsdp::ReduceScatterOp::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), sent,
-                                         builder.getArrayAttr(names), fsdp::Stream::Reduce, collective.isOnce,
+                                         builder.getArrayAttr(names), stream, collective.isOnce,
                                          step.graph.hasReplicas(), nullptr)
         ->getResult(0);
   }
@@ -120,23 +123,28 @@ private:
 
   Step &step;
   const planner::Schedule &schedule;
+  Streams streams;
   OpBuilder builder;
-  /// Of the last call.
+  /// The location of the last call, which the collectives after it share.
   Location loc;
+  int callCount = 0;
   bool owesBackward = false;
   bool owesPermit = false;
-  /// By segment.
+  /// The present gathered weights and gradient buffer of each segment.
   std::vector<Value> wholes;
   std::vector<Value> buffers;
+  /// The value of each of the schedule's collectives, and of each member of a gather.
   std::vector<Value> pending;
   std::vector<Value> members;
-  DenseMap<Value, int> segmentNumbers;
   DenseMap<Value, Value> results;
   DenseMap<std::pair<Value, Value>, Value> copies;
 };
 
 } // namespace
 
-void Step::rewrite(const planner::Schedule &other) { StepWriter(*this, other).run(); }
+void Step::rewrite(const planner::Plan &plan, Streams newStreams) {
+  if (needsSchedule(function))
+    StepWriter(*this, planner::Scheduler(graph).run(plan), newStreams).run();
+}
 
 } // namespace fsdpc
