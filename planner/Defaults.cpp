@@ -22,7 +22,7 @@ SegmentUses::SegmentUses(const Graph &graph)
     for (const int segment : graph.calls[number].gradients)
       note(gradients, segment, number);
   }
-  std::ranges::stable_sort(gradients.order, {}, [&](int segment) { return gradients.last[segment]; });
+  std::ranges::sort(gradients.order, {}, [&](int segment) { return std::pair(gradients.last[segment], segment); });
 }
 
 void chooseReshards(const Graph &graph, bool reshardsAfterForward, Plan &plan) {

@@ -208,7 +208,7 @@ void Scheduler::placeGathers(const Plan &plan) {
 void Scheduler::formReductions(const Plan &plan) {
   for (int rank = 0; const int segment : reduced)
     events.push_back({{gradients[segment].first, kOpen, rank++}, {Kind::Open, segment}});
-  std::ranges::stable_sort(reduced, {}, [&](int segment) { return gradients[segment].last; });
+  std::ranges::sort(reduced, {}, [&](int segment) { return std::pair(gradients[segment].last, segment); });
 
   boundaries.clear();
   // A reduction that may update its shards comes after their last read, and the later reductions come after it.
