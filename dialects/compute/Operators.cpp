@@ -85,18 +85,23 @@ constexpr Row kRows[] = {
      "Tensor gradient, Tensor input, Tensor? weight, Tensor? running_mean, Tensor? running_variance, Tensor? mean, "
      "Tensor? rstd"},
 
-    {"aten._to_copy", CannotFail | Streams, Kind::Cast, "any input -> 1"},
-    {"aten.clone", CannotFail | Streams, Kind::Clone, "any input -> 1"},
+    {"aten._to_copy", CannotFail | Streams | Pointwise, Kind::Cast, "any input -> 1"},
+    {"aten.clone", CannotFail | Streams | Pointwise, Kind::Clone, "any input -> 1"},
     {"aten.cat", CannotFail | Streams, Kind::Cat, "list parts, int? dim -> 1"},
-    {"aten.ones", 0, Kind::Ones},
-    {"aten.ones_like", 0, Kind::Ones},
+    {"aten.ones", Fills, Kind::Ones},
+    {"aten.ones_like", Pointwise, Kind::Ones},
+    {"aten.zeros", Fills},
+    {"aten.zeros_like", Pointwise},
+    {"aten.full", Fills},
+    {"aten.full_like", Pointwise},
     {"aten.new_ones", 0, Kind::Ones},
     {"aten.arange", 0, Kind::Arange},
     {"aten.tril.*", 0, Kind::Tril, "any input, int? diagonal -> 1+"},
 
     {"aten.sum.dim_IntList", CannotFail | Streams, Kind::Sum, "any input, any? dims, bool? keeps_dims -> 1"},
     {"aten.mean", CannotFail | Streams},
-    {"aten.amax", CannotFail | Streams},
+    {"aten.amax", CannotFail | Streams, Kind::Amax},
+    {"aten.amin", Streams, Kind::Amin},
     {"aten.cumsum.*", 0, Kind::Cumsum, "any input -> 1+"},
 
     {"aten.add.*", CannotFail, Kind::Add, kBinary},

@@ -9,6 +9,9 @@ namespace fsdpc::compute {
 
 inline constexpr llvm::StringLiteral kKernelCallee = "fsdpc.kernel";
 
+/// Capture marks with it the calls in rules that PyTorch knows to be pointwise.
+inline constexpr llvm::StringLiteral kPointwiseAttribute = "fsdp.pointwise";
+
 /// The operators that some pass recognises. NamedCalls.h has op classes for them.
 enum class Kind : uint8_t {
   Other,
@@ -51,6 +54,8 @@ enum class Kind : uint8_t {
   Cat,
   Index,
   Sum,
+  Amax,
+  Amin,
   Cumsum,
   Tril,
 
@@ -73,6 +78,10 @@ enum Property : uint8_t {
   LooksUp = 1 << 1,
   /// The operator passes once over its inputs, and copies none of them unless it converts their dtype.
   Streams = 1 << 2,
+  /// Each element of the result depends only on those at its place in the broadcast inputs, whatever their dtypes.
+  Pointwise = 1 << 3,
+  /// The operator's first argument is a shape, and all elements of its result are equal.
+  Fills = 1 << 4,
 };
 
 /// `Other` if `op` is no call, or calls an overload that the table has no signature for.

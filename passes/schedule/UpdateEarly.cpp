@@ -1,3 +1,4 @@
+#include "dialects/compute/Operators.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Rules.h"
@@ -12,36 +13,7 @@ namespace fsdpc {
 
 namespace {
 
-/// These take whatever forward took, and check no data that forward did not.
-constexpr StringLiteral kSafeOperators[] = {"_log_softmax_backward_data",
-                                            "_softmax_backward_data",
-                                            "_to_copy",
-                                            "add",
-                                            "addmm",
-                                            "amax",
-                                            "baddbmm",
-                                            "bmm",
-                                            "cat",
-                                            "clone",
-                                            "convolution_backward",
-                                            "div",
-                                            "embedding_dense_backward",
-                                            "max_pool2d_with_indices_backward",
-                                            "mean",
-                                            "mm",
-                                            "mul",
-                                            "native_batch_norm_backward",
-                                            "native_dropout",
-                                            "native_group_norm_backward",
-                                            "native_layer_norm_backward",
-                                            "select_backward",
-                                            "slice_backward",
-                                            "sum"};
-
-bool cannotFail(compute::CallOp call) {
-  const StringRef name = call.getCallee().split('.').second.split('.').first;
-  return call.getCallee().starts_with("fsdpc.") || isElementwise(call) || llvm::is_contained(kSafeOperators, name);
-}
+bool cannotFail(compute::CallOp call) { return compute::hasProperty(call, compute::CannotFail) || isElementwise(call); }
 
 void allowUpdates(fsdp::FuncOp function) {
   const auto reductions = llvm::to_vector(function.getOps<fsdp::ReduceScatterOp>());

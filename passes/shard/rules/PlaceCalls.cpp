@@ -21,18 +21,17 @@ bool hasDenseResult(compute::CallOp call) {
 
 bool isPointwise(compute::CallOp call) {
   return hasDenseResult(call) && !call.getInputs().empty() &&
-         (call->hasAttr("fsdp.pointwise") || isElementwise(call) ||
-          llvm::is_contained(
-              {"aten._to_copy", "aten.clone", "aten.where.self", "aten.zeros_like", "aten.ones_like", "aten.full_like"},
-              call.getCallee()));
+         (call->hasAttr(compute::kPointwiseAttribute) || isElementwise(call) ||
+          compute::hasProperty(call, compute::Pointwise));
 }
 
 /// The sorted dimensions of a sum or an extreme that partial results can stand for.
 std::optional<SmallVector<int64_t>> findReducedDims(compute::CallOp call) {
   const auto listed = dyn_cast_if_present<ArrayAttr>(argumentOf(call, 1));
-  if (!llvm::is_contained({"aten.sum.dim_IntList", "aten.amax", "aten.amin"}, call.getCallee()) || !listed ||
-      call.getInputs().size() != 1 || !hasDenseResult(call) || isa<ComplexType>(dtypeOf(call.getInputs()[0])) ||
-      (call.getCallee() == "aten.amin" && !isa<FloatType>(dtypeOf(call.getResult(0)))))
+  if (!llvm::is_contained({compute::Kind::Sum, compute::Kind::Amax, compute::Kind::Amin}, compute::kindOf(call)) ||
+      !listed || call.getInputs().size() != 1 || !hasDenseResult(call) ||
+      isa<ComplexType>(dtypeOf(call.getInputs()[0])) ||
+      (compute::kindOf(call) == compute::Kind::Amin && !isa<FloatType>(dtypeOf(call.getResult(0)))))
     return std::nullopt;
   // An empty list stands for all dimensions.
   const size_t rank = shapeOf(call.getInputs()[0]).size();
@@ -214,13 +213,13 @@ private:
     const Placement placement = graph.placements.at(call);
     const auto negateForMinimum = [&](Value tensor, Placement where) {
       const Type type = compute::typeOf(tensor).asRowMajor();
-      return call.getCallee() == "aten.amin"
+      return compute::kindOf(call) == compute::Kind::Amin
                  ? placed(compute::CallOp::create(builder, call.getLoc(), "aten.neg", tensor, type), where)
                  : tensor;
     };
     const Value whole = reduceParts(
         negateForMinimum(call.getInputs()[0], placement), findReducedDims(call).value_or(SmallVector<int64_t>()),
-        call.getCallee() == "aten.sum.dim_IntList", compute::typeOf(call.getResult(0)), placement);
+        compute::kindOf(call) == compute::Kind::Sum, compute::typeOf(call.getResult(0)), placement);
     call.getResult(0).replaceAllUsesWith(negateForMinimum(whole, {}));
     graph.placements.erase(call);
     call.erase();

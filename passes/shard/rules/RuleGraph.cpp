@@ -58,8 +58,7 @@ void scaleGradient(Value gradient, Block &body) {
 
 /// A tensor of one value becomes a copy of a broadcast number, which can be computed in parts.
 void broadcastFill(compute::CallOp call) {
-  if (!llvm::is_contained({"aten.zeros", "aten.ones", "aten.full"}, call.getCallee()) || call.getNumResults() != 1 ||
-      call.getArguments().empty())
+  if (!compute::hasProperty(call, compute::Fills) || call.getNumResults() != 1 || call.getArguments().empty())
     return;
   Value result = call.getResult(0);
   const compute::TensorType type = compute::typeOf(result);

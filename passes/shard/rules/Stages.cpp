@@ -109,7 +109,7 @@ private:
   void writeOnWhole(Operation *op) {
     for (const Value operand : op->getOperands())
       wholes.map(operand, wholeOf(operand));
-    builder.clone(*op, wholes)->removeDiscardableAttr("fsdp.pointwise");
+    builder.clone(*op, wholes)->removeDiscardableAttr(compute::kPointwiseAttribute);
   }
 
   Value partOf(Value storage) {
