@@ -65,8 +65,8 @@ class Interpreter:
             is_export,
         )
         # By a parameter's name and a flat key.
-        self.state = {}
-        for name, stores in {} if is_export else view.present_state().items():
+        self.state, self.held = {}, view.present_state()
+        for name, stores in {} if is_export else self.held.items():
             self.state.update({(name, key): torch.as_tensor(v).clone() for key, v in flatten(stores)[1].items()})
         self.texts = []
 

@@ -23,6 +23,7 @@ from .._frontends.trainer import Trainer
 from .._native.runtime import NativeTrainer
 from .._support.device import DeviceRequest
 from ..errors import CaptureError, Error
+from ..optim import AdamW8bit
 from .batch_form import BatchForm, find_batch_form, packed_loss
 from .long_work import long_work
 from .migration import version_1_fingerprint
@@ -37,6 +38,7 @@ STATE_VERSION = 2
 _DEFAULT_LENGTH = 512
 _DEFAULT_GLOBAL_BATCH = 8
 _WARMUP_SHARE = 0.05
+_OPTIMIZERS = {"adamw": torch.optim.AdamW, "adamw8bit": AdamW8bit}
 # The flags that a run remembers, with their defaults.
 _DEFAULT_RECIPE = {
     "epochs": 1.0,
@@ -87,10 +89,15 @@ class _Tuning:
             self._source = source = find_model(options.model)
             model, self._tokenizer = build_on_meta(source), load_tokenizer(source)
             weights_digest = fingerprint(source) if self._is_leader else None
-            self._length, found = _choose_length(options.length, model.config), None
+            self._length, found, saved_optimizer = _choose_length(options.length, model.config), None, None
             if self._is_leader:
                 stack.enter_context(self._folder.claim(source))
+                saved_optimizer = self._folder.optimizer()
+                if saved_optimizer in _OPTIMIZERS and options.optimizer not in (None, saved_optimizer):
+                    raise self._refusal(f"--optimizer {saved_optimizer}")
                 found = asdict(find_batch_form(model.config, self._length))
+        name = options.optimizer or self._job.exchange_json(saved_optimizer)[0]
+        self._optimizer_class = _OPTIMIZERS.get(name, torch.optim.AdamW)
         self._started = datetime.datetime.now()
         self._data = TuningData(options, self._job, model, self._tokenizer, stack)
         self._data.prepare(self._length, BatchForm(**self._job.exchange_json(found)[0]), self._started)
@@ -125,7 +132,7 @@ class _Tuning:
     def _start_trainer(self, model: Any, weights: Path) -> None:
         options, self._config = self._options, model.config
         groups = [{"params": [p for p in model.parameters() if (p.dim() > 1) == is_matrix]} for is_matrix in (1, 0)]
-        self._optimizer = torch.optim.AdamW(groups, self._recipe["lr"])
+        self._optimizer = self._optimizer_class(groups, self._recipe["lr"])
         self._trainer = Trainer(
             model,
             self._optimizer,

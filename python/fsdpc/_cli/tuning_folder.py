@@ -54,6 +54,14 @@ class TuningFolder:
         manifest = json.loads((self.checkpoints / f"step-{step:08d}" / "manifest.json").read_bytes())
         return dict(json.loads(manifest["attachments"]["config.json"]))
 
+    def optimizer(self) -> str | None:
+        """The name of the optimizer in the latest checkpoint whose manifest can be read."""
+        for manifest in sorted(self.checkpoints.glob("step-*/manifest.json"), reverse=True):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+                # Version 1 had only AdamW, and did not name it.
+                return str(json.loads(manifest.read_bytes())["groups"][0].get("algorithm", "adamw"))
+        return None
+
     def write_model(self, step: int, tokenizer: Any) -> list[str]:
         """From the checkpoint, tensor by tensor, so that no rank ever holds the whole model.
 

@@ -51,6 +51,8 @@ class StagedSettings:
         if not holder.prefix:
             holder.items.update({key: False for key in IMPLEMENTATION_OPTIONS if key in holder.items})
             self._parameters[holder] = list(map(id, holder.items["params"]))
+        lists = {key: list(value) for key, value in holder.items.items() if type(value) is list and key != "params"}
+        holder.items.update({key: value for key, value in lists.items() if is_tuple_of_settings(value)})
         settings = dict(holder.all_settings())
         settings.update({each: each.get() for each in counters if each.holder is holder})
         for setting, value in settings.items():
@@ -74,7 +76,9 @@ class StagedSettings:
                 self._context.refuse("step() changes which parameters a group has; do that between steps")
             for key in {**staged, **holder.items}:
                 value = holder.items.get(key, MISSING)
-                if key == "params" or key in _BOOKKEEPING:
+                # What happens inside any other object is watched from outside.
+                is_other = value is self._given.get(Setting(holder, key, None, f"{holder.prefix}{key}"), (None,))[0]
+                if key == "params" or key in _BOOKKEEPING or (is_other and type(value) is list):
                     continue
                 for setting, item in holder.settings(key, value):
                     given, node = self._given.get(setting, (MISSING, None))

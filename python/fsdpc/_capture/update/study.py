@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ class Subject:
     with_gradient: Collection[str]
     earlier: Mapping[str, Layout] = field(default_factory=dict)
     initial: Mapping[str, tuple[Structure, Mapping[str, Any]]] = field(default_factory=dict)
+    # Those of an earlier trace. One that the first step has created by now stays late, so that the text stays.
+    counters: Sequence[Counter] = ()
 
     @property
     def name(self) -> str:
@@ -81,6 +84,10 @@ class Study:
 
         self.forms: dict[Owner, dict[str, Form]] = defaultdict(dict)
         self.counters: dict[Setting, Counter] = {}
+        for counter, holder in itertools.product(subject.counters, self.holders):
+            if counter.is_late and counter.setting.holder.items is holder.items:
+                setting = replace(counter.setting, holder=holder)
+                self.counters[setting] = replace(counter, setting=setting)
         # Keys of state whose numbers the step needs as they are, with the refusal in case they change.
         self.pinned: dict[str, str] = {}
         # The values of those, and of truth values that have never been seen to change.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._mode_utils import no_dispatch
 
 from ...errors import CaptureError
 from . import nodes
@@ -98,5 +99,6 @@ def call(operator: Operator, operands: tuple[Node, ...]) -> list[Node]:
 def rebind(tensor: StandIn, other: StandIn) -> None:
     """Makes `tensor` an alias of `other`, as an assignment to `.data` does."""
     if tensor.window != other.window:
-        vars(torch._C.TensorBase)["data"].__set__(tensor, other)
+        with no_dispatch():
+            vars(torch._C.TensorBase)["data"].__set__(tensor, other)
     tensor.cell, tensor.window = other.cell, other.window

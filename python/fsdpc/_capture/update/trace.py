@@ -157,9 +157,8 @@ class _Attempt:
             origin, label = watch.origin_of(holder, key), holder.label_of(key)
             place = str(origin) if origin.file else self._name
             if isinstance(holder, holders.GeneratorState):
-                raise Untraceable(
-                    f"{place}: step() draws from '{label}'; draw between steps, and put the number in the group"
-                )
+                raise Untraceable(f"{place}: step() draws from '{label}'; draw between steps, into the group")
+            label = label if isinstance(holder, holders.Namespace) else holder.label
             self._note_write(place, label, watch.is_read(holder, key))
         for key, label in self._study.lost_attributes.items():
             origin = watch.origin_of(watch.holders_of[id(self._study.subject.families[0].optimizer)][0], key)

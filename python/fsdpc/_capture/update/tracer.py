@@ -78,7 +78,8 @@ class UpdateTracer:
             return old
         group_of = self._view.group_of()
         real = [e.name for e in self._inventory.parameters if e.name in group_of and e.tensor.is_floating_point()]
-        subject = Subject(self._inventory, families, group_of, frozenset(real), dict(self._earlier), self._initial)
+        known = dict(self._earlier), self._initial, () if old is None else old.counters
+        subject = Subject(self._inventory, families, group_of, frozenset(real), *known)
         with torch.inference_mode(False):
             new = Update(subject, self._hooks)
         if old is not None and not self._is_equivalent(old, new):
@@ -138,8 +139,7 @@ class UpdateTracer:
 
     def run_hooks(self, is_pre: bool) -> None:
         """Runs those that are not traced. A program takes all optimizers' steps at once, so they run around that."""
-        update = self._update
-        assert update is not None
+        update = self._update or self.current()
         if not any(table for family in update.families for table, _ in tables_of(family.members.values())):
             return
         update = self.current() if is_pre else update

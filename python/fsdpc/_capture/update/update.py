@@ -107,7 +107,9 @@ class Update:
             return full
         key = number, own.intersection(names)
         if key not in self._partial or is_one_rule:
-            subject = dataclasses.replace(full.subject, with_gradient=key[1], earlier=full.layouts)
+            subject = dataclasses.replace(
+                full.subject, with_gradient=key[1], earlier=full.layouts, counters=full.counters
+            )
             found = trace(subject, self._hooks, is_one_rule)
             is_alike = all(
                 layout.forms == full.layouts[name].forms for name, layout in found.layouts.items() if layout.forms
