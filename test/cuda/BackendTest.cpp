@@ -195,7 +195,7 @@ TEST_P(CudaCapture, FallsBackOnAllRanksWhenOneFailsAndLeavesGraphsUsable) {
     for (const char *program : {"spoilt", "sound"}) {
       for (int number = 0; number < 4; ++number) {
         replays.beginStep(1, program);
-        replays.run("step", step, 1);
+        replays.run("step", 0, step, 1);
         EXPECT_EQ(values.item<float>(), 2);
       }
       EXPECT_EQ(replays.isReplaying(), std::string_view(program) == "sound");

@@ -112,7 +112,7 @@ def test_a_run_moves_between_world_sizes_strategies_layouts_and_executables(name
     curve += run_ranks(3, train_two_steps, name, run, {"layout": "per_param"})[0][0]
     curve += run_ranks(2, train_two_steps, name, run, {"strategy": "no_shard"})[0][0]
     key, first = next(case.build()[0].named_parameters())
-    assert load_file(run / "step-00000006" / "rank-00000.safetensors")[f"exp_avg/{key}"].shape == first.shape
+    assert load_file(run / "step-00000006" / "rank-00000.safetensors")[f"state/exp_avg/{key}"].shape == first.shape
     curve += run_ranks(4, train_two_steps, name, run, {"strategy": "hybrid_shard", "shard_size": 2})[0][0]
     save_file(data, tmp_path / "data")
     succeed(
@@ -173,7 +173,7 @@ def test_an_executable_resumed_on_other_ranks_sees_the_same_batches(exported, tm
     listing = succeed(CKPT, "inspect", tmp_path / "run").stdout
     assert "step-00000006: step 6, 3 rank(s)" in listing
     assert "24 samples done, 4 in a step" in listing
-    assert "6 updates, tied to lm_head.weight" in listing
+    assert "6 updates, state (exp_avg, exp_avg_sq, step), tied to lm_head.weight" in listing
     assert succeed(CKPT, "verify", tmp_path / "run").stdout.count("is whole") == 2
     succeed(CKPT, "export", tmp_path / "run", "-o", tmp_path / "model")
     assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), expected)
@@ -289,7 +289,7 @@ def test_a_checkpoint_that_was_being_replaced_still_loads(run):
 def test_a_newer_version_is_refused_with_both_versions(run):
     manifest = run / "step-00000002" / "manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 7}))
-    message = "format version 7, but this release of fsdpc reads versions 1 to 1"
+    message = "format version 7, but this release of fsdpc reads versions 1 to 2"
     with pytest.raises(fsdpc.StateError, match=message):
         start().load(run)
     assert message in fail(CKPT, "export", run)

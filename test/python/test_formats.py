@@ -17,12 +17,14 @@ from models import (
     assert_same_weights,
     numbers,
     optimizer_state_of,
+    oracle_on_ranks,
     oracle_step,
     points,
     rows,
 )
 from programs import BIN, ROOT, compile_executable, fail, read_curve, succeed
 from runs import run_executable
+from test_declared_state import Factored
 
 FORMATS = ROOT / "test" / "formats"
 
@@ -122,7 +124,7 @@ def test_a_newer_model_is_refused_with_both_versions(tmp_path):
     text = (FORMATS / "model-v1" / "model.mlir").read_text()
     (tmp_path / "model.mlir").write_text(text.replace("fsdp.format version 1", "fsdp.format version 7"))
     message = fail(BIN / "fsdp-compile", tmp_path / "model.mlir", "-o", tmp_path / "train")
-    assert "format version 7, but this release of fsdpc reads versions 1 to 3" in message
+    assert "format version 7, but this release of fsdpc reads versions 1 to 4" in message
 
 
 @pytest.mark.parametrize("writer", ["trainer", "executable"])
@@ -197,3 +199,25 @@ def test_every_variant_optimizer_and_state_of_version_1_opens(precision, tmp_pat
     tolerance = {"rtol": 2**-6 if precision == "bf16" else 2**-8, "atol": 1e-3}
     torch.testing.assert_close(first_loss, loss_fn(model, rows(sample_data(), 0, 6))["loss"].item(), **tolerance)
     torch.testing.assert_close(resumed, (curve[2:], weights), **tolerance)
+
+
+def start_traced_sample():
+    """The model and the optimizers of the samples whose update is traced."""
+    model = start_sample()[0]
+    return model, [Factored(model.blocks.parameters()), torch.optim.RMSprop([model.embed.weight], eps=1e-3)]
+
+
+def test_a_model_of_version_4_and_a_checkpoint_of_version_2_open(tmp_path):
+    """The checkpoint is of two ranks, after two steps of six samples."""
+    shutil.copytree(FORMATS / "model-v4", tmp_path, dirs_exist_ok=True)
+    run = shutil.copytree(FORMATS / "checkpoint-v2", tmp_path / "run")
+    steps = [[[rows(sample_data(), 6 * step, 6)]] for step in range(4)]
+    model, optimizers = start_traced_sample()
+    curve = oracle_on_ranks(Case(Sample, None, sample_loss), model.double(), optimizers, steps)
+    assert_same_curve(run_executable(tmp_path, sample_data(), 3, 4, "--global-batch", 6)[0], curve)
+
+    trainer = fsdpc.Trainer(*start_traced_sample(), steps[0][0][0], sample_loss)
+    assert trainer.load(run).step == 2
+    assert_same_curve([numbers(trainer.step(step[0])) for step in steps[2:]], curve[2:])
+    assert_same_weights(trainer.state_dict(), in_fp32(model.state_dict()))
+    assert_same_curve(run_executable(tmp_path, sample_data(), 3, 4, "--checkpoint-dir", run)[0], curve[2:])
