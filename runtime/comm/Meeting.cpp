@@ -104,10 +104,10 @@ std::unique_ptr<Communicator> connect(const Job &job, MeetingPoint &point, const
 Meeting meetAt(const Job &job, MeetingPoint &point, const std::string &host) {
   if (std::random_device entropy; job.rank == 0) {
     point.set("name", concat(entropy(), "/", entropy()));
-    point.set("master", hostName());
+    point.set("master_host", hostName());
   }
   const std::vector<Arrival> arrivals = introduce(
-      job, point, {host, addressTowards(job.masterAddress.empty() ? point.get("master") : job.masterAddress)});
+      job, point, {host, addressTowards(job.masterAddress.empty() ? point.get("master_host") : job.masterAddress)});
   const auto isHere = [&](const Arrival &arrival) { return arrival.host == host; };
   Job local{.rank = static_cast<int>(std::count_if(arrivals.begin(), arrivals.begin() + job.rank, isHere)),
             .size = static_cast<int>(std::ranges::count_if(arrivals, isHere)),

@@ -78,7 +78,7 @@ def test_an_executable_trains_with_it_and_resumes_on_other_ranks(export, tmp_pat
     listing = succeed(BIN / "fsdp-ckpt", "inspect", tmp_path).stdout
     assert "factored group of 8: damps=true decay=0.5 rate=0.1 ticks=4.0" in listing
     assert "4 updates, state (count, mean, rows)" in listing
-    trainer = trainer_of(FACTORED)
+    trainer = fsdpc.Trainer(*FACTORED.build(), rows(data, 0, 6), FACTORED.loss_fn)
     trainer.load(tmp_path)
     curve += [numbers(trainer.step(rows(data, 6 * step, 6))) for step in (4, 5)]
 
