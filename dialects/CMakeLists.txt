@@ -19,6 +19,7 @@ fsdpc_tablegen_pair(fsdp/Fsdp Ops op)
 
 set(LLVM_TARGET_DEFINITIONS fsdp/FsdpBase.td)
 fsdpc_tablegen_pair(fsdp/Fsdp Enums enum)
+set(LLVM_TARGET_DEFINITIONS fsdp/FsdpInterfaces.td)
 fsdpc_tablegen_pair(fsdp/Fsdp Interfaces op-interface)
 add_public_tablegen_target(fsdpc_dialects_generated)
 
@@ -33,7 +34,8 @@ add_library(fsdpc_dialects STATIC
   fsdp/FsdpDialect.cpp
   fsdp/FsdpOps.cpp
   fsdp/FsdpRules.cpp
-  fsdp/FsdpUpdateOps.cpp)
+  fsdp/FsdpUpdateOps.cpp
+  fsdp/Transfers.cpp)
 # TableGen gives the two dialects' type parsers one name.
 set_source_files_properties(fsdp/FsdpDialect.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_dependencies(fsdpc_dialects fsdpc_dialects_generated)

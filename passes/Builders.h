@@ -9,19 +9,12 @@ namespace fsdpc {
 
 using compute::createCast;
 
-inline fsdp::WaitOp createGather(mlir::OpBuilder &builder, mlir::Location loc, llvm::ArrayRef<mlir::Attribute> segments,
-                                 llvm::ArrayRef<mlir::Type> types) {
-  auto gather = fsdp::AllGatherOp::create(builder, loc, builder.getType<fsdp::PendingType>(types),
-                                          builder.getArrayAttr(segments), fsdp::Stream::Compute, nullptr, false);
-  return fsdp::WaitOp::create(builder, loc, gather.getPending());
-}
-
-inline void createReduceScatter(mlir::OpBuilder &builder, mlir::Location loc, llvm::ArrayRef<mlir::Attribute> segments,
-                                mlir::ValueRange buffers, bool acrossReplicas) {
-  auto reduce = fsdp::ReduceScatterOp::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), buffers,
-                                              builder.getArrayAttr(segments), fsdp::Stream::Compute, false,
-                                              acrossReplicas, nullptr);
-  fsdp::WaitOp::create(builder, loc, reduce.getPending());
+/// Sums a tensor of f64 over the axes, or takes its maximum.
+inline fsdp::WaitOp createAllReduce(mlir::OpBuilder &builder, mlir::Location loc, mlir::Value value,
+                                    llvm::ArrayRef<llvm::StringRef> axes, bool takesMaximum = false) {
+  auto reduce = fsdp::AllReduceOp::create(builder, loc, builder.getType<fsdp::PendingType>(value.getType()), value,
+                                          builder.getStrArrayAttr(axes), takesMaximum, fsdp::Stream::Compute, nullptr);
+  return fsdp::WaitOp::create(builder, loc, reduce.getPending());
 }
 
 inline fsdp::WaitOp createStateGather(mlir::OpBuilder &builder, mlir::Location loc,

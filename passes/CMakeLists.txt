@@ -12,6 +12,7 @@ add_library(fsdpc_passes STATIC
   analysis/Masks.cpp
   analysis/Polynomial.cpp
   analysis/Rules.cpp
+  analysis/SegmentBuckets.cpp
   analysis/Trained.cpp
   kernels/Elementwise.cpp
   kernels/ElementwiseRule.cpp
@@ -29,6 +30,8 @@ add_library(fsdpc_passes STATIC
   lower/GpuUpdate.cpp
   lower/KernelBuilder.cpp
   lower/LlvmBuilder.cpp
+  lower/LowerCollectives.cpp
+  lower/LowerFunction.cpp
   lower/LowerKernels.cpp
   lower/LowerRules.cpp
   lower/LowerToLlvm.cpp
@@ -74,8 +77,12 @@ add_library(fsdpc_passes STATIC
   specialize/SelectTarget.cpp
   specialize/SelectVariant.cpp
   specialize/UpgradeFormat.cpp
+  verify/VerifyGradients.cpp
+  verify/VerifyMemory.cpp
+  verify/VerifyModes.cpp
   verify/VerifySchedule.cpp
-  verify/VerifyUpdate.cpp)
+  verify/VerifyUpdate.cpp
+  verify/VerifyWaits.cpp)
 # A unity build compiles each folder at once.
 set_target_properties(fsdpc_passes PROPERTIES UNITY_BUILD_MODE GROUP)
 get_target_property(sources fsdpc_passes SOURCES)

@@ -176,8 +176,9 @@ def AccumulateInPlace : Fsdp_Pass<"accumulate-in-place"> {
 def UpdateEarly : Fsdp_Pass<"update-early"> {
   let summary = "Lets reductions apply the update, so that no gradient shard is stored";
   let description = [{
-    Needs the serial schedule. It inserts `fsdp.allow_updates`, and moves each
-    reduction behind the tallies and the last read of its segments' stored weights.
+    Needs the serial schedule. It inserts `fsdp.allow_updates`, marks each reduction
+    as `updating`, and moves it behind the tallies and the last read of its segments'
+    stored weights. It adds `early_update`, which is `update` without the optimizer's step.
 
     It leaves a program alone that has replicas, resident weights or Muon, or that
     computes the gradients' divisor after the last micro-batch. So it does if backward
@@ -257,7 +258,8 @@ def InsertAllGather : Fsdp_Pass<"insert-all-gather"> {
     Needs padded segments. Every `fsdp.read_parameter` becomes a view of the
     gathered segment, so nothing is copied after the gather. A resident mesh
     gathers nothing: the view is of the stored segment. A segment that is only
-    read as bf16 is gathered as bf16. If it is `rounded` and the rank stores all of
+    read as bf16 is gathered as bf16: from its stored copy if it is `rounded`, and otherwise
+    after a copy that rounds the shard into its own place. If it is `rounded` and the rank stores all of
     it, the view is of the stored copy, and nothing is gathered either.
   }];
 }
@@ -267,8 +269,9 @@ def InsertReduceScatter : Fsdp_Pass<"insert-reduce-scatter"> {
   let description = [{
     Needs padded segments. The call that computes a gradient writes it straight
     into the segment's gradient buffer. It is copied there only if its layout is
-    not the parameter's, or if something else uses it too. Where there are replicas,
-    each reduction also sums over them, so that this overlaps backward too.
+    not the parameter's, or if something else uses it too. A step's later micro-batches
+    add to the gradient shards. Where there are replicas, the last one also sums each
+    shard over them, right after its reduction, so that this overlaps backward too.
 
     The update is sharded as well: the optimizer steps over the reduced shards,
     and the totals and the gradient's norm are summed over the ranks. Resident
@@ -436,11 +439,13 @@ def VerifySchedule : Fsdp_Pass<"verify-schedule"> {
   let description = [{
     Changes nothing. It rejects
 
-    - a collective without exactly one wait, or whose data is touched before it;
+    - a collective or a copy without exactly one wait, or whose data is touched before it;
     - a use after reshard, and a gathered segment not resharded exactly once;
     - buffers that overlap while both are alive on any stream, or across micro-batches;
     - an arena that the budget has no room for;
-    - a gradient that is not reduced exactly once, or not applied exactly once;
+    - in any sequence of modes, a gradient that is added to garbage, overwritten, left out
+      or not summed over each axis exactly once, and weights that are read but not gathered;
+    - a gradient that is not applied exactly once;
     - replicas or resident weights that an update would leave behind;
     - a matrix of Muon's that is not orthogonalised exactly once, after its step;
     - a tensor that is read after a call has overwritten it;
@@ -467,8 +472,8 @@ def LowerKernels : Fsdp_Pass<"lower-kernels"> {
 def LowerToLlvm : Fsdp_Pass<"lower-to-llvm"> {
   let summary = "Lowers a planned program to calls into the runtime's C interface";
   let description = [{
-    Views become address arithmetic, and the declarations a JSON manifest. The
-    result defines `fsdpc_compiled_program`, as `fsdpc/program_abi.h` describes.
+    Views become address arithmetic, modes branches, and the declarations a JSON manifest.
+    The result defines `fsdpc_compiled_program`, as `fsdpc/program_abi.h` describes.
     An executable may hold a chain of programs, in which each points to the next,
     and all but the first have their number in their symbol's name.
   }];

@@ -170,7 +170,7 @@ struct Manifest {
   Mesh mesh;
   int64_t arenaBytes = 0;
   size_t sizeCount = 0;
-  int64_t tallyCount = 0;
+  int64_t accumulatorCount = 0;
   std::vector<DimInfo> dims;
   std::vector<InputInfo> inputs;
   std::vector<ParameterInfo> parameters;
@@ -194,6 +194,8 @@ struct Manifest {
   std::string cpuArch;
   /// Whether its reductions can apply the update.
   bool updatesEarly = false;
+  /// The sets of `fsdpc_mode` that its code tests for. It does the same in two modes that no set tells apart.
+  std::vector<int64_t> modeSets;
   /// The size of each table, and the buffers that the tables are computed from.
   std::vector<int64_t> tableBytes;
   std::vector<size_t> tableBuffers;
@@ -204,10 +206,10 @@ struct Manifest {
   int64_t counts = 0;
   /// Why a step must be one micro-batch, if it must.
   std::string indivisible;
-  FSDPC_FIELDS(hash, firstStep, isEvaluation, precision, target, cudaArch, mesh, arenaBytes, sizeCount, tallyCount,
-               dims, inputs, parameters, buffers, segments, settings, states, rules, types, sites, reports, functions,
-               attachments, sources, kernels, cpuArch, updatesEarly, tableBytes, tableBuffers, keptBytes, budget,
-               counts, indivisible)
+  FSDPC_FIELDS(hash, firstStep, isEvaluation, precision, target, cudaArch, mesh, arenaBytes, sizeCount,
+               accumulatorCount, dims, inputs, parameters, buffers, segments, settings, states, rules, types, sites,
+               reports, functions, attachments, sources, kernels, cpuArch, updatesEarly, modeSets, tableBytes,
+               tableBuffers, keptBytes, budget, counts, indivisible)
 };
 
 } // namespace fsdpc::schema

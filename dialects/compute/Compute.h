@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dialects/compute/Traits.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/AffineExpr.h"
 #include "mlir/IR/Builders.h"

@@ -22,6 +22,18 @@ def Compute_Dialect : Dialect {
   }];
 }
 
+class Compute_Trait<string name> : NativeOpTrait<name> {
+  let cppNamespace = "::fsdpc::trait";
+}
+// The op's result lies in the storage of its first operand.
+def View : Compute_Trait<"View">;
+// The op's results need storage in the arena, unless they have destinations. Its attribute `offsets` places them.
+def Allocates : Compute_Trait<"Allocates">;
+// The op touches no communicator, and no shard that is not its operand. So collectives may run beside it.
+def Local : Compute_Trait<"Local">;
+// The op changes memory that earlier ops may have read, so no read may move across it.
+def Overwrites : Compute_Trait<"Overwrites">;
+
 def Compute_Tensor : TypeDef<Compute_Dialect, "Tensor"> {
   let mnemonic = "tensor";
   let summary = "strided tensor";

@@ -24,7 +24,7 @@ def Compute_DimOp : Compute_Op<"dim", [HasParent<"::mlir::ModuleOp">]> {
 }
 
 def Compute_CallOp : Compute_Op<"call", [
-    AttrSizedOperandSegments, DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+    Allocates, Local, AttrSizedOperandSegments, DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
   let summary = "Calls an operator";
   let description = [{
     A call never changes its inputs. If the operator's schema writes an
@@ -65,7 +65,7 @@ def Compute_CallOp : Compute_Op<"call", [
   }];
 }
 
-def Compute_ViewOp : Compute_Op<"view", [Pure]> {
+def Compute_ViewOp : Compute_Op<"view", [Pure, View]> {
   let summary = "Sees a tensor's storage with other sizes and strides";
   let description = [{
     Every transpose, slice, reshape and broadcast is this op, and costs nothing

@@ -5,7 +5,6 @@
 
 #include "dialects/fsdp/FsdpDialect.h.inc"
 #include "dialects/fsdp/FsdpEnums.h.inc"
-#include "dialects/fsdp/FsdpInterfaces.h.inc"
 
 namespace fsdpc::fsdp {
 
@@ -25,8 +24,42 @@ struct Place {
   }
 };
 
+inline constexpr Modes kAllModes = Modes::Early | Modes::Only | Modes::First | Modes::Middle | Modes::Last;
+
+/// The mesh's axes.
+inline constexpr llvm::StringLiteral kReplicaAxis = "replica";
+inline constexpr llvm::StringLiteral kShardAxis = "shard";
+
+/// The ranks along some axes: `size` of them, whose numbers lie `stride` apart.
+struct ProcessGroup {
+  int64_t stride = 1;
+  int64_t size = 1;
+};
+
+/// The collectives of one communicator must come in the same order on all ranks. Those of two may run at once.
+enum class Communicator : uint8_t { None, Gathers, Reductions };
+
+/// A part of the sharded state: a slot of a segment, of a parameter or of a state.
+struct Stored {
+  Slot slot = Slot::Weights;
+  mlir::FlatSymbolRefAttr tensor;
+
+  bool operator==(const Stored &other) const { return slot == other.slot && tensor == other.tensor; }
+  /// Whether it is what forward and backward read, and what an update writes.
+  bool isWeights() const { return slot == Slot::Weights || slot == Slot::Rounded; }
+};
+
+// These three serve the ops' methods of `Asynchronous`.
+class Transfer;
+/// The op's mnemonic, with hyphens.
+std::string getDefaultLabel(mlir::Operation *op);
+/// Tensors whose size depends on the batch count as empty.
+int64_t countBytes(mlir::TypeRange tensors);
+int64_t countMovedBytes(Transfer op);
+
 } // namespace fsdpc::fsdp
 
+#include "dialects/fsdp/FsdpInterfaces.h.inc"
 #define GET_TYPEDEF_CLASSES
 #include "dialects/fsdp/FsdpTypes.h.inc"
 #define GET_OP_CLASSES
@@ -56,10 +89,10 @@ mlir::LogicalResult verifyInsideBounds(mlir::Block &body, const compute::Bounds 
 /// Checks a function's `fsdp.invoke` ops against their callees.
 mlir::LogicalResult verifyInvocations(FuncOp function);
 
-/// The all-gather whose wait yields `whole`, or null.
-AllGatherOp getGatherOf(mlir::Value whole);
+/// The type of this rank's shard of a padded segment, in one of its slots.
+compute::TensorType getShardType(SegmentOp segment, Slot slot);
 
-/// The segment of which `whole` is the gathered copy, the resident copy or the gradient buffer, or null.
+/// The segment of which `whole` is a buffer or the resident copy, or null.
 mlir::FlatSymbolRefAttr getSegmentOf(mlir::Value whole);
 
 /// The function of a name in a variant, as `FuncOp::getVariant` gives it; or null.

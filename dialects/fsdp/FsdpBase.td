@@ -2,6 +2,7 @@
 #define FSDPC_FSDP_BASE_TD
 
 include "dialects/compute/ComputeBase.td"
+include "dialects/fsdp/FsdpInterfaces.td"
 include "mlir/IR/EnumAttr.td"
 include "mlir/IR/SymbolInterfaces.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
@@ -13,7 +14,11 @@ def Fsdp_Dialect : Dialect {
   let description = [{
     A program is a module of declarations and functions. Every rank runs the
     same program. A function is straight-line code on the compute stream; a
-    collective may run beside it, from where it stands until its `fsdp.wait`.
+    collective or a copy may run beside it, from where it stands until its `fsdp.wait`.
+
+    The runtime calls `micro_batch` in one of five modes. A step of several micro-batches
+    has a `first`, any number of `middle` ones, and a `last`. A step of one is `only`, or
+    `early` if its reductions apply the update. Every other function runs as `only`.
   }];
   let dependentDialects = ["::fsdpc::compute::ComputeDialect", "::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
   let useDefaultTypePrinterParser = 1;
@@ -23,7 +28,7 @@ class Fsdp_Op<string mnemonic, list<Trait> traits = []> : Op<Fsdp_Dialect, mnemo
 
 def Fsdp_Pending : TypeDef<Fsdp_Dialect, "Pending"> {
   let mnemonic = "pending";
-  let summary = "collective in flight";
+  let summary = "collective or copy in flight";
   let description = [{
     Lists the tensors that the collective will yield. Only `fsdp.wait` gives
     access to them.
@@ -34,7 +39,7 @@ def Fsdp_Pending : TypeDef<Fsdp_Dialect, "Pending"> {
 
 def Fsdp_EmptyPending : Type<
     CPred<"$_self == ::fsdpc::fsdp::PendingType::get($_self.getContext(), {})">,
-    "collective in flight that yields nothing", "::fsdpc::fsdp::PendingType">,
+    "collective or copy in flight that yields nothing", "::fsdpc::fsdp::PendingType">,
     BuildableType<"::fsdpc::fsdp::PendingType::get($_builder.getContext(), {})">;
 
 // The numbers are those of `fsdpc_stream` in the runtime's C interface.
@@ -43,6 +48,18 @@ def Fsdp_Stream : I32EnumAttr<"Stream", "the stream that runs a collective", [
     I32EnumAttrCase<"Gather", 1, "gather">,
     I32EnumAttrCase<"Reduce", 2, "reduce">]> {
   let cppNamespace = "::fsdpc::fsdp";
+}
+
+// The bits are those of `fsdpc_mode` in the runtime's C interface.
+def Fsdp_Modes : I32BitEnumAttr<"Modes", "a set of the places that a micro-batch can have in its step", [
+    I32BitEnumAttrCaseNone<"None", "none">,
+    I32BitEnumAttrCaseBit<"Early", 0, "early">,
+    I32BitEnumAttrCaseBit<"Only", 1, "only">,
+    I32BitEnumAttrCaseBit<"First", 2, "first">,
+    I32BitEnumAttrCaseBit<"Middle", 3, "middle">,
+    I32BitEnumAttrCaseBit<"Last", 4, "last">]> {
+  let cppNamespace = "::fsdpc::fsdp";
+  let separator = ", ";
 }
 
 def Fsdp_TokenRole : I32EnumAttr<"TokenRole", "how a token file fills a batch key", [
@@ -69,20 +86,38 @@ def Fsdp_Precision : I32EnumAttr<"Precision", "how a step was traced", [
   let cppNamespace = "::fsdpc::fsdp";
 }
 
-def Fsdp_Collective : OpInterface<"Collective"> {
-  let cppNamespace = "::fsdpc::fsdp";
-  let description = [{
-    An op in which all ranks take part. It starts once all the compute before it
-    has finished, and it owns its operands and outputs until its wait. On the
-    compute stream, which is the default, it blocks.
-  }];
-  let methods = [
-    InterfaceMethod<"", "::fsdpc::fsdp::Stream", "getStream">,
-    InterfaceMethod<"", "void", "setStream", (ins "::fsdpc::fsdp::Stream":$stream)>
-  ];
-}
-
 defvar UsesSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
 defvar OnStream = DefaultValuedAttr<Fsdp_Stream, "::fsdpc::fsdp::Stream::Compute">;
+
+// A collective or a copy that writes to targets. `communicator` is an enumerator of `Communicator`.
+class Fsdp_Transfer<string mnemonic, string communicator>
+    : Fsdp_Op<mnemonic, [Fsdp_TransferInterface, AttrSizedOperandSegments]> {
+  dag placement = (ins OptionalAttr<Fsdp_Modes>:$when, Optional<Fsdp_EmptyPending>:$after, OnStream:$stream);
+  string whenSyntax = " (`when` custom<Modes>($when)^)? ";
+  string streamSyntax = " (`after` `(` $after^ `)`)? (`on` $stream^)? attr-dict ";
+  string typesSyntax = "`:` custom<TensorList>(type($sources)) `->` custom<TensorList>(type($targets))";
+  code transferDeclarations = "Communicator getCommunicator() { return Communicator::" # communicator # "; }" # [{
+    Modes getModes() { return getWhen().value_or(kAllModes); }
+    int64_t getMovedBytes() { return countMovedBytes(*this); }
+  }];
+  code verifierBody = ?;
+
+  let results = (outs Fsdp_EmptyPending:$pending);
+  let extraClassDeclaration = transferDeclarations;
+  let extraClassDefinition = "::llvm::LogicalResult $cppClass::verify() { " # verifierBody # " }";
+  let hasVerifier = 1;
+}
+
+// A collective from sources to targets, over some axes of the mesh. `targetSize` is an enumerator of `TargetSize`.
+class Fsdp_Collective<string mnemonic, string communicator, string targetSize, dag more = (ins), string moreSyntax = "">
+    : Fsdp_Transfer<mnemonic, communicator> {
+  defvar sourceEffects = !if(!eq(communicator, "Reductions"), [MemRead, MemWrite], [MemRead]);
+  let arguments = !con((ins Arg<Variadic<Compute_DenseTensor>, "", sourceEffects>:$sources,
+                            Arg<Variadic<Compute_DenseTensor>, "", [MemWrite]>:$targets,
+                            StrArrayAttr:$axes), more, placement);
+  let assemblyFormat =
+      "$sources `to` $targets `over` custom<Axes>($axes)" # whenSyntax # moreSyntax # streamSyntax # typesSyntax;
+  let verifierBody = "return verifyCollective(*this, TargetSize::" # targetSize # ");";
+}
 
 #endif

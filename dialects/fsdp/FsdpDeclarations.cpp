@@ -72,6 +72,12 @@ compute::TensorType getGradientType(compute::TensorType weights) {
   return isNarrow ? weights.withElementType(Float32Type::get(weights.getContext())) : weights;
 }
 
+compute::TensorType getShardType(SegmentOp segment, Slot slot) {
+  const compute::TensorType whole = slot == Slot::Gradient ? getGradientType(segment.getType()) : segment.getType();
+  const Type dtype = slot == Slot::Rounded ? BFloat16Type::get(segment.getContext()) : whole.getElementType();
+  return compute::TensorType::get(dtype, {whole.getNumElements() / segment.getShardsAttr().getInt()});
+}
+
 SmallVector<Group> getGroups(ModuleOp module) {
   SmallVector<Group> groups;
   for (auto optimizer : module.getOps<OptimizerOp>())
@@ -204,11 +210,27 @@ LogicalResult AttachmentOp::verify() {
   return verifyUnique(*this, [](AttachmentOp attachment) { return attachment.getName(); });
 }
 
+std::optional<ProcessGroup> MeshOp::getGroup(ArrayAttr axes) {
+  const ArrayRef<Attribute> all = getAxes().getValue();
+  const auto *first = std::search(all.begin(), all.end(), axes.begin(), axes.end());
+  if (axes.empty() || first == all.end() || getSizes().size() != all.size())
+    return std::nullopt;
+  // The limits only keep the arithmetic defined for a mesh that does not verify.
+  const auto ranksAlong = [](ArrayRef<int64_t> sizes) {
+    int64_t ranks = 1;
+    for (const int64_t size : sizes)
+      ranks = std::min(ranks * std::clamp<int64_t>(size, 1, kMaxRanks + 1), kMaxRanks + 1);
+    return ranks;
+  };
+  const ArrayRef<int64_t> sizes = getSizes().drop_front(first - all.begin());
+  return ProcessGroup{ranksAlong(sizes.drop_front(axes.size())), ranksAlong(sizes.take_front(axes.size()))};
+}
+
 LogicalResult MeshOp::verify() {
-  if (getRanksAttr().getInt() < 1)
-    return emitOpError("needs at least one rank");
-  if (getShardsAttr().getInt() < 1 || getRanks() % getShards() != 0)
-    return emitOpError("cannot split ") << getRanks() << " ranks into replicas of " << getShardsAttr().getInt();
+  if (getAxes() != Builder(getContext()).getStrArrayAttr({kReplicaAxis, kShardAxis}) || getSizes().size() != 2)
+    return emitOpError("must have the axes ") << kReplicaAxis << " and " << kShardAxis << ", in this order";
+  if (*llvm::min_element(getSizes()) < 1 || getRanks() > kMaxRanks)
+    return emitOpError("needs at least one rank along each axis, and at most ") << kMaxRanks << " in all";
   return verifyUnique(*this, [](MeshOp) { return 0; });
 }
 

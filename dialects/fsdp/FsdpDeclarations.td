@@ -190,23 +190,31 @@ def Fsdp_AttachmentOp : Fsdp_Declaration<"attachment"> {
 def Fsdp_MeshOp : Fsdp_Declaration<"mesh"> {
   let summary = "States how many ranks run the program, and how they share the state";
   let description = [{
-    Each run of `shards` consecutive ranks holds one replica of the state, with
-    a shard on each rank. With `resident`, every rank keeps the weights whole
-    all the same. Every strategy is a choice of these two.
+    Ranks are numbered in row-major order of the axes. Those along `shard` hold one
+    replica of the state, with a shard on each. With `resident`, every rank keeps the
+    weights whole all the same. Every strategy is such a mesh.
 
     ```mlir
-    fsdp.mesh ranks 4 shards 4             // full_shard, shard_grad_op
-    fsdp.mesh ranks 4 shards 2             // hybrid_shard
-    fsdp.mesh ranks 4 shards 4 resident    // shard_optimizer
-    fsdp.mesh ranks 4 shards 1 resident    // no_shard
+    fsdp.mesh [replica = 1, shard = 4]             // full_shard, shard_grad_op
+    fsdp.mesh [replica = 2, shard = 2]             // hybrid_shard
+    fsdp.mesh [replica = 1, shard = 4] resident    // shard_optimizer
+    fsdp.mesh [replica = 4, shard = 1] resident    // no_shard
     ```
 
-    Constraints: a module has at most one mesh, of at least one rank, and the
-    shards divide the ranks.
+    A collective `over` some axes joins the ranks that differ only along them. Those
+    are its process group.
+
+    Constraints: a module has at most one mesh. Its axes are `replica` and `shard`,
+    and it has from 1 to 2^20 ranks.
   }];
-  let arguments = (ins I64Attr:$ranks, I64Attr:$shards, UnitAttr:$resident);
-  let assemblyFormat = "`ranks` $ranks `shards` $shards (`resident` $resident^)? attr-dict";
+  let arguments = (ins StrArrayAttr:$axes, DenseI64ArrayAttr:$sizes, UnitAttr:$resident);
+  let assemblyFormat = "custom<MeshAxes>($axes, $sizes) (`resident` $resident^)? attr-dict";
   let extraClassDeclaration = [{
+    static constexpr int64_t kMaxRanks = int64_t{1} << 20;
+    /// Empty unless the mesh has these axes, next to each other and in this order.
+    std::optional<ProcessGroup> getGroup(::mlir::ArrayAttr axes);
+    int64_t getRanks() { return getGroup(getAxes()).value_or(ProcessGroup()).size; }
+    int64_t getShards() { return getSizes().empty() ? 1 : getSizes().back(); }
     bool hasReplicas() { return getRanks() > getShards(); }
     /// Whether a rank updates only a part of the weights that it keeps whole.
     bool needsRefresh() { return getResident() && getShards() > 1; }
@@ -272,8 +280,8 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
 def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, SingleBlock]> {
   let summary = "A function that the runtime, or `fsdp.invoke`, calls by name";
   let description = [{
-    `micro_batch` runs forward and backward and reduces the gradients, `update`
-    or `guarded_update` ends a step, and `gather_weights` and
+    `micro_batch` runs forward and backward and reduces the gradients. `update`,
+    `guarded_update` or `early_update` ends a step, and `gather_weights` and
     `gather_optimizer_state` hand out whole tensors. If the loss needs counts of the
     global batch, `count` and `sum_counts` come first. The name is no symbol, so
     that it cannot collide with a parameter's. `arena` is the planned memory in bytes.

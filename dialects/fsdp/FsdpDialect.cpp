@@ -1,6 +1,6 @@
 // The dialect's registration and syntax.
 
-#include "dialects/fsdp/Fsdp.h"
+#include "dialects/fsdp/Transfers.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -34,12 +34,25 @@ void printTensor(OpAsmPrinter &printer, Operation * /*op*/, TypeAttr type) {
   compute::printTensors(printer, type.getValue());
 }
 
-ParseResult parseTensorList(OpAsmParser &parser, SmallVectorImpl<Type> &types) {
-  return compute::parseTensors(parser, types);
+ParseResult parseMeshAxes(OpAsmParser &parser, ArrayAttr &axes, DenseI64ArrayAttr &sizes) {
+  SmallVector<StringRef> names;
+  SmallVector<int64_t> numbers;
+  const auto parseAxis = [&]() -> ParseResult {
+    return failure(parser.parseKeyword(&names.emplace_back()) || parser.parseEqual() ||
+                   parser.parseInteger(numbers.emplace_back()));
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseAxis))
+    return failure();
+  axes = parser.getBuilder().getStrArrayAttr(names);
+  sizes = parser.getBuilder().getDenseI64ArrayAttr(numbers);
+  return success();
 }
 
-void printTensorList(OpAsmPrinter &printer, Operation * /*op*/, TypeRange types) {
-  compute::printTensors(printer, types);
+void printMeshAxes(OpAsmPrinter &printer, Operation * /*op*/, ArrayAttr axes, DenseI64ArrayAttr sizes) {
+  printer << '[';
+  llvm::interleaveComma(llvm::zip(axes.getAsValueRange<StringAttr>(), sizes.asArrayRef()), printer,
+                        [&](const auto &axis) { printer << std::get<0>(axis) << " = " << std::get<1>(axis); });
+  printer << ']';
 }
 
 /// A host's number, or a row-major tensor of constant shape.

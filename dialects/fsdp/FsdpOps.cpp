@@ -44,37 +44,42 @@ LogicalResult verifyTypeOf(Operation *user, FlatSymbolRefAttr name, Type type, S
   return success();
 }
 
+/// The segment that `name` refers to, or null after an error.
+SegmentOp resolvePadded(Operation *user, FlatSymbolRefAttr name, SymbolTableCollection &symbols) {
+  auto segment = resolve<SegmentOp>(user, name, symbols);
+  if (!segment || segment.getShards())
+    return segment;
+  user->emitOpError("uses ") << name << ", which is not padded yet";
+  return nullptr;
+}
+
 LogicalResult verifySegmentList(Operation *user, ArrayAttr names, SymbolTableCollection &symbols) {
   DenseSet<Attribute> seen;
   for (auto name : names.getAsRange<FlatSymbolRefAttr>()) {
-    auto segment = resolve<SegmentOp>(user, name, symbols);
-    if (!segment)
+    if (!resolvePadded(user, name, symbols))
       return failure();
-    if (!segment.getShards())
-      return user->emitOpError("uses ") << name << ", which is not padded yet";
     if (!seen.insert(name).second)
       return user->emitOpError("lists ") << name << " twice";
   }
   return success();
 }
 
-LogicalResult verifyBucket(Operation *user, ArrayAttr names, TypeRange types, SymbolTableCollection &symbols,
-                           Form form) {
-  if (names.empty() || names.size() != types.size())
-    return user->emitOpError("has ") << names.size() << " segments and " << types.size() << " tensors";
-  for (auto [name, type] : llvm::zip_equal(names.getAsRange<FlatSymbolRefAttr>(), types))
-    if (failed(verifyTypeOf<SegmentOp>(user, name, type, symbols, form)))
-      return failure();
-  return verifySegmentList(user, names, symbols);
+template <typename OpT> LogicalResult verifyBuffer(OpT buffer, SymbolTableCollection &symbols, Form form) {
+  if (!resolvePadded(buffer, buffer.getSegmentAttr(), symbols))
+    return failure();
+  return verifyTypeOf<SegmentOp>(buffer, buffer.getSegmentAttr(), buffer.getType(), symbols, form);
 }
 
-template <typename Holds> LogicalResult verifyMesh(Operation *user, StringRef wanted, Holds holds) {
-  auto mesh = findDeclaration<MeshOp>(user->getParentOfType<ModuleOp>());
-  return mesh && holds(mesh) ? success() : user->emitOpError("needs a mesh ") << wanted;
-}
-
-LogicalResult verifyResident(Operation *user) {
-  return verifyMesh(user, "that is resident", [](MeshOp mesh) { return mesh.getResident(); });
+LogicalResult verifyShard(ReadOp read, SymbolTableCollection &symbols) {
+  auto segment = resolvePadded(read, read.getTensorAttr(), symbols);
+  if (!segment)
+    return failure();
+  const Slot slot = read.getSlot();
+  if (slot != Slot::Weights && slot != Slot::Gradient && (slot != Slot::Rounded || !segment.getRounded()))
+    return read.emitOpError("reads what ") << read.getTensorAttr() << " does not store";
+  if (const Type shard = getShardType(segment, slot); read.getType() != shard)
+    return read.emitOpError("has the type ") << read.getType() << ", but the shard is " << shard;
+  return success();
 }
 
 LogicalResult verifyCounts(Operation *user, compute::TensorType type) {
@@ -90,19 +95,11 @@ LogicalResult verifyCounts(Operation *user, compute::TensorType type) {
 
 } // namespace
 
-AllGatherOp getGatherOf(Value whole) {
-  auto wait = whole.getDefiningOp<WaitOp>();
-  return wait ? wait.getPending().getDefiningOp<AllGatherOp>() : AllGatherOp();
-}
-
 FlatSymbolRefAttr getSegmentOf(Value whole) {
-  if (auto buffer = whole.getDefiningOp<GradientBufferOp>())
+  if (auto buffer = whole.getDefiningOp<SegmentBuffer>())
     return buffer.getSegmentAttr();
-  if (auto resident = whole.getDefiningOp<ResidentOp>())
-    return resident.getSegmentAttr();
-  auto gather = getGatherOf(whole);
-  const unsigned index = gather ? cast<OpResult>(whole).getResultNumber() : 0;
-  return gather && index < gather.getSegments().size() ? cast<FlatSymbolRefAttr>(gather.getSegments()[index]) : nullptr;
+  auto resident = whole.getDefiningOp<ResidentOp>();
+  return resident ? resident.getSegmentAttr() : nullptr;
 }
 
 LogicalResult ReadBatchOp::verify() {
@@ -173,27 +170,6 @@ LogicalResult EmitOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return verifyTypeOf<ParameterOp>(*this, getTensorAttr(), getValue().getType(), symbols);
 }
 
-LogicalResult AllGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyBucket(*this, getSegments(), getType().getTypes(), symbols, Form::StoredOrRounded);
-}
-
-LogicalResult ReduceScatterOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  if (getAcrossReplicas() &&
-      failed(verifyMesh(*this, "that has replicas", [](MeshOp mesh) { return mesh.hasReplicas(); })))
-    return failure();
-  return verifyBucket(*this, getSegments(), getBuffers().getTypes(), symbols, Form::Gradient);
-}
-
-LogicalResult AllReduceOp::verify() {
-  if (!getValue().getType().isRowMajor() || !getValue().getType().getElementType().isF64())
-    return emitOpError("sums row-major f64 tensors only");
-  return success();
-}
-
-LogicalResult AllGatherResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return success(succeeded(verifyResident(*this)) && succeeded(verifySegmentList(*this, getSegments(), symbols)));
-}
-
 LogicalResult StateGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
   const ArrayRef<Type> types = getType().getTypes();
   if (getStates().size() != types.size())
@@ -205,6 +181,8 @@ LogicalResult StateGatherOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  if (symbols.lookupNearestSymbolFrom<SegmentOp>(*this, getTensorAttr()))
+    return verifyShard(*this, symbols);
   compute::TensorType whole;
   if (getSlot() == Slot::State) {
     auto state = resolve<StateOp>(*this, getTensorAttr(), symbols);
@@ -229,26 +207,29 @@ LogicalResult ResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {
   auto segment = resolve<SegmentOp>(*this, getSegmentAttr(), symbols);
   if (!segment)
     return failure();
-  const bool isRounded = segment.getRounded() && getType().getElementType().isBF16();
-  const auto storesWhole = [](MeshOp mesh) { return mesh.storesWhole(); };
-  if (failed(isRounded ? verifyMesh(*this, "that is resident or has one shard", storesWhole) : verifyResident(*this)))
-    return failure();
-  return verifyTypeOf<SegmentOp>(*this, getSegmentAttr(), getType(), symbols,
-                                 isRounded ? Form::StoredOrRounded : Form::Stored);
-}
-
-LogicalResult WaitOp::verify() {
-  if (!llvm::equal(getResultTypes(), getPending().getType().getTypes()))
-    return emitOpError("must yield the tensors of ") << getPending().getType();
+  const bool isRounded = getSlot() == Slot::Rounded && segment.getRounded();
+  if (!isRounded && getSlot() != Slot::Weights)
+    return emitOpError("reads what ") << getSegmentAttr() << " does not store whole";
+  auto mesh = findDeclaration<MeshOp>((*this)->getParentOfType<ModuleOp>());
+  if (!mesh || !(isRounded ? mesh.storesWhole() : mesh.getResident()))
+    return emitOpError("needs a mesh that is resident") << (isRounded ? " or has one shard" : "");
+  const Type stored =
+      isRounded ? segment.getType().withElementType(BFloat16Type::get(getContext())) : segment.getType();
+  if (getType() != stored)
+    return emitOpError("has the type ") << getType() << ", but " << getSegmentAttr() << " is stored as " << stored;
   return success();
 }
 
 LogicalResult ReshardOp::verify() {
-  return getGatherOf(getGathered()) ? success() : emitOpError("takes the result of an all-gather's wait");
+  return getGathered().getDefiningOp<WeightBufferOp>() ? success() : emitOpError("takes a weight buffer");
+}
+
+LogicalResult WeightBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyBuffer(*this, symbols, Form::StoredOrRounded);
 }
 
 LogicalResult GradientBufferOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyTypeOf<SegmentOp>(*this, getSegmentAttr(), getType(), symbols, Form::Gradient);
+  return verifyBuffer(*this, symbols, Form::Gradient);
 }
 
 LogicalResult ParameterViewOp::verifySymbolUses(SymbolTableCollection &symbols) {

@@ -28,7 +28,7 @@ LogicalResult verifyInvocation(InvokeOp invoke, FuncOp callee, const compute::Bo
   return success();
 }
 
-template <typename OpT> LogicalResult verifyTransfer(OpT op) {
+template <typename OpT> LogicalResult verifyOwnerCollective(OpT op) {
   auto mesh = findDeclaration<MeshOp>(op->template getParentOfType<ModuleOp>());
   const size_t count = op.getParts().size();
   if (!mesh || op.getWholes().size() != count || op.getApplications().size() != count ||
@@ -38,7 +38,7 @@ template <typename OpT> LogicalResult verifyTransfer(OpT op) {
     const compute::TensorType part = compute::typeOf(op.getParts()[entry]);
     const compute::TensorType whole = compute::typeOf(op.getWholes()[entry]);
     const int64_t size = op.getSplits()[2 * entry];
-    if (const int64_t rank = op.getRanks()[entry]; rank < 0 || rank >= mesh.getRanksAttr().getInt())
+    if (const int64_t rank = op.getRanks()[entry]; rank < 0 || rank >= mesh.getRanks())
       return op.emitOpError("names rank ") << rank << ", but the mesh has " << mesh.getRanks();
     if (part.getElementType() != whole.getElementType() || size < 0 || op.getSplits()[(2 * entry) + 1] < 0 ||
         part.getNumElements() < std::min(size > 0 ? size : INT64_MAX, whole.getNumElements()))
@@ -70,6 +70,11 @@ LogicalResult verifyInvocations(FuncOp function) {
   return success();
 }
 
+LogicalResult AppliedSquaresOp::verify() {
+  auto function = (*this)->getParentOfType<FuncOp>();
+  return function && function.getName() == "early_update" ? success() : emitOpError("must stand in \"early_update\"");
+}
+
 LogicalResult ReadGuardOp::verify() {
   if (getType() != compute::TensorType::get(Float64Type::get(getContext()), {2}))
     return emitOpError("must yield f64[2]");
@@ -80,8 +85,8 @@ LogicalResult StoreOp::verify() {
   return isa<BlockArgument>(getTarget()) ? success() : emitOpError("must store to an argument of its function");
 }
 
-LogicalResult GatherOp::verify() { return verifyTransfer(*this); }
+LogicalResult GatherOp::verify() { return verifyOwnerCollective(*this); }
 
-LogicalResult ScatterOp::verify() { return verifyTransfer(*this); }
+LogicalResult ScatterOp::verify() { return verifyOwnerCollective(*this); }
 
 } // namespace fsdpc::fsdp

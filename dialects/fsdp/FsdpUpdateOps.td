@@ -3,7 +3,8 @@
 
 include "dialects/fsdp/FsdpRules.td"
 
-def Fsdp_OptimizerStepOp : Fsdp_Op<"optimizer_step", [AttrSizedOperandSegments, UsesSymbols]> {
+def Fsdp_OptimizerStepOp : Fsdp_Op<"optimizer_step", [
+    Allocates, Overwrites, Fsdp_ShardUser, AttrSizedOperandSegments, UsesSymbols]> {
   let summary = "Applies the rules to the parameters that have a gradient";
   let description = [{
     Gradients are sums over `count` samples. The step yields the sum of the squares
@@ -29,7 +30,7 @@ def Fsdp_OptimizerStepOp : Fsdp_Op<"optimizer_step", [AttrSizedOperandSegments, 
   }];
 }
 
-def Fsdp_GradientSquaresOp : Fsdp_Op<"gradient_squares", [UsesSymbols]> {
+def Fsdp_GradientSquaresOp : Fsdp_Op<"gradient_squares", [Allocates, Fsdp_ShardUser, UsesSymbols]> {
   let summary = "Yields what an optimizer step would, and changes nothing";
   let arguments = (ins
     OptionalAttr<FlatSymbolRefArrayAttr>:$segments,
@@ -39,7 +40,16 @@ def Fsdp_GradientSquaresOp : Fsdp_Op<"gradient_squares", [UsesSymbols]> {
   let assemblyFormat = "(`of` $segments^)? `scaled_by` $scale (`at` $offsets^)? attr-dict";
 }
 
-def Fsdp_ReadGuardOp : Fsdp_Op<"read_guard", [MemoryEffects<[MemRead]>]> {
+def Fsdp_AppliedSquaresOp : Fsdp_Op<"applied_squares", [Allocates]> {
+  let summary = "Yields the sum of the squares of the gradients that this rank's reductions have applied";
+  let description = [{ Constraints: it stands in the function `early_update`. }];
+  let arguments = (ins OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Compute_Number:$squares);
+  let assemblyFormat = "(`at` $offsets^)? attr-dict";
+  let hasVerifier = 1;
+}
+
+def Fsdp_ReadGuardOp : Fsdp_Op<"read_guard", [MemoryEffects<[MemRead]>, Fsdp_Address]> {
   let summary = "Yields the step's maximum norm, or 0, and whether a step that is not finite is skipped";
   let description = [{ Constraints: the result is f64[2]. }];
   let results = (outs Compute_DenseTensor:$result);
@@ -47,10 +57,11 @@ def Fsdp_ReadGuardOp : Fsdp_Op<"read_guard", [MemoryEffects<[MemRead]>]> {
   let hasVerifier = 1;
 }
 
-def Fsdp_ReadOp : Fsdp_Op<"read", [MemoryEffects<[MemRead]>, UsesSymbols]> {
-  let summary = "Yields this rank's part of a parameter's weights, gradient or state, where it is stored";
+def Fsdp_ReadOp : Fsdp_Op<"read", [MemoryEffects<[MemRead]>, Fsdp_Address, UsesSymbols]> {
+  let summary = "Yields this rank's part of a segment, a parameter or a state, where it is stored";
   let description = [{
     ```mlir
+    %shard = fsdp.read weights @h.0 : f32[32]
     %g = fsdp.read gradient @w : f32[32]
     %rows = fsdp.read state @"w/rows" : f32[6, 1]
     ```
@@ -58,14 +69,17 @@ def Fsdp_ReadOp : Fsdp_Op<"read", [MemoryEffects<[MemRead]>, UsesSymbols]> {
     The type of a sharded tensor is that of the largest part.
 
     Constraints: the type has the stored dtype, and no more elements than the whole. State
-    is on the device.
+    is on the device. For a segment, which must be padded, the type is its shard's.
   }];
   let arguments = (ins Fsdp_Slot:$slot, FlatSymbolRefAttr:$tensor);
   let results = (outs Compute_DenseTensor:$result);
   let assemblyFormat = "$slot $tensor attr-dict `:` type($result)";
+  let extraClassDeclaration = [{
+    std::optional<Stored> getStored() { return Stored{getSlot(), getTensorAttr()}; }
+  }];
 }
 
-def Fsdp_NumbersOp : Fsdp_Op<"numbers", [MemoryEffects<[MemRead]>]> {
+def Fsdp_NumbersOp : Fsdp_Op<"numbers", [MemoryEffects<[MemRead]>, Fsdp_Address]> {
   let summary = "Yields the numbers that the host has computed for an application of a rule";
   let description = [{ Applications are numbered through all the module's rules. }];
   let arguments = (ins ConfinedAttr<I64Attr, [IntNonNegative]>:$application);
@@ -73,14 +87,14 @@ def Fsdp_NumbersOp : Fsdp_Op<"numbers", [MemoryEffects<[MemRead]>]> {
   let assemblyFormat = "`for` $application attr-dict `:` type($result)";
 }
 
-def Fsdp_ScratchOp : Fsdp_Op<"scratch"> {
+def Fsdp_ScratchOp : Fsdp_Op<"scratch", [Allocates]> {
   let summary = "Provides a buffer whose contents start undefined";
   let arguments = (ins OptionalAttr<DenseI64ArrayAttr>:$offsets);
   let results = (outs Compute_DenseTensor:$result);
   let assemblyFormat = "(`at` $offsets^)? attr-dict `:` type($result)";
 }
 
-def Fsdp_InvokeOp : Fsdp_Op<"invoke"> {
+def Fsdp_InvokeOp : Fsdp_Op<"invoke", [Overwrites]> {
   let summary = "Runs an earlier function of the program";
   let description = [{
     ```mlir
@@ -108,7 +122,7 @@ def Fsdp_InvokeOp : Fsdp_Op<"invoke"> {
   }];
 }
 
-def Fsdp_StoreOp : Fsdp_Op<"store", [AllTypesMatch<["value", "target"]>]> {
+def Fsdp_StoreOp : Fsdp_Op<"store", [Overwrites, AllTypesMatch<["value", "target"]>]> {
   let summary = "Copies a tensor into an argument of its function";
   let description = [{ Constraints: the target is an argument. }];
   let arguments = (ins Compute_Tensor:$value, Compute_Tensor:$target);
@@ -116,7 +130,7 @@ def Fsdp_StoreOp : Fsdp_Op<"store", [AllTypesMatch<["value", "target"]>]> {
   let hasVerifier = 1;
 }
 
-class Fsdp_Transfer<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_Collective, SameVariadicOperandSize]> {
+class Fsdp_OwnerCollective<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_Asynchronous, SameVariadicOperandSize]> {
   let arguments = (ins
     Variadic<Compute_DenseTensor>:$parts,
     Variadic<Compute_DenseTensor>:$wholes,
@@ -129,10 +143,14 @@ class Fsdp_Transfer<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_Collective, SameV
     `parts` `(` $parts `)` `wholes` `(` $wholes `)` `for` $applications `by` $ranks `split` $splits (`on` $stream^)?
     attr-dict `:` custom<TensorList>(type($parts)) `->` custom<TensorList>(type($wholes))
   }];
+  let extraClassDeclaration = [{
+    Communicator getCommunicator() { return Communicator::Gathers; }
+    int64_t getMovedBytes() { return countBytes(getWholes().getTypes()); }
+  }];
   let hasVerifier = 1;
 }
 
-def Fsdp_GatherOp : Fsdp_Transfer<"gather"> {
+def Fsdp_GatherOp : Fsdp_OwnerCollective<"gather"> {
   let summary = "Starts to bring the parts of each tensor together on one rank";
   let description = [{
     ```mlir
@@ -148,7 +166,7 @@ def Fsdp_GatherOp : Fsdp_Transfer<"gather"> {
   }];
 }
 
-def Fsdp_ScatterOp : Fsdp_Transfer<"scatter"> {
+def Fsdp_ScatterOp : Fsdp_OwnerCollective<"scatter"> {
   let summary = "Starts to hand each rank its part of tensors that one rank has";
   let description = [{
     It is the reverse of `fsdp.gather`, and reaches all replicas. With a split of size
@@ -156,7 +174,7 @@ def Fsdp_ScatterOp : Fsdp_Transfer<"scatter"> {
   }];
 }
 
-def Fsdp_StateGatherOp : Fsdp_Op<"state_gather", [Fsdp_Collective, UsesSymbols]> {
+def Fsdp_StateGatherOp : Fsdp_Op<"state_gather", [Fsdp_Asynchronous, UsesSymbols]> {
   let summary = "Starts to gather optimizer state in its own shapes";
   let description = [{
     Each rank sends the part that it owns, which may be nothing. State that no rule
@@ -171,6 +189,10 @@ def Fsdp_StateGatherOp : Fsdp_Op<"state_gather", [Fsdp_Collective, UsesSymbols]>
   let arguments = (ins FlatSymbolRefArrayAttr:$states, OnStream:$stream, OptionalAttr<DenseI64ArrayAttr>:$offsets);
   let results = (outs Fsdp_Pending:$pending);
   let assemblyFormat = "$states (`on` $stream^)? (`at` $offsets^)? attr-dict `:` type($pending)";
+  let extraClassDeclaration = [{
+    Communicator getCommunicator() { return Communicator::Gathers; }
+    int64_t getMovedBytes() { return countBytes(getType().getTypes()); }
+  }];
 }
 
 #endif

@@ -18,9 +18,12 @@ Value cloneViews(OpBuilder &builder, Value tensor, Value from, Value to) {
   return clone->getResult(0);
 }
 
+/// The op that takes an asynchronous op's pending value, or null unless there is exactly one.
+Operation *getOnlyUser(Operation *op) { return op->hasOneUse() ? *op->user_begin() : nullptr; }
+
 } // namespace
 
-bool isView(Operation *op) { return isa_and_present<compute::ViewOp, fsdp::ParameterViewOp>(op); }
+bool isView(Operation *op) { return op != nullptr && op->hasTrait<trait::View>(); }
 
 Value getStorage(Value tensor) {
   if (isView(tensor.getDefiningOp()))
@@ -47,14 +50,32 @@ SmallVector<OpOperand *> getConsumers(Value tensor) {
   return consumers;
 }
 
+std::optional<fsdp::Stored> findStored(Value tensor) {
+  auto address = getStorage(tensor).getDefiningOp<fsdp::Address>();
+  return address ? address.getStored() : std::nullopt;
+}
+
+bool mayWrite(OpOperand &use) {
+  auto op = dyn_cast<MemoryEffectOpInterface>(use.getOwner());
+  if (!op)
+    return true;
+  SmallVector<MemoryEffects::EffectInstance> effects;
+  op.getEffects(effects);
+  return llvm::any_of(effects, [&](const MemoryEffects::EffectInstance &effect) {
+    return effect.getEffectValue<OpOperand *>() == &use && isa<MemoryEffects::Write>(effect.getEffect());
+  });
+}
+
 SmallVector<Attribute> findStoredReads(Operation *op) {
   SmallVector<Attribute> segments;
-  for (const Value whole : isa<fsdp::WaitOp>(op) ? ValueRange(op->getResults()) : ValueRange())
-    if (const FlatSymbolRefAttr segment = fsdp::getSegmentOf(whole))
-      segments.push_back(segment);
-  for (const Value operand : isView(op) ? ValueRange() : ValueRange(op->getOperands()))
-    if (auto resident = getStorage(operand).getDefiningOp<fsdp::ResidentOp>())
-      segments.push_back(resident.getSegmentAttr());
+  const auto addOperands = [&](Operation *reader) {
+    for (const Value operand : reader->getOperands())
+      if (const std::optional<fsdp::Stored> stored = findStored(operand); stored && stored->isWeights())
+        segments.push_back(stored->tensor);
+  };
+  llvm::for_each(getAwaited(op), addOperands);
+  if (!isView(op) && !isa<fsdp::Asynchronous>(op))
+    addOperands(op);
   return segments;
 }
 
@@ -68,9 +89,25 @@ void eraseDeadOps(Operation *parent) {
   (void)runRegionDCE(rewriter, parent->getRegions());
 }
 
-fsdp::WaitOp getWait(Operation *collective) {
-  const Value pending = collective->getResult(0);
-  return pending.hasOneUse() ? dyn_cast<fsdp::WaitOp>(*pending.user_begin()) : fsdp::WaitOp();
+SmallVector<fsdp::Asynchronous> getChain(fsdp::Asynchronous op) {
+  while (op.getAfter())
+    op = op.getAfter().getDefiningOp<fsdp::Asynchronous>();
+  SmallVector<fsdp::Asynchronous> chain;
+  for (; op; op = dyn_cast_if_present<fsdp::Asynchronous>(getOnlyUser(op)))
+    chain.push_back(op);
+  return chain;
+}
+
+fsdp::WaitOp getWait(Operation *op) {
+  while (isa_and_present<fsdp::Asynchronous>(op))
+    op = getOnlyUser(op);
+  return dyn_cast_if_present<fsdp::WaitOp>(op);
+}
+
+SmallVector<fsdp::Asynchronous> getAwaited(Operation *op) {
+  auto wait = dyn_cast<fsdp::WaitOp>(op);
+  auto last = wait ? wait.getPending().getDefiningOp<fsdp::Asynchronous>() : nullptr;
+  return last ? getChain(last) : SmallVector<fsdp::Asynchronous>();
 }
 
 } // namespace fsdpc

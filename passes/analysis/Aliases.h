@@ -18,10 +18,22 @@ void rebase(mlir::OpOperand &use, mlir::Value from, mlir::Value to);
 /// Runs MLIR's dead-code elimination on the ops inside `parent`.
 void eraseDeadOps(mlir::Operation *parent);
 
-/// The wait of a collective, or null unless there is exactly one.
-fsdp::WaitOp getWait(mlir::Operation *collective);
+/// The part of the sharded state that `tensor` lies in, if any.
+std::optional<fsdp::Stored> findStored(mlir::Value tensor);
 
-/// The segments whose stored weights are read up to this op: by the gather that it waits for, or by the op itself.
+/// Whether an op may change the tensor that it takes here. It is true of an op that does not state its effects.
+bool mayWrite(mlir::OpOperand &use);
+
+/// The asynchronous ops that come `after` one another, and among which `op` is. They share one wait.
+llvm::SmallVector<fsdp::Asynchronous> getChain(fsdp::Asynchronous op);
+
+/// The wait for an asynchronous op, perhaps by way of those that come after it. It is null unless there is exactly one.
+fsdp::WaitOp getWait(mlir::Operation *op);
+
+/// The asynchronous ops that an op waits for, which are none unless it is a wait.
+llvm::SmallVector<fsdp::Asynchronous> getAwaited(mlir::Operation *op);
+
+/// The segments whose stored weights are read up to this op: by the ops that it waits for, or by the op itself.
 llvm::SmallVector<mlir::Attribute> findStoredReads(mlir::Operation *op);
 
 } // namespace fsdpc

@@ -7,17 +7,10 @@ using namespace mlir;
 namespace fsdpc {
 namespace {
 
-/// The size of the whole tensors that a collective takes or yields.
-int64_t bytesOf(Operation *collective) {
-  int64_t bytes = 0;
-  for (const ValueRange tensors : {ValueRange(collective->getOperands()), ValueRange(getWait(collective).getValues())})
-    for (const Value tensor : tensors)
-      bytes += compute::typeOf(tensor).getNumElements() * compute::typeOf(tensor).getElementBytes();
-  return bytes;
-}
+int64_t bytesOf(Operation *collective) { return cast<fsdp::Asynchronous>(collective).getMovedBytes(); }
 
 bool isSerial(Operation *collective) {
-  return cast<fsdp::Collective>(collective).getStream() == fsdp::Stream::Compute && getWait(collective) &&
+  return cast<fsdp::Asynchronous>(collective).getStream() == fsdp::Stream::Compute && getWait(collective) &&
          getWait(collective) == collective->getNextNode();
 }
 

@@ -12,14 +12,14 @@ Layout::Layout(ModuleOp module) : module(module), mesh(fsdp::findDeclaration<fsd
 
 Layout::Split Layout::splitOf(FlatSymbolRefAttr parameter, int64_t elements) const {
   Place place = lookup(parameter);
-  const int64_t shards = getMesh().getShardsAttr().getInt();
+  const int64_t shards = getMesh().getShards();
   if (shards == 1)
     return {elements, elements, 0};
   return {elements, place.segment.getType().getNumElements() / shards, place.offsetElements};
 }
 
 Layout::Split Layout::splitEvenly(int64_t elements) const {
-  return {elements, llvm::divideCeilSigned(elements, getMesh().getShardsAttr().getInt()), 0};
+  return {elements, llvm::divideCeilSigned(elements, getMesh().getShards()), 0};
 }
 
 int64_t Layout::blockElementsOf(fsdp::ParameterOp parameter) const {
@@ -64,7 +64,7 @@ LogicalResult Layout::verifyComplete() const {
   if (!mesh)
     return emitError(program.getLoc(), "the program has no mesh; run --fsdp-pad-segments first");
   for (auto segment : program.getOps<fsdp::SegmentOp>()) {
-    if (segment.getShards() != mesh.getShards())
+    if (!segment.getShards() || segment.getShardsAttr().getInt() != mesh.getShards())
       return segment.emitOpError("is not padded for the mesh; run --fsdp-pad-segments first");
     for (auto name : segment.getParameters().getAsRange<FlatSymbolRefAttr>())
       if (lookup(name).segment != segment)

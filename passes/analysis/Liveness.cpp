@@ -10,23 +10,22 @@ namespace {
 
 constexpr StringLiteral kOffsets = "offsets";
 
-/// The tensors that an op provides storage for. A collective's appear at its wait.
+/// The tensors that an op provides storage for. An asynchronous op's appear at its wait.
 ValueRange getProvided(Operation *op) {
-  if (isa<compute::CallOp, fsdp::GradientBufferOp, fsdp::TotalsOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp,
-          fsdp::ScratchOp>(op))
+  if (op->hasTrait<trait::Allocates>())
     return op->getResults();
-  // Its sums are as large as its buffers.
-  if (auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op); reduce && reduce.getOnce())
-    return reduce.getBuffers();
-  auto wait = isa<fsdp::Collective>(op) ? getWait(op) : fsdp::WaitOp();
-  return wait ? ValueRange(wait.getValues()) : ValueRange();
+  auto wait = isa<fsdp::Asynchronous>(op) ? getWait(op) : fsdp::WaitOp();
+  return wait && wait.getPending() == op->getResult(0) ? ValueRange(wait.getValues()) : ValueRange();
 }
 
-bool isOnce(Operation *op) {
-  auto gather = dyn_cast<fsdp::AllGatherOp>(op);
-  auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op);
-  return gather ? gather.getOnce() : reduce && reduce.getOnce();
+bool isKept(Operation *op) {
+  auto buffer = dyn_cast<fsdp::SegmentBuffer>(op);
+  return buffer && buffer.getKept();
 }
+
+/// Whether an op only names memory, and so shares its position with the next op. The weight buffers of a bucket thus
+/// come alive together, as the planner assumes.
+bool takesNoTime(Operation *op) { return isView(op) || isa<fsdp::Address, fsdp::WeightBufferOp>(op); }
 
 } // namespace
 
@@ -35,13 +34,13 @@ unsigned countSlots(Operation *op) { return getProvided(op).size(); }
 SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function) {
   const compute::Bounds bounds = function.getBounds();
   DenseMap<Operation *, int64_t> positions;
-  for (auto [position, op] : llvm::enumerate(*function.getBody()))
-    positions[&op] = static_cast<int64_t>(position);
+  for (int64_t position = 0; Operation &op : *function.getBody())
+    positions[&op] = takesNoTime(&op) ? position : position++;
 
   SmallVector<Buffer, 0> buffers;
   DenseMap<Value, size_t> bufferOf;
   for (Operation &op : *function.getBody()) {
-    auto wait = isa<fsdp::Collective>(op) ? getWait(&op) : fsdp::WaitOp();
+    auto wait = isa<fsdp::Asynchronous>(op) ? getWait(&op) : fsdp::WaitOp();
     const int64_t end = positions.lookup(wait ? wait : &op);
     for (auto [slot, tensor] : llvm::enumerate(getProvided(&op))) {
       if (getStorage(tensor) != tensor)
@@ -50,7 +49,7 @@ SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function) {
       const int64_t bytes = bounds.getMaxBytes(compute::typeOf(tensor)).value_or(0);
       const planner::Lifetime always{bytes, 0, positions.size(), true};
       buffers.push_back(
-          {isOnce(&op) ? always : planner::Lifetime{bytes, positions[&op], end}, &op, static_cast<unsigned>(slot)});
+          {isKept(&op) ? always : planner::Lifetime{bytes, positions[&op], end}, &op, static_cast<unsigned>(slot)});
     }
     if (isView(&op))
       continue;
@@ -78,7 +77,7 @@ int64_t findCalleeBytes(fsdp::FuncOp function, const llvm::StringMap<int64_t> &a
 int64_t findKeptBytes(ModuleOp module) {
   int64_t end = 0;
   for (auto function : module.getOps<fsdp::FuncOp>())
-    if (llvm::any_of(*function.getBody(), [](Operation &op) { return isOnce(&op); }))
+    if (llvm::any_of(*function.getBody(), [](Operation &op) { return isKept(&op); }))
       for (const Buffer &buffer : findBuffers(function))
         end = std::max(end, buffer.isKept ? planner::aligned(getOffset(buffer.owner, buffer.slot) + buffer.bytes) : 0);
   return end;

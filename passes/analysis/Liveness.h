@@ -5,7 +5,8 @@
 
 namespace fsdpc {
 
-/// A range of the arena. Its times are positions in the function, and a collective holds its buffers until its wait.
+/// A range of the arena. Its times are positions in the function, and an asynchronous op holds its buffers until its
+/// wait.
 struct Buffer : planner::Lifetime {
   /// The op whose `offsets` place it, and which of them does.
   mlir::Operation *owner = nullptr;

@@ -7,10 +7,9 @@ namespace fsdpc {
 LlvmBuilder::LlvmBuilder(ModuleOp target)
     : ImplicitLocOpBuilder(target.getLoc(), target.getContext()), target(target) {}
 
-LLVM::LLVMFuncOp LlvmBuilder::beginFunction(const Twine &name, unsigned pointers) {
+LLVM::LLVMFuncOp LlvmBuilder::beginFunction(const Twine &name, ArrayRef<Type> arguments) {
   setInsertionPointToEnd(target.getBody());
-  auto type =
-      LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(getContext()), SmallVector<Type>(pointers, pointerType()));
+  auto type = LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(getContext()), arguments);
   auto function = LLVM::LLVMFuncOp::create(*this, name.str(), type, LLVM::Linkage::Internal);
   setInsertionPointToStart(function.addEntryBlock(*this));
   return function;
@@ -53,6 +52,13 @@ Value LlvmBuilder::constantBytes(StringRef name, StringRef bytes) {
   auto global = LLVM::GlobalOp::create(atTop, LLVM::LLVMArrayType::get(getI8Type(), terminated.size()),
                                        /*isConstant=*/true, LLVM::Linkage::Private, name, getStringAttr(terminated));
   return LLVM::AddressOfOp::create(*this, global).getResult();
+}
+
+Value LlvmBuilder::constantText(StringRef text) {
+  const std::string name = ("text." + text).str();
+  if (texts.insert(text).second)
+    return constantBytes(name, text);
+  return LLVM::AddressOfOp::create(*this, pointerType(), name).getResult();
 }
 
 Value LlvmBuilder::floorDivide(Value dividend, Value positiveDivisor) {

@@ -3,6 +3,7 @@
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/AffineExpr.h"
 #include "mlir/IR/BuiltinOps.h"
+#include "llvm/ADT/StringSet.h"
 
 namespace fsdpc {
 
@@ -11,8 +12,8 @@ class LlvmBuilder : public mlir::ImplicitLocOpBuilder {
 public:
   explicit LlvmBuilder(mlir::ModuleOp target);
 
-  /// Starts an internal function of `pointers` pointer arguments, and inserts into its body.
-  mlir::LLVM::LLVMFuncOp beginFunction(const llvm::Twine &name, unsigned pointers);
+  /// Starts an internal function without a result, and inserts into its body.
+  mlir::LLVM::LLVMFuncOp beginFunction(const llvm::Twine &name, llvm::ArrayRef<mlir::Type> arguments);
   /// Starts a constant global whose initialiser the caller builds and returns.
   mlir::LLVM::GlobalOp beginGlobal(llvm::StringRef name, mlir::Type type, mlir::LLVM::Linkage linkage);
   /// These two are defined elsewhere. `result` may be null.
@@ -29,6 +30,8 @@ public:
   mlir::Value loadInteger(mlir::Value array, int64_t index);
   /// The address of a new constant that holds `bytes` and a terminating zero.
   mlir::Value constantBytes(llvm::StringRef name, llvm::StringRef bytes);
+  /// The address of a C string, which is defined once for each text.
+  mlir::Value constantText(llvm::StringRef text);
   /// Computes `size`, given the array of the batch dimensions.
   mlir::Value evaluate(mlir::AffineExpr size, mlir::Value dims);
 
@@ -40,6 +43,7 @@ private:
 
   mlir::ModuleOp target;
   llvm::StringMap<mlir::LLVM::LLVMFuncOp> declared;
+  llvm::StringSet<> texts;
 };
 
 } // namespace fsdpc

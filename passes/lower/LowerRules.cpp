@@ -63,7 +63,8 @@ FailureOr<LLVM::LLVMFuncOp> lowerRule(LlvmBuilder &builder, Manifest &manifest, 
   }
 
   builder.setLoc(rule.getLoc());
-  auto function = builder.beginFunction("rule." + Twine(manifest.countRules() - 1), 2);
+  auto function =
+      builder.beginFunction("rule." + Twine(manifest.countRules() - 1), {builder.pointerType(), builder.pointerType()});
   const Type f64 = builder.getF64Type();
   SmallVector<Value> outputs;
   const auto addOutput = [&](Value number) {

@@ -21,10 +21,6 @@ std::optional<int64_t> optionalInteger(IntegerAttr integer) {
   return integer ? std::optional(integer.getInt()) : std::nullopt;
 }
 
-schema::Dtype dtypeOf(Type elementType) {
-  return schema::findDtype(&schema::DtypeInfo::name, compute::getDtypeName(elementType))->dtype;
-}
-
 schema::TokenRole roleOf(fsdp::InputOp input) {
   const auto role = input.getRole();
   return llvm::StringSwitch<schema::TokenRole>(role ? fsdp::stringifyTokenRole(*role) : "")
@@ -48,7 +44,7 @@ template <typename OpT> schema::TensorInfo describeTensor(OpT op) {
     for (const StringRef alias : aliases.getAsValueRange<StringAttr>())
       names.push_back(alias.str());
   const auto shape = op.getType().getShape();
-  return {names, dtypeOf(op.getType().getElementType()), schema::Shape(shape.begin(), shape.end()),
+  return {names, Manifest::dtypeOf(op.getType().getElementType()), schema::Shape(shape.begin(), shape.end()),
           op.getFrozenModel().value_or("").str()};
 }
 
@@ -88,6 +84,10 @@ std::string hashOf(ModuleOp module) {
 }
 
 } // namespace
+
+schema::Dtype Manifest::dtypeOf(Type elementType) {
+  return schema::findDtype(&schema::DtypeInfo::name, compute::getDtypeName(elementType))->dtype;
+}
 
 Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
   root.hash = hashOf(module);
@@ -154,6 +154,7 @@ void Manifest::describeTables(ModuleOp module) {
 void Manifest::describeStorage(ModuleOp module) {
   for (auto segment : module.getOps<fsdp::SegmentOp>()) {
     symbolNumbers[segment.getSymNameAttr()] = std::ssize(root.segments);
+    segmentNames.insert(segment.getSymNameAttr());
     root.segments.push_back({segment.getSymName().str(), dtypeOf(segment.getType().getElementType()),
                              segment.getType().getNumElements(), segment.getRounded()});
   }
@@ -201,9 +202,18 @@ std::pair<int64_t, int64_t> Manifest::locate(FlatSymbolRefAttr tensor, fsdp::Slo
   const int64_t number = numberOf(tensor);
   if (stateNames.contains(tensor.getAttr()))
     return {root.states[number].parameter, number};
+  return {number, numberOf(slot)};
+}
+
+int64_t Manifest::numberOf(fsdp::Slot slot) {
   if (slot == fsdp::Slot::Weights)
-    return {number, FSDPC_SLOT_WEIGHTS};
-  return {number, slot == fsdp::Slot::Gradient ? FSDPC_SLOT_GRADIENT : FSDPC_SLOT_ROUNDED};
+    return FSDPC_SLOT_WEIGHTS;
+  return slot == fsdp::Slot::Gradient ? FSDPC_SLOT_GRADIENT : FSDPC_SLOT_ROUNDED;
+}
+
+void Manifest::addModeSet(fsdp::Modes modes) {
+  if (!llvm::is_contained(root.modeSets, static_cast<int64_t>(modes)))
+    root.modeSets.push_back(static_cast<int64_t>(modes));
 }
 
 int64_t Manifest::addSize(AffineExpr size) {

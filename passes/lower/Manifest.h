@@ -14,15 +14,21 @@ public:
 
   /// The number of a parameter, buffer, segment or state.
   int64_t numberOf(mlir::FlatSymbolRefAttr symbol) const { return symbolNumbers.lookup(symbol.getAttr()); }
+  bool isSegment(mlir::FlatSymbolRefAttr symbol) const { return segmentNames.contains(symbol.getAttr()); }
+  /// The `fsdpc_slot` of weights, of a gradient or of a rounded copy.
+  static int64_t numberOf(fsdp::Slot slot);
+  static schema::Dtype dtypeOf(mlir::Type elementType);
   int64_t numberOfInput(mlir::StringAttr key) const { return inputNumbers.lookup(key); }
 
   /// These return the number of what they add.
   int64_t addSite(compute::CallOp call);
   int64_t addSize(mlir::AffineExpr size);
   int64_t addReport(llvm::StringRef name);
-  int64_t addTally() { return root.tallyCount++; }
+  int64_t addAccumulator() { return root.accumulatorCount++; }
   schema::RuleInfo &addRule() { return root.rules.emplace_back(); }
   size_t countRules() const { return root.rules.size(); }
+  /// Notes that the code does one thing in these modes, and another in the rest.
+  void addModeSet(fsdp::Modes modes);
   /// A parameter's number and its `fsdpc_slot`, for the symbol of a parameter or of a state.
   std::pair<int64_t, int64_t> locate(mlir::FlatSymbolRefAttr tensor, fsdp::Slot slot) const;
 
@@ -49,6 +55,7 @@ private:
   llvm::DenseMap<mlir::Type, int64_t> typeNumbers;
   llvm::DenseMap<mlir::StringAttr, int64_t> symbolNumbers;
   llvm::DenseSet<mlir::StringAttr> stateNames;
+  llvm::DenseSet<mlir::StringAttr> segmentNames;
   llvm::DenseMap<mlir::StringAttr, int64_t> inputNumbers;
 };
 

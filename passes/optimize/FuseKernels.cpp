@@ -283,8 +283,7 @@ private:
 bool onlyReads(fsdp::FuncOp function) {
   bool hasWritten = false;
   for (Operation &op : *function.getBody()) {
-    hasWritten |= isa<fsdp::WriteBufferOp, fsdp::WriteCountsOp, fsdp::OptimizerStepOp, fsdp::StoreOp, fsdp::InvokeOp,
-                      fsdp::Collective>(op);
+    hasWritten |= op.hasTrait<trait::Overwrites>() || isa<fsdp::Asynchronous>(op);
     if (auto call = dyn_cast<compute::CallOp>(op); call && (hasWritten || !call.getDestinations().empty()))
       return false;
   }

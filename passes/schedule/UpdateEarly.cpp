@@ -15,11 +15,29 @@ namespace {
 
 bool cannotFail(compute::CallOp call) { return compute::hasProperty(call, compute::CannotFail) || isElementwise(call); }
 
+/// Adds a copy of the function `update` in which the step is already applied.
+void addEarlyUpdate(fsdp::FuncOp update) {
+  OpBuilder builder(update.getContext());
+  builder.setInsertionPointAfter(update);
+  auto copy = cast<fsdp::FuncOp>(builder.clone(*update));
+  copy.setName("early_update");
+  for (auto step : llvm::to_vector(copy.getOps<fsdp::OptimizerStepOp>())) {
+    builder.setInsertionPoint(step);
+    step.replaceAllUsesWith(
+        fsdp::AppliedSquaresOp::create(builder, step.getLoc(), step.getType(), nullptr).getResult());
+    step.erase();
+  }
+  eraseDeadOps(copy);
+}
+
 void allowUpdates(fsdp::FuncOp function) {
-  const auto reductions = llvm::to_vector(function.getOps<fsdp::ReduceScatterOp>());
+  auto reductions = llvm::to_vector(function.getOps<fsdp::ReduceScatterOp>());
+  llvm::erase_if(reductions, [](fsdp::ReduceScatterOp each) {
+    return !llvm::all_of(each.getTargets(), [](Value target) { return findStored(target).has_value(); });
+  });
   const auto isLoss = [](fsdp::TallyOp tally) { return tally.getName() == "loss"; };
   const auto isSerial = [](fsdp::ReduceScatterOp each) {
-    return getWait(each) && each->getNextNode() == getWait(each);
+    return !each.getAfter() && getWait(each) && each->getNextNode() == getWait(each);
   };
   if (reductions.empty() || llvm::none_of(function.getOps<fsdp::TallyOp>(), isLoss) ||
       !llvm::all_of(reductions, isSerial) || !function.getOps<fsdp::AllowUpdatesOp>().empty())
@@ -41,8 +59,10 @@ void allowUpdates(fsdp::FuncOp function) {
   builder.setInsertionPointAfter(start);
   Operation *previous = fsdp::AllowUpdatesOp::create(builder, start->getLoc());
   for (auto reduce : reductions) {
-    for (const Attribute segment : reduce.getSegments())
-      if (Operation *reader = lastReaders.lookup(segment); reader != nullptr && previous->isBeforeInBlock(reader))
+    reduce.setUpdating(true);
+    for (const Value shard : reduce.getTargets())
+      if (Operation *reader = lastReaders.lookup(findStored(shard)->tensor);
+          reader != nullptr && previous->isBeforeInBlock(reader))
         previous = reader;
     if (reduce->isBeforeInBlock(previous)) {
       reduce->moveAfter(previous);
@@ -50,6 +70,10 @@ void allowUpdates(fsdp::FuncOp function) {
     }
     previous = getWait(reduce);
   }
+  const auto module = function->getParentOfType<ModuleOp>();
+  auto update = fsdp::findFunction(module, "update", function.getVariant());
+  if (update && !fsdp::findFunction(module, "early_update", function.getVariant()))
+    addEarlyUpdate(update);
 }
 
 /// An early update divides by the sum of the loss's counts, and cannot wait for anything that is computed from it.
@@ -66,7 +90,7 @@ struct UpdateEarlyPass : impl::UpdateEarlyBase<UpdateEarlyPass> {
     auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(getOperation());
     if (mesh && !mesh.getResident() && !mesh.hasReplicas() && !hasRulesWithoutKernel(getOperation()) &&
         dividesByTotal(getOperation()))
-      llvm::for_each(getOperation().getOps<fsdp::FuncOp>(), allowUpdates);
+      llvm::for_each(llvm::to_vector(getOperation().getOps<fsdp::FuncOp>()), allowUpdates);
   }
 };
 

@@ -2,6 +2,7 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Layout.h"
+#include "passes/analysis/SegmentBuckets.h"
 #include "llvm/ADT/MapVector.h"
 
 using namespace mlir;
@@ -28,7 +29,7 @@ void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> read
     return;
 
   OpBuilder builder(firstUser);
-  const auto name = FlatSymbolRefAttr::get(segment);
+  const Location loc = firstUser->getLoc();
   const bool readsBf16 =
       segment.getType().getElementType().isF32() &&
       llvm::all_of(reads, [](fsdp::ReadParameterOp read) { return read.getType().getElementType().isBF16(); });
@@ -37,8 +38,15 @@ void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> read
   const bool isRounded = isResident ? readsCopy : readsBf16;
   const compute::TensorType type =
       isRounded ? segment.getType().withElementType(builder.getBF16Type()) : segment.getType();
-  const Value whole = isResident ? Value(fsdp::ResidentOp::create(builder, firstUser->getLoc(), type, name))
-                                 : createGather(builder, firstUser->getLoc(), {name}, type).getResult(0);
+  Value whole;
+  if (isResident) {
+    whole = fsdp::ResidentOp::create(builder, loc, type, isRounded ? fsdp::Slot::Rounded : fsdp::Slot::Weights,
+                                     segment.getSymName());
+  } else {
+    const GatheredBucket gathered = createBucketGather(builder, loc, segment, type);
+    fsdp::WaitOp::create(builder, loc, gathered.pending);
+    whole = gathered.buffers.front();
+  }
   for (auto [read, use] : uses) {
     builder.setInsertionPoint(use->getOwner());
     Value parameter = fsdp::ParameterViewOp::create(

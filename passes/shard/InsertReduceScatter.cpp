@@ -3,6 +3,7 @@
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Calls.h"
 #include "passes/analysis/Layout.h"
+#include "passes/analysis/SegmentBuckets.h"
 #include "llvm/ADT/MapVector.h"
 
 using namespace mlir;
@@ -63,9 +64,8 @@ void hoistViews(Value tensor) {
 void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients, fsdp::MeshOp mesh) {
   Block *body = gradients.front()->getBlock();
   auto builder = OpBuilder::atBlockBegin(body);
-  const auto name = FlatSymbolRefAttr::get(segment);
   auto buffer = fsdp::GradientBufferOp::create(builder, segment.getLoc(), fsdp::getGradientType(segment.getType()),
-                                               name, nullptr);
+                                               segment.getSymName(), false, nullptr);
   for (auto gradient : gradients) {
     hoistViews(gradient.getValue());
     writeInto(gradient, buffer, gradient.getValue().getType().asRowMajor());
@@ -75,46 +75,48 @@ void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients
   buffer->moveBefore(*llvm::min_element(buffer->getUsers(), isEarlier));
   Operation *last = *llvm::max_element(gradients, isEarlier);
   builder.setInsertionPointAfter(last);
-  createReduceScatter(builder, last->getLoc(), {name}, buffer.getResult(), mesh.hasReplicas());
+  fsdp::WaitOp::create(builder, last->getLoc(),
+                       createBucketReduction(builder, last->getLoc(), mesh, segment, buffer.getResult()));
 }
 
-/// Makes every use of `local` see its sum over the ranks, or over those of this replica.
-void sumOverRanks(Value local, bool inReplica) {
+/// Makes every use of `local` see its sum over the axes.
+void sumOver(ArrayRef<StringRef> axes, Value local) {
   OpBuilder builder(local.getContext());
   builder.setInsertionPointAfterValue(local);
-  auto reduce = fsdp::AllReduceOp::create(builder, local.getLoc(), builder.getType<fsdp::PendingType>(local.getType()),
-                                          local, inReplica, false, fsdp::Stream::Compute, nullptr);
-  local.replaceAllUsesExcept(fsdp::WaitOp::create(builder, local.getLoc(), reduce.getPending()).getResult(0), reduce);
+  auto wait = createAllReduce(builder, local.getLoc(), local, axes);
+  local.replaceAllUsesExcept(wait.getResult(0), wait.getPending().getDefiningOp());
 }
 
-void shardStep(fsdp::OptimizerStepOp step, ArrayAttr segments, fsdp::MeshOp mesh) {
-  step.setSegmentsAttr(segments);
+void sumOverRanks(Value local) { sumOver({fsdp::kReplicaAxis, fsdp::kShardAxis}, local); }
+
+void shardStep(fsdp::OptimizerStepOp step, ArrayRef<fsdp::SegmentOp> segments, fsdp::MeshOp mesh) {
+  OpBuilder builder(step.getContext());
+  const ArrayAttr names = builder.getArrayAttr(llvm::map_to_vector(
+      segments, [](fsdp::SegmentOp segment) -> Attribute { return FlatSymbolRefAttr::get(segment); }));
+  step.setSegmentsAttr(names);
   // The first op to read the gradients, which also gives their norm.
   Operation *reader = step;
   for (auto measure : step->getBlock()->getOps<fsdp::GradientSquaresOp>()) {
-    measure.setSegmentsAttr(segments);
+    measure.setSegmentsAttr(names);
     reader = measure;
   }
   // Each replica has the whole norm, so a rank that is a replica by itself has nothing to add.
   if (mesh.getShards() > 1 || !mesh.hasReplicas())
-    sumOverRanks(reader->getResult(0), mesh.hasReplicas());
+    sumOver({fsdp::kShardAxis}, reader->getResult(0));
   if (!mesh.needsRefresh() || segments.empty())
     return;
-  OpBuilder builder(step.getContext());
   Operation *lastWriter = step;
   for (auto invoke : step->getBlock()->getOps<fsdp::InvokeOp>())
     lastWriter = invoke;
   builder.setInsertionPointAfter(lastWriter);
-  auto refresh = fsdp::AllGatherResidentOp::create(
-      builder, step.getLoc(), fsdp::PendingType::get(step.getContext(), {}), segments, fsdp::Stream::Compute);
-  fsdp::WaitOp::create(builder, step.getLoc(), refresh.getPending());
+  fsdp::WaitOp::create(builder, step.getLoc(), createResidentRefresh(builder, step.getLoc(), segments));
 }
 
-void shardUpdate(fsdp::FuncOp function, ArrayAttr reducedSegments, fsdp::MeshOp mesh) {
+void shardUpdate(fsdp::FuncOp function, ArrayRef<fsdp::SegmentOp> reducedSegments, fsdp::MeshOp mesh) {
   for (auto totals : function.getOps<fsdp::TotalsOp>()) {
     if (!totals.getLocal()) {
       totals.setLocal(true);
-      sumOverRanks(totals, /*inReplica=*/false);
+      sumOverRanks(totals);
     }
   }
   for (auto step : function.getOps<fsdp::OptimizerStepOp>())
@@ -137,7 +139,7 @@ void insertSumOfCounts(fsdp::FuncOp count) {
   // The other ranks can read the arena, but not the place where the counts are stored.
   const Value own = compute::CallOp::create(builder, loc, "aten.clone", stored, type).getResult(0);
   fsdp::WriteCountsOp::create(builder, loc, own);
-  sumOverRanks(own, /*inReplica=*/false);
+  sumOverRanks(own);
 }
 
 struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatterPass> {
@@ -162,12 +164,12 @@ struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatt
       eraseDeadOps(function);
     }
 
-    SmallVector<Attribute> names;
+    SmallVector<fsdp::SegmentOp> inOrder;
     for (auto segment : module.getOps<fsdp::SegmentOp>())
       if (reduced.contains(segment))
-        names.push_back(FlatSymbolRefAttr::get(segment));
+        inOrder.push_back(segment);
     for (auto function : module.getOps<fsdp::FuncOp>())
-      shardUpdate(function, ArrayAttr::get(&getContext(), names), layout.getMesh());
+      shardUpdate(function, inOrder, layout.getMesh());
     for (auto function : llvm::to_vector(module.getOps<fsdp::FuncOp>()))
       if (function.getName() == "count")
         insertSumOfCounts(function);

@@ -47,24 +47,25 @@ struct PadSegmentsPass : impl::PadSegmentsBase<PadSegmentsPass> {
   }
 
   LogicalResult declareMesh(int64_t shards) {
-    constexpr int64_t kMostRanks = int64_t{1} << 20;
+    constexpr int64_t kMaxRanks = fsdp::MeshOp::kMaxRanks;
     ModuleOp module = getOperation();
     const int64_t ranks = worldSize;
-    if (ranks < 1 || ranks > kMostRanks)
-      return emitError(module.getLoc()) << "the world size must be from 1 to " << kMostRanks << ", not " << ranks;
+    if (ranks < 1 || ranks > kMaxRanks)
+      return emitError(module.getLoc()) << "the world size must be from 1 to " << kMaxRanks << ", not " << ranks;
     if (shards < 1 || ranks % shards != 0)
       return emitError(module.getLoc()) << "the shard size " << shards << " does not divide the world size " << ranks;
     if (auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module)) {
-      if (mesh.getRanksAttr().getInt() != ranks)
+      if (mesh.getRanks() != ranks)
         return mesh.emitOpError("has ") << mesh.getRanks() << " ranks, so its segments cannot be padded for " << ranks;
-      if (mesh.getShardsAttr().getInt() != shards || mesh.getResident() != resident)
+      if (mesh.getShards() != shards || mesh.getResident() != resident)
         return mesh.emitOpError("was padded for another strategy");
       return success();
     }
     auto builder = OpBuilder::atBlockEnd(module.getBody());
     if (auto first = fsdp::findDeclaration<fsdp::SegmentOp>(module))
       builder.setInsertionPoint(first);
-    fsdp::MeshOp::create(builder, module.getLoc(), ranks, shards, resident);
+    fsdp::MeshOp::create(builder, module.getLoc(), builder.getStrArrayAttr({fsdp::kReplicaAxis, fsdp::kShardAxis}),
+                         ArrayRef<int64_t>{ranks / shards, shards}, resident);
     return success();
   }
 };

@@ -73,7 +73,7 @@ public:
     };
     const SmallVector<Value> arguments = {as(builder.getF32Type(), body->getArgument(0)), body->getArgument(0),
                                           as(builder.getI1Type(), body->getArgument(1))};
-    for (const auto &wave : rules::formWaves(applications, layout.getMesh().getRanksAttr().getInt(), scratchBytes))
+    for (const auto &wave : rules::formWaves(applications, layout.getMesh().getRanks(), scratchBytes))
       rules::writeWave(builder, layout, wave, arguments);
     eraseDeadOps(function);
   }

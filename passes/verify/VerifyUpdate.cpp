@@ -1,8 +1,7 @@
-#include "passes/verify/VerifyUpdate.h"
-
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Rules.h"
+#include "passes/verify/Checks.h"
 
 #include <map>
 
@@ -26,10 +25,14 @@ SetVector<Operation *> findSources(Value value, function_ref<bool(Operation *)> 
 
 /// A rank that decided from its own sums would take another step than the others.
 LogicalResult verifyAlikeOnAllRanks(Operation *user, Value number, fsdp::MeshOp mesh) {
-  const auto isSum = [](Operation *op) {
+  // Totals differ between all ranks, and a gradient's squares only between shards.
+  const auto isSum = [&](Operation *op) {
     auto reduce = dyn_cast<fsdp::AllReduceOp>(op);
-    return reduce && !reduce.getMaximum() &&
-           !(reduce.getInReplica() && getStorage(reduce.getValue()).getDefiningOp<fsdp::TotalsOp>());
+    if (!reduce || reduce.getMaximum())
+      return false;
+    const fsdp::ProcessGroup group = *mesh.getGroup(reduce.getAxes());
+    const bool isOfTotals = getStorage(reduce.getValue()).getDefiningOp<fsdp::TotalsOp>() != nullptr;
+    return group.stride == 1 && group.size >= (isOfTotals ? mesh.getRanks() : mesh.getShards());
   };
   for (Operation *source : findSources(number, isSum)) {
     auto totals = dyn_cast<fsdp::TotalsOp>(source);
@@ -103,10 +106,18 @@ private:
   llvm::StringMap<fsdp::FuncOp> functions;
 };
 
+bool sendsWeights(Operation *op) {
+  auto transfer = dyn_cast<fsdp::Transfer>(op);
+  return transfer && llvm::any_of(transfer.getSources(), [](Value source) {
+           const std::optional<fsdp::Stored> stored = findStored(source);
+           return stored && stored->isWeights();
+         });
+}
+
 /// Checks that the functions after a step write what the delegated rules list, before resident weights are refreshed.
 LogicalResult verifyDelegated(fsdp::OptimizerStepOp step, ModuleOp module) {
   WriteCounter counter(module);
-  for (Operation *op = step; op != nullptr && !isa<fsdp::AllGatherResidentOp>(op); op = op->getNextNode()) {
+  for (Operation *op = step; op != nullptr && !sendsWeights(op); op = op->getNextNode()) {
     auto invoke = dyn_cast<fsdp::InvokeOp>(op);
     if (!invoke)
       continue;

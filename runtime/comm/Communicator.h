@@ -11,7 +11,7 @@
 
 namespace fsdpc {
 
-/// One segment of a bucket: this rank's shard, and room for all the team's shards in order.
+/// One segment of a bucket: this rank's shard, and room for all the process group's shards in order.
 struct Transfer {
   std::byte *shard = nullptr;
   std::byte *whole = nullptr;
@@ -23,8 +23,8 @@ struct Transfer {
   std::function<void(int64_t, std::span<const std::byte>)> takeSums = nullptr;
 };
 
-/// The ranks that take part in a collective together. All ranks issue it, each with its own team.
-struct Team {
+/// The ranks that take part in a collective together. All ranks issue it, each with its own process group.
+struct ProcessGroup {
   int first = 0;
   int stride = 1;
   int size = 1;
@@ -34,17 +34,17 @@ struct Team {
   bool contains(int rank) const { return rank >= first && (rank - first) % stride == 0 && indexOf(rank) < size; }
 };
 
-/// Bytes that one rank holds and others of its team want.
+/// Bytes that one rank holds and others of its process group want.
 struct Piece {
-  /// The holder's index in the team.
+  /// The holder's index in the process group.
   int owner = 0;
   /// Where this rank would hold them, if it were the owner.
   const std::byte *source = nullptr;
   /// Null if this rank does not want them.
   std::byte *target = nullptr;
   int64_t bytes = 0;
-  /// If not all may want them: the ranks that do, as far as they are in the team.
-  std::optional<Team> audience = std::nullopt;
+  /// If not all may want them: the ranks that do, as far as they are in the process group.
+  std::optional<ProcessGroup> audience = std::nullopt;
 
   bool isFor(int rank) const { return !audience || audience->contains(rank); }
 };
@@ -75,8 +75,8 @@ public:
   /// Gives each rank every rank's message, on the host. It blocks.
   virtual std::vector<std::string> exchange(const std::string &message) = 0;
 
-  /// Collective, with no other in flight. Each team needs it before its first collective.
-  virtual void prepare(Team /*team*/) {}
+  /// Collective, with no other in flight. Each process group needs it before its first collective.
+  virtual void prepare(ProcessGroup /*group*/) {}
   /// Collective. What a collective sends must lie in registered memory, at the same offset on every
   /// rank. Unless the device is the host, so must what it receives.
   virtual void registerMemory(const Memory & /*memory*/) {}
@@ -84,18 +84,18 @@ public:
   virtual void unregisterMemory(const Memory & /*memory*/) {}
 
   /// A shard may lie at its own place in the whole.
-  virtual void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
+  virtual void allGather(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) = 0;
   /// An uneven gather, and ordered with the gathers.
-  virtual void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) = 0;
+  virtual void broadcast(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) = 0;
   /// With `accumulate`, it adds the sum to the shard. It may change the wholes, and a shard may lie at its own place in
   /// one.
-  virtual void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) = 0;
-  virtual bool handsOnSums(Team /*team*/) const { return false; }
+  virtual void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) = 0;
+  virtual bool handsOnSums(ProcessGroup /*group*/) const { return false; }
   /// `results` must not overlap `values`.
-  virtual void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+  virtual void allReduce(Stream &stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                          double *results) = 0;
   /// Sums the shards, and has no use for wholes. Every member ends with the same bits.
-  virtual void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) = 0;
+  virtual void allReduceInPlace(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) = 0;
 
   /// A failed collective throws a `CommunicationError` from its stream or, where the stream goes on
   /// regardless, from here. So call this before trusting what a stream has computed.

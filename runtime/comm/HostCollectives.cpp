@@ -6,11 +6,11 @@
 
 namespace fsdpc {
 
-std::vector<Piece> piecesOfGather(Team team, int rank, const std::vector<Transfer> &bucket) {
+std::vector<Piece> piecesOfGather(ProcessGroup group, int rank, const std::vector<Transfer> &bucket) {
   std::vector<Piece> pieces;
   for (const Transfer &transfer : bucket) {
-    const bool isInPlace = transfer.shard == transfer.whole + (team.indexOf(rank) * transfer.shardBytes);
-    for (int index = 0; index < team.size; ++index) {
+    const bool isInPlace = transfer.shard == transfer.whole + (group.indexOf(rank) * transfer.shardBytes);
+    for (int index = 0; index < group.size; ++index) {
       std::byte *place = transfer.whole + (index * transfer.shardBytes);
       pieces.push_back({index, isInPlace ? place : transfer.shard, place, transfer.shardBytes});
     }
@@ -18,14 +18,14 @@ std::vector<Piece> piecesOfGather(Team team, int rank, const std::vector<Transfe
   return pieces;
 }
 
-std::vector<Piece> slicesOf(Team team, const std::vector<Transfer> &bucket) {
+std::vector<Piece> slicesOf(ProcessGroup group, const std::vector<Transfer> &bucket) {
   std::vector<Piece> slices;
   for (const Transfer &transfer : bucket) {
     const auto elementBytes = bytesOf(transfer.dtype);
     const auto startOf = [&](int index) {
-      return transfer.shardBytes / elementBytes * index / team.size * elementBytes;
+      return transfer.shardBytes / elementBytes * index / group.size * elementBytes;
     };
-    for (int index = 0; index < team.size; ++index)
+    for (int index = 0; index < group.size; ++index)
       slices.push_back({index, transfer.shard + startOf(index), transfer.shard + startOf(index),
                         startOf(index + 1) - startOf(index)});
   }

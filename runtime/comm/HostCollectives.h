@@ -12,9 +12,9 @@ constexpr size_t laneOf(Collective kind) {
 }
 
 /// An all-gather, as the pieces that `rank` takes.
-std::vector<Piece> piecesOfGather(Team team, int rank, const std::vector<Transfer> &bucket);
+std::vector<Piece> piecesOfGather(ProcessGroup group, int rank, const std::vector<Transfer> &bucket);
 /// Cuts each shard into a slice for each member, in place.
-std::vector<Piece> slicesOf(Team team, const std::vector<Transfer> &bucket);
+std::vector<Piece> slicesOf(ProcessGroup group, const std::vector<Transfer> &bucket);
 
 /// Sums are of float32 or float64, and maxima of float64. `results` may be either of the others.
 void combineValues(Reduction reduction, c10::ScalarType dtype, std::byte *results, const std::byte *a,

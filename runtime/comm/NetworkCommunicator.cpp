@@ -21,7 +21,7 @@ constexpr const char *kHostExchange = "an exchange between the ranks";
 // What a rank holds of the others' addends at a time.
 constexpr size_t kScratchBytes = 8 << 20;
 
-/// One sum or maximum for each member of a team: that of everyone's `addends[index]`.
+/// One sum or maximum for each member of a process group: that of everyone's `addends[index]`.
 struct Sums {
   c10::ScalarType dtype;
   std::vector<std::span<const std::byte>> addends;
@@ -62,44 +62,44 @@ public:
     return known;
   }
 
-  void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
+  void allGather(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
     stream.run(
-        [=, this, pieces = piecesOfGather(team, rank_, bucket)] { collect(Collective::AllGather, team, pieces); });
+        [=, this, pieces = piecesOfGather(group, rank_, bucket)] { collect(Collective::AllGather, group, pieces); });
   }
 
-  void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) override {
-    stream.run([this, team, bucket = std::move(bucket)] { collect(Collective::Broadcast, team, bucket); });
+  void broadcast(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) override {
+    stream.run([this, group, bucket = std::move(bucket)] { collect(Collective::Broadcast, group, bucket); });
   }
 
-  void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
+  void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) override {
     std::vector<Sums> sums;
     for (const Transfer &transfer : bucket) {
       sums.push_back({transfer.dtype, {}, transfer.shard});
-      for (int index = 0; index < team.size; ++index)
+      for (int index = 0; index < group.size; ++index)
         sums.back().addends.emplace_back(transfer.whole + (index * transfer.shardBytes), transfer.shardBytes);
     }
-    stream.run([=, this] { sum(Collective::ReduceScatter, team, sums, accumulate); });
+    stream.run([=, this] { sum(Collective::ReduceScatter, group, sums, accumulate); });
   }
 
-  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+  void allReduce(Stream &stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                  double *results) override {
-    const Sums all{Dtype::Double, std::vector(team.size, std::as_bytes(values)), reinterpret_cast<std::byte *>(results),
-                   reduction};
-    stream.run([=, this] { sum(Collective::AllReduce, team, {all}, /*accumulate=*/false); });
+    const Sums all{Dtype::Double, std::vector(group.size, std::as_bytes(values)),
+                   reinterpret_cast<std::byte *>(results), reduction};
+    stream.run([=, this] { sum(Collective::AllReduce, group, {all}, /*accumulate=*/false); });
   }
 
-  void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    const std::vector<Piece> slices = slicesOf(team, bucket);
+  void allReduceInPlace(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    const std::vector<Piece> slices = slicesOf(group, bucket);
     std::vector<Sums> sums;
     for (size_t number = 0; number < bucket.size(); ++number) {
-      const std::span own = std::span(slices).subspan(number * team.size, team.size);
-      sums.push_back({bucket[number].dtype, {}, own[team.indexOf(rank_)].target});
+      const std::span own = std::span(slices).subspan(number * group.size, group.size);
+      sums.push_back({bucket[number].dtype, {}, own[group.indexOf(rank_)].target});
       for (const Piece &slice : own)
         sums.back().addends.emplace_back(slice.source, slice.bytes);
     }
     stream.run([=, this] {
-      sum(Collective::AllReduce, team, sums, /*accumulate=*/false);
-      collect(Collective::AllReduce, team, slices);
+      sum(Collective::AllReduce, group, sums, /*accumulate=*/false);
+      collect(Collective::AllReduce, group, slices);
     });
   }
 
@@ -116,25 +116,25 @@ private:
   }
 
   /// Before any data moves, because a message of the wrong size would be misread.
-  void compare(Collective kind, Team team, uint64_t sizes) {
+  void compare(Collective kind, ProcessGroup group, uint64_t sizes) {
     const uint64_t own = mix({static_cast<uint64_t>(kind), sizes});
-    std::vector<uint64_t> signatures(team.size, own);
+    std::vector<uint64_t> signatures(group.size, own);
     Messages sends;
     Messages receives;
-    for (int index = 0; index < team.size; ++index) {
-      if (team.member(index) != rank_) {
-        sends.push_back({team.member(index), std::as_bytes(std::span(&own, 1))});
-        receives.push_back({team.member(index), std::as_bytes(std::span(&signatures[index], 1))});
+    for (int index = 0; index < group.size; ++index) {
+      if (group.member(index) != rank_) {
+        sends.push_back({group.member(index), std::as_bytes(std::span(&own, 1))});
+        receives.push_back({group.member(index), std::as_bytes(std::span(&signatures[index], 1))});
       }
     }
     transfer(laneOf(kind), sends, receives, describe(kind));
-    for (int index = 0; index < team.size; ++index)
+    for (int index = 0; index < group.size; ++index)
       if (signatures[index] != own)
-        throw CommunicationError("rank ", team.member(index), " issued a different collective, so ", describe(kind),
+        throw CommunicationError("rank ", group.member(index), " issued a different collective, so ", describe(kind),
                                  " cannot finish");
   }
 
-  void collect(Collective kind, Team team, const std::vector<Piece> &pieces) {
+  void collect(Collective kind, ProcessGroup group, const std::vector<Piece> &pieces) {
     uint64_t sizes = 0;
     Messages sends;
     Messages receives;
@@ -142,32 +142,32 @@ private:
     for (const Piece &piece : pieces) {
       const auto bytes = static_cast<size_t>(piece.bytes);
       sizes = mix({sizes, bytes});
-      const int owner = team.member(piece.owner);
+      const int owner = group.member(piece.owner);
       if (owner != rank_ && piece.isFor(rank_))
         receives.push_back(
             {owner, {piece.target != nullptr ? piece.target : unwanted.emplace_back(bytes).data(), bytes}});
       // Each starts with its neighbour, so that not all send to one rank at once.
-      for (int step = 1; owner == rank_ && step < team.size; ++step)
-        if (const int peer = team.member((piece.owner + step) % team.size); piece.isFor(peer))
+      for (int step = 1; owner == rank_ && step < group.size; ++step)
+        if (const int peer = group.member((piece.owner + step) % group.size); piece.isFor(peer))
           sends.push_back({peer, {piece.source, bytes}});
       if (owner == rank_ && piece.target != nullptr && piece.target != piece.source)
         std::memcpy(piece.target, piece.source, bytes);
     }
-    compare(kind, team, sizes);
+    compare(kind, group, sizes);
     transfer(laneOf(kind), sends, receives, describe(kind));
   }
 
   /// In rounds, each of as many chunks as the scratch memory holds.
-  void sum(Collective kind, Team team, const std::vector<Sums> &all, bool accumulate) {
+  void sum(Collective kind, ProcessGroup group, const std::vector<Sums> &all, bool accumulate) {
     uint64_t sizes = 0;
     for (const Sums &sums : all)
       for (const std::span<const std::byte> addend : sums.addends)
         sizes = mix({sizes, addend.size(), static_cast<uint64_t>(sums.reduction)});
-    compare(kind, team, sizes);
+    compare(kind, group, sizes);
 
     constexpr size_t kAlignment = 64;
-    const size_t room = std::max<size_t>(kScratchBytes / team.size / kAlignment, 1) * kAlignment;
-    scratch_.resize(std::max(scratch_.size(), room * team.size));
+    const size_t room = std::max<size_t>(kScratchBytes / group.size / kAlignment, 1) * kAlignment;
+    scratch_.resize(std::max(scratch_.size(), room * group.size));
     std::vector<Sums> round;
     size_t used = 0;
     for (const Sums &sums : all) {
@@ -175,7 +175,7 @@ private:
       for (size_t first = 0; first < longest; first += room) {
         const size_t bytes = (std::min(room, longest - first) + kAlignment - 1) / kAlignment * kAlignment;
         if (used + bytes > room) {
-          sumRound(kind, team, std::exchange(round, {}), room, accumulate);
+          sumRound(kind, group, std::exchange(round, {}), room, accumulate);
           used = 0;
         }
         used += bytes;
@@ -186,11 +186,11 @@ private:
         }
       }
     }
-    sumRound(kind, team, round, room, accumulate);
+    sumRound(kind, group, round, room, accumulate);
   }
 
-  void sumRound(Collective kind, Team team, const std::vector<Sums> &round, size_t room, bool accumulate) {
-    const int own = team.indexOf(rank_);
+  void sumRound(Collective kind, ProcessGroup group, const std::vector<Sums> &round, size_t room, bool accumulate) {
+    const int own = group.indexOf(rank_);
     const auto placeOf = [&](int index, size_t offset) { return scratch_.data() + (index * room) + offset; };
     const auto after = [&](size_t offset, const Sums &sums) {
       return offset + ((sums.addends[own].size() + 7) / 8 * 8);
@@ -198,10 +198,10 @@ private:
     Messages sends;
     Messages receives;
     for (size_t offset = 0; const Sums &sums : round) {
-      for (int step = 1; step < team.size; ++step) {
-        const int index = (own + step) % team.size;
-        sends.push_back({team.member(index), sums.addends[index]});
-        receives.push_back({team.member(index), {placeOf(index, offset), sums.addends[own].size()}});
+      for (int step = 1; step < group.size; ++step) {
+        const int index = (own + step) % group.size;
+        sends.push_back({group.member(index), sums.addends[index]});
+        receives.push_back({group.member(index), {placeOf(index, offset), sums.addends[own].size()}});
       }
       offset = after(offset, sums);
     }
@@ -210,8 +210,8 @@ private:
       const size_t bytes = sums.addends[own].size();
       const auto addendOf = [&](int index) { return index == own ? sums.addends[own].data() : placeOf(index, offset); };
       const std::byte *soFar = addendOf(0);
-      for (int index = 1; index < team.size; ++index) {
-        std::byte *target = index == team.size - 1 && !accumulate ? sums.result : placeOf(own, offset);
+      for (int index = 1; index < group.size; ++index) {
+        std::byte *target = index == group.size - 1 && !accumulate ? sums.result : placeOf(own, offset);
         combineValues(sums.reduction, sums.dtype, target, soFar, addendOf(index), bytes);
         soFar = target;
       }

@@ -39,55 +39,56 @@ public:
     std::erase_if(regions_, [&](const Region &region) { return region.memory == &memory; });
   }
 
-  void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    stream.run(
-        [this, team, pieces = piecesOfGather(team, rank(), bucket)] { collect(Collective::AllGather, team, pieces); });
+  void allGather(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    stream.run([this, group, pieces = piecesOfGather(group, rank(), bucket)] {
+      collect(Collective::AllGather, group, pieces);
+    });
   }
 
-  void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) override {
-    stream.run([this, team, bucket = std::move(bucket)] { collect(Collective::Broadcast, team, bucket); });
+  void broadcast(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) override {
+    stream.run([this, group, bucket = std::move(bucket)] { collect(Collective::Broadcast, group, bucket); });
   }
 
-  void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
-    stream.run([this, team, bucket = std::move(bucket), accumulate] {
+  void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) override {
+    stream.run([this, group, bucket = std::move(bucket), accumulate] {
       uint64_t signature = 0;
       for (const Transfer &transfer : bucket)
         signature = sign(signature, transfer.whole, transfer.shardBytes);
-      run(Collective::ReduceScatter, team, signature, [&] {
+      run(Collective::ReduceScatter, group, signature, [&] {
         for (const Transfer &transfer : bucket)
-          reduce(
-              team, Reduction::Sum, transfer.dtype,
-              {transfer.whole + (team.indexOf(rank()) * transfer.shardBytes), static_cast<size_t>(transfer.shardBytes)},
-              transfer.shard, accumulate, transfer.takeSums);
+          reduce(group, Reduction::Sum, transfer.dtype,
+                 {transfer.whole + (group.indexOf(rank()) * transfer.shardBytes),
+                  static_cast<size_t>(transfer.shardBytes)},
+                 transfer.shard, accumulate, transfer.takeSums);
       });
     });
   }
 
-  bool handsOnSums(Team /*team*/) const override { return true; }
+  bool handsOnSums(ProcessGroup /*group*/) const override { return true; }
 
-  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+  void allReduce(Stream &stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                  double *results) override {
-    stream.run([this, team, reduction, values, results] {
-      run(Collective::AllReduce, team,
+    stream.run([this, group, reduction, values, results] {
+      run(Collective::AllReduce, group,
           sign(static_cast<uint64_t>(reduction), std::as_bytes(values).data(), values.size_bytes()), [&] {
-            reduce(team, reduction, Dtype::Double, std::as_bytes(values), reinterpret_cast<std::byte *>(results),
+            reduce(group, reduction, Dtype::Double, std::as_bytes(values), reinterpret_cast<std::byte *>(results),
                    /*accumulate=*/false);
           });
     });
   }
 
   // Each member sums one slice, which no other reads from it meanwhile; then they gather the slices.
-  void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    std::vector<Piece> slices = slicesOf(team, bucket);
-    stream.run([this, team, bucket = std::move(bucket), slices = std::move(slices)] {
-      run(Collective::AllReduce, team, sign(slices), [&] {
+  void allReduceInPlace(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    std::vector<Piece> slices = slicesOf(group, bucket);
+    stream.run([this, group, bucket = std::move(bucket), slices = std::move(slices)] {
+      run(Collective::AllReduce, group, sign(slices), [&] {
         for (size_t number = 0; number < bucket.size(); ++number) {
-          const Piece &own = slices[(number * team.size) + team.indexOf(rank())];
-          reduce(team, Reduction::Sum, bucket[number].dtype, {own.source, static_cast<size_t>(own.bytes)}, own.target,
+          const Piece &own = slices[(number * group.size) + group.indexOf(rank())];
+          reduce(group, Reduction::Sum, bucket[number].dtype, {own.source, static_cast<size_t>(own.bytes)}, own.target,
                  /*accumulate=*/false);
         }
       });
-      collect(Collective::AllReduce, team, slices);
+      collect(Collective::AllReduce, group, slices);
     });
   }
 
@@ -125,30 +126,31 @@ private:
   }
 
   /// Calls `pull` once every member's input is ready, and returns once none reads ours any more.
-  template <typename Pull> void run(Collective kind, Team team, uint64_t signature, Pull pull) {
+  template <typename Pull> void run(Collective kind, ProcessGroup group, uint64_t signature, Pull pull) {
     HostGroup::Lane &own = group_.lane(rank(), laneOf(kind));
     const uint32_t number = own.started.load() + 1;
     own.signature.store(mix({static_cast<uint64_t>(kind), signature}));
     HostGroup::publish(own.started, number);
-    for (int index = 0; index < team.size; ++index) {
-      const HostGroup::Lane &lane = group_.lane(team.member(index), laneOf(kind));
-      group_.await(team.member(index), lane.started, number, describe(kind));
+    for (int index = 0; index < group.size; ++index) {
+      const HostGroup::Lane &lane = group_.lane(group.member(index), laneOf(kind));
+      group_.await(group.member(index), lane.started, number, describe(kind));
       if (lane.signature.load() != own.signature.load())
-        group_.fail(HostGroup::Fault::OutOfStep, team.member(index), describe(kind));
+        group_.fail(HostGroup::Fault::OutOfStep, group.member(index), describe(kind));
     }
     pull();
     HostGroup::publish(own.finished, number);
-    for (int index = 0; index < team.size; ++index)
-      group_.await(team.member(index), group_.lane(team.member(index), laneOf(kind)).finished, number, describe(kind));
+    for (int index = 0; index < group.size; ++index)
+      group_.await(group.member(index), group_.lane(group.member(index), laneOf(kind)).finished, number,
+                   describe(kind));
   }
 
-  void collect(Collective kind, Team team, const std::vector<Piece> &pieces) {
-    run(kind, team, sign(pieces), [&] {
+  void collect(Collective kind, ProcessGroup group, const std::vector<Piece> &pieces) {
+    run(kind, group, sign(pieces), [&] {
       for (const Piece &piece : pieces) {
         if (piece.target == nullptr)
           continue;
         const std::byte *source =
-            fetch(team.member(piece.owner), piece.source, {piece.target, static_cast<size_t>(piece.bytes)});
+            fetch(group.member(piece.owner), piece.source, {piece.target, static_cast<size_t>(piece.bytes)});
         if (source != piece.target)
           std::memcpy(piece.target, source, piece.bytes);
       }
@@ -165,16 +167,16 @@ private:
   }
 
   /// Combines every member's `values` from the first upwards, a chunk at a time.
-  void reduce(Team team, Reduction reduction, c10::ScalarType dtype, std::span<const std::byte> values, std::byte *sums,
-              bool accumulate, const decltype(Transfer::takeSums) &take = nullptr) {
+  void reduce(ProcessGroup group, Reduction reduction, c10::ScalarType dtype, std::span<const std::byte> values,
+              std::byte *sums, bool accumulate, const decltype(Transfer::takeSums) &take = nullptr) {
     for (size_t first = 0; first < values.size(); first += kChunkBytes) {
       const size_t bytes = std::min(kChunkBytes, values.size() - first);
       const auto chunkOf = [&](int index, std::span<std::byte> room) {
-        return fetch(team.member(index), values.data() + first, room.first(bytes));
+        return fetch(group.member(index), values.data() + first, room.first(bytes));
       };
       const std::byte *soFar = chunkOf(0, scratch_->partial);
-      for (int index = 1; index < team.size; ++index) {
-        std::byte *target = index == team.size - 1 && !accumulate && !take ? sums + first : scratch_->partial.data();
+      for (int index = 1; index < group.size; ++index) {
+        std::byte *target = index == group.size - 1 && !accumulate && !take ? sums + first : scratch_->partial.data();
         combineValues(reduction, dtype, target, soFar, chunkOf(index, scratch_->incoming), bytes);
         soFar = target;
       }

@@ -36,40 +36,40 @@ public:
       host_->unregisterMemory(entry.mapped());
   }
 
-  void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    stage(stream, shardsOf(bucket), wholesOf(bucket, team), [&] { host_->allGather(now_, team, mirrored(bucket)); });
+  void allGather(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    stage(stream, shardsOf(bucket), wholesOf(bucket, group), [&] { host_->allGather(now_, group, mirrored(bucket)); });
   }
 
-  void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) override {
+  void broadcast(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) override {
     Ranges sent;
     Ranges received;
     for (Piece &piece : bucket) {
-      if (team.member(piece.owner) == rank())
+      if (group.member(piece.owner) == rank())
         sent.emplace_back(piece.source, piece.bytes);
       if (piece.target != nullptr)
         received.emplace_back(piece.target, piece.bytes);
       piece.source = mirrored(piece.source);
       piece.target = mirrored(piece.target);
     }
-    stage(stream, sent, received, [&] { host_->broadcast(now_, team, bucket); });
+    stage(stream, sent, received, [&] { host_->broadcast(now_, group, bucket); });
   }
 
-  void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
-    Ranges sent = wholesOf(bucket, team);
+  void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) override {
+    Ranges sent = wholesOf(bucket, group);
     if (accumulate)
       std::ranges::copy(shardsOf(bucket), std::back_inserter(sent));
-    stage(stream, sent, shardsOf(bucket), [&] { host_->reduceScatter(now_, team, mirrored(bucket), accumulate); });
+    stage(stream, sent, shardsOf(bucket), [&] { host_->reduceScatter(now_, group, mirrored(bucket), accumulate); });
   }
 
-  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+  void allReduce(Stream &stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                  double *results) override {
     stage(stream, {std::as_bytes(values)}, {std::as_bytes(std::span(results, values.size()))}, [&] {
-      host_->allReduce(now_, team, reduction, {mirrored(values.data()), values.size()}, mirrored(results));
+      host_->allReduce(now_, group, reduction, {mirrored(values.data()), values.size()}, mirrored(results));
     });
   }
 
-  void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    stage(stream, shardsOf(bucket), shardsOf(bucket), [&] { host_->allReduceInPlace(now_, team, mirrored(bucket)); });
+  void allReduceInPlace(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    stage(stream, shardsOf(bucket), shardsOf(bucket), [&] { host_->allReduceInPlace(now_, group, mirrored(bucket)); });
   }
 
 private:
@@ -80,10 +80,10 @@ private:
     return ranges;
   }
 
-  static Ranges wholesOf(const std::vector<Transfer> &bucket, Team team) {
+  static Ranges wholesOf(const std::vector<Transfer> &bucket, ProcessGroup group) {
     Ranges ranges;
     for (const Transfer &transfer : bucket)
-      ranges.emplace_back(transfer.whole, transfer.shardBytes * team.size);
+      ranges.emplace_back(transfer.whole, transfer.shardBytes * group.size);
     return ranges;
   }
 

@@ -19,29 +19,29 @@ public:
   void registerMemory(const Memory &memory) override { host_->registerMemory(memory); }
   void unregisterMemory(const Memory &memory) override { host_->unregisterMemory(memory); }
 
-  void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    route(team).allGather(stream, renumbered(team), std::move(bucket));
+  void allGather(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    route(group).allGather(stream, renumbered(group), std::move(bucket));
   }
   // Within a host a rank takes what it has a target for, so the audience needs no renumbering.
-  void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) override {
-    route(team).broadcast(stream, renumbered(team), std::move(bucket));
+  void broadcast(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) override {
+    route(group).broadcast(stream, renumbered(group), std::move(bucket));
   }
-  void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
-    route(team).reduceScatter(stream, renumbered(team), std::move(bucket), accumulate);
+  void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) override {
+    route(group).reduceScatter(stream, renumbered(group), std::move(bucket), accumulate);
   }
-  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+  void allReduce(Stream &stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                  double *results) override {
-    route(team).allReduce(stream, renumbered(team), reduction, values, results);
+    route(group).allReduce(stream, renumbered(group), reduction, values, results);
   }
-  void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    route(team).allReduceInPlace(stream, renumbered(team), std::move(bucket));
+  void allReduceInPlace(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    route(group).allReduceInPlace(stream, renumbered(group), std::move(bucket));
   }
 
 private:
-  bool isWithinHosts(Team team) const { return team.stride == 1 && commonDivisor_ % team.size == 0; }
-  Communicator &route(Team team) const { return isWithinHosts(team) ? *host_ : *network_; }
-  Team renumbered(Team team) const {
-    return isWithinHosts(team) ? Team{team.first - (rank() - host_->rank()), 1, team.size} : team;
+  bool isWithinHosts(ProcessGroup group) const { return group.stride == 1 && commonDivisor_ % group.size == 0; }
+  Communicator &route(ProcessGroup group) const { return isWithinHosts(group) ? *host_ : *network_; }
+  ProcessGroup renumbered(ProcessGroup group) const {
+    return isWithinHosts(group) ? ProcessGroup{group.first - (rank() - host_->rank()), 1, group.size} : group;
   }
 
   std::unique_ptr<Communicator> host_;

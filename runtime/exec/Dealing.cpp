@@ -10,7 +10,7 @@ std::vector<Piece> piecesToGather(std::span<const DealtTensor> tensors, const Me
       if (split.countIn(shard) == 0 || (split.isWhole() && shard != rank % mesh.shards))
         continue;
       pieces.push_back({shard, part, rank == self ? whole + (split.firstIn(shard) * elementBytes) : nullptr,
-                        split.countIn(shard) * elementBytes, Team{rank, 1, 1}});
+                        split.countIn(shard) * elementBytes, ProcessGroup{rank, 1, 1}});
     }
   }
   return pieces;
@@ -27,7 +27,7 @@ std::vector<Piece> piecesToScatter(std::span<const DealtTensor> tensors, const M
       if (split.countIn(shard) > 0)
         pieces.push_back({rank, whole + (split.firstIn(shard) * elementBytes),
                           shard == self % mesh.shards ? part : nullptr, split.countIn(shard) * elementBytes,
-                          Team{shard, mesh.shards, mesh.ranks / mesh.shards}});
+                          ProcessGroup{shard, mesh.shards, mesh.ranks / mesh.shards}});
   }
   return pieces;
 }

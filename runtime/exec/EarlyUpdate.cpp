@@ -35,7 +35,8 @@ at::Tensor EarlyUpdate::word(int64_t number) const {
   return device_.wrap(state_.words().bytes(), Dtype::Double)[number];
 }
 
-void EarlyUpdate::reset() {
+void EarlyUpdate::arm() {
+  isArmed_ = true;
   hasBegun_ = false;
   word(kOwnFailure).zero_();
   squares_.zero_();
@@ -46,6 +47,8 @@ void EarlyUpdate::enter() {
 }
 
 void EarlyUpdate::noteFailure() {
+  if (!isArmed_)
+    return;
   if (hasBegun_)
     isTorn_ = true;
   else
@@ -67,8 +70,9 @@ void EarlyUpdate::begin(const at::Tensor &count) {
   });
 }
 
-void EarlyUpdate::reduceAndApply(Stream &stream, std::span<const int64_t> segments, std::vector<Transfer> bucket) {
-  const bool isOnePass = communicator_.handsOnSums(state_.replica());
+void EarlyUpdate::reduceAndApply(Stream &stream, ProcessGroup group, std::span<const int64_t> segments,
+                                 std::vector<Transfer> bucket) {
+  const bool isOnePass = communicator_.handsOnSums(group);
   const auto *words = reinterpret_cast<const double *>(state_.words().bytes().data());
   const double *scale = words + kScale;
   const double *skip = words + kFailures;
@@ -77,7 +81,7 @@ void EarlyUpdate::reduceAndApply(Stream &stream, std::span<const int64_t> segmen
     Transfer &transfer = bucket[number];
     const std::vector<UpdateRange> &all = optimizer_.rangesIn(segments[number]);
     const std::byte *shard =
-        std::exchange(transfer.shard, transfer.whole + (state_.shardIndex() * transfer.shardBytes));
+        std::exchange(transfer.shard, transfer.whole + (group.indexOf(state_.rank()) * transfer.shardBytes));
     double *squares = squares_.data_ptr<double>() + segments[number];
     if (isOnePass)
       transfer.takeSums = [=, this](int64_t offsetBytes, std::span<const std::byte> sums) {
@@ -91,7 +95,7 @@ void EarlyUpdate::reduceAndApply(Stream &stream, std::span<const int64_t> segmen
             device_.update(ranges, scale, skip, squares);
           });
   }
-  communicator_.reduceScatter(stream, state_.replica(), std::move(bucket), /*accumulate=*/false);
+  communicator_.reduceScatter(stream, group, std::move(bucket), /*accumulate=*/false);
   for (std::function<void()> &apply : afterwards)
     stream.run(std::move(apply));
 }

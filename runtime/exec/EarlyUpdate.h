@@ -11,16 +11,18 @@ class EarlyUpdate {
 public:
   EarlyUpdate(State &state, Communicator &communicator, const Optimizer &optimizer);
 
-  /// Before the micro-batch, and outside any recording.
-  void reset();
-  /// For work on the compute stream.
+  /// These two enclose a micro-batch in the mode `early`, outside any recording.
+  void arm();
+  void disarm() { isArmed_ = false; }
+  /// For work on the compute stream. It does nothing unless the update is armed.
   void noteFailure();
   bool isTorn() const { return isTorn_; }
 
   // These queue work. `count` is this rank's, in device memory.
   void enter();
   void begin(const at::Tensor &count);
-  void reduceAndApply(Stream &stream, std::span<const int64_t> segments, std::vector<Transfer> bucket);
+  void reduceAndApply(Stream &stream, ProcessGroup group, std::span<const int64_t> segments,
+                      std::vector<Transfer> bucket);
   /// Writes the sum of the squares of this rank's gradients.
   void finish(double *squares);
 
@@ -35,6 +37,7 @@ private:
   const Optimizer &optimizer_;
   /// For each segment.
   at::Tensor squares_;
+  bool isArmed_ = false;
   bool hasBegun_ = false;
   bool isTorn_ = false;
 };

@@ -19,7 +19,24 @@ LoadedCode loadFor(const State &state, const Program &program) {
   return state.device().load({program.kernels(), program.manifest().kernels, program.manifest().cpuArch});
 }
 
+/// Whether the arena holds what an earlier micro-batch has kept.
+bool continuesStep(fsdpc_mode mode) { return mode == FSDPC_MODE_MIDDLE || mode == FSDPC_MODE_LAST; }
+
 } // namespace
+
+fsdpc_mode StepPlan::modeOf(int64_t microBatch) const {
+  if (microBatches == 1)
+    return isEarly ? FSDPC_MODE_EARLY : FSDPC_MODE_ONLY;
+  if (microBatch == 0)
+    return FSDPC_MODE_FIRST;
+  return microBatch + 1 < microBatches ? FSDPC_MODE_MIDDLE : FSDPC_MODE_LAST;
+}
+
+std::string_view StepPlan::update() const {
+  if (isEarly)
+    return "early_update";
+  return isGuarded ? "guarded_update" : "update";
+}
 
 Executor::Executor(std::shared_ptr<const Program> program, State &state, Communicator &communicator, Counters &counters)
     : program_(std::move(program)), state_(state), device_(state.device()), communicator_(communicator),
@@ -40,7 +57,7 @@ Executor::Executor(std::shared_ptr<const Program> program, State &state, Communi
     buffers_.push_back(info.constant ? makeBuffer(*program_, info, device_) : kept->tensor);
   }
   const auto doubles = at::TensorOptions(Dtype::Double).device(device_.torchDevice());
-  totals_ = at::zeros({manifest().tallyCount, 2}, doubles);
+  totals_ = at::zeros({manifest().accumulatorCount, 2}, doubles);
   counts_ = at::zeros({manifest().counts}, doubles);
   reports_ = at::zeros({std::ssize(manifest().reports)}, doubles);
   for (const DimInfo &dim : manifest().dims)
@@ -66,12 +83,12 @@ void Executor::checkBudget(int64_t microBatches, const Guard &guard) const {
                       "gradients; compile with --disable=update-early, or export with that setting");
 }
 
-void Executor::planStep(int64_t microBatches, const Guard &guard) {
-  isGuarded_ = guard.isOn();
-  updatesEarly_ = manifest().updatesEarly && microBatches == 1 && !isGuarded_;
-  if (!updatesEarly_ && !hasGradients_)
+StepPlan Executor::planStep(int64_t microBatches, const Guard &guard) {
+  const StepPlan plan{microBatches, manifest().updatesEarly && microBatches == 1 && !guard.isOn(), guard.isOn()};
+  if (!plan.isEarly && !hasGradients_)
     runTogether(communicator_, "allocating the gradients", [&] { optimizer_.provideGradients(); });
-  hasGradients_ |= !updatesEarly_;
+  hasGradients_ |= !plan.isEarly;
+  return plan;
 }
 
 uint64_t Executor::patternOf(std::span<const BoundBatch> batches, const Guard &guard) const {
@@ -105,42 +122,39 @@ void Executor::runCount(const Memory &arena, const BoundBatch &batch) {
 
 void Executor::runSumCounts(const Memory &arena) { run("sum_counts", arena); }
 
-void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, bool isLast, uint64_t seed,
+void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc_mode mode, uint64_t seed,
                              Replays *replays) {
-  accumulates_ = !isFirst;
-  // The last micro-batch differs from the others only if something is kept between them, or summed over replicas.
-  isLast_ = isLast || (manifest().keptBytes == 0 && state_.twins().size == 1);
+  const bool isEarly = mode == FSDPC_MODE_EARLY;
+  const auto disarm = c10::make_scope_exit([&] { early_.disarm(); });
   // A failure here is thrown after the collectives.
-  std::exception_ptr early;
+  std::exception_ptr failure;
   try {
-    if (updatesEarly_) {
-      early_.reset();
+    if (isEarly) {
+      early_.arm();
       optimizer_.uploadTable();
     }
-    if (isFirst)
+    if (!continuesStep(mode))
       std::ignore = totals_.zero_();
     if (batch != nullptr) {
       stage(*batch);
-      tables_.refresh(dims_, buffers_, [&] { run("tables", arena); });
+      tables_.refresh(dims_, buffers_, [&] { run("tables", arena, mode); });
     }
   } catch (...) {
-    early = std::current_exception();
-    if (updatesEarly_)
-      early_.noteFailure();
+    failure = std::current_exception();
+    early_.noteFailure();
   }
   isIdle_ = batch == nullptr;
   device_.setSeed(seed);
-  run("micro_batch", arena, replays, updatesEarly_ ? optimizer_.variant() : 0);
-  if (early)
-    std::rethrow_exception(early);
+  run("micro_batch", arena, mode, replays, isEarly ? optimizer_.variant() : 0);
+  if (failure)
+    std::rethrow_exception(failure);
 }
 
-void Executor::runUpdate(const Memory &arena, Replays *replays) {
-  const bool runsRules = !manifest().isEvaluation && !updatesEarly_;
+void Executor::runUpdate(const Memory &arena, const StepPlan &plan, Replays *replays) {
+  const bool runsRules = !manifest().isEvaluation && !plan.isEarly;
   if (runsRules)
     optimizer_.uploadTable();
-  accumulates_ = false;
-  run(isGuarded_ ? "guarded_update" : "update", arena, replays, runsRules ? optimizer_.variant() : 0);
+  run(plan.update(), arena, FSDPC_MODE_ONLY, replays, runsRules ? optimizer_.variant() : 0);
   device_.download(device_.computeStream(), hostReports_.bytes().data(), bytesOf(reports_));
 }
 
@@ -168,7 +182,8 @@ void Executor::runGatherOptimizerState(const Memory &arena, const StatePlaces &p
   run("gather_optimizer_state", arena);
 }
 
-void Executor::run(std::string_view function, const Memory &arena, Replays *replays, uint64_t variant) {
+void Executor::run(std::string_view function, const Memory &arena, fsdpc_mode mode, Replays *replays,
+                   uint64_t variant) {
   const auto reset = c10::make_scope_exit([&] {
     isIdle_ = false;
     sink_ = nullptr;
@@ -180,24 +195,29 @@ void Executor::run(std::string_view function, const Memory &arena, Replays *repl
   const auto isRandom = [](const SiteInfo &site) { return site.randomKey.has_value(); };
   device_.runProgram([&] {
     if (replays == nullptr)
-      queue(function, arena);
+      queue(function, arena, mode);
     else
       replays->run(
-          concat(function, accumulates_ ? " again" : "", isLast_ ? "" : " with more to come",
-                 updatesEarly_ ? " early" : ""),
-          variant, [&] { queue(function, arena); },
+          recordingOf(function, mode), variant, [&] { queue(function, arena, mode); },
           function == "micro_batch" ? std::ranges::count_if(manifest().sites, isRandom) : 0);
   });
 }
 
-void Executor::queue(std::string_view function, const Memory &arena) {
+std::string Executor::recordingOf(std::string_view function, fsdpc_mode mode) const {
+  std::string name = concat(function, continuesStep(mode) && manifest().keptBytes > 0 ? " again " : " ");
+  for (const int64_t set : manifest().modeSets)
+    name += (set & mode) != 0 ? '1' : '0';
+  return name;
+}
+
+void Executor::queue(std::string_view function, const Memory &arena, fsdpc_mode mode) {
   fsdpc_function &code = program_->function(function);
-  device_.poison(arena.bytes().subspan(accumulates_ ? manifest().keptBytes : 0));
-  if (updatesEarly_)
+  device_.poison(arena.bytes().subspan(continuesStep(mode) ? manifest().keptBytes : 0));
+  if (mode == FSDPC_MODE_EARLY)
     early_.enter();
   sizes_ = &batchSizes_;
   code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()),
-       batchSizes_.values.data());
+       batchSizes_.values.data(), mode);
   tickets_.clear();
   if (failure_)
     std::rethrow_exception(std::exchange(failure_, nullptr));

@@ -22,6 +22,28 @@ using StatePlaces = std::function<std::byte *(size_t)>;
 /// A step's numbers, by name.
 using Reports = std::map<std::string, double>;
 
+/// A row-major tensor in device memory.
+struct FlatTensor {
+  std::span<std::byte> bytes;
+  Dtype dtype;
+};
+/// One pair of a bucket.
+struct Move {
+  FlatTensor source;
+  FlatTensor target;
+};
+
+/// Which of a program's modes and functions make up one step.
+struct StepPlan {
+  int64_t microBatches = 1;
+  bool isEarly = false;
+  bool isGuarded = false;
+
+  fsdpc_mode modeOf(int64_t microBatch) const;
+  /// The name of the function that ends the step.
+  std::string_view update() const;
+};
+
 /// Runs one program's functions, and does what their code asks for through the C interface.
 class Executor {
 public:
@@ -37,10 +59,9 @@ public:
   /// Throws if the budget is too small for a step of so many micro-batches with this guard.
   void checkBudget(int64_t microBatches, const Guard &guard) const;
   /// Collective. Decides how the next step, of so many micro-batches, is applied.
-  void planStep(int64_t microBatches, const Guard &guard);
-  bool updatesEarly() const { return updatesEarly_; }
-  /// Whether the last micro-batch failed on this rank after weights may have changed.
-  bool isTorn() const { return updatesEarly_ && early_.isTorn(); }
+  StepPlan planStep(int64_t microBatches, const Guard &guard);
+  /// Whether the last early micro-batch failed on this rank after weights may have changed.
+  bool isTorn() const { return early_.isTorn(); }
   /// `profile` is null when profiling is off.
   void setProfile(Profile *profile) { profile_ = profile; }
   /// Stands for all in which the work for these micro-batches may differ from step to step, apart
@@ -57,9 +78,8 @@ public:
   /// their work, and with `replays` may do so from a recording.
   ///
   /// Without a batch, the rank computes nothing and adds zeros to the gradients.
-  void runMicroBatch(const Memory &arena, const BoundBatch *batch, bool isFirst, bool isLast, uint64_t seed,
-                     Replays *replays);
-  void runUpdate(const Memory &arena, Replays *replays);
+  void runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc_mode mode, uint64_t seed, Replays *replays);
+  void runUpdate(const Memory &arena, const StepPlan &plan, Replays *replays);
   void runGatherWeights(const Memory &arena, const TensorSink &sink);
   void runGatherOptimizerState(const Memory &arena, const StatePlaces &places);
 
@@ -71,32 +91,37 @@ public:
   // What the functions of fsdpc/program_abi.h do. Operations.cpp defines them.
   void *readBatch(int64_t input) const { return inputs_[input]; }
   void *readBuffer(int64_t buffer) const { return buffers_[buffer].data_ptr(); }
-  void *resident(int64_t segment, int64_t elementBytes) const;
+  void *resident(int64_t segment, int64_t slot) const;
+  void *readShard(int64_t segment, int64_t slot) const;
   void *readPart(int64_t parameter, int64_t slot) const;
   bool applies(int64_t application, int64_t rank) const;
   const int64_t *bindPart(const Split &split);
   void *table(int64_t number) const { return tables_.place(number); }
   void *readCounts() const { return counts_.data_ptr(); }
   void writeCounts(const double *counts);
-  void allowUpdates(int64_t tally);
+  void allowUpdates(int64_t accumulator);
+  void appliedSquares(double *squares);
   void writeBuffer(int64_t buffer, const void *value);
   void call(int64_t site, void *const *tensors);
-  int64_t allGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
-  int64_t reduceScatter(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
-                        void *const *wholes);
-  int64_t allGatherOnce(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
-  int64_t reduceScatterOnce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
-                            void *const *wholes);
-  int64_t allReduce(fsdpc_stream stream, bool inReplica, Reduction reduction, std::span<const double> values,
+  int rank() const { return state_.rank(); }
+  /// The process group of this shape to which this rank belongs.
+  ProcessGroup groupOf(int64_t stride, int64_t size) const;
+  int64_t allGather(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket);
+  int64_t reduceScatter(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket, bool adds);
+  int64_t reduceAndUpdate(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket,
+                          std::span<const int64_t> segments);
+  int64_t allReduceInPlace(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket);
+  int64_t copy(fsdpc_stream stream, const char *label, std::span<const Move> bucket, bool adds);
+  int64_t allReduce(fsdpc_stream stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                     double *results);
-  int64_t allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments);
   int64_t stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
   static constexpr int64_t kNumbersPerDealtTensor = 6;
   int64_t gather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors);
   int64_t scatter(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors);
   void wait(int64_t ticket);
-  void reshard(std::span<std::byte> whole);
-  void tally(int64_t number, const double *sum, const double *count);
+  void discard(std::span<std::byte> bytes);
+  void zeroIfIdle(std::span<std::byte> bytes);
+  void accumulate(int64_t accumulator, const double *sum, const double *count);
   void totals(double *out);
   void gradientSquares(std::span<const int64_t> segments, const double *scale, double *squares);
   void optimizerStep(std::span<const int64_t> segments, const double *scale, const double *skip, double *squares);
@@ -110,8 +135,11 @@ private:
     uint64_t version = 0;
   };
 
-  void run(std::string_view function, const Memory &arena, Replays *replays = nullptr, uint64_t variant = 0);
-  void queue(std::string_view function, const Memory &arena);
+  void run(std::string_view function, const Memory &arena, fsdpc_mode mode = FSDPC_MODE_ONLY,
+           Replays *replays = nullptr, uint64_t variant = 0);
+  void queue(std::string_view function, const Memory &arena, fsdpc_mode mode);
+  /// Modes in which a function queues the same work share this name, and so a recording.
+  std::string recordingOf(std::string_view function, fsdpc_mode mode) const;
   void stage(const BoundBatch &batch);
   /// Runs `work` unless this rank is idle or has failed, and keeps what it throws.
   template <typename Work> void compute(Work work) noexcept;
@@ -119,22 +147,14 @@ private:
   template <typename Work> void launch(Work work) noexcept;
   /// Runs `work` in any case. What it throws outranks an error in compute.
   template <typename Work> void communicate(Work work) noexcept;
-  /// Has `issue` queue a collective behind the compute so far, and returns its ticket.
+  /// Has `issue` queue a collective or a copy behind the compute so far, and returns its ticket.
   template <typename Issue> int64_t start(fsdpc_stream kind, const char *name, Issue issue) noexcept;
   template <typename Work> void timed(fsdpc_stream kind, std::string_view name, std::string_view origin, Work work);
-  /// `wholes` may be null.
-  std::vector<Transfer> transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const;
-  at::Tensor gradientsAt(const void *whole, int64_t segment) const;
-  /// An idle rank has written no gradients.
-  void zeroIfIdle(std::span<const int64_t> segments, void *const *wholes);
-  /// `adds` says whether the shards hold the gradients of earlier micro-batches.
-  int64_t reduce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments, void *const *wholes,
-                 bool adds);
-  Team everyone() const { return {0, 1, communicator_.size()}; }
+  ProcessGroup everyone() const { return {0, 1, communicator_.size()}; }
   /// Those entries of a gather or a scatter that apply.
   std::vector<DealtTensor> dealtTensors(std::span<const int64_t> entries, void *const *tensors) const;
   /// Issues a broadcast, unless it has no pieces.
-  int64_t broadcast(fsdpc_stream stream, const char *name, Team team,
+  int64_t broadcast(fsdpc_stream stream, const char *name, ProcessGroup group,
                     const std::function<std::vector<Piece>()> &pieces);
   /// On the host, the parts of declared state go straight to the caller's memory, not through the arena.
   bool gathersToCaller(size_t state) const;
@@ -149,8 +169,6 @@ private:
   LoadedCode generated_;
   Optimizer optimizer_;
   EarlyUpdate early_;
-  bool updatesEarly_ = false;
-  bool isGuarded_ = false;
   bool hasGradients_ = false;
   Tables tables_;
   Profile *profile_ = nullptr;
@@ -171,8 +189,6 @@ private:
   std::vector<void *> inputs_;
   const Sizes *sizes_ = nullptr;
   bool isIdle_ = false;
-  bool accumulates_ = false;
-  bool isLast_ = true;
   const TensorSink *sink_ = nullptr;
   const StatePlaces *places_ = nullptr;
   /// With each collective's name.

@@ -7,6 +7,29 @@
 #include <ATen/ops/from_blob.h>
 
 namespace fsdpc {
+namespace {
+
+Store storeOf(int64_t slot) {
+  if (slot == FSDPC_SLOT_GRADIENT)
+    return Store::Gradients;
+  return slot == FSDPC_SLOT_ROUNDED ? Store::Rounded : Store::Weights;
+}
+
+/// A bucket as communicators take it. `shard` and `whole` say which of a pair's tensors is which.
+std::vector<Transfer> transfersOf(std::span<const Move> bucket, FlatTensor Move::*shard, FlatTensor Move::*whole) {
+  std::vector<Transfer> transfers;
+  transfers.reserve(bucket.size());
+  for (const Move &move : bucket)
+    transfers.push_back(
+        {(move.*shard).bytes.data(), (move.*whole).bytes.data(), std::ssize((move.*shard).bytes), (move.*shard).dtype});
+  return transfers;
+}
+
+bool liesIn(std::span<const std::byte> part, std::span<const std::byte> whole) {
+  return std::less_equal()(whole.data(), part.data()) && std::less()(part.data(), whole.data() + whole.size());
+}
+
+} // namespace
 
 template <typename Work>
 void Executor::timed(fsdpc_stream kind, std::string_view name, std::string_view origin, Work work) {
@@ -20,7 +43,7 @@ template <typename Work> void Executor::compute(Work work) noexcept {
   if (isIdle_ || failure_)
     return;
   communicate(work);
-  if (failure_ && updatesEarly_)
+  if (failure_)
     communicate([&] { early_.noteFailure(); });
 }
 
@@ -31,8 +54,7 @@ template <typename Work> void Executor::launch(Work work) noexcept {
         work();
       } catch (...) {
         // In a replay on the CPU, this is all that learns of it in time.
-        if (updatesEarly_)
-          early_.noteFailure();
+        early_.noteFailure();
         throw;
       }
     });
@@ -60,28 +82,14 @@ template <typename Issue> int64_t Executor::start(fsdpc_stream kind, const char 
   return std::ssize(tickets_) - 1;
 }
 
-std::vector<Transfer> Executor::transfersOf(Store store, std::span<const int64_t> segments, void *const *wholes) const {
-  std::vector<Transfer> transfers;
-  transfers.reserve(segments.size());
-  for (const int64_t segment : segments) {
-    const std::span<std::byte> shard = state_.shard(store, segment);
-    transfers.push_back({shard.data(), wholes != nullptr ? static_cast<std::byte *>(*wholes++) : nullptr,
-                         std::ssize(shard), dtypeIn(store, state_.segments()[segment].dtype)});
-  }
-  return transfers;
-}
+void *Executor::resident(int64_t segment, int64_t slot) const { return state_.resident(storeOf(slot), segment); }
 
-void *Executor::resident(int64_t segment, int64_t elementBytes) const {
-  const bool isRounded = elementBytes != bytesOf(state_.segments()[segment].dtype);
-  return state_.resident(isRounded ? Store::Rounded : Store::Weights, segment);
-}
+void *Executor::readShard(int64_t segment, int64_t slot) const { return state_.shard(storeOf(slot), segment).data(); }
 
 void *Executor::readPart(int64_t parameter, int64_t slot) const {
   if (slot >= 0)
     return state_.declared().partOf(optimizer_.states()[slot]).bytes.data();
-  if (slot == FSDPC_SLOT_GRADIENT)
-    return state_.owned(Store::Gradients, parameter).bytes.data();
-  return state_.owned(slot == FSDPC_SLOT_ROUNDED ? Store::Rounded : Store::Weights, parameter).bytes.data();
+  return state_.owned(storeOf(slot), parameter).bytes.data();
 }
 
 bool Executor::applies(int64_t application, int64_t rank) const {
@@ -120,68 +128,85 @@ void Executor::call(int64_t site, void *const *tensors) {
   });
 }
 
-void Executor::allowUpdates(int64_t tally) {
-  if (!updatesEarly_)
-    return;
+void Executor::allowUpdates(int64_t accumulator) {
   ++counters_.allReduces;
-  communicate([&] { early_.begin(totals_[tally][1]); });
+  communicate([&] { early_.begin(totals_[accumulator][1]); });
 }
 
-int64_t Executor::allGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
+void Executor::appliedSquares(double *squares) {
+  compute([&] { early_.finish(squares); });
+}
+
+ProcessGroup Executor::groupOf(int64_t stride, int64_t size) const {
+  const int64_t first = rank() - (rank() / stride % size * stride);
+  return {static_cast<int>(first), static_cast<int>(stride), static_cast<int>(size)};
+}
+
+int64_t Executor::allGather(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket) {
   ++counters_.allGathers;
-  const auto elementsOf = [&](size_t entry) { return state_.segments()[entries[2 * entry]].elements; };
-  for (size_t entry = 0; entry < entries.size() / 2; ++entry)
-    reshard(
-        {static_cast<std::byte *>(wholes[entry]), static_cast<size_t>(elementsOf(entry) * entries[(2 * entry) + 1])});
   return start(stream, "all-gather", [&](Stream &on) {
-    std::vector<Transfer> bucket;
-    for (size_t entry = 0; entry < entries.size() / 2; ++entry) {
-      const SegmentInfo &segment = state_.segments()[entries[2 * entry]];
-      const bool rounds = entries[(2 * entry) + 1] != bytesOf(segment.dtype);
-      const Store store = rounds && segment.isRounded ? Store::Rounded : Store::Weights;
-      Transfer transfer = transfersOf(store, entries.subspan(2 * entry, 1), wholes + entry).front();
-      if (rounds && !segment.isRounded) {
-        const int64_t elements = transfer.shardBytes / bytesOf(transfer.dtype);
-        const at::Tensor shard = device_.wrap(transfer.shard, {elements}, transfer.dtype);
-        const int64_t bytes = bytesOf(Dtype::BFloat16, elements);
-        transfer = {transfer.whole + (state_.shardIndex() * bytes), transfer.whole, bytes, Dtype::BFloat16};
-        device_.copyOn(on, device_.wrap(transfer.shard, {elements}, transfer.dtype), shard);
-      }
-      bucket.push_back(transfer);
+    communicator_.allGather(on, group, transfersOf(bucket, &Move::source, &Move::target));
+  });
+}
+
+int64_t Executor::reduceScatter(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket, bool adds) {
+  for (const auto &[source, target] : bucket)
+    if (!adds && !liesIn(target.bytes, source.bytes))
+      discard(target.bytes);
+  // Where nothing is sharded, this only adds the micro-batch to the rank's own gradients.
+  counters_.reduceScatters += state_.mesh().resident && group.size == 1 ? 0 : 1;
+  return start(stream, "reduce-scatter", [&](Stream &on) {
+    communicator_.reduceScatter(on, group, transfersOf(bucket, &Move::target, &Move::source), adds);
+  });
+}
+
+int64_t Executor::reduceAndUpdate(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket,
+                                  std::span<const int64_t> segments) {
+  ++counters_.reduceScatters;
+  return start(stream, "reduce-scatter and update", [&](Stream &on) {
+    early_.reduceAndApply(on, group, segments, transfersOf(bucket, &Move::target, &Move::source));
+  });
+}
+
+int64_t Executor::allReduceInPlace(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket) {
+  ++counters_.allReduces;
+  return start(stream, "all-reduce of replicas", [&](Stream &on) {
+    communicator_.allReduceInPlace(on, group, transfersOf(bucket, &Move::target, &Move::source));
+  });
+}
+
+int64_t Executor::copy(fsdpc_stream stream, const char *label, std::span<const Move> bucket, bool adds) {
+  return start(stream, label, [&](Stream &on) {
+    for (const auto &[source, target] : bucket) {
+      const at::Tensor from = device_.wrap(source.bytes, source.dtype);
+      const at::Tensor to = device_.wrap(target.bytes, target.dtype);
+      adds ? device_.addOn(on, to, from) : device_.copyOn(on, to, from);
     }
-    communicator_.allGather(on, state_.replica(), std::move(bucket));
   });
 }
 
-int64_t Executor::allGatherOnce(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
-  if (!accumulates_)
-    return allGather(stream, entries, wholes);
-  tickets_.emplace_back(Event(), "all-gather");
-  return std::ssize(tickets_) - 1;
+int64_t Executor::allReduce(fsdpc_stream stream, ProcessGroup group, Reduction reduction,
+                            std::span<const double> values, double *results) {
+  ++counters_.allReduces;
+  return start(stream, "all-reduce",
+               [&](Stream &on) { communicator_.allReduce(on, group, reduction, values, results); });
 }
 
-void Executor::reshard(std::span<std::byte> whole) {
-  communicate([&] { device_.poison(whole); });
+void Executor::discard(std::span<std::byte> bytes) {
+  communicate([&] { device_.poison(bytes); });
 }
 
-int64_t Executor::allGatherResident(fsdpc_stream stream, std::span<const int64_t> segments) {
-  std::vector<void *> wholes(segments.size());
-  std::ranges::transform(segments, wholes.begin(),
-                         [&](int64_t segment) { return state_.resident(Store::Weights, segment); });
-  ++counters_.allGathers;
-  return start(stream, "all-gather", [&](Stream &on) {
-    communicator_.allGather(on, state_.replica(), transfersOf(Store::Weights, segments, wholes.data()));
-    for (const int64_t segment : segments)
-      state_.round(on, segment);
-  });
+void Executor::zeroIfIdle(std::span<std::byte> bytes) {
+  if (isIdle_)
+    communicate([&] { device_.computeStream().run([buffer = device_.wrap(bytes)] { buffer.zero_(); }); });
 }
 
-int64_t Executor::broadcast(fsdpc_stream stream, const char *name, Team team,
+int64_t Executor::broadcast(fsdpc_stream stream, const char *name, ProcessGroup group,
                             const std::function<std::vector<Piece>()> &pieces) {
   return start(stream, name, [&](Stream &on) {
     if (std::vector<Piece> bucket = pieces(); !bucket.empty()) {
       ++counters_.allGathers;
-      communicator_.broadcast(on, team, std::move(bucket));
+      communicator_.broadcast(on, group, std::move(bucket));
     }
   });
 }
@@ -226,67 +251,9 @@ int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entr
   });
 }
 
-at::Tensor Executor::gradientsAt(const void *whole, int64_t segment) const {
-  const SegmentInfo &info = state_.segments()[segment];
-  return device_.wrap(whole, {info.elements}, gradientDtypeOf(info.dtype));
-}
-
-void Executor::zeroIfIdle(std::span<const int64_t> segments, void *const *wholes) {
-  for (size_t index = 0; isIdle_ && index < segments.size(); ++index)
-    communicate(
-        [&] { device_.computeStream().run([whole = gradientsAt(wholes[index], segments[index])] { whole.zero_(); }); });
-}
-
-int64_t Executor::reduceScatter(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
-                                void *const *wholes) {
-  zeroIfIdle(segments, wholes);
-  return reduce(stream, acrossReplicas, segments, wholes, accumulates_);
-}
-
-int64_t Executor::reduceScatterOnce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
-                                    void *const *wholes) {
-  zeroIfIdle(segments, wholes);
-  if (!accumulates_ && isLast_)
-    return reduce(stream, acrossReplicas, segments, wholes, /*adds=*/false);
-  const int64_t ticket = start(stream, "adding up gradients", [&](Stream &on) {
-    for (size_t index = 0; index < segments.size(); ++index) {
-      const at::Tensor latest = gradientsAt(wholes[index], segments[index]);
-      const at::Tensor sum = gradientsAt(wholes[segments.size() + index], segments[index]);
-      accumulates_ ? device_.addOn(on, sum, latest) : device_.copyOn(on, sum, latest);
-    }
-  });
-  return isLast_ ? reduce(stream, acrossReplicas, segments, wholes + segments.size(), /*adds=*/false) : ticket;
-}
-
-int64_t Executor::reduce(fsdpc_stream stream, bool acrossReplicas, std::span<const int64_t> segments,
-                         void *const *wholes, bool adds) {
-  for (size_t index = 0; !adds && !updatesEarly_ && index < segments.size(); ++index)
-    communicate([&] { device_.poison(state_.shard(Store::Gradients, segments[index])); });
-  // Where nothing is sharded, this only adds the micro-batch to the rank's own gradients.
-  counters_.reduceScatters += state_.mesh().resident && state_.mesh().shards == 1 ? 0 : 1;
-  const int64_t ticket = start(stream, updatesEarly_ ? "reduce-scatter and update" : "reduce-scatter", [&](Stream &on) {
-    if (updatesEarly_)
-      early_.reduceAndApply(on, segments, transfersOf(Store::Gradients, segments, wholes));
-    else
-      communicator_.reduceScatter(on, state_.replica(), transfersOf(Store::Gradients, segments, wholes), adds);
-  });
-  if (!acrossReplicas || !isLast_)
-    return ticket;
-  ++counters_.allReduces;
-  return start(stream, "all-reduce of replicas", [&](Stream &on) {
-    communicator_.allReduceInPlace(on, state_.twins(), transfersOf(Store::Gradients, segments, nullptr));
-  });
-}
-
-int64_t Executor::allReduce(fsdpc_stream stream, bool inReplica, Reduction reduction, std::span<const double> values,
-                            double *results) {
-  ++counters_.allReduces;
-  const Team team = inReplica ? state_.replica() : everyone();
-  return start(stream, "all-reduce",
-               [&](Stream &on) { communicator_.allReduce(on, team, reduction, values, results); });
-}
-
 void Executor::wait(int64_t ticket) {
+  if (ticket == FSDPC_NO_TICKET)
+    return;
   const auto hold = [&] { device_.computeStream().wait(tickets_[ticket].first); };
   communicate([&] {
     if (profile_ != nullptr && tickets_[ticket].first.stream != nullptr)
@@ -296,10 +263,10 @@ void Executor::wait(int64_t ticket) {
   });
 }
 
-void Executor::tally(int64_t number, const double *sum, const double *count) {
+void Executor::accumulate(int64_t accumulator, const double *sum, const double *count) {
   launch([=, this] {
-    totals_[number][0].add_(device_.wrap(sum, {}, Dtype::Double));
-    totals_[number][1].add_(device_.wrap(count, {}, Dtype::Double));
+    totals_[accumulator][0].add_(device_.wrap(sum, {}, Dtype::Double));
+    totals_[accumulator][1].add_(device_.wrap(count, {}, Dtype::Double));
   });
 }
 
@@ -315,12 +282,8 @@ void Executor::gradientSquares(std::span<const int64_t> segments, const double *
 
 void Executor::optimizerStep(std::span<const int64_t> segments, const double *scale, const double *skip,
                              double *squares) {
-  compute([&] {
-    if (updatesEarly_)
-      early_.finish(squares);
-    else
-      timed(FSDPC_STREAM_COMPUTE, "update", "", [&] { optimizer().step(segments, scale, skip, squares); });
-  });
+  compute(
+      [&] { timed(FSDPC_STREAM_COMPUTE, "update", "", [&] { optimizer().step(segments, scale, skip, squares); }); });
 }
 
 void Executor::report(int64_t number, const double *value) {

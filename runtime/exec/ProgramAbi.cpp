@@ -10,14 +10,34 @@ template <typename Element> std::span<Element> listOf(Element *first, int64_t co
   return {first, static_cast<size_t>(count)};
 }
 
+fsdpc_stream streamOf(int64_t stream) { return static_cast<fsdpc_stream>(stream); }
+
+constexpr int64_t kNumbersPerPair = 4;
+
+std::vector<fsdpc::Move> bucketOf(int64_t count, const int64_t *entries, void *const *tensors) {
+  const auto tensorAt = [&](int64_t index) -> fsdpc::FlatTensor {
+    return {listOf(static_cast<std::byte *>(tensors[index]), entries[(2 * index) + 1]),
+            static_cast<fsdpc::Dtype>(entries[2 * index])};
+  };
+  std::vector<fsdpc::Move> bucket;
+  bucket.reserve(count);
+  for (int64_t pair = 0; pair < count; ++pair)
+    bucket.push_back({tensorAt(2 * pair), tensorAt((2 * pair) + 1)});
+  return bucket;
+}
+
 } // namespace
 
 void *fsdpc_read_batch(fsdpc_context *context, int64_t input) { return executor(context).readBatch(input); }
 
 void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer) { return executor(context).readBuffer(buffer); }
 
-void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t element_bytes) {
-  return executor(context).resident(segment, element_bytes);
+void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t slot) {
+  return executor(context).resident(segment, slot);
+}
+
+void *fsdpc_read_shard(fsdpc_context *context, int64_t segment, int64_t slot) {
+  return executor(context).readShard(segment, slot);
 }
 
 void *fsdpc_read_part(fsdpc_context *context, int64_t parameter, int64_t slot) {
@@ -49,65 +69,79 @@ void fsdpc_write_counts(fsdpc_context *context, const double *counts) { executor
 
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors) { executor(context).call(site, tensors); }
 
-int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
-                         void *const *wholes) {
-  return executor(context).allGather(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count), wholes);
+int64_t fsdpc_index_in_group(fsdpc_context *context, int64_t stride, int64_t size) {
+  return executor(context).groupOf(stride, size).indexOf(executor(context).rank());
 }
 
-int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
-                             const int64_t *segments, void *const *wholes) {
-  return executor(context).reduceScatter(static_cast<fsdpc_stream>(stream), across_replicas != 0,
-                                         listOf(segments, count), wholes);
+int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+                         const int64_t *entries, void *const *tensors) {
+  return executor(context).allGather(streamOf(stream), executor(context).groupOf(stride, size),
+                                     bucketOf(count, entries, tensors));
 }
 
-int64_t fsdpc_all_gather_once(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
-                              void *const *wholes) {
-  return executor(context).allGatherOnce(static_cast<fsdpc_stream>(stream), listOf(entries, 2 * count), wholes);
+int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t adds,
+                             int64_t count, const int64_t *entries, void *const *tensors) {
+  return executor(context).reduceScatter(streamOf(stream), executor(context).groupOf(stride, size),
+                                         bucketOf(count, entries, tensors), adds != 0);
 }
 
-int64_t fsdpc_reduce_scatter_once(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
-                                  const int64_t *segments, void *const *wholes) {
-  return executor(context).reduceScatterOnce(static_cast<fsdpc_stream>(stream), across_replicas != 0,
-                                             listOf(segments, count), wholes);
+int64_t fsdpc_reduce_and_update(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+                                const int64_t *entries, void *const *tensors) {
+  return executor(context).reduceAndUpdate(streamOf(stream), executor(context).groupOf(stride, size),
+                                           bucketOf(count, entries, tensors),
+                                           listOf(entries + (kNumbersPerPair * count), count));
 }
 
-int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t takes_maximum,
+int64_t fsdpc_all_reduce_in_place(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+                                  const int64_t *entries, void *const *tensors) {
+  return executor(context).allReduceInPlace(streamOf(stream), executor(context).groupOf(stride, size),
+                                            bucketOf(count, entries, tensors));
+}
+
+int64_t fsdpc_copy(fsdpc_context *context, int64_t stream, const char *label, int64_t adds, int64_t count,
+                   const int64_t *entries, void *const *tensors) {
+  return executor(context).copy(streamOf(stream), label, bucketOf(count, entries, tensors), adds != 0);
+}
+
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t takes_maximum,
                          int64_t count, double *values, double *results) {
   const auto reduction = takes_maximum != 0 ? fsdpc::Reduction::Maximum : fsdpc::Reduction::Sum;
-  return executor(context).allReduce(static_cast<fsdpc_stream>(stream), in_replica != 0, reduction,
+  return executor(context).allReduce(streamOf(stream), executor(context).groupOf(stride, size), reduction,
                                      listOf(values, count), results);
-}
-
-int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments) {
-  return executor(context).allGatherResident(static_cast<fsdpc_stream>(stream), listOf(segments, count));
 }
 
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                            void *const *wholes) {
-  return executor(context).stateGather(static_cast<fsdpc_stream>(stream), listOf(entries, count), wholes);
+  return executor(context).stateGather(streamOf(stream), listOf(entries, count), wholes);
 }
 
 int64_t fsdpc_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                      void *const *tensors) {
-  return executor(context).gather(static_cast<fsdpc_stream>(stream),
-                                  listOf(entries, fsdpc::Executor::kNumbersPerDealtTensor * count), tensors);
+  return executor(context).gather(streamOf(stream), listOf(entries, fsdpc::Executor::kNumbersPerDealtTensor * count),
+                                  tensors);
 }
 
 int64_t fsdpc_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                       void *const *tensors) {
-  return executor(context).scatter(static_cast<fsdpc_stream>(stream),
-                                   listOf(entries, fsdpc::Executor::kNumbersPerDealtTensor * count), tensors);
+  return executor(context).scatter(streamOf(stream), listOf(entries, fsdpc::Executor::kNumbersPerDealtTensor * count),
+                                   tensors);
 }
 
 void fsdpc_wait(fsdpc_context *context, int64_t ticket) { executor(context).wait(ticket); }
 
-void fsdpc_reshard(fsdpc_context *context, void *whole, int64_t bytes) {
-  executor(context).reshard(listOf(static_cast<std::byte *>(whole), bytes));
+void fsdpc_discard(fsdpc_context *context, void *first, int64_t bytes) {
+  executor(context).discard(listOf(static_cast<std::byte *>(first), bytes));
 }
 
-void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count) {
-  executor(context).tally(tally, sum, count);
+void fsdpc_zero_if_idle(fsdpc_context *context, void *first, int64_t bytes) {
+  executor(context).zeroIfIdle(listOf(static_cast<std::byte *>(first), bytes));
 }
+
+void fsdpc_accumulate(fsdpc_context *context, int64_t accumulator, const double *sum, const double *count) {
+  executor(context).accumulate(accumulator, sum, count);
+}
+
+void fsdpc_applied_squares(fsdpc_context *context, double *squares) { executor(context).appliedSquares(squares); }
 
 void fsdpc_totals(fsdpc_context *context, double *totals) { executor(context).totals(totals); }
 
@@ -131,4 +165,4 @@ void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t slot, void *v
 
 void *fsdpc_table(fsdpc_context *context, int64_t table) { return executor(context).table(table); }
 
-void fsdpc_allow_updates(fsdpc_context *context, int64_t tally) { executor(context).allowUpdates(tally); }
+void fsdpc_allow_updates(fsdpc_context *context, int64_t accumulator) { executor(context).allowUpdates(accumulator); }

@@ -129,8 +129,9 @@ Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::func
 
 void Trainer::prepareMemory(Executor &executor) {
   if (!std::exchange(isStateRegistered_, true)) {
-    for (const Team team : {Team{0, 1, communicator_->size()}, state_->replica(), state_->twins()})
-      communicator_->prepare(team);
+    for (const ProcessGroup group :
+         {ProcessGroup{0, 1, communicator_->size()}, state_->replica(), state_->holdersOf(state_->shardIndex())})
+      communicator_->prepare(group);
     for (const Store store : kStores)
       communicator_->registerMemory(state_->memory(store));
     communicator_->registerMemory(state_->words());
@@ -179,7 +180,7 @@ void Trainer::runCounts(Executor &executor, int64_t count, const std::function<B
   executor.runSumCounts(*arena_);
 }
 
-void Trainer::runMicroBatches(Executor &executor, int64_t microBatches, int64_t count,
+void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, int64_t count,
                               const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup,
                               Replays *replays) {
   // Outside any recording, since it is needed only now and then, and perhaps on some ranks only.
@@ -196,22 +197,19 @@ void Trainer::runMicroBatches(Executor &executor, int64_t microBatches, int64_t 
     const std::string latest = errorOf(work);
     error = error.empty() ? latest : error;
   };
-  for (int64_t number = 0; number < microBatches; ++number) {
+  for (int64_t number = 0; number < plan.microBatches; ++number) {
     std::optional<BoundBatch> batch;
     if (number < count && (error.empty() || (replays != nullptr && replays->isReplaying())))
       attempt([&] { batch = batchAt(number); });
     const uint64_t seed = mix({state_->seed, static_cast<uint64_t>(state_->step),
                                static_cast<uint64_t>(communicator_->rank()), static_cast<uint64_t>(number)});
-    attempt([&] {
-      executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, number == 0, number + 1 == microBatches, seed,
-                             replays);
-    });
+    attempt([&] { executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, plan.modeOf(number), seed, replays); });
   }
   try {
     agree(*communicator_, {.call = "the update", .error = error});
   } catch (const AgreedError &reason) {
     backup.restore();
-    if (agree(*communicator_, {.call = "a failed step", .count = executor.isTorn() ? 1 : 0}).count == 0)
+    if (agree(*communicator_, {.call = "a failed step", .count = plan.isEarly && executor.isTorn() ? 1 : 0}).count == 0)
       throw;
     tear("after its update had begun, so the job must resume from a checkpoint "
          "(compiled with --disable=update-early, it could go on)",
@@ -224,14 +222,14 @@ void Trainer::tear(const std::string &how, const AgreedError &reason) {
   throw CommunicationError(torn_);
 }
 
-void Trainer::runUpdate(Executor &executor, Replays *replays) {
+void Trainer::runUpdate(Executor &executor, const StepPlan &plan, Replays *replays) {
   if (!executor.optimizer().mayFail()) {
-    executor.runUpdate(*arena_, replays);
+    executor.runUpdate(*arena_, plan, replays);
   } else {
     // A rank that fails goes on with the collectives, so the others may have taken in what it did not compute.
     try {
       agree(*communicator_,
-            {.call = "the end of the update", .error = errorOf([&] { executor.runUpdate(*arena_, replays); })});
+            {.call = "the end of the update", .error = errorOf([&] { executor.runUpdate(*arena_, plan, replays); })});
     } catch (const AgreedError &reason) {
       tear("inside the optimizer's update, so the job must resume from a checkpoint", reason);
     }
@@ -256,7 +254,7 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   checkDivisible(manifest(), microBatches);
   executor_->checkBudget(microBatches, settings.guard);
   prepareMemory(*executor_);
-  executor_->planStep(microBatches, settings.guard);
+  const StepPlan plan = executor_->planStep(microBatches, settings.guard);
   Optimizer &optimizer = executor_->optimizer();
   // The rules must know whether the last step was skipped. Where steps may be, they run after the micro-batches, which
   // keep the device busy while the host waits for that answer.
@@ -270,7 +268,7 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   const auto stopProfiling = c10::make_scope_exit([&] { executor_->setProfile(nullptr); });
   replays_->beginStep(pattern, manifest().hash);
   runMicroBatches(
-      *executor_, microBatches, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
+      *executor_, plan, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
   settle();
   try {
     if (maySkip)
@@ -279,7 +277,7 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
     backup->restore();
     throw;
   }
-  runUpdate(*executor_, &*replays_);
+  runUpdate(*executor_, plan, &*replays_);
   if (maySkip) {
     pending_->changes = optimizer.changes();
     device_->runProgram([&] { backup->restoreIf(numbers().at("skipped")); });
@@ -305,9 +303,10 @@ void Trainer::evaluate(int64_t count, const std::function<Batch(int64_t)> &batch
   checkDivisible(evaluator_->manifest(), microBatches);
   prepareMemory(*evaluator_);
   const auto boundAt = [&](int64_t number) { return bindBatch(evaluator_->manifest(), batchAt(number), *device_); };
-  runMicroBatches(*evaluator_, microBatches, count, boundAt, *backup, nullptr);
+  const StepPlan plan{microBatches};
+  runMicroBatches(*evaluator_, plan, count, boundAt, *backup, nullptr);
   settle();
-  runUpdate(*evaluator_, nullptr);
+  runUpdate(*evaluator_, plan, nullptr);
 }
 
 std::map<std::string, at::Tensor> Trainer::numbers() const {

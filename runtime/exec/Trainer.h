@@ -83,11 +83,11 @@ private:
   void prepareMemory(Executor &executor);
   /// Collective. Sums what the loss counts over this rank's `count` micro-batches and those of the other ranks.
   void runCounts(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt);
-  /// Collective. Runs `microBatches` micro-batches, of which this rank has the first `count`. If any rank
+  /// Collective. Runs the plan's micro-batches, of which this rank has the first `count`. If any rank
   /// fails, all put their buffers back and throw.
-  void runMicroBatches(Executor &executor, int64_t microBatches, int64_t count,
+  void runMicroBatches(Executor &executor, const StepPlan &plan, int64_t count,
                        const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup, Replays *replays);
-  void runUpdate(Executor &executor, Replays *replays);
+  void runUpdate(Executor &executor, const StepPlan &plan, Replays *replays);
   /// Ends the job, because a step has failed after weights may have changed.
   [[noreturn]] void tear(const std::string &how, const AgreedError &reason);
   /// Collective. Gathers state that only an earlier program declared, through the host.

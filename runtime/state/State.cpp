@@ -67,19 +67,16 @@ bool State::hasStaleCopies() const {
   return (mayBeWritten_ || areWeightsLent_) && std::ranges::any_of(segments_, &SegmentInfo::isRounded);
 }
 
-void State::round(Stream &stream, size_t segment) const {
-  const auto storedIn = [&](Store store) {
-    return device_.wrap(isWhole(store) ? resident(store, segment) : shard(store, segment).data(),
-                        {segments_[segment].elements / (isWhole(store) ? 1 : mesh_.shards)},
-                        dtypeIn(store, segments_[segment].dtype));
-  };
-  if (segments_[segment].isRounded)
-    device_.copyOn(stream, storedIn(Store::Rounded), storedIn(Store::Weights));
-}
-
 void State::roundAll() {
-  for (size_t segment = 0; segment < segments_.size(); ++segment)
-    round(device_.computeStream(), segment);
+  for (size_t segment = 0; segment < segments_.size(); ++segment) {
+    const auto storedIn = [&](Store store) {
+      return device_.wrap(isWhole(store) ? resident(store, segment) : shard(store, segment).data(),
+                          {segments_[segment].elements / (isWhole(store) ? 1 : mesh_.shards)},
+                          dtypeIn(store, segments_[segment].dtype));
+    };
+    if (segments_[segment].isRounded)
+      device_.copyOn(device_.computeStream(), storedIn(Store::Rounded), storedIn(Store::Weights));
+  }
   mayBeWritten_ = false;
 }
 

@@ -41,9 +41,8 @@ public:
 
   Device &device() const { return device_; }
   const Mesh &mesh() const { return mesh_; }
-  /// The ranks that hold one replica with this one, and those that hold the same shard as this one.
-  Team replica() const { return {rank_ - shardIndex(), 1, mesh_.shards}; }
-  Team twins() const { return holdersOf(shardIndex()); }
+  /// The ranks that hold one replica with this one.
+  ProcessGroup replica() const { return {rank_ - shardIndex(), 1, mesh_.shards}; }
   int rank() const { return rank_; }
   int shardIndex() const { return rank_ % mesh_.shards; }
 
@@ -55,7 +54,7 @@ public:
   std::byte *resident(Store store, size_t segment) const;
 
   /// The ranks that hold a shard.
-  Team holdersOf(int shard) const { return {shard, mesh_.shards, mesh_.ranks / mesh_.shards}; }
+  ProcessGroup holdersOf(int shard) const { return {shard, mesh_.shards, mesh_.ranks / mesh_.shards}; }
 
   Split splitOf(size_t parameter) const;
   /// The part of a parameter that this rank updates and saves.
@@ -68,8 +67,7 @@ public:
   void setWeightsLent(bool areLent);
   /// Whether weights may have been written since `roundAll`, other than by an update, which renews their copies itself.
   bool hasStaleCopies() const;
-  /// These queue the renewal of rounded copies, as far as this rank stores them.
-  void round(Stream &stream, size_t segment) const;
+  /// Queues the renewal of the rounded copies, as far as this rank stores them.
   void roundAll();
 
   /// Gradients take no memory until this asks for it.

@@ -21,7 +21,7 @@ struct OnGpu {
   Stream &compute() const { return device->computeStream(); }
   Stream &side() const { return device->stream(FSDPC_STREAM_GATHER); }
   static cudaStream_t handleOf(Stream &stream) { return static_cast<cudaStream_t>(stream.handle()); }
-  Team all() const { return {0, 1, meeting.communicator->size()}; }
+  ProcessGroup all() const { return {0, 1, meeting.communicator->size()}; }
 
   /// The memory has four parts of `kBytes`.
   std::byte *part(int number) const { return memory->bytes().data() + (number * kBytes); }

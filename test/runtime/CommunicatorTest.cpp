@@ -29,10 +29,10 @@ Floats valuesOf(int rank, int64_t first, int64_t count) {
   return values;
 }
 
-Floats sumOf(Team team, int64_t first, int64_t count) {
+Floats sumOf(ProcessGroup group, int64_t first, int64_t count) {
   Floats sums(count);
-  for (int index = 0; index < team.size; ++index)
-    std::ranges::transform(sums, valuesOf(team.member(index), first, count), sums.begin(), std::plus<>());
+  for (int index = 0; index < group.size; ++index)
+    std::ranges::transform(sums, valuesOf(group.member(index), first, count), sums.begin(), std::plus<>());
   return sums;
 }
 
@@ -40,8 +40,8 @@ Transfer transferOf(const Rank &self, int64_t elements = kShard, int64_t shard =
   return {self.place(shard), self.place(whole), elements * 4};
 }
 
-void gather(Rank &self, Team team, const std::vector<Transfer> &bucket) {
-  self.run(FSDPC_STREAM_GATHER, [&](Stream &on) { self.communicator().allGather(on, team, bucket); });
+void gather(Rank &self, ProcessGroup group, const std::vector<Transfer> &bucket) {
+  self.run(FSDPC_STREAM_GATHER, [&](Stream &on) { self.communicator().allGather(on, group, bucket); });
 }
 
 class Conformance : public testing::TestWithParam<std::tuple<Link, int>> {
@@ -169,7 +169,7 @@ TEST_P(Conformance, DealsTensorsOutToRanksAndBack) {
   onAll([](Rank &self) {
     const Mesh mesh{self.size, self.size % 2 == 0 ? 2 : self.size, false};
     const int shard = self.rank % mesh.shards;
-    const Team replica{self.rank - shard, 1, mesh.shards};
+    const ProcessGroup replica{self.rank - shard, 1, mesh.shards};
     self.communicator().prepare(replica);
     const auto counting = [](int64_t first, int64_t count) {
       Floats values(count);
@@ -216,7 +216,7 @@ TEST_P(Conformance, BroadcastsUnevenPiecesToThoseThatWantThem) {
       self.communicator().broadcast(on, self.all(),
                                     {{last, self.place(10), placeIf(true, 0), 8},
                                      {last, self.place(0), placeIf(self.rank == 0, 2), 4},
-                                     {0, self.place(0), placeIf(self.rank == last, 3), 4, Team{last, 1, 1}}});
+                                     {0, self.place(0), placeIf(self.rank == last, 3), 4, ProcessGroup{last, 1, 1}}});
     });
     EXPECT_THAT(self.read(kWhole, 5),
                 ElementsAre(self.size, self.size, self.rank == 0 ? self.size : 0, self.rank == last ? 1 : 0, 0));
@@ -250,18 +250,18 @@ TEST_P(Conformance, ExchangesMessagesLargerThanASocketHolds) {
 
 TEST_P(Teams, EachWorksByItself) {
   onAll([&](Rank &self) {
-    const Team replica{self.rank / 2 * 2, 1, 2};
-    const Team twins{self.rank % 2, 2, 3};
-    const Team alone{self.rank, 1, 1};
-    for (const Team team : {replica, twins, alone})
-      self.communicator().prepare(team);
+    const ProcessGroup replica{self.rank / 2 * 2, 1, 2};
+    const ProcessGroup twins{self.rank % 2, 2, 3};
+    const ProcessGroup alone{self.rank, 1, 1};
+    for (const ProcessGroup group : {replica, twins, alone})
+      self.communicator().prepare(group);
     self.write(0, valuesOf(self.rank, 0, kShard));
-    for (const Team team : {replica, alone}) {
-      gather(self, team, {transferOf(self)});
-      for (int index = 0; index < team.size; ++index)
-        EXPECT_TRUE(self.read(kWhole + (index * kShard), kShard) == valuesOf(team.member(index), 0, kShard));
+    for (const ProcessGroup group : {replica, alone}) {
+      gather(self, group, {transferOf(self)});
+      for (int index = 0; index < group.size; ++index)
+        EXPECT_TRUE(self.read(kWhole + (index * kShard), kShard) == valuesOf(group.member(index), 0, kShard));
     }
-    // The first range has fewer elements than the team has members.
+    // The first range has fewer elements than the process group has members.
     self.run(FSDPC_STREAM_REDUCE, [&](Stream &on) {
       self.communicator().allReduceInPlace(on, twins,
                                            {{self.place(0), nullptr, 8}, {self.place(2), nullptr, (kShard - 2) * 4}});

@@ -37,7 +37,7 @@ public:
   Rank &operator=(const Rank &) = delete;
   ~Rank();
 
-  Team all() const { return {0, 1, size}; }
+  ProcessGroup all() const { return {0, 1, size}; }
   std::byte *place(int64_t first) const { return memory_->bytes().data() + (first * sizeof(float)); }
   template <typename Number> void write(int64_t first, const std::vector<Number> &values) {
     device().upload(device().computeStream(), place(first), std::as_bytes(std::span(values)));

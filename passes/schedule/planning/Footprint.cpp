@@ -121,9 +121,9 @@ private:
       backupBytes += 3 * std::max<int64_t>(bytesOf(write.getValue().getType()), 256);
   }
 
-  /// Of the whole segments that an op names.
-  double bytesIn(Operation *op, int64_t planner::Segment::*bytesOf) const {
-    const auto names = op->getAttrOfType<ArrayAttr>("segments");
+  /// The sum of one size over the segments that an op names.
+  double bytesIn(fsdp::ShardUser op, int64_t planner::Segment::*bytesOf) const {
+    const ArrayAttr names = op.getSegmentsAttr();
     const DenseSet<Attribute> named = names ? DenseSet<Attribute>(names.begin(), names.end()) : DenseSet<Attribute>();
     int64_t bytes = 0;
     for (auto [declaration, segment] : llvm::zip_equal(step.segments, graph.segments))
@@ -133,32 +133,25 @@ private:
 
   void addEnding(Operation *op) {
     const auto shards = static_cast<double>(graph.shards);
-    const auto add = [&](Ending::Kind kind, const char *name, double bytes, Work::Kind work = Work::Kind::Streaming) {
-      graph.endings.push_back({kind, name, {work, bytes}});
+    const auto add = [&](const char *name, double bytes, Work::Kind work) {
+      graph.endings.push_back({Ending::Kind::Compute, name, {work, bytes}});
     };
-    if (auto reduce = dyn_cast<fsdp::AllReduceOp>(op))
-      add(Ending::Kind::Sum, "all-reduce",
-          static_cast<double>(bounds.getMaxBytes(reduce.getValue().getType()).value_or(0)));
-    else if (auto refresh = dyn_cast<fsdp::AllGatherResidentOp>(op))
-      addRefresh(refresh);
-    else if (isa<fsdp::GradientSquaresOp>(op))
-      add(Ending::Kind::Compute, "gradient norm", bytesIn(op, &planner::Segment::gradientBytes) / shards);
-    else if (isa<fsdp::OptimizerStepOp>(op) && !graph.updatesEarly)
-      add(Ending::Kind::Compute, "update", bytesIn(op, &planner::Segment::updateBytes) / shards, Work::Kind::Update);
+    if (auto asynchronous = dyn_cast<fsdp::Asynchronous>(op))
+      addAsynchronous(asynchronous);
+    else if (auto measure = dyn_cast<fsdp::GradientSquaresOp>(op))
+      add("gradient norm", bytesIn(measure, &planner::Segment::gradientBytes) / shards, Work::Kind::Streaming);
+    else if (auto update = dyn_cast<fsdp::OptimizerStepOp>(op); update && !graph.updatesEarly)
+      add("update", bytesIn(update, &planner::Segment::updateBytes) / shards, Work::Kind::Update);
     else if (auto invoke = dyn_cast<fsdp::InvokeOp>(op))
       addRules(functions.lookup(invoke.getCallee()));
   }
 
-  void addRefresh(fsdp::AllGatherResidentOp refresh) {
-    const double bytes = bytesIn(refresh, &planner::Segment::gatheredBytes);
-    graph.endings.push_back({Ending::Kind::Gather, "all-gather", {Work::Kind::Streaming, bytes}});
-    int64_t roundingBytes = 0;
-    for (auto name : refresh.getSegments().getAsRange<FlatSymbolRefAttr>())
-      if (auto segment = symbols.lookup<fsdp::SegmentOp>(name.getAttr()); segment.getRounded())
-        roundingBytes += segment.getType().getNumElements() * (segment.getType().getElementBytes() + kRoundedBytes);
-    if (roundingBytes > 0)
-      graph.endings.push_back(
-          {Ending::Kind::Compute, "rounding", {Work::Kind::Streaming, static_cast<double>(roundingBytes)}});
+  void addAsynchronous(fsdp::Asynchronous op) {
+    const Ending::Kind ofCollective =
+        op.getCommunicator() == fsdp::Communicator::Gathers ? Ending::Kind::Gather : Ending::Kind::Sum;
+    graph.endings.push_back({op.getCommunicator() == fsdp::Communicator::None ? Ending::Kind::Compute : ofCollective,
+                             op.getLabel(),
+                             {Work::Kind::Streaming, static_cast<double>(op.getMovedBytes())}});
   }
 
   /// Between two collectives, the rules take as long as a rank's share of the parts and the busiest owner's work.
@@ -177,16 +170,12 @@ private:
     for (Operation &op : *function.getBody()) {
       if (auto invoke = dyn_cast<fsdp::InvokeOp>(op)) {
         addWork(invoke, invoke.getRank() ? byOwner[invoke.getRankAttr().getInt()] : shared);
-      } else if (isa<fsdp::Collective>(op)) {
+      } else if (auto asynchronous = dyn_cast<fsdp::Asynchronous>(op)) {
         endPhase();
-        addEnding(&op);
-        double bytes = 0;
-        for (const Value whole : op.getOperands().drop_front(op.getNumOperands() / 2))
-          bytes += static_cast<double>(bounds.getMaxBytes(compute::typeOf(whole)).value_or(0));
-        if (isa<fsdp::GatherOp, fsdp::ScatterOp>(op))
-          graph.endings.push_back({Ending::Kind::Gather,
-                                   op.getName().stripDialect().str(),
-                                   {Work::Kind::Streaming, bytes / static_cast<double>(graph.shards)}});
+        addAsynchronous(asynchronous);
+        // Each whole tensor goes to one owner, or comes from one, and the owners work at the same time.
+        if (asynchronous.getCommunicator() == fsdp::Communicator::Gathers)
+          graph.endings.back().work.bytes /= static_cast<double>(graph.shards);
       }
     }
     endPhase();

@@ -1,6 +1,7 @@
 #include "dialects/compute/Bounds.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
+#include "passes/analysis/SegmentBuckets.h"
 #include "passes/schedule/planning/Step.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -11,25 +12,24 @@ namespace {
 
 using Kind = planner::Schedule::Step::Kind;
 
-int64_t staticBytesOf(Type tensor) {
-  const auto type = cast<compute::TensorType>(tensor);
-  return type.getNumElements() * type.getElementBytes();
+int64_t staticBytesOf(Type tensor) { return fsdp::countBytes(tensor); }
+
+/// The bucket to which an op belongs. The scheduler moves those; all other asynchronous ops stay, as barriers.
+std::optional<SegmentBucket> findBucket(Operation *op) {
+  auto asynchronous = dyn_cast_if_present<fsdp::Asynchronous>(op);
+  return asynchronous ? matchBucket(asynchronous) : std::nullopt;
 }
 
-/// Whether the scheduler moves this collective. All others stay where they are, as barriers.
-bool isScheduled(Operation *op) { return isa_and_present<fsdp::AllGatherOp, fsdp::ReduceScatterOp>(op); }
-
-/// Whether an op only yields an address. Such an op is not in the graph, and the writer makes it where it is needed.
+/// Whether an op only names memory. Such an op is not in the graph, and the writer makes it where it is needed.
 bool isAddress(Operation *op) {
-  return isView(op) ||
-         isa<fsdp::ReadBatchOp, fsdp::ReadBufferOp, fsdp::ReadCountsOp, fsdp::ResidentOp, fsdp::TableOp>(op);
+  auto buffer = dyn_cast<fsdp::SegmentBuffer>(op);
+  return isView(op) || isa<fsdp::Address, fsdp::WeightBufferOp>(op) || (buffer && buffer.getKept());
 }
 
 /// Whether an op is known to touch no shard and no communicator, so that collectives may run beside it.
 bool mayOverlap(Operation *op) {
-  return isa<compute::CallOp, fsdp::TallyOp, fsdp::GradientOp, fsdp::WriteBufferOp, fsdp::WriteCountsOp, fsdp::EmitOp>(
-             op) ||
-         isMemoryEffectFree(op);
+  const auto isShard = [](Value operand) { return findStored(operand) && !fsdp::getSegmentOf(getStorage(operand)); };
+  return (op->hasTrait<trait::Local>() || isMemoryEffectFree(op)) && llvm::none_of(op->getOperands(), isShard);
 }
 
 class StepReader {
@@ -39,8 +39,8 @@ public:
     for (auto segment : module.getOps<fsdp::SegmentOp>())
       addSegment(segment, symbols);
     if (auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module)) {
-      graph.ranks = mesh.getRanksAttr().getInt();
-      graph.shards = mesh.getShardsAttr().getInt();
+      graph.ranks = mesh.getRanks();
+      graph.shards = mesh.getShards();
     }
   }
 
@@ -62,8 +62,16 @@ private:
   StringRef findProblem(Operation *op) const {
     if (isa<fsdp::ReadParameterOp>(op))
       return "cannot be scheduled; is the program sharded?";
-    if (isScheduled(op) && (!getWait(op) || getWait(op)->getBlock() != op->getBlock()))
+    if (isa<fsdp::Asynchronous>(op) && (!getWait(op) || getWait(op)->getBlock() != op->getBlock()))
       return "must be waited for exactly once";
+    // The writer makes these buffers anew for each bucket.
+    const auto isUngathered = [&](Value operand) {
+      const Value storage = getStorage(operand);
+      return storage.getDefiningOp<fsdp::SegmentBuffer>() && !step.gathered.contains(storage) &&
+             !step.gradientBuffers.contains(storage);
+    };
+    if (!isView(op) && llvm::any_of(op->getOperands(), isUngathered) && !findBucket(op))
+      return "cannot be scheduled: it takes an accumulator, or a weight buffer that no bucket has filled";
     // The graph has one version of each segment's weights.
     if (isa<fsdp::OptimizerStepOp>(op) && !step.gathered.empty())
       return "cannot be scheduled after an all-gather; give the update a function of its own";
@@ -76,17 +84,17 @@ private:
       graph.backwardStart = callCount;
     else if (isa<fsdp::AllowUpdatesOp>(op))
       graph.firstUpdate = callCount;
+    else if (isAddress(op))
+      return;
     else if (auto buffer = dyn_cast<fsdp::GradientBufferOp>(op))
       addGradientBuffer(buffer);
-    else if (auto gather = dyn_cast<fsdp::AllGatherOp>(op))
-      addCollective(gather, gather.getSegments(), gather.getOnce());
-    else if (auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op))
-      addCollective(reduce, reduce.getSegments(), reduce.getOnce());
-    else if (auto wait = dyn_cast<fsdp::WaitOp>(op); wait && isScheduled(wait.getPending().getDefiningOp()))
-      addWait(wait);
+    else if (const std::optional<SegmentBucket> started = findBucket(op))
+      addBucket(cast<fsdp::Asynchronous>(op), *started);
+    else if (auto wait = dyn_cast<fsdp::WaitOp>(op); wait && findBucket(wait.getPending().getDefiningOp()))
+      addWait(getAwaited(wait).front());
     else if (auto reshard = dyn_cast<fsdp::ReshardOp>(op))
       schedule.steps.push_back({Kind::Reshard, members.lookup(reshard.getGathered())});
-    else if (!isAddress(op))
+    else
       addCall(op);
   }
 
@@ -140,6 +148,10 @@ private:
       for (const Value operand : user->getOperands())
         addOperand(operand, call);
     });
+    // An asynchronous op holds its operands until its wait.
+    for (const fsdp::Asynchronous awaited : getAwaited(op))
+      for (const Value operand : awaited->getOperands())
+        addOperand(operand, call);
     // Segments that one call needs first keep the order in which the function gathers them.
     llvm::sort(call.weights, [&](int a, int b) { return latestMembers.lookup(a) < latestMembers.lookup(b); });
     auto callOp = dyn_cast<compute::CallOp>(op);
@@ -155,7 +167,7 @@ private:
           earlier.isRepeatable = false;
     }
     call.isBarrier = !mayOverlap(op);
-    hasWrittenState |= call.isBarrier || isa<fsdp::WriteBufferOp>(op);
+    hasWrittenState |= call.isBarrier || op->hasTrait<trait::Overwrites>();
     for (const Value result : op->getResults()) {
       if (!isa<compute::TensorType>(result.getType()) || getStorage(result) != result)
         continue;
@@ -173,20 +185,26 @@ private:
     schedule.steps.push_back({Kind::Open, step.gradientBuffers[buffer] = segmentOf(buffer)});
   }
 
-  void addCollective(fsdp::Collective op, ArrayAttr segments, bool isOnce) {
-    if (op.getStream() != fsdp::Stream::Compute)
+  /// A bucket starts with the first of its ops.
+  void addBucket(fsdp::Asynchronous op, const SegmentBucket &bucket) {
+    if (op.getAfter())
+      return;
+    if (bucket.options.stream != fsdp::Stream::Compute)
       step.streams = Streams::Overlapped;
     schedule.steps.push_back({Kind::Start, numbers[op] = static_cast<int>(schedule.collectives.size())});
-    schedule.collectives.push_back({isa<fsdp::AllGatherOp>(*op), isOnce, static_cast<int>(schedule.members.size()),
-                                    static_cast<int>(segments.size())});
-    for (auto name : segments.getAsRange<FlatSymbolRefAttr>())
-      schedule.members.push_back(segmentNumbers.lookup(name.getAttr()));
+    schedule.collectives.push_back({bucket.isGather, bucket.options.isOnce, static_cast<int>(schedule.members.size()),
+                                    static_cast<int>(bucket.buffers.size())});
+    for (const Value buffer : bucket.buffers)
+      schedule.members.push_back(segmentOf(buffer));
   }
 
-  void addWait(fsdp::WaitOp wait) {
-    const int number = numbers.lookup(wait.getPending().getDefiningOp());
+  void addWait(fsdp::Asynchronous first) {
+    const int number = numbers.lookup(first);
     schedule.steps.push_back({Kind::Wait, number});
-    for (int member = schedule.collectives[number].firstMember; const Value whole : wait.getValues()) {
+    const std::optional<SegmentBucket> bucket = matchBucket(first);
+    if (!bucket->isGather)
+      return;
+    for (int member = schedule.collectives[number].firstMember; const Value whole : bucket->buffers) {
       const int segment = step.gathered[whole] = schedule.members[member];
       members[whole] = latestMembers[segment] = member++;
       step.gatheredTypes[segment] = whole.getType();
@@ -211,7 +229,7 @@ private:
 } // namespace
 
 bool Step::needsSchedule(fsdp::FuncOp function) {
-  return llvm::any_of(llvm::make_pointer_range(*function.getBody()), isScheduled);
+  return llvm::any_of(*function.getBody(), [](Operation &op) { return findBucket(&op).has_value(); });
 }
 
 llvm::Expected<Step> Step::readFunction(fsdp::FuncOp function) {

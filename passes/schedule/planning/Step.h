@@ -1,7 +1,7 @@
 #pragma once
 
 // The bridge between a function's ops and the planner's graph. Only the reader (ReadStep.cpp) and the writer
-// (WriteStep.cpp) know which ops gather, reduce and wait.
+// (WriteStep.cpp) know about buckets, through passes/analysis/SegmentBuckets.h.
 
 #include "dialects/fsdp/Fsdp.h"
 #include "planner/Machine.h"
@@ -26,7 +26,8 @@ enum class Streams : uint8_t { Serial, Overlapped };
 
 /// A function, with the graph and the schedule that its ops describe.
 struct Step {
-  /// Whether a function has any all-gather or reduce-scatter. The scheduler leaves the others alone.
+  /// Whether a function gathers any weight buffer, or reduces any gradient buffer. The scheduler leaves the others
+  /// alone.
   static bool needsSchedule(fsdp::FuncOp function);
   /// The graph has no costs and no footprint, and so is the same on every machine.
   static llvm::Expected<Step> readFunction(fsdp::FuncOp function);
@@ -48,7 +49,7 @@ struct Step {
   std::vector<mlir::Type> gatheredTypes;
   /// The graph's tensor for each result of a call that has storage of its own.
   llvm::DenseMap<mlir::Value, int> tensors;
-  /// The graph's segment for each result of a gather, and for each gradient buffer.
+  /// The graph's segment for each weight buffer, and for each gradient buffer.
   llvm::DenseMap<mlir::Value, int> gathered;
   llvm::DenseMap<mlir::Value, int> gradientBuffers;
 };

@@ -1,6 +1,7 @@
 #include "mlir/IR/IRMapping.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
+#include "passes/analysis/SegmentBuckets.h"
 #include "passes/schedule/planning/Step.h"
 
 using namespace mlir;
@@ -15,6 +16,7 @@ class StepWriter {
 public:
   StepWriter(Step &step, const planner::Schedule &schedule, Streams streams)
       : step(step), schedule(schedule), streams(streams), builder(OpBuilder::atBlockEnd(step.function.getBody())),
+        mesh(fsdp::findDeclaration<fsdp::MeshOp>(step.function->getParentOfType<ModuleOp>())),
         loc(step.function.getLoc()), wholes(step.segments.size()), buffers(step.segments.size()),
         pending(schedule.collectives.size()), members(schedule.members.size()) {}
 
@@ -31,7 +33,7 @@ public:
       else if (kind == Kind::Open)
         buffers[index] =
             fsdp::GradientBufferOp::create(builder, loc, fsdp::getGradientType(step.segments[index].getType()),
-                                           FlatSymbolRefAttr::get(step.segments[index]), nullptr);
+                                           step.segments[index].getSymName(), false, nullptr);
       else if (kind == Kind::Start)
         pending[index] = start(schedule.collectives[index]);
       else if (kind == Kind::Wait)
@@ -91,40 +93,38 @@ private:
   }
 
   Value start(const planner::Schedule::Collective &collective) {
-    SmallVector<Attribute> names;
+    SmallVector<fsdp::SegmentOp> segments;
     SmallVector<Type> types;
     SmallVector<Value> sent;
     for (const int segment : schedule.segmentsOf(collective)) {
-      names.push_back(FlatSymbolRefAttr::get(step.segments[segment]));
+      segments.push_back(step.segments[segment]);
       types.push_back(step.gatheredTypes[segment]);
       sent.push_back(buffers[segment]);
     }
     const fsdp::Stream own = collective.isGather ? fsdp::Stream::Gather : fsdp::Stream::Reduce;
-    const fsdp::Stream stream = streams == Streams::Serial ? fsdp::Stream::Compute : own;
-    if (collective.isGather)
-      return fsdp::AllGatherOp::create(builder, loc, builder.getType<fsdp::PendingType>(types),
-                                       builder.getArrayAttr(names), stream, nullptr, collective.isOnce)
-          ->getResult(0);
+    const BucketOptions options{streams == Streams::Serial ? fsdp::Stream::Compute : own, collective.isOnce};
+    if (collective.isGather) {
+      const GatheredBucket gathered = createBucketGather(builder, loc, segments, types, options);
+      llvm::copy(gathered.buffers, members.begin() + collective.firstMember);
+      return gathered.pending;
+    }
     if (std::exchange(owesPermit, false))
       fsdp::AllowUpdatesOp::create(builder, loc);
-    return fsdp::ReduceScatterOp::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), sent,
-                                         builder.getArrayAttr(names), stream, collective.isOnce,
-                                         step.graph.hasReplicas(), nullptr)
-        ->getResult(0);
+    return createBucketReduction(builder, loc, mesh, segments, sent, options, step.graph.firstUpdate >= 0);
   }
 
   void wait(int number) {
-    auto op = fsdp::WaitOp::create(builder, loc, pending[number]);
-    for (int member = schedule.collectives[number].firstMember; const Value whole : op.getValues()) {
-      wholes[schedule.members[member]] = whole;
-      members[member++] = whole;
-    }
+    fsdp::WaitOp::create(builder, loc, pending[number]);
+    if (const planner::Schedule::Collective &collective = schedule.collectives[number]; collective.isGather)
+      for (int member = collective.firstMember; const int segment : schedule.segmentsOf(collective))
+        wholes[segment] = members[member++];
   }
 
   Step &step;
   const planner::Schedule &schedule;
   Streams streams;
   OpBuilder builder;
+  fsdp::MeshOp mesh;
   /// The location of the last call, which the collectives after it share.
   Location loc;
   int callCount = 0;
@@ -133,7 +133,7 @@ private:
   /// The present gathered weights and gradient buffer of each segment.
   std::vector<Value> wholes;
   std::vector<Value> buffers;
-  /// The value of each of the schedule's collectives, and of each member of a gather.
+  /// The pending value of each of the schedule's collectives, and the buffer of each member of a gather.
   std::vector<Value> pending;
   std::vector<Value> members;
   DenseMap<Value, Value> results;

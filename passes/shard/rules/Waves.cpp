@@ -1,5 +1,6 @@
 #include "passes/shard/rules/Waves.h"
 
+#include "passes/Builders.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Calls.h"
 
@@ -119,11 +120,8 @@ private:
   }
 
   void allReduce(Value packed, int phase, bool isSum) {
-    if (packed && layout.getMesh().getShards() > 1) {
-      auto reduce = fsdp::AllReduceOp::create(builder, builder.getType<fsdp::PendingType>(packed.getType()), packed,
-                                              layout.getMesh().hasReplicas(), !isSum, fsdp::Stream::Compute, nullptr);
-      packed = fsdp::WaitOp::create(builder, reduce.getPending()).getResult(0);
-    }
+    if (packed && layout.getMesh().getShards() > 1)
+      packed = createAllReduce(builder, builder.getLoc(), packed, {fsdp::kShardAxis}, !isSum).getResult(0);
     pack(packed, Kind::Reduced, phase, isSum);
   }
 

@@ -38,9 +38,9 @@ public:
     return host_->exchange(message);
   }
 
-  void prepare(Team team) override {
-    if (!isAlone(team))
-      session_->prepare(team);
+  void prepare(ProcessGroup group) override {
+    if (!isAlone(group))
+      session_->prepare(group);
   }
 
   void registerMemory(const Memory &memory) override {
@@ -53,13 +53,13 @@ public:
       session_->unregisterMemory(memory.bytes());
   }
 
-  void allGather(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    if (isAlone(team)) {
+  void allGather(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    if (isAlone(group)) {
       for (const Transfer &each : bucket)
         copy(stream, each.whole, each.shard, each.shardBytes);
       return;
     }
-    session_->launch(stream, team, Collective::AllGather, [&](ncclComm_t comm, cudaStream_t on) {
+    session_->launch(stream, group, Collective::AllGather, [&](ncclComm_t comm, cudaStream_t on) {
       return callForEach(bucket, [&](const Transfer &each) {
         return ncclAllGather(each.shard, each.whole, each.shardBytes, ncclUint8, comm, on);
       });
@@ -67,9 +67,9 @@ public:
   }
 
   // The pieces pass through a temporary, since a sender's memory and a receiver's may not both be registered.
-  void broadcast(Stream &stream, Team team, std::vector<Piece> bucket) override {
+  void broadcast(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) override {
     constexpr int64_t kAlignmentBytes = 256;
-    const int own = team.indexOf(rank());
+    const int own = group.indexOf(rank());
     std::erase_if(bucket,
                   [&](const Piece &piece) { return piece.bytes == 0 || (piece.owner != own && !piece.isFor(rank())); });
     std::vector<std::pair<Piece, int64_t>> placed;
@@ -83,10 +83,10 @@ public:
     for (const auto &[piece, offset] : placed)
       if (piece.owner == own)
         copy(stream, room + offset, piece.source, piece.bytes);
-    if (!isAlone(team))
-      session_->launch(stream, team, Collective::Broadcast, [&](ncclComm_t comm, cudaStream_t on) {
+    if (!isAlone(group))
+      session_->launch(stream, group, Collective::Broadcast, [&](ncclComm_t comm, cudaStream_t on) {
         return callForEach(placed,
-                           [&](const auto &each) { return pass(team, each.first, room + each.second, comm, on); });
+                           [&](const auto &each) { return pass(group, each.first, room + each.second, comm, on); });
       });
     for (const auto &[piece, offset] : placed)
       if (piece.target != nullptr)
@@ -95,10 +95,10 @@ public:
   }
 
   // NCCL cannot add to its output. To accumulate, it sums in place, and we add that.
-  void reduceScatter(Stream &stream, Team team, std::vector<Transfer> bucket, bool accumulate) override {
-    const auto ownPartOf = [&](const Transfer &each) { return each.whole + (team.indexOf(rank()) * each.shardBytes); };
-    if (!isAlone(team))
-      session_->launch(stream, team, Collective::ReduceScatter, [&](ncclComm_t comm, cudaStream_t on) {
+  void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) override {
+    const auto ownPartOf = [&](const Transfer &each) { return each.whole + (group.indexOf(rank()) * each.shardBytes); };
+    if (!isAlone(group))
+      session_->launch(stream, group, Collective::ReduceScatter, [&](ncclComm_t comm, cudaStream_t on) {
         return callForEach(bucket, [&](const Transfer &each) {
           return ncclReduceScatter(each.whole, accumulate ? ownPartOf(each) : each.shard, countOf(each),
                                    typeOf(each.dtype), ncclSum, comm, on);
@@ -109,28 +109,28 @@ public:
       if (accumulate)
         device_.addOn(stream, device_.wrap({each.shard, bytes}, each.dtype),
                       device_.wrap({ownPartOf(each), bytes}, each.dtype));
-      else if (isAlone(team))
+      else if (isAlone(group))
         copy(stream, each.shard, each.whole, each.shardBytes);
     }
   }
 
-  void allReduce(Stream &stream, Team team, Reduction reduction, std::span<const double> values,
+  void allReduce(Stream &stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                  double *results) override {
-    if (isAlone(team)) {
+    if (isAlone(group)) {
       copy(stream, reinterpret_cast<std::byte *>(results), std::as_bytes(values).data(),
            static_cast<int64_t>(values.size_bytes()));
       return;
     }
-    session_->launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
+    session_->launch(stream, group, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
       return ncclAllReduce(values.data(), results, values.size(), ncclFloat64,
                            reduction == Reduction::Maximum ? ncclMax : ncclSum, comm, on);
     });
   }
 
-  void allReduceInPlace(Stream &stream, Team team, std::vector<Transfer> bucket) override {
-    if (isAlone(team))
+  void allReduceInPlace(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
+    if (isAlone(group))
       return;
-    session_->launch(stream, team, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
+    session_->launch(stream, group, Collective::AllReduce, [&](ncclComm_t comm, cudaStream_t on) {
       return callForEach(bucket, [&](const Transfer &each) {
         return ncclAllReduce(each.shard, each.shard, countOf(each), typeOf(each.dtype), ncclSum, comm, on);
       });
@@ -138,21 +138,21 @@ public:
   }
 
 private:
-  /// A team of one only copies, which is not worth a communicator with its buffers.
-  static bool isAlone(Team team) { return team.size == 1; }
+  /// A process group of one only copies, which is not worth a communicator with its buffers.
+  static bool isAlone(ProcessGroup group) { return group.size == 1; }
 
   void copy(Stream &stream, std::byte *target, const std::byte *source, int64_t bytes) {
     if (target != source)
       device_.copyOn(stream, device_.wrap(target, {bytes}, Dtype::Byte), device_.wrap(source, {bytes}, Dtype::Byte));
   }
 
-  ncclResult_t pass(Team team, const Piece &piece, std::byte *place, ncclComm_t comm, cudaStream_t on) const {
+  ncclResult_t pass(ProcessGroup group, const Piece &piece, std::byte *place, ncclComm_t comm, cudaStream_t on) const {
     if (!piece.audience)
       return ncclBroadcast(place, place, piece.bytes, ncclUint8, piece.owner, comm, on);
-    if (team.member(piece.owner) != rank())
+    if (group.member(piece.owner) != rank())
       return ncclRecv(place, piece.bytes, ncclUint8, piece.owner, comm, on);
-    return callForEach(std::views::iota(0, team.size), [&](int index) {
-      return index != piece.owner && piece.isFor(team.member(index))
+    return callForEach(std::views::iota(0, group.size), [&](int index) {
+      return index != piece.owner && piece.isFor(group.member(index))
                  ? ncclSend(place, piece.bytes, ncclUint8, index, comm, on)
                  : ncclSuccess;
     });

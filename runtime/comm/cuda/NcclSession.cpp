@@ -81,8 +81,8 @@ void NcclSession::end(const Comm &comm) {
   (isError(state) ? ncclCommAbort : ncclCommDestroy)(comm.handle);
 }
 
-void NcclSession::prepare(Team team) {
-  if (comms_.contains({team.stride, team.size}))
+void NcclSession::prepare(ProcessGroup group) {
+  if (comms_.contains({group.stride, group.size}))
     return;
   // A communicator may be split only while it has no work.
   for (const fsdpc_stream kind : {FSDPC_STREAM_GATHER, FSDPC_STREAM_REDUCE, FSDPC_STREAM_COMPUTE})
@@ -90,11 +90,11 @@ void NcclSession::prepare(Team team) {
   Lock lock(mutex_);
   throwIfFailed(lock);
   const Comm &world = comms_.at({1, host_->size()});
-  Comm &comm = comms_[{team.stride, team.size}];
-  const char *const activity = "the split into teams";
+  Comm &comm = comms_[{group.stride, group.size}];
+  const char *const activity = "the split into process groups";
   // It reports success while it is still at work, and then tells the parent of a failure.
   const ncclResult_t result =
-      ncclCommSplit(world.handle, team.first, team.indexOf(host_->rank()), &comm.handle, nullptr);
+      ncclCommSplit(world.handle, group.first, group.indexOf(host_->rank()), &comm.handle, nullptr);
   finish(lock, world, isError(result) ? result : ncclInProgress, activity);
   finish(lock, comm, ncclInProgress, activity);
   comm.isReady = true;
@@ -127,10 +127,10 @@ void NcclSession::unregisterMemory(std::span<std::byte> memory) {
       ncclCommDeregister(comm.handle, entry.mapped());
 }
 
-void NcclSession::launch(Stream &stream, Team team, Collective kind, const Calls &calls) {
-  const auto comm = comms_.find({team.stride, team.size});
+void NcclSession::launch(Stream &stream, ProcessGroup group, Collective kind, const Calls &calls) {
+  const auto comm = comms_.find({group.stride, group.size});
   if (comm == comms_.end())
-    throw Error("a collective's team was not prepared");
+    throw Error("a collective's process group was not prepared");
   CaptureState &capture = CudaStream::of(stream).capture();
   if (capture.isTrial)
     return;

@@ -25,8 +25,8 @@ public:
   NcclSession &operator=(const NcclSession &) = delete;
   ~NcclSession();
 
-  /// Collective. Splits off a communicator for each team of this shape.
-  void prepare(Team team);
+  /// Collective. Splits off a communicator for each process group of this shape.
+  void prepare(ProcessGroup group);
   /// Collective. Registers the memory with every communicator, if the user has asked for that and the job is on one
   /// host.
   void registerMemory(std::span<std::byte> memory);
@@ -35,7 +35,7 @@ public:
   /// Makes NCCL calls, and returns the first result that is an error.
   using Calls = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
   /// Queues the calls as one group, behind all earlier groups.
-  void launch(Stream &stream, Team team, Collective kind, const Calls &calls);
+  void launch(Stream &stream, ProcessGroup group, Collective kind, const Calls &calls);
   /// Throws if the communicators have been aborted.
   void check();
 
@@ -69,7 +69,7 @@ private:
 
   /// Held for every NCCL call but an abort, after which there is no other.
   std::mutex mutex_;
-  /// By their teams' stride and size.
+  /// By their process groups' stride and size.
   std::map<std::pair<int, int>, Comm> comms_;
   std::string failure_;
   Event lastGroup_;

@@ -23,8 +23,22 @@ enum fsdpc_stream { FSDPC_STREAM_COMPUTE = 0, FSDPC_STREAM_GATHER = 1, FSDPC_STR
 /* What a rank keeps for a parameter. A slot from 0 up is a number of the manifest's "states". */
 enum fsdpc_slot { FSDPC_SLOT_WEIGHTS = -1, FSDPC_SLOT_GRADIENT = -2, FSDPC_SLOT_ROUNDED = -3 };
 
-/* `sizes` is the table that `evaluate_sizes` filled for the current batch. */
-typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes);
+/* The place of a micro-batch in its step. A step of one micro-batch is EARLY if its reductions apply the update, and
+ * otherwise ONLY. "tables" gets the mode of the micro-batch after it, and any other function ONLY. Each mode is a bit,
+ * so that a number is a set. */
+enum fsdpc_mode {
+  FSDPC_MODE_EARLY = 1,
+  FSDPC_MODE_ONLY = 2,
+  FSDPC_MODE_FIRST = 4,
+  FSDPC_MODE_MIDDLE = 8,
+  FSDPC_MODE_LAST = 16
+};
+
+/* What `fsdpc_wait` gets in a mode that leaves out all that it would wait for. */
+#define FSDPC_NO_TICKET (-1)
+
+/* `sizes` is the table that `evaluate_sizes` filled for the current batch, and `mode` is one `fsdpc_mode`. */
+typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes, int64_t mode);
 
 /* A generated kernel for the CPU. It does one of `parts` equal shares of its work.
  *
@@ -55,12 +69,14 @@ typedef struct fsdpc_program {
   fsdpc_rule *const *rules;
 } fsdpc_program;
 
-/* Inputs, buffers, parameters, segments, states, applications, tallies and reports are numbered as in the manifest. */
+/* Inputs, buffers, parameters, segments, states, applications, accumulators and reports are numbered as in the
+ * manifest. */
 void *fsdpc_read_batch(fsdpc_context *context, int64_t input);
 void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer);
-/* For a float32 segment, an `element_bytes` of 2 gives its rounded copy. */
-void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t element_bytes);
-/* This rank's part of what is in an `fsdpc_slot`. */
+/* These three give what is in an `fsdpc_slot`: all of a segment, this rank's shard of it, and its part of a parameter.
+ */
+void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t slot);
+void *fsdpc_read_shard(fsdpc_context *context, int64_t segment, int64_t slot);
 void *fsdpc_read_part(fsdpc_context *context, int64_t parameter, int64_t slot);
 void *fsdpc_table(fsdpc_context *context, int64_t table);
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
@@ -82,24 +98,30 @@ const int64_t *fsdpc_bind_part(fsdpc_context *context, int64_t elements, int64_t
 /* `tensors` holds the addresses of the inputs, then those of the results. */
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors);
 
-/* A collective returns the ticket that `fsdpc_wait` takes.
+/* This rank's index in its process group, which has `size` ranks whose numbers lie `stride` apart. */
+int64_t fsdpc_index_in_group(fsdpc_context *context, int64_t stride, int64_t size);
+
+/* A collective or a copy starts on its stream behind the compute so far, and returns the ticket that `fsdpc_wait`
+ * takes.
  *
- * `entries` holds a segment and the bytes of a gathered element for each of the `count` tensors. A
- * float32 segment with 2 is rounded to bfloat16. */
-int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
-                         void *const *wholes);
-/* With `across_replicas`, a step's last micro-batch then sums the shards over the replicas. */
-int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
-                             const int64_t *segments, void *const *wholes);
-/* The same, once in a step. The gather is in the first micro-batch, and the reduction in the last. After the gradient
- * buffers, its `wholes` holds the buffers for the sums of the earlier micro-batches. */
-int64_t fsdpc_all_gather_once(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
-                              void *const *wholes);
-int64_t fsdpc_reduce_scatter_once(fsdpc_context *context, int64_t stream, int64_t across_replicas, int64_t count,
-                                  const int64_t *segments, void *const *wholes);
-int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t in_replica, int64_t takes_maximum,
+ * A bucket is `count` pairs of a source and a target. For each of those tensors in turn, `entries` holds its dtype, as
+ * PyTorch numbers them, and its bytes, and `tensors` holds its address. Unless `adds` is 0, targets are added to. */
+int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+                         const int64_t *entries, void *const *tensors);
+int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t adds,
+                             int64_t count, const int64_t *entries, void *const *tensors);
+/* A reduce-scatter that applies the update in place of writing its targets, which are gradient shards. After the
+ * bucket's own numbers, `entries` holds the segment of each. It must follow `fsdpc_allow_updates`. */
+int64_t fsdpc_reduce_and_update(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+                                const int64_t *entries, void *const *tensors);
+/* Each source is its own target. */
+int64_t fsdpc_all_reduce_in_place(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+                                  const int64_t *entries, void *const *tensors);
+/* `label` names the copy in a profile. */
+int64_t fsdpc_copy(fsdpc_context *context, int64_t stream, const char *label, int64_t adds, int64_t count,
+                   const int64_t *entries, void *const *tensors);
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t takes_maximum,
                          int64_t count, double *values, double *results);
-int64_t fsdpc_all_gather_resident(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *segments);
 /* `entries` holds the number of a state for each of the `count` tensors. */
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                            void *const *wholes);
@@ -114,12 +136,16 @@ int64_t fsdpc_gather(fsdpc_context *context, int64_t stream, int64_t count, cons
 int64_t fsdpc_scatter(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                       void *const *tensors);
 void fsdpc_wait(fsdpc_context *context, int64_t ticket);
-/* Says that a gathered segment will not be read again. */
-void fsdpc_reshard(fsdpc_context *context, void *whole, int64_t bytes);
+/* Says that nothing relies on what these bytes hold. */
+void fsdpc_discard(fsdpc_context *context, void *first, int64_t bytes);
+/* A rank without a micro-batch computes nothing, so it fills its gradient buffers with zeros. */
+void fsdpc_zero_if_idle(fsdpc_context *context, void *first, int64_t bytes);
 
-void fsdpc_tally(fsdpc_context *context, int64_t tally, const double *sum, const double *count);
-/* From here on, a reduce-scatter may apply the update. `tally` is that of the loss. */
-void fsdpc_allow_updates(fsdpc_context *context, int64_t tally);
+void fsdpc_accumulate(fsdpc_context *context, int64_t accumulator, const double *sum, const double *count);
+/* Begins the early update. `accumulator` is that of the loss. */
+void fsdpc_allow_updates(fsdpc_context *context, int64_t accumulator);
+/* Writes the sum of the squares of the gradients that this rank's early update has applied. */
+void fsdpc_applied_squares(fsdpc_context *context, double *squares);
 void fsdpc_totals(fsdpc_context *context, double *totals);
 /* Sums the squares of the scaled gradients of this rank's parts of all trained parameters in the segments. */
 void fsdpc_gradient_squares(fsdpc_context *context, int64_t count, const int64_t *segments, const double *scale,

@@ -1,0 +1,233 @@
+#ifndef FSDPC_FSDP_COLLECTIVES_TD
+#define FSDPC_FSDP_COLLECTIVES_TD
+
+include "dialects/fsdp/FsdpBase.td"
+
+//===----------------------------------------------------------------------===//
+// Storage for whole segments
+//===----------------------------------------------------------------------===//
+
+class Fsdp_SegmentBufferOp<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_SegmentBuffer, Allocates, UsesSymbols]> {
+  let arguments = (ins FlatSymbolRefAttr:$segment, UnitAttr:$kept, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$segment (`kept` $kept^)? (`at` $offsets^)? attr-dict `:` type($result)";
+}
+
+def Fsdp_WeightBufferOp : Fsdp_SegmentBufferOp<"weight_buffer"> {
+  let summary = "Provides the storage into which a segment's weights are gathered";
+  let description = [{
+    Its contents start undefined. A `kept` buffer has what the step's earlier
+    micro-batches left in it, in spite of its reshard.
+
+    Constraints: the segment is padded, and the type is the segment's, or bf16 for f32.
+  }];
+}
+
+def Fsdp_GradientBufferOp : Fsdp_SegmentBufferOp<"gradient_buffer"> {
+  let summary = "Provides the unsharded storage into which a segment's gradients are written";
+  let description = [{
+    Its contents start undefined, or as zeros on a rank that has no micro-batch and so
+    computes nothing. Padding, and the places of parameters without a gradient, are
+    reduced like the rest and never read.
+
+    A `kept` buffer is an accumulator. It has what the step's earlier micro-batches left in it.
+
+    Constraints: the segment is padded, and the type is the segment's, but at least f32.
+  }];
+}
+
+def Fsdp_ResidentOp : Fsdp_Op<"resident", [MemoryEffects<[MemRead]>, Fsdp_Address, UsesSymbols]> {
+  let summary = "Yields a whole segment's weights, or their rounded copy, where they are stored";
+  let description = [{
+    ```mlir
+    %whole = fsdp.resident rounded @h.0 : bf16[64]
+    ```
+
+    Constraints: for `weights`, the mesh is resident, and the type is the segment's. For
+    `rounded`, the segment is, the mesh is resident or has one shard, and the type is bf16.
+  }];
+  let arguments = (ins Fsdp_Slot:$slot, FlatSymbolRefAttr:$segment);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$slot $segment attr-dict `:` type($result)";
+  let extraClassDeclaration = [{
+    std::optional<Stored> getStored() { return Stored{getSlot(), getSegmentAttr()}; }
+  }];
+}
+
+def Fsdp_ParameterViewOp : Fsdp_Op<"parameter_view", [Pure, View, UsesSymbols]> {
+  let summary = "Sees a parameter's place in a whole segment or in its gradient buffer";
+  let description = [{
+    ```mlir
+    %w = fsdp.parameter_view @w in %whole : f32[64] -> f32[6, 8]
+    ```
+
+    Constraints: the source is the segment that holds the parameter, and the
+    result has the parameter's shape and the source's dtype.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$parameter, Compute_DenseTensor:$source);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$parameter `in` $source attr-dict `:` type($source) `->` type($result)";
+}
+
+def Fsdp_ShardViewOp : Fsdp_Op<"shard_view", [Pure, View]> {
+  let summary = "Sees this rank's place in a tensor that is split evenly over some axes";
+  let description = [{
+    ```mlir
+    %own = fsdp.shard_view %whole over [shard] : bf16[64] -> bf16[32]
+    ```
+
+    Constraints: the axes are the mesh's, and the result is one part of the source.
+  }];
+  let arguments = (ins Compute_DenseTensor:$source, StrArrayAttr:$axes);
+  let results = (outs Compute_DenseTensor:$result);
+  let assemblyFormat = "$source `over` custom<Axes>($axes) attr-dict `:` type($source) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def Fsdp_ReshardOp : Fsdp_Op<"reshard"> {
+  let summary = "Gives up a gathered segment, leaving only the shard";
+  let description = [{ Constraints: the operand is a weight buffer. }];
+  let arguments = (ins Compute_DenseTensor:$gathered);
+  let assemblyFormat = "$gathered attr-dict `:` type($gathered)";
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Collectives and copies
+//===----------------------------------------------------------------------===//
+
+def Fsdp_AllGatherOp : Fsdp_Collective<"all_gather", "Gathers", "Gathered"> {
+  let summary = "Starts to fill each target with the sources of the ranks along some axes, in order";
+  let description = [{
+    ```mlir
+    %shard = fsdp.read weights @h.0 : f32[32]
+    %whole = fsdp.weight_buffer @h.0 : f32[64]
+    %pending = fsdp.all_gather %shard to %whole over [shard] on gather : f32[32] -> f32[64]
+    fsdp.wait %pending : <>
+    ```
+
+    A source may lie at the rank's own place in its target. Several pairs travel as one
+    bucket. With `when`, the op runs only in those modes.
+
+    Constraints: each source has a target of its dtype, with room for all ranks of the
+    process group. An op that this one comes `after` is on the same stream.
+  }];
+}
+
+def Fsdp_ReduceScatterOp : Fsdp_Collective<"reduce_scatter", "Reductions", "Scattered",
+    (ins OptionalAttr<Fsdp_Modes>:$adding, UnitAttr:$updating),
+    "(`adding` custom<Modes>($adding)^)? (`updating` $updating^)?"> {
+  let summary = "Starts to sum the sources over some axes, and gives each rank its part of the sums";
+  let description = [{
+    ```mlir
+    %shard = fsdp.read gradient @h.0 : f32[32]
+    %pending = fsdp.reduce_scatter %buffer to %shard over [shard] adding [middle, last] on reduce
+        : f32[64] -> f32[32]
+    ```
+
+    It may change its sources. It overwrites its targets, except in the modes of `adding`.
+    With `updating`, in the mode `early`, it writes no target. It applies the optimizer's
+    update with the sums instead.
+
+    Constraints: each source is f32 or f64, and has a target of its dtype for one part of it.
+    The targets of an op that is `updating` are gradient shards.
+  }];
+  let extraClassDeclaration = transferDeclarations # [{
+    Modes getAddingModes() { return getAdding().value_or(Modes::None); }
+  }];
+  let verifierBody = "return verifyReduceScatter(*this);";
+}
+
+def Fsdp_AllReduceInPlaceOp : Fsdp_Transfer<"all_reduce_in_place", "Reductions"> {
+  let summary = "Starts to replace tensors by their sums over some axes";
+  let description = [{
+    ```mlir
+    %summed = fsdp.all_reduce_in_place %shard over [replica] when [only, last] after(%pending) on reduce : f32[32]
+    ```
+
+    Constraints: the tensors are f32 or f64.
+  }];
+  let arguments = !con((ins Arg<Variadic<Compute_DenseTensor>, "", [MemRead, MemWrite]>:$targets, StrArrayAttr:$axes),
+                       placement);
+  let assemblyFormat = "$targets `over` custom<Axes>($axes)" # whenSyntax # streamSyntax # [{
+    `:` custom<TensorList>(type($targets))
+  }];
+  let extraClassDeclaration = transferDeclarations # [{
+    ::mlir::OperandRange getSources() { return getTargets(); }
+  }];
+  let verifierBody = "return verifyCollective(*this, TargetSize::Equal);";
+}
+
+def Fsdp_CopyOp : Fsdp_Transfer<"copy", "None"> {
+  let summary = "Starts to copy tensors on this rank";
+  let description = [{
+    ```mlir
+    %own = fsdp.shard_view %whole over [shard] : bf16[64] -> bf16[32]
+    %rounded = fsdp.copy %shard to %own on gather : f32[32] -> bf16[32]
+    %pending = fsdp.all_gather %own to %whole over [shard] after(%rounded) on gather : bf16[32] -> bf16[64]
+    ```
+
+    It casts to each target's dtype. In the modes of `adding`, it adds to its targets.
+
+    Constraints: each source has a target with as many elements.
+  }];
+  let arguments = !con((ins Arg<Variadic<Compute_DenseTensor>, "", [MemRead]>:$sources,
+                            Arg<Variadic<Compute_DenseTensor>, "", [MemWrite]>:$targets,
+                            OptionalAttr<Fsdp_Modes>:$adding), placement);
+  let assemblyFormat =
+      "$sources `to` $targets" # whenSyntax # "(`adding` custom<Modes>($adding)^)?" # streamSyntax # typesSyntax;
+  let extraClassDeclaration = transferDeclarations # [{
+    Modes getAddingModes() { return getAdding().value_or(Modes::None); }
+    std::string getLabel();
+  }];
+  let verifierBody = "return verifyCopy(*this);";
+}
+
+def Fsdp_AllReduceOp : Fsdp_Op<"all_reduce", [
+    Fsdp_Asynchronous,
+    TypesMatchWith<"it yields the type of its operand", "value", "pending",
+                   "::fsdpc::fsdp::PendingType::get($_self.getContext(), {$_self})">]> {
+  let summary = "Starts to sum a tensor of f64 over some axes";
+  let description = [{
+    ```mlir
+    %pending = fsdp.all_reduce %squares over [shard] : f64[]
+    %sum = fsdp.wait %pending : <f64[]>
+    ```
+
+    With `maximum`, it takes that in place of the sum.
+
+    Constraints: the tensor is row-major f64, and the axes are the mesh's.
+  }];
+  let arguments = (ins
+    Compute_Tensor:$value, StrArrayAttr:$axes, UnitAttr:$maximum, OnStream:$stream,
+    OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Fsdp_Pending:$pending);
+  let assemblyFormat = [{
+    $value `over` custom<Axes>($axes) (`maximum` $maximum^)? (`on` $stream^)? (`at` $offsets^)?
+    attr-dict `:` type($value)
+  }];
+  let extraClassDeclaration = [{
+    Communicator getCommunicator() { return Communicator::Reductions; }
+    int64_t getMovedBytes() { return countBytes(getValue().getType()); }
+  }];
+  let hasVerifier = 1;
+}
+
+def Fsdp_WaitOp : Fsdp_Op<"wait"> {
+  let summary = "Holds the compute stream until a collective or a copy has finished";
+  let description = [{
+    It also waits for the ops that this one comes after. A collective that failed
+    reports its error here.
+
+    Constraints: the results are the pending value's tensors.
+  }];
+  let arguments = (ins Fsdp_Pending:$pending);
+  let results = (outs Variadic<Compute_Tensor>:$values);
+  let builders = [OpBuilder<(ins "::mlir::Value":$pending), [{
+    build($_builder, $_state, ::llvm::cast<PendingType>(pending.getType()).getTypes(), pending);
+  }]>];
+  let assemblyFormat = "$pending attr-dict `:` custom<Awaited>(type($pending), type($values))";
+  let hasVerifier = 1;
+}
+
+#endif

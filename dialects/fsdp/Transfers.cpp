@@ -1,0 +1,163 @@
+#include "dialects/fsdp/Transfers.h"
+
+using namespace mlir;
+
+namespace fsdpc::fsdp {
+namespace {
+
+/// The size of the process group over `axes`, or 0 after an error.
+int64_t resolveGroupSize(Operation *user, ArrayAttr axes) {
+  auto mesh = findDeclaration<MeshOp>(user->getParentOfType<ModuleOp>());
+  const std::optional<ProcessGroup> group = mesh ? mesh.getGroup(axes) : std::nullopt;
+  if (!group)
+    user->emitOpError("needs a mesh that has the axes ") << axes << ", next to each other and in this order";
+  return group ? group->size : 0;
+}
+
+LogicalResult verifyPart(Operation *user, compute::TensorType part, compute::TensorType whole, int64_t ranks) {
+  if (part.getElementType() != whole.getElementType() || whole.getNumElements() % ranks != 0 ||
+      whole.getNumElements() / ranks != part.getNumElements())
+    return user->emitOpError("has ") << part << " for one of " << ranks << " equal parts of " << whole;
+  return success();
+}
+
+LogicalResult verifyPairs(Transfer op) {
+  if (op.getSources().empty() || op.getSources().size() != op.getTargets().size())
+    return op.emitOpError("has ") << op.getSources().size() << " sources and " << op.getTargets().size() << " targets";
+  if (DenseSet<Value>(op.getTargets().begin(), op.getTargets().end()).size() != op.getTargets().size())
+    return op.emitOpError("lists a target twice");
+  if (!op.getAfter())
+    return success();
+  auto earlier = op.getAfter().getDefiningOp<Asynchronous>();
+  if (!earlier || earlier.getStream() != op.getStream())
+    return op.emitOpError("can only come after an op on its own stream");
+  return success();
+}
+
+} // namespace
+
+ParseResult parseAxes(OpAsmParser &parser, ArrayAttr &axes) {
+  SmallVector<StringRef> names;
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square,
+                                     [&] { return parser.parseKeyword(&names.emplace_back()); }))
+    return failure();
+  axes = parser.getBuilder().getStrArrayAttr(names);
+  return success();
+}
+
+void printAxes(OpAsmPrinter &printer, Operation * /*op*/, ArrayAttr axes) {
+  llvm::interleaveComma(axes.getAsValueRange<StringAttr>(), printer << '[');
+  printer << ']';
+}
+
+ParseResult parseModes(OpAsmParser &parser, ModesAttr &modes) {
+  Modes all = Modes::None;
+  const auto parseMode = [&]() -> ParseResult {
+    const SMLoc start = parser.getCurrentLocation();
+    StringRef name;
+    if (parser.parseKeyword(&name))
+      return failure();
+    const Modes mode = symbolizeModes(name).value_or(Modes::None);
+    if (mode == Modes::None)
+      return parser.emitError(start, "there is no mode '") << name << "'; there are " << stringifyModes(kAllModes);
+    all = all | mode;
+    return success();
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseMode))
+    return failure();
+  modes = ModesAttr::get(parser.getContext(), all);
+  return success();
+}
+
+void printModes(OpAsmPrinter &printer, Operation * /*op*/, ModesAttr modes) {
+  printer << '[' << (modes.getValue() == Modes::None ? "" : stringifyModes(modes.getValue())) << ']';
+}
+
+ParseResult parseTensorList(OpAsmParser &parser, SmallVectorImpl<Type> &types) {
+  return compute::parseTensors(parser, types);
+}
+
+void printTensorList(OpAsmPrinter &printer, Operation * /*op*/, TypeRange types) {
+  compute::printTensors(printer, types);
+}
+
+std::string getDefaultLabel(Operation *op) {
+  std::string label = op->getName().stripDialect().str();
+  std::ranges::replace(label, '_', '-');
+  return label;
+}
+
+int64_t countBytes(TypeRange tensors) {
+  int64_t bytes = 0;
+  for (const Type type : tensors)
+    if (const auto tensor = cast<compute::TensorType>(type); tensor.isStatic())
+      bytes += tensor.getNumElements() * tensor.getElementBytes();
+  return bytes;
+}
+
+int64_t countMovedBytes(Transfer op) {
+  const int64_t read = countBytes(op.getSources().getTypes());
+  const int64_t written = countBytes(op.getTargets().getTypes());
+  return op.getCommunicator() == Communicator::None ? read + written : std::max(read, written);
+}
+
+LogicalResult verifyCollective(Transfer op, TargetSize size) {
+  const int64_t ranks = resolveGroupSize(op, op.getAxes());
+  if (ranks == 0 || failed(verifyPairs(op)))
+    return failure();
+  for (auto [source, target] : llvm::zip_equal(op.getSources(), op.getTargets())) {
+    compute::TensorType part = compute::typeOf(source);
+    compute::TensorType whole = compute::typeOf(target);
+    if (size == TargetSize::Scattered)
+      std::swap(part, whole);
+    if (failed(verifyPart(op, part, whole, size == TargetSize::Equal ? 1 : ranks)))
+      return failure();
+    if (op.getCommunicator() == Communicator::Reductions && !isa<Float32Type, Float64Type>(part.getElementType()))
+      return op.emitOpError("sums f32 and f64 only");
+  }
+  return success();
+}
+
+LogicalResult verifyReduceScatter(Transfer op) {
+  const auto isGradientShard = [](Value target) {
+    auto read = target.getDefiningOp<ReadOp>();
+    return read && read.getSlot() == Slot::Gradient;
+  };
+  if (op.getUpdating() && !llvm::all_of(op.getTargets(), isGradientShard))
+    return op.emitOpError("is updating, so its targets must be gradient shards");
+  return verifyCollective(op, TargetSize::Scattered);
+}
+
+LogicalResult verifyCopy(Transfer op) {
+  if (failed(verifyPairs(op)))
+    return failure();
+  for (auto [source, target] : llvm::zip_equal(op.getSources(), op.getTargets()))
+    if (compute::typeOf(source).getNumElements() != compute::typeOf(target).getNumElements())
+      return op.emitOpError("copies ") << source.getType() << " to " << target.getType();
+  return success();
+}
+
+std::string CopyOp::getLabel() {
+  if (getAddingModes() != Modes::None)
+    return "adding up gradients";
+  return llvm::equal(getSources().getTypes(), getTargets().getTypes()) ? "copy" : "rounding";
+}
+
+LogicalResult ShardViewOp::verify() {
+  const int64_t ranks = resolveGroupSize(*this, getAxes());
+  return ranks == 0 ? failure() : verifyPart(*this, getType(), getSource().getType(), ranks);
+}
+
+LogicalResult AllReduceOp::verify() {
+  if (!getValue().getType().isRowMajor() || !getValue().getType().getElementType().isF64())
+    return emitOpError("sums row-major f64 tensors only");
+  return success(resolveGroupSize(*this, getAxes()) != 0);
+}
+
+LogicalResult WaitOp::verify() {
+  if (!llvm::equal(getResultTypes(), getPending().getType().getTypes()))
+    return emitOpError("must yield the tensors of ") << getPending().getType();
+  return success();
+}
+
+} // namespace fsdpc::fsdp

@@ -1,0 +1,169 @@
+#include "passes/analysis/SegmentBuckets.h"
+
+#include "passes/analysis/Aliases.h"
+
+using namespace mlir;
+
+namespace fsdpc {
+namespace {
+
+using fsdp::Modes;
+
+/// Builds collectives and copies on one stream, each after the one before.
+class ChainBuilder {
+public:
+  ChainBuilder(OpBuilder &builder, Location loc, fsdp::Stream stream)
+      : builder(builder), loc(loc), stream(stream), type(fsdp::PendingType::get(builder.getContext(), {})),
+        shardAxis(builder.getStrArrayAttr({fsdp::kShardAxis})) {}
+
+  Value read(fsdp::SegmentOp segment, fsdp::Slot slot) {
+    return fsdp::ReadOp::create(builder, loc, fsdp::getShardType(segment, slot), slot, segment.getSymName());
+  }
+
+  Value ownPlace(Value whole, Type shard) { return fsdp::ShardViewOp::create(builder, loc, shard, whole, shardAxis); }
+
+  void copy(ValueRange sources, ValueRange targets, Modes when, Modes adding = Modes::None) {
+    if (!sources.empty())
+      pending = fsdp::CopyOp::create(builder, loc, type, sources, targets, unless(Modes::None, adding),
+                                     unless(fsdp::kAllModes, when), pending, stream);
+  }
+
+  void allGather(ValueRange sources, ValueRange targets, Modes when) {
+    pending = fsdp::AllGatherOp::create(builder, loc, type, sources, targets, shardAxis, unless(fsdp::kAllModes, when),
+                                        pending, stream);
+  }
+
+  void reduceScatter(ValueRange sources, ValueRange targets, Modes when, Modes adding, bool updates) {
+    pending =
+        fsdp::ReduceScatterOp::create(builder, loc, type, sources, targets, shardAxis, unless(Modes::None, adding),
+                                      updates, unless(fsdp::kAllModes, when), pending, stream);
+  }
+
+  void sumOverReplicas(ValueRange shards, Modes when) {
+    pending =
+        fsdp::AllReduceInPlaceOp::create(builder, loc, type, shards, builder.getStrArrayAttr({fsdp::kReplicaAxis}),
+                                         unless(fsdp::kAllModes, when), pending, stream);
+  }
+
+  Value pending;
+
+private:
+  /// An op leaves out the modes that are its default.
+  fsdp::ModesAttr unless(Modes byDefault, Modes modes) const {
+    return modes == byDefault ? nullptr : fsdp::ModesAttr::get(builder.getContext(), modes);
+  }
+
+  OpBuilder &builder;
+  Location loc;
+  fsdp::Stream stream;
+  Type type;
+  ArrayAttr shardAxis;
+};
+
+/// Whether a tensor is a segment's stored state, or lies in a buffer for one.
+bool belongsToSegment(Value tensor) { return findStored(tensor) || fsdp::getSegmentOf(getStorage(tensor)); }
+
+template <typename BufferT> bool areAll(ValueRange tensors) {
+  return llvm::all_of(tensors, [](Value tensor) { return tensor.getDefiningOp<BufferT>() != nullptr; });
+}
+
+bool isKept(Value buffer) { return buffer.getDefiningOp<fsdp::SegmentBuffer>().getKept(); }
+
+} // namespace
+
+GatheredBucket createBucketGather(OpBuilder &builder, Location loc, ArrayRef<fsdp::SegmentOp> segments, TypeRange types,
+                                  BucketOptions options) {
+  ChainBuilder chain(builder, loc, options.stream);
+  SmallVector<Value> sent;
+  SmallVector<Value> buffers;
+  SmallVector<Value> unrounded;
+  SmallVector<Value> places;
+  for (auto [declaration, type] : llvm::zip_equal(segments, types)) {
+    fsdp::SegmentOp segment = declaration;
+    const bool isNarrowed = type != segment.getType();
+    sent.push_back(chain.read(segment, isNarrowed && segment.getRounded() ? fsdp::Slot::Rounded : fsdp::Slot::Weights));
+    buffers.push_back(fsdp::WeightBufferOp::create(builder, loc, type, segment.getSymName(), options.isOnce, nullptr));
+    if (isNarrowed && !segment.getRounded()) {
+      places.push_back(chain.ownPlace(buffers.back(), fsdp::getShardType(segment, fsdp::Slot::Rounded)));
+      unrounded.push_back(std::exchange(sent.back(), places.back()));
+    }
+  }
+  const Modes when = options.isOnce ? Modes::Early | Modes::Only | Modes::First : fsdp::kAllModes;
+  chain.copy(unrounded, places, when);
+  chain.allGather(sent, buffers, when);
+  return {chain.pending, buffers};
+}
+
+Value createBucketReduction(OpBuilder &builder, Location loc, fsdp::MeshOp mesh, ArrayRef<fsdp::SegmentOp> segments,
+                            ValueRange buffers, BucketOptions options, bool updates) {
+  ChainBuilder chain(builder, loc, options.stream);
+  SmallVector<Value> shards;
+  SmallVector<Value> accumulators;
+  for (auto [segment, buffer] : llvm::zip_equal(segments, buffers)) {
+    shards.push_back(chain.read(segment, fsdp::Slot::Gradient));
+    if (options.isOnce)
+      accumulators.push_back(fsdp::GradientBufferOp::create(builder, loc, buffer.getType(),
+                                                            fsdp::SegmentOp(segment).getSymName(), true, nullptr));
+  }
+  const Modes later = Modes::Middle | Modes::Last;
+  if (options.isOnce) {
+    chain.reduceScatter(buffers, shards, Modes::Early | Modes::Only, Modes::None, updates);
+    chain.copy(buffers, accumulators, Modes::First | later, later);
+    chain.reduceScatter(accumulators, shards, Modes::Last, Modes::None, /*updates=*/false);
+  } else {
+    chain.reduceScatter(buffers, shards, fsdp::kAllModes, later, updates);
+  }
+  if (mesh.hasReplicas())
+    chain.sumOverReplicas(shards, Modes::Only | Modes::Last);
+  return chain.pending;
+}
+
+Value createResidentRefresh(OpBuilder &builder, Location loc, ArrayRef<fsdp::SegmentOp> segments) {
+  ChainBuilder chain(builder, loc, fsdp::Stream::Compute);
+  SmallVector<Value> shards;
+  SmallVector<Value> wholes;
+  SmallVector<Value> unrounded;
+  SmallVector<Value> rounded;
+  for (fsdp::SegmentOp segment : segments) {
+    const compute::TensorType type = segment.getType();
+    shards.push_back(chain.read(segment, fsdp::Slot::Weights));
+    wholes.push_back(fsdp::ResidentOp::create(builder, loc, type, fsdp::Slot::Weights, segment.getSymName()));
+    if (segment.getRounded()) {
+      unrounded.push_back(wholes.back());
+      rounded.push_back(fsdp::ResidentOp::create(builder, loc, type.withElementType(builder.getBF16Type()),
+                                                 fsdp::Slot::Rounded, segment.getSymName()));
+    }
+  }
+  chain.allGather(shards, wholes, fsdp::kAllModes);
+  chain.copy(unrounded, rounded, fsdp::kAllModes);
+  return chain.pending;
+}
+
+std::optional<SegmentBucket> matchBucket(fsdp::Asynchronous op) {
+  std::optional<SegmentBucket> bucket;
+  for (fsdp::Asynchronous link : getChain(op)) {
+    if (!isa<fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceInPlaceOp, fsdp::CopyOp>(link.getOperation()))
+      return std::nullopt;
+    auto transfer = cast<fsdp::Transfer>(link.getOperation());
+    if (!llvm::all_of(transfer.getSources(), belongsToSegment) ||
+        !llvm::all_of(transfer.getTargets(), belongsToSegment))
+      return std::nullopt;
+    if (isa<fsdp::AllGatherOp>(link.getOperation()) && areAll<fsdp::WeightBufferOp>(transfer.getTargets())) {
+      if (bucket)
+        return std::nullopt;
+      bucket = {true, {link.getStream(), llvm::all_of(transfer.getTargets(), isKept)}, transfer.getTargets()};
+    } else if (isa<fsdp::ReduceScatterOp>(link.getOperation()) &&
+               areAll<fsdp::GradientBufferOp>(transfer.getSources())) {
+      // Only the reduction of the accumulators may follow another.
+      const bool isOnce = llvm::all_of(transfer.getSources(), isKept);
+      if (isOnce != bucket.has_value() || (bucket && bucket->isGather))
+        return std::nullopt;
+      if (!bucket)
+        bucket = {false, {link.getStream()}, transfer.getSources()};
+      bucket->options.isOnce = isOnce;
+    }
+  }
+  return bucket;
+}
+
+} // namespace fsdpc

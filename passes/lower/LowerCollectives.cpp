@@ -1,0 +1,155 @@
+// Lowers collectives, copies, and the buffers that they fill.
+
+#include "fsdpc/program_abi.h"
+#include "passes/analysis/Aliases.h"
+#include "passes/analysis/Liveness.h"
+#include "passes/lower/FunctionLowering.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace fsdpc {
+namespace {
+
+static_assert(static_cast<int>(fsdp::Stream::Compute) == FSDPC_STREAM_COMPUTE &&
+              static_cast<int>(fsdp::Stream::Gather) == FSDPC_STREAM_GATHER &&
+              static_cast<int>(fsdp::Stream::Reduce) == FSDPC_STREAM_REDUCE);
+static_assert(static_cast<int>(fsdp::Modes::Early) == FSDPC_MODE_EARLY &&
+              static_cast<int>(fsdp::Modes::Only) == FSDPC_MODE_ONLY &&
+              static_cast<int>(fsdp::Modes::First) == FSDPC_MODE_FIRST &&
+              static_cast<int>(fsdp::Modes::Middle) == FSDPC_MODE_MIDDLE &&
+              static_cast<int>(fsdp::Modes::Last) == FSDPC_MODE_LAST);
+
+/// The runtime's function for an op is named after it.
+std::string calleeOf(Operation *op) { return ("fsdpc_" + op->getName().stripDialect()).str(); }
+
+} // namespace
+
+SmallVector<Value> FunctionLowering::groupOver(ArrayAttr axes) {
+  const fsdp::ProcessGroup group = *layout.getMesh().getGroup(axes);
+  return {builder.integer(group.stride), builder.integer(group.size)};
+}
+
+Value FunctionLowering::start(fsdp::Asynchronous op, StringRef callee, ArrayRef<Value> rest) {
+  SmallVector<Value> arguments = {context, builder.integer(static_cast<int64_t>(op.getStream()))};
+  llvm::append_range(arguments, rest);
+  return builder.callRuntime(callee, arguments, builder.getI64Type());
+}
+
+SmallVector<Value> FunctionLowering::storeBucket(fsdp::Transfer op, ArrayRef<int64_t> moreEntries) {
+  SmallVector<int64_t> entries;
+  SmallVector<Address> tensors;
+  for (auto [source, target] : llvm::zip_equal(op.getSources(), op.getTargets())) {
+    for (const Value tensor : {source, target}) {
+      const compute::TensorType type = compute::typeOf(tensor);
+      entries.append({static_cast<int64_t>(Manifest::dtypeOf(type.getElementType())), fsdp::countBytes(type)});
+      tensors.push_back(addresses.lookup(tensor));
+    }
+  }
+  llvm::append_range(entries, moreEntries);
+  return {countOf(op.getSources().size()), storeNumbers(entries), storeAddresses(tensors)};
+}
+
+Value FunctionLowering::startTransfer(fsdp::Transfer op, ArrayRef<Value> options) {
+  SmallVector<Value> arguments = op.getAxes() ? groupOver(op.getAxes()) : SmallVector<Value>();
+  llvm::append_range(arguments, options);
+  arguments.append(storeBucket(op));
+  return start(op, calleeOf(op), arguments);
+}
+
+Value FunctionLowering::startUpdate(fsdp::ReduceScatterOp op) {
+  const auto segments =
+      llvm::map_to_vector(op.getTargets(), [&](Value shard) { return manifest.numberOf(findStored(shard)->tensor); });
+  SmallVector<Value> arguments = groupOver(op.getAxes());
+  arguments.append(storeBucket(op, segments));
+  return start(op, "fsdpc_reduce_and_update", arguments);
+}
+
+template <typename OpT> Value FunctionLowering::startOwnerCollective(OpT op) {
+  SmallVector<int64_t> entries;
+  SmallVector<Address> tensors;
+  for (auto [index, part, whole] : llvm::enumerate(op.getParts(), op.getWholes())) {
+    entries.append({op.getApplications()[index], op.getRanks()[index], compute::typeOf(whole).getElementBytes(),
+                    compute::typeOf(whole).getNumElements(), op.getSplits()[2 * index],
+                    op.getSplits()[(2 * index) + 1]});
+    tensors.append(addressesOf({part, whole}));
+  }
+  return start(op, calleeOf(op), {countOf(op.getParts().size()), storeNumbers(entries), storeAddresses(tensors)});
+}
+
+Value FunctionLowering::startAllReduce(fsdp::AllReduceOp op) {
+  SmallVector<Value> arguments = groupOver(op.getAxes());
+  const AffineExpr count = llvm::product_of(op.getValue().getType().getSizes(), builder.getAffineConstantExpr(1));
+  arguments.append({builder.integer(op.getMaximum() ? 1 : 0), builder.evaluate(count, sizes), pointerTo(op.getValue()),
+                    materialize(planned(op, 0))});
+  return start(op, calleeOf(op), arguments);
+}
+
+Value FunctionLowering::startStateGather(fsdp::StateGatherOp op) {
+  const auto wholes = llvm::map_to_vector(llvm::seq(countSlots(op)), [&](unsigned slot) { return planned(op, slot); });
+  return start(op, calleeOf(op),
+               {countOf(op.getStates().size()), storeSymbols(op.getStates().getValue()), storeAddresses(wholes)});
+}
+
+LogicalResult FunctionLowering::lowerAsynchronous(fsdp::Asynchronous op) {
+  // An op that its modes leave out hands on the ticket of the one before it.
+  Value ticket = op.getAfter() ? tickets.lookup(op.getAfter()) : builder.integer(FSDPC_NO_TICKET);
+  fsdp::Modes modes = op.getModes();
+  if (auto reduce = dyn_cast<fsdp::ReduceScatterOp>(op.getOperation()); reduce && reduce.getUpdating()) {
+    ticket = onlyIn(modes & fsdp::Modes::Early, ticket, [&] { return startUpdate(reduce); });
+    modes = bitEnumClear(modes, fsdp::Modes::Early);
+  }
+  bool isKnown = true;
+  tickets[op->getResult(0)] = onlyIn(modes, ticket, [&] {
+    return llvm::TypeSwitch<Operation *, Value>(op)
+        .Case([&](fsdp::ReduceScatterOp each) { return startTransfer(each, {isIn(each.getAddingModes())}); })
+        .Case([&](fsdp::CopyOp each) {
+          return startTransfer(each, {builder.constantText(each.getLabel()), isIn(each.getAddingModes())});
+        })
+        .Case([&](fsdp::Transfer each) { return startTransfer(each, {}); })
+        .Case([&](fsdp::AllReduceOp each) { return startAllReduce(each); })
+        .Case([&](fsdp::StateGatherOp each) { return startStateGather(each); })
+        .Case<fsdp::GatherOp, fsdp::ScatterOp>([&](auto each) { return startOwnerCollective(each); })
+        .Default([&](Operation *) {
+          isKnown = false;
+          return ticket;
+        });
+  });
+  return isKnown ? success() : op.emitOpError("cannot be lowered");
+}
+
+void FunctionLowering::lower(fsdp::WaitOp op) {
+  builder.callRuntime("fsdpc_wait", {context, tickets.lookup(op.getPending())});
+  for (const OpResult result : op.getResults())
+    addresses[result] = planned(op.getPending().getDefiningOp(), result.getResultNumber());
+}
+
+void FunctionLowering::callOnBytes(StringRef callee, Value tensor) {
+  builder.callRuntime(callee, {context, pointerTo(tensor), builder.integer(fsdp::countBytes(tensor.getType()))});
+}
+
+void FunctionLowering::lower(fsdp::WeightBufferOp op) {
+  addresses[op] = planned(op, 0);
+  if (!op.getKept())
+    callOnBytes("fsdpc_discard", op);
+}
+
+void FunctionLowering::lower(fsdp::GradientBufferOp op) {
+  addresses[op] = planned(op, 0);
+  if (!op.getKept())
+    callOnBytes("fsdpc_zero_if_idle", op);
+}
+
+void FunctionLowering::lower(fsdp::ReshardOp op) {
+  if (!op.getGathered().getDefiningOp<fsdp::WeightBufferOp>().getKept())
+    callOnBytes("fsdpc_discard", op.getGathered());
+}
+
+void FunctionLowering::lower(fsdp::ShardViewOp op) {
+  const SmallVector<Value> group = groupOver(op.getAxes());
+  const Value index = builder.callRuntime("fsdpc_index_in_group", {context, group[0], group[1]}, builder.getI64Type());
+  const Value bytes = LLVM::MulOp::create(builder, index, builder.integer(fsdp::countBytes(op.getType())));
+  addresses[op] = {builder.addBytes(pointerTo(op.getSource()), bytes), builder.getAffineConstantExpr(0)};
+}
+
+} // namespace fsdpc
