@@ -93,7 +93,7 @@ PipelineFlags::PipelineFlags(llvm::cl::OptionCategory &general, llvm::cl::Option
   for (const auto &entry : own->OptionsMap) {
     llvm::cl::Option *option = entry.second;
     // The compiler itself decides which of its programs evaluates.
-    if (option == &pass->evaluation || option == &pass->pins)
+    if (option == &pass->evaluation || option == std::addressof(pass->pins))
       continue;
     option->Subs.clear();
     option->addCategory(llvm::is_contained(ofPlanning, option) ? planning : general);

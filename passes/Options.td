@@ -11,13 +11,13 @@ class ValueName<string name> {
   string flags = "::llvm::cl::value_desc(\"" # name # "\")";
 }
 
-class TextOption<string field, string flag, string valueName, string help, string default = "">
-    : Option<field, flag, "std::string", !if(!empty(default), "", "\"" # default # "\""), help,
+class TextOption<string member, string flag, string valueName, string help, string default = "">
+    : Option<member, flag, "std::string", !if(!empty(default), "", "\"" # default # "\""), help,
              ValueName<valueName>.flags>;
 
 // An option whose help ends with its default.
-class NumberOption<string field, string flag, string type, string default, string help>
-    : Option<field, flag, type, default, help # " (default: " # default # ")">;
+class NumberOption<string member, string flag, string type, string default, string help>
+    : Option<member, flag, type, default, help # " (default: " # default # ")">;
 
 def PrecisionOption : TextOption<"precision", "precision", "fp32|bf16|bf16-params",
     "The precision of gathers and compute (default: the first of fp32, bf16 and bf16-params that the export has)">;
