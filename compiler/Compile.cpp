@@ -59,12 +59,9 @@ llvm::Expected<SmallVector<Stage>> findStages(ModuleOp module, const CompileRequ
 }
 
 llvm::Error failedToCompile(const CompileRequest &request, const PipelineOptions &options) {
-  std::string flags;
-  llvm::raw_string_ostream stream(flags);
-  options.print(stream);
   return llvm::createStringError(request.input +
                                  " does not compile; to replay, run fsdp-opt on it with --fsdp-pipeline='" +
-                                 StringRef(flags).trim("{} ") + "' --fsdp-lower-to-llvm --mlir-print-ir-after-failure");
+                                 formatOptions(options) + "' --fsdp-lower-to-llvm --mlir-print-ir-after-failure");
 }
 
 /// `arenaBytes` is the least of the stages so far that have a budget, or 0.
@@ -75,8 +72,7 @@ llvm::Error scheduleStage(ModuleOp module, const CompileRequest &request, Stage 
   if (failed(choices.run(module)))
     return llvm::createStringError("the precision or the freeze schedule does not fit " + request.input);
 
-  PipelineOptions options;
-  options.copyOptionValuesFrom(request.pipeline);
+  PipelineOptions options = request.pipeline;
   options.evaluation = stage.evaluates;
   if (stage.evaluates && arenaBytes > 0)
     options.arenaBytes = arenaBytes;

@@ -7,18 +7,18 @@
 namespace fsdpc {
 
 struct CompileRequest {
-  /// An exported model.
+  /// The path of an exported model.
   std::string input;
   std::string output;
   OutputKind kind = OutputKind::Executable;
   RuntimePlace runtime;
   std::string cpuArch = "native";
-  /// As `--fsdp-freeze` takes them. Each step at which one starts gets a program of its own.
+  /// The rules as `--fsdp-freeze` takes them. Each step at which one starts gets a program of its own.
   llvm::SmallVector<std::string> freezeRules;
   PipelineOptions pipeline;
-  /// Of the first step's program.
+  /// The report describes the first step's program.
   ReportRequest report;
-  /// Stops before any code is emitted.
+  /// Whether to stop before any code is emitted.
   bool isPlanOnly = false;
 };
 

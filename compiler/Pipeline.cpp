@@ -5,30 +5,13 @@
 using namespace mlir;
 
 namespace fsdpc {
+namespace {
 
-llvm::cl::ValuesClass strategyNames() {
-  return llvm::cl::values(
-      clEnumValN(Strategy::FullShard, "full_shard", "Weights, gradients and optimizer state (ZeRO-3; the default)"),
-      clEnumValN(Strategy::ShardGradOp, "shard_grad_op",
-                 "The same, but weights stay gathered from forward to backward"),
-      clEnumValN(Strategy::ShardOptimizer, "shard_optimizer", "Every rank keeps the weights whole (ZeRO-1)"),
-      clEnumValN(Strategy::HybridShard, "hybrid_shard",
-                 "full_shard within groups of shard-size ranks, replicated across them"),
-      clEnumValN(Strategy::NoShard, "no_shard", "Nothing, as in DDP"));
-}
-
-llvm::cl::ValuesClass layoutNames() {
-  return llvm::cl::values(
-      clEnumValN(ParameterLayout::Flat, "flat", "A block's parameters packed together (the default)"),
-      clEnumValN(ParameterLayout::PerParam, "per_param", "Each parameter by itself, split along dimension 0"));
-}
-
-llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
+/// Returns the names of all optimisations, including those that it leaves out.
+SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions &options) {
   const Strategy strategy = options.strategy;
-  if ((strategy == Strategy::HybridShard) != (options.shardSize != 0))
-    return llvm::createStringError("hybrid_shard needs a shard size, and no other strategy takes one");
   // These three choices are all that a strategy is.
-  const int64_t shardSize = strategy == Strategy::NoShard ? 1 : options.shardSize.getValue();
+  const int64_t shardSize = strategy == Strategy::NoShard ? 1 : options.shardSize;
   const bool resident = strategy == Strategy::ShardOptimizer || shardSize == 1;
   const bool reshardAfterForward = strategy != Strategy::ShardGradOp;
 
@@ -84,7 +67,7 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
                                      .microBatches = options.microBatches,
                                      .threads = options.threads,
                                      .workspace = options.workspace,
-                                     .pins = llvm::to_vector(options.pins),
+                                     .pins = options.pins,
                                      .arenaBytes = options.arenaBytes,
                                      .reshardAfterForward = reshardAfterForward,
                                      .prefetch = options.prefetch,
@@ -92,25 +75,25 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   // Lifetimes are final only once nothing moves any more.
   passes.addPass(createPlanMemory());
   passes.addPass(createVerifySchedule());
+  return optimisations;
+}
+
+} // namespace
+
+SmallVector<std::string> listOptimisations() {
+  OpPassManager passes;
+  return addPasses(passes, {});
+}
+
+llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
+  if ((options.strategy == Strategy::HybridShard) != (options.shardSize != 0))
+    return llvm::createStringError("hybrid_shard needs a shard size, and no other strategy takes one");
+  const SmallVector<std::string> optimisations = addPasses(passes, options);
   for (const std::string &name : options.disabled)
     if (!llvm::is_contained(optimisations, name))
       return llvm::createStringError("there is no optimisation '" + name + "' to disable; there are " +
                                      llvm::join(optimisations, ", "));
   return llvm::Error::success();
-}
-
-void registerPassesAndPipeline() {
-  registerFsdpPasses();
-  const auto build = [](OpPassManager &passes, StringRef flags,
-                        function_ref<LogicalResult(const Twine &)> reportError) {
-    PipelineOptions options;
-    if (failed(options.parseFromString(flags)))
-      return failure();
-    llvm::Error error = buildPipeline(passes, options);
-    return error ? reportError(llvm::toString(std::move(error))) : success();
-  };
-  registerPassPipeline("fsdp-pipeline", "Shards, schedules, plans and verifies an exported model", build,
-                       [](function_ref<void(const detail::PassOptions &)> describe) { describe(PipelineOptions()); });
 }
 
 } // namespace fsdpc

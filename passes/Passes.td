@@ -1,7 +1,7 @@
 #ifndef FSDPC_PASSES_TD
 #define FSDPC_PASSES_TD
 
-include "mlir/Pass/PassBase.td"
+include "passes/Options.td"
 
 class Fsdp_Pass<string name> : Pass<"fsdp-" # name, "::mlir::ModuleOp"> {
   let dependentDialects = ["::fsdpc::fsdp::FsdpDialect"];
@@ -13,10 +13,7 @@ def SelectVariant : Fsdp_Pass<"select-variant"> {
     Without a precision, it is the first that the export has. A program for
     evaluation hands out no state, so it loses those functions too.
   }];
-  let options = [
-    Option<"precision", "precision", "std::string", "", "fp32, bf16 or bf16-params">,
-    Option<"evaluation", "evaluation", "bool", "false", "Keep the variant that evaluates">
-  ];
+  let options = [PrecisionOption, EvaluationOption];
 }
 
 def Freeze : Fsdp_Pass<"freeze"> {
@@ -90,10 +87,7 @@ def SelectTarget : Fsdp_Pass<"select-target"> {
     - Layer and group norms over mixed dtypes compute in f32. Layer and batch
       norms keep their statistics in f32, and group norms get row-major operands.
   }];
-  let options = [
-    Option<"target", "target", "std::string", "\"cpu\"", "cpu or cuda">,
-    Option<"cudaArch", "cuda-arch", "std::string", "", "The oldest GPU to run on (default: sm_80)">
-  ];
+  let options = [TargetOption, CudaArchOption];
 }
 
 def SimplifyAttention : Fsdp_Pass<"simplify-attention"> {
@@ -228,8 +222,8 @@ def PadSegments : Fsdp_Pass<"pad-segments"> {
     ```
   }];
   let options = [
-    Option<"worldSize", "world-size", "int64_t", "1", "The number of ranks">,
-    Option<"shardSize", "shard-size", "int64_t", "0", "The ranks that share one replica; 0 for all">,
+    WorldSizeOption,
+    ShardSizeOption,
     Option<"resident", "resident", "bool", "false", "Keep the weights whole on every rank">
   ];
 }
@@ -299,10 +293,7 @@ def PlaceReshards : Fsdp_Pass<"place-reshards"> {
     This is the first of the three rules of `--fsdp-plan-schedule`'s default schedule.
     Like the other two, it changes only functions whose collectives are still serial.
   }];
-  let options = [
-    Option<"reshardAfterForward", "reshard-after-forward", "bool", "true",
-           "Reshard between forward and backward">
-  ];
+  let options = [ReshardAfterForwardOption];
 }
 
 def BucketCollectives : Fsdp_Pass<"bucket-collectives"> {
@@ -313,10 +304,7 @@ def BucketCollectives : Fsdp_Pass<"bucket-collectives"> {
     where they are: a bucket packs nothing. A segment that has no reshard yet gets
     one after its last use.
   }];
-  let options = [
-    Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes",
-           "The maximum size of a bucket of several segments">
-  ];
+  let options = [BucketBytesOption];
 }
 
 def InsertStateGathers : Fsdp_Pass<"insert-state-gathers"> {
@@ -344,10 +332,7 @@ def FuseStateGathers : Fsdp_Pass<"fuse-state-gathers"> {
     %1:2 = fsdp.wait %0 : <f32[4], f32[2]>
     ```
   }];
-  let options = [
-    Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes",
-           "The most bytes in a bucket of several tensors">
-  ];
+  let options = [BucketBytesOption];
 }
 
 def ScheduleStreams : Fsdp_Pass<"schedule-streams"> {
@@ -358,7 +343,7 @@ def ScheduleStreams : Fsdp_Pass<"schedule-streams"> {
     so that two gradient buckets at most are alive. Collectives keep their order, and
     results do not change.
   }];
-  let options = [Option<"prefetch", "prefetch", "unsigned", "1", "How many buckets to gather ahead">];
+  let options = [PrefetchOption];
 }
 
 def PlanSchedule : Fsdp_Pass<"plan-schedule"> {
@@ -378,16 +363,8 @@ def PlanSchedule : Fsdp_Pass<"plan-schedule"> {
     The other functions get no buckets under a budget or pins, and no prefetch under a budget.
   }];
   let options = [
-    Option<"memoryBudget", "memory-budget", "std::string", "", "For each rank, such as 6GiB">,
-    Option<"machine", "machine", "std::string", "", "The name or the file of a machine description">,
-    Option<"microBatches", "micro-batches", "int64_t", "1", "In a step">,
-    Option<"threads", "threads", "int64_t", "0", "Of a CPU rank (default: the machine's)">,
-    Option<"workspace", "workspace", "std::string", "", "The size of operators' temporaries, in place of the estimate">,
-    ListOption<"pins", "pins", "std::string", "Each PATTERN:CHOICE=VALUE">,
-    Option<"arenaBytes", "arena-bytes", "int64_t", "0", "For evaluation: the arena of the program that trains">,
-    Option<"reshardAfterForward", "reshard-after-forward", "bool", "true", "Allow a reshard between the passes">,
-    Option<"prefetch", "prefetch", "unsigned", "1", "In the default schedule: how many buckets to gather ahead">,
-    Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes", "In the default schedule: a bucket's maximum size">
+    MemoryBudgetOption, MachineOption, MicroBatchesOption, ThreadsOption, WorkspaceOption, PinsOption,
+    ArenaBytesOption, ReshardAfterForwardOption, PrefetchOption, BucketBytesOption
   ];
 }
 

@@ -1,6 +1,5 @@
 #include "compiler/Compile.h"
 #include "compiler/Overwrites.h"
-#include "planner/Machine.h"
 
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
@@ -22,7 +21,8 @@ std::string findRuntimeFolder(const char *argv0) {
   return llvm::sys::fs::is_directory(lib + "/fsdpc") ? lib + "/fsdpc" : lib;
 }
 
-/// Those of NVIDIA's packages beside the PyTorch that the runtime links to. Their libraries load each other by name.
+/// The library folders of NVIDIA's packages beside the PyTorch that the runtime links to. Their libraries load each
+/// other by name.
 std::vector<std::string> findNvidiaFolders(const std::string &runtimeFolder) {
   std::vector<std::string> folders;
   std::error_code absent;
@@ -32,12 +32,6 @@ std::vector<std::string> findNvidiaFolders(const std::string &runtimeFolder) {
       folders.push_back(package.path() / "lib");
   std::ranges::sort(folders);
   return folders;
-}
-
-/// The compiler reports a description that cannot be read.
-std::string targetOf(llvm::StringRef machine) {
-  const auto loaded = llvm::expectedToOptional(fsdpc::planner::Machine::load(machine, /*isGpuByDefault=*/false));
-  return loaded && loaded->isGpu ? "cuda" : "cpu";
 }
 
 } // namespace
@@ -50,25 +44,8 @@ int main(int argc, char **argv) {
   const cl::opt<std::string> output("o", cl::init("train"), cl::desc("What to write (default: train)"),
                                     cl::value_desc("file"), shown);
   const cl::opt<bool> overwrites("overwrite", cl::desc("Let an output replace a file of another kind"), shown);
-  const cl::opt<int64_t> worldSize("world-size", cl::init(1), cl::desc("The number of ranks (default: 1)"), shown);
-  const cl::opt<fsdpc::Strategy> strategy("strategy", cl::init(fsdpc::Strategy::FullShard), cl::desc("What is sharded"),
-                                          fsdpc::strategyNames(), shown);
-  const cl::opt<int64_t> shardSize("shard-size", cl::init(0),
-                                   cl::desc("For hybrid_shard: the ranks that share one replica"), shown);
-  const cl::opt<fsdpc::ParameterLayout> layout("layout", cl::init(fsdpc::ParameterLayout::Flat),
-                                               cl::desc("How parameters are stored"), fsdpc::layoutNames(), shown);
-  const cl::opt<std::string> precision(
-      "precision", cl::value_desc("fp32|bf16|bf16-params"), shown,
-      cl::desc("Of gathers and compute (default: the first of these that the export has)"));
-  const cl::opt<std::string> target("target", cl::init("cpu"), cl::value_desc("cpu|cuda"),
-                                    cl::desc("Where it trains (default: that of the machine, or cpu)"), shown);
-  const cl::opt<std::string> cudaArch("cuda-arch", cl::value_desc("sm_NN"),
-                                      cl::desc("The oldest GPU to run on (default: sm_80)"), shown);
   const cl::opt<std::string> cpuArch("cpu-arch", cl::init("native"), cl::value_desc("x86-64|x86-64-v3|x86-64-v4"),
                                      cl::desc("The oldest processor to run on (default: one like this)"), shown);
-  const cl::list<std::string> disabled("disable", cl::CommaSeparated, cl::value_desc("NAME,..."), shown,
-                                       cl::desc("Leave out simplify-attention, fuse-loss, fold-products, hoist-tables, "
-                                                "fuse-kernels, keep-rounded, widen-gradients or update-early"));
   // A wheel has a runtime for each release of PyTorch. Its Python side passes these, for the one that it finds.
   const cl::opt<std::string> runtimeFolder("runtime-folder", cl::Hidden, shown);
   const cl::list<std::string> libraryFolders("library-folder", cl::Hidden, shown);
@@ -83,13 +60,6 @@ int main(int argc, char **argv) {
                                      cl::desc("Stop training the parameters that a glob matches, from that step on"));
   const cl::list<std::string> unfreeze("unfreeze", cl::value_desc("PATTERN[@STEP]"), addRule("unfreeze:"), shown,
                                        cl::desc("Train the parameters that a glob matches, from that step on"));
-  const cl::opt<bool> fuseStateGathers("fuse-state-gathers", cl::init(true),
-                                       cl::desc("Gather optimizer state in buckets (default: true)"), shown);
-  const cl::opt<int64_t> bucketBytes("bucket-bytes", cl::init(fsdpc::kDefaultBucketBytes),
-                                     cl::desc("The most bytes in a bucket of several segments (default: 16 MiB)"),
-                                     shown);
-  const cl::opt<unsigned> prefetch("prefetch", cl::init(1), cl::desc("How many buckets to gather ahead (default: 1)"),
-                                   shown);
   const cl::opt<fsdpc::OutputKind> kind(
       "emit", cl::init(fsdpc::OutputKind::Executable), cl::desc("The kind of output"), shown,
       cl::values(clEnumValN(fsdpc::OutputKind::Executable, "executable", "A training executable (default)"),
@@ -99,23 +69,7 @@ int main(int argc, char **argv) {
 
   cl::OptionCategory planning("Planning");
   const cl::cat planned(planning);
-  const cl::opt<std::string> budget("memory-budget", cl::value_desc("SIZE"), planned,
-                                    cl::desc("Plan the fastest step within this much on each rank, such as 6GiB"));
-  const cl::opt<std::string> machine(
-      "machine", cl::value_desc("NAME|FILE"), planned,
-      cl::desc("Plan for cpu, a100, h100, a file, or local, which `fsdpc calibrate` measures"));
-  const cl::opt<int64_t> microBatches("micro-batches", cl::init(1), planned,
-                                      cl::desc("How many a step has on each rank (default: 1)"));
-  const cl::opt<int64_t> threads("rank-threads", cl::init(0), planned,
-                                 cl::desc("Of a CPU rank (default: the machine's)"));
-  const cl::opt<std::string> workspace("workspace", cl::value_desc("SIZE"), planned,
-                                       cl::desc("Room for operators' temporaries, in place of the estimate"));
-  const cl::list<std::string> pins(
-      "pin", cl::value_desc("PATTERN:CHOICE=VALUE"), planned,
-      cl::desc("For the modules that a glob matches: recompute=all|none, gathered=pass|backward|step, "
-               "reduce=each|last, bucket=new|joined, prefetch=N or lag=N"));
-  const cl::opt<int64_t> arenaBytes("arena-bytes", cl::init(0), cl::Hidden, planned,
-                                    cl::desc("For a program that only evaluates: the arena of the one that trains"));
+  const fsdpc::PipelineFlags pipeline(category, planning);
   const cl::opt<bool> planOnly("plan-only", cl::desc("Print the plan, and emit no code"), planned);
   const cl::opt<std::string> json("json", cl::value_desc("FILE"), cl::desc("Write the plan as JSON; - prints it"),
                                   planned);
@@ -140,25 +94,7 @@ int main(int argc, char **argv) {
     request.runtime.libraryFolders = findNvidiaFolders(request.runtime.folder);
   }
   request.cpuArch = cpuArch;
-  request.pipeline.disabled = llvm::ArrayRef<std::string>(disabled);
-  request.pipeline.worldSize = worldSize.getValue();
-  request.pipeline.strategy = strategy.getValue();
-  request.pipeline.shardSize = shardSize.getValue();
-  request.pipeline.layout = layout.getValue();
-  request.pipeline.precision = precision.getValue();
-  request.pipeline.target = target.getNumOccurrences() > 0 || machine.empty() ? target.getValue() : targetOf(machine);
-  request.pipeline.cudaArch = cudaArch.getValue();
-  request.pipeline.bucketBytes = bucketBytes.getValue();
-  request.pipeline.prefetch = prefetch.getValue();
-  request.pipeline.fuseStateGathers = fuseStateGathers.getValue();
-  // An empty budget, as an unset variable gives, is malformed and not absent.
-  request.pipeline.memoryBudget = budget.getNumOccurrences() > 0 && budget.empty() ? " " : budget.getValue();
-  request.pipeline.machine = machine.getValue();
-  request.pipeline.microBatches = microBatches.getValue();
-  request.pipeline.threads = threads.getValue();
-  request.pipeline.workspace = workspace.getValue();
-  request.pipeline.pins = llvm::ArrayRef<std::string>(pins);
-  request.pipeline.arenaBytes = arenaBytes.getValue();
+  request.pipeline = pipeline.read();
   request.report = {planOnly, json, page, trace};
   request.isPlanOnly = planOnly;
   llvm::Error error = overwrites ? llvm::Error::success() : fsdpc::refuseOtherFiles(request);

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,19 +29,6 @@ class Planning:
     budget: str | None
     pins: tuple[str, ...]
     micro_batches: int
-
-    @staticmethod
-    def checked(budget: object, pins: object, micro_batches: object) -> Planning:
-        if isinstance(budget, bool) or not isinstance(budget, numbers.Real | str | None):
-            raise TypeError(f"memory_budget must be a number of bytes or a size such as '6GiB', not {budget!r}")
-        if not isinstance(micro_batches, int) or micro_batches < 1:
-            raise ValueError(f"micro_batches must be a whole number from 1, not {micro_batches!r}")
-        pins = {} if pins is None else pins
-        if not isinstance(pins, Mapping) or not all(isinstance(each, Mapping) for each in pins.values()):
-            raise TypeError("pins must map module patterns to choices, as in {'layers.*': {'recompute': 'all'}}")
-        texts = (f"{pattern}:{name}={value}" for pattern, choices in pins.items() for name, value in choices.items())
-        size = f"{float(budget):.0f}" if isinstance(budget, numbers.Real) else budget
-        return Planning(size, tuple(texts), micro_batches)
 
     @property
     def changes_program(self) -> bool:

@@ -18,10 +18,12 @@ from .._capture.dims import MaxShapes, shapes_of
 from .._capture.loss import LossFn
 from .._capture.optimizer import Optimizers
 from .._capture.program import Capture
-from .._capture.settings import Guard, check_precision
+from .._capture.settings import Guard
 from .._capture.trace import check_batch
+from .._compile.options import STRATEGIES as STRATEGIES
+from .._compile.options import CompileOptions
 from .._compile.plan import Plan
-from .._compile.planning import Pins, Planning, shared_machine
+from .._compile.planning import Pins, shared_machine
 from .._compile.programs import Options, Programs
 from .._model.inventory import Inventory
 from .._model.released import release
@@ -41,8 +43,6 @@ from .signals import StopSignals, stop_signals
 
 Batch = Mapping[str, Tensor]
 
-STRATEGIES = ("full_shard", "shard_grad_op", "shard_optimizer", "hybrid_shard", "no_shard")
-LAYOUTS = ("flat", "per_param")
 # How the runtime refuses a batch in which dimensions that have varied together differ.
 _TIED_DIMENSIONS = "with which it varies"
 _MORE_MICRO_BATCHES = "the step has more micro-batches than were planned for"
@@ -83,18 +83,6 @@ def _dense(batch: object, device: torch.device) -> Batch:
             places = "the CPU" if device.type == "cpu" else f"the CPU or on {device}"
             raise StepError(f"the batch's {key!r} must be a dense tensor on {places}")
     return {str(key): value.detach().resolve_conj().resolve_neg().contiguous() for key, value in batch.items()}
-
-
-def _sharding_flags(strategy: str, layout: str, shard_size: int | None, world_size: int) -> list[str]:
-    for name, value, choices in (("strategy", strategy, STRATEGIES), ("layout", layout, LAYOUTS)):
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    if (strategy == "hybrid_shard") != (shard_size is not None):
-        raise ValueError("hybrid_shard needs a shard_size, and no other strategy takes one")
-    if shard_size is not None and (shard_size < 1 or world_size % shard_size):
-        raise ValueError(f"shard_size={shard_size} does not divide the {world_size} ranks")
-    flags = [f"--world-size={world_size}", f"--strategy={strategy}", f"--layout={layout}"]
-    return flags if shard_size is None else [*flags, f"--shard-size={shard_size}"]
 
 
 class Trainer:
@@ -187,31 +175,29 @@ class Trainer:
         self._completed_steps = 0
 
         with self._native.together("Trainer()", CaptureError):
-            flags = [
-                *_sharding_flags(strategy, layout, shard_size, self.world_size),
-                f"--target={chosen.type}",
-                *compiler_flags,
-            ]
-            flags += [] if bucket_bytes is None else [f"--bucket-bytes={bucket_bytes}"]
-            check_precision(precision)
+            compiling = CompileOptions(
+                world_size=self.world_size,
+                target=chosen.type,
+                strategy=strategy,
+                shard_size=shard_size,
+                layout=layout,
+                precision=precision,
+                bucket_bytes=bucket_bytes,
+                compiler_flags=compiler_flags,
+                memory_budget=memory_budget,
+                micro_batches=micro_batches,
+                pins=pins,
+            )
+            flags, planning = compiling.flags(), compiling.planning()
             self._guard = Guard.checked(max_grad_norm, skip_nonfinite)
-            planning = Planning.checked(memory_budget, pins, micro_batches)
             inventory = Inventory(model, frozen)
             files, shapes = files_by_model(weights, inventory), shapes_of(check_batch(example_batch))
             exemptions = Exemptions.checked(new_weights, unused_weights, inventory)
             check_init(init)
             options = {
-                "strategy": strategy,
-                "shard_size": shard_size,
-                "layout": layout,
-                "precision": precision,
+                **compiling.facts(),
                 "seed": seed,
-                "bucket_bytes": bucket_bytes,
-                "compiler_flags": list(compiler_flags),
                 **asdict(self._guard),
-                "memory_budget": planning.budget,
-                "micro_batches": micro_batches,
-                "pins": planning.pins,
                 "max_shapes": {key: list(bounds) for key, bounds in sorted((max_shapes or {}).items())},
                 "frozen": list(frozen or ()),
                 "weights": f"files for {[name or 'model' for name in files]}",

@@ -1,0 +1,82 @@
+"""A trainer's options for the compiler: checked once, agreed on by the ranks, and turned into flags."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+
+from .._capture.settings import check_precision
+from .planning import Pins, Planning
+
+# test_compile_options.py holds these choices to those of `fsdp-compile --help`.
+STRATEGIES = ("full_shard", "shard_grad_op", "shard_optimizer", "hybrid_shard", "no_shard")
+LAYOUTS = ("flat", "per_param")
+
+# The fields that are passed as the flag of the same name, unless they are None.
+_FLAGS = ("world_size", "target", "strategy", "shard_size", "layout", "bucket_bytes")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    """The fields are `Trainer`'s keywords of the same names, and the job's `world_size` and device type."""
+
+    world_size: int
+    target: str
+    strategy: str
+    shard_size: int | None
+    layout: str
+    precision: str
+    bucket_bytes: int | None
+    compiler_flags: Sequence[str]
+    memory_budget: int | str | None
+    micro_batches: int
+    pins: Pins | None
+
+    def __post_init__(self) -> None:
+        self._check_sharding()
+        check_precision(self.precision)
+        self._check_planning()
+
+    def _check_sharding(self) -> None:
+        for name, value, choices in (("strategy", self.strategy, STRATEGIES), ("layout", self.layout, LAYOUTS)):
+            if value not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if (self.strategy == "hybrid_shard") != (self.shard_size is not None):
+            raise ValueError("hybrid_shard needs a shard_size, and no other strategy takes one")
+        if self.shard_size is not None and (self.shard_size < 1 or self.world_size % self.shard_size):
+            raise ValueError(f"shard_size={self.shard_size} does not divide the {self.world_size} ranks")
+
+    def _check_planning(self) -> None:
+        budget: object = self.memory_budget
+        if isinstance(budget, bool) or not isinstance(budget, numbers.Real | str | None):
+            raise TypeError(f"memory_budget must be a number of bytes or a size such as '6GiB', not {budget!r}")
+        if not isinstance(self.micro_batches, int) or self.micro_batches < 1:
+            raise ValueError(f"micro_batches must be a whole number from 1, not {self.micro_batches!r}")
+        pins = {} if self.pins is None else self.pins
+        if not isinstance(pins, Mapping) or not all(isinstance(each, Mapping) for each in pins.values()):
+            raise TypeError("pins must map module patterns to choices, as in {'layers.*': {'recompute': 'all'}}")
+
+    def planning(self) -> Planning:
+        """The options that only a plan takes."""
+        budget = self.memory_budget
+        size = budget if isinstance(budget, str | None) else f"{float(budget):.0f}"
+        choices = (self.pins or {}).items()
+        pins = tuple(f"{pattern}:{name}={value}" for pattern, each in choices for name, value in each.items())
+        return Planning(size, pins, self.micro_batches)
+
+    def flags(self) -> list[str]:
+        """The flags of every program. There is none for the precision, since only one precision is traced."""
+        values = {name.replace("_", "-"): getattr(self, name) for name in _FLAGS}
+        return [*(f"--{flag}={value}" for flag, value in values.items() if value is not None), *self.compiler_flags]
+
+    def facts(self) -> dict[str, object]:
+        """The value of each keyword, in the form in which the ranks compare it."""
+        planning = self.planning()
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del values["world_size"], values["target"]
+        return values | {
+            "compiler_flags": list(self.compiler_flags),
+            "memory_budget": planning.budget,
+            "pins": planning.pins,
+        }
