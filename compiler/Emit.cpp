@@ -24,7 +24,7 @@ struct Machine {
   std::string triple = sys::getProcessTriple();
   std::string processor = "generic";
   std::string features = {};
-  /// Of LLVM's optimisations. Without any, code generation does none either.
+  /// The pipeline of LLVM's optimisations. If it is empty, code generation does not optimise either.
   StringRef passes = "";
   CodeGenFileType output = CodeGenFileType::ObjectFile;
 };
@@ -123,7 +123,7 @@ Expected<std::string> emitCpuKernels(mlir::ModuleOp kernels, StringRef cpuArch) 
   return emit(kernels, {.processor = cpuArch.str(), .passes = kKernelPasses}, [](Module & /*whole*/) {});
 }
 
-// The driver compiles it for the GPU at hand.
+// The driver compiles the PTX for the GPU at hand.
 Expected<std::string> emitPtx(mlir::ModuleOp kernels) {
   LLVMInitializeNVPTXTarget();
   LLVMInitializeNVPTXTargetMC();

@@ -34,7 +34,7 @@ std::string pathOfLoaded(const char *soname) {
                                                                                                    : soname;
 }
 
-/// What makes the objects a library or an executable that uses the runtime.
+/// The linker's arguments that make the objects a library or an executable that uses the runtime.
 Expected<SmallVector<std::string>> runtimeArguments(OutputKind kind, bool usesCuda, const RuntimePlace &place) {
   if (!place.lack.empty())
     return createStringError(place.lack);
@@ -49,7 +49,7 @@ Expected<SmallVector<std::string>> runtimeArguments(OutputKind kind, bool usesCu
 
   // The runtime's own libraries are found when it is loaded; reading them now would take seconds.
   SmallVector<std::string> arguments = {runtime, "--allow-shlib-undefined", "--no-undefined", "--eh-frame-hdr"};
-  // The program calls nothing in it, but ATen must have its CUDA half before it is first used.
+  // The program calls nothing in this library, but ATen must have its CUDA half before it is first used.
   if (usesCuda)
     arguments.push_back(cuda);
   arguments.append({pathOfLoaded(LIBM_SO), pathOfLoaded(LIBC_SO)});

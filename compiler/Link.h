@@ -21,15 +21,15 @@ enum class OutputKind : uint8_t {
 
 /// Where an executable finds its libraries.
 struct RuntimePlace {
-  /// Has the runtime for one release of PyTorch.
+  /// This folder has the runtime for one release of PyTorch.
   std::string folder;
-  /// Have that PyTorch's libraries and CUDA's, unless the runtime finds them by itself.
+  /// These folders have that PyTorch's libraries and CUDA's, unless the runtime finds them by itself.
   std::vector<std::string> libraryFolders;
-  /// Why there is no runtime; or "".
+  /// The reason why there is no runtime, or "".
   std::string lack;
 };
 
-/// Makes `output` from the bytes of object files. It is replaced whole, or not at all.
+/// Makes `output` from the bytes of object files. The file is replaced whole, or not at all.
 llvm::Error link(llvm::ArrayRef<std::string> objects, OutputKind kind, bool usesCuda, const RuntimePlace &runtime,
                  llvm::StringRef output);
 

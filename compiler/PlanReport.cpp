@@ -11,7 +11,7 @@ using namespace mlir;
 namespace fsdpc {
 namespace {
 
-/// Those of the first key that is a matrix of integers, or 0.
+/// The tokens in a micro-batch: the elements of the first key that is a matrix of integers, or 0.
 int64_t countTokens(ModuleOp module) {
   for (auto input : module.getOps<fsdp::InputOp>())
     if (const compute::TensorType type = input.getType();

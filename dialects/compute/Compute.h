@@ -23,10 +23,10 @@ TensorType getNumberType(mlir::MLIRContext *context);
 /// PyTorch's name for an element type ("float32"), or "" if tensors cannot hold it.
 llvm::StringRef getDtypeName(mlir::Type elementType);
 
-/// An affine expression over s0, s1, ...
+/// Parses an affine expression over s0, s1, ...
 mlir::ParseResult parseSize(mlir::AsmParser &parser, mlir::AffineExpr &size);
 
-/// Tensor types without their `!compute.tensor<>` wrapping, separated by commas.
+/// These parse and print tensor types without their `!compute.tensor<>` wrapping, separated by commas.
 mlir::ParseResult parseTensors(mlir::AsmParser &parser, llvm::SmallVectorImpl<mlir::Type> &types);
 void printTensors(mlir::AsmPrinter &printer, mlir::TypeRange types);
 

@@ -48,9 +48,9 @@ def Compute_Tensor : TypeDef<Compute_Dialect, "Tensor"> {
     bool isRowMajor() const { return getCustomStrides().empty(); }
     /// Whether no size or stride depends on the batch.
     bool isStatic() const;
-    /// Only for static types.
+    /// The type must be static.
     ::llvm::SmallVector<int64_t> getShape() const;
-    /// Only for static types.
+    /// The type must be static.
     int64_t getNumElements() const;
     int64_t getElementBytes() const;
     TensorType withElementType(::mlir::Type type) const {

@@ -131,12 +131,10 @@ void TensorType::print(AsmPrinter &printer) const {
 SmallVector<AffineExpr> TensorType::getStrides() const {
   if (!isRowMajor())
     return llvm::to_vector(getCustomStrides());
-  SmallVector<AffineExpr> strides(getSizes().size());
-  AffineExpr stride = getAffineConstantExpr(1, getContext());
-  for (size_t axis = strides.size(); axis-- > 0;) {
-    strides[axis] = stride;
-    stride = stride * getSizes()[axis];
-  }
+  const ArrayRef<AffineExpr> sizes = getSizes();
+  SmallVector<AffineExpr> strides(sizes.size(), getAffineConstantExpr(1, getContext()));
+  for (size_t axis = sizes.size(); axis-- > 1;)
+    strides[axis - 1] = axis + 1 == sizes.size() ? sizes[axis] : strides[axis] * sizes[axis];
   return strides;
 }
 

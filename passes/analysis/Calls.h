@@ -1,6 +1,6 @@
 #pragma once
 
-// For passes that look for patterns of calls, and replace them.
+// These functions serve passes that look for patterns of calls, and replace them.
 
 #include "dialects/compute/NamedCalls.h"
 #include "dialects/fsdp/Fsdp.h"

@@ -110,7 +110,7 @@ std::optional<Linear> Masks::evaluateBinary(compute::BinaryOp call) {
       return std::nullopt;
     return left->isNonNegative(bounds) ? right : right->isNonNegative(bounds) ? left : std::nullopt;
   }
-  const Linear difference = *left + (*right * -1);
+  Linear difference = *left + (*right * -1);
   switch (const Kind kind = call.getKind()) {
   case Kind::Add:
     return *left + *right;

@@ -16,8 +16,9 @@ namespace {
 /// Equal casts are shared only among neighbours. CSE would also share distant ones, and keep their copy alive between.
 void shareCasts(fsdp::FuncOp function) {
   constexpr size_t kWindow = 6;
+  IRRewriter rewriter(function.getContext());
   SmallVector<compute::CallOp> recent;
-  for (auto call : function.getOps<compute::CallOp>()) {
+  for (auto call : llvm::make_early_inc_range(function.getOps<compute::CallOp>())) {
     const auto isSame = [&](compute::CallOp other) {
       return isa<compute::CastOp>(*other) && isPlain(other) && llvm::equal(other.getInputs(), call.getInputs()) &&
              llvm::equal(other.getResultTypes(), call.getResultTypes());
@@ -25,7 +26,7 @@ void shareCasts(fsdp::FuncOp function) {
     const auto window = ArrayRef(recent).take_back(kWindow);
     const auto *same = isa<compute::CastOp>(*call) && isPlain(call) ? llvm::find_if(window, isSame) : window.end();
     if (same != window.end())
-      call->replaceAllUsesWith(*same);
+      rewriter.replaceOp(call, *same);
     else
       recent.push_back(call);
   }
@@ -87,7 +88,6 @@ struct FoldProductsPass : impl::FoldProductsBase<FoldProductsPass> {
     const FrozenRewritePatternSet frozen(std::move(patterns));
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
       shareCasts(function);
-      eraseDeadOps(function);
       walkAndApplyPatterns(function, frozen);
       eraseDeadOps(function);
     }

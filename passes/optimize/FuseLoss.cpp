@@ -80,8 +80,8 @@ bool findGradients(Value ofLogits, Head &head) {
     auto matmul = dyn_cast<compute::MatmulOp>(use->getOwner());
     auto sum = dyn_cast<compute::SumOp>(use->getOwner());
     auto call = dyn_cast<compute::CallOp>(use->getOwner());
-    if (!(sum || (matmul && matmul.isMm() && use == &matmul.getLhsMutable())) || !isPlain(call) ||
-        !findWholeResult(call.getResult(0)))
+    const bool isLhs = matmul && matmul.isMm() && use == &matmul.getLhsMutable();
+    if ((!sum && !isLhs) || !isPlain(call) || !findWholeResult(call.getResult(0)))
       return false;
     const Strided seen(use->get());
     const bool isWhole = findWholeResult(use->get()) && seen.sizes == Sizes{sizes[0], classes};
