@@ -17,8 +17,11 @@ DTYPES = {
     "f64": torch.float64,
     "f32": torch.float32,
     "bf16": torch.bfloat16,
+    "f16": torch.float16,
     "i64": torch.int64,
     "i32": torch.int32,
+    "i8": torch.int8,
+    "ui8": torch.uint8,
     "i1": torch.bool,
 }
 
@@ -44,7 +47,7 @@ class Op:
 def evaluate(text: str, dims: Sequence[int], values: Mapping[str, Any] | None = None) -> Any:
     """The value of sizes or of a call's arguments, whose syntax is nearly Python's."""
     text = re.sub(r"ceildiv (\d+)", r"// -\1 * -1", text).replace("floordiv", "//").replace(" mod ", " % ")
-    text = re.sub(r"%\d+(#\d+)?", r"values['\g<0>']", text)
+    text = re.sub(r"%\w+(#\d+)?", r"values['\g<0>']", text)
     words = {"none": None, "true": True, "false": False, "inf": torch.inf, "nan": torch.nan, "size": int, **DTYPES}
     return eval(text, {**words, **{f"s{number}": size for number, size in enumerate(dims)}, "values": values})
 
@@ -59,7 +62,7 @@ def tensors_of(types: str, dims: Sequence[int], device: str = "meta") -> list[to
     return tensors
 
 
-def _read_op(line: str) -> Op:
+def read_op(line: str) -> Op:
     found = re.fullmatch(r"\s*(?:(%\d+)(?::(\d+))? = )?(\S+) ?(.*?)(?: : (?:(.*) -> )?(.*))?", line)
     assert found, line
     result, count, name, operands, input_types, result_types = found.groups("")
@@ -78,7 +81,7 @@ class FusedStep:
         self.ptx = ptx.read_text()
         self.mlir = printed.stderr.decode()
         body = self.mlir.partition('fsdp.func "micro_batch"')[2].partition("\n  }")[0]
-        self.ops = [_read_op(line) for line in body.splitlines()[1:]]
+        self.ops = [read_op(line) for line in body.splitlines()[1:]]
         self.kernel_calls = [op for op in self.ops if op.kernel]
 
     def tiling_of(self, kernel: str) -> dict[str, int]:

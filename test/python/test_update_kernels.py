@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sass
 from formulas import whole_range
@@ -77,6 +79,16 @@ def compiled(request, tmp_path_factory):
     return CompiledRules(RULES, request.param, tmp_path_factory.mktemp(request.param))
 
 
+class ExactRoots(TorchDispatchMode):
+    """With MKL, ATen's square roots are not correctly rounded."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if operator is torch.ops.aten.sqrt.default:
+            np.sqrt(args[0].numpy(), out=result.numpy())
+        return result
+
+
 def assert_same_bits(actual, expected, name=""):
     """All NaNs count as the same."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{name}: {text}")
@@ -102,7 +114,8 @@ def stepped(rule, tensors):
     weights = tensors["weights"]
     if rule.dtype != rule.wide:
         weights = torch.where(tensors["master"].to(rule.dtype) == weights, tensors["master"], weights.float())
-    new = rule.function(weights=weights, gradient=tensors["gradient"] * SCALE, **old, **rule.numbers())
+    with ExactRoots():
+        new = rule.function(weights=weights, gradient=tensors["gradient"] * SCALE, **old, **rule.numbers())
     if rule.dtype != rule.wide:
         new |= {"master": new["weights"], "weights": new["weights"].to(rule.dtype)}
     return {key: tensor.clone() for key, tensor in (tensors | new).items()}
@@ -174,3 +187,51 @@ def test_a_thread_has_four_loads_of_16_bytes_in_flight_and_does_not_spill(compil
     assert assembly.registers <= 64
     first_store = next(number for number, each in enumerate(assembly.instructions) if each.accesses("STG") == 16)
     assert [each.accesses("LDG") for each in assembly.instructions[:first_store]].count(16) == 4
+
+
+def quantised(weights, gradient, codes, scales, **_):
+    """The elements are computed from the old scale of their row, which the same kernel replaces."""
+    moment = codes.float() * scales + gradient
+    scales = moment.abs().amax(1, keepdim=True) * 2**-7
+    return {"weights": weights - moment, "codes": (moment / scales * 0.99).round().to(torch.int8), "scales": scales}
+
+
+def smoothed(weights, gradient, old, **_):
+    old = old * 0.5 + gradient
+    return {"weights": weights - old, "old": old}
+
+
+def symmetric(weights, gradient, **_):
+    return {"weights": (weights + weights.t()) * gradient}
+
+
+def rows(count, length):
+    return Rule(quantised, state={"codes": torch.int8, "scales": (F32, (count, 1))}, shape=(count, length))
+
+
+IN_PLACE = {
+    # Such a row is held by part of a warp, by a warp or by a block, or is too long to hold.
+    **{f"rows_of_{length}": rows(11 if length < 1000 else 2, length) for length in (13, 256, 512, 2056, 20000)},
+    # On a GPU, the thread that lacks its second vector is the first of a warp.
+    "smoothed": Rule(smoothed, state={"old": F32}, shape=(1, 1031)),
+    "symmetric": Rule(symmetric, shape=(40, 40)),
+}
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_ordinary_kernels_overwrite_their_inputs_where_that_is_safe(target, tmp_path):
+    torch.manual_seed(0)
+    compiled = CompiledRules(IN_PLACE, target, tmp_path, disabled="fuse-updates")
+    assert compiled.mlir.count('"fsdpc.kernel"') == len(IN_PLACE)
+    assert compiled.mlir.count("fsdp.in_place") == len(IN_PLACE) - 1
+    assert compiled.mlir.count('"aten.clone"') == 1
+    tensors = {
+        name: {key: torch.randn(rule.shape) for key in ("weights", "gradient")}
+        | {key: (torch.randn(like.shape) * 30).to(like.dtype) for key, like in rule.state_tensors().items()}
+        for name, rule in IN_PLACE.items()
+    }
+    expected = {name: stepped(rule, tensors[name]) for name, rule in IN_PLACE.items()}
+    compiled.apply_rules(tensors, SCALE)
+    for name, wanted in expected.items():
+        for key, tensor in wanted.items():
+            assert_same_bits(tensors[name][key], tensor, f"{key} of {name}")

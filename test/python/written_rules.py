@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from emulated import call_aten
 from fsdpc._capture.syntax import element_type, literal
+from fused_step import evaluate, read_op, tensors_of
 from programs import BIN, succeed
 from ptx import Module
 
@@ -65,7 +67,6 @@ class Rule:
     # Each key's dtype, or its dtype and its shape if that is not the parameter's.
     state: dict = field(default_factory=dict)
     shape: tuple = (3, 5)
-    aligned: int | None = None
 
     @property
     def wide(self):
@@ -99,8 +100,7 @@ def model_text(rules):
     declarations, gradients, emits = [], [], []
     for name, rule in rules.items():
         stored, wide = (type_of(torch.empty(rule.shape, dtype=dtype)) for dtype in (rule.dtype, rule.wide))
-        aligned = f" aligned {rule.aligned}" if rule.aligned else ""
-        declarations.append(f"fsdp.parameter @{name} : {stored} group 0{aligned}")
+        declarations.append(f"fsdp.parameter @{name} : {stored} group 0")
         gradients.append(f'%{name} = compute.call "aten.eye.m"({rule.shape[0]}, {rule.shape[1]}) : () -> {wide}')
         gradients.append(f"fsdp.gradient %{name} of @{name} : {wide}")
         emits += [f"%{name} = fsdp.read_parameter @{name} : {stored}", f"fsdp.emit %{name} as @{name} : {stored}"]
@@ -135,12 +135,13 @@ class _Program(ctypes.Structure):
 
 
 class CompiledRules:
-    def __init__(self, rules, target, folder):
+    def __init__(self, rules, target, folder, disabled=None):
         model, self.output, self.target = folder / "model.mlir", folder / "kernels", target
         model.write_text(model_text(rules))
         kind = "ptx" if target == "cuda" else "library"
-        succeed(BIN / "fsdp-compile", model, f"--target={target}", f"--emit={kind}", "-o", self.output)
-        self.mlir = succeed(BIN / "fsdp-opt", model, f"--fsdp-pipeline=target={target}").stdout
+        options = [f"target={target}", *[f"disable={disabled}"] * bool(disabled)]
+        succeed(BIN / "fsdp-compile", model, *[f"--{each}" for each in options], f"--emit={kind}", "-o", self.output)
+        self.mlir = succeed(BIN / "fsdp-opt", model, f"--fsdp-pipeline={' '.join(options)}").stdout
 
     @functools.cached_property
     def module(self):
@@ -185,3 +186,46 @@ class CompiledRules:
         reaches = [numbers, *[tensor for tensors in ranges for tensor in tensors]]
         self.module.launch(kernel, blocks, THREADS, table, *scalars, partials, reaches=reaches)
         return partials.sum().item()
+
+    def apply_rules(self, tensors, scale):
+        """Runs the rules that are no update kernel, on one rank. `tensors` has each one's tensors by their keys."""
+        self._run("apply_rules", [torch.tensor(each, dtype=torch.float64) for each in (scale, 0)], tensors)
+
+    def _run(self, function, arguments, tensors):
+        header, *lines = self.mlir.partition(f'fsdp.func "{function}"')[2].partition("\n  }")[0].splitlines()
+        values = {
+            f"%arg{number}": given.view(-1)[: like.numel()].view(like.shape)
+            for number, (given, like) in enumerate(zip(arguments, tensors_of(header, []), strict=True))
+        }
+        for op in map(read_op, lines):
+            results = tensors_of(op.result_types, [], "cpu")
+            if op.name == "fsdp.read":
+                slot, name, key = re.match(r'(\w+) @"?(\w+)/?(\w*)', op.operands).groups()
+                results = [tensors[name][key or slot]]
+            elif op.name == "fsdp.invoke":
+                callee, operands = re.match(r'"(.*?)"\((.*?)\)', op.operands).groups()
+                self._run(callee, evaluate(f"[{operands}]", [], values), tensors)
+            elif op.name == "compute.view":
+                source, _, offset = op.operands.partition(" offset ")
+                start = values[source].storage_offset() + int(offset or 0)
+                results = [values[source].as_strided(results[0].shape, results[0].stride(), start)]
+            else:
+                results = self._call(op, results, values)
+            values.update(zip(op.results, results, strict=False))
+
+    def _call(self, op, results, values):
+        operands, destinations = re.match(r'".*?"\((.*?)\)(?: into\((.*?)\))?', op.operands).groups()
+        for number, name in enumerate(destinations.split(", ") if destinations else []):
+            results[number] = values.get(name, results[number])
+        arguments = evaluate(f"[{operands}]", [], values)
+        if not op.kernel:
+            results[0].copy_(call_aten(op.callee, arguments)[0])
+        elif self.target == "cuda":
+            self.module.launch(*arguments, *results)
+        else:
+            pointer, integer = ctypes.c_void_p, ctypes.c_int64
+            table = torch.tensor([tensor.data_ptr() for tensor in (*arguments[3:], *results)])
+            for part in range(3):
+                kernel = self.cpu_kernel(op.kernel, ctypes.CFUNCTYPE(None, pointer, pointer, integer, integer))
+                kernel(table.data_ptr(), None, part, 3)
+        return results
