@@ -79,7 +79,8 @@ class FusedStep:
         flags = [f"--fsdp-pipeline={' '.join(options)}", "--mlir-print-ir-after=fsdp-fuse-kernels"]
         printed = subprocess.run([install.program("fsdp-opt"), model, *flags], capture_output=True, check=True)
         self.ptx = ptx.read_text()
-        self.mlir = printed.stderr.decode()
+        # The pass runs again later, on the optimizer's functions.
+        self.mlir = printed.stderr.decode().split("IR Dump After")[1]
         body = self.mlir.partition('fsdp.func "micro_batch"')[2].partition("\n  }")[0]
         self.ops = [read_op(line) for line in body.splitlines()[1:]]
         self.kernel_calls = [op for op in self.ops if op.kernel]

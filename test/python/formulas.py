@@ -19,6 +19,10 @@ FORMULAS = {
     "compared": lambda x: torch.where(x >= 0.1, x, 2.0),
     "silu_backward": lambda x: aten.silu_backward(x.tanh(), x),
     "threshold_backward": lambda x: aten.threshold_backward(x + 1, x, 0),
+    "whole": lambda x: x.round() * x.sign() + (x.floor() - x.ceil()) * x.trunc().clamp_max(3),
+    "logical": lambda x: torch.where(x.isnan().logical_or(x > 1).logical_not(), x, torch.full_like(x, 3)),
+    "through_bytes": lambda x: x.nan_to_num().clamp(0, 255).to(torch.uint8).to(x.dtype) + x.sign().to(torch.int8),
+    "through_half": lambda x: x.half().to(x.dtype) * 2,
     "rounded": lambda x: x.bfloat16().float().to(x.dtype),
 }
 
