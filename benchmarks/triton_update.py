@@ -7,11 +7,18 @@ import triton.language as tl
 
 
 @triton.jit
-def adamw(gradients, weights, first, second, rounded, numbers, partials, count, ROUNDS: tl.constexpr, BLOCK: tl.constexpr):
+def adamw(
+    gradients, weights, first, second, rounded, numbers, partials, count, ROUNDS: tl.constexpr, BLOCK: tl.constexpr
+):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     exists = index < count
     scale, decay, rate = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
-    beta1, beta2, correction, eps = tl.load(numbers + 3), tl.load(numbers + 4), tl.load(numbers + 5), tl.load(numbers + 6)
+    beta1, beta2, correction, eps = (
+        tl.load(numbers + 3),
+        tl.load(numbers + 4),
+        tl.load(numbers + 5),
+        tl.load(numbers + 6),
+    )
     g = tl.load(gradients + index, exists, 0) * scale
     m = tl.load(first + index, exists) * beta1 + g * (1 - beta1)
     v = tl.load(second + index, exists) * beta2 + g * g * (1 - beta2)
