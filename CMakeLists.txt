@@ -53,6 +53,7 @@ if(FSDPC_BUILD_TESTS)
   add_subdirectory(test/runtime)
 endif()
 if(FSDPC_BUILD_TESTS AND FSDPC_BUILD_COMPILER)
+  add_subdirectory(test/extension)
   add_subdirectory(test/planner)
   # Other builds compile these. Here they only get the flags that clang-tidy needs.
   file(GLOB elsewhere examples/cpp/*.cpp test/fuzz/*.cpp)

@@ -67,7 +67,9 @@ template <typename BufferT> bool areAll(ValueRange tensors) {
   return llvm::all_of(tensors, [](Value tensor) { return tensor.getDefiningOp<BufferT>() != nullptr; });
 }
 
-bool isKept(Value buffer) { return buffer.getDefiningOp<fsdp::SegmentBuffer>().getKept(); }
+bool areKept(ValueRange buffers) {
+  return llvm::all_of(buffers, [](Value buffer) { return buffer.getDefiningOp<fsdp::SegmentBuffer>().getKept(); });
+}
 
 } // namespace
 
@@ -151,15 +153,15 @@ std::optional<SegmentBucket> matchBucket(fsdp::Asynchronous op) {
     if (isa<fsdp::AllGatherOp>(link.getOperation()) && areAll<fsdp::WeightBufferOp>(transfer.getTargets())) {
       if (bucket)
         return std::nullopt;
-      bucket = {true, {link.getStream(), llvm::all_of(transfer.getTargets(), isKept)}, transfer.getTargets()};
+      bucket = SegmentBucket{true, {link.getStream(), areKept(transfer.getTargets())}, transfer.getTargets()};
     } else if (isa<fsdp::ReduceScatterOp>(link.getOperation()) &&
                areAll<fsdp::GradientBufferOp>(transfer.getSources())) {
       // Only the reduction of the accumulators may follow another.
-      const bool isOnce = llvm::all_of(transfer.getSources(), isKept);
+      const bool isOnce = areKept(transfer.getSources());
       if (isOnce != bucket.has_value() || (bucket && bucket->isGather))
         return std::nullopt;
       if (!bucket)
-        bucket = {false, {link.getStream()}, transfer.getSources()};
+        bucket = SegmentBucket{false, {link.getStream()}, transfer.getSources()};
       bucket->options.isOnce = isOnce;
     }
   }

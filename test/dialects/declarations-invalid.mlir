@@ -97,14 +97,14 @@ fsdp.buffer @b : f32[1] = "0x0000000G"
 // -----
 
 // expected-error @below {{needs at least one rank}}
-fsdp.mesh ranks 0 shards 0
+fsdp.mesh [replica = 0, shard = 0]
 
 // -----
 
 // expected-note @below {{the first is here}}
-fsdp.mesh ranks 2 shards 2
+fsdp.mesh [replica = 1, shard = 2]
 // expected-error @below {{is declared twice}}
-fsdp.mesh ranks 2 shards 2
+fsdp.mesh [replica = 1, shard = 2]
 
 // -----
 
@@ -167,8 +167,13 @@ fsdp.func "f" {
 
 // -----
 
-// expected-error @below {{cannot split 4 ranks into replicas of 3}}
-fsdp.mesh ranks 4 shards 3
+// expected-error @below {{must have the axes replica and shard, in this order}}
+fsdp.mesh [shard = 2, replica = 2]
+
+// -----
+
+// expected-error @below {{and at most 1048576 in all}}
+fsdp.mesh [replica = 4294967296, shard = 4294967296]
 
 // -----
 
@@ -210,7 +215,7 @@ fsdp.budget 10 fixed 1 workspace 0 smallest 0
 
 // expected-error @below {{the batch cannot be divided among 3 ranks: the loss is a root}}
 fsdp.indivisible "the loss is a root"
-fsdp.mesh ranks 3 shards 3
+fsdp.mesh [replica = 1, shard = 3]
 
 // -----
 

@@ -9,10 +9,15 @@
 // CHECK: "aten._assert_async"
 
 fsdp.parameter @w : f32[16] group 0
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" {
-  %p = fsdp.all_gather [@s] : <f32[16]>
-  %q = fsdp.all_gather [@s] : <f32[16]>
+  %p.shard = fsdp.read weights @s : f32[16]
+  %whole = fsdp.weight_buffer @s : f32[16]
+  %p = fsdp.all_gather %p.shard to %whole over [shard] : f32[16] -> f32[16]
+  %q.shard = fsdp.read weights @s : f32[16]
+  %again = fsdp.weight_buffer @s : f32[16]
+  %q = fsdp.all_gather %q.shard to %again over [shard] : f32[16] -> f32[16]
   %a = compute.call "aten.rand"([2]) random 1 : () -> f32[2]
   %b = compute.call "aten.rand"([2]) random 2 : () -> f32[2]
   %dead = compute.call "aten.zeros"([2]) : () -> f32[2]

@@ -92,85 +92,9 @@ fsdp.func "f" {
 
 // -----
 
-fsdp.parameter @w : f32[10] group 0
-fsdp.segment @s : f32[16] holds [@w] at [0]
-fsdp.func "f" {
-  // expected-error @below {{uses @s, which is not padded yet}}
-  %p = fsdp.all_gather [@s] : <f32[16]>
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
-fsdp.func "f" {
-  // expected-error @below {{lists @s twice}}
-  %p = fsdp.all_gather [@s, @s] : <f32[16], f32[16]>
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
-fsdp.func "f" {
-  // expected-error @below {{has 1 segments and 0 tensors}}
-  %p = fsdp.all_gather [@s] : <>
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
-fsdp.func "f" {
-  // expected-error @below {{but @s is}}
-  %p = fsdp.all_gather [@s] : <f32[8]>
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" {
   %x = compute.call "aten.zeros"([4]) : () -> f32[4]
-  // expected-error @below {{but @s is}}
-  %p = fsdp.reduce_scatter %x to [@s] : f32[4]
-}
-
-// -----
-
-fsdp.func "f" {
-  %x = compute.call "aten.zeros"([4]) : () -> f32[4]
-  // expected-error @below {{sums row-major f64 tensors only}}
-  %p = fsdp.all_reduce %x : f32[4]
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
-fsdp.func "f" {
-  %p = fsdp.all_gather [@s] : <f32[16]>
-  // expected-error @below {{must yield the tensors of}}
-  "fsdp.wait"(%p) : (!fsdp.pending<f32[16]>) -> ()
-}
-
-// -----
-
-// A pending value is no tensor, so nothing can read it.
-fsdp.parameter @w : f32[10] group 0
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
-fsdp.func "f" {
-  // expected-note @below {{prior use here}}
-  %p = fsdp.all_gather [@s] : <f32[16]>
-  // expected-error @below {{expects different type than prior uses}}
-  %w = fsdp.parameter_view @w in %p : f32[16] -> f32[10]
-}
-
-// -----
-
-fsdp.func "f" {
-  %x = compute.call "aten.zeros"([4]) : () -> f32[4]
-  // expected-error @below {{takes the result of an all-gather's wait}}
+  // expected-error @below {{takes a weight buffer}}
   fsdp.reshard %x : f32[4]
 }
 
@@ -198,8 +122,7 @@ fsdp.parameter @w : f32[10] group 0
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.parameter @b : f32[2] group 0
 fsdp.func "f" {
-  %p = fsdp.all_gather [@s] : <f32[16]>
-  %whole = fsdp.wait %p : <f32[16]>
+  %whole = fsdp.weight_buffer @s : f32[16]
   // expected-error @below {{views @s, which does not hold @b}}
   %b = fsdp.parameter_view @b in %whole : f32[16] -> f32[2]
 }
@@ -209,8 +132,7 @@ fsdp.func "f" {
 fsdp.parameter @w : f32[10] group 0
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
 fsdp.func "f" {
-  %p = fsdp.all_gather [@s] : <f32[16]>
-  %whole = fsdp.wait %p : <f32[16]>
+  %whole = fsdp.weight_buffer @s : f32[16]
   // expected-error @below {{but @w is}}
   %w = fsdp.parameter_view @w in %whole : f32[16] -> f32[2, 5]
 }
@@ -218,73 +140,42 @@ fsdp.func "f" {
 // -----
 
 fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2
+fsdp.mesh [replica = 1, shard = 2]
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
 fsdp.func "f" {
   // expected-error @below {{needs a mesh that is resident}}
-  %x = fsdp.resident @s : f32[16]
+  %x = fsdp.resident weights @s : f32[16]
 }
 
 // -----
 
 fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 1 resident
+fsdp.mesh [replica = 2, shard = 1] resident
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
 fsdp.func "f" {
   // expected-error @below {{but @s is}}
-  %x = fsdp.resident @s : f32[8]
+  %x = fsdp.resident weights @s : f32[8]
 }
 
 // -----
 
 fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
-fsdp.func "f" {
-  // expected-error @below {{needs a mesh that is resident}}
-  %p = fsdp.all_gather_resident [@s]
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2 resident
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
-fsdp.func "f" {
-  // expected-error @below {{lists @s twice}}
-  %p = fsdp.all_gather_resident [@s, @s]
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
-fsdp.func "f" {
-  %buffer = fsdp.gradient_buffer @s : f32[16]
-  // expected-error @below {{needs a mesh that has replicas}}
-  %p = fsdp.reduce_scatter %buffer to [@s] across_replicas : f32[16]
-}
-
-// -----
-
-fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2
+fsdp.mesh [replica = 1, shard = 2]
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 2 rounded
 fsdp.func "f" {
   // expected-error @below {{needs a mesh that is resident or has one shard}}
-  %x = fsdp.resident @s : bf16[16]
+  %x = fsdp.resident rounded @s : bf16[16]
 }
 
 // -----
 
 // The segment has no rounded copy.
 fsdp.parameter @w : f32[10] group 0
-fsdp.mesh ranks 2 shards 2 resident
+fsdp.mesh [replica = 1, shard = 2] resident
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
 fsdp.func "f" {
-  // expected-error @below {{but @s is}}
-  %x = fsdp.resident @s : bf16[16]
+  // expected-error @below {{reads what @s does not store whole}}
+  %x = fsdp.resident rounded @s : bf16[16]
 }
 
 // -----
@@ -306,7 +197,7 @@ fsdp.func "f" {
 // -----
 
 fsdp.parameter @w : bf16[4] group 0
-fsdp.mesh ranks 1 shards 1
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.segment @s : bf16[32] holds [@w] at [0] shards 1
 fsdp.func "f" {
   %w = fsdp.read_parameter @w : bf16[4]
@@ -317,7 +208,7 @@ fsdp.func "f" {
 // -----
 
 fsdp.parameter @w : bf16[4] group 0
-fsdp.mesh ranks 1 shards 1
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.segment @s : bf16[32] holds [@w] at [0] shards 1
 fsdp.func "f" {
   // expected-error @below {{but the gradient of @s is}}
@@ -327,7 +218,7 @@ fsdp.func "f" {
 // -----
 
 fsdp.parameter @w : bf16[4] group 0
-fsdp.mesh ranks 1 shards 1
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.segment @s : bf16[32] holds [@w] at [0] shards 1
 fsdp.func "f" {
   %g = fsdp.gradient_buffer @s : f32[32]
@@ -338,7 +229,7 @@ fsdp.func "f" {
 // -----
 
 fsdp.parameter @w : bf16[4] group 0
-fsdp.mesh ranks 1 shards 1
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.segment @s : bf16[32] holds [@w] at [0] shards 1
 fsdp.func "f" {
   %n = compute.call "aten.ones"([]) : () -> f64[]

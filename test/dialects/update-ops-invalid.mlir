@@ -7,6 +7,13 @@ fsdp.func "f" {
 
 // -----
 
+fsdp.func "update" {
+  // expected-error @below {{must stand in "early_update"}}
+  %squares = fsdp.applied_squares
+}
+
+// -----
+
 fsdp.parameter @w : f32[4] group 0
 fsdp.func "f" {
   // expected-error @below {{which is no part of}}
@@ -126,7 +133,7 @@ fsdp.func "f" {
 
 // -----
 
-fsdp.mesh ranks 2 shards 2
+fsdp.mesh [replica = 1, shard = 2]
 fsdp.func "f" {
   %x = fsdp.scratch : f32[4]
   // expected-error @below {{needs a mesh, and a whole, an application, a rank and a split for each part}}
@@ -135,7 +142,7 @@ fsdp.func "f" {
 
 // -----
 
-fsdp.mesh ranks 2 shards 2
+fsdp.mesh [replica = 1, shard = 2]
 fsdp.func "f" {
   %x = fsdp.scratch : f32[4]
   // expected-error @below {{names rank 2, but the mesh has 2}}
@@ -144,7 +151,7 @@ fsdp.func "f" {
 
 // -----
 
-fsdp.mesh ranks 2 shards 2
+fsdp.mesh [replica = 1, shard = 2]
 fsdp.func "f" {
   %x = fsdp.scratch : f32[4]
   %y = fsdp.scratch : f32[16]

@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,11 @@ def test_the_tutorial_goes_through_every_pass(tmp_path):
     follow(DOCS / "tutorial.md", tmp_path)
     passes = re.findall(r'Fsdp_Pass<"([\w-]+)">', (ROOT / "passes" / "Passes.td").read_text())
     assert [name for name in passes if f"--fsdp-{name}" not in (DOCS / "tutorial.md").read_text()] == []
+
+
+def test_the_collective_that_the_manual_adds_is_the_tested_one():
+    (declaration,) = re.findall(r"```tablegen\n(.*?) *```", (DOCS / "extending.md").read_text(), re.DOTALL)
+    assert textwrap.dedent(declaration) in (ROOT / "test" / "extension" / "AllToAll.td").read_text()
 
 
 def test_the_reference_is_what_tablegen_gives():

@@ -63,7 +63,7 @@ protected:
   const Link link = std::get<Link>(GetParam());
   const int size = std::get<int>(GetParam());
 };
-class Teams : public Conformance {};
+class ProcessGroups : public Conformance {};
 class Faults : public Conformance {};
 
 std::string nameOfCase(const testing::TestParamInfo<Conformance::ParamType> &info) {
@@ -76,7 +76,7 @@ auto allLinks() {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Conformance, testing::Combine(allLinks(), testing::Values(1, 2, 3)), nameOfCase);
-INSTANTIATE_TEST_SUITE_P(, Teams, testing::Combine(allLinks(), testing::Values(6)), nameOfCase);
+INSTANTIATE_TEST_SUITE_P(, ProcessGroups, testing::Combine(allLinks(), testing::Values(6)), nameOfCase);
 INSTANTIATE_TEST_SUITE_P(, Faults,
                          testing::Combine(testing::Values(Link::SharedMemory, Link::Tcp, Link::Staged, Link::SharedGpu,
                                                           Link::Nccl),
@@ -248,12 +248,12 @@ TEST_P(Conformance, ExchangesMessagesLargerThanASocketHolds) {
   });
 }
 
-TEST_P(Teams, EachWorksByItself) {
+TEST_P(ProcessGroups, EachWorksByItself) {
   onAll([&](Rank &self) {
     const ProcessGroup replica{self.rank / 2 * 2, 1, 2};
-    const ProcessGroup twins{self.rank % 2, 2, 3};
+    const ProcessGroup holders{self.rank % 2, 2, 3};
     const ProcessGroup alone{self.rank, 1, 1};
-    for (const ProcessGroup group : {replica, twins, alone})
+    for (const ProcessGroup group : {replica, holders, alone})
       self.communicator().prepare(group);
     self.write(0, valuesOf(self.rank, 0, kShard));
     for (const ProcessGroup group : {replica, alone}) {
@@ -263,12 +263,12 @@ TEST_P(Teams, EachWorksByItself) {
     }
     // The first range has fewer elements than the process group has members.
     self.run(FSDPC_STREAM_REDUCE, [&](Stream &on) {
-      self.communicator().allReduceInPlace(on, twins,
+      self.communicator().allReduceInPlace(on, holders,
                                            {{self.place(0), nullptr, 8}, {self.place(2), nullptr, (kShard - 2) * 4}});
     });
     const Floats sums = self.read(0, kShard);
-    expectSums(sums, sumOf(twins, 0, kShard));
-    EXPECT_TRUE(self.communicator().exchange(asBytes(sums))[twins.first] == asBytes(sums));
+    expectSums(sums, sumOf(holders, 0, kShard));
+    EXPECT_TRUE(self.communicator().exchange(asBytes(sums))[holders.first] == asBytes(sums));
   });
 }
 

@@ -10,8 +10,10 @@ fsdp.parameter @idle : f32[2] in "unused" group 0
 // One gather serves the segment. It comes before the first real use, not before the first view.
 // CHECK-LABEL: fsdp.func
 // CHECK-NEXT: compute.call "before"
-// CHECK-NEXT: %[[PENDING:.*]] = fsdp.all_gather [@used] : <f32[32]>
-// CHECK-NEXT: %[[WHOLE:.*]] = fsdp.wait %[[PENDING]]
+// CHECK-NEXT: %[[SHARD:.*]] = fsdp.read weights @used : f32[32]
+// CHECK-NEXT: %[[WHOLE:.*]] = fsdp.weight_buffer @used : f32[32]
+// CHECK-NEXT: %[[PENDING:.*]] = fsdp.all_gather %[[SHARD]] to %[[WHOLE]] over [shard]
+// CHECK-NEXT: fsdp.wait %[[PENDING]]
 // CHECK-NEXT: %[[B:.*]] = fsdp.parameter_view @b in %[[WHOLE]]
 // CHECK-NEXT: compute.call "first"(%[[B]])
 // CHECK-NEXT: %[[W:.*]] = fsdp.parameter_view @w in %[[WHOLE]]

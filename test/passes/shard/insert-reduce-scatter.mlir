@@ -23,7 +23,8 @@ fsdp.func "micro_batch" {
   // CHECK-NEXT: %[[ROW:.*]] = compute.view %[[RESHAPED]] : f32[6] -> f32[1, 6]
   // CHECK-NEXT: compute.call "row"() into(%[[ROW]])
   // CHECK-NEXT: fsdp.gradient %[[RESHAPED]] of @reshaped
-  // CHECK-NEXT: %[[PENDING:.*]] = fsdp.reduce_scatter %[[A]] to [@a]
+  // CHECK-NEXT: %[[SHARD:.*]] = fsdp.read gradient @a
+  // CHECK-NEXT: %[[PENDING:.*]] = fsdp.reduce_scatter %[[A]] to %[[SHARD]] over [shard] adding [middle, last] :
   // CHECK-NEXT: fsdp.wait %[[PENDING]]
   %pair:2 = compute.call "pair"() : () -> f32[4], f32[2, 3]
   %row = compute.call "row"() : () -> f32[1, 6]
@@ -31,13 +32,15 @@ fsdp.func "micro_batch" {
   // Another layout needs a copy.
   // CHECK-NEXT: compute.call "columns"() :
   // CHECK:      compute.call "aten.clone"({{.*}}) into({{.*}}) : (f32[2, 3] strides [1, 2]) -> f32[2, 3]
-  // CHECK:      fsdp.reduce_scatter {{.*}} to [@b]
+  // CHECK:      fsdp.read gradient @b
+  // CHECK-NEXT: fsdp.reduce_scatter
   %columns = compute.call "columns"() : () -> f32[3, 2]
 
   // So does one tensor that is the gradient of two parameters.
   // CHECK:         %[[BOTH:.*]] = compute.call "both"() :
   // CHECK-COUNT-2: compute.call "aten.clone"(%[[BOTH]]) into
-  // CHECK:         fsdp.reduce_scatter {{.*}} to [@c]
+  // CHECK:         fsdp.read gradient @c
+  // CHECK-NEXT:    fsdp.reduce_scatter
   // CHECK-NOT:     @d
   %both = compute.call "both"() : () -> f32[2]
 
@@ -52,11 +55,11 @@ fsdp.func "micro_batch" {
 
 // CHECK-LABEL: fsdp.func "update"
 // CHECK-NEXT: %[[LOCAL:.*]] = fsdp.totals local
-// CHECK-NEXT: %[[P:.*]] = fsdp.all_reduce %[[LOCAL]]
+// CHECK-NEXT: %[[P:.*]] = fsdp.all_reduce %[[LOCAL]] over [replica, shard]
 // CHECK-NEXT: %[[TOTALS:.*]] = fsdp.wait %[[P]]
 // CHECK-NEXT: %[[COUNT:.*]] = compute.view %[[TOTALS]]
 // CHECK-NEXT: %[[OWN:.*]] = fsdp.optimizer_step of [@a, @b, @c] count %[[COUNT]]
-// CHECK-NEXT: %[[Q:.*]] = fsdp.all_reduce %[[OWN]]
+// CHECK-NEXT: %[[Q:.*]] = fsdp.all_reduce %[[OWN]] over [shard]
 // CHECK-NEXT: %[[SQUARES:.*]] = fsdp.wait %[[Q]]
 // CHECK-NEXT: fsdp.report %[[SQUARES]]
 fsdp.func "update" {

@@ -3,25 +3,36 @@
 // RUN: %{run}="world-size=1 bucket-bytes=0" | FileCheck %s --check-prefixes=CHECK,WHOLE,EARLY
 // RUN: %{run}="world-size=1 bucket-bytes=0 pins=*:recompute=none" | FileCheck %s --check-prefixes=CHECK,WHOLE,EARLY
 // RUN: %{run}="world-size=2 strategy=no_shard" | FileCheck %s --check-prefixes=CHECK,WHOLE
-// RUN: %{run}="world-size=2 strategy=shard_optimizer" | FileCheck %s --check-prefixes=CHECK,WHOLE
+// RUN: %{run}="world-size=2 strategy=shard_optimizer" -o %t
+// RUN: FileCheck %s --check-prefixes=CHECK,WHOLE,RENEWED < %t
 
 // CHECK: fsdp.segment @h.0 : f32[{{.*}}] holds [@w, @gain] at [0, 16] shards {{.}} rounded
 // CHECK: fsdp.segment @root.float64{{.*}} shards {{.$}}
 // CHECK-LABEL: fsdp.func "micro_batch"
-// SHARDED:   fsdp.all_gather [@h.0] {{.*}} : <bf16[32]>
-// WHOLE-NOT: fsdp.all_gather [@h.0
-// WHOLE:     fsdp.resident @h.0 : bf16[32]
+// SHARDED:   %[[COPY:.*]] = fsdp.read rounded @h.0 : bf16[16]
+// SHARDED:   fsdp.all_gather %[[COPY]] to {{.*}} -> bf16[32]
+// WHOLE-NOT: fsdp.weight_buffer @h.0
+// WHOLE:     fsdp.resident rounded @h.0 : bf16[32]
 // Backward reads the weight after its gradient is done, so the reduction that updates it comes later still.
 // EARLY:     fsdp.gradient {{.*}} of @w
 // EARLY-NOT: fsdp.reduce_scatter
 // EARLY:     "aten.bmm"
 // EARLY:     fsdp.reduce_scatter
+// Resident weights take in the other ranks' shards, and are then rounded anew.
+// RENEWED:      fsdp.optimizer_step
+// RENEWED:      %[[ALL:.*]] = fsdp.resident weights @h.0
+// RENEWED-NEXT: %[[COPY:.*]] = fsdp.resident rounded @h.0
+// RENEWED-NEXT: %[[P:.*]] = fsdp.all_gather %{{.*}} to %[[ALL]] over [shard]
+// RENEWED-NEXT: fsdp.copy %[[ALL]] to %[[COPY]] after(%[[P]]) : f32[32] -> bf16[32]
 // CHECK-LABEL: fsdp.func "gather_weights"
-// CHECK:     : {{<?}}f32[32]
+// CHECK:     : f32[32]
+
+// RUN: sed '/fsdp.copy/s/ after/ when []&/' %t | not fsdp-opt --fsdp-verify-schedule 2>&1 | FileCheck %s --check-prefix=STALE
+// STALE: updates a shard of @h.0, which the other ranks' rounded copies never get
 
 // RUN: %{run}="world-size=1 disable=keep-rounded" | FileCheck %s --check-prefix=NEVER --implicit-check-not=rounded
 // RUN: %{run}="world-size=1 memory-budget=1GiB" | FileCheck %s --check-prefix=NEVER --implicit-check-not=rounded
-// NEVER: fsdp.all_gather [@h.0{{.*}} : <bf16[32]
+// NEVER: fsdp.copy {{.*}} : f32[32] -> bf16[32]
 
 // Under autocast, only matrices are read as bf16.
 // RUN: sed 's/bf16_params/bf16/' %s | fsdp-opt --fsdp-layout-segments --fsdp-keep-rounded | FileCheck %s --check-prefix=AUTOCAST

@@ -12,7 +12,7 @@ fsdp.parameter @odd : f32[19] group 0
 fsdp.parameter @even : f32[96] group 0
 fsdp.parameter @half : bf16[1] frozen
 
-// CHECK:      fsdp.mesh ranks 3 shards 3
+// CHECK:      fsdp.mesh [replica = 1, shard = 3]
 // CHECK-NEXT: fsdp.segment @a : f32[48] holds [@odd] at [0] shards 3
 // CHECK-NEXT: fsdp.segment @b : f32[96] holds [@even] at [0] shards 3
 // CHECK-NEXT: fsdp.segment @c : bf16[96] holds [@half] at [0] shards 3

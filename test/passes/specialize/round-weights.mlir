@@ -27,11 +27,17 @@ fsdp.buffer @out : f32[3, 4]
 // SHARDED: fsdp.segment @root.exact : f32[32] holds [@table]
 // SHARDED: fsdp.segment @root : f32[32] holds [@w]
 // SHARDED: fsdp.segment @vectors : f32[32] holds [@gain]
-// SHARDED: fsdp.all_gather [@root.exact] : <f32[32]>
-// SHARDED: fsdp.all_gather [@root] : <bf16[32]>
-// SHARDED: fsdp.all_gather [@vectors] : <f32[32]>
+// SHARDED: fsdp.weight_buffer @root.exact : f32[32]
+// Each rank rounds its shard into its own place, and sends it from there.
+// SHARDED:      %[[SHARD:.*]] = fsdp.read weights @root : f32[16]
+// SHARDED-NEXT: %[[WHOLE:.*]] = fsdp.weight_buffer @root : bf16[32]
+// SHARDED-NEXT: %[[OWN:.*]] = fsdp.shard_view %[[WHOLE]] over [shard]
+// SHARDED-NEXT: %[[P:.*]] = fsdp.copy %[[SHARD]] to %[[OWN]] : f32[16] -> bf16[16]
+// SHARDED-NEXT: %[[Q:.*]] = fsdp.all_gather %[[OWN]] to %[[WHOLE]] over [shard] after(%[[P]])
+// SHARDED-NEXT: fsdp.wait %[[Q]]
+// SHARDED: fsdp.weight_buffer @vectors : f32[32]
 // SHARDED: fsdp.func "gather_weights"
-// SHARDED-NEXT: fsdp.all_gather [@root] : <f32[32]>
+// SHARDED: fsdp.weight_buffer @root : f32[32]
 
 // RESIDENT:      %[[W:.*]] = fsdp.parameter_view @w in {{.*}} -> f32[4, 4]
 // RESIDENT-NEXT: "aten._to_copy"(%[[W]], bf16)
