@@ -18,7 +18,7 @@ def Fsdp_Dialect : Dialect {
 
     The runtime calls `micro_batch` in one of five modes. A step of several micro-batches
     has a `first`, any number of `middle` ones, and a `last`. A step of one is `only`, or
-    `early` if its reductions apply the update. Every other function runs as `only`.
+    `early` if its reductions apply the update. What ends a step runs as `only`.
   }];
   let dependentDialects = ["::fsdpc::compute::ComputeDialect", "::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
   let useDefaultTypePrinterParser = 1;

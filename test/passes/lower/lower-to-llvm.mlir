@@ -13,7 +13,7 @@ fsdp.segment @s : f32[32] holds [@a, @"b\22"] at [0, 16] shards 1
 
 // CHECK: llvm.mlir.global private constant @constants("AB\00")
 // A name stays text in the manifest's JSON.
-// CHECK: @manifest("{\22arenaBytes\22:512,{{.*}}\22modeSets\22:[20,16]{{.*}}\22names\22:[\22b\\\22\22]{{.*}}\22origin\22:\22model.py:7 (in block)\22
+// CHECK: @manifest("{{.*}}\22arenaBytes\22:512,{{.*}}\22modeSets\22:[20,16]{{.*}}\22names\22:[\22b\\\22\22]{{.*}}\22origin\22:\22model.py:7 (in block)\22
 
 // CHECK-LABEL: llvm.func internal @function.f(
 // CHECK-SAME: %[[CONTEXT:.*]]: !llvm.ptr, %[[ARENA:.*]]: !llvm.ptr, %[[SIZES:.*]]: !llvm.ptr, %{{.*}}: i64)
