@@ -1,6 +1,7 @@
 """What the runtime does with the state and rules of an optimizer that it does not know."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from models import (
     rows,
     squared_error,
 )
+from places import PLACES
 from programs import BIN, fail, succeed
 from ranks import run_ranks
 from runs import command_for, run_executable, train
@@ -203,3 +205,39 @@ def replay_and_then_fail(rank, size):
 def test_both_paths_of_a_rule_are_replayed_and_its_failure_reaches_all_ranks():
     """The third rank is dealt no matrix, and so does not fail itself."""
     run_ranks(3, replay_and_then_fail)
+
+
+class Cubing(torch.optim.Optimizer):
+    """It needs whole matrices, and a maximum over all ranks' parts."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.02})
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            scaled = p.grad / p.grad.abs().amax()
+            p.sub_(scaled @ scaled.t() @ scaled, alpha=self.param_groups[0]["lr"])
+
+
+MIXED = dataclasses.replace(
+    WHITENING, make_optimizer=lambda model: [Factored(model[0].parameters()), Cubing(model[2].parameters())]
+)
+
+
+def train_past_a_bad_step(rank, size, place):
+    steps, (model, optimizers) = dealt(MIXED.data(6 * size * BATCH), 6, size), MIXED.build()
+    expected = oracle_on_ranks(MIXED, model, optimizers, steps[:3] + steps[4:])
+    steps[3][-1][0]["x"][0] = math.nan
+    trainer, curve = train(rank, MIXED, steps, skip_nonfinite=True, **place.options)
+    assert_same_curve(curve[:3] + curve[4:], expected)
+    assert trainer.replayed_steps == (4 if place.replays else 0)
+    assert_same_weights(trainer.state_dict(), model.state_dict())
+    torch.testing.assert_close(trainer.optimizer_state_dict()["state"], optimizer_state_of(model, optimizers[0]))
+
+
+@pytest.mark.parametrize("name", PLACES)
+@pytest.mark.soak(but="stress|standin$")
+def test_rules_that_communicate_are_replayed_and_skipped_on_a_device(name):
+    PLACES[name].require(2)
+    run_ranks(2, train_past_a_bad_step, PLACES[name], variables=PLACES[name].variables)
