@@ -82,7 +82,9 @@ class Job:
         self.peak_bytes = 0
         for rank in range(RANKS):
             pipe, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(theirs, checkout, {**job, "RANK": str(rank)}, name), daemon=True)
+            process = context.Process(
+                target=serve, args=(theirs, checkout, {**job, "RANK": str(rank)}, name), daemon=True
+            )
             process.start()
             theirs.close()
             self._pipes.append(pipe)

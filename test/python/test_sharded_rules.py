@@ -75,18 +75,14 @@ class RandomOptimizer(torch.optim.Optimizer):
                 p.sub_(values[-1].tanh(), alpha=group["lr"])
 
 
-class Matrices(nn.ParameterList):
-    def forward(self, x):
-        return sum((x[:, : w.shape[1]] @ w.t()).tanh().mean(1) for w in self)
-
-
 def loss(model, batch):
-    return (model(batch["x"]) - 1).square().mean()
+    outputs = sum((batch["x"][:, : w.shape[1]] @ w.t()).tanh().mean(1) for w in model)
+    return (outputs - 1).square().mean()
 
 
 def build(seeds, dtype):
     torch.manual_seed(0)
-    model = Matrices(0.1 * torch.randn(SHAPES[seed % len(SHAPES)], dtype=dtype) for seed in seeds)
+    model = nn.ParameterList(0.1 * torch.randn(SHAPES[seed % len(SHAPES)], dtype=dtype) for seed in seeds)
     optimizers = [RandomOptimizer([w], seed) for w, seed in zip(model, seeds, strict=True)]
     return model, optimizers, torch.randn(STEPS, 12, 301, dtype=dtype)
 
