@@ -24,22 +24,22 @@ def _block_size(elements: int, min_elements: int) -> int | None:
     )
 
 
-def _read_first(codes: Tensor, scales: Tensor) -> Tensor:
+def _read_signed(codes: Tensor, scales: Tensor) -> Tensor:
     """`codes` is [blocks, size], and `scales` [blocks, 1], as in the three below."""
     roots = codes.to(scales.dtype) / _MAX_SIGNED
     return roots * roots.abs() * scales
 
 
-def _write_first(values: Tensor, codes: Tensor, scales: Tensor) -> None:
+def _write_signed(values: Tensor, codes: Tensor, scales: Tensor) -> None:
     scales.copy_(values.abs().amax(dim=1, keepdim=True))
     codes.copy_(((values.abs() / scales.clamp(min=_TINY)).sqrt() * _MAX_SIGNED).round() * values.sign())
 
 
-def _read_second(codes: Tensor, scales: Tensor) -> Tensor:
+def _read_unsigned(codes: Tensor, scales: Tensor) -> Tensor:
     return (codes.to(scales.dtype) / _MAX_UNSIGNED).square().square() * scales
 
 
-def _write_second(values: Tensor, codes: Tensor, scales: Tensor) -> None:
+def _write_unsigned(values: Tensor, codes: Tensor, scales: Tensor) -> None:
     scales.copy_(values.amax(dim=1, keepdim=True))
     # A moment that rounded to 0 would leave only eps to divide the first by.
     codes.copy_(((values / scales.clamp(min=_TINY)).sqrt().sqrt() * _MAX_UNSIGNED).round().maximum(values.sign()))
@@ -49,8 +49,9 @@ class AdamW8bit(torch.optim.Optimizer):
     """AdamW with both moments in 8 bits, in about a quarter of the memory.
 
     The flattened parameter is cut into blocks of 256, 128 or 64 elements, the largest that divides it. Each block
-    keeps its largest magnitude in float32, and each element a root of its share of that: the square root for the
-    first moment, and the fourth root for the second. A step uses the new moments before they are rounded.
+    keeps its largest magnitude in float32, and each element a root of its share of that. For the second moment, that
+    is the fourth root. The first is kept as the square root of its ratio to the root of the second, so that small
+    elements beside large ones take steps of the right size. A step uses the new moments before they are rounded.
 
     Args:
         params, lr, betas, eps, weight_decay, maximize: As for `torch.optim.AdamW`.
@@ -100,24 +101,25 @@ class AdamW8bit(torch.optim.Optimizer):
             stored = [
                 (state[key].view(blocks, -1), state[f"{key}_scale"].view(-1, 1)) for key in ("exp_avg", "exp_avg_sq")
             ]
-            first, second, gradient = _read_first(*stored[0]), _read_second(*stored[1]), gradient.reshape(blocks, -1)
+            second, gradient = _read_unsigned(*stored[1]), gradient.reshape(blocks, -1)
+            first = _read_signed(*stored[0]) * second.sqrt()
         first.lerp_(-gradient if group["maximize"] else gradient, 1 - beta1)
         second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        denominator = second.sqrt() / (1 - beta2**step) ** 0.5 + group["eps"]
+        root = second.sqrt()
+        denominator = root / (1 - beta2**step) ** 0.5 + group["eps"]
         change = (first / denominator * (group["lr"] / (1 - beta1**step))).view(parameter.shape)
         parameter.copy_(parameter.to(dtype) * (1 - group["lr"] * group["weight_decay"]) - change)
         if is_coded:
-            _write_first(first, *stored[0])
-            _write_second(second, *stored[1])
+            _write_signed(torch.where(root > 0, first / root, 0), *stored[0])
+            _write_unsigned(second, *stored[1])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """PyTorch's own would convert the codes and the scales to the dtype of their parameter."""
-        super().load_state_dict(state_dict)
+        super().load_state_dict({**state_dict, "state": {}})
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for parameter, key in zip(group["params"], saved["params"], strict=True):
                 for name, value in state_dict["state"].get(key, {}).items():
-                    if name != "step":
-                        self.state[parameter][name] = value.to(parameter.device, copy=True)
+                    self.state[parameter][name] = value.to("cpu" if name == "step" else parameter.device, copy=True)
 
 
 def _new_state(parameter: Tensor, dtype: torch.dtype, block_size: int | None) -> dict[str, Tensor]:

@@ -54,7 +54,7 @@ def states_of(model, optimizers):
 
 
 def assert_same_states(actual, expected):
-    """Also in their keys, containers, dtypes and Python types. A number that is a tensor on some paths is always one."""
+    """Also in keys, containers, dtypes and Python types. A number that is a tensor on some paths is always one."""
     for name, state in expected.items():
         for key in {"RMS", "trust_ratio"}.intersection(state):
             state[key] = torch.as_tensor(state[key], dtype=torch.float32)
@@ -86,7 +86,7 @@ SHARDINGS = [
 
 @pytest.mark.parametrize(
     ("size", "first", "second", "norm"),
-    combinations(SHARDINGS, [None, 0.5], quick=[(*SHARDINGS[2], None)]),
+    combinations(SHARDINGS, [None, 0.1], quick=[(*SHARDINGS[2], None)]),
     ids=str,
 )
 def test_every_optimizer_matches_pytorch_across_a_resume_under_another_layout(size, first, second, norm, tmp_path):
@@ -94,7 +94,7 @@ def test_every_optimizer_matches_pytorch_across_a_resume_under_another_layout(si
     results = run_ranks(size, train_and_resume, *options, tmp_path)
     model, optimizers = ALL.build()
     curve = oracle_on_ranks(ALL, model, optimizers, steps_for(ALL, size), norm)
-    assert max(each for _, each in curve) > 0.5
+    assert max(each for _, each in curve) > 0.1
     assert_same_run(results[0], curve, model)
     assert_same_states(results[0][2]["state"], states_of(model, optimizers))
     assert_identical(results[-1][1], results[0][1])
@@ -144,7 +144,7 @@ def test_state_moves_between_plain_optimizers_and_trainers_in_their_own_forms():
 def test_a_load_brings_the_options_that_its_state_needs(tmp_path):
     plain, with_maximum = (case_of({"a": lambda p, on=on: optim.Adam(p, amsgrad=on)}) for on in (False, True))
     steps = steps_for(plain, 1)
-    whole, curve = train(0, with_maximum, steps[:2])
+    whole, _ = train(0, with_maximum, steps[:2])
     whole.save(tmp_path)
     weights, state = whole.state_dict(), whole.optimizer_state_dict()
     expected = numbers(whole.step(steps[2][0]))

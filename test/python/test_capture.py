@@ -394,8 +394,8 @@ def test_refuses_state_that_a_program_would_lose(function, message, tmp_path):
 @pytest.mark.parametrize(
     ("make_optimizer", "message"),
     [
-        (lambda model: torch.optim.RMSprop(model.parameters()), "RMSprop is not supported"),
-        (lambda model: torch.optim.AdamW(model.parameters(), amsgrad=True), "amsgrad=True"),
+        (lambda model: torch.optim.LBFGS(model.parameters()), "LBFGS needs a closure"),
+        (lambda model: torch.optim.AdamW(model.parameters(), differentiable=True), "differentiable=True"),
         (lambda model: torch.optim.AdamW([OUTSIDER]), "not a parameter of the model"),
         (lambda model: [adamw(model), adamw(model)], "'weight' is in two optimizer groups"),
     ],

@@ -187,30 +187,18 @@ def test_momentum_starts_when_it_is_turned_on_and_is_taken_over_from_the_optimiz
     assert_same_weights(trainer.state_dict(), reference.state_dict())
 
 
-class Custom(optim.SGD):
-    pass
-
-
-def hooked(parameters):
-    optimizer = optim.SGD(parameters)
-    optimizer.register_step_post_hook(print)
-    return optimizer
-
-
 @pytest.mark.parametrize(
-    ("make", "named"),
+    ("make", "cause"),
     [
-        (optim.RMSprop, "RMSprop"),
-        (Custom, "Custom"),
-        (lambda p: optim.Adam(p, amsgrad=True), "Adam's option amsgrad"),
-        (lambda p: optim.SGD(p, maximize=True), "SGD's option maximize"),
+        (optim.LBFGS, "LBFGS needs a closure"),
+        (optim.SparseAdam, "SparseAdam does not support dense gradients"),
         (lambda p: optim.SGD(p, differentiable=True), "differentiable"),
-        (hooked, "step hook"),
+        (lambda p: "adamw", "must be a torch.optim.Optimizer"),
     ],
 )
-def test_any_other_optimizer_or_option_is_refused_by_name(make, named):
+def test_an_optimizer_that_cannot_take_such_a_step_is_refused_by_the_cause(make, cause):
     model = MLP.build()[0]
-    with pytest.raises(fsdpc.CaptureError, match=named):
+    with pytest.raises(fsdpc.CaptureError, match=cause):
         fsdpc.Trainer(model, make(model.parameters()), MLP.data(BATCH), MLP.loss_fn)
 
 

@@ -264,13 +264,16 @@ def test_evaluation_in_inference_mode_leaves_training_possible():
     torch.testing.assert_close(trainer.step(BATCH).loss, expected)
 
 
-def test_a_late_buffer_or_optimizer_hook_is_refused():
+def test_a_late_optimizer_hook_runs_and_a_late_buffer_is_refused():
     model = Net(lambda m, h: h if m.table is None else h * m.table)
     model.register_buffer("table", None)
     optimizer = adamw(model)
     trainer = fsdpc.Trainer(model, optimizer, BATCH, classify)
-    with optimizer.register_step_post_hook(print), pytest.raises(fsdpc.StepError, match="has a step hook"):
+    calls = []
+    with optimizer.register_step_post_hook(lambda *arguments: calls.append(arguments)):
         trainer.step(BATCH)
+    trainer.step(BATCH)
+    assert calls == [(optimizer, (optimizer,), {})]
     model.table = torch.ones(5)
     with pytest.raises(fsdpc.StepError, match="'table' got its tensor after Trainer"):
         trainer.step(BATCH)

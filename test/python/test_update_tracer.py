@@ -32,7 +32,7 @@ def listed(optimizers):
 
 
 def compare(build, between=lambda *_: None, steps=7, is_export=False):
-    """`build` makes the optimizers for a model, and `between` gets both and the step's number. Returns the interpreter."""
+    """`build` makes a model's optimizers, and `between` gets both and the step's number. Returns the interpreter."""
     models = small(), small()
     plain, traced = map(build, models)
     interpreter = Interpreter(models[1], traced, is_export)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 
@@ -14,6 +15,7 @@ from .graph import Origin
 from .origins import portable_path
 
 
+@functools.lru_cache(maxsize=1024)
 def quoted(text: str) -> str:
     """A string literal. Whatever a user put into a name stays text."""
     encoded = text.encode(errors="replace")

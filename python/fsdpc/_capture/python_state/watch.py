@@ -49,7 +49,8 @@ class paused:
 
     def __enter__(self) -> None:
         hook = sys.getprofile()
-        self._watch = hook.__self__ if type(hook) is types.MethodType and type(hook.__self__) is Watch else None
+        owner = hook.__self__ if type(hook) is types.MethodType else None
+        self._watch = owner if isinstance(owner, Watch) else None
         if self._watch is not None:
             self._watch.stop()
 

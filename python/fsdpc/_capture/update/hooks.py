@@ -116,7 +116,7 @@ def _touched(*_: object) -> NoReturn:
 
 
 class _UntouchableState(ShardedState):
-    __getitem__ = __contains__ = __iter__ = __len__ = __setitem__ = __delitem__ = get = pop = _touched
+    __getitem__ = __contains__ = __iter__ = __len__ = __setitem__ = __delitem__ = _touched
 
 
 def numbers_of(family: Family) -> list[tuple[str, float]]:

@@ -36,7 +36,7 @@ class Context(operators.Context, Protocol):
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)([_mapped(function, each) for each in value])
+        return type(value)([each if type(each) is StandIn else _mapped(function, each) for each in value])
     if type(value) is slice:
         return slice(*_mapped(function, (value.start, value.stop, value.step)))
     return function(value)

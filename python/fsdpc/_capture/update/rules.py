@@ -106,7 +106,7 @@ class RuleMaker:
         return {nodes.leaf("presence", owner, key, torch.bool): key in keys for key in self._study.forms[owner]}
 
     def _cases_of(self, owner: Owner) -> list[_Case]:
-        cases, lineage = {}, owner.lineage()
+        cases, lineage = dict[Hashable, _Case](), owner.lineage()
         for path in self._paths.successes:
             outcomes = self._presence(owner, path.plan.structures[owner].keys) if owner in path.plan.structures else {}
             checks: dict[str, Node] = {}

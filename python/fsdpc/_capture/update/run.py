@@ -8,15 +8,16 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ...errors import CaptureError
 from ..graph import Origin
 from . import nodes, scalars
-from .hooks import HookCall, Hooks
+from .hooks import Hook, HookCall, Hooks
 from .layout import Structure
 from .lines import call_traced, line_of, running_line, spelled
 from .modes import Functions
@@ -93,11 +94,11 @@ class Run:
 
     def trace(self, hooks: Hooks, watch: StepWatch | None) -> Path:
         path, families = self._path, self._study.subject.families
-        calls: list[tuple[Any, Any, bool, int]] = []
+        calls: list[tuple[tuple[Hook, Optimizer, bool], int]] = []
         with self._state.staging(), self._settings.staging():
             start = self.clock
             try:
-                with hooks.diverting(families, lambda *call: calls.append((*call, self.clock))), self._tracing(watch):
+                with hooks.diverting(families, lambda *call: calls.append((call, self.clock))), self._tracing(watch):
                     for family in families:
                         call_traced(functools.partial(family.step))
             except CaptureError as error:
@@ -107,7 +108,7 @@ class Run:
             if self._refusal is not None:
                 raise self._refusal
             if not path.failure:
-                path.hook_calls = [HookCall(*call, at == (start if call[2] else self.clock)) for *call, at in calls]
+                path.hook_calls = [HookCall(*call, at == (start if call[2] else self.clock)) for call, at in calls]
                 self._collect()
         return path
 
@@ -151,7 +152,10 @@ class Run:
         if condition in self._decided:
             return self._decided[condition]
         study, owner = self._study, _unit_of(condition)
-        if study.is_specialised and (known := nodes.evaluate(condition, self._settings.constants.get)) is not None:
+        known = None if condition.reach else nodes.evaluate(condition, self._settings.constants.get)
+        if known is not None and any(
+            study.is_specialised(each.detail[2].name) for each in nodes.leaves_of([condition])
+        ):
             study.fixed.setdefault(condition, (known, running_line()))
             return self._decided.setdefault(condition, bool(known))
         zeros = self._state.zeros

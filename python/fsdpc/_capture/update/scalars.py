@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from ..python_state.holders import is_number, is_numpy
+from ..python_state.watch import paused
 from . import nodes
 from .nodes import Node, const, pointwise
 
@@ -175,7 +176,8 @@ def _method(op: str, is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: Scalar, *others: Any) -> Any:
         if not all(map(is_scalar, others)):
             return NotImplemented
-        return applied(op, *others, self) if is_reflected else applied(op, self, *others)
+        with paused():
+            return applied(op, *others, self) if is_reflected else applied(op, self, *others)
 
     return method
 

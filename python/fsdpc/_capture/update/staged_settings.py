@@ -50,6 +50,8 @@ class StagedSettings:
         study, counters = self._study, self._study.counters
         if not holder.prefix:
             holder.items.update({key: False for key in IMPLEMENTATION_OPTIONS if key in holder.items})
+            if study.twins is not None:
+                holder.items["params"] = [each for each in holder.items["params"] if id(each) in study.parameters]
             self._parameters[holder] = list(map(id, holder.items["params"]))
         lists = {key: list(value) for key, value in holder.items.items() if type(value) is list and key != "params"}
         holder.items.update({key: value for key, value in lists.items() if is_tuple_of_settings(value)})

@@ -162,7 +162,7 @@ class StagedState:
         if not is_whole or nodes.constant_of(node_of(value)) != 0:
             return value
         own = Form.of(value)
-        form = study.forms[owner].get(key) or self._guessed.setdefault((owner, key), own)
+        form = study.forms[owner].get(key) or self._guessed.setdefault((owner, key), study.expected(owner, key, own))
         if form.kind is bool or (form.is_number, form.shape) != (own.is_number, own.shape):
             return value
         if not form.is_number and form.dtype is not own.dtype:
@@ -227,7 +227,9 @@ class StagedState:
     def _note_form(self, owner: Owner, key: str, form: Form) -> bool:
         forms = self._study.forms[owner]
         known = forms.get(key)
-        joined = form if known in (None, form) else form.joined(known)
+        joined = (
+            self._study.expected(owner, key, form) if known is None else form if known == form else form.joined(known)
+        )
         if joined is None:
             assert known is not None
             self._refuse(

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,10 +56,33 @@ class Subject:
     def name(self) -> str:
         return " and ".join(type(family.optimizer).__name__ for family in self.families)
 
+    def twins(self) -> dict[str, str]:
+        """For each parameter, the first of its group that has the same type, and state of the same kind."""
+        names = {id(entry.tensor): entry.name for entry in self.inventory.parameters}
+        firsts: dict[object, str] = {}
+        twins = {}
+        with torch._C.DisableTorchFunction():
+            for holder in (holder for family in self.families for holder in family.groups):
+                for tensor in holder.items["params"]:
+                    name, earlier = names[id(tensor)], self.earlier.get(names[id(tensor)])
+                    state = earlier and (earlier.structures, *earlier.forms.items()), repr(self.initial.get(name))
+                    kind = holder, tensor.shape, tensor.dtype, name in self.with_gradient, state
+                    twins[name] = firsts.setdefault(kind, name)
+        # A parameter that a group lists twice takes two steps.
+        is_twice = len(twins) < sum(len(each.items["params"]) for family in self.families for each in family.groups)
+        return {name: name for name in twins} if is_twice else twins
+
 
 class Study:
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+    """`is_specialised` says, by a setting's name, whether the branches on it go only as they do now.
+
+    With `twins`, the step sees only the parameters that are their own.
+    """
+
+    def __init__(
+        self, subject: Subject, is_specialised: Callable[[str], bool], twins: Mapping[str, str] | None = None
+    ) -> None:
+        self.subject, self.is_specialised, self.twins = subject, is_specialised, twins
         entries = subject.inventory.parameters + subject.inventory.buffers
         self.entries = {id(entry.tensor): entry for entry in entries}
         self.holders = [holder for family in subject.families for holder in family.groups + family.attributes]
@@ -74,7 +97,10 @@ class Study:
             fixed = (signature(value) for _, value in holder.all_settings())
             self.options[self.groups[holder.group]] = tuple(each for each in fixed if each not in (int, float))
             for tensor in holder.items["params"]:
-                owner = Owner(self.groups[holder.group], len(self.parameters), self.entries[id(tensor)].name)
+                name = self.entries[id(tensor)].name
+                if twins is not None and twins[name] != name:
+                    continue
+                owner = Owner(self.groups[holder.group], len(self.parameters), name)
                 owner = self.parameters.setdefault(id(tensor), owner)
                 self.tensors[owner], self.family_of[owner] = tensor, family
         self.with_gradient = {owner for owner in self.tensors if owner.name in subject.with_gradient}
@@ -83,6 +109,8 @@ class Study:
         self.empty = {family: flatten([{}] * len(stores))[0] for family, stores in self.stores.items()}
 
         self.forms: dict[Owner, dict[str, Form]] = defaultdict(dict)
+        # What is expected of keys that have not been seen yet.
+        self.hints: Mapping[Owner, Mapping[str, Form]] = {}
         self.counters: dict[Setting, Counter] = {}
         for counter, holder in itertools.product(subject.counters, self.holders):
             if counter.is_late and counter.setting.holder.items is holder.items:
@@ -93,8 +121,6 @@ class Study:
         # The values of those, and of truth values that have never been seen to change.
         self.pinned_values: dict[tuple[Owner, str], Any] = {}
         self.changing_flags: set[tuple[Owner, str]] = set()
-        # Whether the branches on settings go only as they do now.
-        self.is_specialised = False
         # Functions of settings that must keep their present values.
         self.fixed: dict[Node, tuple[float, Origin]] = {}
         # For each parameter, the row lengths of the matrices that the step reshapes it to.
@@ -115,6 +141,10 @@ class Study:
         return nodes.leaf(
             "state", owner, key, form.dtype if form.on_device else torch.float64, form.shape, form.on_device
         )
+
+    def expected(self, owner: Owner, key: str, form: Form) -> Form:
+        hint = self.hints.get(owner, {}).get(key)
+        return (hint and form.joined(hint)) or form
 
     def setting(self, setting: Setting) -> Node:
         return nodes.leaf("setting", ROOT if setting.holder.prefix else self.groups[setting.holder.group], setting)

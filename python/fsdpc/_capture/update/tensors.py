@@ -48,7 +48,7 @@ class StandIn(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: object, **__: object) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: object, **__: object) -> Any:
         raise CaptureError("this tensor is left over from a trace of the optimizer's step(), and has no values")
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
+import gc
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...errors import CaptureError
@@ -17,7 +17,7 @@ from . import nodes
 from .family import step_of
 from .hooks import Hook, HookCall, Hooks, tables_of
 from .layout import Layout, Structure
-from .nodes import PARAMETER_LEVEL, Node, Owner
+from .nodes import Node, Owner
 from .paths import Explorer, Paths
 from .rules import Rule, RuleMaker
 from .run import Path, Plan, Run
@@ -28,6 +28,7 @@ from .writer import RuleWriter
 
 # Merging follows a chain of operators to its start.
 _EXTRA_FRAMES = 20_000
+_FEW_PARAMETERS = 32
 
 
 class AlwaysFails(CaptureError):
@@ -36,10 +37,11 @@ class AlwaysFails(CaptureError):
 
 @dataclass(frozen=True)
 class Transition:
-    """Where the conditions on settings have these outcomes, a step takes each state from one structure to another."""
+    """Where the conditions on settings have these outcomes, a step gives a parameter's state another structure."""
 
-    outcomes: Mapping[Node, bool]
-    structures: Mapping[str, tuple[Structure, Structure]]
+    outcomes: Sequence[Mapping[Node, bool]]
+    before: Structure
+    after: Structure
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Trace:
     layouts: Mapping[str, Layout]
     # The sizes of the blocks in which parameters are reduced.
     aligned: Mapping[str, int]
-    transitions: Sequence[Transition]
+    transitions: Mapping[str, Sequence[Transition]]
     used: frozenset[Setting]
     counters: Sequence[Counter]
     # Also those that no program keeps.
@@ -80,33 +82,58 @@ def present_value(leaf: Node) -> float | None:
 
 
 @contextlib.contextmanager
-def _deep_recursion() -> Iterator[None]:
-    limit = sys.getrecursionlimit()
+def _tuned_interpreter() -> Iterator[None]:
+    limit, is_collecting = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(limit + _EXTRA_FRAMES)
+    # Nearly all the objects that a trace makes stay alive until its end.
+    gc.disable()
     try:
         yield
     finally:
         sys.setrecursionlimit(limit)
+        if is_collecting:
+            gc.enable()
 
 
 def trace(subject: Subject, hooks: Hooks, is_one_rule: bool = False) -> Trace:
-    traced_hooks = hooks.classify(subject.families)
-    with nodes.interning(), _deep_recursion():
+    """Where no program can take all the branches on settings, it takes only the present ones: on one, if that does."""
+    traced_hooks, twins = hooks.classify(subject.families), subject.twins()
+    # PyTorch's optimizers read nothing but their groups, and treat all parameters of one shape alike.
+    is_plain = not traced_hooks and all(family.is_pytorchs() for family in subject.families)
+
+    def attempt(is_specialised: Callable[[str], bool]) -> Trace:
+        few = Study(subject, is_specialised, twins)
+        if is_plain:
+            return _Attempt(few, hooks, None).finish(is_one_rule)
+        # Each time that a key turns out to need another form, all paths are traced again. That is cheaper on few.
+        if len(twins) > _FEW_PARAMETERS:
+            with contextlib.suppress(CaptureError):
+                _Attempt(few, hooks, traced_hooks).finish(is_one_rule)
+        study, forms = Study(subject, is_specialised), {owner.name: each for owner, each in few.forms.items()}
+        study.hints = {owner: forms.get(twins[owner.name], {}) for owner in study.tensors}
+        return _Attempt(study, hooks, traced_hooks).finish(is_one_rule)
+
+    with nodes.interning(), _tuned_interpreter():
         with contextlib.suppress(Untraceable):
-            return _Attempt(subject, hooks, traced_hooks, is_specialised=False).finish(is_one_rule)
+            return attempt(lambda _: False)
         try:
-            return _Attempt(subject, hooks, traced_hooks, is_specialised=True).finish(is_one_rule)
+            narrowest = attempt(lambda _: True)
         except Untraceable as error:
             raise CaptureError(str(error)) from None
+        names = dict.fromkeys(leaf.detail[2].name for leaf in nodes.leaves_of(narrowest.fixed))
+        for name in names if len(names) > 1 else ():
+            with contextlib.suppress(Untraceable):
+                return attempt(name.__eq__)
+        return narrowest
 
 
 class _Attempt:
-    def __init__(self, subject: Subject, hooks: Hooks, traced_hooks: Sequence[Hook], is_specialised: bool) -> None:
-        self._study, self._hooks, self._has_hooks = Study(subject), hooks, bool(traced_hooks)
-        self._study.is_specialised = is_specialised
-        self._name = subject.name
-        is_plain = not traced_hooks and all(family.is_pytorchs() for family in subject.families)
-        self._watch = None if is_plain else self._start_watch(traced_hooks)
+    """Python state is watched unless `traced_hooks` is None."""
+
+    def __init__(self, study: Study, hooks: Hooks, traced_hooks: Sequence[Hook] | None) -> None:
+        self._study, self._hooks, self._has_hooks = study, hooks, bool(traced_hooks)
+        self._name = study.subject.name
+        self._watch = None if traced_hooks is None else self._start_watch(traced_hooks)
         self._unwritten: dict[str, None] = {}
 
     def _start_watch(self, traced_hooks: Sequence[Hook]) -> StepWatch:
@@ -174,7 +201,7 @@ class _Attempt:
         if is_read:
             raise Untraceable(
                 f"{place}: step() carries {label} to the next step, but its Python code runs only while it is traced; "
-                "keep tensors in optimizer.state[p], and numbers there, in the group or in an attribute of the optimizer"
+                "keep tensors in optimizer.state[p], and numbers there, in the group or on the optimizer"
             )
         self._unwritten[label] = None
 
@@ -194,12 +221,16 @@ class _Attempt:
             for tensor, _ in study.constants.values():
                 watch.note_used(tensor)
         unwritten = [*self._unwritten, *(setting.holder.describe(setting.key) for setting in dropped)]
+        layouts = {owner.name: self._layout(paths, owner) for owner in study.tensors}
+        transitions = {owner.name: _transitions(paths, owner) for owner in study.tensors}
+        aligned, twins = self._aligned(needed), study.twins or {name: name for name in layouts}
+        by_members.update({(name,): by_members[twin,] for name, twin in twins.items() if (twin,) in by_members})
         return Trace(
             subject=study.subject,
             rules=by_members,
-            layouts={owner.name: self._layout(paths, owner) for owner in study.tensors},
-            aligned=self._aligned(needed),
-            transitions=[_transition(path) for path in paths.successes if path.plan.flipped is None],
+            layouts={name: layouts[twin] for name, twin in twins.items()},
+            aligned={name: aligned[twin] for name, twin in twins.items() if twin in aligned},
+            transitions={name: transitions[twin] for name, twin in twins.items()},
             used=frozenset(node.detail[2] for node in needed if node.op == "get" and node.detail[0] == "setting"),
             counters=[counter for setting, counter in study.counters.items() if setting not in dropped],
             assigned=frozenset(study.counters),
@@ -216,7 +247,7 @@ class _Attempt:
         return Layout(tuple(structures), {k: f for k, f in self._study.forms[owner].items() if k in keys}, stuck)
 
     def _aligned(self, needed: Sequence[Node]) -> dict[str, int]:
-        study, aligned = self._study, {}
+        study, aligned = self._study, dict[str, int]()
         for node in (each for each in needed if each.op in ("sum", "amax", "amin") and each.detail[0] == (1,)):
             owner, shape = node.owner, node.args[0].shape
             if owner is None or len(shape) != 2 or shape[1] not in study.blocks.get(owner, ()):
@@ -226,10 +257,13 @@ class _Attempt:
         return aligned
 
 
-def _transition(path: Path) -> Transition:
-    shared = [outcomes for owner, outcomes in path.outcomes.items() if owner.level != PARAMETER_LEVEL]
-    structures = {owner.name: (path.plan.structures[owner], after) for owner, after in path.structures.items()}
-    return Transition(functools.reduce(dict.__or__, shared, {}), structures)
+def _transitions(paths: Paths, owner: Owner) -> list[Transition]:
+    shared = owner.lineage()[:-1]
+    return [
+        Transition([path.outcomes.get(each, {}) for each in shared], before, path.structures[owner])
+        for path in paths.successes
+        if (before := path.plan.structures[owner]).keys != path.structures[owner].keys
+    ]
 
 
 def _explained(name: str, failure: str) -> str:

@@ -64,8 +64,8 @@ class UpdateTracer:
         if not self._is_export:
             return
         for name, (structure, values) in held.items():
-            forms = self._earlier[name].forms
-            self._initial[name] = structure, {k: _as_initial(v, forms[k], entries[name]) for k, v in values.items()}
+            known = self._earlier[name].forms
+            self._initial[name] = structure, {k: _as_initial(v, known[k], entries[name]) for k, v in values.items()}
         if any(value is None for _, values in self._initial.values() for value in values.values()):
             self._initial.clear()
         self._earlier.clear()

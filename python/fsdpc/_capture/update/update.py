@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ..._model.inventory import Inventory
 from ...errors import CaptureError
@@ -53,7 +53,7 @@ class Update:
 
     def settings(self, is_blank: bool = False) -> list[Settings]:
         """Each group's. If `is_blank`, all inputs are 0, so that a program's text does not depend on them."""
-        groups = []
+        groups: list[Settings] = []
         for holder in (holder for family in self.families for holder in family.groups):
             check_group(holder.optimizer, holder.group, holder.items)
             groups.append({"algorithm": algorithm_of(holder.optimizer, holder.items)})
@@ -68,20 +68,24 @@ class Update:
 
     def next_structure(self, name: str) -> Structure:
         """The fullest that the parameter's state gets from none, under the present settings."""
-        layout, steps = self.layouts[name], [each[name] for each in self._possible_steps() if name in each]
-        # An optimizer that cannot start from none has made the state in its constructor.
-        reached = list(layout.structures[:1] if layout.starts_empty() else layout.structures)
-        for structure in reached:
-            reached += dict.fromkeys(after for before, after in steps if before == structure and after not in reached)
-        return max(reached, key=lambda each: len(each.keys))
 
-    def _possible_steps(self) -> Iterable[Mapping[str, tuple[Structure, Structure]]]:
         def value_of(leaf: nodes.Node) -> float | None:
             return None if leaf.detail[2] in self.assigned else present_value(leaf)
 
-        for transition in (each for traced in self.traces for each in traced.transitions):
-            if all(nodes.evaluate(c, value_of) in (None, outcome) for c, outcome in transition.outcomes.items()):
-                yield transition.structures
+        layout = self.layouts[name]
+        steps = [
+            step
+            for each in self.traces
+            for step in each.transitions.get(name, ())
+            if all(nodes.evaluate(c, value_of) in (None, o) for part in step.outcomes for c, o in part.items())
+        ]
+        # An optimizer that cannot start from none has made the state in its constructor.
+        reached = list(layout.structures[:1] if layout.starts_empty() else layout.structures)
+        for structure in reached:
+            reached += dict.fromkeys(
+                step.after for step in steps if step.before == structure and step.after not in reached
+            )
+        return max(reached, key=lambda each: len(each.keys))
 
     @functools.cached_property
     def all_lines(self) -> list[str]:
@@ -89,15 +93,16 @@ class Update:
 
     def lines(self, with_gradient: Collection[str]) -> list[str]:
         """For a program in which just these parameters get a gradient."""
-        rules: dict[object, tuple[tuple[str, ...], Sequence[Rule]]] = {}
         partial = [self._with_gradients(number, with_gradient) for number in range(len(self.traces))]
         if all(one is other for one, other in zip(partial, self.traces, strict=True)):
             return self.all_lines
-        for number, (full, own) in enumerate(zip(self.traces, partial, strict=True)):
+        rules: list[tuple[tuple[str, ...], Sequence[Rule]]] = []
+        for full, own in zip(self.traces, partial, strict=True):
+            rules += own.rules.items()
             # The compiler drops the others' rules, but lays their state out by them.
-            idle = {m: r for m, r in full.rules.items() if len(m) == 1 and m[0] not in with_gradient}
-            rules.update({(number, members): (members, each) for members, each in {**own.rules, **idle}.items()})
-        return self._text(rules.values())
+            idle = (members for members in full.rules if len(members) == 1 and members[0] not in with_gradient)
+            rules += [(members, full.rules[members]) for members in idle if own is not full]
+        return self._text(rules)
 
     def _with_gradients(self, number: int, names: Collection[str], is_one_rule: bool = False) -> Trace:
         full = self.traces[number]
@@ -156,8 +161,10 @@ class Update:
         lines = [state_line(n, *each) for n in names if n in self.layouts for each in self.layouts[n].forms.items()]
         applications: dict[tuple[str, ...], list[str]] = {}
         buffers: dict[str, None] = {}
+        writers: dict[int, RuleWriter] = {}
         for members, own in rules:
-            for writer in map(RuleWriter, own):
+            for rule in own:
+                writer = writers[id(rule)] = writers.get(id(rule)) or RuleWriter(rule)
                 applications.setdefault(tuple(writer.lines), []).append(f"[{', '.join(map(symbol, members))}]")
                 buffers.update(dict.fromkeys(writer.buffers))
         lines += buffers

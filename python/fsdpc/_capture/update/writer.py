@@ -76,7 +76,7 @@ class RuleWriter:
         if kind == "setting":
             return f"setting {quoted(key.name)}" + (f" group {key.holder.group}" if owner is not self._group else "")
         member = self._members[owner]
-        return kind + (f" {quoted(key)}" if key is not None else "") + (f" of {member}" if member else "")
+        return str(kind) + (f" {quoted(key)}" if key is not None else "") + (f" of {member}" if member else "")
 
     def _get(self, leaf: Node) -> str:
         return self._emit(f"fsdp.get {self._place(leaf)} : {_type(leaf) if leaf.on_device else _host_type(leaf)}")
