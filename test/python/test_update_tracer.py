@@ -209,6 +209,15 @@ def with_noise_switched_off(_, group, p, state):
         p.add_(torch.randn_like(p))
 
 
+def catching_a_division_by_zero(_, group, p, state):
+    state.setdefault("sum", p.grad.new().resize_as_(p.grad).zero_()).add_(p.grad)
+    try:
+        factor = 1 / (counted(state) - 2) + 1 / (p.grad.abs().max().item() // 0.5)
+    except ZeroDivisionError:
+        factor = 0
+    p.sub_(state["sum"], alpha=group["lr"] * factor)
+
+
 TABLE = torch.tensor([1.0, 0.5])
 ACCEPTED = [
     in_parts,
@@ -217,6 +226,7 @@ ACCEPTED = [
     skipping_small_gradients,
     factorising_only_what_it_may,
     with_noise_switched_off,
+    catching_a_division_by_zero,
 ]
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
+import itertools
 import os
 import sys
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -42,6 +45,31 @@ def call_traced(function: functools.partial[object]) -> object:
 
 def running_line() -> Origin:
     return _innermost(traceback.walk_stack(sys._getframe()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _tried_ranges(code: CodeType) -> list[range]:
+    """The offsets from which an exception goes to an `except` clause, and not to a `with` or a `finally`."""
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    handlers = set()
+    for at, each in enumerate(instructions):
+        following = itertools.takewhile(lambda later: later.opname != "RERAISE", instructions[at + 1 :])
+        names = [later.opname for later in following] if each.opname == "PUSH_EXC_INFO" else []
+        if names and names[0] != "WITH_EXCEPT_START" and (names[0] == "POP_TOP" or "CHECK_EXC_MATCH" in names):
+            handlers.add(each.offset)
+    return [range(entry.start, entry.end) for entry in bytecode.exception_entries if entry.target in handlers]
+
+
+def is_in_try() -> bool:
+    """Whether the optimizer's code may catch an exception that is raised now."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code is not call_traced.__code__:
+        ranges = () if _is_machinery(frame.f_code.co_filename) else _tried_ranges(frame.f_code)
+        if any(frame.f_lasti in each for each in ranges):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def line_of(error: BaseException) -> Origin:

@@ -89,6 +89,10 @@ def record(context: Context, op: OpOverload, args: Sequence[Any], kwargs: Mappin
             f"step() draws random numbers ({op}), which would depend on how the parameters are sharded; "
             "draw them beforehand, and keep them in optimizer.state[p]"
         )
+    if name in ("resize_", "resize_as_") and not args[0].numel():
+        shape = tuple(args[1] if name == "resize_" else args[1].shape)
+        tensors.rebind(args[0], holding(nodes.full(nodes.const(0, args[0].dtype), shape)))
+        return args[0]
     if name in ("set_", "resize_", "resize_as_", "view_as_real", "view_as_complex") or op is aten.view.dtype:
         context.refuse(f"{op} changes or reinterprets a tensor's storage; compute a new tensor instead")
     if name in _SPECIAL:

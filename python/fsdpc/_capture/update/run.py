@@ -19,7 +19,7 @@ from ..graph import Origin
 from . import nodes, scalars
 from .hooks import Hook, HookCall, Hooks
 from .layout import Structure
-from .lines import call_traced, line_of, running_line, spelled
+from .lines import call_traced, is_in_try, line_of, running_line, spelled
 from .modes import Functions
 from .nodes import GROUP_LEVEL, PARAMETER_LEVEL, ROOT, SEVERAL, Node, Owner
 from .staged_settings import StagedSettings
@@ -115,19 +115,25 @@ class Run:
     @contextlib.contextmanager
     def _tracing(self, watch: StepWatch | None) -> Iterator[None]:
         functions = Functions(self)
-        with muted() as printed, scalars.without_branches_in_min_and_max(), torch.autocast("cpu", enabled=False):
-            with watch.following() if watch else contextlib.nullcontext(), functions.operators, functions:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(scalars.without_branches_in_min_and_max())
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+            if watch is not None:
+                printed = stack.enter_context(muted())
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(watch.following())
+            with functions.operators, functions:
                 yield
-            self._study.prints |= bool(printed.getvalue())
+            self._study.prints |= watch is not None and bool(printed.getvalue())
 
     def _collect(self) -> None:
         study, path = self._study, self._path
         weights = {owner: self._stand_ins[key] for key, owner in study.parameters.items() if key in self._stand_ins}
         for owner, tensor in weights.items():
             old = study.weights[owner]
-            if tensor.window.shape != old.shape:
-                self.refuse(f"step() gives '{owner.name}' another shape; a parameter must keep its own")
-            if (new := nodes.cast(read(tensor), old.dtype)) is not old:
+            if (tensor.window.shape, tensor.window.dtype) != (old.shape, old.dtype):
+                self.refuse(f"step() gives '{owner.name}' another shape or dtype; a parameter must keep its own")
+            if (new := read(tensor)) is not old:
                 path.values[owner][old] = new
         has_learnt = self._state.collect(path.values, path.structures, weights)
         if self._settings.collect(path.values) or has_learnt:
@@ -200,8 +206,11 @@ class Run:
         study.pinned.update(dict.fromkeys(keys, f"{running_line()}: {problem}"))
         raise Restart
 
-    def check(self, condition: Node, error: str) -> None:
-        if not condition.on_device and nodes.constant_of(condition) != 1:
+    def check(self, condition: Node, error: Exception) -> None:
+        if nodes.constant_of(condition) != 1 and is_in_try():
+            if not self.decide(condition):
+                raise error
+        elif not condition.on_device and nodes.constant_of(condition) != 1:
             checks, message = self._path.checks[_unit_of(condition)], f"{spelled(running_line())}: {error} in step()"
             checks[message] = nodes.both(checks.get(message, condition), condition)
 

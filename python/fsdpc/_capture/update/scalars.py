@@ -31,7 +31,7 @@ class Judge(Protocol):
     def fix(self, number: Node) -> float:
         """The value of a number that is needed as it is."""
 
-    def check(self, condition: Node, error: str) -> None:
+    def check(self, condition: Node, error: Exception) -> None:
         """Notes that Python raises `error` unless the condition holds."""
 
 
@@ -152,18 +152,17 @@ def applied(op: str, *arguments: Any) -> Any:
         # `x == 0` and `x != 0` are one branch.
         return judge.decide(pointwise("ne" if op == "eq" else op, *operands)) != (op == "eq")
     if op in _DIVISIONS:
-        judge.check(pointwise("ne", operands[1], const(0)), "a division by zero")
+        judge.check(pointwise("ne", operands[1], const(0)), ZeroDivisionError("a division by zero"))
     if op in ("mod", "floordiv"):
         node = remainder(*operands)
         if op == "floordiv":
             node = pointwise("round", pointwise("div", pointwise("sub", operands[0], node), operands[1]))
     else:
         node = pointwise(op, *operands)
-    is_real = op in ("div", "fmod", *nodes.REAL_FUNCTIONS) or (
-        op == "pow" and (nodes.constant_of(operands[1]) or 0) < 0
-    )
+    is_whole_power = op == "pow" and type(arguments[1]) is int and arguments[1] >= 0
+    is_real = op in ("div", "fmod", "pow", *nodes.REAL_FUNCTIONS) and not is_whole_power
     if op == "pow" or op in nodes.REAL_FUNCTIONS:
-        judge.check(_is_finite(node), f"{op}() has no finite real result")
+        judge.check(_is_finite(node), ValueError(f"{op}() has no finite real result"))
     is_integer = op in _TO_INTEGERS or not (is_real or any(kind_of(each) is float for each in arguments))
     return Scalar(node, int if is_integer else float, judge)
 

@@ -21,6 +21,8 @@ from .tensors import StandIn
 
 # PyTorch's schedulers set this one when the optimizer steps.
 _BOOKKEEPING = ("_opt_called",)
+# These methods ask for the current stream, which would start a CUDA context on the first GPU in every rank.
+_GRAPH_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")
 
 
 class StagedSettings:
@@ -53,6 +55,8 @@ class StagedSettings:
             if study.twins is not None:
                 holder.items["params"] = [each for each in holder.items["params"] if id(each) in study.parameters]
             self._parameters[holder] = list(map(id, holder.items["params"]))
+        else:
+            holder.items.update(dict.fromkeys(_GRAPH_CHECKS, lambda: None))
         lists = {key: list(value) for key, value in holder.items.items() if type(value) is list and key != "params"}
         holder.items.update({key: value for key, value in lists.items() if is_tuple_of_settings(value)})
         settings = dict(holder.all_settings())

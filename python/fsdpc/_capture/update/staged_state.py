@@ -184,6 +184,9 @@ class StagedState:
         study, has_learnt = self._study, False
         if any(items[name] is not new for items, name, new in self._places):
             self._context.refuse("step() replaces optimizer.state; change the state of each parameter in place")
+        for family, stores in self._stores.items():
+            for parameter in (key for store in stores for key in store):
+                self.owner_of(parameter, family)
         users: dict[Cell, str] = {}
         for owner, tensor in weights.items():
             self._note_user(users, tensor, f"'{owner.name}'")

@@ -175,7 +175,10 @@ class RuleWriter:
             return self._any_operator(node, names, types)
         name, marks = node.op + _OVERLOADS.get(node.op, ""), " {fsdp.pointwise}" * is_pointwise(node)
         if exponent is not None:
-            name, names = "pow.Tensor_Scalar", [*names, syntax.real(exponent)]
+            name, names = (
+                "pow.Tensor_Scalar",
+                [*names, syntax.literal(exponent if node.dtype.is_floating_point else int(exponent))],
+            )
         elif node.op == "cast":
             name, names = "_to_copy", [*names, syntax.element_type(node.dtype)]
         elif node.op == "clone":
