@@ -32,7 +32,7 @@ def listed(optimizers):
 
 
 def compare(build, between=lambda *_: None, steps=7, is_export=False):
-    """`build` makes the optimizers for a model, and `between` gets both and the step's number. Returns the interpreter."""
+    """`build` makes a model's optimizers, and `between` gets both and the step's number. Returns the interpreter."""
     models = small(), small()
     plain, traced = map(build, models)
     interpreter = Interpreter(models[1], traced, is_export)
@@ -209,6 +209,15 @@ def with_noise_switched_off(_, group, p, state):
         p.add_(torch.randn_like(p))
 
 
+def catching_a_division_by_zero(_, group, p, state):
+    state.setdefault("sum", p.grad.new().resize_as_(p.grad).zero_()).add_(p.grad)
+    try:
+        factor = 1 / (counted(state) - 2) + 1 / (p.grad.abs().max().item() // 0.5)
+    except ZeroDivisionError:
+        factor = 0
+    p.sub_(state["sum"], alpha=group["lr"] * factor)
+
+
 TABLE = torch.tensor([1.0, 0.5])
 ACCEPTED = [
     in_parts,
@@ -217,6 +226,7 @@ ACCEPTED = [
     skipping_small_gradients,
     factorising_only_what_it_may,
     with_noise_switched_off,
+    catching_a_division_by_zero,
 ]
 
 
