@@ -33,7 +33,7 @@ size_t checkedParameter(const State &state, int64_t parameter) {
 
 /// The interface counts declared state from 1, after FSDPC_STATE_WEIGHTS.
 size_t checkedState(const State &state, int64_t number) {
-  if (number < 1 || number > static_cast<int64_t>(state.declared().size()))
+  if (number < 1 || std::cmp_greater(number, state.declared().size()))
     throw Error("there is no state number ", number);
   return number - 1;
 }
