@@ -273,6 +273,15 @@ def test_a_resume_keeps_the_duration_and_a_flag_ignores_a_key(stored_run):
     assert "resuming after step 2: 2 steps" in finetune_here("model", "--data", "other.json", "--ignore-key", "system")
 
 
+def test_a_run_keeps_its_optimizer(inputs, tmp_path):
+    flags = *inputs, "-o", tmp_path, "--length", 16, "--global-batch", 1
+    finetune_here(*flags, "--steps", 1, "--optimizer", "adamw8bit")
+    assert "resuming after step 1" in finetune_here(*flags, "--steps", 2)
+    assert "adamw8bit group" in succeed(BIN / "fsdp-ckpt", "inspect", tmp_path / "checkpoints").stdout
+    with pytest.raises(fsdpc.Error, match="holds a run with --optimizer adamw8bit"):
+        finetune_here(*flags, "--steps", 3, "--optimizer", "adamw")
+
+
 def work_for_long(rank, _size):
     job = NativeTrainer(DeviceRequest(torch.device("cpu"), "auto", False, False, False), 2, 0)
     with long_work(job, "a test"):
