@@ -214,13 +214,13 @@ BLOCKS = {32: blocks_of(32), 24: blocks_of(24)}
 def train_in_8_bits(rank, size, outputs, first, second, folder):
     case = BLOCKS[outputs]
     steps = steps_for(case, size)
-    trainer, curve = train(rank, case, steps[:1], **first)
+    trainer, curve = train(rank, case, steps[:2], **first)
     state = trainer.optimizer_state_dict()["state"]
     trainer.save(folder)
     resumed, _ = train(rank, case, [], **second)
     resumed.load(folder)
     assert_identical(resumed.optimizer_state_dict()["state"], state)
-    return curve + [numbers(resumed.step(step[rank])) for step in steps[1:]], resumed.state_dict(), state
+    return curve + [numbers(resumed.step(step[rank])) for step in steps[2:]], resumed.state_dict(), state
 
 
 @pytest.mark.parametrize(
@@ -232,14 +232,15 @@ def test_8_bit_adamw_has_the_same_values_on_any_ranks(size, first, second, outpu
     case = BLOCKS[outputs]
     curve, weights, state = run_ranks(size, train_in_8_bits, outputs, first, second, tmp_path)[0]
     steps, (model, optimizers) = steps_for(case, size), case.build()
-    expected = oracle_on_ranks(case, model, optimizers, steps[:1])
+    expected = oracle_on_ranks(case, model, optimizers, steps[:2])
     for name, own in states_of(model, optimizers).items():
         assert own["exp_avg"].dtype == (torch.int8 if "weight" in name else torch.float32)
         for key, value in own.items():
-            # The last bit of a gradient can round a code the other way.
-            torch.testing.assert_close(state[name][key], value, rtol=1e-4, atol=0 if value.is_floating_point() else 1)
+            # Gradients agree to rounding at the scale of a tensor's largest, which can round a code the other way.
+            floor = 1e-6 * value.abs().max().item() if value.is_floating_point() else 1
+            torch.testing.assert_close(state[name][key], value, rtol=1e-4, atol=floor)
             assert value.is_floating_point() or (state[name][key] != value).sum() <= 2
-    expected += oracle_on_ranks(case, model, optimizers, steps[1:])
+    expected += oracle_on_ranks(case, model, optimizers, steps[2:])
     assert_same_curve(curve, expected)
     exact = dataclasses.replace(case, make_optimizer=lambda model: optim.AdamW(model.parameters(), lr=0.01))
     oracle_on_ranks(exact, *(unrounded := exact.build()), steps)
