@@ -17,10 +17,13 @@ public:
         shardAxis(builder.getStrArrayAttr({fsdp::kShardAxis})) {}
 
   Value read(fsdp::SegmentOp segment, fsdp::Slot slot) {
-    return fsdp::ReadOp::create(builder, loc, fsdp::getShardType(segment, slot), slot, segment.getSymName());
+    return fsdp::ReadOp::create(builder, loc, fsdp::getShardType(segment, slot), slot, segment.getSymName())
+        .getResult();
   }
 
-  Value ownPlace(Value whole, Type shard) { return fsdp::ShardViewOp::create(builder, loc, shard, whole, shardAxis); }
+  Value ownPlace(Value whole, Type shard) {
+    return fsdp::ShardViewOp::create(builder, loc, shard, whole, shardAxis).getResult();
+  }
 
   void copy(ValueRange sources, ValueRange targets, Modes when, Modes adding = Modes::None) {
     if (!sources.empty())

@@ -50,7 +50,8 @@ private:
 
   Value element(Value vector, int64_t index) {
     return compute::ViewOp::create(builder, step.getType(), vector,
-                                   builder.getAttr<compute::SizeAttr>(builder.getAffineConstantExpr(index)));
+                                   builder.getAttr<compute::SizeAttr>(builder.getAffineConstantExpr(index)))
+        .getResult();
   }
 
   Value replaceIfZero(Value tested, Value value, double replacement) {
