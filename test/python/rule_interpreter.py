@@ -59,11 +59,7 @@ class Interpreter:
         inventory = Inventory(model)
         self.parameters = {entry.name: entry.tensor for entry in inventory.parameters}
         view = OptimizerView(optimizers, inventory)
-        self.tracer, self.group_of, self.is_export = (
-            UpdateTracer(view, inventory, is_export),
-            view.group_of(),
-            is_export,
-        )
+        self.tracer, self.view, self.is_export = UpdateTracer(view, inventory, is_export), view, is_export
         # By a parameter's name and a flat key.
         self.state, self.held = {}, view.present_state()
         for name, stores in {} if is_export else self.held.items():
@@ -105,7 +101,7 @@ class Interpreter:
 
     def place(self, members, kind, key, member, group):
         if kind == "setting":
-            return kind, int(group) if group else self.group_of[members[0]], key
+            return kind, int(group) if group else self.view.group_of()[members[0]], key
         return kind, members[int(member or 0)], key
 
     def get(self, place, type):

@@ -31,9 +31,9 @@ def listed(optimizers):
     return optimizers if isinstance(optimizers, list) else [optimizers]
 
 
-def compare(build, between=lambda *_: None, steps=7, is_export=False):
+def compare(build, between=lambda *_: None, steps=7, is_export=False, make_model=small):
     """`build` makes a model's optimizers, and `between` gets both and the step's number. Returns the interpreter."""
-    models = small(), small()
+    models = make_model(), make_model()
     plain, traced = map(build, models)
     interpreter = Interpreter(models[1], traced, is_export)
     for step in range(steps):
@@ -331,8 +331,6 @@ REFUSED = {
     "a branch that it takes for another": following_any,
     "loops here": until_small,
     "FloatingPointError.*depends on data": asserting,
-}
-REFUSED_BY_NAME = {
     "share memory": lambda o, g, p, s: s.update(z=p.data),
     "keeps adding to the state of '0.weight'": lambda o, g, p, s: s.setdefault("all", []).append(p.grad.clone()),
     "'thing' is a object": lambda o, g, p, s: s.update(thing=object()),
@@ -343,14 +341,14 @@ REFUSED_BY_NAME = {
 }
 
 
-@pytest.mark.parametrize("reason", [*REFUSED, *REFUSED_BY_NAME])
+@pytest.mark.parametrize("reason", REFUSED)
 def test_what_cannot_be_traced_is_refused_and_leaves_no_trace(reason):
     model = small()
-    optimizer = Custom(groups_of(model), (REFUSED | REFUSED_BY_NAME)[reason])
+    optimizer = Custom(groups_of(model), REFUSED[reason])
     before, draws = (dict(vars(optimizer)), str(optimizer.param_groups)), random.getstate()
     with pytest.raises(fsdpc.CaptureError, match="(?s)" + reason) as refusal:
         Interpreter(model, optimizer).tracer.current()
-    assert "test_update_tracer.py:" in str(refusal.value) or reason in REFUSED_BY_NAME
+    assert "test_update_tracer.py:" in str(refusal.value)
     assert (vars(optimizer), str(optimizer.param_groups)) == before
     assert (HISTORY, OUTSIDE.item(), random.getstate(), optimizer.state) == ([1.0], 0, draws, {})
 

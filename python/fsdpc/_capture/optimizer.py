@@ -125,8 +125,9 @@ class OptimizerView:
     def mark_stepped(self) -> None:
         """Keeps PyTorch's schedulers from warning that the optimizer never stepped."""
         self.mark_loaded(has_state=True)
-        for optimizer in self.optimizers:
-            optimizer._opt_called = True  # type: ignore[attr-defined]
+        inner = (attributes for _, store, _ in self._stores for attributes, _ in store)
+        for attributes in (*map(vars, self.optimizers), *inner):
+            attributes["_opt_called"] = True
 
 
 def _is_blank(state: object) -> bool:

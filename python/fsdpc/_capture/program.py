@@ -127,6 +127,8 @@ class Capture:
         state = PythonState(self.inventory, self._loss_fn, self._leftovers, varying, self.optimizer.groups())
         with state.tracing():
             graph, symbols = self._tracer.trace(variant, may_unfreeze)
+        for update in self.update.current().traces:
+            update.refuse_reading(self._leftovers)
         if not variant.evaluation:
             self._set_flags.check(self.inventory, graph, self.optimizer.group_of())
         self.inventory.note_changes(self.trained(), graph.buffer_updates)

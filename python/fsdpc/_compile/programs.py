@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from .._capture.dims import Shapes
 from .._capture.graph import Variant
 from .._capture.program import Capture
+from .._capture.python_state.holders import differing
 from .._capture.python_state.structure import check_structure
 from .._native.runtime import ErrorCode, NativeTrainer
 from ..errors import CaptureError, CompileError, StepError
@@ -74,7 +75,7 @@ class Programs:
             self._sources[library] = zlib.compress(source.encode(), level=1)
         return Variation(library, state.guards(), state.expressions)
 
-    def follow_model(self, evaluation: bool = False) -> None:
+    def follow_model(self, evaluation: bool = False) -> Variation:
         """Selects or compiles the program for the model's flags and the Python state. No other rank is involved."""
         inventory, in_use = self._capture.inventory, self._in_use.get(evaluation)
         try:
@@ -95,12 +96,28 @@ class Programs:
             self._native.use(found.library)
             self._in_use[evaluation] = found.library
         self._revision = self._revision if evaluation else self._capture.update.revision
+        return found
 
     def follow_update(self) -> None:
         """The same, but only if the optimizers may need other state than the program in use declares."""
         self._capture.update.current()
         if self._revision != self._capture.update.revision:
             self.follow_model()
+
+    @torch.inference_mode(False)
+    def watch_model(self) -> Callable[[], list[str]]:
+        """The result names what has changed since this call, among all that the model and the loss function read."""
+        found, inventory = self.follow_model(), self._capture.inventory
+
+        def facts() -> dict[str, object]:
+            return {
+                **{f"the mode of '{name}'": module.training for name, module in inventory.modules()},
+                **{f"requires_grad of '{each.name}'": each.tensor.requires_grad for each in inventory.parameters},
+                **dict(found.inputs().values()),
+            }
+
+        before = facts()
+        return lambda: [change.label for change in found.guards.changes()] or differing(before, facts())
 
     def agreed_inputs(self, call: str) -> dict[str, Tensor]:
         """The hidden keys for the batches of the program that was last selected.

@@ -284,7 +284,7 @@ class Trainer:
         """
         failure = None
         try:
-            self._update.run_hooks(is_pre=True)
+            self._update.run_hooks(is_pre=True, watch_model=self._programs.watch_model)
         except Exception as error:
             failure = error
         numbers = self._run(batch, evaluation=False, hook_failure=failure)

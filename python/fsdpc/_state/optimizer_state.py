@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ States = dict[str, dict[str, Any]]
 
 # PyTorch's schedulers add these to the groups of any optimizer.
 _OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
+# How many elements of each tensor of state the ranks compare.
+_SAMPLES = 64
 
 
 def _has_master(entry: Entry) -> bool:
@@ -49,7 +52,10 @@ class OptimizerState:
             lost = [name for name in held if name not in with_values and not layouts[name].starts_empty()]
             states = {name: flatten(held[name])[1] for name in (*with_values, *lost) if layouts[name].forms}
             refuse(what, self._state_problems(states))
+            samples = sorted((name, key, _sample(value)) for name in states for key, value in states[name].items())
         self._replace(states)
+        # A constructor may have copied this rank's own first weights, where the trainer takes those of rank 0.
+        self._native.require_same("the values of the state that their optimizers hold", samples)
 
     def gather(self, rank0_only: bool, fill_missing: bool) -> dict[str, Any]:
         is_wanted = not rank0_only or self._native.rank == 0
@@ -76,7 +82,7 @@ class OptimizerState:
         if fill_missing and entry.tensor.requires_grad:
             if not values:
                 structure = update.next_structure(entry.name)
-                values = {key: layout.forms[key].value(0) for key in structure.keys}
+                values = {key: _filler(layout.forms[key]) for key in structure.keys}
             if master is None and _has_master(entry):
                 master = torch.zeros(entry.tensor.shape, dtype=torch.float32, device="cpu")
         for key, form in layout.forms.items():
@@ -95,9 +101,10 @@ class OptimizerState:
                 names = self._names_of(groups)
                 problems = self._group_problems(groups, names)
                 states: States = {}
+                layouts = self._tracer.current().layouts
                 for key, state in state_dict["state"].items():
                     try:
-                        states[names.get(key, key)] = _flat(state)
+                        states[names.get(key, key)] = _flat(state, layouts.get(names.get(key, key)))
                     except LayoutError as error:
                         problems.append(f"in the state of {key!r}, {error}")
                 states = {name: state for name, state in states.items() if state}
@@ -171,8 +178,8 @@ class OptimizerState:
         present: dict[tuple[int, str], Any] = {}
         for number, entry in enumerate(self._parameters):
             state, own_counts = states.get(entry.name, {}), counts.get(entry.name, {})
-            if not (
-                own_counts and not any(own_counts.values()) and layouts[entry.name].starts_empty() and _is_zero(state)
+            if any(own_counts.values()) or not (
+                state and layouts[entry.name].starts_empty() and _is_filler(state, has_counts=bool(own_counts))
             ):
                 present.update({(number, key): value for key, value in sorted(state.items())})
         self._native.replace_optimizer_state(
@@ -190,10 +197,14 @@ def _room_for(info: StateInfo) -> Any:
     return info.value if info.is_number else torch.tensor(info.value, dtype=info.dtype, device="cpu")
 
 
-def _flat(state: object) -> dict[str, Any]:
+def _flat(state: object, layout: Layout | None) -> dict[str, Any]:
     if not isinstance(state, Mapping):
         raise LayoutError(f"there is a {type(state).__name__} in place of a dict")
-    values = flatten([{key: value for key, value in state.items() if key != MASTER}])[1]
+    structure, values = flatten([{key: value for key, value in state.items() if key != MASTER}])
+    known = {pair for each in (layout.structures if layout else ()) for pair in each.constants}
+    for key, value in sorted(structure.constants - known, key=str):
+        if key in dict(known):
+            raise LayoutError(f"'{key}' is {value!r}, which this optimizer's step() does not give it")
     return values if state.get(MASTER) is None else {**values, MASTER: state[MASTER]}
 
 
@@ -216,7 +227,24 @@ def _whole(value: Any) -> torch.Tensor:
     )
 
 
-def _is_zero(state: Mapping[str, Any]) -> bool:
-    """State that counts no step and holds only zeros, as `fill_missing` gives it, is none."""
-    # All ranks gather each DTensor, whatever they find.
-    return not any([bool(_whole(value).any()) for _, value in sorted(state.items())])  # noqa: C419
+def _sample(value: Any) -> str:
+    if not isinstance(value, torch.Tensor) or is_dtensor(value):
+        return ""
+    return str(zlib.crc32(repr(value.reshape(-1)[:: max(1, value.numel() // _SAMPLES)].tolist()).encode()))
+
+
+def _filler(form: Form) -> Any:
+    """Negative zeros tell it from the state of an optimizer that counts no steps, in which zeros may be real."""
+    return form.value(-0.0 if form.on_device else 0)
+
+
+def _is_filler(state: Mapping[str, Any], has_counts: bool) -> bool:
+    """State that `fill_missing` has given is none."""
+
+    def is_filler(key: str, value: torch.Tensor) -> bool:
+        is_unmarked = has_counts or key == MASTER or not value.is_floating_point()
+        return not value.any() and (is_unmarked or bool(value.signbit().all()))
+
+    # DTensors come first, since all ranks find the same in those, and so gather the same ones.
+    keys = sorted(state, key=lambda key: (not is_dtensor(state[key]), key))
+    return all(is_filler(key, _whole(state[key])) for key in keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,9 @@ class Leftovers:
     def __init__(self) -> None:
         self._known: dict[object, dict[Any, Leftover]] = {}
         self.additions = 0
+
+    def __iter__(self) -> Iterator[Leftover]:
+        return (each for leftovers in self._known.values() for each in leftovers.values())
 
     @staticmethod
     def of(places: Iterable[Place]) -> list[Leftover]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ..python_state.holders import is_plain
 from .settings import ATTRIBUTE_PREFIX, Holder, is_pytorchs
 
 # The attributes that hold one dict of state: an optimizer's `__dict__`, and a name.
@@ -18,14 +19,20 @@ def _nested(optimizer: Optimizer) -> Iterator[tuple[str, Optimizer]]:
         if isinstance(value, Optimizer):
             yield name, value
         elif type(value) in (list, tuple, dict) and name != "state":
-            items = value.items() if isinstance(value, dict) else enumerate(value)
+            is_named = isinstance(value, dict) and all(map(is_plain, value))
+            items = value.items() if is_named else enumerate(value.values() if isinstance(value, dict) else value)
             yield from ((f"{name}.{at}", each) for at, each in items if isinstance(each, Optimizer))
+
+
+def _module_of(function: object) -> str:
+    """Unlike `__module__`, it is not copied by `functools.wraps`."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
 def step_of(optimizer: Optimizer) -> Callable[..., Any]:
     """The function that `optimizer.step` calls, without the wrapper with which a scheduler notes calls."""
     step = vars(optimizer).get("step")
-    if getattr(step, "_wrapped_by_lr_sched", False):
+    if getattr(step, "_wrapped_by_lr_sched", False) and _module_of(step) == "torch.optim.lr_scheduler":
         wrapped: Callable[..., Any] = step.__wrapped__  # type: ignore[union-attr]
         return wrapped
     return type(optimizer).step if step is None else step
@@ -47,6 +54,13 @@ class Family:
                     self.members[f"{prefix}{name}."] = inner
         self.groups = [Holder(group, optimizer, first_group + at) for at, group in enumerate(optimizer.param_groups)]
         self.attributes = [Holder(vars(each), each, first_group, prefix) for prefix, each in self.members.items()]
+        # With those of inner optimizers that the outer one does not share.
+        found = {id(each.items): each for each in self.groups}
+        for prefix, each in list(self.members.items())[1:]:
+            for at, group in enumerate(getattr(each, "param_groups", ())):
+                found.setdefault(id(group), Holder(group, each, first_group, f"{prefix}param_groups.{at}."))
+        self.all_groups = list(found.values())
+        self.holders = self.all_groups + self.attributes
 
     def stores(self) -> list[Store]:
         states = {id(each.items["state"]) for each in self.attributes if "state" in each.items}
@@ -58,8 +72,16 @@ class Family:
         return list(found.values())
 
     def is_pytorchs(self) -> bool:
-        step = step_of(self.optimizer)
-        return is_pytorchs(type(self.optimizer)) and getattr(step, "__module__", "").startswith(("torch.", "fsdpc."))
+        """Whether no code of the user's takes part in the step, as a subclass, a wrapper or a replaced method does."""
+        kind, steps = type(self.optimizer), [step_of(self.optimizer)]
+        while hasattr(steps[-1], "__wrapped__"):
+            steps.append(steps[-1].__wrapped__)
+        is_patched = any(key != "step" and callable(getattr(kind, key, None)) for key in vars(self.optimizer))
+        are_own = all(_module_of(each).startswith(("torch.", "fsdpc.")) for each in steps)
+        return is_pytorchs(kind) and are_own and not is_patched
+
+    def has_own_zero_grad(self) -> bool:
+        return getattr(self.optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad
 
     def step(self) -> object:
         step = step_of(self.optimizer)

@@ -120,14 +120,18 @@ class _UntouchableState(ShardedState):
 
 
 def numbers_of(family: Family) -> list[tuple[str, float]]:
-    settings = (each for holder in family.groups + family.attributes for each in holder.all_settings())
+    settings = (each for holder in family.holders for each in holder.all_settings())
     return [(setting.name, float(value)) for setting, value in settings if is_numeric(value)]
 
 
 def _rehearse(hook: Hook, optimizer: Optimizer, family: Family, inventory: Inventory) -> str:
     """Runs it, and undoes that. Returns what it works on: "tensors", "settings" or "python"."""
     places = [(items, name, items[name]) for store in family.stores() for items, name in store]
-    groups = [(holder.items, dict(holder.items)) for holder in family.groups]
+    # The watch does not see a hook remove itself, or freeze a parameter.
+    tables = [holder.items for holder in family.all_groups]
+    tables += [table for table, _ in tables_of(family.members.values())]
+    saved = [(table, dict(table)) for table in tables]
+    flags = [(entry.tensor, entry.tensor.requires_grad) for entry in inventory.parameters]
     watch, undoing, before = StepWatch(inventory), _Undoing(), numbers_of(family)
     for items, name, _ in places:
         items[name] = _UntouchableState()
@@ -144,9 +148,11 @@ def _rehearse(hook: Hook, optimizer: Optimizer, family: Family, inventory: Inven
         undoing.undo()
         for items, name, state in places:
             items[name] = state
-        for group, saved in groups:
-            group.clear()
-            group.update(saved)
+        for table, contents in saved:
+            table.clear()
+            table.update(contents)
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)
 
 
 class Hooks:

@@ -80,6 +80,8 @@ class Structure:
 
     stores: tuple[_Container, ...]
     keys: frozenset[str] = field(compare=False)
+    # The strings and other constants but None, each with its flat key. A program does not store them.
+    constants: frozenset[tuple[str, Any]] = field(compare=False)
 
     def filled(self, value_of: Callable[[str], Any]) -> list[dict[Any, Any]]:
         def fill(part: _Slot | _Constant | _Container) -> Any:
@@ -96,12 +98,16 @@ class LayoutError(ValueError):
 
 
 def flat_key(key: object) -> str:
-    return f"{key}_" if key in _RESERVED else str(key)
+    return f"{key}_" if key in _RESERVED else str(scalars.fixed(key))
 
 
 def flatten(stores: Sequence[Mapping[Any, Any]]) -> tuple[Structure, dict[str, Any]]:
     """Also yields the tensors and numbers by their flat keys, such as "factors.0" for the first in a list."""
     values: dict[str, Any] = {}
+    constants: dict[str, Any] = {}
+
+    def items_of(mapping: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+        return [(scalars.fixed(key), value) for key, value in mapping.items()]
 
     def part_of(value: Any, key: str) -> _Slot | _Constant | _Container:
         if isinstance(value, torch.Tensor) or scalars.is_scalar(value):
@@ -109,16 +115,17 @@ def flatten(stores: Sequence[Mapping[Any, Any]]) -> tuple[Structure, dict[str, A
                 raise LayoutError(f"'{key}' names two things")
             values[key] = value
             return _Slot(key)
-        if isinstance(value, dict) and all(map(is_plain, value)):
-            return _Container(dict, tuple((at, part_of(each, f"{key}.{at}")) for at, each in value.items()))
+        if isinstance(value, dict) and all(is_plain(at) for at, _ in items_of(value)):
+            return _Container(dict, tuple((at, part_of(each, f"{key}.{at}")) for at, each in items_of(value)))
         if type(value) in (list, tuple):
             return _Container(type(value), tuple((at, part_of(each, f"{key}.{at}")) for at, each in enumerate(value)))
         if not (is_plain(value) or isinstance(value, enum.Enum)):
             raise LayoutError(f"'{key}' is a {type(value).__name__}")
+        constants.update({} if value is None else {key: value})
         return _Constant(value)
 
-    parts = (_Container(dict, tuple((k, part_of(v, flat_key(k))) for k, v in store.items())) for store in stores)
-    return Structure(tuple(parts), frozenset(values)), values
+    parts = (_Container(dict, tuple((k, part_of(v, flat_key(k))) for k, v in items_of(store))) for store in stores)
+    return Structure(tuple(parts), frozenset(values), frozenset(constants.items())), values
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -21,6 +21,9 @@ from ..origins import portable_path
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _CAPTURE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OPTIM = os.path.join(_TORCH, "optim", "")
+_STATEMENT_ENDS = ("POP_TOP", "POP_JUMP", "STORE_", "RETURN_", "RAISE_VARARGS")
+_LOGGING = ("getLogger", "log", "debug", "info", "warning", "warning_once", "error", "exception", "critical")
+_REPORTERS = ("print", "pprint", "write", "warn", *_LOGGING)
 
 
 @functools.cache
@@ -38,9 +41,13 @@ def _innermost(frames: Iterable[tuple[FrameType, int]]) -> Origin:
     return Origin()
 
 
-def call_traced(function: functools.partial[object]) -> object:
+def call_traced(function: functools.partial[Any]) -> object:
     """Lines outside this call are no part of the update."""
     return function()
+
+
+def is_tracing() -> bool:
+    return any(frame.f_code is call_traced.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def running_line() -> Origin:
@@ -70,6 +77,40 @@ def is_in_try() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _is_report(statement: Sequence[dis.Instruction]) -> bool:
+    loads = [each for each in statement if each.opname.startswith("LOAD_")]
+    attributes = itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), loads[1:])
+    callee = [each.argval for each in (*loads[:1], *attributes)]
+    end = statement[-1].opname
+    return end == "RAISE_VARARGS" or (end == "POP_TOP" and bool(callee) and callee[-1] in _REPORTERS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reporting_ranges(code: CodeType) -> list[range]:
+    """The offsets of the statements that raise, print or log, or that assign a variable just before such a one."""
+    statements: list[list[dis.Instruction]] = [[]]
+    for each in dis.get_instructions(code):
+        statements[-1].append(each)
+        statements += [[]] * each.opname.startswith(_STATEMENT_ENDS)
+    statements = [each for each in statements if each]
+    return [
+        range(own[0].offset, own[-1].offset)
+        for own, following in zip(statements, [*statements[1:], None], strict=True)
+        if _is_report(own) or (own[-1].opname == "STORE_FAST" and following and _is_report(following))
+    ]
+
+
+def is_reporting() -> bool:
+    """Whether text that is made now goes into a message, and so cannot change the update."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code is not call_traced.__code__:
+        ranges = () if _is_machinery(frame.f_code.co_filename) else _reporting_ranges(frame.f_code)
+        if any(frame.f_lasti in each for each in ranges):
+            return True
+        frame = frame.f_back
+    return frame.f_code is not call_traced.__code__
 
 
 def line_of(error: BaseException) -> Origin:

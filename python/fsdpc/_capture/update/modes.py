@@ -17,12 +17,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..python_state.watch import paused
 from . import elementwise, nodes, operators, scalars, tensors
+from .lines import is_reporting
 from .operators import by_formula, overwrite
 from .scalars import Scalar
 from .tensors import StandIn, holding, read
 
 _METADATA = frozenset(("dim", "size", "numel", "nelement", "is_complex", "is_floating_point", "__len__", "stride"))
-_FOREACH_FUNCTIONS: dict[str, Callable[..., Any]] = {"norm": torch.linalg.vector_norm, "max": torch.max}
+_FOREACH_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "norm": torch.linalg.vector_norm,
+    "max": torch.max,
+    "maximum_": Tensor.clamp_min_,
+    "minimum_": Tensor.clamp_max_,
+}
 _FOREACH_OPTIONS = ("alpha", "value", "ord", "dtype")
 
 
@@ -89,6 +95,8 @@ class Functions(TorchFunctionMode):
         with paused():
             if name == "__set__":
                 return self._assign(args[0], func.__self__.__name__, args[1])  # type: ignore[attr-defined]
+            if name == "requires_grad_" and self._context.is_parameter(args[0]):
+                self._context.refuse("step() freezes or unfreezes a parameter; do that between steps")
             given = _mapped(self._exchange, args)
             options = {key: _mapped(self._exchange, value) for key, value in kwargs.items()} if kwargs else {}
             result = self._call(func, name.partition(".")[0], given, options)
@@ -193,6 +201,8 @@ def _special(context: Context, name: str, args: Sequence[Any], kwargs: Mapping[s
         case "__float__" | "__int__" | "__index__":
             return getattr(scalars.fixed(operators.item(context, args[0])), name)()
         case "__repr__" | "__format__":
+            if not is_reporting():
+                context.refuse("step() turns a tensor into text; do that only where it prints, logs or raises")
             return "<tensor>"
         case "__deepcopy__":
             return holding(read(args[0]))

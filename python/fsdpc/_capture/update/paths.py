@@ -34,7 +34,7 @@ class Explorer:
         self._explored = dict.fromkeys(study.tensors, 0)
         self._unavoided: list[Path] = []
         self._shapes, self._cost = {leaf.shape for leaf in study.weights.values()}, 0.0
-        self._name = study.subject.name
+        self._place = study.subject.place
 
     def explore(self) -> Paths:
         study = self._study
@@ -51,7 +51,7 @@ class Explorer:
     def _add_earlier(self, owner: Owner) -> None:
         earlier, known = self._study.subject.earlier.get(owner.name), self._paths.structures[owner]
         for structure in earlier.structures if earlier else ():
-            if earlier and all(structure.keys != each.keys for each in known):
+            if earlier and all((structure.keys, structure.constants) != (each.keys, each.constants) for each in known):
                 known.append(structure)
                 for key in sorted(structure.keys):
                     self._study.forms[owner].setdefault(key, earlier.forms[key])
@@ -80,7 +80,7 @@ class Explorer:
             if self._cost > MAX_PATHS:
                 lines = ", ".join(dict.fromkeys(str(key[0]) for key in keys if key[0].file))
                 raise Untraceable(
-                    f"{self._name}.step() has more than {MAX_PATHS} ways through its branches at {lines}; "
+                    f"{self._place}: step() has more than {MAX_PATHS} ways through its branches at {lines}; "
                     "choose among values with torch.where, min or max"
                 )
             for at, key in enumerate(keys):
@@ -97,7 +97,7 @@ class Explorer:
         if len(known) > _MAX_STRUCTURES:
             keys = sorted(structure.keys - known[-2].keys) or ["a string"]
             raise Untraceable(
-                f"{self._name}.step() keeps adding to the state of '{owner.name}', as with '{keys[0]}'; "
+                f"{self._place}: step() keeps adding to the state of '{owner.name}', as with '{keys[0]}'; "
                 "keep a history in a tensor of fixed size"
             )
 

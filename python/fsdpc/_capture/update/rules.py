@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar
@@ -100,7 +101,7 @@ class RuleMaker:
         return [rule for rule in rules if rule.values or rule.requirements]
 
     def _refuse(self, problem: str) -> NoReturn:
-        raise Untraceable(f"{self._name}: {problem}")
+        raise Untraceable(f"{self._study.subject.place}: {problem}")
 
     def _presence(self, owner: Owner, keys: Iterable[str]) -> dict[Node, bool]:
         return {nodes.leaf("presence", owner, key, torch.bool): key in keys for key in self._study.forms[owner]}
@@ -128,6 +129,7 @@ class RuleMaker:
             try:
                 rule.values[leaf] = self._choose(cases, lambda case: case.values.get(leaf, leaf))  # noqa: B023
             except Conflict:
+                self._refuse_changing_constant(owner)
                 self._refuse_conflict(f"'{owner.name}'")
         for message in dict.fromkeys(message for case in cases for message in case.checks):
             # A check that only another parameter's branch, or data, leads to is left out.
@@ -135,6 +137,14 @@ class RuleMaker:
                 condition = self._choose(cases, lambda case: case.checks.get(message) or nodes.truth(True))  # noqa: B023
                 rule.requirements.update({} if condition.on_device else {message: condition})
         return rule
+
+    def _refuse_changing_constant(self, owner: Owner) -> None:
+        for one, other in itertools.combinations(self._paths.structures[owner], 2):
+            if one.keys == other.keys and (changed := sorted(key for key, _ in one.constants ^ other.constants)):
+                self._refuse(
+                    f"step() depends on '{changed[0]}' in the state of '{owner.name}', which may change but is no "
+                    "number or tensor, so a program cannot store it; make it a number or a truth value"
+                )
 
     def _refuse_conflict(self, what: str) -> NoReturn:
         keys = (key for path in self._paths.successes for key in path.taken if key[0].file and key[1] >= GROUP_LEVEL)

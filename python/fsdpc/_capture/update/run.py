@@ -19,7 +19,7 @@ from ..graph import Origin
 from . import nodes, scalars
 from .hooks import Hook, HookCall, Hooks
 from .layout import Structure
-from .lines import call_traced, is_in_try, line_of, running_line, spelled
+from .lines import call_traced, is_in_try, is_tracing, line_of, running_line, spelled
 from .modes import Functions
 from .nodes import GROUP_LEVEL, PARAMETER_LEVEL, ROOT, SEVERAL, Node, Owner
 from .staged_settings import StagedSettings
@@ -84,6 +84,8 @@ class Run:
         self._study, self._plan, self._path = study, plan, Path(plan)
         self.clock = 0
         self._decided: dict[Node, bool] = {}
+        # What this run has taken as plain values. A branch on such settings can go only one way.
+        self._fixed: dict[Node, float] = {}
         self._counts: collections.Counter[tuple[Origin, Owner]] = collections.Counter()
         self._stand_ins: dict[int, StandIn] = {}
         self._gradients: dict[Owner, StandIn | None] = {}
@@ -109,8 +111,33 @@ class Run:
                 raise self._refusal
             if not path.failure:
                 path.hook_calls = [HookCall(*call, at == (start if call[2] else self.clock)) for call, at in calls]
-                self._collect()
+                self._collect(path)
+                self._check_zero_grad(watch)
         return path
+
+    def _check_zero_grad(self, watch: StepWatch | None) -> None:
+        """A program starts each step without gradients, so an optimizer's own `zero_grad()` must do just that."""
+        study, after = self._study, Path(self._plan)
+        for family in (each for each in study.subject.families if each.has_own_zero_grad()):
+            try:
+                with self._tracing(watch):
+                    call_traced(functools.partial(family.optimizer.zero_grad))
+                    owners = (owner for owner in study.with_gradient if study.family_of[owner] is family)
+                    left = [self._gradients.get(owner, study.tensors[owner]) for owner in owners]
+            except Exception:
+                # A script cannot have called one that fails.
+                if self._refusal is not None:
+                    raise self._refusal from None
+                continue
+            self._collect(after)
+            is_kept = any(type(g) is not StandIn or nodes.constant_of(read(g)) != 0 for g in left if g is not None)
+            if is_kept or any(values != self._path.values.get(owner, {}) for owner, values in after.values.items()):
+                code = getattr(family.optimizer.zero_grad, "__code__", None)
+                raise Untraceable(
+                    f"{f'{code.co_filename}:{code.co_firstlineno}' if code else study.subject.name}: zero_grad() "
+                    f"{'keeps gradients' if is_kept else 'changes state or settings'}, but a compiled step never calls "
+                    "it and starts without gradients; do that work in step(), and accumulate over a list of batches"
+                )
 
     @contextlib.contextmanager
     def _tracing(self, watch: StepWatch | None) -> Iterator[None]:
@@ -126,8 +153,8 @@ class Run:
                 yield
             self._study.prints |= watch is not None and bool(printed.getvalue())
 
-    def _collect(self) -> None:
-        study, path = self._study, self._path
+    def _collect(self, path: Path) -> None:
+        study = self._study
         weights = {owner: self._stand_ins[key] for key, owner in study.parameters.items() if key in self._stand_ins}
         for owner, tensor in weights.items():
             old = study.weights[owner]
@@ -146,8 +173,8 @@ class Run:
                 )
 
     def refuse(self, problem: str) -> NoReturn:
-        line = running_line()
-        place = str(line) if line.file else self._study.subject.name
+        line = running_line() if is_tracing() else Origin()
+        place = str(line) if line.file else self._study.subject.place
         self._refusal = self._refusal or Untraceable(f"{place}: {problem}")
         raise self._refusal
 
@@ -157,6 +184,8 @@ class Run:
             return bool(nodes.constant_of(condition))
         if condition in self._decided:
             return self._decided[condition]
+        if self._fixed and (known := nodes.evaluate(condition, self._fixed.get)) is not None:
+            return bool(known)
         study, owner = self._study, _unit_of(condition)
         known = None if condition.reach else nodes.evaluate(condition, self._settings.constants.get)
         if known is not None and any(
@@ -194,10 +223,11 @@ class Run:
         if (value := nodes.evaluate(number, self._settings.constants.get)) is not None:
             if number.op != "const":
                 study.fixed.setdefault(number, (value, running_line()))
+                self._fixed[number] = value
             return value
         problem = (
             "step() needs as a plain Python value a number that changes from step to step, as it does for an index, "
-            "a length or a library's function; use it only in arithmetic, comparisons, math's functions and "
+            "a length, a key or a library's function; use it only in arithmetic, comparisons, math's functions and "
             "pointwise operators"
         )
         keys = {leaf.detail[2] for leaf in nodes.leaves_of([number]) if leaf.detail[0] == "state"}

@@ -16,6 +16,7 @@ import torch
 from ..python_state.holders import is_number, is_numpy
 from ..python_state.watch import paused
 from . import nodes
+from .lines import is_reporting
 from .nodes import Node, const, pointwise
 
 
@@ -67,10 +68,10 @@ class Scalar:
         return hash(self.fixed())
 
     def __repr__(self) -> str:
-        return "<number>"
+        return "<number>" if is_reporting() else repr(self.fixed())
 
-    def __format__(self, _: str) -> str:
-        return repr(self)
+    def __format__(self, spec: str) -> str:
+        return "<number>" if is_reporting() else format(self.fixed(), spec)
 
     def __deepcopy__(self, _: object) -> Scalar:
         return self
@@ -137,6 +138,7 @@ _NUMPY_NAMES = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "absolute": "abs", "negative": "neg"},
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "equal": "eq", "not_equal": "ne"},
 }
+_MAX_EXACT = 2**53
 _DIVISIONS = ("div", "mod", "floordiv", "fmod")
 _TO_INTEGERS = ("floor", "ceil", "trunc", "round")
 _OPS = {*nodes.HOST_OPS, *_DIVISIONS} - {"where", "cast", "logical_and", "logical_or", "logical_not"}
@@ -154,6 +156,9 @@ def applied(op: str, *arguments: Any) -> Any:
     if op in _DIVISIONS:
         judge.check(pointwise("ne", operands[1], const(0)), ZeroDivisionError("a division by zero"))
     if op in ("mod", "floordiv"):
+        if kind_of(arguments[0]) is int and any(each.op in ("mul", "pow") for each in nodes.in_order(operands[:1])):
+            is_exact = pointwise("lt", pointwise("abs", operands[0]), const(_MAX_EXACT))
+            judge.check(is_exact, OverflowError("an integer beyond 2**53, which a program would round,"))
         node = remainder(*operands)
         if op == "floordiv":
             node = pointwise("round", pointwise("div", pointwise("sub", operands[0], node), operands[1]))
@@ -181,6 +186,12 @@ def _method(op: str, is_reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _on_plain_values(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self.fixed(), name, lambda *_: NotImplemented)(*map(fixed, others))
+
+
+for _name in ("and", "rand", "or", "ror", "xor", "rxor", "lshift", "rlshift", "rshift", "rrshift", "invert"):
+    setattr(Scalar, f"__{_name}__", _on_plain_values(f"__{_name}__"))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Scalar, f"__{_name}__", _method(_name.removeprefix("true")))
     setattr(Scalar, f"__r{_name}__", _method(_name.removeprefix("true"), is_reflected=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,10 @@ def is_numeric(value: Any) -> bool:
     return type(value) is not bool and scalars.is_scalar(value)
 
 
+def can_count(value: Any) -> bool:
+    return type(value) is bool or is_numeric(value)
+
+
 def is_tuple_of_settings(value: Any) -> bool:
     return type(value) in (tuple, list) and 0 < len(value) <= _MAX_ITEMS and all(map(_is_item, value))
 
@@ -54,12 +58,16 @@ def _is_item(value: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Holder:
-    """A group, or with a `prefix`, the attributes of an optimizer, which count among its first group's settings."""
+    """A group, or the attributes of an optimizer. With a `prefix`, they count among the first group's settings."""
 
     items: dict[Any, Any]
     optimizer: Optimizer
     group: int
     prefix: str = ""
+
+    @property
+    def is_group(self) -> bool:
+        return self.items is not vars(self.optimizer)
 
     def settings(self, key: Any, value: Any) -> Iterator[tuple[Setting, Any]]:
         """Those that `value` has, or is, under this key."""
@@ -128,6 +136,13 @@ class Counter:
     def flag(self) -> Setting:
         """The setting of a program that says whether a late one is there. No holder has it."""
         return Setting(self.setting.holder, self.setting.key, self.setting.index, f"{self.setting.name}.is_set")
+
+    def fits(self) -> bool:
+        """Whether a program can hold the present value. The script may have put one of another kind there."""
+        value = self.setting.get()
+        if not can_count(value):
+            return self.is_late and value is self.blank
+        return self.form.joined(replace(Form.of(value), on_device=False)) == self.form
 
     def numbers(self) -> dict[str, float]:
         value = self.setting.get()

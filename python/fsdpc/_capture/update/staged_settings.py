@@ -14,7 +14,7 @@ from . import nodes, operators
 from .elementwise import node_of
 from .layout import Form
 from .nodes import Node, Owner
-from .settings import IMPLEMENTATION_OPTIONS, Counter, Holder, Setting, is_numeric, is_tuple_of_settings
+from .settings import IMPLEMENTATION_OPTIONS, Counter, Holder, Setting, can_count, is_numeric, is_tuple_of_settings
 from .staged_state import stand_in_for
 from .study import Study
 from .tensors import StandIn
@@ -35,6 +35,7 @@ class StagedSettings:
         self._given: dict[Setting, tuple[Any, Node | None]] = {}
         self._originals: dict[Setting, Any] = {}
         self._parameters: dict[Holder, list[int]] = {}
+        self._lengths: dict[tuple[Holder, Any], int] = {}
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[None]:
@@ -50,7 +51,7 @@ class StagedSettings:
 
     def _stage(self, holder: Holder) -> None:
         study, counters = self._study, self._study.counters
-        if not holder.prefix:
+        if holder.is_group:
             holder.items.update({key: False for key in IMPLEMENTATION_OPTIONS if key in holder.items})
             if study.twins is not None:
                 holder.items["params"] = [each for each in holder.items["params"] if id(each) in study.parameters]
@@ -60,6 +61,7 @@ class StagedSettings:
         lists = {key: list(value) for key, value in holder.items.items() if type(value) is list and key != "params"}
         holder.items.update({key: value for key, value in lists.items() if is_tuple_of_settings(value)})
         settings = dict(holder.all_settings())
+        self._lengths.update({(holder, each.key): each.index + 1 for each in settings if each.index is not None})
         settings.update({each: each.get() for each in counters if each.holder is holder})
         for setting, value in settings.items():
             self._originals[setting] = value
@@ -78,13 +80,16 @@ class StagedSettings:
         """Adds what the step has assigned. Returns whether that was not known of some setting, or not its form."""
         has_learnt = False
         for holder, staged in self._staged.items():
-            if not holder.prefix and list(map(id, holder.items.get("params", ()))) != self._parameters[holder]:
+            if holder.is_group and list(map(id, holder.items.get("params", ()))) != self._parameters[holder]:
                 self._context.refuse("step() changes which parameters a group has; do that between steps")
             for key in {**staged, **holder.items}:
                 value = holder.items.get(key, MISSING)
                 # What happens inside any other object is watched from outside.
                 is_other = value is self._given.get(Setting(holder, key, None, f"{holder.prefix}{key}"), (None,))[0]
                 if key == "params" or key in _BOOKKEEPING or (is_other and type(value) is list):
+                    continue
+                if is_tuple_of_settings(value) and len(value) < self._lengths.get((holder, key), 0):
+                    self._note_loss(holder, key)
                     continue
                 for setting, item in holder.settings(key, value):
                     given, node = self._given.get(setting, (MISSING, None))
@@ -96,6 +101,15 @@ class StagedSettings:
                         has_learnt |= self._note_assignment(setting, item, staged.get(key, MISSING), values)
         return has_learnt
 
+    def _note_loss(self, holder: Holder, key: Any) -> None:
+        """The step has given the key a value that no program can keep."""
+        if holder.is_group or key == "param_groups":
+            self._context.refuse(
+                f"step() assigns {holder.describe(key)} something else than a number; "
+                "keep tensors in optimizer.state[p], and set options between steps"
+            )
+        self._study.lost_attributes[holder, key] = None
+
     def _note_assignment(
         self, setting: Setting, value: Any, staged: Any, values: dict[Owner, dict[Node, Node]]
     ) -> bool:
@@ -104,14 +118,9 @@ class StagedSettings:
         fits = is_tuple_of_settings(staged) == (setting.index is not None) and (
             setting.index is None or setting in self._given
         )
-        if not (fits and _can_count(value) and (is_late or _can_count(original))):
-            if holder.prefix and setting.key != "param_groups":
-                study.lost_attributes[setting.key] = holder.describe(setting.key)
-                return False
-            self._context.refuse(
-                f"step() assigns {holder.describe(setting.key)} something else than a number; "
-                "keep tensors in optimizer.state[p], and set options between steps"
-            )
+        if not (fits and can_count(value) and (is_late or can_count(original))):
+            self._note_loss(holder, setting.key)
+            return False
         value = value if _is_staged(value) else self._context.stand_in_for(value)
         known = study.counters.get(setting)
         counter = known or Counter(setting, Form.of(value if is_late else original), is_late, original)
@@ -128,10 +137,6 @@ class StagedSettings:
 
 
 _FLAG = Form.of(True)
-
-
-def _can_count(value: Any) -> bool:
-    return type(value) is bool or is_numeric(value)
 
 
 def _is_staged(value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,10 +21,10 @@ from ..backward import gradient_dtype
 from ..graph import Origin
 from ..recorder import storage_key
 from . import nodes
-from .family import Family
+from .family import Family, step_of
 from .layout import Form, Layout, Structure, flatten
 from .nodes import ROOT, Node, Owner
-from .settings import Counter, Setting, signature
+from .settings import Counter, Holder, Setting, signature
 
 
 class Restart(BaseException):
@@ -56,6 +57,12 @@ class Subject:
     def name(self) -> str:
         return " and ".join(type(family.optimizer).__name__ for family in self.families)
 
+    @property
+    def place(self) -> str:
+        """Where a refusal points to, if no single line is at fault."""
+        code = getattr(inspect.unwrap(step_of(self.families[0].optimizer)), "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno} ({self.name})" if code else self.name
+
     def twins(self) -> dict[str, str]:
         """For each parameter, the first of its group that has the same type, and state of the same kind."""
         names = {id(entry.tensor): entry.name for entry in self.inventory.parameters}
@@ -85,7 +92,7 @@ class Study:
         self.subject, self.is_specialised, self.twins = subject, is_specialised, twins
         entries = subject.inventory.parameters + subject.inventory.buffers
         self.entries = {id(entry.tensor): entry for entry in entries}
-        self.holders = [holder for family in subject.families for holder in family.groups + family.attributes]
+        self.holders = [holder for family in subject.families for holder in family.holders]
         self.stores = {family: family.stores() for family in subject.families}
         self.groups = {each.group: Owner(ROOT, each.group) for each in self.holders if not each.prefix}
         # Groups with the same fixed options fail alike.
@@ -113,7 +120,7 @@ class Study:
         self.hints: Mapping[Owner, Mapping[str, Form]] = {}
         self.counters: dict[Setting, Counter] = {}
         for counter, holder in itertools.product(subject.counters, self.holders):
-            if counter.is_late and counter.setting.holder.items is holder.items:
+            if counter.is_late and counter.fits() and counter.setting.holder.items is holder.items:
                 setting = replace(counter.setting, holder=holder)
                 self.counters[setting] = replace(counter, setting=setting)
         # Keys of state whose numbers the step needs as they are, with the refusal in case they change.
@@ -128,7 +135,7 @@ class Study:
         # By the id of a tensor that the step reads.
         self.constants: dict[int, tuple[Tensor, Node]] = {}
         # Attributes that the step assigns something else than a number, and whether it prints.
-        self.lost_attributes: dict[str, str] = {}
+        self.lost_attributes: dict[tuple[Holder, str], None] = {}
         self.prints = False
 
     def _leaf_like(self, kind: str, owner: Owner) -> Node:

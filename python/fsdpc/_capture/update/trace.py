@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from ...errors import CaptureError
 from ..python_state import holders
 from ..python_state.guards import Guards
+from ..python_state.leftovers import Leftovers
 from . import nodes
 from .family import step_of
 from .hooks import Hook, HookCall, Hooks, tables_of
@@ -22,7 +23,7 @@ from .paths import Explorer, Paths
 from .rules import Rule, RuleMaker
 from .run import Path, Plan, Run
 from .settings import Counter, Setting, is_numeric, is_tuple_of_settings
-from .study import Restart, Study, Subject, Untraceable
+from .study import Entangled, Restart, Study, Subject, Untraceable
 from .watch import StepWatch
 from .writer import RuleWriter
 
@@ -58,6 +59,8 @@ class Trace:
     # Also those that no program keeps.
     assigned: frozenset[Setting]
     fixed: Mapping[Node, float]
+    # Both are None for PyTorch's own optimizers.
+    watch: StepWatch | None
     guards: Guards | None
     hook_calls: Sequence[HookCall]
     # What the step does that a program will not.
@@ -68,7 +71,29 @@ class Trace:
         for node, value in self.fixed.items():
             if nodes.evaluate(node, present_value) != value:
                 return [leaf.detail[2].name for leaf in nodes.leaves_of([node])]
+        if unfit := [counter.setting.name for counter in self.counters if not counter.fits()]:
+            return unfit
         return [change.label for change in self.guards.changes()] if self.guards else []
+
+    def refuse_reading(self, leftovers: Leftovers) -> None:
+        """`leftovers` are what the model and the loss function write, which they do only while they are traced."""
+        if self.watch is None:
+            return
+        used = {(id(each.holder.optimizer), each.key) for each in self.used if not each.holder.is_group}
+        holders = {(type(each), id(each.target)): each for each in self.watch.holders}
+        for each in leftovers:
+            holder = holders.get((type(each.holder), id(each.holder.target)))
+            if holder is not None and (
+                (id(holder.target), each.key) in used
+                if each.key in holder.ignored
+                else self.watch.is_read(holder, each.key)
+            ):
+                origin = self.watch.origin_of(holder, each.key)
+                raise CaptureError(
+                    f"{origin if origin.file else self.subject.place}: step() reads {holder.label_of(each.key)}, which "
+                    "the model or the loss function writes, but their Python code runs only while it is traced; "
+                    "a compiled update gets only the gradients, and what the script sets between steps"
+                )
 
     def effects(self, members: tuple[str, ...]) -> list[list[str]]:
         """What its rules for these members do, to be compared with another trace's."""
@@ -107,7 +132,7 @@ def trace(subject: Subject, hooks: Hooks, is_one_rule: bool = False) -> Trace:
             return _Attempt(few, hooks, None).finish(is_one_rule)
         # Each time that a key turns out to need another form, all paths are traced again. That is cheaper on few.
         if len(twins) > _FEW_PARAMETERS:
-            with contextlib.suppress(CaptureError):
+            with contextlib.suppress(CaptureError, Entangled):
                 _Attempt(few, hooks, traced_hooks).finish(is_one_rule)
         study, forms = Study(subject, is_specialised), {owner.name: each for owner, each in few.forms.items()}
         study.hints = {owner: forms.get(twins[owner.name], {}) for owner in study.tensors}
@@ -141,7 +166,7 @@ class _Attempt:
         watch, families = StepWatch(study.subject.inventory), study.subject.families
         for family in families:
             watch.hide(family.optimizer.param_groups, *(table for table, _ in tables_of(family.members.values())))
-            watch.hide(*(each for holder in family.groups for each in (holder.items, holder.items["params"])))
+            watch.hide(*(each for holder in family.all_groups for each in (holder.items, holder.items["params"])))
             stores = {name for store in study.stores[family] for _, name in store}
             for holder in family.attributes:
                 staged = [
@@ -150,7 +175,7 @@ class _Attempt:
                 watch.add_optimizer(holder.optimizer, {*staged, *stores, "step", "_opt_called"})
         for family in families:
             watch.add(step_of(family.optimizer), *traced_hooks)
-            for setting, value in (each for holder in family.groups for each in holder.all_settings()):
+            for setting, value in (each for holder in family.all_groups for each in holder.all_settings()):
                 watch.add(*[value] * (not is_numeric(value)), label=setting.holder.describe(setting.key))
         for owner, tensor in study.tensors.items():
             watch.add(tensor, label=owner.name)
@@ -182,14 +207,15 @@ class _Attempt:
             )
         for holder, key in watch.changes({}, watch.snapshot()):
             origin, label = watch.origin_of(holder, key), holder.label_of(key)
-            place = str(origin) if origin.file else self._name
+            place = str(origin) if origin.file else self._study.subject.place
             if isinstance(holder, holders.GeneratorState):
                 raise Untraceable(f"{place}: step() draws from '{label}'; draw between steps, into the group")
             label = label if isinstance(holder, holders.Namespace) else holder.label
             self._note_write(place, label, watch.is_read(holder, key))
-        for key, label in self._study.lost_attributes.items():
-            origin = watch.origin_of(watch.holders_of[id(self._study.subject.families[0].optimizer)][0], key)
-            self._note_write(str(origin) if origin.file else self._name, label, key in watch.names)
+        for owner, key in self._study.lost_attributes:
+            holder = watch.holders_of[id(owner.optimizer)][0]
+            origin, is_read = watch.origin_of(holder, key), key in watch.names or holder.is_read_whole
+            self._note_write(str(origin) if origin.file else self._study.subject.place, owner.describe(key), is_read)
 
     def _note_write(self, place: str, label: str, is_read: bool) -> None:
         if self._has_hooks:
@@ -216,7 +242,7 @@ class _Attempt:
                 f"{self._name}: whether its step hooks run depends on a branch; register them on it alone"
             )
         if watch is not None:
-            for setting in (each for each in study.counters if each.holder.prefix):
+            for setting in (each for each in study.counters if not each.holder.is_group):
                 watch.ignore(setting.holder.optimizer, [setting.key])
             for tensor, _ in study.constants.values():
                 watch.note_used(tensor)
@@ -235,6 +261,7 @@ class _Attempt:
             counters=[counter for setting, counter in study.counters.items() if setting not in dropped],
             assigned=frozenset(study.counters),
             fixed={node: value for node, (value, _) in study.fixed.items()},
+            watch=watch,
             guards=None if watch is None else watch.guards(),
             hook_calls=paths.successes[0].hook_calls,
             omissions=[*(f"write {label}" for label in unwritten), *["print"] * study.prints],

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -137,8 +137,11 @@ class UpdateTracer:
             )
         return update.lines_for_export(trained, left_out)
 
-    def run_hooks(self, is_pre: bool) -> None:
-        """Runs those that are not traced. A program takes all optimizers' steps at once, so they run around that."""
+    def run_hooks(self, is_pre: bool, watch_model: Callable[[], Callable[[], list[str]]] | None = None) -> None:
+        """Runs those that are not traced. A program takes all optimizers' steps at once, so they run around that.
+
+        A pre-hook thus runs before forward, and must change nothing that `watch_model` sees.
+        """
         update = self._update or self.current()
         if not any(table for family in update.families for table, _ in tables_of(family.members.values())):
             return
@@ -149,7 +152,13 @@ class UpdateTracer:
             # In PyTorch, these would see a change one step later or earlier.
             others = (families[:at] if is_pre else families[at + 1 :]) + [families[at]] * (not call.is_outermost)
             before = [numbers_of(each) for each in others], not call.is_outermost and update.changes()
+            model_changes = watch_model() if watch_model else list
             self._hooks.run(call)
+            if changed := model_changes():
+                raise CaptureError(
+                    f"{name_of(call.hook)} changes {changed[0]}, which the model would see one step earlier than in "
+                    "PyTorch; make it a post-hook"
+                )
             if before != ([numbers_of(each) for each in others], not call.is_outermost and update.changes()):
                 raise CaptureError(
                     f"{name_of(call.hook)} changes a setting in the middle of the step, which a program takes as a "
@@ -185,13 +194,16 @@ class UpdateTracer:
             setting, new = counter.setting, described[counter.setting.holder.group]
             if setting.holder.prefix and setting.name in new:
                 setting.put(copy.deepcopy(new[setting.name]))
+            # A plain optimizer's state dict numbers its parameters, and says nothing about attributes.
+            elif setting.holder.prefix and any(isinstance(each, int) for each in new["params"]):
+                continue
             elif counter.is_late and (setting.name if setting.holder.prefix else setting.key) not in new:
                 setting.put(counter.blank)
 
     @contextlib.contextmanager
     def undoing_on_error(self) -> Iterator[None]:
         """If the block raises, the optimizers get their settings back."""
-        holders = [holder for family in self._view.families() for holder in family.groups + family.attributes]
+        holders = [holder for family in self._view.families() for holder in family.holders]
         saved, earlier = [(holder.items, dict(holder.items)) for holder in holders], dict(self._earlier)
         try:
             yield
@@ -229,20 +241,20 @@ def _signature(families: Sequence[Family], update: Update) -> object:
 
     def of_holder(holder: Holder) -> object:
         items, defaults = holder.items, getattr(holder.optimizer, "defaults", ())
-        if holder.prefix:
+        if not holder.is_group:
             keys = [
                 key for key, value in items.items() if is_watched and (is_numeric(value) or is_tuple_of_settings(value))
             ]
         else:
             keys = [key for key in items if key != "params" and (is_watched or key in defaults)]
-        parameters = () if holder.prefix else list(map(id, items["params"]))
+        parameters = list(map(id, items["params"])) if holder.is_group else ()
         return id(items), parameters, {k: signature(items[k]) for k in keys if (id(items), k) not in assigned}
 
     return [
         (
             step_of(family.optimizer),
             [list(table.values()) for table, _ in tables_of(family.members.values())],
-            [of_holder(holder) for holder in family.groups + family.attributes],
+            [of_holder(holder) for holder in family.holders],
         )
         for family in families
     ]

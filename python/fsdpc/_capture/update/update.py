@@ -39,7 +39,7 @@ class Update:
         self.counters: list[Counter] = [counter for each in self.traces for counter in each.counters]
         self.assigned = frozenset(setting for each in self.traces for setting in each.assigned)
         self._used = frozenset(setting for each in self.traces for setting in each.used)
-        holders = (holder for family in self.families for holder in family.groups + family.attributes)
+        holders = (holder for family in self.families for holder in family.holders)
         self.declared = [s for holder in holders for s, value in holder.all_settings() if self._is_declared(s, value)]
 
     def _is_declared(self, setting: Setting, value: object) -> bool:
