@@ -129,6 +129,10 @@ llvm::Error checkRequest(const CompileRequest &request) {
                                        Twine(other == request.input ? "the model " : "") + other);
   if (!request.report.trace.empty() && request.report.json.empty() && request.report.page.empty())
     return llvm::createStringError("a trace is shown only by --report or --json");
+  if (options.splitBackward && (request.isPlanOnly || !request.report.isEmpty()))
+    return llvm::createStringError("a plan describes the fused step, so there is none with --split-backward");
+  if (options.splitBackward && request.kind == OutputKind::Executable)
+    return llvm::createStringError("an executable runs the fused step, so --split-backward needs --emit=library");
   if (!options.memoryBudget.empty())
     if (llvm::Error error = planner::parseBytes(options.memoryBudget, "the memory budget").takeError())
       return error;

@@ -30,6 +30,9 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   passes.addPass(createSelectVariant({.precision = options.precision, .evaluation = options.evaluation}));
   // Early, so that a parameter that only dead code reads is never gathered.
   passes.addPass(createPruneGradients());
+  // Before the optimisations, which take the seed for a constant and fuse across the start of backward.
+  if (options.splitBackward)
+    passes.addPass(createPrepareSplit());
   // Before the target, whose kernel for attention depends on the mask.
   optimise(createSimplifyAttention());
   passes.addPass(createSelectTarget({.target = options.target, .cudaArch = options.cudaArch}));
@@ -42,6 +45,9 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   if (!isOff("fuse-kernels"))
     passes.addPass(createDecomposeRows());
   optimise(createFuseKernels({.splitAtSaved = isPlanned}));
+  // After the optimisations, which decide what backward needs of forward. No sum then overwrites a saved tensor.
+  if (options.splitBackward)
+    passes.addPass(createSplitBackward());
   // Nothing is overwritten before this, so the passes so far may move any read.
   passes.addPass(createAccumulateInPlace());
   passes.addPass(createInsertGuardedUpdate());
@@ -63,7 +69,8 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   // known yet, so it starts as early as it could.
   if (!isPlanned)
     passes.addPass(createBucketCollectives({.bucketBytes = options.bucketBytes}));
-  optimise(createUpdateEarly());
+  // The caller of a separate backward may read the gradients, and need not update.
+  optimise(createUpdateEarly(), !options.splitBackward);
   passes.addPass(createInsertStateGathers());
   if (options.fuseStateGathers)
     passes.addPass(createFuseStateGathers({.bucketBytes = options.bucketBytes}));
@@ -94,6 +101,12 @@ SmallVector<std::string> listOptimisations() {
 llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
   if ((options.strategy == Strategy::HybridShard) != (options.shardSize != 0))
     return llvm::createStringError("hybrid_shard needs a shard size, and no other strategy takes one");
+  if (options.splitBackward && (!options.memoryBudget.empty() || !options.pins.empty()))
+    return llvm::createStringError("a separate backward takes no memory budget and no pins: the planner needs forward "
+                                   "and backward in one function, and cannot know how many forwards will be alive");
+  if (options.splitBackward && options.strategy == Strategy::ShardGradOp)
+    return llvm::createStringError("a separate backward gathers its weights again, so it cannot keep them from forward "
+                                   "as shard_grad_op does; use full_shard or shard_optimizer");
   const SmallVector<std::string> optimisations = addPasses(passes, options);
   for (const std::string &name : options.disabled)
     if (!llvm::is_contained(optimisations, name))

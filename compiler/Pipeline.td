@@ -21,6 +21,8 @@ def LayoutOption : Option<"layout", "layout", "ParameterLayout", "ParameterLayou
 
 def FuseStateGathersOption : NumberOption<"fuseStateGathers", "fuse-state-gathers", "bool", "true",
     "Gather optimizer state in buckets">;
+def SplitBackwardOption : Option<"splitBackward", "split-backward", "bool", "false",
+    "Make a separate forward and backward, which a caller's own loop drives">;
 def DisableOption : ListOption<"disabled", "disable", "std::string", "The optimisations to leave out",
     ValueName<"NAME,...">.flags>;
 
@@ -29,7 +31,7 @@ def Pipeline : Pass<"fsdp-pipeline", "::mlir::ModuleOp"> {
   let summary = "Shards, schedules, plans and verifies an exported model";
   let options = [
     WorldSizeOption, StrategyOption, ShardSizeOption, LayoutOption, PrecisionOption, TargetOption, CudaArchOption,
-    EvaluationOption, BucketBytesOption, PrefetchOption, FuseStateGathersOption, DisableOption,
+    EvaluationOption, SplitBackwardOption, BucketBytesOption, PrefetchOption, FuseStateGathersOption, DisableOption,
     MemoryBudgetOption, MachineOption, MicroBatchesOption, ThreadsOption, WorkspaceOption, PinsOption, ArenaBytesOption
   ];
 }

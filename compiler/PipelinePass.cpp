@@ -27,6 +27,7 @@ public:
             .target = target,
             .cudaArch = cudaArch,
             .evaluation = evaluation,
+            .splitBackward = splitBackward,
             .bucketBytes = bucketBytes,
             .prefetch = prefetch,
             .fuseStateGathers = fuseStateGathers,

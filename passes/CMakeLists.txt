@@ -40,6 +40,7 @@ add_library(fsdpc_passes STATIC
   optimize/FuseLoss.cpp
   optimize/HoistTables.cpp
   optimize/SimplifyAttention.cpp
+  optimize/SplitBackward.cpp
   optimize/StoreInPlace.cpp
   optimize/WidenGradients.cpp
   schedule/BucketCollectives.cpp
@@ -69,11 +70,13 @@ add_library(fsdpc_passes STATIC
   shard/rules/Stages.cpp
   shard/rules/Waves.cpp
   specialize/Freeze.cpp
+  specialize/PrepareSplit.cpp
   specialize/PruneGradients.cpp
   specialize/RoundWeights.cpp
   specialize/SelectTarget.cpp
   specialize/SelectVariant.cpp
   specialize/UpgradeFormat.cpp
+  verify/VerifyResults.cpp
   verify/VerifySchedule.cpp
   verify/VerifyUpdate.cpp)
 # A unity build compiles each folder at once.

@@ -36,6 +36,8 @@ using compute::kKernelCallee;
 
 /// Marks a call with which backward repeats one of forward.
 inline constexpr llvm::StringLiteral kRepeatAttribute = "fsdp.repeat";
+/// Capture marks with it the call that yields the gradient from which backward starts.
+inline constexpr llvm::StringLiteral kSeedAttribute = "fsdp.seed";
 /// Marks a parameter that has optimizer state from another program, whether or not this one trains it.
 inline constexpr llvm::StringLiteral kHasStateAttribute = "fsdp.has_state";
 

@@ -49,6 +49,27 @@ def PruneGradients : Fsdp_Pass<"prune-gradients"> {
   }];
 }
 
+def PrepareSplit : Fsdp_Pass<"prepare-split"> {
+  let summary = "Has backward start from its caller's gradient, and leave the buffers to forward";
+  let description = [{
+    It runs before the optimisations, so that what they make can still be split by
+    `--fsdp-split-backward`. `fsdp.backward` then yields the gradient of the loss's sum,
+    which multiplies the call that capture has marked as the seed.
+
+    ```mlir
+    fsdp.backward
+    %seed = compute.call "aten.ones_like"(%sum) {fsdp.seed} : (f32[]) -> f32[]
+    // becomes, with a cast of %gradient to f32
+    %gradient = fsdp.backward : f64[]
+    %one = compute.call "aten.ones_like"(%sum) : (f32[]) -> f32[]
+    %seed = compute.call "aten.mul.Tensor"(%one, %narrow) : (f32[], f32[]) -> f32[]
+    ```
+
+    The copies that become the buffers' new values move into forward. The pass refuses
+    a step whose backward computes such a value, and an export without a seed.
+  }];
+}
+
 def RoundWeights : Fsdp_Pass<"round-weights"> {
   let summary = "Has bf16 functions read their f32 matrices as bf16";
   let description = [{
@@ -167,6 +188,31 @@ def FuseKernels : Fsdp_Pass<"fuse-kernels"> {
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect", "::mlir::linalg::LinalgDialect",
     "::mlir::math::MathDialect", "::mlir::memref::MemRefDialect"];
+}
+
+def SplitBackward : Fsdp_Pass<"split-backward"> {
+  let summary = "Cuts a micro-batch into the functions `forward` and `backward`";
+  let description = [{
+    Needs `--fsdp-prepare-split`, and a function that is not sharded yet. `forward` returns
+    the sum and the count of each tally, and then the saved tensors. `backward` takes the
+    gradient of the loss's sum, and then all of those.
+
+    ```mlir
+    fsdp.func "forward" {
+      ...
+      fsdp.return %sum, %count, %y named ["loss/sum", "loss/count"] : f64[], f64[], f32[s0, 4]
+    }
+    fsdp.func "backward" (%gradient: f64[], %sum: f64[], %count: f64[], %y: f32[s0, 4]) {
+      fsdp.tally "loss" sum %sum count %count
+      ...
+    }
+    ```
+
+    Each storage is saved once, and backward makes its views again. Backward reads
+    parameters and constants again. What it needs of the batch, the buffers, the tables and
+    the counts is copied, since another forward may change those. Forward writes the
+    buffers and backward does the tallies, so a forward alone does not count in the step.
+  }];
 }
 
 def AccumulateInPlace : Fsdp_Pass<"accumulate-in-place"> {

@@ -57,6 +57,7 @@ target_compile_options(fsdpc_core PRIVATE -fopenmp-simd)
 add_library(fsdpc_runtime SHARED
   api/CheckpointApi.cpp
   api/Handle.cpp
+  api/SplitApi.cpp
   api/StateApi.cpp
   api/TrainerApi.cpp
   checkpoint/History.cpp
@@ -92,6 +93,7 @@ add_library(fsdpc_runtime SHARED
   exec/ProgramAbi.cpp
   exec/Replays.cpp
   exec/Rules.cpp
+  exec/SplitStep.cpp
   exec/Tables.cpp
   exec/Trainer.cpp
   state/DeclaredState.cpp

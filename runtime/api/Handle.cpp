@@ -39,6 +39,17 @@ Batch toBatch(const fsdpc_tensors &tensors) {
   return batch;
 }
 
+size_t checkedParameter(const State &state, int64_t parameter) {
+  if (parameter < 0 || parameter >= std::ssize(state.parameters()))
+    throw Error("the model has no parameter number ", parameter);
+  return parameter;
+}
+
+void sendReports(fsdpc_report_fn *report, Trainer &trainer) {
+  for (const auto &[name, value] : report != nullptr ? trainer.settle() : Reports())
+    report(name.c_str(), value);
+}
+
 } // namespace fsdpc
 
 const char *fsdpc_last_error() { return fsdpc::lastError.c_str(); }

@@ -26,6 +26,9 @@ fsdpc_status queued(fsdpc_trainer *trainer, const std::function<void()> &work) n
 fsdpc_status settled(fsdpc_trainer *trainer, const std::function<void()> &work) noexcept;
 
 Batch toBatch(const fsdpc_tensors &tensors);
+size_t checkedParameter(const State &state, int64_t parameter);
+/// Waits for the last step's numbers, and calls `report` for each. With a null `report`, it does neither.
+void sendReports(fsdpc_report_fn *report, Trainer &trainer);
 
 inline void send(fsdpc_blob_fn *receive, const std::string &name, const std::string &bytes) {
   receive(name.c_str(), bytes.data(), std::ssize(bytes));

@@ -25,12 +25,6 @@ std::map<std::string, std::byte *> matchWeights(const State &state, const fsdpc_
   return matched;
 }
 
-size_t checkedParameter(const State &state, int64_t parameter) {
-  if (parameter < 0 || parameter >= std::ssize(state.parameters()))
-    throw Error("the model has no parameter number ", parameter);
-  return parameter;
-}
-
 /// The interface counts declared state from 1, after FSDPC_STATE_WEIGHTS.
 size_t checkedState(const State &state, int64_t number) {
   if (number < 1 || number > static_cast<int64_t>(state.declared().size()))

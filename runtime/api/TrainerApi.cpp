@@ -49,11 +49,6 @@ Job jobOf(const fsdpc_job &given) {
   return job;
 }
 
-void sendAll(fsdpc_report_fn *report, Trainer &trainer) {
-  for (const auto &[name, value] : report != nullptr ? trainer.settle() : Reports())
-    report(name.c_str(), value);
-}
-
 } // namespace
 
 fsdpc_status fsdpc_trainer_create(const fsdpc_job *job, const fsdpc_device *device, uint64_t seed,
@@ -121,7 +116,7 @@ fsdpc_status fsdpc_trainer_step(fsdpc_trainer *trainer, int64_t batch_count, con
     StepSettings parsed;
     const std::string error = *refusal != '\0' ? refusal : errorOf([&] { parsed = parseSettings(settings); });
     trainer->step(microBatches, parsed, error);
-    sendAll(report, *trainer);
+    sendReports(report, *trainer);
   });
 }
 
@@ -129,7 +124,7 @@ fsdpc_status fsdpc_trainer_evaluate(fsdpc_trainer *trainer, int64_t batch_count,
                                     const char *refusal, fsdpc_report_fn *report) {
   return queued(trainer, [&] {
     trainer->evaluate(batch_count, [&](int64_t number) { return toBatch(batches[number]); }, refusal);
-    sendAll(report, *trainer);
+    sendReports(report, *trainer);
   });
 }
 

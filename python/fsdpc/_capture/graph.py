@@ -133,6 +133,8 @@ class Graph:
     inputs: dict[str, Value] = field(default_factory=dict)
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: dict[str, Value] = field(default_factory=dict)
+    # The gradient that backward starts from. A call yields it, and it serves nothing else.
+    seed: Value | None = None
     buffer_updates: dict[str, Value] = field(default_factory=dict)
     # By name: the `requires_grad` that the step has last set on a parameter, and the line that did.
     set_flags: dict[str, tuple[bool, str]] = field(default_factory=dict)

@@ -118,6 +118,8 @@ class StepWriter:
         line = f"compute.call {quoted(_functional_name(call))}({arguments})"
         if call.random_key is not None:
             line += f" random {call.random_key}"
+        if self._graph.seed in call.results:
+            line += " {fsdp.seed}"
         line += f" : ({', '.join(self._type(value.type) for value in call.operands())})"
         if call.results:
             line = f"{', '.join(self._define(value) for value in call.results)} = {line}"

@@ -111,6 +111,9 @@ fsdpc_state_fn = CFUNCTYPE(None, POINTER(fsdpc_state_info))
 fsdpc_report_fn = CFUNCTYPE(None, c_char_p, c_double)
 
 
+fsdpc_tensor_fn = CFUNCTYPE(None, POINTER(fsdpc_tensor))
+
+
 # Each function's result, and then its arguments.
 FUNCTIONS: dict[str, list[Any]] = {
     "fsdpc_last_error": [c_char_p],
@@ -138,6 +141,13 @@ FUNCTIONS: dict[str, list[Any]] = {
     "fsdpc_trainer_settings": [c_int, c_void_p, fsdpc_blob_fn],
     "fsdpc_trainer_step": [c_int, c_void_p, c_int64, POINTER(fsdpc_tensors), c_char_p, c_char_p, fsdpc_report_fn],
     "fsdpc_trainer_evaluate": [c_int, c_void_p, c_int64, POINTER(fsdpc_tensors), c_char_p, fsdpc_report_fn],
+    "fsdpc_trainer_forward": [c_int, c_void_p, POINTER(fsdpc_tensors), POINTER(c_void_p)],
+    "fsdpc_forward_results": [None, c_void_p, fsdpc_tensor_fn],
+    "fsdpc_forward_destroy": [None, c_void_p],
+    "fsdpc_trainer_backward": [c_int, c_void_p, c_void_p, POINTER(c_double)],
+    "fsdpc_trainer_gradient_part": [c_int, c_void_p, c_int64, POINTER(fsdpc_part)],
+    "fsdpc_trainer_clear_gradients": [None, c_void_p],
+    "fsdpc_trainer_update": [c_int, c_void_p, c_char_p, fsdpc_report_fn],
     "fsdpc_trainer_numbers": [c_int, c_void_p, fsdpc_blob_fn],
     "fsdpc_trainer_warnings": [c_int, c_void_p, fsdpc_blob_fn],
     "fsdpc_trainer_counters": [c_int, c_void_p, fsdpc_report_fn],

@@ -9,7 +9,7 @@ import json
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from ctypes import c_char_p, c_double, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from .bindings import (
     fsdpc_state_fn,
     fsdpc_tensors,
 )
+from .forward import Forward
 from .job import current_job
 from .library import (
     NamedTensors,
@@ -244,13 +245,23 @@ class NativeTrainer:
         A `refusal` fails the call on all ranks, with this code.
         """
         if refusal:
-            check(self._call("refuse", b"evaluate" if settings is None else b"step", encode(refusal), code), StepError)
-        if self._has_lent and not self._loans:
-            check(self._call("return_parts"))
-            self._has_lent = False
+            self.refuse("evaluate" if settings is None else "step", refusal, code)
+        self._return_parts()
         described = (fsdpc_tensors * len(batches))(*map(describe, batches))
         name, *rest = ("evaluate",) if settings is None else ("step", encode_settings(settings))
         check(self._call(name, len(batches), described, *rest, b"", fsdpc_report_fn()), StepError)
+        return self._numbers()
+
+    def refuse(self, call: str, message: str, code: int = ErrorCode.NONE) -> None:
+        """Takes this rank's place in the `call` that the others are in, and raises a StepError on all ranks."""
+        check(self._call("refuse", encode(call), encode(message), code), StepError)
+
+    def _return_parts(self) -> None:
+        if self._has_lent and not self._loans:
+            check(self._call("return_parts"))
+            self._has_lent = False
+
+    def _numbers(self) -> dict[str, torch.Tensor]:
         addresses: dict[str, int] = {}
         check(self._call("numbers", fsdpc_blob_fn(lambda key, address, _: addresses.update({key.decode(): address}))))
         first, size = min(addresses.values()), torch.float64.itemsize
@@ -258,6 +269,33 @@ class NativeTrainer:
             first, (max(addresses.values()) - first) // size + 1, torch.float64, self.device, self
         ).clone()
         return {key: copy[(address - first) // size] for key, address in addresses.items()}
+
+    def forward(self, batch: NamedTensors | None) -> Forward:
+        """Needs a program that was compiled with `--split-backward`. A rank without a batch passes None."""
+        self._return_parts()
+        handle = c_void_p()
+        check(self._call("forward", None if batch is None else describe(batch), ctypes.byref(handle)), StepError)
+        return Forward(handle, self.device)
+
+    def backward(self, forward: Forward, gradient: torch.Tensor | float = 1.0) -> None:
+        """Adds the gradients of `gradient` times the loss's sum to the shards. A tensor may be on the device."""
+        number = torch.as_tensor(gradient, dtype=torch.float64).reshape(())
+        check(self._call("backward", forward.handle, ctypes.cast(number.data_ptr(), POINTER(c_double))), StepError)
+
+    def gradient_part(self, parameter: int, dtype: torch.dtype) -> Part:
+        """`dtype` is the parameter's, but at least float32."""
+        part = fsdpc_part()
+        check(self._call("gradient_part", parameter, part))
+        with torch.inference_mode(False):
+            return Part(tensor_over(part.data, part.elements, dtype, self.device, self), part.first_element)
+
+    def clear_gradients(self) -> None:
+        self._call("clear_gradients")
+
+    def update(self, settings: str) -> dict[str, torch.Tensor]:
+        """Ends a step whose micro-batches are the backwards so far, and returns what `run` does."""
+        check(self._call("update", encode_settings(settings), fsdpc_report_fn()), StepError)
+        return self._numbers()
 
     def take_warnings(self) -> list[str]:
         return [text.decode() for _, text in self._collect("warnings")]

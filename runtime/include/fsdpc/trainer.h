@@ -189,6 +189,38 @@ fsdpc_status fsdpc_trainer_step(fsdpc_trainer *trainer, int64_t batch_count, con
 fsdpc_status fsdpc_trainer_evaluate(fsdpc_trainer *trainer, int64_t batch_count, const fsdpc_tensors *batches,
                                     const char *refusal, fsdpc_report_fn *report);
 
+/* A program that was compiled with `--split-backward` has no step. The caller's own loop runs any number of forwards,
+ * the backwards of those that it trains on, in any order, and then the update. */
+typedef struct fsdpc_forward fsdpc_forward;
+
+/* Collective. Runs forward on this rank's batch, or on none if that is null, and writes the buffers. The handle owns
+ * all that backward needs but the weights, so the batch may change at once. */
+fsdpc_status fsdpc_trainer_forward(fsdpc_trainer *trainer, const fsdpc_tensors *batch, fsdpc_forward **forward);
+
+typedef void fsdpc_tensor_fn(const fsdpc_tensor *tensor);
+
+/* Calls `receive` for "loss/sum" and "loss/count" of this rank's batch, and for the same of each further sum that the
+ * update reports on. Each is a float64 in device memory that the handle owns, and is 0 without a batch. */
+void fsdpc_forward_results(const fsdpc_forward *forward, fsdpc_tensor_fn *receive);
+/* Frees the saved tensors for later forwards. It involves no other rank, and may come after the trainer's end. */
+void fsdpc_forward_destroy(fsdpc_forward *forward);
+
+/* Collective, on the handles of one forward. Adds the gradients of `*gradient` times "loss/sum", summed over the ranks,
+ * to the gradient shards. `gradient` may differ between ranks. It is on the host or the device, or null for 1.
+ *
+ * The handle stays valid. It is refused after an update, and the weights must not have been written in any other way.
+ * If an operator fails, the gradients of earlier backwards are cleared. */
+fsdpc_status fsdpc_trainer_backward(fsdpc_trainer *trainer, const fsdpc_forward *forward, const double *gradient);
+/* What this rank owns of the gradient that the backwards have added up. It has the parameter's dtype, but at least
+ * float32, and may be written. It fails if there is no such gradient. */
+fsdpc_status fsdpc_trainer_gradient_part(fsdpc_trainer *trainer, int64_t parameter, fsdpc_part *part);
+/* Makes the next backward overwrite the gradients, as an update and a step do. All ranks must call it alike. */
+void fsdpc_trainer_clear_gradients(fsdpc_trainer *trainer);
+/* Collective. Ends a step whose micro-batches are the backwards so far: it divides the gradients by their summed
+ * "loss/count" and applies them. `settings` and `report` are those of `fsdpc_trainer_step`. An update that is skipped
+ * leaves the buffers as the forwards wrote them. */
+fsdpc_status fsdpc_trainer_update(fsdpc_trainer *trainer, const char *settings, fsdpc_report_fn *report);
+
 /* Calls `receive` for the same numbers of the last step or evaluation, each a float64 in device memory
  * that lasts until the next. It does not wait for the device. */
 fsdpc_status fsdpc_trainer_numbers(fsdpc_trainer *trainer, fsdpc_blob_fn *receive);

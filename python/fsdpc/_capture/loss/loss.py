@@ -15,7 +15,7 @@ from ..growth import Growth
 from ..probe import Probe
 from ..recorder import Recorder
 from . import operators
-from .builder import Builder
+from .builder import Builder, float64
 from .counts import Counts
 from .linearity import nonlinear_calls
 from .results import results_of
@@ -181,8 +181,11 @@ class Loss:
         graph, tensor_of = self._graph, self._recorder.tensor_of
         if scale is None and share.seed == 1:
             seed = step.call("aten.ones_like", share.total, type=share.total.type)
+        elif scale is None and isinstance(share.seed, Value):
+            seed = step.call("aten.clone", step.wide(share.seed), type=float64())
         else:
             seed = step.wide(share.seed) if scale is None else step.over(share.seed, scale)
+        graph.seed = seed
         start = len(graph.nodes)
         found = {name: self._value_of(g) for name, g in gradients.of(self._root, tensor_of(seed)).items()}
         share.rewrite.backward(graph.nodes[start:])
