@@ -194,8 +194,8 @@ def SplitBackward : Fsdp_Pass<"split-backward"> {
   let summary = "Cuts a micro-batch into the functions `forward` and `backward`";
   let description = [{
     Needs `--fsdp-prepare-split`, and a function that is not sharded yet. `forward` returns
-    the sum and the count of each tally, and then the saved tensors. `backward` takes the
-    gradient of the loss's sum, and then all of those.
+    the sum and the count of each `fsdp.tally`, and then the saved tensors. `backward` takes
+    the gradient of the loss's sum, and then all of those.
 
     ```mlir
     fsdp.func "forward" {
@@ -211,7 +211,7 @@ def SplitBackward : Fsdp_Pass<"split-backward"> {
     Each storage is saved once, and backward makes its views again. Backward reads
     parameters and constants again. What it needs of the batch, the buffers, the tables and
     the counts is copied, since another forward may change those. Forward writes the
-    buffers and backward does the tallies, so a forward alone does not count in the step.
+    buffers and backward adds to the accumulators, so a forward alone does not count in the step.
   }];
 }
 
@@ -496,6 +496,8 @@ def VerifySchedule : Fsdp_Pass<"verify-schedule"> {
     - a matrix of Muon's that is not orthogonalised exactly once, after its step;
     - a tensor that is read after a call has overwritten it;
     - an early update of weights that are still to be gathered or read;
+    - a result that is not all of a call's own storage, and a `backward` that does not take
+      `forward`'s results, overwrites them, or reads what another forward may have changed;
     - an order of collectives that could differ between ranks.
   }];
 }

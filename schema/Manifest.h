@@ -141,6 +141,25 @@ struct SiteInfo {
   FSDPC_FIELDS(op, arguments, inputs, results, randomKey, origin)
 };
 
+/// An argument or a result of a function. The caller provides its memory.
+struct ValueInfo {
+  /// Empty unless it is a result that the caller reads.
+  std::string name;
+  /// A number of `Manifest::types`.
+  size_t type = 0;
+  /// For the largest batch, and rounded up so that the next may lie behind it.
+  int64_t bytes = 0;
+  FSDPC_FIELDS(name, type, bytes)
+};
+
+/// A function that the runtime calls.
+struct FunctionInfo {
+  std::string name;
+  std::vector<ValueInfo> arguments;
+  std::vector<ValueInfo> results;
+  FSDPC_FIELDS(name, arguments, results)
+};
+
 /// The memory that a rank may take.
 struct Budget {
   int64_t bytes = 0;
@@ -157,6 +176,9 @@ struct Manifest {
   DimInfo rangeOf(Size size) const {
     return size.isConstant() ? DimInfo{size.encoded, size.encoded, ""} : dims[size.entry()];
   }
+
+  /// Whether the program has the functions "forward" and "backward" in place of "micro_batch".
+  bool isSplit() const { return std::ranges::find(functions, "backward", &FunctionInfo::name) != functions.end(); }
 
   std::string hash;
   /// The step, from 1, at which this program takes over.
@@ -184,7 +206,7 @@ struct Manifest {
   std::vector<TensorType> types;
   std::vector<SiteInfo> sites;
   std::vector<std::string> reports;
-  std::vector<std::string> functions;
+  std::vector<FunctionInfo> functions;
   /// Files that belong beside the weights, by name.
   std::map<std::string, std::string> attachments;
   /// By a tensor's name: the other keys under which files may hold it, each with the element that it starts at.

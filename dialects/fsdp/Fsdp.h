@@ -95,6 +95,12 @@ compute::TensorType getShardType(SegmentOp segment, Slot slot);
 /// The segment of which `whole` is a buffer or the resident copy, or null.
 mlir::FlatSymbolRefAttr getSegmentOf(mlir::Value whole);
 
+/// The two functions into which `micro_batch` may be split.
+inline constexpr llvm::StringLiteral kForward = "forward";
+inline constexpr llvm::StringLiteral kBackward = "backward";
+
+/// The functions that the runtime may call, which are those that no other invokes.
+llvm::SmallVector<FuncOp> findEntryFunctions(mlir::ModuleOp module);
 /// The function of a name in a variant, as `FuncOp::getVariant` gives it; or null.
 FuncOp findFunction(mlir::ModuleOp module, llvm::StringRef name, std::pair<Precision, bool> variant);
 /// The first precision in which the module holds a step, or fp32. A program has only one.

@@ -18,7 +18,8 @@ def Fsdp_Dialect : Dialect {
 
     The runtime calls `micro_batch` in one of five modes. A step of several micro-batches
     has a `first`, any number of `middle` ones, and a `last`. A step of one is `only`, or
-    `early` if its reductions apply the update. Every other function runs as `only`.
+    `early` if its reductions apply the update. A separate `backward` runs as `last` where it
+    adds to earlier gradients. Every other function runs as `only`.
   }];
   let dependentDialects = ["::fsdpc::compute::ComputeDialect", "::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
   let useDefaultTypePrinterParser = 1;

@@ -86,6 +86,16 @@ SmallVector<Group> getGroups(ModuleOp module) {
   return groups;
 }
 
+SmallVector<FuncOp> findEntryFunctions(ModuleOp module) {
+  DenseSet<StringAttr> invoked;
+  SmallVector<FuncOp> functions = llvm::to_vector(module.getOps<FuncOp>());
+  for (auto function : functions)
+    for (auto invoke : function.getOps<InvokeOp>())
+      invoked.insert(invoke.getCalleeAttr());
+  llvm::erase_if(functions, [&](FuncOp function) { return invoked.contains(function.getNameAttr()); });
+  return functions;
+}
+
 FuncOp findFunction(ModuleOp module, StringRef name, std::pair<Precision, bool> variant) {
   for (auto function : module.getOps<FuncOp>())
     if (function.getName() == name && function.getVariant() == variant)
@@ -98,7 +108,7 @@ constexpr std::array kPrecisions = {Precision::Fp32, Precision::Bf16, Precision:
 Precision getDefaultPrecision(ModuleOp module) {
   for (const Precision precision : kPrecisions)
     if (findFunction(module, "micro_batch", {precision, false}) ||
-        findFunction(module, "micro_batch", {precision, true}))
+        findFunction(module, "micro_batch", {precision, true}) || findFunction(module, kForward, {precision, false}))
       return precision;
   return Precision::Fp32;
 }
@@ -283,6 +293,10 @@ compute::Bounds FuncOp::getBounds() {
     bounds.addDim({1, size.getInt()});
   }
   return bounds;
+}
+
+ValueRange FuncOp::getReturned() {
+  return !getBody()->empty() && isa<ReturnOp>(getBody()->back()) ? getBody()->back().getOperands() : ValueRange();
 }
 
 LogicalResult FuncOp::verifyRegions() {

@@ -298,6 +298,9 @@ def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, Sin
     fsdp.func "rule0.part1" parts_up_to 32 (%w: f32[s2], %g: f32[s2]) { ... }
     ```
 
+    A function may end in an `fsdp.return` of results. `--fsdp-split-backward` replaces
+    `micro_batch` by `forward`, which returns the saved tensors, and `backward`, which takes them.
+
     Constraints: names are unique within a variant, sizes use declared dimensions
     only, and a view stays inside its source.
   }];
@@ -320,6 +323,8 @@ def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, Sin
     std::pair<Precision, bool> getVariant() { return {getPrecision(), getEvaluation()}; }
     /// Those of the module's dimensions, and of a part's.
     compute::Bounds getBounds();
+    /// The operands of its `fsdp.return`, if it has one.
+    ::mlir::ValueRange getReturned();
   }];
   let hasRegionVerifier = 1;
 }

@@ -134,6 +134,20 @@ LogicalResult GradientOp::verifySymbolUses(SymbolTableCollection &symbols) {
                                    Form::Gradient);
 }
 
+LogicalResult ReturnOp::verify() {
+  if ((*this)->getNextNode() != nullptr)
+    return emitOpError("must be the last op of its function");
+  if (getNames().size() > getValues().size())
+    return emitOpError("has ") << getNames().size() << " names for " << getValues().size() << " results";
+  for (auto [name, result] : llvm::zip(getNames().getAsRange<StringAttr>(), getValues())) {
+    if (name.empty() || llvm::count(getNames(), name) > 1)
+      return emitOpError("has the name ") << name << ", which is empty or not unique";
+    if (!compute::typeOf(result).isRowMajor())
+      return emitOpError("names the result ") << name << ", which is not row-major";
+  }
+  return success();
+}
+
 LogicalResult ReadCountsOp::verify() { return verifyCounts(*this, getType()); }
 
 LogicalResult WriteCountsOp::verify() {

@@ -42,7 +42,17 @@ def Fsdp_WriteBufferOp : Fsdp_Op<"write_buffer", [Local, Overwrites, UsesSymbols
 
 def Fsdp_BackwardOp : Fsdp_Op<"backward"> {
   let summary = "Marks where the forward pass ends and the backward pass begins";
-  let assemblyFormat = "attr-dict";
+  let description = [{
+    In a function that is going to be split, it yields what the caller will pass to
+    backward: the gradient of the loss's sum.
+
+    ```mlir
+    %gradient = fsdp.backward : f64[]
+    ```
+  }];
+  let results = (outs Variadic<Compute_Tensor>:$gradients);
+  let builders = [OpBuilder<(ins), [{ build($_builder, $_state, ::mlir::TypeRange()); }]>];
+  let assemblyFormat = "attr-dict (`:` custom<TensorList>(type($gradients))^)?";
 }
 
 def Fsdp_GradientOp : Fsdp_Op<"gradient", [Local, UsesSymbols]> {
@@ -140,6 +150,25 @@ def Fsdp_TableOp : Fsdp_Op<"table", [MemoryEffects<[MemRead]>, Fsdp_Address]> {
   let arguments = (ins I64Attr:$number);
   let results = (outs Compute_Tensor:$result);
   let assemblyFormat = "$number attr-dict `:` type($result)";
+}
+
+def Fsdp_ReturnOp : Fsdp_Op<"return", [HasParent<"FuncOp">]> {
+  let summary = "Ends a function with its results";
+  let description = [{
+    ```mlir
+    fsdp.return %sum, %count, %saved named ["loss/sum", "loss/count"] : f64[], f64[], f32[s0, 4]
+    ```
+
+    It moves no data. The caller provides the memory of each result, and the call that
+    computes it writes there instead of to the arena. The first results have names, under
+    which the caller reads them. It only passes the others on to another function.
+
+    Constraints: it is the last op of a function that is not invoked. The names are
+    distinct, and their results row-major.
+  }];
+  let arguments = (ins Variadic<Compute_Tensor>:$values, DefaultValuedAttr<StrArrayAttr, "{}">:$names);
+  let assemblyFormat = "$values (`named` $names^)? attr-dict (`:` custom<TensorList>(type($values))^)?";
+  let hasVerifier = 1;
 }
 
 def Fsdp_AllowUpdatesOp : Fsdp_Op<"allow_updates"> {

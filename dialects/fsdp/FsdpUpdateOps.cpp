@@ -9,6 +9,8 @@ namespace {
 
 LogicalResult verifyInvocation(InvokeOp invoke, FuncOp callee, const compute::Bounds &calleeBounds,
                                const compute::Bounds &callerBounds) {
+  if (!callee.getReturned().empty())
+    return invoke.emitOpError("runs a function that has results");
   if (invoke.getTensors().size() != callee.getBody()->getNumArguments())
     return invoke.emitOpError("passes ") << invoke.getTensors().size() << " tensors to a function that takes "
                                          << callee.getBody()->getNumArguments();

@@ -37,13 +37,17 @@ SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function) {
   for (int64_t position = 0; Operation &op : *function.getBody())
     positions[&op] = takesNoTime(&op) ? position : position++;
 
+  // The caller provides the storage of results.
+  DenseSet<Value> returned;
+  returned.insert_range(llvm::map_range(function.getReturned(), getStorage));
+
   SmallVector<Buffer, 0> buffers;
   DenseMap<Value, size_t> bufferOf;
   for (Operation &op : *function.getBody()) {
     auto wait = isa<fsdp::Asynchronous>(op) ? getWait(&op) : fsdp::WaitOp();
     const int64_t end = positions.lookup(wait ? wait : &op);
     for (auto [slot, tensor] : llvm::enumerate(getProvided(&op))) {
-      if (getStorage(tensor) != tensor)
+      if (getStorage(tensor) != tensor || returned.contains(tensor))
         continue;
       bufferOf.try_emplace(tensor, buffers.size());
       const int64_t bytes = bounds.getMaxBytes(compute::typeOf(tensor)).value_or(0);

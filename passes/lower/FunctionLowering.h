@@ -21,6 +21,8 @@ private:
   struct Address {
     mlir::Value base;
     mlir::AffineExpr offsetBytes;
+    /// If there is one, `base` is the caller's list of tensors, and the offset counts from this entry's address.
+    std::optional<int64_t> entry = std::nullopt;
   };
   /// An array on the stack, through which calls into the runtime pass their lists. It grows to the longest.
   struct List {

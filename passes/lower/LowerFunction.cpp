@@ -1,3 +1,4 @@
+#include "passes/analysis/Aliases.h"
 #include "passes/analysis/Liveness.h"
 #include "passes/lower/FunctionLowering.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -10,16 +11,16 @@ FailureOr<LLVM::LLVMFuncOp> FunctionLowering::run(fsdp::FuncOp function) {
   if (!function.getArenaBytes())
     return function.emitOpError("has no arena; run --fsdp-plan-memory first");
   const Type pointer = builder.pointerType();
-  SmallVector<Type> arguments = {pointer, pointer, pointer, builder.getI64Type()};
-  const size_t firstTensor = arguments.size();
-  arguments.append(function.getBody()->getNumArguments(), pointer);
-  auto lowered = builder.beginFunction("function." + function.getName(), arguments);
+  auto lowered = builder.beginFunction("function." + function.getName(),
+                                       {pointer, pointer, pointer, builder.getI64Type(), pointer});
   context = lowered.getArgument(0);
   arena = lowered.getArgument(1);
   sizes = lowered.getArgument(2);
   mode = lowered.getArgument(3);
-  for (const BlockArgument tensor : function.getBody()->getArguments())
-    addresses[tensor] = {lowered.getArgument(firstTensor + tensor.getArgNumber()), builder.getAffineConstantExpr(0)};
+  SmallVector<Value> given(function.getBody()->getArguments());
+  llvm::append_range(given, llvm::map_range(function.getReturned(), getStorage));
+  for (auto [number, tensor] : llvm::enumerate(given))
+    addresses[tensor] = {lowered.getArgument(4), builder.getAffineConstantExpr(0), static_cast<int64_t>(number)};
   addressList = createList(pointer);
   numberList = createList(builder.getI64Type());
 
@@ -47,7 +48,7 @@ LogicalResult FunctionLowering::dispatch(Operation *op) {
         return success();
       })
       // The memory plan and the manifest already hold all that these say.
-      .Case<fsdp::GradientOp, fsdp::BackwardOp>([](auto) { return success(); })
+      .Case<fsdp::GradientOp, fsdp::BackwardOp, fsdp::ReturnOp>([](auto) { return success(); })
       .Default([](Operation *other) { return other->emitOpError("cannot be lowered; is the program sharded?"); });
 }
 
@@ -59,6 +60,8 @@ Value FunctionLowering::materialize(Address address) {
   auto constant = dyn_cast<AffineConstantExpr>(address.offsetBytes);
   const Value bytes = constant ? builder.integer(constant.getValue())
                                : builder.loadInteger(sizes, manifest.addSize(address.offsetBytes));
+  if (address.entry)
+    address.base = LLVM::LoadOp::create(builder, builder.pointerType(), builder.entry(address.base, *address.entry));
   return builder.addBytes(address.base, bytes);
 }
 
@@ -98,7 +101,8 @@ Value FunctionLowering::storeSymbols(ArrayRef<Attribute> symbols) {
 
 void FunctionLowering::alias(Value view, Value source, AffineExpr offsetElements) {
   const Address start = addresses.lookup(source);
-  addresses[view] = {start.base, start.offsetBytes + offsetElements * compute::typeOf(view).getElementBytes()};
+  addresses[view] = {start.base, start.offsetBytes + offsetElements * compute::typeOf(view).getElementBytes(),
+                     start.entry};
 }
 
 void FunctionLowering::fetch(Value tensor, StringRef getter, ValueRange numbers) {
@@ -146,8 +150,9 @@ void FunctionLowering::lower(compute::CallOp op) {
   SmallVector<Address> tensors = addressesOf(op.getInputs());
   for (const OpResult result : op.getResults()) {
     const Value destination = op.getDestination(result.getResultNumber());
-    tensors.push_back(destination ? addresses.lookup(destination) : planned(op, result.getResultNumber()));
-    addresses[result] = tensors.back();
+    const Address own = destination ? addresses.lookup(destination) : planned(op, result.getResultNumber());
+    // A result of the function has its address already.
+    tensors.push_back(addresses.try_emplace(result, own).first->second);
   }
   builder.callRuntime("fsdpc_call", {context, builder.integer(manifest.addSite(op)), storeAddresses(tensors)});
 }
@@ -209,12 +214,9 @@ void FunctionLowering::lower(fsdp::InvokeOp op) {
                                 builder.pointerType());
     skipIfZero(table, end);
   }
-  SmallVector<Value> arguments = {
-      context, builder.addBytes(arena, builder.integer(static_cast<int64_t>(op.getArenaOffset().value_or(0)))), table,
-      mode};
-  for (const Value tensor : op.getTensors())
-    arguments.push_back(pointerTo(tensor));
-  LLVM::CallOp::create(builder, earlier.lookup(op.getCallee()), arguments);
+  const Value frame = builder.addBytes(arena, builder.integer(static_cast<int64_t>(op.getArenaOffset().value_or(0))));
+  LLVM::CallOp::create(builder, earlier.lookup(op.getCallee()),
+                       ValueRange{context, frame, table, mode, storeAddresses(addressesOf(op.getTensors()))});
   LLVM::BrOp::create(builder, end);
   builder.setInsertionPointToEnd(end);
 }

@@ -82,15 +82,14 @@ LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, 
   LlvmBuilder builder(*lowered);
   Manifest manifest(module, firstStep, cpuArch);
   llvm::StringMap<LLVM::LLVMFuncOp> byName;
-  SmallVector<LLVM::LLVMFuncOp> functions;
   for (auto function : module.getOps<fsdp::FuncOp>()) {
     const std::optional<LLVM::LLVMFuncOp> result = FunctionLowering(builder, manifest, layout, byName).run(function);
     if (!result)
       return failure();
     byName[function.getName()] = *result;
-    if (function.getBody()->getNumArguments() == 0)
-      functions.push_back(*result);
   }
+  const auto functions = llvm::map_to_vector(fsdp::findEntryFunctions(module),
+                                             [&](fsdp::FuncOp function) { return byName.lookup(function.getName()); });
   SmallVector<LLVM::LLVMFuncOp> rules;
   for (auto rule : module.getOps<fsdp::RuleOp>()) {
     const std::optional<LLVM::LLVMFuncOp> result = lowerRule(builder, manifest, rule);

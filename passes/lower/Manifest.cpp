@@ -103,9 +103,9 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
                            encodeSizes(input.getType().getSizes()), optionalInteger(input.getIndexLimitAttr()),
                            optionalInteger(input.getIgnoredIndexAttr()), roleOf(input)});
   }
+  for (auto function : fsdp::findEntryFunctions(module))
+    describeFunction(function);
   for (auto function : module.getOps<fsdp::FuncOp>()) {
-    if (function.getBody()->getNumArguments() == 0)
-      root.functions.push_back(function.getName().str());
     root.arenaBytes = std::max(root.arenaBytes, static_cast<int64_t>(function.getArenaBytes().value_or(0)));
     root.isEvaluation |= function.getEvaluation();
   }
@@ -136,6 +136,21 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
                    static_cast<int64_t>(budget.getWorkspaceBytes()), budget.getWithGradients()};
   describeStorage(module);
   describeTables(module);
+}
+
+void Manifest::describeFunction(fsdp::FuncOp function) {
+  const compute::Bounds bounds = function.getBounds();
+  const auto describeValues = [&](TypeRange types) {
+    std::vector<schema::ValueInfo> values;
+    for (auto [type, number] : llvm::zip_equal(types, encodeTypes(types)))
+      values.push_back({"", number, planner::aligned(bounds.getMaxBytes(cast<compute::TensorType>(type)).value_or(0))});
+    return values;
+  };
+  root.functions.push_back({function.getName().str(), describeValues(function.getBody()->getArguments()),
+                            describeValues(function.getReturned())});
+  for (auto end : function.getOps<fsdp::ReturnOp>())
+    for (auto [name, result] : llvm::zip(end.getNames().getAsValueRange<StringAttr>(), root.functions.back().results))
+      result.name = name;
 }
 
 void Manifest::describeTables(ModuleOp module) {

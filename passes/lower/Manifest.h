@@ -41,6 +41,7 @@ public:
 
 private:
   void describeStorage(mlir::ModuleOp module);
+  void describeFunction(fsdp::FuncOp function);
   void describeTables(mlir::ModuleOp module);
   schema::Size encodeSize(mlir::AffineExpr size);
   std::vector<schema::Size> encodeSizes(llvm::ArrayRef<mlir::AffineExpr> list);

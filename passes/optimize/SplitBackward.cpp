@@ -25,13 +25,14 @@ public:
     const SmallVector<Operation *> tail =
         llvm::to_vector(llvm::make_pointer_range(llvm::make_range(++marker->getIterator(), forward.getBody()->end())));
     beginBackward();
-    // A forward that no backward follows must leave the step's totals alone, so backward does the tallies.
+    // A forward that no backward follows must leave the step's accumulators alone, so backward adds to them.
     SmallVector<Attribute> names;
     for (auto tally : llvm::to_vector(forward.getOps<fsdp::TallyOp>())) {
       const Value sum = addResult(tally.getSum());
       const Value count = addResult(tally.getCount());
       fsdp::TallyOp::create(inBackward, tally.getLoc(), tally.getName(), sum, count);
-      names.append({inForward.getStringAttr(tally.getName() + "/sum"), inForward.getStringAttr(tally.getName() + "/count")});
+      names.append(
+          {inForward.getStringAttr(tally.getName() + "/sum"), inForward.getStringAttr(tally.getName() + "/count")});
       tally.erase();
     }
     for (Operation *op : tail)
@@ -131,9 +132,9 @@ private:
     if (isa<fsdp::GradientOp>(copy) && isa<BlockArgument>(getStorage(copy->getOperand(0)))) {
       OpBuilder builder(copy);
       const Value saved = copy->getOperand(0);
-      copy->setOperand(0, compute::CallOp::create(builder, saved.getLoc(), "aten.clone", saved,
-                                                  compute::typeOf(saved).asRowMajor())
-                              .getResult(0));
+      copy->setOperand(
+          0, compute::CallOp::create(builder, saved.getLoc(), "aten.clone", saved, compute::typeOf(saved).asRowMajor())
+                 .getResult(0));
     }
     return copy;
   }

@@ -22,7 +22,8 @@ void multiplySeed(compute::CallOp call, Value factor) {
   seed.replaceAllUsesExcept(product.getResult(0), product);
 }
 
-/// Moves the views and copies that yield `tensor` before the marker. Returns the op of backward that is neither, or null.
+/// Moves the views and copies that yield `tensor` before the marker. Returns the op of backward that is neither, or
+/// null.
 Operation *moveToForward(Value tensor, fsdp::BackwardOp marker) {
   Operation *op = tensor.getDefiningOp();
   if (op == nullptr || op->isBeforeInBlock(marker))

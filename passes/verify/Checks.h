@@ -43,6 +43,10 @@ mlir::LogicalResult verifyPlacement(fsdp::FuncOp function);
 /// Checks that the arena of each invoked function lies above the caller's buffers. It adds to `arenaBytes`.
 mlir::LogicalResult verifyFrames(fsdp::FuncOp function, llvm::StringMap<int64_t> &arenaBytes);
 
+// VerifyResults.cpp
+/// Checks that functions can write their results in place, and that a separate forward and backward fit each other.
+mlir::LogicalResult verifyResults(mlir::ModuleOp module);
+
 // VerifyUpdate.cpp
 /// Checks the scale, the clipping and the rules' work of every function that ends a step.
 mlir::LogicalResult verifyUpdate(mlir::ModuleOp module, const Layout &layout);

@@ -1,7 +1,8 @@
-#include "passes/verify/VerifyResults.h"
+// Checks what functions hand to their caller, and take back from it.
 
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Calls.h"
+#include "passes/verify/Checks.h"
 
 using namespace mlir;
 
@@ -32,10 +33,10 @@ LogicalResult verifyInPlace(fsdp::ReturnOp op) {
 
 LogicalResult verifySignatures(fsdp::FuncOp forward, fsdp::FuncOp backward) {
   SmallVector<Type> expected = {compute::getNumberType(forward.getContext())};
-  llvm::append_range(expected, forward.getResults().getTypes());
+  llvm::append_range(expected, forward.getReturned().getTypes());
   if (forward.getBody()->getNumArguments() > 0)
     return forward.emitOpError("must take no arguments");
-  if (!llvm::equal(expected, backward.getBody()->getArgumentTypes()) || !backward.getResults().empty())
+  if (!llvm::equal(expected, backward.getBody()->getArgumentTypes()) || !backward.getReturned().empty())
     return backward.emitOpError("must take f64[] and then the ")
            << expected.size() - 1 << " results of \"forward\", and return nothing";
   return success();

@@ -26,7 +26,8 @@ LogicalResult verifySchedule(ModuleOp module) {
         failed(verifyOverwrites(function)) || failed(verifyPlacement(function)) ||
         failed(verifyFrames(function, arenaBytes)))
       return failure();
-  return success(succeeded(verifyApplied(module, reduced)) && succeeded(verifyUpdate(module, layout)));
+  return success(succeeded(verifyApplied(module, reduced)) && succeeded(verifyResults(module)) &&
+                 succeeded(verifyUpdate(module, layout)));
 }
 
 struct VerifySchedulePass : impl::VerifyScheduleBase<VerifySchedulePass> {

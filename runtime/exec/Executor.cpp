@@ -83,11 +83,16 @@ void Executor::checkBudget(int64_t microBatches, const Guard &guard) const {
                       "gradients; compile with --disable=update-early, or export with that setting");
 }
 
+void Executor::provideGradients() {
+  if (!hasGradients_)
+    runTogether(communicator_, "allocating the gradients", [&] { optimizer_.provideGradients(); });
+  hasGradients_ = true;
+}
+
 StepPlan Executor::planStep(int64_t microBatches, const Guard &guard) {
   const StepPlan plan{microBatches, manifest().updatesEarly && microBatches == 1 && !guard.isOn(), guard.isOn()};
-  if (!plan.isEarly && !hasGradients_)
-    runTogether(communicator_, "allocating the gradients", [&] { optimizer_.provideGradients(); });
-  hasGradients_ |= !plan.isEarly;
+  if (!plan.isEarly)
+    provideGradients();
   return plan;
 }
 
@@ -103,11 +108,15 @@ uint64_t Executor::patternOf(std::span<const BoundBatch> batches, const Guard &g
   return pattern | 1;
 }
 
-void Executor::stage(const BoundBatch &batch) {
-  if (batch.dims != dims_) {
-    dims_ = batch.dims;
+void Executor::setDims(const std::vector<int64_t> &dims) {
+  if (dims != dims_) {
+    dims_ = dims;
     batchSizes_ = {program_->evaluateSizes(dims_), ++lastSizesVersion_};
   }
+}
+
+void Executor::stage(const BoundBatch &batch) {
+  setDims(batch.dims);
   for (size_t input = 0; input < inputs_.size(); ++input) {
     inputs_[input] = device_.isHost() ? batch.inputs[input].data() : stagedInputs_[input].data_ptr();
     if (!device_.isHost())
@@ -150,6 +159,44 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc
     std::rethrow_exception(failure);
 }
 
+void Executor::setUp(const std::function<void()> &work) {
+  try {
+    work();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+void Executor::runForward(const Memory &arena, const BoundBatch *batch, uint64_t seed, std::span<void *const> results) {
+  if (batch != nullptr)
+    setUp([&] {
+      stage(*batch);
+      tables_.refresh(dims_, buffers_, [&] { run("tables", arena); });
+    });
+  isIdle_ = batch == nullptr;
+  tensors_ = results;
+  device_.setSeed(seed);
+  run("forward", arena);
+}
+
+void Executor::runBackward(const Memory &arena, const std::vector<int64_t> *dims, bool adds, uint64_t seed,
+                           std::span<void *const> arguments) {
+  setUp([&] {
+    if (dims != nullptr)
+      setDims(*dims);
+    if (!adds)
+      std::ignore = totals_.zero_();
+    // Every backward ends with the sum over the replicas, so only the first of them may bring the earlier sum into it.
+    for (size_t number = 0; adds && rank() >= state_.mesh().shards && number < manifest().parameters.size(); ++number)
+      if (manifest().parameters[number].trained)
+        std::ignore = device_.wrap(state_.owned(Store::Gradients, number).bytes).zero_();
+  });
+  isIdle_ = dims == nullptr;
+  tensors_ = arguments;
+  device_.setSeed(seed);
+  run("backward", arena, adds ? FSDPC_MODE_LAST : FSDPC_MODE_ONLY);
+}
+
 void Executor::runUpdate(const Memory &arena, const StepPlan &plan, Replays *replays) {
   const bool runsRules = !manifest().isEvaluation && !plan.isEarly;
   if (runsRules)
@@ -186,6 +233,7 @@ void Executor::run(std::string_view function, const Memory &arena, fsdpc_mode mo
                    uint64_t variant) {
   const auto reset = c10::make_scope_exit([&] {
     isIdle_ = false;
+    tensors_ = {};
     sink_ = nullptr;
     places_ = nullptr;
   });
@@ -217,7 +265,7 @@ void Executor::queue(std::string_view function, const Memory &arena, fsdpc_mode 
     early_.enter();
   sizes_ = &batchSizes_;
   code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()),
-       batchSizes_.values.data(), mode);
+       batchSizes_.values.data(), mode, tensors_.data());
   tickets_.clear();
   if (failure_)
     std::rethrow_exception(std::exchange(failure_, nullptr));

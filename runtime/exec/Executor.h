@@ -58,6 +58,8 @@ public:
   Optimizer &optimizer() { return optimizer_; }
   /// Throws if the budget is too small for a step of so many micro-batches with this guard.
   void checkBudget(int64_t microBatches, const Guard &guard) const;
+  /// Collective. Gives the gradient shards their memory, unless they have it.
+  void provideGradients();
   /// Collective. Decides how the next step, of so many micro-batches, is applied.
   StepPlan planStep(int64_t microBatches, const Guard &guard);
   /// Whether the last early micro-batch failed on this rank after weights may have changed.
@@ -80,6 +82,11 @@ public:
   /// Without a batch, the rank computes nothing and adds zeros to the gradients.
   void runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc_mode mode, uint64_t seed, Replays *replays);
   void runUpdate(const Memory &arena, const StepPlan &plan, Replays *replays);
+  /// The two halves of a split micro-batch, on the addresses of forward's results and of backward's arguments. Backward
+  /// gets the `dims` of forward's batch, or null if there was none, and `adds` says whether it follows another.
+  void runForward(const Memory &arena, const BoundBatch *batch, uint64_t seed, std::span<void *const> results);
+  void runBackward(const Memory &arena, const std::vector<int64_t> *dims, bool adds, uint64_t seed,
+                   std::span<void *const> arguments);
   void runGatherWeights(const Memory &arena, const TensorSink &sink);
   void runGatherOptimizerState(const Memory &arena, const StatePlaces &places);
 
@@ -140,7 +147,10 @@ private:
   void queue(std::string_view function, const Memory &arena, fsdpc_mode mode);
   /// Modes in which a function queues the same work share this name, and so a recording.
   std::string recordingOf(std::string_view function, fsdpc_mode mode) const;
+  void setDims(const std::vector<int64_t> &dims);
   void stage(const BoundBatch &batch);
+  /// Keeps what `work` throws, so that the next function only takes part in its collectives, and then throws it.
+  void setUp(const std::function<void()> &work);
   /// Runs `work` unless this rank is idle or has failed, and keeps what it throws.
   template <typename Work> void compute(Work work) noexcept;
   /// The same, but it queues `work` on the compute stream.
@@ -187,6 +197,7 @@ private:
 
   // Of the function that is running.
   std::vector<void *> inputs_;
+  std::span<void *const> tensors_;
   const Sizes *sizes_ = nullptr;
   bool isIdle_ = false;
   const TensorSink *sink_ = nullptr;

@@ -91,4 +91,14 @@ std::vector<Fact> factsOf(const Program &program) {
   return facts;
 }
 
+std::vector<Fact> factsOf(const StepSettings &settings) {
+  const std::optional<double> norm = settings.guard.maxGradNorm;
+  std::vector<Fact> facts = {{"max_grad_norm", norm ? concat(std::setprecision(17), *norm) : "None"},
+                             {"skip_nonfinite", settings.guard.skipNonfinite ? "True" : "False"}};
+  for (size_t number = 0; number < settings.groups.size(); ++number)
+    for (const auto &[name, value] : settings.groups[number].values)
+      facts.push_back({concat("the settings of optimizer group ", number, " (", name, ")"), formatSetting(value)});
+  return facts;
+}
+
 } // namespace fsdpc

@@ -1,9 +1,21 @@
 #include "runtime/exec/SplitStep.h"
 
 #include "runtime/exec/BufferBackup.h"
+#include "runtime/exec/Facts.h"
 #include "runtime/exec/Trainer.h"
 
+#include <c10/util/ScopeExit.h>
+
 namespace fsdpc {
+namespace {
+
+/// Has the executor time its work while the result lives, unless `profile` is null.
+auto profileIn(Executor &executor, Profile *profile) {
+  executor.setProfile(profile);
+  return c10::make_scope_exit([&executor] { executor.setProfile(nullptr); });
+}
+
+} // namespace
 
 void SplitStep::allocate(Forward &forward) const {
   const Program &program = forward.executor->program();
@@ -38,29 +50,30 @@ std::unique_ptr<Forward> SplitStep::forward(const Batch *batch) {
   auto forward = std::make_unique<Forward>();
   std::optional<BoundBatch> bound;
   std::optional<BufferBackup> backup;
-  const Agreed agreed = trainer_.agreeOn(executor, {.call = "forward", .count = batch != nullptr ? 1 : 0}, [&](Intent &own) {
-    if (!executor->manifest().isSplit())
-      throw Error("the program has a fused step, and no separate forward; compile it with --split-backward");
-    const State &state = trainer_.state();
-    forwards_ = std::exchange(step_, state.step) == state.step ? forwards_ : 0;
-    own.facts.push_back({"the number of forwards in this step", concat(forwards_)});
-    if (batch != nullptr)
-      bound = bindBatch(executor->manifest(), *batch, trainer_.device());
-    // The masks are those of the fused step's micro-batch of the same number.
-    *forward = {.owner = this,
-                .executor = executor,
-                .step = step_,
-                .number = forwards_,
-                .seed = trainer_.seedOf(forwards_),
-                .dims = bound ? std::optional(bound->dims) : std::nullopt};
-    allocate(*forward);
-    trainer_.device().runProgram([&] { backup.emplace(state); });
-  });
+  const Agreed agreed =
+      trainer_.agreeOn(executor, {.call = "forward", .count = batch != nullptr ? 1 : 0}, [&](Intent &own) {
+        if (!executor->manifest().isSplit())
+          throw Error("the program has a fused step, and no separate forward; compile it with --split-backward");
+        const State &state = trainer_.state();
+        forwards_ = std::exchange(step_, state.step) == state.step ? forwards_ : 0;
+        own.facts.push_back({"the number of forwards in this step", concat(forwards_)});
+        if (batch != nullptr)
+          bound = bindBatch(executor->manifest(), *batch, trainer_.device());
+        // The masks are those of the fused step's micro-batch of the same number.
+        *forward = {.owner = this,
+                    .executor = executor,
+                    .step = step_,
+                    .number = forwards_,
+                    .seed = trainer_.seedOf(forwards_),
+                    .dims = bound ? std::optional(bound->dims) : std::nullopt};
+        allocate(*forward);
+        trainer_.device().runProgram([&] { backup.emplace(state); });
+      });
   if (agreed.count == 0)
     throw AgreedError("no rank has a batch for this forward");
   trainer_.prepareMemory(*executor);
-  const auto profiling = trainer_.profileIn(*executor);
-  trainer_.prepareForward(*executor, agreed.count * (bound ? 1 : 0), [&](int64_t /*number*/) { return *bound; });
+  const auto profiling = profileIn(*executor, trainer_.profile_.get());
+  trainer_.prepareForward(*executor, bound ? 1 : 0, [&](int64_t /*number*/) { return *bound; });
   const std::string error = errorOf([&] {
     executor->runForward(*trainer_.arena_, bound ? &*bound : nullptr, forward->seed,
                          std::span(forward->tensors).subspan(1));
@@ -90,13 +103,6 @@ void SplitStep::checkBackward(const Forward *forward) const {
                   "' has a gradient in only some of this step's backwards; update or clear the gradients first");
 }
 
-void SplitStep::keepOneReplica(const Manifest &manifest) const {
-  const State &state = trainer_.state();
-  for (size_t number = 0; state.rank() >= state.mesh().shards && number < manifest.parameters.size(); ++number)
-    if (manifest.parameters[number].trained)
-      std::ignore = state.device().wrap(state.owned(Store::Gradients, number).bytes).zero_();
-}
-
 void SplitStep::backward(const Forward *forward, const double *gradient) {
   Device &device = trainer_.device();
   const bool isOwn = forward != nullptr && forward->owner == this;
@@ -110,17 +116,12 @@ void SplitStep::backward(const Forward *forward, const double *gradient) {
   });
   trainer_.prepareMemory(*executor);
   executor->provideGradients();
-  const auto profiling = trainer_.profileIn(*executor);
+  const auto profiling = profileIn(*executor, trainer_.profile_.get());
   const int64_t earlier = std::exchange(backwards_, 0);
-  std::string error = errorOf([&] {
-    if (earlier > 0)
-      keepOneReplica(executor->manifest());
-  });
-  const std::string latest = errorOf([&] {
-    executor->runBackward(*trainer_.arena_, forward->dims ? &*forward->dims : nullptr, earlier == 0, forward->seed,
+  const std::string error = errorOf([&] {
+    executor->runBackward(*trainer_.arena_, forward->dims ? &*forward->dims : nullptr, earlier > 0, forward->seed,
                           forward->tensors);
   });
-  error = error.empty() ? latest : error;
   agree(trainer_.communicator(),
         {.call = "the end of backward", .error = error.empty() ? "" : error + "; the gradients have been cleared"});
   backwards_ = earlier + 1;
@@ -158,12 +159,11 @@ void SplitStep::update(const StepSettings &settings) {
     checkSettings(settings.groups, executor->manifest().settings.groups);
   });
   trainer_.prepareMemory(*executor);
-  executor->planStep(backwards_, settings.guard);
   trainer_.settle();
   executor->optimizer().prepare(trainer_.communicator(), settings);
-  const auto profiling = trainer_.profileIn(*executor);
-  clearGradients();
-  trainer_.endStep(*executor, settings.guard, nullptr, nullptr);
+  const auto profiling = profileIn(*executor, trainer_.profile_.get());
+  const StepPlan plan{.microBatches = std::exchange(backwards_, 0), .isGuarded = settings.guard.isOn()};
+  trainer_.endStep(*executor, plan, settings.guard.skipNonfinite, nullptr);
 }
 
 } // namespace fsdpc

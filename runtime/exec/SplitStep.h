@@ -48,8 +48,6 @@ private:
   void checkBackward(const Forward *forward) const;
   void checkUpdate() const;
   Fact backwardsSoFar() const;
-  /// Every backward ends with a sum over the replicas, so only one of them may bring the earlier gradients into it.
-  void keepOneReplica(const Manifest &manifest) const;
 
   Trainer &trainer_;
   /// The step in which the last forward ran, and how many have run in it.

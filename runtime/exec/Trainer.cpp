@@ -1,27 +1,16 @@
 #include "runtime/exec/Trainer.h"
 
+#include "runtime/exec/BufferBackup.h"
 #include "runtime/exec/Facts.h"
 #include "runtime/support/Error.h"
 #include "runtime/support/Hash.h"
 
-#include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
 
-#include <iomanip>
 #include <ranges>
 
 namespace fsdpc {
 namespace {
-
-std::vector<Fact> factsOf(const StepSettings &settings) {
-  const std::optional<double> norm = settings.guard.maxGradNorm;
-  std::vector<Fact> facts = {{"max_grad_norm", norm ? concat(std::setprecision(17), *norm) : "None"},
-                             {"skip_nonfinite", settings.guard.skipNonfinite ? "True" : "False"}};
-  for (size_t number = 0; number < settings.groups.size(); ++number)
-    for (const auto &[name, value] : settings.groups[number].values)
-      facts.push_back({concat("the settings of optimizer group ", number, " (", name, ")"), formatSetting(value)});
-  return facts;
-}
 
 void checkDivisible(const Manifest &manifest, int64_t microBatches) {
   if (microBatches > 1 && !manifest.indivisible.empty())
@@ -29,30 +18,6 @@ void checkDivisible(const Manifest &manifest, int64_t microBatches) {
 }
 
 } // namespace
-
-/// The buffers that programs write, as they were when it was made.
-class Trainer::BufferBackup {
-public:
-  explicit BufferBackup(const State &state) {
-    for (const auto &[info, tensor] : state.buffers())
-      if (info.written)
-        copies_.emplace_back(tensor, tensor.clone());
-  }
-
-  void restore() const {
-    for (const auto &[tensor, copy] : copies_)
-      tensor.copy_(copy);
-  }
-
-  /// The flag is in device memory, so that the host need not wait for it.
-  void restoreIf(const at::Tensor &flag) const {
-    for (const auto &[tensor, copy] : copies_)
-      tensor.copy_(at::where(flag.ne(0), copy, tensor));
-  }
-
-private:
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
-};
 
 Trainer::Trainer(Backend backend, uint64_t seed)
     : device_(std::move(backend.device)), communicator_(std::move(backend.communicator)), firstSeed_(seed),
@@ -170,7 +135,19 @@ bool Trainer::hasRoomToCopyState() {
          (2 * budget->fixedBytes) + budget->workspaceBytes + arenaBytes_ <= budget->bytes;
 }
 
-void Trainer::runCounts(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt) {
+uint64_t Trainer::seedOf(int64_t microBatch) const {
+  return mix({state_->seed, static_cast<uint64_t>(state_->step), static_cast<uint64_t>(communicator_->rank()),
+              static_cast<uint64_t>(microBatch)});
+}
+
+void Trainer::prepareForward(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt) {
+  // Outside any recording, since it is needed only now and then, and perhaps on some ranks only.
+  if (state_->hasStaleCopies() && profile_ && !executor.manifest().isEvaluation)
+    profile_->time(FSDPC_STREAM_COMPUTE, "rounding the weights", "", [&] { state_->roundAll(); });
+  else if (state_->hasStaleCopies())
+    state_->roundAll();
+  if (executor.manifest().counts == 0)
+    return;
   const std::string error = errorOf([&] {
     executor.clearCounts();
     for (int64_t number = 0; number < count; ++number)
@@ -183,13 +160,7 @@ void Trainer::runCounts(Executor &executor, int64_t count, const std::function<B
 void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, int64_t count,
                               const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup,
                               Replays *replays) {
-  // Outside any recording, since it is needed only now and then, and perhaps on some ranks only.
-  if (state_->hasStaleCopies() && profile_ && !executor.manifest().isEvaluation)
-    profile_->time(FSDPC_STREAM_COMPUTE, "rounding the weights", "", [&] { state_->roundAll(); });
-  else if (state_->hasStaleCopies())
-    state_->roundAll();
-  if (executor.manifest().counts > 0)
-    runCounts(executor, count, batchAt);
+  prepareForward(executor, count, batchAt);
   // A rank that fails still takes part in every collective, and tells the others at the end. It
   // computes no more, unless a recording is all that it can take part with.
   std::string error;
@@ -201,8 +172,7 @@ void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, int64_t 
     std::optional<BoundBatch> batch;
     if (number < count && (error.empty() || (replays != nullptr && replays->isReplaying())))
       attempt([&] { batch = batchAt(number); });
-    const uint64_t seed = mix({state_->seed, static_cast<uint64_t>(state_->step),
-                               static_cast<uint64_t>(communicator_->rank()), static_cast<uint64_t>(number)});
+    const uint64_t seed = seedOf(number);
     attempt([&] { executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, plan.modeOf(number), seed, replays); });
   }
   try {
@@ -243,6 +213,9 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   std::unique_ptr<BufferBackup> backup;
   const Intent intent{.call = "step", .error = refusal, .facts = factsOf(settings), .count = std::ssize(batches)};
   const auto [microBatches, pattern] = agreeOn(executor_, intent, [&](Intent &own) {
+    if (manifest().isSplit())
+      throw Error("the program has a separate forward and backward, and no fused step; compile it without "
+                  "--split-backward");
     for (const Batch &batch : batches)
       bound.push_back(bindBatch(manifest(), batch, *device_));
     checkSettings(settings.groups, manifest().settings.groups);
@@ -267,6 +240,7 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   executor_->setProfile(profile_.get());
   const auto stopProfiling = c10::make_scope_exit([&] { executor_->setProfile(nullptr); });
   replays_->beginStep(pattern, manifest().hash);
+  split_.clearGradients();
   runMicroBatches(
       *executor_, plan, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
   settle();
@@ -277,14 +251,18 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
     backup->restore();
     throw;
   }
-  runUpdate(*executor_, plan, &*replays_);
-  if (maySkip) {
-    pending_->changes = optimizer.changes();
+  endStep(*executor_, plan, maySkip, &*replays_);
+  if (maySkip)
     device_->runProgram([&] { backup->restoreIf(numbers().at("skipped")); });
-  } else {
-    state_->commit(optimizer.changes());
-  }
   counters_.replayedSteps += replays_->wasReplayed() ? 1 : 0;
+}
+
+void Trainer::endStep(Executor &executor, const StepPlan &plan, bool maySkip, Replays *replays) {
+  runUpdate(executor, plan, replays);
+  if (maySkip)
+    pending_->changes = executor.optimizer().changes();
+  else
+    state_->commit(executor.optimizer().changes());
   ++state_->step;
   if (profile_)
     profile_->endStep();

@@ -2,10 +2,12 @@
 
 #include "runtime/comm/Agreement.h"
 #include "runtime/comm/Backend.h"
-#include "runtime/exec/Executor.h"
+#include "runtime/exec/SplitStep.h"
 #include "runtime/support/Error.h"
 
 namespace fsdpc {
+
+class BufferBackup;
 
 /// One rank's training: its state, its programs, and the protocol that keeps the ranks in step.
 /// Training executables and Python's `Trainer` both drive this class, from inside `Device::serve`.
@@ -33,6 +35,9 @@ public:
   void step(std::span<const Batch> batches, const StepSettings &settings, const std::string &refusal = "");
   /// The same without an update. It asks for one of its `count` batches at a time.
   void evaluate(int64_t count, const std::function<Batch(int64_t)> &batchAt, const std::string &refusal = "");
+
+  /// For a program that was compiled with a separate forward and backward, which takes no `step`.
+  SplitStep &split() { return split_; }
 
   /// The numbers of the last step or evaluation, in device memory.
   std::map<std::string, at::Tensor> numbers() const;
@@ -70,7 +75,7 @@ public:
   }
 
 private:
-  class BufferBackup;
+  friend SplitStep;
 
   Executor &executor();
   Agreed agreeOn(const Executor *executor, Intent intent, const std::function<void(Intent &)> &prepare);
@@ -81,13 +86,18 @@ private:
   int64_t arenaBytesFor(const Executor &executor) const;
   /// Collective. Call it only once all ranks are known to run the same program.
   void prepareMemory(Executor &executor);
-  /// Collective. Sums what the loss counts over this rank's `count` micro-batches and those of the other ranks.
-  void runCounts(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt);
+  /// That of this rank's micro-batch of this number, in the present step.
+  uint64_t seedOf(int64_t microBatch) const;
+  /// Collective. Renews stale rounded weights, and sums what the loss counts over this rank's `count` micro-batches and
+  /// those of the other ranks.
+  void prepareForward(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt);
   /// Collective. Runs the plan's micro-batches, of which this rank has the first `count`. If any rank
   /// fails, all put their buffers back and throw.
   void runMicroBatches(Executor &executor, const StepPlan &plan, int64_t count,
                        const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup, Replays *replays);
   void runUpdate(Executor &executor, const StepPlan &plan, Replays *replays);
+  /// Collective. Runs the update that the optimizer has prepared, and counts the step.
+  void endStep(Executor &executor, const StepPlan &plan, bool maySkip, Replays *replays);
   /// Ends the job, because a step has failed after weights may have changed.
   [[noreturn]] void tear(const std::string &how, const AgreedError &reason);
   /// Collective. Gathers state that only an earlier program declared, through the host.
@@ -107,6 +117,7 @@ private:
   bool isStateRegistered_ = false;
   std::optional<Replays> replays_;
   std::unique_ptr<Profile> profile_;
+  SplitStep split_{*this};
   /// Why the weights are no longer those of any step; or "".
   std::string torn_;
 

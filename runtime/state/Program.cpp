@@ -28,11 +28,15 @@ std::shared_ptr<const Program> Program::load(const std::string &path) {
   return program;
 }
 
-fsdpc_function &Program::function(std::string_view name) const {
-  const auto found = std::ranges::find(manifest_.functions, name);
+const FunctionInfo &Program::signatureOf(std::string_view name) const {
+  const auto found = std::ranges::find(manifest_.functions, name, &FunctionInfo::name);
   if (found == manifest_.functions.end())
     throw Error("the program has no function '", name, "'");
-  return *descriptor_.functions[found - manifest_.functions.begin()];
+  return *found;
+}
+
+fsdpc_function &Program::function(std::string_view name) const {
+  return *descriptor_.functions[&signatureOf(name) - manifest_.functions.data()];
 }
 
 std::vector<int64_t> Program::evaluateSizes(std::span<const int64_t> dims, int64_t firstElement,

@@ -18,6 +18,7 @@ public:
 
   const Manifest &manifest() const { return manifest_; }
   fsdpc_function &function(std::string_view name) const;
+  const FunctionInfo &signatureOf(std::string_view name) const;
   fsdpc_rule &rule(size_t number) const { return *descriptor_.rules[number]; }
   const void *kernels() const { return descriptor_.kernels; }
   /// The table of sizes for a batch with these dimensions, and for a part with these elements.

@@ -284,7 +284,10 @@ def misuse(rank, size):
     first, second = loop.forward(batch), loop.forward(batch)
     refused("rank 0 is in forward, but rank 1 is in backward", *[(loop.forward, batch), (loop.backward, first)][rank])
     refused("disagree on the forward whose backward runs", loop.backward, [first, second][rank])
-    refused("rank 1: the caller's reason", *[(loop.backward, first), (loop.native.refuse, "backward", "the caller's reason")][rank])
+    refused(
+        "rank 1: the caller's reason",
+        *[(loop.backward, first), (loop.native.refuse, "backward", "the caller's reason")][rank],
+    )
 
     loop.backward(first)
     gradients, buffers = loop.gradients(), [each.clone() for each in loop.model.buffers()]

@@ -24,8 +24,8 @@ enum fsdpc_stream { FSDPC_STREAM_COMPUTE = 0, FSDPC_STREAM_GATHER = 1, FSDPC_STR
 enum fsdpc_slot { FSDPC_SLOT_WEIGHTS = -1, FSDPC_SLOT_GRADIENT = -2, FSDPC_SLOT_ROUNDED = -3 };
 
 /* The place of a micro-batch in its step. A step of one micro-batch is EARLY if its reductions apply the update, and
- * otherwise ONLY. "tables" gets the mode of the micro-batch after it, and any other function ONLY. Each mode is a bit,
- * so that a number is a set. */
+ * otherwise ONLY. "tables" gets the mode of the micro-batch after it. "backward" gets LAST where it adds to earlier
+ * gradients, and any other function ONLY. Each mode is a bit, so that a number is a set. */
 enum fsdpc_mode {
   FSDPC_MODE_EARLY = 1,
   FSDPC_MODE_ONLY = 2,
@@ -37,8 +37,10 @@ enum fsdpc_mode {
 /* What `fsdpc_wait` gets in a mode that leaves out all that it would wait for. */
 #define FSDPC_NO_TICKET (-1)
 
-/* `sizes` is the table that `evaluate_sizes` filled for the current batch, and `mode` is one `fsdpc_mode`. */
-typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes, int64_t mode);
+/* `sizes` is the table that `evaluate_sizes` filled for the current batch, and `mode` is one `fsdpc_mode`. `tensors`
+ * holds the addresses of the arguments, and then those of the results, as the manifest's "functions" describe them. */
+typedef void fsdpc_function(fsdpc_context *context, char *arena, const int64_t *sizes, int64_t mode,
+                            void *const *tensors);
 
 /* A generated kernel for the CPU. It does one of `parts` equal shares of its work.
  *

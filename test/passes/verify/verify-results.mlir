@@ -2,7 +2,7 @@
 
 // A correct pair, of which the cases below each break one rule. A result needs no place in the arena, even if a second
 // call has added to it in place.
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.buffer @fixed : f32[] constant = "0x0000803F"
 fsdp.func "forward" arena 0 {
   %a = compute.call "aten.ones"([4]) : () -> f32[4]
@@ -16,7 +16,7 @@ fsdp.func "backward" arena 0 (%gradient: f64[], %saved: f32[4]) {
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.input "x" : f32[4]
 fsdp.func "f" arena 0 {
   %x = fsdp.read_batch "x" : f32[4]
@@ -27,7 +27,7 @@ fsdp.func "f" arena 0 {
 // -----
 
 // The call that provides the storage would write beyond the result's memory.
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.func "f" arena 0 {
   %a = compute.call "aten.ones"([4]) : () -> f32[4]
   %half = compute.view %a : f32[4] -> f32[2]
@@ -38,7 +38,7 @@ fsdp.func "f" arena 0 {
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.func "f" arena 0 {
   %a = compute.call "aten.ones"([4]) : () -> f32[4]
   // expected-error @below {{results 0 and 1 share their storage}}
@@ -47,14 +47,14 @@ fsdp.func "f" arena 0 {
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 // expected-error @below {{needs both a "forward" and a "backward"}}
 fsdp.func "backward" arena 0 (%gradient: f64[]) {
 }
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 // expected-error @below {{must take no arguments}}
 fsdp.func "forward" arena 0 (%x: f32[4]) {
 }
@@ -63,7 +63,7 @@ fsdp.func "backward" arena 0 (%gradient: f64[]) {
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.func "forward" arena 0 {
   %a = compute.call "aten.ones"([4]) : () -> f32[4]
   fsdp.return %a : f32[4]
@@ -74,7 +74,7 @@ fsdp.func "backward" arena 0 (%gradient: f64[], %saved: f32[8]) {
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.func "forward" arena 64 {
   %a = compute.call "aten.ones"([]) at [0] : () -> f64[]
   // expected-error @below {{adds to the step, but stands in "forward", which no backward need follow}}
@@ -85,7 +85,7 @@ fsdp.func "backward" arena 0 (%gradient: f64[]) {
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.input "x" : f32[4]
 fsdp.func "forward" arena 0 {
 }
@@ -96,7 +96,7 @@ fsdp.func "backward" arena 0 (%gradient: f64[]) {
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.buffer @mean : f32[4]
 fsdp.func "forward" arena 0 {
 }
@@ -107,7 +107,7 @@ fsdp.func "backward" arena 0 (%gradient: f64[]) {
 
 // -----
 
-MESH
+fsdp.mesh [replica = 1, shard = 1]
 fsdp.func "forward" arena 0 {
   %a = compute.call "aten.ones"([4]) : () -> f32[4]
   fsdp.return %a : f32[4]
