@@ -146,8 +146,8 @@ void Manifest::describeFunction(fsdp::FuncOp function) {
       values.push_back({"", number, planner::aligned(bounds.getMaxBytes(cast<compute::TensorType>(type)).value_or(0))});
     return values;
   };
-  root.functions.push_back({function.getName().str(), describeValues(function.getBody()->getArguments()),
-                            describeValues(function.getReturned())});
+  root.functions.push_back({function.getName().str(), describeValues(function.getBody()->getArgumentTypes()),
+                            describeValues(function.getReturned().getTypes())});
   for (auto end : function.getOps<fsdp::ReturnOp>())
     for (auto [name, result] : llvm::zip(end.getNames().getAsValueRange<StringAttr>(), root.functions.back().results))
       result.name = name;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/comm/Agreement.h"
 #include "runtime/exec/Executor.h"
 
 namespace fsdpc {
@@ -10,7 +11,7 @@ class Trainer;
 /// What a forward has left for its backward. It may be destroyed on any thread, and after its trainer.
 struct Forward {
   /// The results that have a name, such as "loss/sum". They lie in `storage`.
-  std::vector<BatchTensor> results;
+  std::vector<BatchTensor> results = {};
 
   const SplitStep *owner = nullptr;
   Executor *executor = nullptr;
@@ -21,8 +22,8 @@ struct Forward {
   /// Those of the batch. Empty if the rank had none.
   std::optional<std::vector<int64_t>> dims;
   /// Backward's arguments: the gradient of the loss, and then forward's results. All lie in `storage`.
-  std::vector<void *> tensors;
-  at::Tensor storage;
+  std::vector<void *> tensors = {};
+  at::Tensor storage = {};
 };
 
 /// A step whose forwards, backwards and update the caller asks for one by one. Each of those is collective, and after
