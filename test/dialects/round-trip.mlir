@@ -73,3 +73,11 @@ fsdp.func "sharded" arena 512 {
   fsdp.wait %11 : <>
   fsdp.write_buffer %8#0 to @mean : f32[4]
 }
+
+// CHECK:      fsdp.func "results" (%arg0: f32[4]) {
+// CHECK-NEXT: %0 = fsdp.backward : f64[]
+// CHECK-NEXT: fsdp.return %0, %arg0 named ["gradient"] : f64[], f32[4]
+fsdp.func "results" (%x: f32[4]) {
+  %gradient = fsdp.backward : f64[]
+  fsdp.return %gradient, %x named ["gradient"] : f64[], f32[4]
+}

@@ -8,17 +8,18 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ...errors import CaptureError
 from ..graph import Origin
 from . import nodes, scalars
-from .hooks import HookCall, Hooks
+from .hooks import Hook, HookCall, Hooks
 from .layout import Structure
-from .lines import call_traced, line_of, running_line, spelled
+from .lines import call_traced, is_in_try, line_of, running_line, spelled
 from .modes import Functions
 from .nodes import GROUP_LEVEL, PARAMETER_LEVEL, ROOT, SEVERAL, Node, Owner
 from .staged_settings import StagedSettings
@@ -93,11 +94,11 @@ class Run:
 
     def trace(self, hooks: Hooks, watch: StepWatch | None) -> Path:
         path, families = self._path, self._study.subject.families
-        calls: list[tuple[Any, Any, bool, int]] = []
+        calls: list[tuple[tuple[Hook, Optimizer, bool], int]] = []
         with self._state.staging(), self._settings.staging():
             start = self.clock
             try:
-                with hooks.diverting(families, lambda *call: calls.append((*call, self.clock))), self._tracing(watch):
+                with hooks.diverting(families, lambda *call: calls.append((call, self.clock))), self._tracing(watch):
                     for family in families:
                         call_traced(functools.partial(family.step))
             except CaptureError as error:
@@ -107,26 +108,32 @@ class Run:
             if self._refusal is not None:
                 raise self._refusal
             if not path.failure:
-                path.hook_calls = [HookCall(*call, at == (start if call[2] else self.clock)) for *call, at in calls]
+                path.hook_calls = [HookCall(*call, at == (start if call[2] else self.clock)) for call, at in calls]
                 self._collect()
         return path
 
     @contextlib.contextmanager
     def _tracing(self, watch: StepWatch | None) -> Iterator[None]:
         functions = Functions(self)
-        with muted() as printed, scalars.without_branches_in_min_and_max(), torch.autocast("cpu", enabled=False):
-            with watch.following() if watch else contextlib.nullcontext(), functions.operators, functions:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(scalars.without_branches_in_min_and_max())
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+            if watch is not None:
+                printed = stack.enter_context(muted())
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(watch.following())
+            with functions.operators, functions:
                 yield
-            self._study.prints |= bool(printed.getvalue())
+            self._study.prints |= watch is not None and bool(printed.getvalue())
 
     def _collect(self) -> None:
         study, path = self._study, self._path
         weights = {owner: self._stand_ins[key] for key, owner in study.parameters.items() if key in self._stand_ins}
         for owner, tensor in weights.items():
             old = study.weights[owner]
-            if tensor.window.shape != old.shape:
-                self.refuse(f"step() gives '{owner.name}' another shape; a parameter must keep its own")
-            if (new := nodes.cast(read(tensor), old.dtype)) is not old:
+            if (tensor.window.shape, tensor.window.dtype) != (old.shape, old.dtype):
+                self.refuse(f"step() gives '{owner.name}' another shape or dtype; a parameter must keep its own")
+            if (new := read(tensor)) is not old:
                 path.values[owner][old] = new
         has_learnt = self._state.collect(path.values, path.structures, weights)
         if self._settings.collect(path.values) or has_learnt:
@@ -151,7 +158,10 @@ class Run:
         if condition in self._decided:
             return self._decided[condition]
         study, owner = self._study, _unit_of(condition)
-        if study.is_specialised and (known := nodes.evaluate(condition, self._settings.constants.get)) is not None:
+        known = None if condition.reach else nodes.evaluate(condition, self._settings.constants.get)
+        if known is not None and any(
+            study.is_specialised(each.detail[2].name) for each in nodes.leaves_of([condition])
+        ):
             study.fixed.setdefault(condition, (known, running_line()))
             return self._decided.setdefault(condition, bool(known))
         zeros = self._state.zeros
@@ -196,8 +206,11 @@ class Run:
         study.pinned.update(dict.fromkeys(keys, f"{running_line()}: {problem}"))
         raise Restart
 
-    def check(self, condition: Node, error: str) -> None:
-        if not condition.on_device and nodes.constant_of(condition) != 1:
+    def check(self, condition: Node, error: Exception) -> None:
+        if nodes.constant_of(condition) != 1 and is_in_try():
+            if not self.decide(condition):
+                raise error
+        elif not condition.on_device and nodes.constant_of(condition) != 1:
             checks, message = self._path.checks[_unit_of(condition)], f"{spelled(running_line())}: {error} in step()"
             checks[message] = nodes.both(checks.get(message, condition), condition)
 

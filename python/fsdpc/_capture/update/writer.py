@@ -76,7 +76,7 @@ class RuleWriter:
         if kind == "setting":
             return f"setting {quoted(key.name)}" + (f" group {key.holder.group}" if owner is not self._group else "")
         member = self._members[owner]
-        return kind + (f" {quoted(key)}" if key is not None else "") + (f" of {member}" if member else "")
+        return str(kind) + (f" {quoted(key)}" if key is not None else "") + (f" of {member}" if member else "")
 
     def _get(self, leaf: Node) -> str:
         return self._emit(f"fsdp.get {self._place(leaf)} : {_type(leaf) if leaf.on_device else _host_type(leaf)}")
@@ -175,7 +175,10 @@ class RuleWriter:
             return self._any_operator(node, names, types)
         name, marks = node.op + _OVERLOADS.get(node.op, ""), " {fsdp.pointwise}" * is_pointwise(node)
         if exponent is not None:
-            name, names = "pow.Tensor_Scalar", [*names, syntax.real(exponent)]
+            name, names = (
+                "pow.Tensor_Scalar",
+                [*names, syntax.literal(exponent if node.dtype.is_floating_point else int(exponent))],
+            )
         elif node.op == "cast":
             name, names = "_to_copy", [*names, syntax.element_type(node.dtype)]
         elif node.op == "clone":
