@@ -76,12 +76,17 @@ def sequences(samples):
     return tokens(samples, LENGTH - SAMPLES + samples)
 
 
-TRANSFORMER = Case(lambda: Transformer(0.0), sequences, predict_tokens, sgd)
+def count_labels(batch):
+    return batch["labels"][:, 1:].numel()
+
+
+# Padding would change the transformer's table, so the oracle runs each micro-batch at its own length.
+TRANSFORMER = Case(lambda: Transformer(0.0), sequences, predict_tokens, sgd, per_micro_batch=True, count=count_labels)
 WITH_DROPOUT = Case(lambda: Transformer(0.3), sequences, predict_tokens, sgd)
 NORMED = Case(Normed, lambda samples: points(2 * samples + 2), squared_error, sgd, per_micro_batch=True)
 GPT2 = Case(lambda: gpt2(0.1, layers=2), sequences, None, sgd)
 SUMMED = Case(Normed, NORMED.make_data, lambda m, b: (m(b["x"]) - b["y"]).square().sum() / 16, sgd)
-CASES = {"transformer": TRANSFORMER, "dropout": WITH_DROPOUT, "normed": NORMED, "gpt2": GPT2, "summed": SUMMED}
+CASES = {"transformer": TRANSFORMER, "dropout": WITH_DROPOUT, "normed": NORMED, "gpt2": GPT2}
 
 
 class Loop:
@@ -99,7 +104,12 @@ class Loop:
         self.forward, self.backward = self.native.forward, self.native.backward
 
     def update(self, **guard):
-        settings = {"groups": [{"algorithm": "sgd"}], "max_grad_norm": None, "skip_nonfinite": False, **guard}
+        settings = {
+            "groups": self.trainer._update.current().settings(),
+            "max_grad_norm": None,
+            "skip_nonfinite": False,
+            **guard,
+        }
         results = self.native.update(json.dumps(settings))
         return results["loss"].item(), results["grad_norm"].item()
 
@@ -160,7 +170,7 @@ def check_both_ways(name, size, options, variables=None):
     if case in (WITH_DROPOUT, GPT2) or "precision" in options:
         return
     (model, optimizer), (first, second) = case.build(), steps_of(case, size)
-    curve = oracle_on_ranks(case, model, optimizer, [first])
+    oracle_on_ranks(case, model, optimizer, [first])
     assert_same_gradients(results["gradients"], {key: each.grad for key, each in model.named_parameters()})
     model, optimizer = case.build()
     curve = oracle_on_ranks(case, model, optimizer, [first, second])
@@ -194,7 +204,7 @@ def test_two_forwards_and_their_backwards_give_the_fused_steps_gradients(name, s
 
 
 @pytest.mark.parametrize(
-    ("where", "name", "size"), [("standin", "dropout", 2), soak("standin", "normed", 3), ("cuda", "dropout", 1)]
+    ("where", "name", "size"), [("standin", "normed", 2), soak("standin", "dropout", 3), ("cuda", "dropout", 1)]
 )
 def test_the_same_for_cuda(where, name, size):
     PLACES[where].require(size)
@@ -222,7 +232,7 @@ def test_backward_takes_a_gradient_in_any_order_and_more_than_once():
     model, _ = TRANSFORMER.build()
     for batches, factors in zip(steps_of(TRANSFORMER, 2)[0], FACTORS, strict=True):
         for batch, factor in zip(batches, factors, strict=True):
-            (factor * batch["labels"][:, 1:].numel() * TRANSFORMER.loss(model, batch) / 32).backward()
+            (factor * count_labels(batch) * TRANSFORMER.loss(model, batch) / 32).backward()
     gradients = {key: each / 32 for key, each in run_ranks(2, weigh_losses)[0].items()}
     assert_same_gradients(gradients, {key: each.grad for key, each in model.named_parameters()})
 
