@@ -19,7 +19,6 @@ from models import (
     numbers,
     oracle_on_ranks,
     points,
-    predict_tokens,
     squared_error,
     tokens,
 )
@@ -76,8 +75,13 @@ def sequences(samples):
     return tokens(samples, LENGTH - SAMPLES + samples)
 
 
+def predict_tokens(model, batch):
+    """The compiler fuses this loss with the head, so forward already computes the head's gradients."""
+    return F.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["labels"].roll(-1, 1).flatten())
+
+
 def count_labels(batch):
-    return batch["labels"][:, 1:].numel()
+    return batch["labels"].numel()
 
 
 # Padding would change the transformer's table, so the oracle runs each micro-batch at its own length.
