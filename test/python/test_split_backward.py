@@ -47,7 +47,8 @@ class Transformer(nn.Module):
 
     def forward(self, ids):
         gains = torch.arange(ids.shape[1], device=ids.device).flip(0).add(2.0).log().unsqueeze(1)
-        x = self.attend(self.layers[0], self.embedding(ids) * gains)
+        x = self.embedding(ids)
+        x = self.attend(self.layers[0], x * gains.to(x.dtype))
         # Backward draws this layer's masks again.
         return self.head(checkpoint(self.attend, self.layers[1], x, use_reentrant=False))
 
@@ -387,3 +388,11 @@ def test_backwards_of_several_programs_add_up_if_they_train_the_same_parameters(
     loop.backward(frozen)
     with pytest.raises(fsdpc.Error, match=r"'layers\.0\.weight' has no gradient"):
         loop.gradients()
+
+
+def test_a_buffer_that_backward_changes_is_refused():
+    def recomputed(model, batch):
+        return F.mse_loss(checkpoint(model.layers, batch["x"], use_reentrant=False), batch["y"])
+
+    with pytest.raises(fsdpc.CompileError, match=r"backward changes the buffer 'layers\.1\."):
+        Loop(Case(Normed, NORMED.make_data, recomputed, sgd))
