@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fsdpc
+from losses import DERIVED, Tagger, tagged
 from models import (
     VOCABULARY,
     Case,
@@ -240,6 +241,22 @@ def test_backward_takes_a_gradient_in_any_order_and_more_than_once():
             (factor * count_labels(batch) * TRANSFORMER.loss(model, batch) / 32).backward()
     gradients = {key: each / 32 for key, each in run_ranks(2, weigh_losses)[0].items()}
     assert_same_gradients(gradients, {key: each.grad for key, each in model.named_parameters()})
+
+
+@pytest.mark.soak(but="in.place")
+@pytest.mark.parametrize("name", DERIVED)
+def test_the_gradient_scales_every_form_of_loss(name):
+    case = Case(Tagger, lambda _: tagged(), DERIVED[name], sgd)
+    loop, (model, _), batch = Loop(case), case.build(), tagged()
+    loop.backward(loop.forward(batch), -0.75)
+    loss, _ = loop.update()
+    expected = case.loss(model, batch)
+    (-0.75 * expected).backward()
+    assert_same_curve(loss, expected.item())
+    assert_same_gradients(
+        {key: each["momentum_buffer"] for key, each in loop.trainer.optimizer_state_dict()["state"].items()},
+        {key: each.grad for key, each in model.named_parameters() if each.grad is not None},
+    )
 
 
 def address_of(forward):
