@@ -43,6 +43,7 @@ add_library(fsdpc_passes STATIC
   optimize/FuseLoss.cpp
   optimize/HoistTables.cpp
   optimize/SimplifyAttention.cpp
+  optimize/SplitBackward.cpp
   optimize/StoreInPlace.cpp
   optimize/WidenGradients.cpp
   schedule/BucketCollectives.cpp
@@ -72,6 +73,7 @@ add_library(fsdpc_passes STATIC
   shard/rules/Stages.cpp
   shard/rules/Waves.cpp
   specialize/Freeze.cpp
+  specialize/PrepareSplit.cpp
   specialize/PruneGradients.cpp
   specialize/RoundWeights.cpp
   specialize/SelectTarget.cpp
@@ -80,6 +82,7 @@ add_library(fsdpc_passes STATIC
   verify/VerifyGradients.cpp
   verify/VerifyMemory.cpp
   verify/VerifyModes.cpp
+  verify/VerifyResults.cpp
   verify/VerifySchedule.cpp
   verify/VerifyUpdate.cpp
   verify/VerifyWaits.cpp)

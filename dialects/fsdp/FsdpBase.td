@@ -18,7 +18,8 @@ def Fsdp_Dialect : Dialect {
 
     The runtime calls `micro_batch` in one of five modes. A step of several micro-batches
     has a `first`, any number of `middle` ones, and a `last`. A step of one is `only`, or
-    `early` if its reductions apply the update. What ends a step runs as `only`.
+    `early` if its reductions apply the update. What ends a step runs as `only`. So does a
+    separate `backward`, unless it adds to earlier gradients, which it does as `last`.
   }];
   let dependentDialects = ["::fsdpc::compute::ComputeDialect", "::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
   let useDefaultTypePrinterParser = 1;

@@ -16,7 +16,7 @@ fsdp.segment @s : f32[32] holds [@a, @"b\22"] at [0, 16] shards 1
 // CHECK: @manifest("{{.*}}\22arenaBytes\22:512,{{.*}}\22modeSets\22:[20,16]{{.*}}\22names\22:[\22b\\\22\22]{{.*}}\22origin\22:\22model.py:7 (in block)\22
 
 // CHECK-LABEL: llvm.func internal @function.f(
-// CHECK-SAME: %[[CONTEXT:.*]]: !llvm.ptr, %[[ARENA:.*]]: !llvm.ptr, %[[SIZES:.*]]: !llvm.ptr, %{{.*}}: i64)
+// CHECK-SAME: %[[CONTEXT:.*]]: !llvm.ptr, %[[ARENA:.*]]: !llvm.ptr, %[[SIZES:.*]]: !llvm.ptr, %{{.*}}: i64, %{{.*}}: !llvm.ptr)
 // CHECK: %[[TICKET:.*]] = llvm.call @fsdpc_all_gather(%[[CONTEXT]]
 // CHECK: %[[BATCH:.*]] = llvm.call @fsdpc_read_batch
 // CHECK: llvm.call @fsdpc_wait(%[[CONTEXT]], %[[TICKET]])
@@ -43,7 +43,7 @@ fsdp.func "f" arena 512 {
 
 // A mode that leaves a copy out has no ticket to wait for. The other modes say whether the copy adds.
 // CHECK-LABEL: llvm.func internal @function.modal(
-// CHECK-SAME: %[[MODE:[a-z0-9]*]]: i64)
+// CHECK-SAME: %[[MODE:[a-z0-9]*]]: i64,
 // CHECK:      %[[NONE:.*]] = llvm.mlir.constant(-1 : i64)
 // CHECK-NEXT: %[[WHEN:.*]] = llvm.mlir.constant(20 : i64)
 // CHECK-NEXT: llvm.and %[[MODE]], %[[WHEN]]
@@ -59,6 +59,20 @@ fsdp.func "modal" arena 256 {
   %sum = fsdp.gradient_buffer @s kept at [128] : f32[32]
   %p = fsdp.copy %buffer to %sum when [first, last] adding [last] on reduce : f32[32] -> f32[32]
   fsdp.wait %p : <>
+}
+
+// The caller lists the arguments and then the results. A call writes a result there, and not to the arena.
+// CHECK-LABEL: llvm.func internal @function.results(
+// CHECK-SAME: i64, %[[TENSORS:.*]]: !llvm.ptr)
+// CHECK:      %[[ARGUMENT:.*]] = llvm.getelementptr %[[TENSORS]][0]
+// CHECK-NEXT: llvm.load %[[ARGUMENT]]
+// CHECK:      %[[RESULT:.*]] = llvm.getelementptr %[[TENSORS]][1]
+// CHECK-NEXT: llvm.load %[[RESULT]]
+// CHECK:      llvm.call @fsdpc_call
+// CHECK-NEXT: llvm.return
+fsdp.func "results" arena 0 (%x: f32[s0, 2]) {
+  %y = compute.call "aten.neg"(%x) : (f32[s0, 2]) -> f32[s0, 2]
+  fsdp.return %y named ["y"] : f32[s0, 2]
 }
 
 // CHECK-LABEL: llvm.func internal @evaluate_sizes
