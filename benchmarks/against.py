@@ -116,7 +116,8 @@ def race(name: str, other: Path, steps: int) -> str:
     check_learning({"this checkout": ours.losses, "the other": theirs.losses}, "the other", BF16)
     ratio = statistics.median(a / b for a, b in list(zip(ours.seconds, theirs.seconds, strict=True))[WARM_UP_STEPS:])
     seconds = statistics.median(ours.seconds[WARM_UP_STEPS:])
-    return f"| `{name}` | {seconds:.3f} | {ratio:.3f} | {ours.peak_bytes >> 20} | {ours.peak_bytes / theirs.peak_bytes:.3f} |"
+    memory = f"{ours.peak_bytes >> 20} | {ours.peak_bytes / theirs.peak_bytes:.3f}"
+    return f"| `{name}` | {seconds:.3f} | {ratio:.3f} | {memory} |"
 
 
 def main() -> None:
