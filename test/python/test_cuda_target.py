@@ -155,7 +155,7 @@ def test_the_stress_mode_catches_a_removed_wait(exported, tmp_path):
     (tmp_path / "wait.c").write_text(FORGETFUL_WAIT)
     parts = compile_executable(folder, 2, "--bucket-bytes=0", "--prefetch=0", "--emit=object"), tmp_path / "wait.c"
     libraries = LIB / "libfsdpc_main.a", LIB / "libfsdpc_runtime.so", f"-Wl,-rpath,{LIB},--allow-shlib-undefined"
-    succeed("cc", "-o", tmp_path / "train", *parts, *libraries, "-Wl,--wrap=fsdpc_wait")
+    succeed("cc", "-o", tmp_path / "train", *parts, *libraries, "-lm", "-Wl,--wrap=fsdpc_wait")
     inputs = "--weights", folder / "weights.safetensors", "--data", tmp_path / "data", "--no-shuffle"
 
     def train_without(wait):
