@@ -20,7 +20,7 @@ MODEL = "distilbert/distilgpt2"
 MICRO_BATCHES = 2
 LENGTH = 32
 MAX_GRAD_NORM = 1.0
-MOST_DIFFERENCE = 0.01
+MAX_DIFFERENCE = 0.01
 
 
 def start(steps: int) -> tuple[Any, torch.optim.Optimizer, Any]:
@@ -78,7 +78,7 @@ def plot(path: Path, ours: list[float], theirs: list[float], differences: list[f
     above.set(ylabel="loss", title=f"Fine-tuning {MODEL}")
     above.legend(frameon=False)
     below.plot(steps, differences, ".", color="#0b5cad", markersize=3)
-    below.axhline(MOST_DIFFERENCE, color="#b8b8b8", linestyle="--")
+    below.axhline(MAX_DIFFERENCE, color="#b8b8b8", linestyle="--")
     below.set(xlabel="step", ylabel="relative difference", yscale="log", ylim=(1e-8, 0.1))
     figure.savefig(path, dpi=110)
 
@@ -95,7 +95,7 @@ def main() -> None:
     plot(options.plot, ours[:-1], theirs[:-1], differences[:-1])
     print(describe_machine())
     print(f"loss {ours[0]:.4f} to {ours[-2]:.4f}; largest relative difference from PyTorch: {max(differences):.1e}")
-    check_learning({"PyTorch": theirs, "fsdpc": ours}, "PyTorch", Tolerance(loss=MOST_DIFFERENCE, fall=FP32.fall))
+    check_learning({"PyTorch": theirs, "fsdpc": ours}, "PyTorch", Tolerance(loss=MAX_DIFFERENCE, fall=FP32.fall))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-# Rows, columns and depth of the products in the workloads.
+# Rows, columns and depth of the matmuls in the workloads.
 _SHAPES = ((256, 1408, 512), (1024, 1408, 512), (256, 3072, 768), (1024, 1024, 1024))
 _REPEATS = 20
 

@@ -28,7 +28,7 @@ from workloads import RANKS, WORKLOADS
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 MICRO_BATCHES = 4
-MOST_ADJUSTMENTS = 6
+MAX_ADJUSTMENTS = 6
 # Nothing overlaps, so that compute and communication can be timed apart.
 SERIAL = {"*": {"prefetch": 0, "lag": 0}}
 SYSTEMS = {
@@ -163,7 +163,7 @@ def race(link: Link, options: argparse.Namespace, machine: Path) -> None:
 
     compute, _, sent = balance()
     rate = sent / compute
-    for _ in range(MOST_ADJUSTMENTS):
+    for _ in range(MAX_ADJUSTMENTS):
         link.slow_to(tried := rate)
         compute, communication, _ = balance()
         if math.isclose(compute, communication, rel_tol=0.05):

@@ -66,7 +66,7 @@ def measure(workload: str, systems: list[str], steps: int, rounds: int) -> dict[
 def table(results: dict[str, Measurement], floor_seconds: float) -> str:
     fsdp2 = [result for system, result in results.items() if system.startswith("fsdp2")]
     best_seconds = min((result.step_seconds for result in fsdp2), default=math.nan)
-    least_bytes = min((result.peak_bytes for result in fsdp2), default=math.nan)
+    min_bytes = min((result.peak_bytes for result in fsdp2), default=math.nan)
     ddp_seconds = results["ddp"].step_seconds if "ddp" in results else math.nan
     lines = [
         "| System | Step (s) | Speed vs best FSDP2 | Speed vs DDP | Floor / step | Memory (MiB) | Memory vs FSDP2 |",
@@ -76,7 +76,7 @@ def table(results: dict[str, Measurement], floor_seconds: float) -> str:
         seconds = result.step_seconds
         lines.append(
             f"| {system} | {seconds:.3f} | {best_seconds / seconds:.2f} | {ddp_seconds / seconds:.2f} "
-            f"| {floor_seconds / seconds:.2f} | {result.peak_bytes >> 20} | {result.peak_bytes / least_bytes:.2f} |"
+            f"| {floor_seconds / seconds:.2f} | {result.peak_bytes >> 20} | {result.peak_bytes / min_bytes:.2f} |"
         )
     # A ratio to a system that did not run.
     return "\n".join(lines).replace("| nan ", "| - ")

@@ -99,16 +99,16 @@ llvm::Error scheduleStages(ModuleOp module, const CompileRequest &request, Array
                            SmallVectorImpl<OwningOpRef<ModuleOp>> &programs) {
   const bool hasBudget = !request.pipeline.memoryBudget.empty();
   llvm::Error errors = llvm::Error::success();
-  int64_t leastArena = 0;
+  int64_t minArena = 0;
   for (const Stage stage : stages) {
     if (errors && (!hasBudget || stage.evaluates))
       break;
     ModuleOp program = *programs.emplace_back(module.clone());
-    errors = llvm::joinErrors(std::move(errors), scheduleStage(program, request, stage, leastArena));
+    errors = llvm::joinErrors(std::move(errors), scheduleStage(program, request, stage, minArena));
     int64_t arena = 0;
     for (auto function : program.getOps<fsdp::FuncOp>())
       arena = std::max(arena, static_cast<int64_t>(function.getArenaBytes().value_or(0)));
-    leastArena = hasBudget && (leastArena == 0 || arena < leastArena) ? arena : leastArena;
+    minArena = hasBudget && (minArena == 0 || arena < minArena) ? arena : minArena;
   }
   return errors;
 }

@@ -5,7 +5,7 @@ using namespace llvm;
 namespace fsdpc {
 
 Error checkModelText(StringRef text, StringRef name) {
-  constexpr int kMostNesting = 256;
+  constexpr int kMaxNesting = 256;
   if (text.contains('\0') || text.starts_with("ML\xEFR"))
     return createStringError(name + " is not text; pass the model.mlir that fsdpc.export wrote");
   int depth = 0;
@@ -21,8 +21,8 @@ Error checkModelText(StringRef text, StringRef name) {
       ++at;
     else if (StringRef(")]}>").contains(text[at]))
       depth = std::max(depth - 1, 0);
-    else if (StringRef("([{<").contains(text[at]) && ++depth > kMostNesting)
-      return createStringError(name + " nests deeper than the limit of " + Twine(kMostNesting) + " levels");
+    else if (StringRef("([{<").contains(text[at]) && ++depth > kMaxNesting)
+      return createStringError(name + " nests deeper than the limit of " + Twine(kMaxNesting) + " levels");
   }
   return Error::success();
 }

@@ -19,7 +19,7 @@ import fsdpc
 from common import COMPILER, from_hub, positive, read_text, run, run_example, write_tokens
 
 HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT_SAMPLES = 32
+MAX_HELD_OUT_SAMPLES = 32
 
 Tokenize = Callable[[str], list[int]]
 
@@ -80,7 +80,7 @@ def main() -> None:
     if samples < 2:
         sys.exit(f"error: {options.text} has {len(tokens)} tokens; training and checking need {2 * length}")
     split = (samples - max(1, int(samples * HELD_OUT_SHARE))) * length
-    held_out = torch.tensor(tokens[split : samples * length]).view(-1, length)[:MOST_HELD_OUT_SAMPLES]
+    held_out = torch.tensor(tokens[split : samples * length]).view(-1, length)[:MAX_HELD_OUT_SAMPLES]
     before = mean_loss(model, held_out)
 
     lr = options.lr or (2e-3 if options.from_scratch else 1e-4)

@@ -508,7 +508,8 @@ def LowerKernels : Fsdp_Pass<"lower-kernels"> {
     A CPU kernel takes its share of the rows through all of its `linalg` ops, one
     row at a time. Transcendental functions become polynomials. On a GPU, threads
     take vectors as the kernel's `fsdp.tiling` says, and `exp`, `tanh` and `rsqrt`
-    use the special function units.
+    use the special function units. An update's kernel is one loop over a flat range
+    of a shard, so that the runtime can call it for any chunk.
   }];
   let dependentDialects = [
     "::mlir::LLVM::LLVMDialect", "::mlir::NVVM::NVVMDialect", "::mlir::arith::ArithDialect",

@@ -11,7 +11,7 @@
 namespace fsdpc::planner {
 
 struct Work {
-  enum class Kind : uint8_t { Streaming, Product, Attention, Update };
+  enum class Kind : uint8_t { Streaming, Matmul, Attention, Update };
 
   Kind kind = Kind::Streaming;
   /// The size of the operands and the results.

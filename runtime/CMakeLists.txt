@@ -25,8 +25,8 @@ add_library(fsdpc_core STATIC
   comm/HostGroup.cpp
   comm/Job.cpp
   comm/LocalSocket.cpp
-  comm/Meeting.cpp
   comm/NetworkCommunicator.cpp
+  comm/Rendezvous.cpp
   comm/SharedMemoryCommunicator.cpp
   comm/TcpNetwork.cpp
   comm/TwoLevelCommunicator.cpp
@@ -70,8 +70,8 @@ add_library(fsdpc_runtime SHARED
   device/Copies.cpp
   device/Device.cpp
   device/HostPages.cpp
+  device/Matmuls.cpp
   device/Parts.cpp
-  device/Products.cpp
   device/cpu/CpuDevice.cpp
   device/cpu/Pool.cpp
   device/cpu/StressDevice.cpp
@@ -154,7 +154,7 @@ if(FSDPC_USE_ONEDNN AND ONEDNN_INCLUDE_DIR AND ONEDNN_LIBRARY)
   target_sources(fsdpc_runtime PRIVATE $<TARGET_OBJECTS:fsdpc_onednn>)
   set_source_files_properties(device/cpu/CpuDevice.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
 elseif(FSDPC_USE_ONEDNN)
-  message(WARNING "Building without oneDNN, so the CPU's matrix products are PyTorch's, which may be much slower")
+  message(WARNING "Building without oneDNN, so the CPU's matmuls are PyTorch's, which may be much slower")
 endif()
 
 if(TARGET fsdpc_cuda_toolkit)

@@ -5,8 +5,8 @@ using namespace mlir;
 namespace fsdpc {
 namespace {
 
-constexpr size_t kMostPieces = 8;
-constexpr size_t kMostNodes = 256;
+constexpr size_t kMaxPieces = 8;
+constexpr size_t kMaxNodes = 256;
 
 using Kind = Kernel::Node::Kind;
 
@@ -67,7 +67,7 @@ private:
     const auto indices =
         op.kind == Fusible::Kind::ColumnSum ? std::nullopt : locate(place, loops, op.axes, facts.bounds);
     std::optional<size_t> node;
-    if (indices && kernel.nodes.size() < kMostNodes && (isMember || op.operands.empty() || !isRepeatedInEachRow(place)))
+    if (indices && kernel.nodes.size() < kMaxNodes && (isMember || op.operands.empty() || !isRepeatedInEachRow(place)))
       node = op.kind == Fusible::Kind::Join ? traceJoin(op, *indices, place) : traceCall(op, *indices, place);
     if (!node && !obstacle)
       obstacle = tensor;
@@ -174,7 +174,7 @@ std::optional<Kernel> Kernel::build(const FusionFacts &facts, const Sizes &loops
   kernel.loops = loops;
   for (Piece piece{0, loops.back(), {}}; piece.columns != 0;) {
     const size_t earlierNodes = kernel.nodes.size();
-    Tracer tracer(facts, members, kernel, piece.columns, maySplit && kernel.pieces.size() + 1 < kMostPieces);
+    Tracer tracer(facts, members, kernel, piece.columns, maySplit && kernel.pieces.size() + 1 < kMaxPieces);
     for (const Value output : outputs) {
       const std::optional<Store> store = tracer.store(output, piece.first);
       if (!store)

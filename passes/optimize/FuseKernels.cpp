@@ -16,9 +16,9 @@ namespace fsdpc {
 namespace {
 
 /// Bounds on what is computed for one element, and on a kernel's operands.
-constexpr int64_t kMostInlinedCalls = 40;
-constexpr size_t kMostMembers = 16;
-constexpr size_t kMostLoads = 16;
+constexpr int64_t kMaxInlinedCalls = 40;
+constexpr size_t kMaxMembers = 16;
+constexpr size_t kMaxLoads = 16;
 /// How far back a call looks for a kernel to join: in kernels, and in calls that stay as they are.
 constexpr size_t kKernelsBack = 3;
 constexpr int64_t kCallsBack = 4;
@@ -104,7 +104,7 @@ private:
 
   bool isWorthInlining(Value tensor, const Recipe &recipe) const {
     const SmallVector<OpOperand *> uses = getConsumers(tensor);
-    if (facts.find(tensor)->reduces() || recipe.calls > kMostInlinedCalls ||
+    if (facts.find(tensor)->reduces() || recipe.calls > kMaxInlinedCalls ||
         !llvm::all_of(uses, [&](OpOperand *use) { return isFusibleUse(use, tensor); }))
       return false;
     int64_t bytesRead = 0;
@@ -156,7 +156,7 @@ private:
       for (OpOperand *use : uses)
         rebase(*use, tensor, again);
       kept.erase(tensor);
-      twins.insert_range(std::array{tensor, again});
+      duplicated.insert_range(std::array{tensor, again});
       isAny = true;
     }
     eraseDeadOps(function);
@@ -195,7 +195,7 @@ private:
              elementsOf(source) >= elementsOf(tensor) &&
              llvm::all_of(theirs, [&](Value input) { return elementsOf(input) < 4 * elementsOf(source); });
     };
-    if (group.members.size() == kMostMembers || llvm::any_of(alone.loads(), isBoundary) ||
+    if (group.members.size() == kMaxMembers || llvm::any_of(alone.loads(), isBoundary) ||
         othersBefore.at(tensor.getDefiningOp()) > othersBefore.at(start) + kCallsBack ||
         llvm::none_of(alone.loads(), isShared))
       return false;
@@ -207,7 +207,7 @@ private:
     for (const Sizes &loops : {group.kernel.loops, alone.loops}) {
       Value obstacle;
       std::optional<Kernel> joined = Kernel::build(facts, loops, members, members, obstacle);
-      if (joined && joined->loads().size() <= kMostLoads && llvm::all_of(joined->loads(), isReady)) {
+      if (joined && joined->loads().size() <= kMaxLoads && llvm::all_of(joined->loads(), isReady)) {
         group = {members, std::move(*joined)};
         starts[tensor] = start;
         return true;
@@ -239,7 +239,7 @@ private:
       Value obstacle;
       std::optional<Kernel> kernel =
           outputs.empty() ? std::nullopt : Kernel::build(facts, group.kernel.loops, group.members, outputs, obstacle);
-      if (!kernel || (kernel->computed.size() == 1 && !twins.contains(outputs[0]))) {
+      if (!kernel || (kernel->computed.size() == 1 && !duplicated.contains(outputs[0]))) {
         for (const Value output : outputs)
           unfused.insert(output.getDefiningOp());
         continue;
@@ -273,7 +273,7 @@ private:
   DenseMap<Value, Operation *> starts;
   /// What both passes compute. Neither is left to ATen, whose last bits differ: backward may compare it with its
   /// maximum.
-  DenseSet<Value> twins;
+  DenseSet<Value> duplicated;
   /// Fusible calls that stay as they are.
   DenseSet<Operation *> unfused;
   SmallVector<std::tuple<Value, Value>> replacements;

@@ -6,7 +6,7 @@ using namespace fsdpc;
 
 namespace {
 
-class CallersStore final : public MeetingPoint {
+class CallersStore final : public RendezvousStore {
 public:
   explicit CallersStore(const fsdpc_store &store) : store_(store) {}
 
@@ -16,14 +16,14 @@ public:
   }
 
   std::string get(const std::string &key) override {
-    constexpr size_t kUsualBytes = 4096;
-    for (std::string value(kUsualBytes, '\0');;) {
-      const int64_t room = std::ssize(value);
-      const int64_t bytes = store_.get(key.c_str(), value.data(), room);
+    constexpr size_t kInitialBytes = 4096;
+    for (std::string value(kInitialBytes, '\0');;) {
+      const int64_t capacity = std::ssize(value);
+      const int64_t bytes = store_.get(key.c_str(), value.data(), capacity);
       if (bytes < 0)
         throw Error("the store did not answer");
       value.resize(bytes);
-      if (bytes <= room)
+      if (bytes <= capacity)
         return value;
     }
   }
@@ -43,7 +43,7 @@ Job jobOf(const fsdpc_job &given) {
            .size = static_cast<int>(given.size),
            .name = "",
            .mayBeSpread = true,
-           .meetingPoint = std::make_shared<CallersStore>(*given.store),
+           .rendezvousStore = std::make_shared<CallersStore>(*given.store),
            .masterAddress = variable("MASTER_ADDR")};
   job.timeout = std::chrono::duration<double>(given.timeout_seconds);
   return job;
@@ -60,9 +60,9 @@ fsdpc_status fsdpc_trainer_create(const fsdpc_job *job, const fsdpc_device *devi
                                 .replays = device->no_cuda_graphs == 0,
                                 .isStressed = device->stress != 0,
                                 .gemm = device->gemm};
-    const Meeting meeting = meet(jobOf(*job));
-    *trainer = new fsdpc_trainer(openBackend(meeting, request), seed);
-    (*trainer)->ranksOnHost = meeting.ranksOnHost;
+    const Rendezvous rendezvous = meet(jobOf(*job));
+    *trainer = new fsdpc_trainer(openBackend(rendezvous, request), seed);
+    (*trainer)->ranksOnHost = rendezvous.ranksOnHost;
   });
 }
 

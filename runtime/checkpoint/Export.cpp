@@ -64,7 +64,7 @@ std::optional<Attempt> recordedSourceOf(const fs::path &path) {
   const fs::path recordPath = path.parent_path() / kRecordName;
   if (!fs::exists(recordPath))
     return std::nullopt;
-  const json record = parseWithinLimits(readWholeFile(recordPath, kMostHeaderBytes), recordPath, kMostHeaderValues);
+  const json record = parseWithinLimits(readWholeFile(recordPath, kMaxHeaderBytes), recordPath, kMaxHeaderValues);
   try {
     if (record.at("files").at(path.filename().string()) == digestOfFile(path))
       return Attempt{record.at("attempt"), record.at("step")};

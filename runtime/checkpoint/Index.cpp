@@ -19,13 +19,13 @@ constexpr const char *kFormat = "fsdpc-checkpoint";
 constexpr const char *kManifestName = "manifest.json";
 constexpr const char *kChecksumName = "manifest.xxh3";
 // It lists every piece of every rank.
-constexpr int64_t kMostManifestBytes = int64_t{8} << 30;
-constexpr int64_t kMostChecksumBytes = 1024;
+constexpr int64_t kMaxManifestBytes = int64_t{8} << 30;
+constexpr int64_t kMaxChecksumBytes = 1024;
 // A pebibyte. No sum of two such sizes overflows.
-constexpr int64_t kMostBytes = int64_t{1} << 50;
+constexpr int64_t kMaxBytes = int64_t{1} << 50;
 
 int64_t readCount(const json &number) {
-  if (!number.is_number_unsigned() || number.get<uint64_t>() > kMostBytes)
+  if (!number.is_number_unsigned() || number.get<uint64_t>() > kMaxBytes)
     throw Error(number.dump(), " is not a size");
   return number;
 }
@@ -43,7 +43,7 @@ TensorInfo readTensor(const json &entry, const std::vector<std::string> &names) 
   double bytes = 1;
   for (const json &size : entry.at("shape"))
     bytes *= static_cast<double>(std::max<int64_t>(tensor.shape.emplace_back(readCount(size)), 1));
-  if (bytes > static_cast<double>(kMostBytes))
+  if (bytes > static_cast<double>(kMaxBytes))
     throw Error("'", tensor.name(), "' has the impossible shape ", formatShape(tensor.shape));
   return tensor;
 }
@@ -219,13 +219,13 @@ void CheckpointIndex::write(const std::filesystem::path &folder) const {
 }
 
 std::string CheckpointIndex::readChecksum(const std::filesystem::path &folder) {
-  return readWholeFile(folder / kChecksumName, kMostChecksumBytes);
+  return readWholeFile(folder / kChecksumName, kMaxChecksumBytes);
 }
 
 CheckpointIndex CheckpointIndex::read(const std::filesystem::path &folder) {
   int64_t version = 0;
   try {
-    const std::string text = readWholeFile(folder / kManifestName, kMostManifestBytes);
+    const std::string text = readWholeFile(folder / kManifestName, kMaxManifestBytes);
     json root = parseWithinLimits(text, kManifestName, INT64_MAX);
     if (!root.is_object() || root.value("format", "") != kFormat)
       throw Error(kManifestName, " is cut short, or no checkpoint's manifest");

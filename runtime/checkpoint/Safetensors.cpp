@@ -40,8 +40,8 @@ SafetensorsReader::Entry readEntry(const std::string &name, const json &fields, 
       fields["data_offsets"].size() == 2 && fields["data_offsets"][0] <= fields["data_offsets"][1];
   if (!isWellFormed)
     refuse("has no valid dtype, shape and data_offsets");
-  if (fields["shape"].size() > kMostDimensions)
-    refuse("has more than the limit of ", kMostDimensions, " dimensions");
+  if (fields["shape"].size() > kMaxDimensions)
+    refuse("has more than the limit of ", kMaxDimensions, " dimensions");
   const int64_t begin = fields["data_offsets"][0];
   const int64_t end = fields["data_offsets"][1];
   if (const int64_t present = file.size() - dataStart; end > present)
@@ -65,9 +65,9 @@ bool SafetensorsReader::recognises(const File &file) {
   uint64_t headerBytes = 0;
   std::memcpy(&headerBytes, start.data(), sizeof(headerBytes));
   // Wide tokens can look like a length and a brace, but JSON has no zero bytes.
-  const auto mostBytes = static_cast<uint64_t>(std::max(kMostHeaderBytes, file.size()));
+  const auto maxBytes = static_cast<uint64_t>(std::max(kMaxHeaderBytes, file.size()));
   const std::span text = present.subspan(kLengthBytes, std::min<uint64_t>(headerBytes, present.size() - kLengthBytes));
-  return headerBytes >= 2 && headerBytes <= mostBytes && text[0] == std::byte{'{'} &&
+  return headerBytes >= 2 && headerBytes <= maxBytes && text[0] == std::byte{'{'} &&
          std::ranges::count(text, std::byte{0}) == 0;
 }
 
@@ -76,14 +76,14 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path &path) : file_(
     throw Error(file_.name(), " is not a safetensors file");
   int64_t headerBytes = 0;
   file_.readAt(0, std::as_writable_bytes(std::span(&headerBytes, 1)));
-  if (headerBytes > kMostHeaderBytes)
-    throw Error(file_.name(), " has a header of ", headerBytes, " bytes, and the limit is ", kMostHeaderBytes);
+  if (headerBytes > kMaxHeaderBytes)
+    throw Error(file_.name(), " has a header of ", headerBytes, " bytes, and the limit is ", kMaxHeaderBytes);
   if (kLengthBytes + headerBytes > file_.size())
     throw Error(file_.name(), " is cut short: its header needs ", kLengthBytes + headerBytes, " bytes, and it has ",
                 file_.size());
   std::string text(headerBytes, '\0');
   file_.readAt(kLengthBytes, std::as_writable_bytes(std::span(text)));
-  const json header = parseWithinLimits(text, "the header of " + file_.name(), kMostHeaderValues);
+  const json header = parseWithinLimits(text, "the header of " + file_.name(), kMaxHeaderValues);
   if (!header.is_object())
     throw Error(file_.name(), " is damaged: its header is not valid JSON");
   for (const auto &[name, fields] : header.items())

@@ -43,7 +43,7 @@ std::vector<fs::path> WeightFiles::paths() const {
 }
 
 void WeightFiles::openIndex(const fs::path &index) {
-  const json root = parseWithinLimits(readWholeFile(index, kMostHeaderBytes), name_, kMostHeaderValues);
+  const json root = parseWithinLimits(readWholeFile(index, kMaxHeaderBytes), name_, kMaxHeaderValues);
   if (!root.is_object() || !root.contains("weight_map") || !root["weight_map"].is_object())
     throw Error(name_, " is not an index of safetensors files: it has no \"weight_map\"");
   for (const auto &[key, place] : root["weight_map"].items()) {

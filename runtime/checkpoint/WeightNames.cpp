@@ -12,7 +12,7 @@ namespace {
 /// Pairs of a prefix to drop and one to add, with the plainest first.
 std::set<std::pair<std::string, std::string>> listRenamings(const WeightFiles &files,
                                                             const std::vector<std::string> &names) {
-  constexpr int kMostLevels = 3;
+  constexpr int kMaxLevels = 3;
   std::set<std::pair<std::string, std::string>> renamings = {{"", ""}};
   // A number marks one of several blocks, whose weights are not another's.
   const auto isBlock = [](std::string_view prefix) {
@@ -20,7 +20,7 @@ std::set<std::pair<std::string, std::string>> listRenamings(const WeightFiles &f
   };
   for (const std::string &name : names) {
     size_t end = name.find('.') + 1;
-    for (int level = 0; level < kMostLevels && end != 0 && !isBlock(name.substr(0, end));
+    for (int level = 0; level < kMaxLevels && end != 0 && !isBlock(name.substr(0, end));
          ++level, end = name.find('.', end) + 1)
       renamings.emplace(name.substr(0, end), "");
   }

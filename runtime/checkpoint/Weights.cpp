@@ -47,9 +47,9 @@ void read(const Source &source, const Wanted &wanted, Device &device) {
         wanted.part.bytes.subspan(bytesOf(ours, first - wanted.part.firstElement), bytesOf(ours, count));
     device.write(place, [&](std::byte *host) {
       const at::Tensor target = at::from_blob(host, {count}, ours);
-      const at::Tensor room = theirs == ours ? target : at::empty({count}, theirs);
-      source.tensor->file->readAt(entry.offsetBytes + bytesOf(theirs, first - source.firstElement), bytesOf(room));
-      target.copy_(room);
+      const at::Tensor scratch = theirs == ours ? target : at::empty({count}, theirs);
+      source.tensor->file->readAt(entry.offsetBytes + bytesOf(theirs, first - source.firstElement), bytesOf(scratch));
+      target.copy_(scratch);
     });
   }
 }

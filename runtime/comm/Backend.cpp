@@ -8,8 +8,8 @@
 
 namespace fsdpc {
 
-Backend openBackend(const Meeting &meeting, const DeviceRequest &request) {
-  Backend backend{nullptr, meeting.communicator, request.replays};
+Backend openBackend(const Rendezvous &rendezvous, const DeviceRequest &request) {
+  Backend backend{nullptr, rendezvous.communicator, request.replays};
   decltype(&fsdpc_open_cuda) openCuda = nullptr;
   const std::string error = errorOf([&] {
     if (request.target == "cpu" && request.sharesGpus)
@@ -24,14 +24,14 @@ Backend openBackend(const Meeting &meeting, const DeviceRequest &request) {
       openCuda = reinterpret_cast<decltype(openCuda)>(findInModule("libfsdpc_cuda.so", "fsdpc_open_cuda", "CUDA"));
   });
   const auto said = [](bool flag) { return flag ? "yes" : "no"; };
-  agree(*meeting.communicator, {.call = "starting",
-                                .error = error,
-                                .facts = {{"the device", request.target},
-                                          {"sharing GPUs", said(request.sharesGpus)},
-                                          {"CUDA graphs", said(request.replays)},
-                                          {"the stress mode", said(request.isStressed)}}});
+  agree(*rendezvous.communicator, {.call = "starting",
+                                   .error = error,
+                                   .facts = {{"the device", request.target},
+                                             {"sharing GPUs", said(request.sharesGpus)},
+                                             {"CUDA graphs", said(request.replays)},
+                                             {"the stress mode", said(request.isStressed)}}});
   if (openCuda != nullptr)
-    openCuda(meeting, request, backend);
+    openCuda(rendezvous, request, backend);
   return backend;
 }
 

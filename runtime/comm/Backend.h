@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/comm/Meeting.h"
+#include "runtime/comm/Rendezvous.h"
 #include "runtime/device/Device.h"
 
 namespace fsdpc {
@@ -28,9 +28,9 @@ struct Backend {
 };
 
 /// Collective. If any rank lacks its device, it throws an `AgreedError` on all.
-Backend openBackend(const Meeting &meeting, const DeviceRequest &request);
+Backend openBackend(const Rendezvous &rendezvous, const DeviceRequest &request);
 
 /// What libfsdpc_cuda.so provides for that.
-extern "C" void fsdpc_open_cuda(const Meeting &meeting, const DeviceRequest &request, Backend &backend);
+extern "C" void fsdpc_open_cuda(const Rendezvous &rendezvous, const DeviceRequest &request, Backend &backend);
 
 } // namespace fsdpc

@@ -8,9 +8,9 @@
 namespace fsdpc {
 
 /// Keys and values that all ranks of a job can reach, through which they first meet.
-class MeetingPoint {
+class RendezvousStore {
 public:
-  virtual ~MeetingPoint() = default;
+  virtual ~RendezvousStore() = default;
   virtual void set(const std::string &key, const std::string &value) = 0;
   /// Waits until some rank has set the key.
   virtual std::string get(const std::string &key) = 0;
@@ -28,7 +28,7 @@ struct Job {
   /// Whether the ranks may be on several hosts. They then meet at the given point or, without one,
   /// at a store on the master: that of `torchrun`'s agent, or one that rank 0 starts.
   bool mayBeSpread = false;
-  std::shared_ptr<MeetingPoint> meetingPoint = nullptr;
+  std::shared_ptr<RendezvousStore> rendezvousStore = nullptr;
   std::string masterAddress = {};
   int masterPort = 0;
   bool hasAgentStore = false;

@@ -7,12 +7,12 @@
 namespace fsdpc {
 namespace {
 
-class MasterStore final : public MeetingPoint {
+class MasterStore final : public RendezvousStore {
 public:
   explicit MasterStore(const Job &job) {
     // Both outlive a trainer: the ranks make their next ones at different times.
     static auto &store = *new c10::intrusive_ptr<c10d::Store>();
-    static int meetings = 0;
+    static int rendezvousCount = 0;
     if (!store) {
       c10d::TCPStoreOptions options;
       options.port = job.masterPort;
@@ -23,7 +23,7 @@ public:
       store = c10::make_intrusive<c10d::TCPStore>(job.masterAddress, options);
     }
     store_ = store;
-    prefix_ = concat("fsdpc/", job.name, "/", meetings++, "/");
+    prefix_ = concat("fsdpc/", job.name, "/", rendezvousCount++, "/");
   }
 
   void set(const std::string &key, const std::string &value) override { store_->set(prefix_ + key, value); }
@@ -36,6 +36,6 @@ private:
 
 } // namespace
 
-std::shared_ptr<MeetingPoint> openMasterStore(const Job &job) { return std::make_shared<MasterStore>(job); }
+std::shared_ptr<RendezvousStore> openMasterStore(const Job &job) { return std::make_shared<MasterStore>(job); }
 
 } // namespace fsdpc

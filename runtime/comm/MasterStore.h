@@ -6,6 +6,6 @@ namespace fsdpc {
 
 /// The store on the job's master, which `torchrun` and `init_process_group` use too. It is LibTorch's, so
 /// runtime/libtorch defines this.
-std::shared_ptr<MeetingPoint> openMasterStore(const Job &job);
+std::shared_ptr<RendezvousStore> openMasterStore(const Job &job);
 
 } // namespace fsdpc

@@ -30,6 +30,6 @@ public:
 };
 
 /// Connects to all other ranks, which reach this one at `address`.
-std::unique_ptr<Network> connectOverTcp(const Job &job, MeetingPoint &point, const std::string &address);
+std::unique_ptr<Network> connectOverTcp(const Job &job, RendezvousStore &store, const std::string &address);
 
 } // namespace fsdpc

@@ -166,32 +166,33 @@ private:
     compare(kind, group, sizes);
 
     constexpr size_t kAlignment = 64;
-    const size_t room = std::max<size_t>(kScratchBytes / group.size / kAlignment, 1) * kAlignment;
-    scratch_.resize(std::max(scratch_.size(), room * group.size));
+    const size_t slotBytes = std::max<size_t>(kScratchBytes / group.size / kAlignment, 1) * kAlignment;
+    scratch_.resize(std::max(scratch_.size(), slotBytes * group.size));
     std::vector<Sums> round;
     size_t used = 0;
     for (const Sums &sums : all) {
       const size_t longest = std::ranges::max(sums.addends, {}, &std::span<const std::byte>::size).size();
-      for (size_t first = 0; first < longest; first += room) {
-        const size_t bytes = (std::min(room, longest - first) + kAlignment - 1) / kAlignment * kAlignment;
-        if (used + bytes > room) {
-          sumRound(kind, group, std::exchange(round, {}), room, accumulate);
+      for (size_t first = 0; first < longest; first += slotBytes) {
+        const size_t bytes = (std::min(slotBytes, longest - first) + kAlignment - 1) / kAlignment * kAlignment;
+        if (used + bytes > slotBytes) {
+          sumRound(kind, group, std::exchange(round, {}), slotBytes, accumulate);
           used = 0;
         }
         used += bytes;
         round.push_back({sums.dtype, {}, sums.result + first, sums.reduction});
         for (const std::span<const std::byte> addend : sums.addends) {
           const std::span rest = addend.subspan(std::min(first, addend.size()));
-          round.back().addends.push_back(rest.first(std::min(room, rest.size())));
+          round.back().addends.push_back(rest.first(std::min(slotBytes, rest.size())));
         }
       }
     }
-    sumRound(kind, group, round, room, accumulate);
+    sumRound(kind, group, round, slotBytes, accumulate);
   }
 
-  void sumRound(Collective kind, ProcessGroup group, const std::vector<Sums> &round, size_t room, bool accumulate) {
+  void sumRound(Collective kind, ProcessGroup group, const std::vector<Sums> &round, size_t slotBytes,
+                bool accumulate) {
     const int own = group.indexOf(rank_);
-    const auto placeOf = [&](int index, size_t offset) { return scratch_.data() + (index * room) + offset; };
+    const auto placeOf = [&](int index, size_t offset) { return scratch_.data() + (index * slotBytes) + offset; };
     const auto after = [&](size_t offset, const Sums &sums) {
       return offset + ((sums.addends[own].size() + 7) / 8 * 8);
     };

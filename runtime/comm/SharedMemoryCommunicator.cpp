@@ -157,13 +157,13 @@ private:
     });
   }
 
-  /// What `peer` has where this rank has `address`. Another rank's bytes are copied into `room`.
-  const std::byte *fetch(int peer, const std::byte *address, std::span<std::byte> room) const {
+  /// What `peer` has where this rank has `address`. Another rank's bytes are copied into `scratch`.
+  const std::byte *fetch(int peer, const std::byte *address, std::span<std::byte> scratch) const {
     if (peer == rank())
       return address;
-    const auto [region, offset] = locate(address, room.size());
-    region.peers[peer].file.readAt(offset, room);
-    return room.data();
+    const auto [region, offset] = locate(address, scratch.size());
+    region.peers[peer].file.readAt(offset, scratch);
+    return scratch.data();
   }
 
   /// Combines every member's `values` from the first upwards, a chunk at a time.
@@ -171,8 +171,8 @@ private:
               std::byte *sums, bool accumulate, const decltype(Transfer::takeSums) &take = nullptr) {
     for (size_t first = 0; first < values.size(); first += kChunkBytes) {
       const size_t bytes = std::min(kChunkBytes, values.size() - first);
-      const auto chunkOf = [&](int index, std::span<std::byte> room) {
-        return fetch(group.member(index), values.data() + first, room.first(bytes));
+      const auto chunkOf = [&](int index, std::span<std::byte> scratch) {
+        return fetch(group.member(index), values.data() + first, scratch.first(bytes));
       };
       const std::byte *soFar = chunkOf(0, scratch_->partial);
       for (int index = 1; index < group.size; ++index) {

@@ -179,17 +179,17 @@ void allowSockets(rlim_t count) {
 
 class TcpNetwork final : public Network {
 public:
-  TcpNetwork(const Job &job, MeetingPoint &point, const std::string &address) {
+  TcpNetwork(const Job &job, RendezvousStore &store, const std::string &address) {
     allowSockets(kChannels * job.size);
     std::random_device entropy;
     std::string own = concat(address, " ", std::uniform_int_distribution<uint64_t>()(entropy));
     for (std::optional<Channel> &channel : channels_)
       own += concat(" ", channel.emplace(job, asio::ip::make_address(address)).port());
-    point.set(concat("tcp/", job.rank), own);
+    store.set(concat("tcp/", job.rank), own);
 
     std::array<std::vector<Listener>, kChannels> listeners;
     for (int rank = 0; rank < job.size; ++rank) {
-      std::istringstream fields(point.get(concat("tcp/", rank)));
+      std::istringstream fields(store.get(concat("tcp/", rank)));
       std::string theirs;
       uint64_t token = 0;
       fields >> theirs >> token;
@@ -224,8 +224,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Network> connectOverTcp(const Job &job, MeetingPoint &point, const std::string &address) {
-  return std::make_unique<TcpNetwork>(job, point, address);
+std::unique_ptr<Network> connectOverTcp(const Job &job, RendezvousStore &store, const std::string &address) {
+  return std::make_unique<TcpNetwork>(job, store, address);
 }
 
 } // namespace fsdpc

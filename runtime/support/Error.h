@@ -35,11 +35,11 @@ inline std::string printable(std::string text) {
 
 /// Indented lines, of which the first few stand for a long list.
 inline std::string formatList(std::span<const std::string> items) {
-  constexpr size_t kMostShown = 12;
+  constexpr size_t kMaxShown = 12;
   std::string text;
-  for (const std::string &item : items.first(std::min(items.size(), kMostShown)))
+  for (const std::string &item : items.first(std::min(items.size(), kMaxShown)))
     text += "\n  " + item;
-  return items.size() > kMostShown ? concat(text, "\n  and ", items.size() - kMostShown, " more") : text;
+  return items.size() > kMaxShown ? concat(text, "\n  and ", items.size() - kMaxShown, " more") : text;
 }
 
 /// A failure on this rank. The message is for the user, and names the cause.

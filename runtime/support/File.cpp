@@ -143,10 +143,10 @@ void AtomicFile::commit() {
   syncEntries(folder);
 }
 
-std::string readWholeFile(const fs::path &path, int64_t mostBytes) {
+std::string readWholeFile(const fs::path &path, int64_t maxBytes) {
   const File file = File::openForReading(path);
-  if (file.size() > mostBytes)
-    throw Error(path.string(), " has ", file.size(), " bytes, and the limit for such a file is ", mostBytes);
+  if (file.size() > maxBytes)
+    throw Error(path.string(), " has ", file.size(), " bytes, and the limit for such a file is ", maxBytes);
   std::string bytes(file.size(), '\0');
   file.readAt(0, std::as_writable_bytes(std::span(bytes)));
   return bytes;

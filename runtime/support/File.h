@@ -58,7 +58,7 @@ private:
   File file_;
 };
 
-std::string readWholeFile(const std::filesystem::path &path, int64_t mostBytes = INT64_MAX);
+std::string readWholeFile(const std::filesystem::path &path, int64_t maxBytes = INT64_MAX);
 /// Through an `AtomicFile`.
 void writeWholeFile(const std::filesystem::path &path, std::string_view bytes);
 

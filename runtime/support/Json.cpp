@@ -4,7 +4,7 @@
 
 namespace fsdpc {
 
-nlohmann::json parseWithinLimits(std::string_view text, const std::string &what, int64_t mostValues) {
+nlohmann::json parseWithinLimits(std::string_view text, const std::string &what, int64_t maxValues) {
   // For each list or object that is open, its members so far.
   std::vector<int64_t> members;
   int64_t values = 0;
@@ -19,15 +19,15 @@ nlohmann::json parseWithinLimits(std::string_view text, const std::string &what,
     } else if (letter == '[' || letter == '{') {
       members.push_back(1);
       ++values;
-      if (members.size() > kMostNesting)
-        throw Error(what, " nests deeper than the limit of ", kMostNesting, " levels");
+      if (members.size() > kMaxNesting)
+        throw Error(what, " nests deeper than the limit of ", kMaxNesting, " levels");
     } else if ((letter == ']' || letter == '}') && !members.empty()) {
       members.pop_back();
     } else if (letter == ',' && !members.empty()) {
-      if (++members.back() > kMostMembers)
-        throw Error(what, " lists more than the limit of ", kMostMembers, " tensors or other entries");
-      if (++values > mostValues)
-        throw Error(what, " holds more than the limit of ", mostValues, " values");
+      if (++members.back() > kMaxMembers)
+        throw Error(what, " lists more than the limit of ", kMaxMembers, " tensors or other entries");
+      if (++values > maxValues)
+        throw Error(what, " holds more than the limit of ", maxValues, " values");
     }
   }
   return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);

@@ -33,7 +33,7 @@ std::string firstLineOf(const fs::path &path) {
 }
 
 bool holdsMetrics(const fs::path &path) {
-  const nlohmann::json first = parseWithinLimits(firstLineOf(path), path, kMostHeaderValues);
+  const nlohmann::json first = parseWithinLimits(firstLineOf(path), path, kMaxHeaderValues);
   return first.is_object() && first.contains("step");
 }
 

@@ -18,13 +18,13 @@ namespace {
 int runRank(const Programs &programs, const Options &options, Job job) {
   try {
     job.timeout = std::chrono::duration<double>(options.timeoutSeconds);
-    const Meeting meeting = meet(job);
+    const Rendezvous rendezvous = meet(job);
     // NCCL would listen on the host's outer interface.
-    if (meeting.ranksOnHost == job.size)
+    if (rendezvous.ranksOnHost == job.size)
       ::setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
-    at::set_num_threads(options.threads > 0 ? options.threads : threadsPerRank(meeting.ranksOnHost));
+    at::set_num_threads(options.threads > 0 ? options.threads : threadsPerRank(rendezvous.ranksOnHost));
     try {
-      Trainer trainer(openBackend(meeting, options.device), options.seed.value_or(0));
+      Trainer trainer(openBackend(rendezvous, options.device), options.seed.value_or(0));
       int status = 0;
       trainer.device().serve([&] { status = runTraining(trainer, programs, options); });
       return status;
@@ -32,7 +32,7 @@ int runRank(const Programs &programs, const Options &options, Job job) {
       if (job.rank == 0)
         std::cerr << concat("error: ", error.what(), "\n");
       // A launcher ends all ranks when the first exits, so none does until the message is out.
-      meeting.communicator->exchange("");
+      rendezvous.communicator->exchange("");
     }
   } catch (const std::exception &error) {
     std::cerr << concat("error on rank ", job.rank, ": ", messageOf(error), "\n");

@@ -5,11 +5,11 @@
 namespace fsdpc {
 
 Validation::Validation(Trainer &trainer, const Manifest &manifest, const std::filesystem::path &path,
-                       int64_t mostSamples, TokenBits tokenBits)
+                       int64_t maxSamples, TokenBits tokenBits)
     : trainer_(trainer), loader_(Dataset::open(path, manifest, tokenBits), manifest,
                                  {trainer.communicator().rank(), trainer.communicator().size(), 0, std::nullopt}),
       batchSizes_(manifest.rangeOf(manifest.inputs.front().sizes[0])),
-      samples_(mostSamples > 0 ? std::min(mostSamples, loader_.samples()) : loader_.samples()),
+      samples_(maxSamples > 0 ? std::min(maxSamples, loader_.samples()) : loader_.samples()),
       batches_((samples_ + batchSizes_.high - 1) / batchSizes_.high) {
   if (batches_ * batchSizes_.low > samples_)
     throw Error("the ", samples_, " samples to validate on in ", path.string(), " cannot be cut into batches of ",

@@ -8,8 +8,8 @@ namespace fsdpc {
 /// Evaluates on a file's samples, each exactly once, on any number of ranks.
 class Validation {
 public:
-  /// Takes the first `mostSamples` or, with 0, all. It checks them, and involves no other rank.
-  Validation(Trainer &trainer, const Manifest &manifest, const std::filesystem::path &path, int64_t mostSamples,
+  /// Takes the first `maxSamples` or, with 0, all. It checks them, and involves no other rank.
+  Validation(Trainer &trainer, const Manifest &manifest, const std::filesystem::path &path, int64_t maxSamples,
              TokenBits tokenBits);
 
   /// Collective.

@@ -17,9 +17,9 @@ TEST(CudaChoice, EachRankGetsItsOwnOrAllHearWhyNot) {
   onProcesses(2, [](const Job &job) {
     const Gpu first{"H100", "first", 90};
     const Gpu second{"A100", "second", 80};
-    const Meeting meeting = meet(job);
+    const Rendezvous rendezvous = meet(job);
     const auto choose = [&](const std::vector<Gpu> &gpus, const DeviceRequest &request = {}) {
-      return cuda::chooseGpu(meeting, request, [&] { return gpus; });
+      return cuda::chooseGpu(rendezvous, request, [&] { return gpus; });
     };
     EXPECT_EQ(choose({first, second}).index, job.rank);
     EXPECT_EQ(choose({first, second}, {.index = 1 - job.rank}).index, 1 - job.rank);

@@ -14,14 +14,14 @@ struct OnGpu {
   static constexpr int64_t kFloats = 64;
   static constexpr int64_t kBytes = kFloats * sizeof(float);
 
-  OnGpu(const Job &job, int gpu) : meeting(meet(job)), device(cuda::makeCudaDevice(gpu)), rank(job.rank) {
+  OnGpu(const Job &job, int gpu) : rendezvous(meet(job)), device(cuda::makeCudaDevice(gpu)), rank(job.rank) {
     compute().drain();
   }
 
   Stream &compute() const { return device->computeStream(); }
   Stream &side() const { return device->stream(FSDPC_STREAM_GATHER); }
   static cudaStream_t handleOf(Stream &stream) { return static_cast<cudaStream_t>(stream.handle()); }
-  ProcessGroup all() const { return {0, 1, meeting.communicator->size()}; }
+  ProcessGroup all() const { return {0, 1, rendezvous.communicator->size()}; }
 
   /// The memory has four parts of `kBytes`.
   std::byte *part(int number) const { return memory->bytes().data() + (number * kBytes); }
@@ -29,7 +29,7 @@ struct OnGpu {
 
   cuda::NcclSession &nccl() {
     if (!session)
-      session = std::make_unique<cuda::NcclSession>(meeting, *device);
+      session = std::make_unique<cuda::NcclSession>(rendezvous, *device);
     return *session;
   }
 
@@ -56,7 +56,7 @@ struct OnGpu {
     return device->record([&] { allReduce(compute()); }, 0);
   }
 
-  Meeting meeting;
+  Rendezvous rendezvous;
   std::unique_ptr<Device> device;
   std::unique_ptr<Memory> memory = device->allocate(4 * kBytes);
   std::unique_ptr<cuda::NcclSession> session;

@@ -30,7 +30,7 @@ inline Graph chainOf(const std::vector<Block> &blocks, int64_t microBatches = 1)
   std::vector<int> makers;
   const auto add = [&](int block, double seconds, const std::vector<int> &inputs, int64_t bytes) {
     const std::string name = "h." + std::to_string(block);
-    Call call{"matmul", name, name, {Work::Kind::Product, 1, seconds}};
+    Call call{"matmul", name, name, {Work::Kind::Matmul, 1, seconds}};
     for (const int tensor : inputs)
       if (tensor >= 0)
         call.reads.push_back({tensor, makers[tensor]});

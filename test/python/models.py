@@ -111,7 +111,7 @@ def squared_error(model, batch):
 
 
 def adamw(model):
-    # With AdamW's usual eps, a gradient that is zero but for rounding (that of attention's key
+    # With AdamW's default eps, a gradient that is zero but for rounding (that of attention's key
     # bias) takes full steps in directions that differ even between two runs of PyTorch.
     matrices = [p for p in model.parameters() if p.dim() > 1]
     others = [p for p in model.parameters() if p.dim() <= 1]

@@ -143,7 +143,7 @@ def made(kind, **options):
     return lambda parameters: kind(parameters, **options)
 
 
-# Larger values of eps than usual keep a gradient that is zero but for rounding from taking whole steps.
+# Larger values of eps than the default keep a gradient that is zero but for rounding from taking whole steps.
 PYTORCHS = {
     "adadelta": made(optim.Adadelta, rho=0.8, weight_decay=0.1, maximize=True),
     "adafactor": made(optim.Adafactor, weight_decay=0.1, eps=(1e-4, 1e-3)),

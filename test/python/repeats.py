@@ -1,4 +1,4 @@
-"""Splits the cases of a test between the usual suite and the long tests."""
+"""Splits the cases of a test between the default suite and the long tests."""
 
 import itertools
 

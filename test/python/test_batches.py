@@ -27,7 +27,7 @@ from ranks import run_ranks
 from runs import assert_same_run, run_executable, train
 
 MLP = CASES["mlp"]
-MOST = 4, 17
+MAX_SHAPE = 4, 17
 # For each step and rank: the samples and the length of each micro-batch. A rank's first is its example.
 SHAPES = [
     [[(3, 9)], [(2, 5), (1, 17)], [(4, 11)]],
@@ -35,13 +35,13 @@ SHAPES = [
     [[], [(2, 14)], []],
 ]
 VARYING = {
-    "llama": (zoo.padded, {"input_ids": MOST}),
-    "gpt2": (zoo.padded, dict.fromkeys(("input_ids", "attention_mask", "labels"), MOST)),
+    "llama": (zoo.padded, {"input_ids": MAX_SHAPE}),
+    "gpt2": (zoo.padded, dict.fromkeys(("input_ids", "attention_mask", "labels"), MAX_SHAPE)),
     "roberta": (
         lambda n, length: {**zoo.padded(n, length), "labels": torch.randint(zoo.CLASSES, (n,))},
-        {"input_ids": MOST},
+        {"input_ids": MAX_SHAPE},
     ),
-    "t5": (lambda n, length: zoo.translated(n, length, 19 - length), {"input_ids": MOST, "labels": MOST}),
+    "t5": (lambda n, length: zoo.translated(n, length, 19 - length), {"input_ids": MAX_SHAPE, "labels": MAX_SHAPE}),
 }
 
 
@@ -73,7 +73,9 @@ def lengths_that_part(size):
 
 def train_lengths_that_part(rank, size):
     steps = lengths_that_part(size)
-    trainer = fsdpc.Trainer(*zoo.ZOO["bart"].build(), steps[0][rank][0], max_shapes={"input_ids": MOST, "labels": MOST})
+    trainer = fsdpc.Trainer(
+        *zoo.ZOO["bart"].build(), steps[0][rank][0], max_shapes={"input_ids": MAX_SHAPE, "labels": MAX_SHAPE}
+    )
     return [numbers(trainer.step(step[rank])) for step in steps], trainer.state_dict()
 
 
@@ -135,7 +137,7 @@ def test_the_edge_of_a_branch_is_found_in_a_long_range():
 
 def survive_bad_shapes(rank, size):
     case, good = zoo.ZOO["neox"], dealt(zoo.ZOO["neox"].data(size * BATCH), 1, size)
-    trainer, _ = train(rank, case, [], max_shapes={"input_ids": MOST})
+    trainer, _ = train(rank, case, [], max_shapes={"input_ids": MAX_SHAPE})
     bad = {
         "'input_ids' has the shape .2, 18.*from 1 to 17": zoo.padded(2, 18),
         "'input_ids' has the shape .5, 3.*from 1 to 4": zoo.padded(5, 3),

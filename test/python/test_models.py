@@ -41,7 +41,7 @@ def test_trainer_matches_pytorch(name, size):
 
 
 def on_two_and_three_ranks(names):
-    """The usual suite gives each name one of the two sizes, and the long tests give it the other."""
+    """The default suite gives each name one of the two sizes, and the long tests give it the other."""
     return combinations(names, [2, 3], quick=list(zip(names, itertools.cycle([2, 3]))))
 
 

@@ -238,7 +238,7 @@ def test_a_resumed_executable_keeps_its_schedule_and_clipping(exported, tmp_path
     assert "need --schedule" in fail(*command, "--steps", 1, "--min-lr-ratio", 0.5)
 
 
-# With the usual eps, the variance of two samples would magnify rounding a thousandfold.
+# With the default eps, the variance of two samples would magnify rounding a thousandfold.
 NORMED = Case(
     lambda: nn.Sequential(nn.Linear(7, 5, bias=False), nn.BatchNorm1d(5, eps=0.1), nn.Linear(5, 1)),
     points,

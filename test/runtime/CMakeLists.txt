@@ -12,8 +12,8 @@ add_executable(fsdpc-runtime-tests
   DataTest.cpp
   JobTest.cpp
   KernelsTest.cpp
+  MatmulsTest.cpp
   PartsTest.cpp
-  ProductsTest.cpp
   RulesTest.cpp
   SafetensorsTest.cpp
   SettingsTest.cpp)

@@ -67,7 +67,7 @@ TEST_F(KernelsTest, ExpIsAccurateAndKeepsSpecialValues) {
   EXPECT_TRUE(std::isnan(vectorExp(NAN)));
 }
 
-TEST_F(KernelsTest, MatrixProductsTakeAnyStrides) {
+TEST_F(KernelsTest, MatmulsTakeAnyStrides) {
   for (int round = 0; round < 200; ++round) {
     const Gemm gemm = round % 2 == 0 ? kBestGemm : atenGemm;
     const int64_t count = draw(1, 3);
@@ -82,7 +82,7 @@ TEST_F(KernelsTest, MatrixProductsTakeAnyStrides) {
   }
 }
 
-TEST_F(KernelsTest, SmallProductsCoverEveryTile) {
+TEST_F(KernelsTest, SmallMatmulsCoverEveryTile) {
   for (int round = 0; round < 100; ++round) {
     const bool isTransposed = round % 2 == 0;
     const at::Tensor stored = at::randn({draw(1, 20), draw(1, 20)});
@@ -100,7 +100,7 @@ TEST_F(KernelsTest, SmallProductsCoverEveryTile) {
   }
 }
 
-TEST_F(KernelsTest, MatrixProductsLeaveEmptyAndDoubleToAten) {
+TEST_F(KernelsTest, MatmulsLeaveEmptyAndDoubleToAten) {
   EXPECT_FALSE(matmul(kBestGemm, {Arguments{at::randn({2, 0}), at::randn({0, 2})}, Results{unwritten({2, 2})}}));
   const at::Tensor doubles = at::ones({2, 2}, at::kDouble);
   EXPECT_FALSE(matmul(kBestGemm, {Arguments{doubles, doubles}, Results{doubles.clone()}}));
@@ -235,7 +235,7 @@ TEST_F(KernelsTest, AnUpdateCoversItsRangesAndSumsAlikeOnAnyNumberOfThreads) {
   EXPECT_NEAR(sums[0] / ((scaled.square() * 2) + (wide / 4).square()).sum().item<double>(), 1, 1e-5);
 }
 
-TEST_F(KernelsTest, NarrowProductsAreRoundedOnce) {
+TEST_F(KernelsTest, NarrowMatmulsAreRoundedOnce) {
   const at::Tensor a = at::randint(-8, 9, {5, 300}).to(at::kBFloat16);
   const at::Tensor b = at::randint(-8, 9, {1, 7}).to(at::kBFloat16).expand({300, 7});
   const at::Tensor out = unwritten({5, 7}).to(at::kBFloat16);

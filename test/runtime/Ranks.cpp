@@ -17,9 +17,9 @@ namespace fs = std::filesystem;
 namespace fsdpc {
 namespace {
 
-class FolderPoint final : public MeetingPoint {
+class FolderStore final : public RendezvousStore {
 public:
-  explicit FolderPoint(fs::path folder) : folder_(std::move(folder)) {}
+  explicit FolderStore(fs::path folder) : folder_(std::move(folder)) {}
 
   void set(const std::string &key, const std::string &value) override { writeWholeFile(pathOf(key), value); }
   std::string get(const std::string &key) override {
@@ -36,19 +36,19 @@ private:
 
 Backend open(Link link, Job job, const fs::path &folder) {
   job.mayBeSpread = link == Link::Tcp || link == Link::TwoLevel;
-  job.meetingPoint = std::make_shared<FolderPoint>(folder);
+  job.rendezvousStore = std::make_shared<FolderStore>(folder);
   job.masterAddress = "127.0.0.1";
-  const Meeting meeting = meet(job, concat("host ", link == Link::Tcp ? job.rank : job.rank / 2));
+  const Rendezvous rendezvous = meet(job, concat("host ", link == Link::Tcp ? job.rank : job.rank / 2));
   const bool sharesGpu = link == Link::SharedGpuStaged || link == Link::SharedGpu;
   ::setenv("FSDPC_STAGE_COLLECTIVES", link == Link::SharedGpuStaged ? "1" : "0", 1);
   if (link == Link::NcclRegistered)
     ::setenv("NCCL_LOCAL_REGISTER", "1", 1);
-  Backend backend = openBackend(meeting, {.target = link > Link::Staged ? "cuda" : "cpu",
-                                          .index = sharesGpu ? std::optional(0) : std::nullopt,
-                                          .sharesGpus = sharesGpu,
-                                          .isStressed = link == Link::Staged});
+  Backend backend = openBackend(rendezvous, {.target = link > Link::Staged ? "cuda" : "cpu",
+                                             .index = sharesGpu ? std::optional(0) : std::nullopt,
+                                             .sharesGpus = sharesGpu,
+                                             .isStressed = link == Link::Staged});
   if (link == Link::Staged)
-    backend.communicator = stageThrough(meeting.communicator, *backend.device);
+    backend.communicator = stageThrough(rendezvous.communicator, *backend.device);
   return backend;
 }
 

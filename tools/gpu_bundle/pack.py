@@ -15,7 +15,7 @@ from .run import runtime_digest
 
 ROOT = Path(__file__).resolve().parents[2]
 # For the bundle and a checkout together.
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 # The headers that the runtime includes, in the wheel's toolchain.
 HEADERS = ("nlohmann", "CLI", "asio", "asio.hpp", "xxhash.h")
 # These work with any version of Python.
@@ -84,9 +84,9 @@ def main() -> None:
         subprocess.run(["tar", "-C", folder, "-I", "xz -3 -T0", "-cf", output, "gpu-bundle"], check=True)
     size, checkout = output.stat().st_size, sum((ROOT / name).stat().st_size for name in checkout_files())
     print(f"{output}: {size / 2**20:.1f} MiB. On the host: tar xf {output.name} && python3 gpu-bundle/run")
-    if size + checkout >= MOST_BYTES:
+    if size + checkout >= MAX_BYTES:
         sys.exit(
-            f"with the checkout's {checkout / 2**20:.1f} MiB, that is more than the limit of {MOST_BYTES >> 20} MiB"
+            f"with the checkout's {checkout / 2**20:.1f} MiB, that is more than the limit of {MAX_BYTES >> 20} MiB"
         )
 
 

@@ -73,7 +73,7 @@ Work lossWork(compute::LinearCrossEntropyOp loss, Sized &sized, bool isGpu) {
   const auto matmuls = static_cast<double>(std::min<size_t>(3, 1 + loss.getGradients().size()));
   const auto width = static_cast<double>(compute::typeOf(weights).getElementBytes());
   // The CPU's softmax passes once over memory, in f32. A GPU's reads the logits twice, and writes them once.
-  return {Work::Kind::Product, matmuls * (sized.bytes(input) + (chunks * sized.bytes(weights)) + (logits * width)),
+  return {Work::Kind::Matmul, matmuls * (sized.bytes(input) + (chunks * sized.bytes(weights)) + (logits * width)),
           2 * logits * sized.size(weights, 0) * matmuls, sized.isNarrow(), logits * (isGpu ? 3 * width : 8)};
 }
 
@@ -139,14 +139,14 @@ Work workOf(compute::CallOp call, const compute::Bounds &bounds, bool isGpu) {
   if (call.getNumResults() == 0)
     return {Work::Kind::Streaming, bytes};
   if (auto matmul = dyn_cast<compute::MatmulOp>(*call))
-    return {Work::Kind::Product, bytes, 2 * sized.elements(call.getResult(0)) * sized.size(matmul.getRhs(), -2),
+    return {Work::Kind::Matmul, bytes, 2 * sized.elements(call.getResult(0)) * sized.size(matmul.getRhs(), -2),
             sized.isNarrow()};
   if (auto loss = dyn_cast<compute::LinearCrossEntropyOp>(*call))
     return lossWork(loss, sized, isGpu);
   if (auto attention = dyn_cast<compute::AnyAttentionOp>(*call))
     return {Work::Kind::Attention, bytes, attentionFlops(attention, sized), sized.isNarrow()};
   if (auto convolution = dyn_cast<compute::ConvolutionOp>(*call))
-    return {Work::Kind::Product, bytes,
+    return {Work::Kind::Matmul, bytes,
             2 * sized.positions(convolution) * sized.elements(convolution.getWeight()) *
                 std::min(2U, call.getNumResults()),
             sized.isNarrow()};

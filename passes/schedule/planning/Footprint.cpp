@@ -17,7 +17,7 @@ using planner::Work;
 constexpr int64_t kThreadBytes = 3 << 20;
 constexpr int64_t kCallBytes = 8 << 10;
 /// For scalars and indices, which no estimate counts.
-constexpr int64_t kLeastWorkspaceBytes = 256 << 10;
+constexpr int64_t kMinWorkspaceBytes = 256 << 10;
 /// Of an element of a rounded copy.
 constexpr int64_t kRoundedBytes = 2;
 
@@ -52,7 +52,7 @@ public:
         arena = std::max(arena, arenaBytes[function.getName()] = placeBuffers(findBuffers(function)).arenaBytes +
                                                                  findCalleeBytes(function, arenaBytes));
     }
-    footprint.workspace = setting.workspaceBytes.value_or(footprint.workspace + backupBytes + kLeastWorkspaceBytes);
+    footprint.workspace = setting.workspaceBytes.value_or(footprint.workspace + backupBytes + kMinWorkspaceBytes);
     const int64_t calls = llvm::count_if(graph.calls, [](const planner::Call &call) { return !call.isRepeat; });
     footprint.runtime = setting.machine.runtimeBytes +
                         (setting.machine.isGpu ? 0 : (setting.machine.threads * kThreadBytes) + (calls * kCallBytes));

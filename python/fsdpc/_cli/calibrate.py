@@ -41,7 +41,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if not ranks.is_launched():
-        return ranks.run_on_ranks(options.ranks or ranks.usual_size(options.device))
+        return ranks.run_on_ranks(options.ranks or ranks.default_size(options.device))
     serial = Probe(options.device, "fp32", overlaps=False)
     output = options.output or local_machine_file()
     with serial.trainer._native.together("calibrate"):

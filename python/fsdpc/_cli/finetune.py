@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     options.precision = options.precision or ("bf16" if options.device == "cuda" else "fp32")
     if not ranks.is_launched():
-        return ranks.run_on_ranks(options.ranks or ranks.usual_size(options.device))
+        return ranks.run_on_ranks(options.ranks or ranks.default_size(options.device))
     try:
         # Here, because these take seconds, and only a rank needs them.
         from .tuning import tune

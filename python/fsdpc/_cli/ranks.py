@@ -43,7 +43,7 @@ def keep_to_loopback() -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def usual_size(device: str) -> int:
+def default_size(device: str) -> int:
     return max(torch.cuda.device_count(), 1) if device == "cuda" else min(2, len(os.sched_getaffinity(0)))
 
 

@@ -46,7 +46,7 @@ def _windows(views: Sequence[View], unit: int = 1) -> list[Tensor]:
     ]
 
 
-def _meeting_an_earlier(views: Sequence[View]) -> Iterator[int]:
+def _overlapping_an_earlier(views: Sequence[View]) -> Iterator[int]:
     """The index of each view that has a byte in common with one before it."""
     unit = math.gcd(*(view.sizes[-1] for view in views), *(view.first_byte - views[0].first_byte for view in views))
     for index, window in enumerate(_windows(views, unit)):
@@ -80,9 +80,9 @@ def overlapping(tensors: Sequence[tuple[str, Tensor]]) -> list[Pair]:
         for views in spaces.values()
         for cluster in _clusters(views)
         if len(cluster) > 1
-        for index in _meeting_an_earlier(cluster)
+        for index in _overlapping_an_earlier(cluster)
         for earlier in cluster[:index]
-        if any(_meeting_an_earlier([earlier, cluster[index]]))
+        if any(_overlapping_an_earlier([earlier, cluster[index]]))
     ]
 
 

@@ -65,7 +65,7 @@ class OptimizerState:
             self._follow_update()
             present: dict[int, dict[str, Any]] = {}
             for info in (each for each in self._native.optimizer_states() if each.is_present and is_wanted):
-                present.setdefault(info.parameter, {})[info.key] = value = _room_for(info)
+                present.setdefault(info.parameter, {})[info.key] = value = _empty_for(info)
                 wholes.update({} if info.on_host else {(info.parameter, info.key): value})
             groups = self._tracer.described_groups()
         self._native.get_optimizer_state(wholes)
@@ -190,7 +190,7 @@ class OptimizerState:
                 fill(self._native.part(number, declared[number, key].dtype, key), _whole(value))
 
 
-def _room_for(info: StateInfo) -> Any:
+def _empty_for(info: StateInfo) -> Any:
     """State on the host has its value already."""
     if not info.on_host:
         return torch.empty(info.shape, dtype=info.dtype, device="cpu")

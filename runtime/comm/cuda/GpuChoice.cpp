@@ -7,10 +7,10 @@
 
 namespace fsdpc::cuda {
 
-ChosenGpu chooseGpu(const Meeting &meeting, const DeviceRequest &request,
+ChosenGpu chooseGpu(const Rendezvous &rendezvous, const DeviceRequest &request,
                     const std::function<std::vector<Gpu>()> &listGpus) {
   constexpr int64_t kOldestArch = 80;
-  Communicator &communicator = *meeting.communicator;
+  Communicator &communicator = *rendezvous.communicator;
   std::vector<Gpu> gpus;
   int index = 0;
   runTogether(communicator, "choosing a GPU", [&] {
@@ -18,7 +18,7 @@ ChosenGpu chooseGpu(const Meeting &meeting, const DeviceRequest &request,
     if (gpus.empty())
       throw Error("no CUDA device is visible");
     // A scheduler may show each rank only its own GPU, so too few show only when the ranks compare.
-    index = request.index.value_or(meeting.rankOnHost % std::ssize(gpus));
+    index = request.index.value_or(rendezvous.rankOnHost % std::ssize(gpus));
     if (index >= std::ssize(gpus))
       throw Error("there is no GPU ", index, ": this process sees ", gpus.size());
     if (const int64_t oldest = std::max(kOldestArch, request.cudaArch); gpus[index].arch < oldest)
@@ -30,8 +30,8 @@ ChosenGpu chooseGpu(const Meeting &meeting, const DeviceRequest &request,
   runTogether(communicator, "choosing a GPU", [&] {
     if (!isShared || request.sharesGpus)
       return;
-    if (std::ssize(gpus) < meeting.ranksOnHost)
-      throw Error("too few GPUs: this host has ", meeting.ranksOnHost, " ranks, and they see ", gpus.size(),
+    if (std::ssize(gpus) < rendezvous.ranksOnHost)
+      throw Error("too few GPUs: this host has ", rendezvous.ranksOnHost, " ranks, and they see ", gpus.size(),
                   " (for tests, --share-gpus or share_gpus=True lets them share)");
     throw Error("several ranks ask for GPU ", index, "; give each its own");
   });

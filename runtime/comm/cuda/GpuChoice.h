@@ -13,7 +13,7 @@ struct ChosenGpu {
 
 /// Collective. If `listGpus` throws on any rank, or a rank has no GPU that is new enough and its own, it throws an
 /// `AgreedError` on all.
-ChosenGpu chooseGpu(const Meeting &meeting, const DeviceRequest &request,
+ChosenGpu chooseGpu(const Rendezvous &rendezvous, const DeviceRequest &request,
                     const std::function<std::vector<Gpu>()> &listGpus);
 
 } // namespace fsdpc::cuda

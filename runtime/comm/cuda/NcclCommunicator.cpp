@@ -21,9 +21,9 @@ template <typename Items, typename Call> ncclResult_t callForEach(const Items &i
 
 class NcclCommunicator final : public Communicator {
 public:
-  NcclCommunicator(const Meeting &meeting, Device &device)
-      : host_(meeting.communicator), device_(device),
-        session_(host_->size() > 1 ? std::make_unique<NcclSession>(meeting, device) : nullptr) {}
+  NcclCommunicator(const Rendezvous &rendezvous, Device &device)
+      : host_(rendezvous.communicator), device_(device),
+        session_(host_->size() > 1 ? std::make_unique<NcclSession>(rendezvous, device) : nullptr) {}
 
   int rank() const override { return host_->rank(); }
   int size() const override { return host_->size(); }
@@ -79,18 +79,18 @@ public:
       bytes += (piece.bytes + kAlignmentBytes - 1) / kAlignmentBytes * kAlignmentBytes;
     }
     const at::Tensor temporary = device_.temporary(stream, bytes);
-    auto *room = static_cast<std::byte *>(temporary.data_ptr());
+    auto *scratch = static_cast<std::byte *>(temporary.data_ptr());
     for (const auto &[piece, offset] : placed)
       if (piece.owner == own)
-        copy(stream, room + offset, piece.source, piece.bytes);
+        copy(stream, scratch + offset, piece.source, piece.bytes);
     if (!isAlone(group))
       session_->launch(stream, group, Collective::Broadcast, [&](ncclComm_t comm, cudaStream_t on) {
         return callForEach(placed,
-                           [&](const auto &each) { return pass(group, each.first, room + each.second, comm, on); });
+                           [&](const auto &each) { return pass(group, each.first, scratch + each.second, comm, on); });
       });
     for (const auto &[piece, offset] : placed)
       if (piece.target != nullptr)
-        copy(stream, piece.target, room + offset, piece.bytes);
+        copy(stream, piece.target, scratch + offset, piece.bytes);
     stream.run([temporary] {});
   }
 
@@ -166,8 +166,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Communicator> joinNccl(const Meeting &meeting, Device &device) {
-  return std::make_unique<NcclCommunicator>(meeting, device);
+std::unique_ptr<Communicator> joinNccl(const Rendezvous &rendezvous, Device &device) {
+  return std::make_unique<NcclCommunicator>(rendezvous, device);
 }
 
 } // namespace fsdpc::cuda

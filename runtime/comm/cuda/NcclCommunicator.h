@@ -4,7 +4,7 @@
 
 namespace fsdpc::cuda {
 
-/// Collective. The communicator for ranks that each have a GPU. Messages between the hosts go through the meeting's.
-std::unique_ptr<Communicator> joinNccl(const Meeting &meeting, Device &device);
+/// Collective. The communicator for ranks that each have a GPU. Messages between the hosts go through the rendezvous's.
+std::unique_ptr<Communicator> joinNccl(const Rendezvous &rendezvous, Device &device);
 
 } // namespace fsdpc::cuda

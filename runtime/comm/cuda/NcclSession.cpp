@@ -25,8 +25,9 @@ bool isSwitchedOn(const char *variable) {
   return value != nullptr && std::string_view(value) == "1";
 }
 
-NcclSession::NcclSession(const Meeting &meeting, Device &device)
-    : host_(meeting.communicator), device_(device), timeout_(meeting.timeout), backlog_(device.torchDevice().index()) {
+NcclSession::NcclSession(const Rendezvous &rendezvous, Device &device)
+    : host_(rendezvous.communicator), device_(device), timeout_(rendezvous.timeout),
+      backlog_(device.torchDevice().index()) {
   // Registering only records a range. NCCL maps it inside a later collective, where a failure cannot be undone.
   const bool isAsked = isSwitchedOn("NCCL_LOCAL_REGISTER");
   agree(*host_, {.call = "starting NCCL", .facts = {{"NCCL_LOCAL_REGISTER", isAsked ? "1" : "0"}}});
@@ -34,7 +35,7 @@ NcclSession::NcclSession(const Meeting &meeting, Device &device)
   const char *hostId = std::getenv("NCCL_HOSTID");
   const std::vector<std::string> hostIds = host_->exchange(hostId != nullptr ? hostId : "");
   registers_ =
-      isAsked && meeting.ranksOnHost == host_->size() && std::ranges::count(hostIds, hostIds[0]) == host_->size();
+      isAsked && rendezvous.ranksOnHost == host_->size() && std::ranges::count(hostIds, hostIds[0]) == host_->size();
   // By itself NCCL would register whatever a graph sends, though gradients lie in several allocations.
   ::setenv("NCCL_GRAPH_REGISTER", "0", /*replace=*/0);
   ncclUniqueId id = {};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/comm/Meeting.h"
+#include "runtime/comm/Rendezvous.h"
 #include "runtime/device/Device.h"
 #include "runtime/device/cuda/Backlog.h"
 
@@ -20,7 +20,7 @@ bool isSwitchedOn(const char *variable);
 class NcclSession {
 public:
   /// Collective.
-  NcclSession(const Meeting &meeting, Device &device);
+  NcclSession(const Rendezvous &rendezvous, Device &device);
   NcclSession(const NcclSession &) = delete;
   NcclSession &operator=(const NcclSession &) = delete;
   ~NcclSession();

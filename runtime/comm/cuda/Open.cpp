@@ -29,11 +29,11 @@ std::vector<cuda::Gpu> listGpus() {
 }
 
 /// NCCL refuses two ranks on one GPU unless they are on different hosts. It reads these once, at its first call.
-void poseAsOwnHost(const Meeting &meeting) {
-  ::setenv("NCCL_HOSTID", concat("fsdpc-rank-", meeting.communicator->rank()).c_str(), /*replace=*/1);
+void poseAsOwnHost(const Rendezvous &rendezvous) {
+  ::setenv("NCCL_HOSTID", concat("fsdpc-rank-", rendezvous.communicator->rank()).c_str(), /*replace=*/1);
   // Multi-node NVLink would join the supposed hosts through the one GPU's memory.
   ::setenv("NCCL_MNNVL_ENABLE", "0", /*replace=*/0);
-  if (meeting.ranksOnHost != meeting.communicator->size())
+  if (rendezvous.ranksOnHost != rendezvous.communicator->size())
     return;
   ::setenv("NCCL_NET", "Socket", /*replace=*/0);
   ::setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
@@ -41,17 +41,17 @@ void poseAsOwnHost(const Meeting &meeting) {
 
 } // namespace
 
-void fsdpc_open_cuda(const Meeting &meeting, const DeviceRequest &request, Backend &backend) {
-  const cuda::ChosenGpu gpu = cuda::chooseGpu(meeting, request, listGpus);
+void fsdpc_open_cuda(const Rendezvous &rendezvous, const DeviceRequest &request, Backend &backend) {
+  const cuda::ChosenGpu gpu = cuda::chooseGpu(rendezvous, request, listGpus);
   const bool isStaged = request.sharesGpus && cuda::isSwitchedOn("FSDPC_STAGE_COLLECTIVES");
-  agree(*meeting.communicator, {.call = "starting the GPU",
-                                .error = errorOf([&] { backend.device = cuda::makeCudaDevice(gpu.index); }),
-                                .facts = {{"FSDPC_STAGE_COLLECTIVES", isStaged ? "1" : "0"}}});
+  agree(*rendezvous.communicator, {.call = "starting the GPU",
+                                   .error = errorOf([&] { backend.device = cuda::makeCudaDevice(gpu.index); }),
+                                   .facts = {{"FSDPC_STAGE_COLLECTIVES", isStaged ? "1" : "0"}}});
   if (gpu.isAnyShared && !isStaged)
-    poseAsOwnHost(meeting);
+    poseAsOwnHost(rendezvous);
   backend.device->serve([&] {
     backend.communicator =
-        isStaged ? stageThrough(meeting.communicator, *backend.device) : cuda::joinNccl(meeting, *backend.device);
+        isStaged ? stageThrough(rendezvous.communicator, *backend.device) : cuda::joinNccl(rendezvous, *backend.device);
   });
 }
 

@@ -2,7 +2,7 @@
 
 #include "runtime/device/Copies.h"
 #include "runtime/device/Generated.h"
-#include "runtime/device/Products.h"
+#include "runtime/device/Matmuls.h"
 #include "runtime/device/cpu/HostMemory.h"
 #include "runtime/device/cpu/kernels/Kernels.h"
 #include "runtime/support/Error.h"
@@ -15,7 +15,7 @@
 namespace fsdpc {
 namespace {
 
-/// With them, ATen's bfloat16 products beat float32 ones. Without, they are many times slower.
+/// With them, ATen's bfloat16 matmuls beat float32 ones. Without, they are many times slower.
 bool hasBFloat16Instructions() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512bf16") != 0;
@@ -103,16 +103,16 @@ void CpuDevice::addOn(Stream &stream, const at::Tensor &target, const at::Tensor
 Kernel CpuDevice::findKernel(std::string_view op) {
   const auto anyFloat = [](Kernel kernel) -> Kernel { return std::bind_front(cpu::inFloat, std::move(kernel)); };
   const auto withGemm = [&](auto kernel) { return anyFloat(std::bind_front(kernel, gemm_)); };
-  const auto product = [&](auto kernel) -> Kernel {
+  const auto matmulKernel = [&](auto kernel) -> Kernel {
     return [ours = withGemm(kernel)](const KernelCall &call) {
       return (call.results[0].scalar_type() != at::kBFloat16 || !hasBFloat16Instructions()) && ours(call);
     };
   };
   const std::pair<std::string_view, Kernel> kernels[] = {
-      {"aten.mm", product(cpu::matmul)},
-      {"aten.bmm", product(cpu::matmul)},
-      {"aten.addmm", product(cpu::addMatmul)},
-      {"aten.baddbmm", product(cpu::addMatmul)},
+      {"aten.mm", matmulKernel(cpu::matmul)},
+      {"aten.bmm", matmulKernel(cpu::matmul)},
+      {"aten.addmm", matmulKernel(cpu::addMatmul)},
+      {"aten.baddbmm", matmulKernel(cpu::addMatmul)},
       {"fsdpc.attention", withGemm(cpu::attention)},
       {"fsdpc.attention_backward", withGemm(cpu::attentionBackward)},
       {"aten.native_dropout", anyFloat(cpu::dropout)},
@@ -128,7 +128,7 @@ Kernel CpuDevice::findKernel(std::string_view op) {
     else
       cpu::multiplyInFloat(gemm, out, a, b, adds);
   };
-  const Kernel made = findProductKernel(op, multiply, cpu::rowLoss);
+  const Kernel made = findMatmulKernel(op, multiply, cpu::rowLoss);
   return made ? made : findCopyKernel(op);
 }
 

@@ -50,12 +50,12 @@ HostMemory::HostMemory(int64_t bytes) : HostMemory(createAnonymousFile(bytes)) {
 HostMemory::HostMemory(File file) : file_(std::move(file)) {
   const auto size = static_cast<size_t>(file_.size());
   // Huge pages need an aligned address, so the file goes inside a larger reservation.
-  size_t room = size + kHugePageBytes;
-  void *start = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  size_t space = size + kHugePageBytes;
+  void *start = ::mmap(nullptr, space, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED)
     throwSystemError("cannot reserve ", size, " bytes of addresses");
-  reservation_ = {static_cast<std::byte *>(start), room};
-  std::align(kHugePageBytes, size, start, room);
+  reservation_ = {static_cast<std::byte *>(start), space};
+  std::align(kHugePageBytes, size, start, space);
   if (::mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_.descriptor(), 0) == MAP_FAILED) {
     ::munmap(reservation_.data(), reservation_.size());
     throwSystemError("cannot map ", size, " bytes of shared memory");
@@ -86,8 +86,8 @@ void HostMemory::commit(int64_t offset, int64_t size) {
 void prefault(std::span<std::byte> memory) {
   const auto pageBytes = static_cast<size_t>(::getpagesize());
   void *firstPage = memory.data();
-  if (size_t room = memory.size(); std::align(pageBytes, pageBytes, firstPage, room) != nullptr)
-    ::madvise(firstPage, room / pageBytes * pageBytes, kPopulateAdvice);
+  if (size_t space = memory.size(); std::align(pageBytes, pageBytes, firstPage, space) != nullptr)
+    ::madvise(firstPage, space / pageBytes * pageBytes, kPopulateAdvice);
 }
 
 } // namespace fsdpc

@@ -107,9 +107,9 @@ private:
 
   /// Compute has far more pieces of work than the other streams, so it is held up only now and then.
   std::chrono::microseconds drawDelay() {
-    constexpr unsigned kMostMicroseconds = 3000;
+    constexpr unsigned kMaxMicroseconds = 3000;
     constexpr unsigned kOneComputeIn = 200;
-    return std::chrono::microseconds(!isCompute_ || random_() % kOneComputeIn == 0 ? random_() % kMostMicroseconds : 0);
+    return std::chrono::microseconds(!isCompute_ || random_() % kOneComputeIn == 0 ? random_() % kMaxMicroseconds : 0);
   }
 
   Stream &inner_;

@@ -1,7 +1,7 @@
 #include "runtime/device/cuda/Operators.h"
 
 #include "runtime/device/Copies.h"
-#include "runtime/device/Products.h"
+#include "runtime/device/Matmuls.h"
 #include "runtime/device/cuda/Attention.h"
 
 #include <ATen/core/ivalue.h>
@@ -30,7 +30,7 @@ Kernel findCudaKernel(std::string_view op, Device &device, const Kernels &kernel
                   [&choice, isCapturing](const KernelCall &call) { return attention(choice, isCapturing(), call); });
   if (op == "fsdpc.cuda_attention_backward")
     return [&choice, isCapturing](const KernelCall &call) { return attentionBackward(choice, isCapturing(), call); };
-  const Kernel made = findProductKernel(op, multiplyWithAten, std::bind_front(&Kernels::rowLoss, &kernels));
+  const Kernel made = findMatmulKernel(op, multiplyWithAten, std::bind_front(&Kernels::rowLoss, &kernels));
   return made ? made : findCopyKernel(op);
 }
 

@@ -32,8 +32,8 @@ fsdpc_error_code fsdpc_last_error_code(void);
 /* Keys and values that all ranks can reach. Both functions return a negative number if they fail. */
 typedef struct fsdpc_store {
   int64_t (*set)(const char *key, const void *value, int64_t bytes);
-  /* Waits for the key, copies at most `room` bytes of its value, and returns the value's size. */
-  int64_t (*get)(const char *key, void *value, int64_t room);
+  /* Waits for the key, copies at most `capacity` bytes of its value, and returns the value's size. */
+  int64_t (*get)(const char *key, void *value, int64_t capacity);
 } fsdpc_store;
 
 typedef struct fsdpc_job {

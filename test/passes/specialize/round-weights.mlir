@@ -16,7 +16,7 @@ fsdp.buffer @out : f32[3, 4]
 // CHECK-NEXT: %[[W:.*]] = fsdp.read_parameter @w : bf16[4, 4]
 // CHECK-NEXT: %[[GAIN:.*]] = fsdp.read_parameter @gain : f32[4]
 // CHECK:      "aten.embedding"(%[[TABLE]],
-// The product reads the gathered weight itself.
+// The matmul reads the gathered weight itself.
 // CHECK:      %[[WT:.*]] = compute.view %[[W]] : bf16[4, 4] -> bf16[4, 4] strides [1, 4]
 // CHECK-NEXT: %[[Y:.*]] = compute.call "aten.mm"(%{{.*}}, %[[WT]])
 // CHECK-NEXT: "aten.mul.Tensor"(%[[Y]], %[[GAIN]])

@@ -30,19 +30,21 @@ def _is_sum(call: Call) -> bool:
 
 
 class Comparison(Growth):
-    """`other` was traced with `ratio` times the samples of `graph`. A call's twin is the same call in `other`."""
+    """`other` was traced with `ratio` times the samples of `graph`. A call's counterpart is that call there."""
 
     is_known = True
 
     def __init__(self, graph: Graph, other: Graph, ratio: float, symbols: Symbols) -> None:
         self._own, self._other, self._ratio, self._symbols = Trace(graph), Trace(other), ratio, symbols
-        self._twins: dict[Call, Call] = {}
+        self._counterparts: dict[Call, Call] = {}
         # For a call in a loop, all of its repeats in each trace.
         self._loops: dict[Call, tuple[Sequence[Call], Sequence[Call]]] = {}
         # The lines that make another number of calls in each trace.
         self._uneven: set[Hashable] = set()
-        self._twin_values = dict(_pairs(list(graph.inputs.values()), list(other.inputs.values())))
-        self._degrees = {value: self._degree(value, twin) for value, twin in self._twin_values.items()}
+        self._counterpart_values = dict(_pairs(list(graph.inputs.values()), list(other.inputs.values())))
+        self._degrees = {
+            value: self._degree(value, counterpart) for value, counterpart in self._counterpart_values.items()
+        }
         self._pieces: dict[Call, list[Value]] = {}
         self._sums: set[Value] = set()
         self._match_calls()
@@ -57,21 +59,23 @@ class Comparison(Growth):
         }
         for line, calls in self._own.by_line.items():
             if line not in self._uneven:
-                self._twins.update(zip(calls, self._other.by_line[line], strict=True))
+                self._counterparts.update(zip(calls, self._other.by_line[line], strict=True))
                 continue
             others = self._other.by_sources(self._other.by_line[line])
             for sources, group in self._own.by_sources(calls).items():
-                twins = others[sources]
-                if len(group) == len(twins):
-                    self._twins.update(zip(group, twins, strict=True))
-                elif twins and (len(twins) > len(group)) == (self._ratio > 1):
-                    self._twins.update({call: twins[number % len(twins)] for number, call in enumerate(group)})
-                    self._loops.update(dict.fromkeys(group, (group, twins)))
+                counterparts = others[sources]
+                if len(group) == len(counterparts):
+                    self._counterparts.update(zip(group, counterparts, strict=True))
+                elif counterparts and (len(counterparts) > len(group)) == (self._ratio > 1):
+                    self._counterparts.update(
+                        {call: counterparts[number % len(counterparts)] for number, call in enumerate(group)}
+                    )
+                    self._loops.update(dict.fromkeys(group, (group, counterparts)))
 
     def _find_sums(self) -> None:
-        """A loop's sum shows where the code after the loop uses it: its twin has more addends."""
-        for call, twin in list(self._twins.items()):
-            for pair in () if call in self._loops else _pairs(call.operands(), twin.operands()):
+        """A loop's sum shows where the code after the loop uses it: its counterpart has more addends."""
+        for call, counterpart in list(self._counterparts.items()):
+            for pair in () if call in self._loops else _pairs(call.operands(), counterpart.operands()):
                 if self._degree(*pair):
                     continue
                 own, other = (
@@ -108,20 +112,20 @@ class Comparison(Growth):
     def _compare_sizes(self) -> None:
         """A value's own call decides, since an `expand` leaves no view in a trace of one sample."""
         for side in (lambda call: call.results, Call.operands):
-            for call, twin in self._twins.items():
-                for position, (value, other) in enumerate(_pairs(side(call), side(twin))):
+            for call, counterpart in self._counterparts.items():
+                for position, (value, other) in enumerate(_pairs(side(call), side(counterpart))):
                     degree = self._degree(value, other)
                     if call in self._loops and not self._grows_in_loop(call, position, side is Call.operands):
                         degree = 0
                         if side is Call.operands:
                             self._pieces.setdefault(call, []).append(value)
-                            self._twin_values.setdefault(value, other)
+                            self._counterpart_values.setdefault(value, other)
                             continue
                     if value not in self._degrees:
-                        self._degrees[value], self._twin_values[value] = degree, other
+                        self._degrees[value], self._counterpart_values[value] = degree, other
 
     def _grows_in_loop(self, call: Call, position: int, is_operand: bool) -> bool:
-        """A chunk may be larger than its twin, but then another one is not."""
+        """A chunk may be larger than its counterpart, but then another one is not."""
         own, other = (
             [
                 self._elements(value)
@@ -136,33 +140,37 @@ class Comparison(Growth):
     def _elements(self, value: Value) -> int:
         return self._symbols.evaluate(math.prod(value.type.sizes), {})
 
-    def _degree(self, value: Value, twin: Value) -> int:
-        return degree_of_size(self._elements(value), self._elements(twin), self._ratio)
+    def _degree(self, value: Value, counterpart: Value) -> int:
+        return degree_of_size(self._elements(value), self._elements(counterpart), self._ratio)
 
     def of_value(self, value: Value) -> int | None:
         return self._degrees.get(value)
 
     def of_axis(self, value: Value, axis: int) -> int:
-        twin = self._twin_values.get(value)
-        if twin is None or not self.of_value(value) or not 0 < len(value.type.sizes) == len(twin.type.sizes):
+        counterpart = self._counterpart_values.get(value)
+        if (
+            counterpart is None
+            or not self.of_value(value)
+            or not 0 < len(value.type.sizes) == len(counterpart.type.sizes)
+        ):
             return 0
-        own, other = (self._symbols.evaluate(each.type.sizes[axis], {}) for each in (value, twin))
+        own, other = (self._symbols.evaluate(each.type.sizes[axis], {}) for each in (value, counterpart))
         return degree_of_size(own, other, self._ratio)
 
     def of_argument(self, call: Call, index: int) -> float:
-        twin = self._twins.get(call)
-        if twin is None:
+        counterpart = self._counterparts.get(call)
+        if counterpart is None:
             return 0
         # A trace leaves out trailing arguments that have their defaults, such as `alpha=1`.
-        own, other = call.arguments[index], twin.arguments[index] if index < len(twin.arguments) else None
+        own, other = call.arguments[index], counterpart.arguments[index] if index < len(counterpart.arguments) else None
         own = self._symbols.evaluate(own, {}) if isinstance(own, sympy.Expr) else own
         if isinstance(own, int | float) and isinstance(other, int | float):
             return degree_of_number(own, other, self._ratio)
         return 0
 
     def of_constant(self, value: Value) -> tuple[float, float]:
-        twin = self._twin_values.get(value)
-        own, other = self._own.constant_of(value), None if twin is None else self._other.constant_of(twin)
+        counterpart = self._counterpart_values.get(value)
+        own, other = self._own.constant_of(value), None if counterpart is None else self._other.constant_of(counterpart)
         if own is None or other is None or own is other or own.is_complex() or not own.numel() or not other.numel():
             return 0, 0
         with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -177,22 +185,24 @@ class Comparison(Growth):
 
     def pieces_of(self, call: Call) -> Sequence[Value] | None:
         return (
-            self._pieces.get(call, call.operands() if call not in self._twins else ()) if call in self._loops else None
+            self._pieces.get(call, call.operands() if call not in self._counterparts else ())
+            if call in self._loops
+            else None
         )
 
     def is_sum_of_loop(self, value: Value) -> bool:
         return value in self._sums
 
     def is_unexplained(self, call: Call, operand: Value) -> bool:
-        twin = self._twins.get(call)
-        if twin is None or call in self._loops or operand in self._sums:
-            return twin is None and call not in self._loops and not self.of_value(call.results[0])
-        other = dict(_pairs(call.operands(), twin.operands())).get(operand)
+        counterpart = self._counterparts.get(call)
+        if counterpart is None or call in self._loops or operand in self._sums:
+            return counterpart is None and call not in self._loops and not self.of_value(call.results[0])
+        other = dict(_pairs(call.operands(), counterpart.operands())).get(operand)
         if other is None:
             return False
         is_spread = self._degree(operand, other) and not self.of_value(operand) and not self.of_value(call.results[0])
         source, expected = self._own.source_of(operand)[0], self._other.source_of(other)[0]
-        if isinstance(source, Call) and source not in self._loops and self._twins.get(source) is not expected:
+        if isinstance(source, Call) and source not in self._loops and self._counterparts.get(source) is not expected:
             return True
         # A call that gives a default in this trace only, as `alpha=1 / len(x)` does with one sample.
-        return bool(is_spread) or any(isinstance(a, float) for a in twin.arguments[len(call.arguments) :])
+        return bool(is_spread) or any(isinstance(a, float) for a in counterpart.arguments[len(call.arguments) :])

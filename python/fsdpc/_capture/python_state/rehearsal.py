@@ -178,7 +178,7 @@ class Rehearsal:
 
     def _explore(self, start: Snapshot) -> None:
         """Traces the step from `start` for each other outcome of each decision that has been met."""
-        usual = self._watch.snapshot()
+        baseline = self._watch.snapshot()
         tried: set[tuple[Origin, str]] = set()
         trials = list(self._other_choices({}, tried))
         for number, chosen in enumerate(trials):
@@ -186,14 +186,14 @@ class Rehearsal:
             is_same_step = number < _MAX_TRIALS and self._is_as_first(chosen)
             trials += self._other_choices(chosen, tried)
             # The other branch may only have set something for the step after it.
-            if not is_same_step or (self._differs_from(usual) and not self._is_as_first({})):
+            if not is_same_step or (self._differs_from(baseline) and not self._is_as_first({})):
                 unknown = next(each for name in reversed(chosen) if (each := self._unknowns.known[name]).fault)
                 remedy = "" if _STATE_REMEDY in unknown.fault else f"; {_DRAW_REMEDY}"
                 raise CaptureError(f"{unknown.origin}: the step {unknown.fault}{remedy}") from self._failure
 
-    def _differs_from(self, usual: Snapshot) -> bool:
+    def _differs_from(self, baseline: Snapshot) -> bool:
         now = self._watch.snapshot()
-        places = [place for place in self._read_changes(usual, now) if place not in self._counters]
+        places = [place for place in self._read_changes(baseline, now) if place not in self._counters]
         return any(type(now[holder].get(key)) is not FakeTensor for holder, key in places)
 
     def _other_choices(self, chosen: Mapping[str, Any], tried: set[tuple[Origin, str]]) -> Iterator[dict[str, Any]]:

@@ -53,7 +53,7 @@ class StagedSettings:
         study, counters = self._study, self._study.counters
         if holder.is_group:
             holder.items.update({key: False for key in IMPLEMENTATION_OPTIONS if key in holder.items})
-            if study.twins is not None:
+            if study.representatives is not None:
                 holder.items["params"] = [each for each in holder.items["params"] if id(each) in study.parameters]
             self._parameters[holder] = list(map(id, holder.items["params"]))
         else:

@@ -63,33 +63,34 @@ class Subject:
         code = getattr(inspect.unwrap(step_of(self.families[0].optimizer)), "__code__", None)
         return f"{code.co_filename}:{code.co_firstlineno} ({self.name})" if code else self.name
 
-    def twins(self) -> dict[str, str]:
+    def representatives(self) -> dict[str, str]:
         """For each parameter, the first of its group that has the same type, and state of the same kind."""
         names = {id(entry.tensor): entry.name for entry in self.inventory.parameters}
         firsts: dict[object, str] = {}
-        twins = {}
+        representatives = {}
         with torch._C.DisableTorchFunction():
             for holder in (holder for family in self.families for holder in family.groups):
                 for tensor in holder.items["params"]:
                     name, earlier = names[id(tensor)], self.earlier.get(names[id(tensor)])
                     state = earlier and (earlier.structures, *earlier.forms.items()), repr(self.initial.get(name))
                     kind = holder, tensor.shape, tensor.dtype, name in self.with_gradient, state
-                    twins[name] = firsts.setdefault(kind, name)
+                    representatives[name] = firsts.setdefault(kind, name)
         # A parameter that a group lists twice takes two steps.
-        is_twice = len(twins) < sum(len(each.items["params"]) for family in self.families for each in family.groups)
-        return {name: name for name in twins} if is_twice else twins
+        listed = sum(len(each.items["params"]) for family in self.families for each in family.groups)
+        is_twice = len(representatives) < listed
+        return {name: name for name in representatives} if is_twice else representatives
 
 
 class Study:
     """`is_specialised` says, by a setting's name, whether the branches on it go only as they do now.
 
-    With `twins`, the step sees only the parameters that are their own.
+    With `representatives`, the step sees only the parameters that represent themselves.
     """
 
     def __init__(
-        self, subject: Subject, is_specialised: Callable[[str], bool], twins: Mapping[str, str] | None = None
+        self, subject: Subject, is_specialised: Callable[[str], bool], representatives: Mapping[str, str] | None = None
     ) -> None:
-        self.subject, self.is_specialised, self.twins = subject, is_specialised, twins
+        self.subject, self.is_specialised, self.representatives = subject, is_specialised, representatives
         entries = subject.inventory.parameters + subject.inventory.buffers
         self.entries = {id(entry.tensor): entry for entry in entries}
         self.holders = [holder for family in subject.families for holder in family.holders]
@@ -105,7 +106,7 @@ class Study:
             self.options[self.groups[holder.group]] = tuple(each for each in fixed if each not in (int, float))
             for tensor in holder.items["params"]:
                 name = self.entries[id(tensor)].name
-                if twins is not None and twins[name] != name:
+                if representatives is not None and representatives[name] != name:
                     continue
                 owner = Owner(self.groups[holder.group], len(self.parameters), name)
                 owner = self.parameters.setdefault(id(tensor), owner)

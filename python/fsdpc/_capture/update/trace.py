@@ -122,20 +122,20 @@ def _tuned_interpreter() -> Iterator[None]:
 
 def trace(subject: Subject, hooks: Hooks, is_one_rule: bool = False) -> Trace:
     """Where no program can take all the branches on settings, it takes only the present ones: on one, if that does."""
-    traced_hooks, twins = hooks.classify(subject.families), subject.twins()
+    traced_hooks, representatives = hooks.classify(subject.families), subject.representatives()
     # PyTorch's optimizers read nothing but their groups, and treat all parameters of one shape alike.
     is_plain = not traced_hooks and all(family.is_pytorchs() for family in subject.families)
 
     def attempt(is_specialised: Callable[[str], bool]) -> Trace:
-        few = Study(subject, is_specialised, twins)
+        few = Study(subject, is_specialised, representatives)
         if is_plain:
             return _Attempt(few, hooks, None).finish(is_one_rule)
         # Each time that a key turns out to need another form, all paths are traced again. That is cheaper on few.
-        if len(twins) > _FEW_PARAMETERS:
+        if len(representatives) > _FEW_PARAMETERS:
             with contextlib.suppress(CaptureError, Entangled):
                 _Attempt(few, hooks, traced_hooks).finish(is_one_rule)
         study, forms = Study(subject, is_specialised), {owner.name: each for owner, each in few.forms.items()}
-        study.hints = {owner: forms.get(twins[owner.name], {}) for owner in study.tensors}
+        study.hints = {owner: forms.get(representatives[owner.name], {}) for owner in study.tensors}
         return _Attempt(study, hooks, traced_hooks).finish(is_one_rule)
 
     with nodes.interning(), _tuned_interpreter():
@@ -249,14 +249,14 @@ class _Attempt:
         unwritten = [*self._unwritten, *(setting.holder.describe(setting.key) for setting in dropped)]
         layouts = {owner.name: self._layout(paths, owner) for owner in study.tensors}
         transitions = {owner.name: _transitions(paths, owner) for owner in study.tensors}
-        aligned, twins = self._aligned(needed), study.twins or {name: name for name in layouts}
-        by_members.update({(name,): by_members[twin,] for name, twin in twins.items() if (twin,) in by_members})
+        aligned, firsts = self._aligned(needed), study.representatives or {name: name for name in layouts}
+        by_members.update({(name,): by_members[first,] for name, first in firsts.items() if (first,) in by_members})
         return Trace(
             subject=study.subject,
             rules=by_members,
-            layouts={name: layouts[twin] for name, twin in twins.items()},
-            aligned={name: aligned[twin] for name, twin in twins.items() if twin in aligned},
-            transitions={name: transitions[twin] for name, twin in twins.items()},
+            layouts={name: layouts[first] for name, first in firsts.items()},
+            aligned={name: aligned[first] for name, first in firsts.items() if first in aligned},
+            transitions={name: transitions[first] for name, first in firsts.items()},
             used=frozenset(node.detail[2] for node in needed if node.op == "get" and node.detail[0] == "setting"),
             counters=[counter for setting, counter in study.counters.items() if setting not in dropped],
             assigned=frozenset(study.counters),

@@ -19,14 +19,12 @@ from .pager import Gather, Paged, Pager, RawAccess
 # True stands for each module's own.
 Init = Callable[[Any], object] | Literal[True]
 
-_MOST_NAMES_SHOWN = 12
+_MAX_NAMES_SHOWN = 12
 
 
 def listed(names: Collection[str]) -> str:
-    rest = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(f"'{name}'" for name in list(names)[:_MOST_NAMES_SHOWN]) + (
-        f" and {rest} more" if rest > 0 else ""
-    )
+    rest = len(names) - _MAX_NAMES_SHOWN
+    return ", ".join(f"'{name}'" for name in list(names)[:_MAX_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def check_init(init: object) -> None:

@@ -31,11 +31,11 @@ aten = torch.ops.aten
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 BLOCK_ELEMENTS = 1 << 21
-_MOST_RESIDENT_BYTES = 32 << 20
+_MAX_RESIDENT_BYTES = 32 << 20
 # These fill their first argument without reading it, and give the same values a piece at a time. For
 # `normal_`, that holds for pieces that are multiples of 16 elements, and a last one that has at least so many.
 _FILLS = (aten.normal_.default, aten.uniform_.default, aten.zero_.default, aten.fill_.Scalar)
-_LEAST_PIECE = 16
+_MIN_PIECE = 16
 # The methods of a tensor that read its memory, or hand it out, without an operator.
 _RAW_ACCESS = frozenset(
     "numpy __array__ __dlpack__ data_ptr storage untyped_storage tolist __deepcopy__ __reduce_ex__ __repr__ apply_ "  # noqa: SIM905
@@ -120,7 +120,7 @@ class Pager(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in _FILLS and args[0].is_contiguous() and self._paged(args[0]):
             flat = args[0].view(-1)
-            for piece in flat.tensor_split(list(range(BLOCK_ELEMENTS, len(flat) - _LEAST_PIECE + 1, BLOCK_ELEMENTS))):
+            for piece in flat.tensor_split(list(range(BLOCK_ELEMENTS, len(flat) - _MIN_PIECE + 1, BLOCK_ELEMENTS))):
                 self._run(func, (piece, *args[1:]), kwargs)
             return args[0]
         return self._run(func, args, kwargs)
@@ -161,7 +161,7 @@ class Pager(TorchDispatchMode):
             )
 
     def _make_room(self, needed: Collection[tuple[Paged, int]]) -> None:
-        excess = sum(self._resident.values()) - _MOST_RESIDENT_BYTES
+        excess = sum(self._resident.values()) - _MAX_RESIDENT_BYTES
         for key in list(self._resident) if excess > 0 else ():
             if excess > 0 and key not in needed and key not in self._pinned:
                 excess -= self._resident[key]

@@ -181,13 +181,13 @@ public:
   /// like keys or values, either way round, and for two of a block's scores.
   template <typename Visit> void forEachKeyHead(Visit visit) const {
     const int64_t tokens = Scratch::leadingFor(key.size(2));
-    const int64_t room =
+    const int64_t threadElements =
         tokens * ((5 * Scratch::leadingFor(std::max(key.size(3), value.size(3)))) + (2 * kBlockQueries));
-    const at::Tensor scratch = at::empty({at::get_num_threads(), room}, at::kFloat);
+    const at::Tensor scratch = at::empty({at::get_num_threads(), threadElements}, at::kFloat);
     at::parallel_for(0, key.size(0) * key.size(1), 1, [&](int64_t begin, int64_t end) {
       for (int64_t number = begin; number < end; ++number)
         visit(number / key.size(1), number % key.size(1),
-              Scratch(scratch.data_ptr<float>() + (at::get_thread_num() * room)));
+              Scratch(scratch.data_ptr<float>() + (at::get_thread_num() * threadElements)));
     });
   }
 
@@ -195,11 +195,11 @@ public:
   template <typename Visit> void forEachBlock(int64_t sample, int64_t keyHead, Scratch &scratch, Visit visit) const {
     const int64_t groupSize = query.size(1) / key.size(1);
     const Matrix transposedKeys = scratch.transposeOf(key.at(sample, keyHead));
-    const Matrix room = scratch.take(kBlockQueries, key.size(2));
+    const Matrix blockScratch = scratch.take(kBlockQueries, key.size(2));
     for (int64_t head = keyHead * groupSize; head < (keyHead + 1) * groupSize; ++head) {
       for (int64_t first = 0; first < query.size(2); first += kBlockQueries) {
         const Block block = blockAt(sample, head, first);
-        const Matrix scores = block.keyColumns(room.rowRange(0, block.queries));
+        const Matrix scores = block.keyColumns(blockScratch.rowRange(0, block.queries));
         multiply(scale, block.ofQueries(query), block.keyColumns(transposedKeys), 0, scores);
         hide(block, scores);
         visit(block, scores);
@@ -317,11 +317,11 @@ bool attentionBackward(Gemm gemm, const KernelCall &call) {
     const Matrix transposedValues = scratch.transposeOf(problem.value.at(sample, keyHead));
     const Matrix ofKeys = scratch.zerosLike(keys);
     const Matrix ofValues = scratch.zerosLike(problem.value.at(sample, keyHead));
-    const Matrix room = scratch.take(kBlockQueries, keys.rows);
+    const Matrix blockScratch = scratch.take(kBlockQueries, keys.rows);
     problem.forEachBlock(sample, keyHead, scratch, [&](const Block &block, Matrix scores) {
       const Matrix incoming = block.ofQueries(outGradient);
       const Matrix outputs = block.ofQueries(out);
-      const Matrix gradients = block.keyColumns(room.rowRange(0, block.queries));
+      const Matrix gradients = block.keyColumns(blockScratch.rowRange(0, block.queries));
       problem.multiply(1, incoming, block.keyColumns(transposedValues), 0, gradients);
       for (int64_t row = 0; row < block.queries; ++row) {
         problem.drop(block, row, gradients.row(row));

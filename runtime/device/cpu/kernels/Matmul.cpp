@@ -53,7 +53,7 @@ void multiply(Gemm gemm, float alpha, const at::Tensor &a, const at::Tensor &b, 
     for (int64_t index = begin; index < end; ++index)
       gemm(alpha, left[index], right[index], beta, results[index]);
   };
-  // With fewer products than threads, each product takes all the threads instead.
+  // With fewer matmuls than threads, each matmul takes all the threads instead.
   if (count < at::get_num_threads())
     multiplyRange(0, count);
   else

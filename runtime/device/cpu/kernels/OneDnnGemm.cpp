@@ -24,7 +24,7 @@ void oneDnnGemm(float alpha, Matrix a, Matrix b, float beta, Matrix c) {
   const dnnl_status_t status = sgemm(a.isTransposed ? 'T' : 'N', b.isTransposed ? 'T' : 'N', c.rows, c.columns,
                                      a.columns, alpha, a.data, a.leading, b.data, b.leading, beta, c.data, c.leading);
   if (status != dnnl_success)
-    throw Error("oneDNN's matrix product failed with status ", status);
+    throw Error("oneDNN's matmul failed with status ", status);
 }
 
 } // namespace fsdpc::cpu

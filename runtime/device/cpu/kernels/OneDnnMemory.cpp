@@ -1,8 +1,8 @@
 // The library through which oneDNN is loaded, so that oneDNN finds these two functions before the C library's.
 //
-// Each matrix product allocates aligned buffers of several MiB to pack its operands. glibc leaves such a block
+// Each matmul allocates aligned buffers of several MiB to pack its operands. glibc leaves such a block
 // a little too small for the next request, and its heap grows by tens of MiB that no memory plan could count.
-// Here each product gets the blocks of the one before.
+// Here each matmul gets the blocks of the one before.
 
 #include <sys/mman.h>
 

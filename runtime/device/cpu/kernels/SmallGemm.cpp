@@ -1,5 +1,5 @@
-// Products of matrices that are in the cache already. A library would first copy both into its own
-// layout, which at attention's sizes costs as much as the product.
+// Multiplies matrices that are in the cache already. A library would first copy both into its own
+// layout, which at attention's sizes costs as much as the matmul.
 
 #include "runtime/device/cpu/kernels/Gemm.h"
 

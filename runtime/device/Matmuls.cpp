@@ -1,4 +1,4 @@
-#include "runtime/device/Products.h"
+#include "runtime/device/Matmuls.h"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
@@ -74,7 +74,7 @@ void multiplyWithAten(const at::Tensor &out, const at::Tensor &a, const at::Tens
     adds ? at::addmm_out(target, out, a, b, out.scalar_type()) : at::mm_out(target, a, b, out.scalar_type());
 }
 
-Kernel findProductKernel(std::string_view op, const Multiply &multiply, const RowLoss &rowLoss) {
+Kernel findMatmulKernel(std::string_view op, const Multiply &multiply, const RowLoss &rowLoss) {
   if (op == "fsdpc.product" || op == "fsdpc.add_product")
     return [multiply, adds = op == "fsdpc.add_product"](const KernelCall &call) {
       const auto factors = call.arguments.last(2);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The operators that the compiler makes out of matrix products, on any device's product.
+// The operators that the compiler makes out of matmuls, on any device's matmul.
 
 #include "runtime/device/Device.h"
 
@@ -24,6 +24,6 @@ void multiplyWithAten(const at::Tensor &out, const at::Tensor &a, const at::Tens
 ///     fsdpc.linear_cross_entropy(input, weights, bias, labels, ignored label, which gradients)
 ///         -> (loss, a scratch buffer for a chunk's logits, whose rows may be padded, each row's loss,
 ///             the gradients of input, transposed weights and bias)
-Kernel findProductKernel(std::string_view op, const Multiply &multiply, const RowLoss &rowLoss);
+Kernel findMatmulKernel(std::string_view op, const Multiply &multiply, const RowLoss &rowLoss);
 
 } // namespace fsdpc

@@ -6,7 +6,7 @@
 namespace fsdpc {
 
 /// A job whose ranks have found each other.
-struct Meeting {
+struct Rendezvous {
   /// For host memory: shared memory within a host, and TCP between hosts.
   std::shared_ptr<Communicator> communicator;
   int rankOnHost = 0;
@@ -18,6 +18,6 @@ struct Meeting {
 std::string hostIdentity();
 
 /// Returns once all ranks have joined.
-Meeting meet(const Job &job, const std::string &host = hostIdentity());
+Rendezvous meet(const Job &job, const std::string &host = hostIdentity());
 
 } // namespace fsdpc

@@ -1,6 +1,6 @@
-// The fused loss and the sums of products, on the CPU's own matmul and on ATen's, which CUDA uses.
+// The fused loss and the sums of matmuls, on the CPU's own matmul and on ATen's, which CUDA uses.
 
-#include "runtime/device/Products.h"
+#include "runtime/device/Matmuls.h"
 #include "runtime/device/cpu/kernels/Kernels.h"
 
 #include <ATen/Context.h>
@@ -17,18 +17,18 @@ namespace {
 using Arguments = std::vector<c10::IValue>;
 using Results = std::vector<at::Tensor>;
 
-class Products : public testing::TestWithParam<bool> {
+class Matmuls : public testing::TestWithParam<bool> {
 protected:
   void SetUp() override { at::manual_seed(0); }
   static Kernel kernel(std::string_view op) {
-    return GetParam() ? findProductKernel(op, multiplyWithAten, cpu::rowLoss)
-                      : findProductKernel(op, std::bind_front(cpu::multiplyInFloat, cpu::atenGemm), cpu::rowLoss);
+    return GetParam() ? findMatmulKernel(op, multiplyWithAten, cpu::rowLoss)
+                      : findMatmulKernel(op, std::bind_front(cpu::multiplyInFloat, cpu::atenGemm), cpu::rowLoss);
   }
   static at::Tensor unwritten(at::IntArrayRef shape) { return at::full(shape, NAN); }
 };
-INSTANTIATE_TEST_SUITE_P(, Products, testing::Bool(), [](const auto &info) { return info.param ? "Aten" : "Cpu"; });
+INSTANTIATE_TEST_SUITE_P(, Matmuls, testing::Bool(), [](const auto &info) { return info.param ? "Aten" : "Cpu"; });
 
-TEST_P(Products, TheChunkedLossAndItsGradientsMatchAutograd) {
+TEST_P(Matmuls, TheChunkedLossAndItsGradientsMatchAutograd) {
   const at::Tensor input = at::randn({11, 5}).requires_grad_();
   const at::Tensor weights = at::randn({37, 5}).requires_grad_();
   const at::Tensor bias = at::randn({37}).requires_grad_();
@@ -56,11 +56,11 @@ TEST_P(Products, TheChunkedLossAndItsGradientsMatchAutograd) {
   const RowLoss marks = [](const at::Tensor &, const at::Tensor &ofRows, int64_t, bool, const at::Tensor &losses) {
     losses.fill_(1).masked_fill_(ofRows.eq(37), -INFINITY);
   };
-  EXPECT_THAT([&] { findProductKernel("fsdpc.linear_cross_entropy", multiplyWithAten, marks)({arguments, results}); },
+  EXPECT_THAT([&] { findMatmulKernel("fsdpc.linear_cross_entropy", multiplyWithAten, marks)({arguments, results}); },
               testing::ThrowsMessage<c10::Error>(testing::HasSubstr("a label is outside the loss's classes")));
 }
 
-TEST_P(Products, AProductAddsToACopyOrInPlace) {
+TEST_P(Matmuls, AMatmulAddsToACopyOrInPlace) {
   const at::Tensor addend = at::randn({3, 7});
   const at::Tensor a = at::randn({3, 5});
   const at::Tensor b = at::randn({7, 5}).t();
@@ -71,7 +71,7 @@ TEST_P(Products, AProductAddsToACopyOrInPlace) {
   }
 }
 
-TEST_P(Products, AProductOfBFloat16LandsInFloat) {
+TEST_P(Matmuls, AMatmulOfBFloat16LandsInFloat) {
   const at::Tensor a = at::randn({3, 5}).to(at::kBFloat16);
   const at::Tensor b = at::randn({5, 7}).to(at::kBFloat16);
   const at::Tensor result = unwritten({3, 7});
@@ -79,7 +79,7 @@ TEST_P(Products, AProductOfBFloat16LandsInFloat) {
   EXPECT_TRUE(result.allclose(a.to(at::kFloat).mm(b.to(at::kFloat)), 1.0 / 256, 1e-6));
 }
 
-TEST_P(Products, RowsAddUpExceptForThePadding) {
+TEST_P(Matmuls, RowsAddUpExceptForThePadding) {
   const at::Tensor table = at::randn({4, 3});
   const at::Tensor rows = at::randn({2, 9, 3});
   const at::Tensor indices = at::randint(4, {2, 9}, at::kLong);

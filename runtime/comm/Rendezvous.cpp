@@ -1,4 +1,4 @@
-#include "runtime/comm/Meeting.h"
+#include "runtime/comm/Rendezvous.h"
 
 #include "runtime/comm/MasterStore.h"
 #include "runtime/comm/NetworkCommunicator.h"
@@ -71,13 +71,13 @@ struct Arrival {
   std::string address;
 };
 
-std::vector<Arrival> introduce(const Job &job, MeetingPoint &point, const Arrival &own) {
-  point.set(concat("rank/", job.rank), concat(own.address, "\n", own.host));
+std::vector<Arrival> introduce(const Job &job, RendezvousStore &store, const Arrival &own) {
+  store.set(concat("rank/", job.rank), concat(own.address, "\n", own.host));
   std::vector<Arrival> arrivals;
   for (int rank = 0; rank < job.size; ++rank) {
     std::string text;
     try {
-      text = point.get(concat("rank/", rank));
+      text = store.get(concat("rank/", rank));
     } catch (const std::exception &error) {
       throw Error("rank ", rank, " did not come (", messageOf(error), ")");
     }
@@ -86,7 +86,7 @@ std::vector<Arrival> introduce(const Job &job, MeetingPoint &point, const Arriva
   return arrivals;
 }
 
-std::unique_ptr<Communicator> connect(const Job &job, MeetingPoint &point, const std::vector<Arrival> &arrivals) {
+std::unique_ptr<Communicator> connect(const Job &job, RendezvousStore &store, const std::vector<Arrival> &arrivals) {
   // On the master, its own name often means the loopback address.
   std::string address = arrivals[job.rank].address;
   for (const Arrival &other : arrivals)
@@ -98,26 +98,26 @@ std::unique_ptr<Communicator> connect(const Job &job, MeetingPoint &point, const
     throw Error("this host has no route to that of rank 0; GLOO_SOCKET_IFNAME can name its interface");
   if (!interfaces.empty())
     address = addressOfInterface(interfaces.substr(0, interfaces.find(',')));
-  return communicateOver(connectOverTcp(job, point, address), job);
+  return communicateOver(connectOverTcp(job, store, address), job);
 }
 
-Meeting meetAt(const Job &job, MeetingPoint &point, const std::string &host) {
+Rendezvous meetAt(const Job &job, RendezvousStore &store, const std::string &host) {
   if (std::random_device entropy; job.rank == 0) {
-    point.set("name", concat(entropy(), "/", entropy()));
-    point.set("master_host", hostName());
+    store.set("name", concat(entropy(), "/", entropy()));
+    store.set("master_host", hostName());
   }
   const std::vector<Arrival> arrivals = introduce(
-      job, point, {host, addressTowards(job.masterAddress.empty() ? point.get("master_host") : job.masterAddress)});
+      job, store, {host, addressTowards(job.masterAddress.empty() ? store.get("master_host") : job.masterAddress)});
   const auto isHere = [&](const Arrival &arrival) { return arrival.host == host; };
   Job local{.rank = static_cast<int>(std::count_if(arrivals.begin(), arrivals.begin() + job.rank, isHere)),
             .size = static_cast<int>(std::ranges::count_if(arrivals, isHere)),
-            .name = concat(point.get("name"), "/", host),
+            .name = concat(store.get("name"), "/", host),
             .timeout = job.timeout};
   local.firstRank = job.rank - local.rank;
   if (local.size == job.size)
     return {joinSharedMemory(local), local.rank, local.size, job.timeout};
 
-  std::unique_ptr<Communicator> communicator = connect(job, point, arrivals);
+  std::unique_ptr<Communicator> communicator = connect(job, store, arrivals);
   std::vector<int> runs;
   std::set<std::string> hosts;
   for (int rank = 0; rank < job.size; ++rank) {
@@ -143,15 +143,15 @@ std::string hostIdentity() {
   return concat(hostName(), " ", boot, " ", std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
 }
 
-Meeting meet(const Job &job, const std::string &host) {
+Rendezvous meet(const Job &job, const std::string &host) {
   endWithLauncher();
   if (!job.mayBeSpread || job.size == 1)
     return {joinSharedMemory(job), job.rank, job.size, job.timeout};
   try {
-    return meetAt(job, *(job.meetingPoint ? job.meetingPoint : openMasterStore(job)), host);
+    return meetAt(job, *(job.rendezvousStore ? job.rendezvousStore : openMasterStore(job)), host);
   } catch (const std::exception &error) {
     throw CommunicationError("the ranks could not meet",
-                             job.meetingPoint ? "" : concat(" at ", job.masterAddress, ":", job.masterPort), ": ",
+                             job.rendezvousStore ? "" : concat(" at ", job.masterAddress, ":", job.masterPort), ": ",
                              messageOf(error));
   }
 }
