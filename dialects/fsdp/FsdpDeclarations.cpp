@@ -222,7 +222,7 @@ LogicalResult AttachmentOp::verify() {
 
 std::optional<ProcessGroup> MeshOp::getGroup(ArrayAttr axes) {
   const ArrayRef<Attribute> all = getAxes().getValue();
-  const auto *first = std::search(all.begin(), all.end(), axes.begin(), axes.end());
+  const auto *first = std::ranges::search(all, axes.getValue()).begin();
   if (axes.empty() || first == all.end() || getSizes().size() != all.size())
     return std::nullopt;
   // The limits only keep the arithmetic defined for a mesh that does not verify.

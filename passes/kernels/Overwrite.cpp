@@ -37,7 +37,7 @@ bool followsOuterLoops(Value memref, int64_t rank) {
   return llvm::all_of(memref.getUses(), [&](OpOperand &use) {
     auto op = dyn_cast<linalg::GenericOp>(use.getOwner());
     const AffineMap map = op ? op.getMatchingIndexingMap(&use) : AffineMap();
-    return map && map.getNumResults() == rank &&
+    return map && std::cmp_equal(map.getNumResults(), rank) &&
            llvm::all_of(llvm::seq(rank), [&](int64_t loop) { return map.getResult(loop).isFunctionOfDim(loop); });
   });
 }

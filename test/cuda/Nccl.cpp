@@ -141,10 +141,10 @@ template <typename Number> void add(void *sums, const char *values, size_t bytes
 }
 
 /// NCCL does not promise that a maximum keeps NaN, so this one drops it.
-void takeMaxima(double *maxima, const char *values, size_t bytes) {
-  for (size_t index = 0; index < bytes / sizeof(double); ++index) {
+void takeMaxima(double *maxima, std::string_view values) {
+  for (size_t index = 0; index < values.size() / sizeof(double); ++index) {
     double value = 0;
-    std::memcpy(&value, values + (index * sizeof(value)), sizeof(value));
+    std::memcpy(&value, &values[index * sizeof(value)], sizeof(value));
     maxima[index] = std::fmax(maxima[index], value);
   }
 }
@@ -192,7 +192,7 @@ struct Operation {
     if (!isAdded)
       std::memcpy(target, message.data(), bytes);
     else if (takesMaximum)
-      takeMaxima(static_cast<double *>(target), message.data(), bytes);
+      takeMaxima(static_cast<double *>(target), message.substr(0, bytes));
     else if (bytesOf(type) == 2)
       (type == ncclFloat16 ? add<c10::Half> : add<c10::BFloat16>)(target, message.data(), bytes);
     else

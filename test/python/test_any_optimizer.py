@@ -102,6 +102,50 @@ def test_every_optimizer_matches_pytorch_across_a_resume_under_another_layout(si
     assert (counting["step"], counting["self.steps"]) == (STEPS, STEPS)
 
 
+class OddShapes(nn.Module):
+    """Parameters of which some ranks get no element, and one of more than two dimensions."""
+
+    def __init__(self):
+        super().__init__()
+        self.scalar = nn.Parameter(torch.tensor(0.7))
+        self.single = nn.Parameter(torch.randn(1))
+        self.square = nn.Parameter(torch.randn(1, 1))
+        self.kernel = nn.Parameter(torch.randn(5, 1, 7) / 3)
+
+    def forward(self, x):
+        return (self.scalar * (x @ self.kernel[:, 0].t()) + self.single).tanh() * self.square
+
+
+def odd_case(names):
+    def make_model():
+        model = Towers(names)
+        model.update({name: OddShapes() for name in names})
+        return model
+
+    return dataclasses.replace(case_of({name: EVERY[name] for name in names}), make_model=make_model)
+
+
+def train_odd_shapes(rank, size, names, layout):
+    case = odd_case(names)
+    trainer, curve = train(rank, case, steps_for(case, size), layout=layout)
+    return curve, trainer.state_dict(), trainer.optimizer_state_dict()["state"]
+
+
+FEW = ("adafactor", "lamb", "averaging")
+ODD_RUNS = [(3, FEW), (1, tuple(EVERY)), (2, tuple(EVERY)), (3, tuple(EVERY))]
+
+
+@pytest.mark.parametrize(
+    ("size", "names", "layout"), combinations(ODD_RUNS, ["flat", "per_param"], quick=[(3, FEW, "flat")]), ids=str
+)
+def test_scalars_and_tensors_smaller_than_the_world_match_pytorch(size, names, layout):
+    result = run_ranks(size, train_odd_shapes, names, layout)[-1]
+    case = odd_case(names)
+    model, optimizers = case.build()
+    assert_same_run(result, oracle_on_ranks(case, model, optimizers, steps_for(case, size)), model)
+    assert_same_states(result[2], states_of(model, optimizers))
+
+
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.soak(but="2")
 def test_an_executable_takes_them_and_python_resumes_it(size, tmp_path):

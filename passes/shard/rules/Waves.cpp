@@ -83,8 +83,8 @@ private:
   }
 
   Value viewAt(Value source, int64_t offsetElements, Type type) {
-    return compute::ViewOp::create(builder, type, source,
-                                   builder.getAttr<compute::SizeAttr>(builder.getAffineConstantExpr(offsetElements)));
+    const auto offset = builder.getAttr<compute::SizeAttr>(builder.getAffineConstantExpr(offsetElements));
+    return compute::ViewOp::create(builder, type, source, offset).getResult();
   }
 
   /// Makes each partial result of a phase a view of `packed`, unless that is null. Returns the elements that they take.
