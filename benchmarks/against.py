@@ -60,6 +60,7 @@ def serve(pipe: Connection, checkout: Path, variables: dict[str, str], name: str
     sys.path.insert(0, str(checkout / "python"))
     import fsdpc
 
+    assert Path(fsdpc.__file__).is_relative_to(checkout), f"fsdpc comes from {fsdpc.__file__}, not from {checkout}"
     torch.set_num_threads(1)
     setup, rank, idle = SETUPS[name], int(variables["RANK"]), memory_bytes("VmRSS")
     workload = WORKLOADS[setup.workload]
