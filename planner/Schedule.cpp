@@ -221,8 +221,9 @@ void Scheduler::formReductions(const Plan &plan) {
                        schedule.collectives.back().isOnce == isOnce &&
                        ready.position <= nextBarrier(boundaries.back().place.position);
     addMember(segment, /*isGather=*/false, isOnce, joins);
-    (joins ? boundaries.back() : boundaries.emplace_back()) = {ready,
-                                                               static_cast<int>(schedule.collectives.size()) - 1};
+    if (joins)
+      boundaries.pop_back();
+    boundaries.push_back({ready, static_cast<int>(schedule.collectives.size()) - 1});
   }
 }
 

@@ -198,8 +198,9 @@ Value GpuElements::widenBf16(Value value) {
   SmallVector<Value> elements;
   for (int64_t number = 0; number < lanes / 2; ++number) {
     const Value pair = vector::ExtractOp::create(*this, pairs, number);
-    for (const Value bits : {Value(arith::ShLIOp::create(*this, pair, word(16))),
-                             Value(arith::AndIOp::create(*this, pair, word(0xFFFF0000)))})
+    const Value low = arith::ShLIOp::create(*this, pair, word(16));
+    const Value high = arith::AndIOp::create(*this, pair, word(0xFFFF0000));
+    for (const Value bits : {low, high})
       elements.push_back(arith::BitcastOp::create(*this, getF32Type(), bits));
   }
   return vector::FromElementsOp::create(*this, withLanes(getF32Type(), lanes), elements).getResult();
