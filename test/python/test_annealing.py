@@ -99,7 +99,7 @@ def test_numbers_that_keep_changing_become_inputs_of_one_program(programs):
     [
         pytest.param(lambda m, h: h * min(1.0, m.value / 2.5), 3, id="a comparison"),
         pytest.param(lambda m, h: h * [1, 3][int(m.value / 3)], 3, id="a conversion", marks=pytest.mark.soak),
-        pytest.param(lambda m, h: F.leaky_relu(h, m.value), 5, id="an argument", marks=pytest.mark.soak),
+        pytest.param(lambda m, h: F.softplus(h, m.value), 5, id="an argument", marks=pytest.mark.soak),
         pytest.param(lambda m, h: h * m.value if type(m.value) is float else h, 5, id="a type", marks=pytest.mark.soak),
     ],
 )
