@@ -1,6 +1,7 @@
 # Only the runtime's readers, which build much faster than all of it.
 set(readers
-  checkpoint/Index checkpoint/Migration checkpoint/Reader exec/Batch data/Dataset checkpoint/Safetensors data/TokenLayout checkpoint/WeightFiles checkpoint/WeightNames
+  checkpoint/Index checkpoint/Migration checkpoint/Nonfinite checkpoint/Reader checkpoint/Safetensors
+  checkpoint/WeightFiles checkpoint/WeightNames data/BareTokens data/Dataset data/TokenLayout device/Device exec/Batch
   state/Manifest state/Settings support/Dtype support/File support/Json)
 list(TRANSFORM readers REPLACE ".+" ${PROJECT_SOURCE_DIR}/runtime/\\0.cpp)
 add_library(fsdpc_readers STATIC ${readers})

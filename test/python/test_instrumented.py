@@ -95,7 +95,7 @@ def seeds_for(reader):
             b'{"weight_map": {"weights/embed.weight": "rank-00000.safetensors"}}',
         ],
         "data": [tensors, llmc, npy(ids.numpy()), npy(np.arange(9, dtype="u2")), np.arange(99, dtype="u4").tobytes()],
-        "checkpoint": [path.read_bytes() for path in FORMATS.glob("checkpoint-v1/*/*/manifest.json")],
+        "checkpoint": [path.read_bytes() for path in FORMATS.glob("checkpoint-v*/**/manifest.json")],
         "planner": [
             (FORMATS / "machine-v1.json").read_bytes(),
             json.dumps({"traceEvents": [span]}).encode(),
@@ -104,7 +104,7 @@ def seeds_for(reader):
         ],
         "model": [
             path.read_bytes()
-            for path in (FORMATS / "model-v1" / "model.mlir", ROOT / "test" / "dialects" / "round-trip.mlir")
+            for path in (*FORMATS.glob("model-v?/model.mlir"), ROOT / "test" / "dialects" / "round-trip.mlir")
         ],
         "text": [jsonl.encode("utf-8-sig"), jsonl.encode("utf-16"), b"plain\n\ntext"],
     }[reader]
@@ -128,7 +128,8 @@ def test_fuzzing_finds_nothing(reader, tmp_path):
 def test_no_using_declaration_is_unused(tmp_path):
     """clang-tidy makes this check in a unit's main file only, which the sources of a unity build are not."""
     output_of("cmake", "--preset", "default", "-B", tmp_path, "-DCMAKE_UNITY_BUILD=OFF")
-    output_of("cmake", "--build", tmp_path, "--target", "fsdpc_dialects_generated", "fsdpc_passes_generated")
+    generated = [f"fsdpc_{part}_generated" for part in ("dialects", "passes", "compiler")]
+    output_of("cmake", "--build", tmp_path, "--target", *generated)
     files = [Path(entry["file"]) for entry in json.loads((tmp_path / "compile_commands.json").read_text())]
     declaring = [file for file in files if re.search(r"^ *using [\w:]+;", file.read_text(), re.MULTILINE)]
     assert declaring
