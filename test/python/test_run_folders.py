@@ -131,7 +131,6 @@ def test_a_checkpoint_that_does_not_record_its_nan_is_read(three_steps, trainer,
 
 def spoil_one_rank(rank, size, folder):
     trainer = train(start(), folder / "start", X)
-    is_last = rank == size - 1
     for harm in ("weight", "moment", "calls", "infinite calls"):
         trainer.load(folder / "start")
         run = folder / harm
@@ -140,8 +139,10 @@ def spoil_one_rank(rank, size, folder):
         if harm == "moment":
             state["state"]["layer.bias"]["exp_avg_sq"][-1] = math.inf
             trainer.load_optimizer_state_dict(state)
-        elif is_last:
-            own["layer.weight" if harm == "weight" else "calls"].fill_(math.inf if "infinite" in harm else math.nan)
+        elif rank == 1:
+            spoiled = own["layer.weight" if harm == "weight" else "calls"]
+            assert spoiled.numel() > 0
+            spoiled.fill_(math.inf if "infinite" in harm else math.nan)
         with pytest.raises(fsdpc.StateError, match=r"not finite.* would replace .*step-00000002"):
             trainer.save(run, keep=1)
         train(trainer, run, X, X, keep=1, wait=False)
