@@ -15,7 +15,12 @@
 #include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
 
+#include <pthread.h>
+
+#include <csignal>
+#include <cstring>
 #include <random>
+#include <thread>
 
 namespace fsdpc::cpu {
 namespace {
@@ -65,6 +70,34 @@ TEST_F(KernelsTest, ExpIsAccurateAndKeepsSpecialValues) {
   EXPECT_EQ(vectorExp(-INFINITY), 0);
   EXPECT_EQ(vectorExp(-3e38F), 0);
   EXPECT_TRUE(std::isnan(vectorExp(NAN)));
+}
+
+TEST_F(KernelsTest, ASignalDoesNotHarmAMatmul) {
+  struct sigaction before = {};
+  struct sigaction action = {};
+  // The handler overwrites whatever lies below the stack pointer.
+  action.sa_handler = [](int /*signal*/) {
+    std::array<char, 64 << 10> frame;
+    ::explicit_bzero(frame.data(), frame.size());
+  };
+  action.sa_flags = SA_RESTART;
+  ASSERT_EQ(::sigaction(SIGUSR1, &action, &before), 0);
+  // With rows this long, oneDNN's kernel moves the stack pointer into a buffer.
+  const at::Tensor a = at::randint(4, {64, 256}, at::kFloat);
+  const at::Tensor b = at::randint(4, {256, 64}, at::kFloat);
+  const at::Tensor expected = a.mm(b);
+  {
+    const std::jthread sender([receiver = ::pthread_self()](const std::stop_token &stop) {
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::microseconds(100)))
+        ::pthread_kill(receiver, SIGUSR1);
+    });
+    for (int round = 0; round < 5000; ++round) {
+      const Results results = {unwritten({64, 64})};
+      ASSERT_TRUE(matmul(kBestGemm, {Arguments{a, b}, results}));
+      ASSERT_TRUE(results[0].equal(expected));
+    }
+  }
+  ::sigaction(SIGUSR1, &before, nullptr);
 }
 
 TEST_F(KernelsTest, MatmulsTakeAnyStrides) {
