@@ -17,6 +17,7 @@ public:
   void offer() const;
 
 private:
+  std::span<std::byte> mapping_;
   std::span<std::byte> bytes_;
   std::shared_ptr<void> pin_;
 };

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import fsdpc
-from jobs import Job, is_running
+from jobs import Job, is_running, wait_until
 from models import BATCH, CASES, LENGTH, VOCABULARY, Case, assert_identical, gpt2, tokens
 from programs import BIN, compile_executable, fail, read_metrics, require, run, succeed, torchrun
 from ranks import run_ranks
@@ -312,15 +312,24 @@ def test_a_pickle_is_never_run(folder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def peak_without_libraries(process):
+    """How many pages of its libraries the kernel maps into a process differs by up to 2 MiB from job to job."""
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    peak = int(re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
+    libraries = sum(each.rss - each.anonymous for each in process.memory_maps() if re.search(r"\.so\b", each.path))
+    process.resume()
+    return peak - libraries
+
+
 @pytest.mark.parametrize("steps", [600, pytest.param(5000, marks=pytest.mark.soak)])
 def test_memory_grows_with_neither_steps_nor_data(steps, folder, tmp_path):
     peaks = []
     for samples in (100_000, 1_000_000):
         flags = "--checkpoint-dir", tmp_path / f"run{samples}", "--checkpoint-every", 50, "--checkpoint-keep", 1
         data, metrics = write_tokens(tmp_path / "data", samples), tmp_path / f"metrics{samples}"
-        succeed(*training(folder, steps, *flags, "--metrics", metrics, data=data))
-        records = read_metrics(metrics)
-        peaks += [records[200]["peak_bytes"], records[-1]["peak_bytes"]]
+        with Job(training(folder, FOREVER, *flags, "--metrics", metrics, data=data)) as job:
+            peaks += [peak_without_libraries(job.wait_for(f"step {step}/").ranks()[0]) for step in (200, steps)]
     print(f"MiB after 200 and {steps} steps, then with ten times the data:", [f"{peak / 2**20:.1f}" for peak in peaks])
     assert max(peaks) - min(peaks) < 2 << 20
 

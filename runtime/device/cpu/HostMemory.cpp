@@ -14,7 +14,6 @@
 namespace fsdpc {
 namespace {
 
-constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 // MADV_POPULATE_WRITE and MADV_COLLAPSE, which older headers lack. They only save time, and need Linux 5.14 and 6.1.
 constexpr int kPopulateAdvice = 23;
 constexpr int kCollapseAdvice = 25;
