@@ -34,6 +34,7 @@ add_library(fsdpc_core STATIC
   data/Dataset.cpp
   data/Loader.cpp
   data/TokenLayout.cpp
+  device/AlignedMapping.cpp
   device/cpu/CpuStreams.cpp
   device/cpu/HostMemory.cpp
   device/cpu/kernels/SmallGemm.cpp

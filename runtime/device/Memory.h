@@ -6,8 +6,6 @@
 
 namespace fsdpc {
 
-inline constexpr int64_t kHugePageBytes = int64_t{2} << 20;
-
 /// A range of a device's addresses that never moves. It takes memory only where it is committed.
 class Memory {
 public:

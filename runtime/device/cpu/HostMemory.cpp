@@ -46,23 +46,12 @@ int64_t peakResidentBytes() {
 
 HostMemory::HostMemory(int64_t bytes) : HostMemory(createAnonymousFile(bytes)) {}
 
-HostMemory::HostMemory(File file) : file_(std::move(file)) {
-  const auto size = static_cast<size_t>(file_.size());
-  // Huge pages need an aligned address, so the file goes inside a larger reservation.
-  size_t space = size + kHugePageBytes;
-  void *start = ::mmap(nullptr, space, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED)
-    throwSystemError("cannot reserve ", size, " bytes of addresses");
-  reservation_ = {static_cast<std::byte *>(start), space};
-  std::align(kHugePageBytes, size, start, space);
-  if (::mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_.descriptor(), 0) == MAP_FAILED) {
-    ::munmap(reservation_.data(), reservation_.size());
-    throwSystemError("cannot map ", size, " bytes of shared memory");
-  }
-  bytes_ = {static_cast<std::byte *>(start), size};
+HostMemory::HostMemory(File file) : file_(std::move(file)), mapping_(file_.size(), PROT_NONE, MAP_NORESERVE) {
+  const std::span range = mapping_.bytes();
+  if (::mmap(range.data(), range.size(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_.descriptor(), 0) ==
+      MAP_FAILED)
+    throwSystemError("cannot map ", range.size(), " bytes of shared memory");
 }
-
-HostMemory::~HostMemory() { ::munmap(reservation_.data(), reservation_.size()); }
 
 void HostMemory::commit(int64_t offset, int64_t size) {
   if (size == 0)
@@ -75,7 +64,7 @@ void HostMemory::commit(int64_t offset, int64_t size) {
   const int64_t firstHuge = (offset + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
   for (int64_t page = firstHuge; page + kHugePageBytes <= offset + size; page += kHugePageBytes)
     if (::fallocate(file_.descriptor(), 0, page, 1) != 0 ||
-        ::madvise(bytes_.data() + page, kHugePageBytes, kCollapseAdvice) != 0)
+        ::madvise(bytes().data() + page, kHugePageBytes, kCollapseAdvice) != 0)
       break;
   while (::fallocate(file_.descriptor(), 0, offset, size) != 0)
     if (errno != EINTR)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/device/AlignedMapping.h"
 #include "runtime/device/Memory.h"
 #include "runtime/support/File.h"
 
@@ -12,18 +13,15 @@ public:
   explicit HostMemory(int64_t bytes);
   /// Maps the memory that another process made.
   explicit HostMemory(File file);
-  HostMemory(const HostMemory &) = delete;
-  HostMemory &operator=(const HostMemory &) = delete;
-  ~HostMemory() override;
 
-  std::span<std::byte> bytes() const override { return bytes_; }
+  std::span<std::byte> bytes() const override { return mapping_.bytes(); }
   void commit(int64_t offset, int64_t size) override;
   int descriptor() const override { return file_.descriptor(); }
 
 private:
   File file_;
-  std::span<std::byte> reservation_;
-  std::span<std::byte> bytes_;
+  /// Huge pages need an aligned address, so the file is mapped over this.
+  AlignedMapping mapping_;
 };
 
 /// With swap.
