@@ -17,7 +17,12 @@ using namespace mlir;
 namespace fsdpc {
 namespace {
 
-llvm::Error checkIsExportedModel(ModuleOp module, StringRef input) {
+llvm::Error checkIsExportedModel(ModuleOp module, StringRef input, const CompileRequest &request) {
+  if (module.walk([](fsdp::OutputOp) { return WalkResult::interrupt(); }).wasInterrupted())
+    return request.kind != OutputKind::Executable && request.pipeline.splitBackward
+               ? llvm::Error::success()
+               : llvm::createStringError(input + " is a module call, which has no step; compile it with "
+                                                 "--emit=library --split-backward");
   if (!fsdp::findDeclaration<fsdp::FormatOp>(module) || !fsdp::findDeclaration<fsdp::OptimizerOp>(module))
     return llvm::createStringError(
         input + " is not a model that fsdpc.export wrote: it has no fsdp.format or no fsdp.optimizer");
@@ -214,7 +219,7 @@ llvm::Error compile(const CompileRequest &request) {
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
   if (!module)
     return llvm::createStringError(input + " is not a valid model");
-  if (llvm::Error error = checkIsExportedModel(*module, input))
+  if (llvm::Error error = checkIsExportedModel(*module, input, request))
     return error;
 
   llvm::Expected<SmallVector<Stage>> stages = findStages(*module, request);

@@ -212,6 +212,22 @@ def SplitBackward : Fsdp_Pass<"split-backward"> {
     parameters and constants again. What it needs of the batch, the buffers, the tables and
     the counts is copied, since another forward may change those. Forward writes the
     buffers and backward adds to the accumulators, so a forward alone does not count in the step.
+
+    A module call becomes `call_forward` and, if it has the marker, `call_backward`. Each
+    returns its `fsdp.output`s by name, as row-major tensors with the same elements.
+    `call_backward` takes the marker's gradients and then the saved tensors. No output is a
+    saved tensor too, since the caller may overwrite it.
+
+    ```mlir
+    fsdp.func "call_forward" {
+      ...
+      fsdp.return %y, %saved named ["y"] : f32[s0, 4], f32[s0, 8]
+    }
+    fsdp.func "call_backward" (%dy: f32[s0, 4], %saved: f32[s0, 8]) {
+      ...
+      fsdp.return %dx named ["dx"] : f32[s0, 8]
+    }
+    ```
   }];
 }
 

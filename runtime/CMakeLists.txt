@@ -58,6 +58,7 @@ target_compile_options(fsdpc_core PRIVATE -fopenmp-simd)
 add_library(fsdpc_runtime SHARED
   api/CheckpointApi.cpp
   api/Handle.cpp
+  api/ModuleApi.cpp
   api/SplitApi.cpp
   api/StateApi.cpp
   api/TrainerApi.cpp
@@ -86,8 +87,10 @@ add_library(fsdpc_runtime SHARED
   exec/AtenOperator.cpp
   exec/Batch.cpp
   exec/CallSite.cpp
+  exec/EagerCollectives.cpp
   exec/EarlyUpdate.cpp
   exec/Executor.cpp
+  exec/ModuleCalls.cpp
   exec/Operations.cpp
   exec/Optimizer.cpp
   exec/Profile.cpp

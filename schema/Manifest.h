@@ -179,6 +179,8 @@ struct Manifest {
 
   /// Whether the program has the functions "forward" and "backward" in place of "micro_batch".
   bool isSplit() const { return std::ranges::find(functions, "backward", &FunctionInfo::name) != functions.end(); }
+  /// Whether it is a module call, with "call_forward" and perhaps "call_backward".
+  bool isCall() const { return std::ranges::find(functions, "call_forward", &FunctionInfo::name) != functions.end(); }
 
   std::string hash;
   /// The step, from 1, at which this program takes over.

@@ -98,6 +98,9 @@ mlir::FlatSymbolRefAttr getSegmentOf(mlir::Value whole);
 /// The two functions into which `micro_batch` may be split.
 inline constexpr llvm::StringLiteral kForward = "forward";
 inline constexpr llvm::StringLiteral kBackward = "backward";
+/// The same for a module call, which may have no backward.
+inline constexpr llvm::StringLiteral kCallForward = "call_forward";
+inline constexpr llvm::StringLiteral kCallBackward = "call_backward";
 
 /// The functions that the runtime may call, which are those that no other invokes.
 llvm::SmallVector<FuncOp> findEntryFunctions(mlir::ModuleOp module);

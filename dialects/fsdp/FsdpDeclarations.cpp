@@ -107,9 +107,9 @@ constexpr std::array kPrecisions = {Precision::Fp32, Precision::Bf16, Precision:
 
 Precision getDefaultPrecision(ModuleOp module) {
   for (const Precision precision : kPrecisions)
-    if (findFunction(module, "micro_batch", {precision, false}) ||
-        findFunction(module, "micro_batch", {precision, true}) || findFunction(module, kForward, {precision, false}))
-      return precision;
+    for (const StringRef name : {StringRef("micro_batch"), StringRef(kForward), StringRef(kCallForward)})
+      if (findFunction(module, name, {precision, false}) || findFunction(module, name, {precision, true}))
+        return precision;
   return Precision::Fp32;
 }
 
@@ -147,7 +147,7 @@ LogicalResult ParameterOp::verify() {
     return emitOpError("holds ") << getType().getElementType() << ", but only real numbers can be trained";
   if (getFrozenModel() && getGroup())
     return emitOpError("belongs to a frozen model, but has an optimizer group");
-  if (!getFrozen() && !getGroup())
+  if (!getFrozen() && !getGroup() && findDeclaration<OptimizerOp>((*this)->getParentOfType<ModuleOp>()))
     return emitOpError("is not frozen, but has no optimizer group");
   if (failed(verifyBounded(*this, getType(), compute::Bounds())))
     return failure();

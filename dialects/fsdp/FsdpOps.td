@@ -44,7 +44,7 @@ def Fsdp_BackwardOp : Fsdp_Op<"backward"> {
   let summary = "Marks where the forward pass ends and the backward pass begins";
   let description = [{
     In a function that is going to be split, it yields what the caller will pass to
-    backward: the gradient of the loss's sum.
+    backward: the gradient of the loss's sum or, in a module call, those of its outputs.
 
     ```mlir
     %gradient = fsdp.backward : f64[]
@@ -65,6 +65,25 @@ def Fsdp_GradientOp : Fsdp_Op<"gradient", [Local, UsesSymbols]> {
   }];
   let arguments = (ins Compute_Tensor:$value, FlatSymbolRefAttr:$parameter);
   let assemblyFormat = "$value `of` $parameter attr-dict `:` type($value)";
+}
+
+def Fsdp_OutputOp : Fsdp_Op<"output", [Local]> {
+  let summary = "Hands a tensor to the caller of a module";
+  let description = [{
+    A micro-batch with this op is a *module call*: one forward of a model or of a part of
+    it, for a script that owns the loss and the optimizer. Before `fsdp.backward` the op
+    names an output, and after it the gradient of an input.
+
+    ```mlir
+    fsdp.output "y" %y : f32[s0, 4]
+    %dy = fsdp.backward : f32[s0, 4]
+    fsdp.output "dx" %dx : f32[s0, 8]
+    ```
+
+    `--fsdp-split-backward` turns these into the results of two functions.
+  }];
+  let arguments = (ins StrAttr:$name, Compute_Tensor:$value);
+  let assemblyFormat = "$name $value attr-dict `:` type($value)";
 }
 
 def Fsdp_TallyOp : Fsdp_Op<"tally", [Local]> {

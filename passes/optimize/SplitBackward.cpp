@@ -1,6 +1,7 @@
 #include "mlir/IR/IRMapping.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
+#include "passes/analysis/Calls.h"
 
 using namespace mlir;
 
@@ -10,6 +11,30 @@ namespace fsdpc {
 #include "passes/Passes.h.inc"
 
 namespace {
+
+/// Replaces a function's `fsdp.output`s with a return of their tensors, and then of `saved`.
+void returnOutputs(fsdp::FuncOp function, ArrayRef<Value> saved) {
+  SmallVector<Value> results;
+  SmallVector<Attribute> names;
+  for (auto output : llvm::to_vector(function.getOps<fsdp::OutputOp>())) {
+    Value whole = findWholeResult(output.getValue());
+    const bool isOwn = whole && compute::typeOf(whole).isRowMajor() && dtypeOf(whole) == dtypeOf(output.getValue()) && !llvm::is_contained(saved, whole) &&
+                       !llvm::is_contained(results, whole);
+    if (!isOwn) {
+      OpBuilder builder(output);
+      whole = compute::CallOp::create(builder, output.getLoc(), "aten.clone", output.getValue(),
+                                      output.getValue().getType().asRowMajor())
+                  .getResult(0);
+    }
+    results.push_back(whole);
+    names.push_back(output.getNameAttr());
+    output.erase();
+  }
+  llvm::append_range(results, saved);
+  auto builder = OpBuilder::atBlockEnd(function.getBody());
+  fsdp::ReturnOp::create(builder, function.getLoc(), results, builder.getArrayAttr(names));
+  eraseDeadOps(function);
+}
 
 /// Turns a function into `forward`, and copies the ops after its marker into a new function, `backward`.
 class Splitter {
@@ -24,7 +49,8 @@ public:
       return failure();
     const SmallVector<Operation *> tail =
         llvm::to_vector(llvm::make_pointer_range(llvm::make_range(++marker->getIterator(), forward.getBody()->end())));
-    beginBackward();
+    const bool isCall = !forward.getOps<fsdp::OutputOp>().empty();
+    const fsdp::FuncOp backward = beginBackward(isCall ? fsdp::kCallBackward : fsdp::kBackward);
     // A forward that no backward follows must leave the step's accumulators alone, so backward adds to them.
     SmallVector<Attribute> names;
     for (auto tally : llvm::to_vector(forward.getOps<fsdp::TallyOp>())) {
@@ -36,18 +62,24 @@ public:
       tally.erase();
     }
     for (Operation *op : tail)
-      if (isa<compute::CallOp, fsdp::GradientOp>(op))
+      if (isa<compute::CallOp, fsdp::GradientOp, fsdp::OutputOp>(op))
         copyToBackward(op);
 
     // What is left after the marker is the writes of buffers, with the views and reads that they need.
     for (Operation *op : llvm::reverse(tail))
       if (!isa<fsdp::WriteBufferOp>(op) && (op->use_empty() || isa<compute::CallOp>(op)))
         op->erase();
-    inForward.setInsertionPointToEnd(forward.getBody());
-    fsdp::ReturnOp::create(inForward, marker.getLoc(), results, inForward.getArrayAttr(names));
+    const Location loc = marker.getLoc();
     marker.erase();
+    forward.setName(isCall ? fsdp::kCallForward : fsdp::kForward);
+    if (isCall) {
+      returnOutputs(forward, results);
+      returnOutputs(backward, {});
+      return success();
+    }
+    inForward.setInsertionPointToEnd(forward.getBody());
+    fsdp::ReturnOp::create(inForward, loc, results, inForward.getArrayAttr(names));
     eraseDeadOps(forward);
-    forward.setName(fsdp::kForward);
     return success();
   }
 
@@ -62,7 +94,7 @@ private:
       return call.getDestinations().empty() && !call.getOffsetsAttr();
     if (isa<fsdp::GradientOp>(op))
       return marker->isBeforeInBlock(op);
-    return op == marker || isa<fsdp::TallyOp, fsdp::WriteBufferOp>(op) || wouldOpBeTriviallyDead(op);
+    return op == marker || isa<fsdp::TallyOp, fsdp::WriteBufferOp, fsdp::OutputOp>(op) || wouldOpBeTriviallyDead(op);
   }
 
   LogicalResult verifySplittable() {
@@ -84,13 +116,14 @@ private:
     return success();
   }
 
-  void beginBackward() {
+  fsdp::FuncOp beginBackward(StringRef name) {
     inBackward.setInsertionPointAfter(forward);
     auto backward = cast<fsdp::FuncOp>(inBackward.cloneWithoutRegions(*forward.getOperation()));
-    backward.setName(fsdp::kBackward);
+    backward.setName(name);
     Block *body = inBackward.createBlock(&backward.getRegion());
     for (const Value gradient : marker.getGradients())
       seen.map(gradient, body->addArgument(gradient.getType(), gradient.getLoc()));
+    return backward;
   }
 
   /// Makes `tensor` forward's next result, and returns backward's argument for it. A call writes its result straight to
@@ -152,10 +185,15 @@ private:
 struct SplitBackwardPass : impl::SplitBackwardBase<SplitBackwardPass> {
   void runOnOperation() override {
     const SymbolTable symbols(getOperation());
-    for (auto function : llvm::to_vector(getOperation().getOps<fsdp::FuncOp>()))
-      if (auto markers = function.getOps<fsdp::BackwardOp>();
-          !markers.empty() && failed(Splitter(*markers.begin(), symbols).run()))
-        signalPassFailure();
+    for (auto function : llvm::to_vector(getOperation().getOps<fsdp::FuncOp>())) {
+      if (auto markers = function.getOps<fsdp::BackwardOp>(); !markers.empty()) {
+        if (failed(Splitter(*markers.begin(), symbols).run()))
+          signalPassFailure();
+      } else if (!function.getOps<fsdp::OutputOp>().empty()) {
+        function.setName(fsdp::kCallForward);
+        returnOutputs(function, {});
+      }
+    }
   }
 };
 

@@ -146,7 +146,9 @@ LogicalResult verifyApplied(ModuleOp module, const Reductions &reduced) {
     if (failed(verifyAllApplied(left)))
       return failure();
   }
-  return isAnyUpdate ? success() : verifyAllApplied(reduced);
+  // The caller of a module applies the gradients itself.
+  const bool isCall = fsdp::findFunction(module, fsdp::kCallBackward, {fsdp::getDefaultPrecision(module), false}) != nullptr;
+  return isAnyUpdate || isCall ? success() : verifyAllApplied(reduced);
 }
 
 } // namespace fsdpc

@@ -42,6 +42,17 @@ LogicalResult verifySignatures(fsdp::FuncOp forward, fsdp::FuncOp backward) {
   return success();
 }
 
+LogicalResult verifyCallSignatures(fsdp::FuncOp forward, fsdp::FuncOp backward) {
+  auto ends = forward.getOps<fsdp::ReturnOp>();
+  const ValueRange saved =
+      ends.empty() ? ValueRange() : ValueRange(forward.getReturned()).drop_front((*ends.begin()).getNames().size());
+  const TypeRange taken = backward.getBody()->getArgumentTypes();
+  if (taken.size() <= saved.size() || !llvm::equal(taken.take_back(saved.size()), saved.getTypes()))
+    return backward.emitOpError("must take gradients and then the ")
+           << saved.size() << " results of \"call_forward\" that have no name";
+  return success();
+}
+
 /// Any number of forwards may run before a backward, which may run twice or never.
 LogicalResult verifyIndependent(fsdp::FuncOp forward, fsdp::FuncOp backward) {
   for (Operation &op : *forward.getBody())
@@ -68,6 +79,13 @@ LogicalResult verifyResults(ModuleOp module) {
     for (auto op : function.getOps<fsdp::ReturnOp>())
       if (failed(verifyInPlace(op)))
         return failure();
+    if (function.getName() == fsdp::kCallBackward) {
+      const fsdp::FuncOp forward = fsdp::findFunction(module, fsdp::kCallForward, function.getVariant());
+      if (!forward)
+        return function.emitOpError("needs a \"call_forward\"");
+      if (failed(verifyCallSignatures(forward, function)) || failed(verifyIndependent(forward, function)))
+        return failure();
+    }
     if (function.getName() != fsdp::kForward && function.getName() != fsdp::kBackward)
       continue;
     const fsdp::FuncOp forward = fsdp::findFunction(module, fsdp::kForward, function.getVariant());

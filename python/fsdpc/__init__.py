@@ -1,5 +1,8 @@
 """fsdpc compiles fully sharded data-parallel training of PyTorch models."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 # First, because it refuses a PyTorch with which the others may not even import.
 from ._support.install import __version__
 
@@ -14,7 +17,41 @@ from ._state.checkpoints import Checkpoint
 from ._state.weights import Shard
 from .errors import CaptureError, CommunicationError, CompileError, DeviceError, Error, StateError, StepError
 
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, register_fsdp_forward_method
+
+    from ._frontends.fsdp_module import FSDPModule
+    from ._frontends.fully_shard import fully_shard
+    from ._frontends.hugging_face import prepare
+
+# Importing these takes a second, or needs an optional library.
+_ON_DEMAND = {
+    "CPUOffloadPolicy": "torch.distributed.fsdp",
+    "FSDPModule": "fsdpc._frontends.fsdp_module",
+    "MixedPrecisionPolicy": "torch.distributed.fsdp",
+    "OffloadPolicy": "torch.distributed.fsdp",
+    "fully_shard": "fsdpc._frontends.fully_shard",
+    "prepare": "fsdpc._frontends.hugging_face",
+    "register_fsdp_forward_method": "torch.distributed.fsdp",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "lightning":
+        return importlib.import_module("fsdpc.lightning")
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'fsdpc' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_DEMAND[name]), name)
+
+
 __all__ = [
+    "CPUOffloadPolicy",
+    "FSDPModule",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "fully_shard",
+    "prepare",
+    "register_fsdp_forward_method",
     "CaptureError",
     "Checkpoint",
     "CommunicationError",

@@ -63,7 +63,7 @@ Executor::Executor(std::shared_ptr<const Program> program, State &state, Communi
   for (const DimInfo &dim : manifest().dims)
     dims_.push_back(dim.high);
   batchSizes_.values = program_->evaluateSizes(dims_);
-  for (const InputInfo &input : device_.isHost() ? std::vector<InputInfo>() : manifest().inputs)
+  for (const InputInfo &input : device_.isHost() || manifest().isCall() ? std::vector<InputInfo>() : manifest().inputs)
     stagedInputs_.push_back(at::empty(evaluate(input.sizes, batchSizes_.values), doubles.dtype(input.dtype)));
 }
 
@@ -118,8 +118,8 @@ void Executor::setDims(const std::vector<int64_t> &dims) {
 void Executor::stage(const BoundBatch &batch) {
   setDims(batch.dims);
   for (size_t input = 0; input < inputs_.size(); ++input) {
-    inputs_[input] = device_.isHost() ? batch.inputs[input].data() : stagedInputs_[input].data_ptr();
-    if (!device_.isHost())
+    inputs_[input] = stagedInputs_.empty() ? batch.inputs[input].data() : stagedInputs_[input].data_ptr();
+    if (!stagedInputs_.empty())
       device_.upload(device_.computeStream(), static_cast<std::byte *>(inputs_[input]), batch.inputs[input]);
   }
 }
@@ -176,7 +176,7 @@ void Executor::runForward(const Memory &arena, const BoundBatch *batch, uint64_t
   isIdle_ = batch == nullptr;
   tensors_ = results;
   device_.setSeed(seed);
-  run("forward", arena);
+  run(manifest().isCall() ? "call_forward" : "forward", arena);
 }
 
 void Executor::runBackward(const Memory &arena, const std::vector<int64_t> *dims, bool adds, uint64_t seed,
@@ -194,7 +194,7 @@ void Executor::runBackward(const Memory &arena, const std::vector<int64_t> *dims
   isIdle_ = dims == nullptr;
   tensors_ = arguments;
   device_.setSeed(seed);
-  run("backward", arena, adds ? FSDPC_MODE_LAST : FSDPC_MODE_ONLY);
+  run(manifest().isCall() ? "call_backward" : "backward", arena, adds ? FSDPC_MODE_LAST : FSDPC_MODE_ONLY);
 }
 
 void Executor::runUpdate(const Memory &arena, const StepPlan &plan, Replays *replays) {

@@ -83,7 +83,8 @@ public:
   void runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc_mode mode, uint64_t seed, Replays *replays);
   void runUpdate(const Memory &arena, const StepPlan &plan, Replays *replays);
   /// The two halves of a split micro-batch, on the addresses of forward's results and of backward's arguments. Backward
-  /// gets the `dims` of forward's batch, or null if there was none, and `adds` says whether it follows another.
+  /// gets the `dims` of forward's batch, or null if there was none, and `adds` says whether it follows another. Its
+  /// results, if it has any, follow its arguments.
   void runForward(const Memory &arena, const BoundBatch *batch, uint64_t seed, std::span<void *const> results);
   void runBackward(const Memory &arena, const std::vector<int64_t> *dims, bool adds, uint64_t seed,
                    std::span<void *const> arguments);
@@ -186,7 +187,7 @@ private:
   at::Tensor counts_;
   at::Tensor reports_;
   HostPages hostReports_;
-  /// Unless the device is the host: memory for the largest batch.
+  /// Memory for the largest batch. The host needs none, nor does a module call, whose inputs are on the device.
   std::vector<at::Tensor> stagedInputs_;
 
   std::vector<int64_t> dims_;

@@ -50,6 +50,12 @@ State &Trainer::state() {
 const Manifest &Trainer::manifest() { return executor().manifest(); }
 
 void Trainer::use(const std::shared_ptr<const Program> &program) {
+  if (program->manifest().isCall())
+    throw Error("the program is a module call, which has no step");
+  (program->manifest().isEvaluation ? evaluator_ : executor_) = &load(program);
+}
+
+Executor &Trainer::load(const std::shared_ptr<const Program> &program) {
   const Manifest &manifest = program->manifest();
   if (manifest.mesh.ranks != communicator_->size())
     throw Error("the program was compiled for ", manifest.mesh.ranks, " ranks, but the job has ",
@@ -64,7 +70,7 @@ void Trainer::use(const std::shared_ptr<const Program> &program) {
   }
   if (!executors_.contains(manifest.hash))
     executors_.emplace(manifest.hash, std::make_unique<Executor>(program, *state_, *communicator_, counters_));
-  (manifest.isEvaluation ? evaluator_ : executor_) = executors_.at(manifest.hash).get();
+  return *executors_.at(manifest.hash);
 }
 
 void Trainer::checkFits(const Manifest &manifest) const {
@@ -92,29 +98,38 @@ Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::func
   return agree(*communicator_, intent);
 }
 
-void Trainer::prepareMemory(Executor &executor) {
-  if (!std::exchange(isStateRegistered_, true)) {
-    for (const ProcessGroup group :
-         {ProcessGroup{0, 1, communicator_->size()}, state_->replica(), state_->holdersOf(state_->shardIndex())})
-      communicator_->prepare(group);
-    for (const Store store : kStores)
-      communicator_->registerMemory(state_->memory(store));
-    communicator_->registerMemory(state_->words());
+void Trainer::registerState() {
+  if (std::exchange(isStateRegistered_, true))
+    return;
+  for (const ProcessGroup group :
+       {ProcessGroup{0, 1, communicator_->size()}, state_->replica(), state_->holdersOf(state_->shardIndex())})
+    communicator_->prepare(group);
+  for (const Store store : kStores)
+    communicator_->registerMemory(state_->memory(store));
+  communicator_->registerMemory(state_->words());
+}
+
+void Trainer::reallocate(std::unique_ptr<Memory> &memory, int64_t bytes, const std::string &purpose) {
+  for (const fsdpc_stream kind : {FSDPC_STREAM_COMPUTE, FSDPC_STREAM_GATHER, FSDPC_STREAM_REDUCE})
+    device_->stream(kind).drain();
+  if (memory) {
+    replays_->forget();
+    communicator_->unregisterMemory(*memory);
   }
+  memory.reset();
+  std::unique_ptr<Memory> larger;
+  runTogether(*communicator_, "allocating " + purpose, [&] { larger = device_->allocate(bytes); });
+  memory = std::move(larger);
+  communicator_->registerMemory(*memory);
+}
+
+void Trainer::prepareMemory(Executor &executor) {
+  registerState();
   state_->declared().place(*communicator_, executor.optimizer().states());
   const int64_t bytes = arenaBytesFor(executor);
   if (!arena_ || bytes != arenaBytes_) {
-    if (arena_) {
-      device_->computeStream().drain();
-      replays_->forget();
-      communicator_->unregisterMemory(*arena_);
-    }
-    arena_.reset();
-    std::unique_ptr<Memory> arena;
-    runTogether(*communicator_, "allocating the arena", [&] { arena = device_->allocate(bytes); });
-    arena_ = std::move(arena);
+    reallocate(arena_, bytes, "the arena");
     arenaBytes_ = bytes;
-    communicator_->registerMemory(*arena_);
   }
   const std::optional<Budget> budget = budgetOf(executor);
   device_->limitWorkspace(budget ? budget->bytes - budget->fixedBytes - bytes : INT64_MAX);

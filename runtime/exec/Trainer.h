@@ -2,6 +2,8 @@
 
 #include "runtime/comm/Agreement.h"
 #include "runtime/comm/Backend.h"
+#include "runtime/exec/EagerCollectives.h"
+#include "runtime/exec/ModuleCalls.h"
 #include "runtime/exec/SplitStep.h"
 #include "runtime/support/Error.h"
 
@@ -38,6 +40,9 @@ public:
 
   /// For a program that was compiled with a separate forward and backward, which takes no `step`.
   SplitStep &split() { return split_; }
+  /// For a script that owns its loop: the compiled calls of its modules, and the collectives of those that it runs itself.
+  ModuleCalls &calls() { return calls_; }
+  EagerCollectives &eager() { return eager_; }
 
   /// The numbers of the last step or evaluation, in device memory.
   std::map<std::string, at::Tensor> numbers() const;
@@ -75,8 +80,16 @@ public:
   }
 
 private:
+  friend EagerCollectives;
+  friend ModuleCalls;
   friend SplitStep;
 
+  /// The first program lays out the state. No other rank is involved.
+  Executor &load(const std::shared_ptr<const Program> &program);
+  /// Collective, the first time.
+  void registerState();
+  /// Collective. Puts zeroed memory that collectives can send in the place of `memory`, which may be null.
+  void reallocate(std::unique_ptr<Memory> &memory, int64_t bytes, const std::string &purpose);
   Executor &executor();
   Agreed agreeOn(const Executor *executor, Intent intent, const std::function<void(Intent &)> &prepare);
   void checkFits(const Manifest &manifest) const;
@@ -118,6 +131,8 @@ private:
   std::optional<Replays> replays_;
   std::unique_ptr<Profile> profile_;
   SplitStep split_{*this};
+  ModuleCalls calls_{*this};
+  EagerCollectives eager_{*this};
   /// Why the weights are no longer those of any step; or "".
   std::string torn_;
 

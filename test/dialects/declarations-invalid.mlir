@@ -46,6 +46,7 @@ fsdp.parameter @w : f32[2] of "teacher" group 0 frozen
 
 // expected-error @below {{is not frozen, but has no optimizer group}}
 fsdp.parameter @w : f32[2]
+fsdp.optimizer "sgd" [{lr = 0.1}]
 
 // -----
 

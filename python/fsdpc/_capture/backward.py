@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -40,11 +40,11 @@ class Gradients:
         # An accumulator, and with it its hook, lives only while it is held.
         self._accumulators: list[Node] = []
 
-    def watch(self, name: str, parameter: Tensor, stored: torch.dtype) -> None:
-        """`stored` is the dtype of the parameter's shards."""
+    def watch(self, name: str, leaf: Tensor, dtype: torch.dtype) -> None:
+        """`dtype` is the one that the gradient is wanted in."""
         # The accumulator's hooks run after all of the tensor's own.
-        self._accumulators.append(get_gradient_edge(parameter).node)
-        self._accumulators[-1].register_prehook(functools.partial(self._collect, name, gradient_dtype(stored)))
+        self._accumulators.append(get_gradient_edge(leaf).node)
+        self._accumulators[-1].register_prehook(functools.partial(self._collect, name, dtype))
 
     def _collect(self, name: str, dtype: torch.dtype, incoming: tuple[Tensor | None]) -> None:
         if incoming[0] is not None:
@@ -52,10 +52,10 @@ class Gradients:
             gradient = incoming[0].to(dtype)
             self._gradients[name] = self._gradients[name] + gradient if name in self._gradients else gradient
 
-    def of(self, root: Tensor, seed: Tensor) -> dict[str, Tensor]:
-        """By the parameter's name, in at least float32."""
+    def of(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> dict[str, Tensor]:
+        """By the names under which the leaves are watched."""
         if self._gradients:
             raise CaptureError("the loss function calls backward() itself; return the sum of its losses instead")
         # `Tensor.backward` would switch the rewrites off, and recomputed activations need them.
-        torch.autograd.backward([get_gradient_edge(root)], [seed])
+        torch.autograd.backward(list(map(get_gradient_edge, roots)), list(seeds))
         return dict(self._gradients)

@@ -149,6 +149,8 @@ class Graph:
     divisor: Value | None = None
     # If the step has PyTorch's meaning only on a global batch of one micro-batch: where and why, and the remedy.
     indivisible: str = ""
+    # Where the model would exchange something with other ranks, which the trace has left out.
+    communicates: Origin | None = None
 
     def varying_values(self) -> set[Value]:
         """Those that may differ from step to step."""

@@ -21,13 +21,13 @@ _FRAMEWORK_FOLDERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     contextlib.__file__,
 )
-_TRACER = os.path.join(os.path.dirname(__file__), "program.py")
+_TRACERS = [os.path.join(os.path.dirname(__file__), *path) for path in (["program.py"], ["calls", "trace.py"])]
 
 
 def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
     for frame, line in frames:
         # The line that asks for a trace is no part of it, and must not make it another program.
-        if frame.f_code.co_filename == _TRACER:
+        if frame.f_code.co_filename in _TRACERS:
             break
         if not frame.f_code.co_filename.startswith(_FRAMEWORK_FOLDERS):
             return frame.f_code.co_filename, line

@@ -89,6 +89,10 @@ class Capture:
         training = dataclasses.replace(training, update=update, with_state=with_state)
         return writer.text(training, index_ranges(graph), {}), state
 
+    def parameter_lines(self) -> list[str]:
+        """The declarations with which another program lays out the parameters as these programs do."""
+        return ProgramWriter(self.inventory, {}).parameter_lines(self._training((), Guard()))
+
     def export(
         self, variants: Sequence[Variant], guard: Guard, labels: str | None, buffer_values: Mapping[str, torch.Tensor]
     ) -> str:

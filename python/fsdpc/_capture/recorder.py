@@ -138,6 +138,9 @@ class Recorder(TorchDispatchMode):
         origin = self._origins.current()
         return f"{portable_path(origin.file)}:{origin.line}" if origin.file else "the loss"
 
+    def leaves_out_collective(self) -> None:
+        self._graph.communicates = self._graph.communicates or self._origins.current()
+
     def needs_whole_batch(self, what: str, remedy: str) -> None:
         """Notes that the running code has PyTorch's meaning only if it sees the whole global batch at once."""
         message = f"{self._origins.current()}: {what}, and would see only one micro-batch of one rank; {remedy}"

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._model.inventory import Inventory
 from ..errors import CaptureError
-from .backward import Gradients
+from .backward import Gradients, gradient_dtype
 from .graph import Graph, Origin, Value, Variant
 from .input_casts import InputCasts
 from .loss import Loss, LossFn, default_loss
@@ -92,7 +92,7 @@ def _tracing_conditions(env: ShapeEnv | None) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Stage:
+class Stage:
     """The model with fake tensors in it, and what records their operators."""
 
     graph: Graph
@@ -148,7 +148,7 @@ class Step:
         return graph
 
     @contextlib.contextmanager
-    def _stage(self, env: ShapeEnv | None) -> Iterator[_Stage]:
+    def _stage(self, env: ShapeEnv | None) -> Iterator[Stage]:
         inventory, graph, gradients = self.inventory, Graph(), Gradients()
         origins = OriginTracker(inventory.modules())
         recorder = WatchedRecorder(graph, origins, inventory)
@@ -157,12 +157,15 @@ class Step:
             rewrites = WatchedRewrites(
                 fakes, {id(fakes[id(e.tensor)]) for e in inventory.parameters if not e.tensor.requires_grad}
             )
-            casts = InputCasts(inventory) if self.variant.precision == "bf16-params" else None
+            casts = InputCasts(inventory) if self._casts_inputs() else None
             with Sandbox(inventory.modules(), fakes) as sandbox, PythonState.current().watch.restoring():
-                yield _Stage(graph, gradients, origins, recorder, rewrites, fakes, sandbox, casts)
+                yield Stage(graph, gradients, origins, recorder, rewrites, fakes, sandbox, casts)
+
+    def _casts_inputs(self) -> bool:
+        return self.variant.precision == "bf16-params"
 
     @contextlib.contextmanager
-    def _recording(self, stage: _Stage) -> Iterator[None]:
+    def _recording(self, stage: Stage) -> Iterator[None]:
         with (
             stage.origins.following_modules(),
             _reported_at_source(stage.origins),
@@ -174,7 +177,7 @@ class Step:
             yield
         PythonState.current().check_optimizer()
 
-    def _set_modes(self, stage: _Stage) -> None:
+    def _set_modes(self, stage: Stage) -> None:
         if self.variant.evaluation:
             with self._recording(stage):
                 for model in self.inventory.models.values():
@@ -206,7 +209,7 @@ class Step:
 
             yield play
 
-    def _outcome(self, stage: _Stage, result: object) -> list[object]:
+    def _outcome(self, stage: Stage, result: object) -> list[object]:
         """What the loss function returned, the gradients, and the new contents of the buffers."""
         loss = tree_leaves(result.get("loss") if isinstance(result, Mapping) else result)
         roots = [leaf.sum() for leaf in loss if isinstance(leaf, Tensor) and leaf.requires_grad]
@@ -228,13 +231,13 @@ class Step:
         found += [e.name for e in self.inventory.parameters if e.name in flags and flags[e.name][0] != e.is_trainable]
         return [*found, *self._buffer_values(stage.recorder).values()]
 
-    def _set_flags(self, stage: _Stage) -> dict[str, tuple[bool, str]]:
+    def _set_flags(self, stage: Stage) -> dict[str, tuple[bool, str]]:
         fakes = {entry.name: id(stage.fakes[id(entry.tensor)]) for entry in self.inventory.parameters}
         return {
             name: stage.rewrites.set_flags[fake] for name, fake in fakes.items() if fake in stage.rewrites.set_flags
         }
 
-    def _fake_batch(self, stage: _Stage, shapes: Sizes) -> dict[str, Tensor]:
+    def _fake_batch(self, stage: Stage, shapes: Sizes) -> dict[str, Tensor]:
         batch = {key: torch.empty(shapes[key], dtype=example.dtype) for key, example in self.batch.items()}
         stage.graph.inputs.update({key: stage.recorder.declare("batch", key, batch[key], None) for key in batch})
         return batch
@@ -256,7 +259,7 @@ class Step:
             if fake.requires_grad:
                 for hook in entry.hooks:
                     fake.register_hook(hook)
-                gradients.watch(entry.name, fake, entry.tensor.dtype)
+                gradients.watch(entry.name, fake, gradient_dtype(entry.tensor.dtype))
             recorder.declare("parameter", entry.name, fake, f"the parameter '{entry.name}'")
             fakes[id(entry.tensor)] = fake
         for entry in self.inventory.buffers:

@@ -150,7 +150,7 @@ class StepWriter:
     def _type(self, type: TensorType) -> str:
         if type not in self._types:
             text = f"{syntax.element_type(type.dtype)}[{', '.join(map(self._size, type.sizes))}]"
-            if not _is_row_major(type):
+            if not is_row_major(type):
                 text += f" strides [{', '.join(map(self._size, type.strides))}]"
             self._types[type] = text
         return self._types[type]
@@ -163,10 +163,10 @@ def _functional_name(call: Call) -> str:
         return call.operator
     result = call.results[0].type
     keeps_dtype = result.dtype.is_floating_point and all(each.type.dtype == result.dtype for each in call.operands())
-    return ".".join([space, name[:-1], *overload]) if keeps_dtype and _is_row_major(result) else call.operator
+    return ".".join([space, name[:-1], *overload]) if keeps_dtype and is_row_major(result) else call.operator
 
 
-def _is_row_major(type: TensorType) -> bool:
+def is_row_major(type: TensorType) -> bool:
     expected: Size = 1
     for size, stride in zip(reversed(type.sizes), reversed(type.strides), strict=True):
         if size != 1 and stride != expected and sympy.expand(stride - expected) != 0:

@@ -65,6 +65,7 @@ def _encode(
 def traceable_modules(recorder: Recorder) -> Iterator[None]:
     def normalize(self: nn.SyncBatchNorm, input: Tensor) -> Any:
         if self.training:
+            recorder.leaves_out_collective()
             recorder.needs_whole_batch(
                 "SyncBatchNorm takes its statistics over the global batch",
                 "use BatchNorm, whose statistics are those of a micro-batch, or GroupNorm, or put it in eval mode",

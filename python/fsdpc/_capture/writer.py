@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -40,15 +40,53 @@ class Training:
     with_state: frozenset[str] = frozenset()
 
 
+class ModuleText:
+    """What the functions of one module share. No constant gets a name in `taken`."""
+
+    def __init__(self, taken: Collection[str]) -> None:
+        self._taken = taken
+        self._locations: dict[Origin, str] = {}
+        # A constant's type and value -> its name.
+        self._constants: dict[str, str] = {}
+
+    def constants_of(self, graph: Graph) -> dict[str, str]:
+        """The graph's name for each of its constants -> the module's."""
+        return {key: self._constant(tensor) for key, tensor in graph.constants.items()}
+
+    def _constant(self, tensor: torch.Tensor) -> str:
+        text = f"{_static_type(tensor)} constant = {syntax.tensor_bytes(tensor)}"
+        if text not in self._constants:
+            names = (f"constant{len(self._constants)}" + "_" * count for count in itertools.count())
+            self._constants[text] = next(name for name in names if name not in self._taken)
+        return self._constants[text]
+
+    def constant_lines(self) -> list[str]:
+        return [f"fsdp.buffer {symbol(name)} : {text}" for text, name in self._constants.items()]
+
+    def location(self, origin: Origin) -> str:
+        return f"loc({self._locations.setdefault(origin, f'#loc{len(self._locations)}')})"
+
+    def around(self, lines: Iterable[str]) -> str:
+        body = [f"  {line}" for line in (f"fsdp.format version {FORMAT_VERSION}", *lines)]
+        aliases = [f"{name} = {syntax.location(origin)}" for origin, name in self._locations.items()]
+        return "\n".join(["module {", *body, "}", *aliases, ""])
+
+
+def dim_lines(dims: Sequence[Dim]) -> Iterator[str]:
+    for number, dim in enumerate(dims):
+        if dim.low == dim.high and dim.is_meant_to_vary:
+            warnings.warn(f"{dim.label} must always be {dim.high}: {dim.reason}", stacklevel=2)
+        reason = f" because {quoted(dim.reason)}" if dim.reason else ""
+        yield f"compute.dim s{number} from {dim.low} to {dim.high}{reason}"
+
+
 class ProgramWriter:
     """`buffer_values` has those of the buffers that no weights file holds; any other is written as zeros."""
 
     def __init__(self, inventory: Inventory, buffer_values: Mapping[str, torch.Tensor]) -> None:
         self._inventory = inventory
         self._buffer_values = buffer_values
-        self._locations: dict[Origin, str] = {}
-        # A constant's type and value -> its name.
-        self._constants: dict[str, str] = {}
+        self._module = ModuleText({entry.name for entry in inventory.parameters + inventory.buffers})
         self._functions: list[str] = []
         self._input_types: dict[str, str] = {}
         self._dims: list[Dim] = []
@@ -57,9 +95,7 @@ class ProgramWriter:
 
     def add(self, variant: Variant, graph: Graph, symbols: Symbols) -> None:
         """The variants share their dimensions, which keep the sizes that suit all. After an error, nothing is added."""
-        step = StepWriter(
-            graph, symbols, {key: self._constant(t) for key, t in graph.constants.items()}, self._location
-        )
+        step = StepWriter(graph, symbols, self._module.constants_of(graph), self._module.location)
         lines = step.lines(variant)
         for dim in symbols.dims:
             if dim.low > dim.example:
@@ -76,11 +112,10 @@ class ProgramWriter:
 
     def text(self, training: Training, ranges: Mapping[str, IndexRange], roles: Mapping[str, str]) -> str:
         lines = [
-            f"fsdp.format version {FORMAT_VERSION}",
             *([f"fsdp.indivisible {quoted(self.indivisible)}"] if self.indivisible else []),
-            *self._dim_lines(),
+            *dim_lines(self._dims),
             *(self._input(key, ranges.get(key), roles.get(key)) for key in self._input_types),
-            *(self._parameter(entry, training) for entry in self._inventory.parameters),
+            *self.parameter_lines(training),
             *self._buffers(),
             *self._sources(),
             *_optimizer_lines(training),
@@ -89,26 +124,10 @@ class ProgramWriter:
             *self._functions,
             *function_lines('"gather_weights"', self._gather_weights_lines()),
         ]
-        aliases = [f"{name} = {syntax.location(origin)}" for origin, name in self._locations.items()]
-        return "\n".join(["module {", *(f"  {line}" for line in lines), "}", *aliases, ""])
+        return self._module.around(lines)
 
-    def _constant(self, tensor: torch.Tensor) -> str:
-        text = f"{_static_type(tensor)} constant = {syntax.tensor_bytes(tensor)}"
-        if text not in self._constants:
-            taken = {entry.name for entry in self._inventory.parameters + self._inventory.buffers}
-            names = (f"constant{len(self._constants)}" + "_" * count for count in itertools.count())
-            self._constants[text] = next(name for name in names if name not in taken)
-        return self._constants[text]
-
-    def _location(self, origin: Origin) -> str:
-        return f"loc({self._locations.setdefault(origin, f'#loc{len(self._locations)}')})"
-
-    def _dim_lines(self) -> Iterator[str]:
-        for number, dim in enumerate(self._dims):
-            if dim.low == dim.high and dim.is_meant_to_vary:
-                warnings.warn(f"{dim.label} must always be {dim.high}: {dim.reason}", stacklevel=2)
-            reason = f" because {quoted(dim.reason)}" if dim.reason else ""
-            yield f"compute.dim s{number} from {dim.low} to {dim.high}{reason}"
+    def parameter_lines(self, training: Training) -> list[str]:
+        return [self._parameter(entry, training) for entry in self._inventory.parameters]
 
     def _input(self, key: str, indices: IndexRange | None, role: str | None) -> str:
         line = f"fsdp.input {quoted(key)} : {self._input_types[key]}"
@@ -138,8 +157,7 @@ class ProgramWriter:
                 value = self._buffer_values.get(entry.name, torch.zeros_like(entry.tensor, device="cpu"))
                 line += f" = {syntax.tensor_bytes(value)}"
             yield line
-        for text, name in self._constants.items():
-            yield f"fsdp.buffer {symbol(name)} : {text}"
+        yield from self._module.constant_lines()
 
     def _sources(self) -> Iterator[str]:
         for name, parts in self._inventory.sources.items():

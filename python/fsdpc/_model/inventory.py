@@ -262,3 +262,12 @@ class Inventory:
     def saved(self) -> list[Entry]:
         """Those of them that are the trained model's."""
         return [entry for entry in self.stored() if not entry.frozen_model]
+
+
+class ModuleInventory(Inventory):
+    """For tracing a part of a model. Its names are paths, and its tensors may be of any kind."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.model, self.models = module, {"": module}
+        self.parameters = self._list(nn.Module.named_parameters)
+        self.buffers = self._list(nn.Module.named_buffers)

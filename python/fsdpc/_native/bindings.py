@@ -114,6 +114,27 @@ fsdpc_report_fn = CFUNCTYPE(None, c_char_p, c_double)
 fsdpc_tensor_fn = CFUNCTYPE(None, POINTER(fsdpc_tensor))
 
 
+class fsdpc_run(Structure):
+    _fields_ = (
+        ("program", c_int64),
+        ("dim_count", c_int64),
+        ("dims", POINTER(c_int64)),
+        ("is_idle", c_int64),
+        ("seed", c_uint64),
+        ("saved", c_void_p),
+        ("saved_bytes", c_int64),
+    )
+
+
+class fsdpc_whole(Structure):
+    _fields_ = (
+        ("parameter", c_int64),
+        ("dtype", c_char_p),
+        ("data", c_void_p),
+        ("adds", c_int64),
+    )
+
+
 # Each function's result, and then its arguments.
 FUNCTIONS: dict[str, list[Any]] = {
     "fsdpc_last_error": [c_char_p],
@@ -148,6 +169,14 @@ FUNCTIONS: dict[str, list[Any]] = {
     "fsdpc_trainer_gradient_part": [c_int, c_void_p, c_int64, POINTER(fsdpc_part)],
     "fsdpc_trainer_clear_gradients": [None, c_void_p],
     "fsdpc_trainer_update": [c_int, c_void_p, c_char_p, fsdpc_report_fn],
+    "fsdpc_trainer_load_call": [c_int, c_void_p, c_char_p, POINTER(c_int64)],
+    "fsdpc_trainer_saved_bytes": [c_int, c_void_p, POINTER(fsdpc_run), POINTER(c_int64)],
+    "fsdpc_trainer_call_forward": [c_int, c_void_p, POINTER(fsdpc_run), POINTER(fsdpc_tensors), POINTER(fsdpc_tensors)],
+    "fsdpc_trainer_call_backward": [c_int, c_void_p, POINTER(fsdpc_run), c_int64, POINTER(fsdpc_tensors), POINTER(fsdpc_tensors)],
+    "fsdpc_trainer_gradient_memory": [c_int, c_void_p, c_int64, POINTER(fsdpc_part)],
+    "fsdpc_trainer_gather": [c_int, c_void_p, c_int64, POINTER(fsdpc_whole), POINTER(c_int64)],
+    "fsdpc_trainer_reduce": [c_int, c_void_p, c_int64, POINTER(fsdpc_whole), POINTER(c_int64)],
+    "fsdpc_trainer_wait": [c_int, c_void_p, c_int64],
     "fsdpc_trainer_numbers": [c_int, c_void_p, fsdpc_blob_fn],
     "fsdpc_trainer_warnings": [c_int, c_void_p, fsdpc_blob_fn],
     "fsdpc_trainer_counters": [c_int, c_void_p, fsdpc_report_fn],

@@ -92,21 +92,21 @@ class _Loan:
 
 
 class NativeTrainer:
-    """One rank's trainer in the runtime. Creating it waits for the other ranks."""
+    """One rank's trainer in the runtime. Creating it waits for the other ranks: those in `ranks`, or all."""
 
-    def __init__(self, request: DeviceRequest, timeout: float, seed: int) -> None:
+    def __init__(self, request: DeviceRequest, timeout: float, seed: int, ranks: Sequence[int] | None = None) -> None:
         kind, index = request.device.type, request.device.index
         flags = request.share_gpus, not request.cuda_graphs, request.stress
         device = fsdpc_device(encode(kind), -1 if index is None else index, encode(request.gemm), *flags)
         self._handle = c_void_p()
         check(
-            library().fsdpc_trainer_create(current_job(timeout), device, seed, ctypes.byref(self._handle)), DeviceError
+            library().fsdpc_trainer_create(current_job(timeout, ranks), device, seed, ctypes.byref(self._handle)), DeviceError
         )
         weakref.finalize(self, _destroy, self._handle, os.getpid())
-        self.rank: int = self._call("rank")
-        self.size: int = self._call("size")
-        self.threads: int = self._call("threads")
-        self.device = torch.device(kind, self._call("device_index")) if kind == "cuda" else torch.device(kind)
+        self.rank: int = self.call("rank")
+        self.size: int = self.call("size")
+        self.threads: int = self.call("threads")
+        self.device = torch.device(kind, self.call("device_index")) if kind == "cuda" else torch.device(kind)
         if kind == "cuda":
             torch.cuda.init()
         self._buffers: NamedTensors = {}
@@ -116,7 +116,8 @@ class NativeTrainer:
         # The runtime's number for each parameter's number and key, as far as it has been asked.
         self._state_numbers: dict[tuple[int, str], int] = {}
 
-    def _call(self, name: str, *arguments: object) -> Any:
+    def call(self, name: str, *arguments: object) -> Any:
+        """Calls `fsdpc_trainer_NAME`."""
         return getattr(library(), f"fsdpc_trainer_{name}")(self._handle, *arguments)
 
     @contextlib.contextmanager
@@ -126,7 +127,7 @@ class NativeTrainer:
             yield
         except Exception as error:
             if not is_known_to_all_ranks(error):
-                self._call("agree", encode(call), encode(message_of(error)), 0, None)
+                self.call("agree", encode(call), encode(message_of(error)), 0, None)
             raise
         self.agree(call, {}, agreed)
 
@@ -143,7 +144,7 @@ class NativeTrainer:
         """
         items = [fsdpc_fact(encode(key), encode(str(value)), (codes or {}).get(key, 0)) for key, value in facts.items()]
         described = (fsdpc_fact * len(items))(*items)
-        check(self._call("agree", encode(call), b"", len(facts), described), agreed)
+        check(self.call("agree", encode(call), b"", len(facts), described), agreed)
 
     def require_same(self, what: str, value: object) -> None:
         """The same for a value that is too long to show."""
@@ -155,7 +156,7 @@ class NativeTrainer:
         receive = fsdpc_blob_fn(
             lambda key, data, size: received.append((key.decode(errors="replace"), ctypes.string_at(data, size)))
         )
-        check(self._call(name, *arguments, receive))
+        check(self.call(name, *arguments, receive))
         return received
 
     def exchange(self, message: bytes) -> list[bytes]:
@@ -178,15 +179,15 @@ class NativeTrainer:
         return missing, unused
 
     def follow_rank_zero(self, tensors: NamedTensors) -> None:
-        check(self._call("follow_rank_zero", describe(tensors)), CaptureError)
+        check(self.call("follow_rank_zero", describe(tensors)), CaptureError)
 
     def use(self, library: Path) -> None:
-        check(self._call("use", os.fsencode(library)))
+        check(self.call("use", os.fsencode(library)))
 
     def part(self, parameter: int, dtype: torch.dtype, key: str | None = None) -> Part:
         """Of the weights or, with a key, of that state, which must be present and on the device."""
         part, owner = fsdpc_part(), _Loan(self)
-        check(self._call("part", parameter, State.WEIGHTS if key is None else self._number_of((parameter, key)), part))
+        check(self.call("part", parameter, State.WEIGHTS if key is None else self._number_of((parameter, key)), part))
         if key is None:
             self._has_lent = True
             self._loans.add(owner)
@@ -204,7 +205,7 @@ class NativeTrainer:
             states.append(StateInfo(info.parameter, key, dtype, tuple(shape), *flags, info.value))
             self._state_numbers[info.parameter, key] = info.number
 
-        check(self._call("optimizer_states", fsdpc_state_fn(receive)))
+        check(self.call("optimizer_states", fsdpc_state_fn(receive)))
         return states
 
     def _number_of(self, state: tuple[int, str]) -> int:
@@ -217,25 +218,25 @@ class NativeTrainer:
         """Makes exactly this state present, that on the host with its value. The caller fills the others' parts."""
         numbers = (c_int64 * len(present))(*map(self._number_of, present))
         check(
-            self._call("replace_optimizer_state", len(present), numbers, (c_double * len(present))(*present.values()))
+            self.call("replace_optimizer_state", len(present), numbers, (c_double * len(present))(*present.values()))
         )
 
     def get_optimizer_state(self, wholes: Mapping[tuple[int, str], torch.Tensor]) -> None:
         """Fills tensors on the CPU with the whole of present device state. All ranks call it, perhaps with none."""
         numbers = (c_int64 * len(wholes))(*map(self._number_of, wholes))
         tensors = {str(index): whole for index, whole in enumerate(wholes.values())}
-        check(self._call("get_optimizer_state", numbers, describe(tensors)))
+        check(self.call("get_optimizer_state", numbers, describe(tensors)))
 
     def settings(self) -> list[dict[str, Any]]:
         """Each group's present settings, with what the optimizer's steps have assigned."""
         return list(decode_settings(dict(self._collect("settings"))["groups"]))
 
     def share_buffers(self, tensors: NamedTensors) -> None:
-        check(self._call("share_buffers", describe(tensors)))
+        check(self.call("share_buffers", describe(tensors)))
         self._buffers = {name: tensor.detach() for name, tensor in tensors.items()}
 
     def get_weights(self, tensors: NamedTensors) -> None:
-        check(self._call("get_weights", describe(tensors)))
+        check(self.call("get_weights", describe(tensors)))
 
     def run(
         self, batches: Sequence[NamedTensors], settings: str | None, refusal: str, code: int = ErrorCode.NONE
@@ -249,21 +250,21 @@ class NativeTrainer:
         self._return_parts()
         described = (fsdpc_tensors * len(batches))(*map(describe, batches))
         name, *rest = ("evaluate",) if settings is None else ("step", encode_settings(settings))
-        check(self._call(name, len(batches), described, *rest, b"", fsdpc_report_fn()), StepError)
+        check(self.call(name, len(batches), described, *rest, b"", fsdpc_report_fn()), StepError)
         return self._numbers()
 
     def refuse(self, call: str, message: str, code: int = ErrorCode.NONE) -> None:
         """Takes this rank's place in the `call` that the others are in, and raises a StepError on all ranks."""
-        check(self._call("refuse", encode(call), encode(message), code), StepError)
+        check(self.call("refuse", encode(call), encode(message), code), StepError)
 
     def _return_parts(self) -> None:
         if self._has_lent and not self._loans:
-            check(self._call("return_parts"))
+            check(self.call("return_parts"))
             self._has_lent = False
 
     def _numbers(self) -> dict[str, torch.Tensor]:
         addresses: dict[str, int] = {}
-        check(self._call("numbers", fsdpc_blob_fn(lambda key, address, _: addresses.update({key.decode(): address}))))
+        check(self.call("numbers", fsdpc_blob_fn(lambda key, address, _: addresses.update({key.decode(): address}))))
         first, size = min(addresses.values()), torch.float64.itemsize
         copy = tensor_over(
             first, (max(addresses.values()) - first) // size + 1, torch.float64, self.device, self
@@ -274,27 +275,27 @@ class NativeTrainer:
         """Needs a program that was compiled with `--split-backward`. A rank without a batch passes None."""
         self._return_parts()
         handle = c_void_p()
-        check(self._call("forward", None if batch is None else describe(batch), ctypes.byref(handle)), StepError)
+        check(self.call("forward", None if batch is None else describe(batch), ctypes.byref(handle)), StepError)
         return Forward(handle, self.device)
 
     def backward(self, forward: Forward, gradient: torch.Tensor | float = 1.0) -> None:
         """Adds the gradients of `gradient` times the loss's sum to the shards. A tensor may be on the device."""
         number = torch.as_tensor(gradient, dtype=torch.float64).reshape(())
-        check(self._call("backward", forward.handle, ctypes.cast(number.data_ptr(), POINTER(c_double))), StepError)
+        check(self.call("backward", forward.handle, ctypes.cast(number.data_ptr(), POINTER(c_double))), StepError)
 
     def gradient_part(self, parameter: int, dtype: torch.dtype) -> Part:
         """`dtype` is the parameter's, but at least float32."""
         part = fsdpc_part()
-        check(self._call("gradient_part", parameter, part))
+        check(self.call("gradient_part", parameter, part))
         with torch.inference_mode(False):
             return Part(tensor_over(part.data, part.elements, dtype, self.device, self), part.first_element)
 
     def clear_gradients(self) -> None:
-        self._call("clear_gradients")
+        self.call("clear_gradients")
 
     def update(self, settings: str) -> dict[str, torch.Tensor]:
         """Ends a step whose micro-batches are the backwards so far, and returns what `run` does."""
-        check(self._call("update", encode_settings(settings), fsdpc_report_fn()), StepError)
+        check(self.call("update", encode_settings(settings), fsdpc_report_fn()), StepError)
         return self._numbers()
 
     def take_warnings(self) -> list[str]:
@@ -302,26 +303,26 @@ class NativeTrainer:
 
     def counters(self) -> dict[str, int]:
         counts: dict[str, int] = {}
-        check(self._call("counters", fsdpc_report_fn(lambda name, value: counts.update({name.decode(): int(value)}))))
+        check(self.call("counters", fsdpc_report_fn(lambda name, value: counts.update({name.decode(): int(value)}))))
         return counts
 
     @contextlib.contextmanager
     def profiling(self) -> Iterator[dict[str, bytes]]:
         """What it yields gets the table and the trace, once the block has ended without an error."""
         results: dict[str, bytes] = {}
-        check(self._call("start_profile"))
+        check(self.call("start_profile"))
         try:
             yield results
         except BaseException:
-            self._call("end_profile", fsdpc_blob_fn())
+            self.call("end_profile", fsdpc_blob_fn())
             raise
         results.update(self._collect("end_profile"))
 
     def save(self, folder: bytes, groups: str, blobs: NamedTensors, keep: int, wait: bool) -> None:
-        check(self._call("save", folder, encode_settings(groups), describe(blobs), keep, wait))
+        check(self.call("save", folder, encode_settings(groups), describe(blobs), keep, wait))
 
     def finish_save(self) -> None:
-        check(self._call("finish_save"))
+        check(self.call("finish_save"))
 
     def find_checkpoint(self, folder: bytes, step: int, groups: str) -> list[tuple[str, bytes]]:
         received = self._collect("find_checkpoint", folder, step, encode_settings(groups))
@@ -330,4 +331,4 @@ class NativeTrainer:
         ]
 
     def restore(self) -> None:
-        check(self._call("restore"))
+        check(self.call("restore"))

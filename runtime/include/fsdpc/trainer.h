@@ -221,6 +221,54 @@ void fsdpc_trainer_clear_gradients(fsdpc_trainer *trainer);
  * leaves the buffers as the forwards wrote them. */
 fsdpc_status fsdpc_trainer_update(fsdpc_trainer *trainer, const char *settings, fsdpc_report_fn *report);
 
+/* A module call is a program for one forward of a model, or of a part of it, whose caller owns the loss and the
+ * optimizer. All tensors are in device memory of the caller's, row-major, and start at multiples of 64 bytes. */
+typedef struct fsdpc_run {
+  /* From `fsdpc_trainer_load_call`. */
+  int64_t program;
+  /* The size of each of the program's dimensions. */
+  int64_t dim_count;
+  const int64_t *dims;
+  /* Whether this rank computes nothing, and only takes part in the collectives. It then adds zeros to the gradients. */
+  int64_t is_idle;
+  /* Of the random operators. Backward needs that of its forward. */
+  uint64_t seed;
+  /* Where forward leaves what backward needs, apart from the weights. */
+  void *saved;
+  int64_t saved_bytes;
+} fsdpc_run;
+
+/* These two involve no other rank. The first program of any kind lays out the state. */
+fsdpc_status fsdpc_trainer_load_call(fsdpc_trainer *trainer, const char *path, int64_t *program);
+fsdpc_status fsdpc_trainer_saved_bytes(fsdpc_trainer *trainer, const fsdpc_run *call, int64_t *bytes);
+/* Collective. Fills `outputs`, which are in the program's order. */
+fsdpc_status fsdpc_trainer_call_forward(fsdpc_trainer *trainer, const fsdpc_run *call, const fsdpc_tensors *inputs,
+                                        const fsdpc_tensors *outputs);
+/* Collective. Takes the outputs' gradients, and fills the inputs'. The parameters' gradients, summed over the ranks,
+ * replace those in the shards or, with `adds`, are added to them. */
+fsdpc_status fsdpc_trainer_call_backward(fsdpc_trainer *trainer, const fsdpc_run *call, int64_t adds,
+                                         const fsdpc_tensors *of_outputs, const fsdpc_tensors *of_inputs);
+/* What this rank owns of a parameter's gradient, whatever that memory holds now. It involves no other rank. */
+fsdpc_status fsdpc_trainer_gradient_memory(fsdpc_trainer *trainer, int64_t parameter, fsdpc_part *part);
+
+/* A whole parameter or its gradient, for code that the caller runs itself. It needs the layout `per_param`. */
+typedef struct fsdpc_whole {
+  int64_t parameter;
+  /* That of `data`. For a gather, all ranks must name the same. */
+  const char *dtype;
+  /* In device memory. If it is null, this rank has no use for the weights, or adds zeros to the gradient. */
+  void *data;
+  /* For a gradient: whether the sum is added to the shard, and does not replace it. */
+  int64_t adds;
+} fsdpc_whole;
+
+/* Collective. They queue an all-gather into the wholes, and a reduce-scatter out of them, beside the caller's own work.
+ * The caller must leave the wholes alone until it has waited for the ticket. */
+fsdpc_status fsdpc_trainer_gather(fsdpc_trainer *trainer, int64_t count, const fsdpc_whole *wholes, int64_t *ticket);
+fsdpc_status fsdpc_trainer_reduce(fsdpc_trainer *trainer, int64_t count, const fsdpc_whole *wholes, int64_t *ticket);
+/* Puts the caller's later work behind a collective. Each ticket is waited for once. */
+fsdpc_status fsdpc_trainer_wait(fsdpc_trainer *trainer, int64_t ticket);
+
 /* Calls `receive` for the same numbers of the last step or evaluation, each a float64 in device memory
  * that lasts until the next. It does not wait for the device. */
 fsdpc_status fsdpc_trainer_numbers(fsdpc_trainer *trainer, fsdpc_blob_fn *receive);

@@ -187,7 +187,7 @@ class Loss:
             seed = step.wide(share.seed) if scale is None else step.over(share.seed, scale)
         graph.seed = seed
         start = len(graph.nodes)
-        found = {name: self._value_of(g) for name, g in gradients.of(self._root, tensor_of(seed)).items()}
+        found = {name: self._value_of(g) for name, g in gradients.of([self._root], [tensor_of(seed)]).items()}
         share.rewrite.backward(graph.nodes[start:])
         for name, gradient in found.items():
             gradient = share.rewrite(gradient)

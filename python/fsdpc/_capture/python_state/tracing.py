@@ -69,6 +69,10 @@ class PythonState:
     def current() -> PythonState:
         return _current.get()
 
+    @staticmethod
+    def is_tracing() -> bool:
+        return _current.get(None) is not None
+
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """The block traces the step. Afterwards, a step that no program can stand for is refused."""
@@ -110,6 +114,13 @@ class PythonState:
         self._needs_rehearsal |= any(watch.is_read(*p) or isinstance(p[0], holders.GeneratorState) for p in changes)
         for tensor in graph.constants.values():
             watch.note_used(tensor)
+
+    def first_write(self) -> str:
+        """Where the runs so far have changed a Python object, and what they have changed; or ""."""
+        for each in self._written:
+            label = each.holder.label_of(each.key) if isinstance(each.holder, holders.Namespace) else each.holder.label
+            return f"{self.watch.origin_of(each.holder, each.key)}: the call changes '{label}'"
+        return ""
 
     def check_optimizer(self) -> None:
         """Called at the end of a run, before what it has written is undone."""

@@ -1,0 +1,1 @@
+"""Captures one call of a module, for a caller that owns the loss and the optimizer."""

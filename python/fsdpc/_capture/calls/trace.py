@@ -1,0 +1,174 @@
+"""Traces a module's call over ranges of sizes, and tells later whether the trace holds for another call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, nn
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from ..._model.inventory import Inventory
+from ...errors import CaptureError
+from ..dims import Symbols
+from ..graph import Call, Graph, Size, Variant, to_size
+from ..outline import lacks_backward
+from ..python_state.guards import Change
+from ..python_state.leftovers import Leftovers
+from ..python_state.numbers import evaluate
+from ..python_state.tracing import PythonState
+from ..ranges import Narrower
+from .bounds import Bounds, Shapes
+from .packing import Arguments, is_same_function
+from .selection import Selection
+from .step import CallGraph, CallStep, Sharded, held_inputs
+from .tails import tails_of
+from .writer import Declarations, Interface, write_call
+
+
+@dataclass(frozen=True)
+class Callee:
+    """What is called, as it is at the moment. `declare` gets the traced graph."""
+
+    inventory: Inventory
+    function: Callable[[Sequence[Any], Mapping[str, Any]], object]
+    sharded: Mapping[int, Sharded]
+    declare: Callable[[Graph, torch.dtype | None], Declarations]
+    casts_inputs: bool = False
+
+
+class Invocation:
+    """One call's arguments, and the modes that it runs in."""
+
+    def __init__(self, arguments: Arguments, needs_gradients: bool, autocast: torch.dtype | None) -> None:
+        self.arguments, self.needs_gradients, self.autocast = arguments, needs_gradients, autocast
+        self.shapes = [list(tensor.shape) for tensor in arguments.tensors]
+        kinds = [(t.dtype, t.dim(), t.requires_grad and needs_gradients) for t in arguments.tensors]
+        # It stands for all but the shapes and the kept objects, and is the same on ranks that call alike.
+        self.signature = hashlib.sha256(repr((arguments.template, kinds, needs_gradients, autocast)).encode()).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """The caller's hooks, such as those of activation checkpointing around the module, are for its real tensors."""
+    autograd, popped = torch._C._autograd, []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        popped.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def _capture(step: CallStep, bounds: Bounds) -> tuple[CallGraph, Symbols]:
+    symbols = Symbols(bounds.dims(), bounds.hints)
+
+    def outline_at(sizes: Sequence[int | SymInt], env: ShapeEnv | None) -> list[object]:
+        return step.capture(bounds.at(sizes), env, is_whole=False).graph.outline
+
+    @functools.cache
+    def outline() -> list[object]:
+        return outline_at(symbols.sizes, symbols.env) if lacks_backward(call.graph.outline) else call.graph.outline
+
+    # Otherwise PyTorch assumes, without a guard, that no symbolic size is 1.
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        call = step.capture(bounds.at(symbols.sizes), symbols.env if bounds.hints else None, is_whole=True)
+        Narrower(symbols, outline, outline_at).run()
+    call.graph.outline = []
+    return call, symbols
+
+
+class Trace:
+    """The Python numbers with a label in `varying` become inputs. Equal programs have an equal `digest`."""
+
+    def __init__(self, callee: Callee, invocation: Invocation, bounds: Bounds, varying: Collection[str]) -> None:
+        inventory, arguments = callee.inventory, invocation.arguments
+        self._bounds, self._kept = bounds, list(arguments.kept)
+        examples = (torch.empty((), dtype=t.dtype, device="meta", requires_grad=t.requires_grad) for t in arguments.tensors)
+        step = CallStep(
+            inventory,
+            {str(number): example for number, example in enumerate(examples)},
+            None,
+            Variant(),
+            (),
+            function=callee.function,
+            template=arguments.template,
+            kept=self._kept,
+            sharded=callee.sharded,
+            needs_gradients=invocation.needs_gradients,
+            autocast=invocation.autocast,
+            casts_inputs=callee.casts_inputs,
+        )
+        state = PythonState(inventory, self._kept, Leftovers(), varying, ())
+        with _without_saved_tensor_hooks(), torch.autocast("cpu", enabled=False), state.tracing():
+            self.call, self._symbols = _capture(step, bounds)
+            step.unguard_sharded()
+        if all(isinstance(output, int) for output in self.call.outputs):
+            raise CaptureError("the call computes no tensor")
+        self._guards, self._expressions = state.guards(), state.expressions
+        self._modules = [module for _, module in inventory.modules()]
+        self._parameters = [inventory.places_of(entry)[0] for entry in inventory.parameters]
+        # For each input that the module holds itself, the places that it has it in.
+        self.held = [inventory.places_of(entry) for entry in held_inputs(inventory, callee.sharded)]
+        self._flags = self._present_flags()
+
+        self.tails = tails_of(self.call)
+        self.is_random = any(isinstance(node, Call) and node.random_key is not None for node in self.call.graph.nodes)
+        self._declarations = callee.declare(self.call.graph, invocation.autocast)
+        text, _ = self.write(Selection(tuple(self.call.output_gradients)))
+        self.digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+        self.size_at = functools.lru_cache(maxsize=4096)(functools.partial(_size_at, self._symbols))
+
+    def write(self, selection: Selection) -> tuple[str, Interface]:
+        return write_call(self.call, self._symbols, self.tails, selection, self._declarations)
+
+    def dims_of(self, shapes: Shapes) -> tuple[int, ...] | None:
+        """The size of each dimension, or None if the trace does not hold for these shapes."""
+        sizes = self._bounds.sizes_in(shapes)
+        fits = sizes is not None and all(d.low <= s <= d.high for d, s in zip(self._symbols.dims, sizes, strict=True))
+        return sizes if fits else None
+
+    def narrowing(self) -> str:
+        """Why a dimension takes fewer sizes than were asked for."""
+        return next((dim.reason for dim in self._symbols.dims if dim.reason), "a tensor is empty on some ranks")
+
+    def held_tensors(self) -> list[Tensor]:
+        return [_held(*places[0]) for places in self.held]
+
+    def _present_flags(self) -> list[object]:
+        with torch._C.DisableTorchFunction():
+            parameters = [getattr(module._parameters.get(key), "requires_grad", None) for module, key in self._parameters]
+            held = [t if t is None else (type(t), t.shape, t.dtype, t.requires_grad) for t in self.held_tensors()]
+        return [[module.training for module in self._modules], parameters, held]
+
+    def changes(self, arguments: Arguments) -> list[Change]:
+        """What keeps the trace from holding for a call with the same signature, apart from the shapes."""
+        if self._present_flags() != self._flags:
+            return [Change("a module's mode, a buffer's shape or a requires_grad")]
+        pairs = zip(self._kept, arguments.kept, strict=True)
+        self._kept[:] = [old if is_same_function(old, new) else new for old, new in pairs]
+        return self._guards.changes()
+
+    def numbers(self) -> dict[str, float]:
+        """The hidden inputs by their keys, for the call that `changes` has last seen."""
+        values = self._guards.values()
+        return {key: float(evaluate(self._expressions[key], values)) for key in self._expressions if key in self.call.graph.inputs}
+
+    def kept_results(self, dims: tuple[int, ...]) -> list[object]:
+        return [self.size_at(dims, to_size(v)) if type(v) is SymInt else v for v in self.call.packed.kept]
+
+
+def _held(module: nn.Module, key: str) -> Any:
+    return module._buffers[key] if key in module._buffers else module._parameters.get(key)
+
+
+def _size_at(symbols: Symbols, dims: tuple[int, ...], size: Size) -> int:
+    return symbols.evaluate(size, dict(enumerate(dims)))

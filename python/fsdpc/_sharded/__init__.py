@@ -1,0 +1,1 @@
+"""What stands behind `fully_shard`: a model whose script owns the loop."""

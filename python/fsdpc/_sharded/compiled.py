@@ -1,0 +1,164 @@
+"""A compiled call as a node of the script's autograd graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._capture.calls.selection import Selection
+from .._capture.graph import Value
+from .._compile.call_programs import CallPrograms, Choice, Program, dense
+from .._native.calls import Run
+from ..errors import StepError
+from .deferred import Deferred, plain
+from .passes import Frame, Passes
+from .tree import Tree
+from .turns import Request, Subject
+
+
+@dataclass
+class _Forward:
+    """What one call leaves for its backward, apart from tensors."""
+
+    passes: Passes
+    frame: Frame
+    tree: Tree
+    subject: Subject
+    choice: Choice
+    seed: int
+    results: dict[tuple[str | int, ...], Tensor] = field(default_factory=dict)
+
+
+def _own_outputs(choice: Choice) -> dict[int, Value]:
+    return {number: each for number, each in enumerate(choice.trace.call.outputs) if isinstance(each, Value)}
+
+
+def _output(choice: Choice, number: int, value: Value, results: Mapping[tuple[str | int, ...], Tensor]) -> Tensor:
+    if number not in choice.program.selection.deferred:
+        return results["output", number]
+    tail, size_of = choice.trace.tails[number], functools.partial(choice.trace.size_at, choice.dims)
+    sources = [results["source", number, n] for n in range(len(tail.sources))]
+
+    def compute() -> Tensor:
+        choice.programs.read.add(number)
+        return tail.run(sources, size_of)
+
+    return Deferred(list(map(size_of, value.type.sizes)), value.type.dtype, sources[0].device, compute)
+
+
+def _version_of(tensor: Tensor) -> tuple[Tensor, int]:
+    """A tensor that shares the version counter and holds no memory, with the present version."""
+    probe = tensor.detach()
+    probe.data = probe.new_empty(0)
+    return probe, probe._version
+
+
+class _Call(torch.autograd.Function):
+    """Its `anchor` stands for the parameters, whose gradients go straight into their shards."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Forward, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        choice = call.choice
+        # The call is about to overwrite some buffers, and another program may have to start from their old contents.
+        own = [t.clone() if n in choice.trace.call.updates or t.is_inference() else t for n, t in enumerate(inputs)]
+        saved = call.tree.memory_for(choice.run(call.seed))
+        call.results = choice.forward(own, call.seed, saved)
+        ctx.call, ctx.anchor, ctx.versions = call, anchor.grad_fn, list(map(_version_of, own))
+        ctx.devices = [tensor.device for tensor in inputs]
+        ctx.save_for_backward(saved, *(tensor.data for tensor in own))
+        ctx.set_materialize_grads(False)
+        outputs = {n: _output(choice, n, value, call.results) for n, value in _own_outputs(choice).items()}
+        ctx.mark_non_differentiable(*(t for n, t in outputs.items() if n not in choice.trace.call.output_gradients))
+        return tuple(outputs.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: _Forward = ctx.call
+        choice, device = call.choice, call.tree.root.device
+        if torch.is_grad_enabled():
+            raise StepError("a compiled backward cannot be differentiated; for create_graph=True, shard with compile=False")
+        given = {n: dense(g, device) for n, g in zip(_own_outputs(choice), gradients, strict=True) if g is not None}
+        if not given:
+            return (None,) * (2 + len(ctx.versions))
+        saved, *inputs = ctx.saved_tensors
+        call.passes.prepare_compiled_backward(call.tree, call.frame)
+        first = choice.program.selection
+        wanted = Selection(tuple(given), first.deferred, torch._C._will_engine_execute_node(ctx.anchor))
+        is_other = wanted != first
+        if is_other and any(probe._version != version for probe, version in ctx.versions):
+            raise StepError("one of the inputs that backward needs has been modified by an in-place operation")
+        terms = [choice.programs.digest, call.frame.time, wanted.differentiated, wanted.deferred, wanted.trains, is_other]
+        call.passes.turns.ask(Request("backward", call.subject, terms, in_backward=True, time=call.frame.time))
+        choice = dataclasses.replace(choice, program=_program_for(choice.programs, wanted))
+        if is_other:
+            del saved
+            saved = call.tree.memory_for(choice.run(call.seed))
+            choice.forward(inputs, call.seed, saved)
+        results = {n: choice.empty(value) for n, value in choice.program.interface.input_gradients.items()}
+        _run_backward(call.tree, choice.program, choice.run(call.seed), saved, given, results)
+        return None, None, *(results[n].to(each) if n in results else None for n, each in enumerate(ctx.devices))
+
+
+def _program_for(programs: CallPrograms, selection: Selection) -> Program:
+    if selection.trains:
+        programs.expected = selection.differentiated
+    return programs.program(selection)
+
+
+def _run_backward(
+    tree: Tree, program: Program, run: Run, saved: Tensor | None, given: Mapping[int, Tensor], results: Mapping[int, Tensor]
+) -> None:
+    if not program.interface.trained and not program.interface.input_gradients:
+        return
+    shards = [tree.shards[name] for name in program.interface.trained]
+    adds = [shard.open_sum(tree.calls) for shard in shards]
+    for shard, has_sum in zip(shards, adds, strict=True) if any(adds) else ():
+        if not has_sum:
+            shard.zero_sum()
+    named = [{f"gradient {number}": tensor for number, tensor in each.items()} for each in (given, results)]
+    tree.calls.backward(run, saved, any(adds), *named)
+
+
+def help_backward(tree: Tree, request: Request) -> None:
+    """Takes part in the backward of other ranks, and adds zeros to the gradients."""
+    digest, _, differentiated, deferred, trains, is_other = request.terms
+    program = _program_for(tree.programs[digest], Selection(tuple(differentiated), tuple(deferred), trains))
+    if is_other:
+        tree.calls.forward(Run(program.number, is_idle=True), None, {}, {})
+    _run_backward(tree, program, Run(program.number, is_idle=True), None, {}, {})
+
+
+def recomputation(subject: Subject, choice: Choice, time: int) -> Request:
+    selection = choice.program.selection
+    terms = [choice.programs.digest, selection.differentiated, selection.deferred]
+    return Request("recompute", subject, terms, in_backward=True, time=time)
+
+
+def help_recompute(tree: Tree, request: Request) -> None:
+    digest, differentiated, deferred = request.terms
+    program = tree.programs[digest].program(Selection(tuple(differentiated), tuple(deferred)))
+    tree.calls.forward(Run(program.number, is_idle=True), None, {}, {})
+
+
+def run_compiled(passes: Passes, tree: Tree, subject: Subject, choice: Choice, arguments: Sequence[Tensor]) -> Any:
+    """Collective."""
+    inputs = [*map(plain, arguments), *choice.trace.held_tensors()]
+    # Like PyTorch's own dropout, the masks follow the generator, which checkpoints and recomputation restore.
+    seed = int(torch.randint(2**62, (), device="cpu")) if choice.trace.is_random else 0
+    call = _Forward(passes, passes.frame(), tree, subject, choice, seed)
+    own = _own_outputs(choice)
+    if choice.program.selection.differentiated:
+        anchor = torch.zeros((), device="cpu", requires_grad=True).view(())
+        outputs = dict(zip(own, _Call.apply(call, anchor, *inputs), strict=True))
+    else:
+        call.results = choice.forward(inputs, seed, None)
+        outputs = {number: _output(choice, number, value, call.results) for number, value in own.items()}
+    results, call.results = call.results, {}
+    choice.update_buffers(results, len(arguments))
+    return choice.result(inputs, outputs)
