@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ._frontends.fully_shard import fully_shard
     from ._frontends.hugging_face import prepare
 
-# Importing these takes a second, or needs an optional library.
+# These need `torch.distributed.tensor`, which is slow to import.
 _ON_DEMAND = {
     "CPUOffloadPolicy": "torch.distributed.fsdp",
     "FSDPModule": "fsdpc._frontends.fsdp_module",

@@ -67,7 +67,7 @@ def test_a_block_that_branches_on_its_data_runs_in_pytorch_between_compiled_ones
     assert forwards == [2] * STEPS
     line = Branching.forward.__code__.co_firstlineno + 1
     assert f"test_fallback.py:{line} (in layers.1): the code reads a tensor's value" in warning
-    assert "2 of 4 calls of its sharded modules ran in PyTorch" in warning
+    assert "Modules with 45% of the parameters are compiled" in warning
 
 
 def test_a_device_that_poisons_and_delays_gives_the_same(tmp_path):
@@ -168,7 +168,7 @@ def test_ranks_wander_through_the_model(size, tmp_path):
 
 def from_other_outputs(model, step, rank):
     first, second = model(ids_of(step, rank)), model(ids_of(step + 10, rank))
-    return [first[0], second[1], first[0] * first[1].sum()][(rank + step) % 3].square().mean()
+    return [first[0], second[1], first[0] * first[1].mean()][(rank + step) % 3].square().mean()
 
 
 class TwoHeads(Net):

@@ -43,14 +43,14 @@ def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
 
 
-def write_model(folder, positions=32):
+def write_model(folder, positions=32, layers=1):
     """As models come: in 16 bits, in several files, and with a tied head."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=301,
         hidden_size=20,
         intermediate_size=31,
-        num_hidden_layers=1,
+        num_hidden_layers=layers,
         num_attention_heads=2,
         max_position_embeddings=positions,
         tie_word_embeddings=True,

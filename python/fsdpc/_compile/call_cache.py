@@ -7,17 +7,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .._capture.calls.bounds import Shapes, candidates
+from .._capture.calls.bounds import Shapes, narrowest, widened
 from .._capture.calls.step import SideEffect
 from .._capture.calls.trace import Callee, Invocation, Trace
 from .._native.calls import NativeCalls
-from .._native.runtime import return_freed_memory
 from ..errors import CaptureError, CompileError
 from .call_programs import CallPrograms, Choice
 
 # No further trace is made once so many have each served a single call, or once there are so many in all.
 _MAX_UNUSED_TRACES = 8
 _MAX_TRACES = 32
+# Code that depends on a size gets a trace for so many shapes: those of a full batch, and of an epoch's last.
+_MAX_RIGID_TRACES = 2
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class CallCache:
         # These go by signature. The newest trace comes first.
         self._known: dict[str, list[_Known]] = defaultdict(list)
         self._with_side_effects: set[str] = set()
+        # Why no trace can let the sizes vary that do.
+        self._rigidity = ""
         # By signature, and by what the caller has given as the module's mode.
         self._refusals: dict[tuple[str, bool], str] = {}
         # By the tensors' numbers of dimensions, so that evaluation starts with what training has learnt.
@@ -161,35 +164,52 @@ class CallCache:
             return Refusal(str(error))
         finally:
             earlier += [shapes for shapes in present if shapes not in earlier]
-            return_freed_memory()
+        if trace is None:
+            return Refusal(f"a size varies, and {self._rigidity}")
         self._with_side_effects.discard(signature)
         self._known[signature].insert(0, _Known(trace, self._varying))
         if trace.digest not in self._programs:
             self._programs[trace.digest] = CallPrograms(trace, self._calls, self._flags)
-        if not _takes(trace, present):
-            return Refusal(f"no one program takes the shapes of all ranks: {trace.narrowing()}")
         return trace
 
     def _trace(
         self, invocation: Invocation, earlier: Sequence[Shapes], present: Sequence[Shapes], callee: Callee
-    ) -> Trace:
-        """The widest that takes the present shapes, or else the narrowest."""
-        outcome: Trace | CaptureError | None = None
-        for varying in dict.fromkeys([self._varying, frozenset[str]()]):
-            for bounds in candidates(earlier, present):
-                try:
-                    outcome = Trace(callee, invocation, bounds, varying)
-                except SideEffect:
-                    raise
-                except CaptureError as error:
-                    outcome = error
-                if isinstance(outcome, Trace) and _takes(outcome, present):
-                    break
-            if isinstance(outcome, Trace):
-                self._fixed, self._varying = self._fixed | (self._varying - varying), varying
-                return outcome
-        assert isinstance(outcome, CaptureError)
-        raise outcome
+    ) -> Trace | None:
+        """It takes the numbers that have changed as inputs, if it can."""
+        try:
+            return self._widest(invocation, earlier, present, callee)
+        except CaptureError as error:
+            if not self._varying or isinstance(error, SideEffect):
+                raise
+        wanted, self._varying = self._varying, frozenset()
+        trace = self._widest(invocation, earlier, present, callee)
+        self._fixed |= wanted
+        return trace
+
+    def _widest(
+        self, invocation: Invocation, earlier: Sequence[Shapes], present: Sequence[Shapes], callee: Callee
+    ) -> Trace | None:
+        """None if no trace takes the present shapes."""
+        for bounds in () if self._rigidity else widened(earlier, present):
+            try:
+                trace = Trace(callee, invocation, bounds, self._varying)
+            except SideEffect:
+                raise
+            except CaptureError:
+                continue
+            if _takes(trace, present):
+                return trace
+            self._rigidity = trace.rigidity()
+            if self._rigidity:
+                break
+        bounds = narrowest(present)
+        others = sum(not _takes(known.trace, present) for known in self._known[invocation.signature])
+        if self._rigidity and (bounds.highs or others >= _MAX_RIGID_TRACES):
+            return None
+        trace = Trace(callee, invocation, bounds, self._varying)
+        if not _takes(trace, present):
+            self._rigidity = trace.rigidity() or "no one program takes those of all ranks"
+        return trace if _takes(trace, present) else None
 
 
 def _takes(trace: Trace, present: Sequence[Shapes]) -> bool:

@@ -15,6 +15,7 @@ from .._capture.calls.trace import Trace
 from .._capture.calls.writer import Interface
 from .._capture.graph import Value
 from .._native.calls import NativeCalls, Run
+from .._native.runtime import return_freed_memory
 from ..errors import CompileError
 from .compiler import compile_library
 
@@ -58,6 +59,7 @@ class CallPrograms:
             with self.calls.trainer.together("compiling a call", CompileError):
                 text, interface = self._trace.write(selection)
                 number = self.calls.load(compile_library(text, self._flags))
+            return_freed_memory()
             self._programs[selection] = Program(number, selection, interface)
         return self._programs[selection]
 

@@ -12,15 +12,17 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._sharded.interception import intercept
+from .._sharded.interception import intercept, stop_intercepting
 from .._sharded.session import session_of
 from .._sharded.shards import Reduction
-from .._sharded.tensors import split
+from .._sharded.tensors import SPLIT, split, split_parameter
 from .._sharded.unit import IGNORED, UNIT, Options, Place, Unit, units_in
 from .fsdp_module import sharded_class
 
 Modules = TypeVar("Modules", nn.Module, list[nn.Module])
 
+# transformers keeps the ranks' `generate` in step for a module with the first, and Dynamo then wants the second.
+_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 # By a parameter, the shard that has taken its place. A later call finds a tied parameter here.
 _replacements = WeakIdKeyDictionary()
 
@@ -60,6 +62,8 @@ def _own_modules(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
 
 
 def _check_parameter(name: str, parameter: Tensor, placement_fn: Callable[[Any], Any] | None) -> None:
+    if isinstance(parameter, DTensor) and vars(parameter).get(SPLIT):
+        return
     if isinstance(parameter, DTensor):
         raise NotImplementedError(f"the parameter '{name}' is a DTensor already; tensor parallelism is not supported")
     if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
@@ -75,13 +79,12 @@ def _dtype_under(policy: MixedPrecisionPolicy, parameter: Tensor) -> torch.dtype
     return ((override and override(parameter)) or policy.param_dtype) if parameter.is_floating_point() else None
 
 
-def _shard_of(parameter: Tensor, mesh: DeviceMesh, device: torch.device) -> nn.Parameter:
+def _shard_of(parameter: Tensor, mesh: DeviceMesh, device: torch.device) -> Any:
+    if isinstance(parameter, DTensor):
+        return parameter
     if parameter not in _replacements or _replacements[parameter].device_mesh != mesh:
-        sharded = split(parameter, mesh, parameter.device if parameter.is_meta else device)
-        _replacements[parameter] = nn.Parameter(sharded, parameter.requires_grad)
-        vars(_replacements[parameter]).update(vars(parameter))
-    shard: nn.Parameter = _replacements[parameter]
-    return shard
+        _replacements[parameter] = split_parameter(parameter, mesh, device)
+    return _replacements[parameter]
 
 
 def _add_state_dict_hooks(module: nn.Module, unit: Unit) -> None:
@@ -96,8 +99,7 @@ def _add_state_dict_hooks(module: nn.Module, unit: Unit) -> None:
             if isinstance(parameter, DTensor) and isinstance(given, Tensor) and not isinstance(given, DTensor):
                 state[prefix + key] = split(given, unit.mesh, unit.device)
 
-    module.register_state_dict_pre_hook(before_save)
-    module.register_load_state_dict_pre_hook(before_load)
+    unit.hooks += module.register_state_dict_pre_hook(before_save), module.register_load_state_dict_pre_hook(before_load)
 
 
 def fully_shard(
@@ -165,8 +167,7 @@ def fully_shard(
         for buffer in each._buffers.values():
             if buffer is not None and not buffer.is_meta:
                 buffer.data = buffer.to(device)
-        # transformers keeps the ranks' `generate` in step for such a module, and Dynamo wants both marks.
-        vars(each).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+        vars(each).update(dict.fromkeys(_MARKS, True))
     for inner in (inner for each in modules for inner in units_in(each)):
         if inner.parent is None and inner.tree is None and inner.mesh == mesh:
             inner.parent = unit
@@ -175,3 +176,18 @@ def fully_shard(
         each.__class__ = sharded_class(type(each))
     intercept(unit)
     return module
+
+
+def undo_fully_shard(root: nn.Module) -> None:
+    """Takes from the modules all that `fully_shard` has given them, apart from their parameters."""
+    for unit in list(units_in(root)):
+        unit.session.reshard(unit)
+        for hook in unit.hooks:
+            hook.remove()
+        for module in unit.modules:
+            module.__class__ = type(module).__bases__[-1]
+        unit.tree = None
+    for module in root.modules():
+        stop_intercepting(module)
+        for name in (UNIT, IGNORED, *_MARKS):
+            vars(module).pop(name, None)

@@ -1,4 +1,4 @@
-"""What a model's parameter turns into once a Trainer holds its values."""
+"""What a model's parameter turns into once its values have been sharded."""
 
 from __future__ import annotations
 
@@ -21,6 +21,12 @@ METADATA = frozenset(f"{_ATTRIBUTES} {_METHODS}".split())
 class ReleasedParameter(nn.Parameter):
     """Keeps its identity, shape, dtype and `requires_grad`. Reading its values is an error."""
 
+    _readable = METADATA
+    _remedy = (
+        "get them from trainer.state_dict(), and set them with trainer.load_state_dict(state, strict=False); "
+        "or use the model inside `with trainer.gathered():`"
+    )
+
     @classmethod
     def __torch_function__(
         cls,
@@ -32,11 +38,8 @@ class ReleasedParameter(nn.Parameter):
         # For an attribute, `func` is the getter or setter of a named descriptor.
         descriptor = getattr(func, "__self__", None)
         name = getattr(descriptor if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
-        if name not in METADATA:
-            raise Error(
-                "this parameter is sharded, and the model no longer holds its values; "
-                "get them from trainer.state_dict(), and set them with trainer.load_state_dict(state, strict=False)"
-            )
+        if name not in cls._readable:
+            raise Error(f"this parameter is sharded, and the model no longer holds its values; {cls._remedy}")
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -44,7 +47,14 @@ class ReleasedParameter(nn.Parameter):
         return f"ReleasedParameter(shape={list(self.shape)}, dtype={self.dtype})"
 
 
-def release(parameter: torch.Tensor, device: torch.device) -> None:
+class ReplacedParameter(ReleasedParameter):
+    """The model has a shard in its place. An optimizer that still holds it would train nothing, so `grad` fails too."""
+
+    _readable = METADATA - {"grad"}
+    _remedy = "take it from the model again, and hand each optimizer to the framework that has sharded it"
+
+
+def release(parameter: torch.Tensor, device: torch.device, kind: type[ReleasedParameter] = ReleasedParameter) -> None:
     """Frees a parameter's memory. The optimizer and the model keep the same object."""
     # Code that gets past `__torch_function__` sees NaN, not plausible numbers.
     filler = float("nan") if parameter.is_floating_point() else 0
@@ -58,4 +68,10 @@ def release(parameter: torch.Tensor, device: torch.device) -> None:
             torch.utils.swap_tensors(parameter, other)
     else:
         parameter.data = blank
-    parameter.__class__ = ReleasedParameter
+    parameter.__class__ = kind
+
+
+def restore(parameter: torch.Tensor, values: torch.Tensor) -> None:
+    """Makes a released parameter a plain one again."""
+    parameter.__class__ = nn.Parameter
+    parameter.data = values

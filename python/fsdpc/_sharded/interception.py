@@ -34,7 +34,12 @@ def intercept(unit: Unit) -> None:
         if unit_of(module) is not None:
             continue
         pending += module.children()
-        is_region = any(unit_of(each) is not None for each in module.modules())
+        is_region = module in unit.regions or any(unit_of(each) is not None for each in module.modules())
         if is_region or not owners.isdisjoint(module.modules()):
             present = module._compiled_call_impl or module._call_impl
             module._compiled_call_impl = _interceptor(unit, module, getattr(present, "_fsdpc_inner", present), is_region)
+
+
+def stop_intercepting(module: nn.Module) -> None:
+    if inner := getattr(module._compiled_call_impl, "_fsdpc_inner", None):
+        module._compiled_call_impl = None if inner == module._call_impl else inner

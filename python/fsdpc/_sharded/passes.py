@@ -117,11 +117,7 @@ class Passes:
 
     def begin_forward(self) -> None:
         """The optimizer may have stepped since anything was gathered, and a backward may have failed."""
-        if self._trees:
-            for tree in self._trees:
-                for whole in tree.wholes.values():
-                    whole.drop_gradients()
-            self._finish_backward()
+        self._clear_failed_backward()
         self._last.clear()
         for whole in [whole for whole in self._gathered if not whole.is_pinned]:
             self.release(whole)
@@ -168,6 +164,7 @@ class Passes:
 
     def join_backward(self, tree: Tree) -> None:
         if self._callback is None or self._callback() is None:
+            self._clear_failed_backward()
             callback = functools.partial(Passes._end_backward, self)
             self._callback, self._frame = weakref.ref(callback), None
             self._last.pop(True, None)
@@ -218,15 +215,23 @@ class Passes:
             for whole in reversed(tree.wholes.values()):
                 self._reduce(whole)
         self.turns.ask(Request("end of backward", in_backward=True))
-        for parameter in self._finish_backward():
+        with torch.no_grad():
+            shown = [s for tree in self._close_backward() for s in show_gradients(tree.shards.values(), tree.calls)]
+        for parameter in (shard.parameter for shard in shown):
             for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
                 hook(parameter)
 
-    def _finish_backward(self) -> list[Tensor]:
-        """Returns the parameters whose `.grad` has changed."""
+    def _close_backward(self) -> list[Tree]:
         trees, self._trees, self._callback, self._frame = self._trees, {}, None, None
         self.wait_for_reduction()
-        for whole in list(self._gathered):
+        for whole in list(self._gathered) if trees else ():
             self.release(whole)
-        with torch.no_grad():
-            return [s.parameter for tree in trees for s in show_gradients(list(tree.shards.values()), tree.calls)]
+        return list(trees)
+
+    def _clear_failed_backward(self) -> None:
+        """Its gradients never reach `.grad`, which the script has probably cleared since."""
+        for tree in self._close_backward():
+            for whole in tree.wholes.values():
+                whole.drop_gradients()
+            for shard in tree.shards.values():
+                shard.drop_sum()

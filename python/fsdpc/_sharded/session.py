@@ -62,8 +62,8 @@ class _Outermost:
     """What the calls inside one call of the script's have come to."""
 
     refusal: str = ""
-    compiled: int = 0
-    in_pytorch: int = 0
+    # The names of the parameters whose modules ran compiled.
+    compiled: set[str] = dataclasses.field(default_factory=set)
     # Whether anything has run in PyTorch, so that another rank may still need this one.
     has_gathered: bool = False
 
@@ -79,6 +79,7 @@ class Session:
         self._outermost: _Outermost | None = None
         # While this is above 0, nothing is compiled.
         self._eager_depth = 0
+        self._warned: set[str] = set()
 
     def next_number(self) -> int:
         return next(self._numbers)
@@ -151,8 +152,7 @@ class Session:
             return function(args, kwargs)
         if is_own and unit.parent is None and unit.device.type != "cpu":
             args, kwargs = map_tensors(lambda tensor: tensor.to(unit.device), (args, kwargs))
-        autocast = torch.autocast(unit.device.type, unit.autocast) if is_own and unit.autocast else contextlib.nullcontext()
-        with autocast, self._call_of_script(unit, module):
+        with self._call_of_script(unit, module):
             return self._run(unit, module, function, args, kwargs, is_region)
 
     @contextlib.contextmanager
@@ -173,7 +173,23 @@ class Session:
         passes.end_forward()
         if outermost.has_gathered:
             passes.turns.ask(Request("end of a call"))
-        _warn(tree, module, outermost)
+        self._warn(tree, module, outermost)
+
+    def _warn(self, tree: Tree, module: nn.Module, outermost: _Outermost) -> None:
+        # The same line may have stopped the trace in another layer.
+        cause = re.sub(r" \(in [^)]*\)", "", outermost.refusal) if outermost.refusal else ""
+        if not cause or cause in self._warned:
+            return
+        self._warned.add(cause)
+        sizes = {name: shard.parameter.numel() for name, shard in tree.shards.items()}
+        share = sum(sizes.get(name, 0) for name in outermost.compiled) / max(sum(sizes.values()), 1)
+        warnings.warn(
+            f"fsdpc cannot compile {type(module).__name__} as a whole: {outermost.refusal}. It still trains sharded. "
+            f"Modules with {share:.0%} of the parameters are compiled, and the rest runs in PyTorch, at about FSDP2's "
+            "speed and in its memory",
+            RuntimeWarning,
+            stacklevel=7,
+        )
 
     def _run(
         self, unit: Unit, module: nn.Module, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_region: bool
@@ -189,13 +205,12 @@ class Session:
             recompute.remember(outcome if isinstance(outcome, Choice) else None)
         if isinstance(outcome, Choice):
             assert arguments is not None
-            outermost.compiled += 1
+            outermost.compiled |= outcome.trace.parameter_names
             result = run_compiled(passes, tree, tree.subjects[module], outcome, arguments.tensors)
             if module in unit.modules:
                 passes.after_call(whole)
             return result
 
-        outermost.in_pytorch += is_region
         outermost.has_gathered = True
         is_final = outcome is None or outcome.is_final
         if outcome is not None and is_final:
@@ -280,18 +295,3 @@ class Session:
             stack.enter_context(mock.patch.object(self, "_outermost", _Outermost()))
             stack.enter_context(mock.patch.object(self, "_eager_depth", self._eager_depth + 1))
             yield
-
-
-def _warn(tree: Tree, module: nn.Module, outermost: _Outermost) -> None:
-    # The same line may have stopped the trace in another layer.
-    cause = re.sub(r" \(in [^)]*\)", "", outermost.refusal)
-    if not cause or cause in tree.warned:
-        return
-    tree.warned.add(cause)
-    calls = outermost.compiled + outermost.in_pytorch
-    warnings.warn(
-        f"fsdpc cannot compile {type(module).__name__} as a whole: {outermost.refusal}. It still trains sharded, but "
-        f"{outermost.in_pytorch} of {calls} calls of its sharded modules ran in PyTorch, at about FSDP2's speed and memory",
-        RuntimeWarning,
-        stacklevel=7,
-    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +88,12 @@ class Shard:
         assert self._sum is not None
         self._sum.zero_()
 
+    def drop_sum(self) -> None:
+        """What the sum has taken in of `.grad` stays there."""
+        if self._included is not None and self._sum is not None:
+            self._sum.div_(self.reduction.divisor)
+        self._is_pending, self._included = self._is_pending and not self._syncs(), None
+
     def _syncs(self) -> bool:
         return self.reduction.syncs and self.reduction.all_reduces
 
@@ -112,7 +118,7 @@ class Shard:
         parameter.grad = DTensor(local, parameter._spec, requires_grad=False)
 
 
-def show_gradients(shards: Sequence[Shard], calls: NativeCalls) -> list[Shard]:
+def show_gradients(shards: Iterable[Shard], calls: NativeCalls) -> list[Shard]:
     """Turns the sums that are due into means in `.grad`, and returns their shards."""
     due = [shard for shard in shards if shard.is_due()]
     if divided := [shard for shard in due if shard.reduction.divisor != 1]:

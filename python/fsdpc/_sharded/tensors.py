@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+
+# The attribute that tells our parameters from the DTensors of others.
+SPLIT = "_fsdpc_split"
 
 
 def placements_on(mesh: DeviceMesh, dims: int) -> tuple[Placement, ...]:
@@ -27,6 +31,22 @@ def split(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> DTensor:
     local = rows_of(whole.detach(), mesh).to(device, memory_format=torch.contiguous_format, copy=True)
     meta = TensorMeta(whole.shape, torch.empty(whole.shape, device="meta").stride(), whole.dtype)
     return DTensor(local, DTensorSpec(mesh, placements_on(mesh, whole.dim()), tensor_meta=meta), requires_grad=False)
+
+
+def split_parameter(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> nn.Parameter:
+    """It has the same attributes and hooks, and stays on meta if that is where `whole` is."""
+    parameter = nn.Parameter(split(whole, mesh, whole.device if whole.is_meta else device), whole.requires_grad)
+    vars(parameter).update({**vars(whole), SPLIT: True})
+    for hook in (whole._backward_hooks or {}).values() if whole.requires_grad else ():
+        parameter.register_hook(hook)
+    for hook in (whole._post_accumulate_grad_hooks or {}).values() if whole.requires_grad else ():
+        parameter.register_post_accumulate_grad_hook(hook)
+    return parameter
+
+
+def copy_to_save(tensor: DTensor, is_writer: bool) -> Tensor:
+    """Collective. The whole tensor on the CPU or, for a rank that will not write it, on meta."""
+    return tensor.detach().full_tensor().to("cpu" if is_writer else "meta", copy=True)
 
 
 def move_memory(storage: torch.UntypedStorage, target: Tensor) -> None:

@@ -70,8 +70,6 @@ class Tree:
         self.programs: dict[str, CallPrograms] = {}
         self._caches: dict[nn.Module, CallCache] = {}
         self._spare: Tensor | None = None
-        # The reasons for running in PyTorch that the user has been told.
-        self.warned: set[str] = set()
 
     def _compiler_flags(self) -> list[str]:
         mesh, options = self.root.mesh, self.root.options
@@ -160,20 +158,21 @@ class Tree:
                 if others or dtype not in (shard.dtype, torch.bfloat16):
                     raise CaptureError(f"'{shard.name}' is cast to {dtype}, and programs cast to bfloat16 only")
                 sharded[id(entry.tensor)] = Sharded(shard.name, shard.dtype, dtype, shard.shape)
-        return Callee(inventory, function, sharded, self._declare)
+        return Callee(inventory, function, sharded, self._declare, self.root.device.type)
 
-    def _declare(self, graph: Graph, autocast: torch.dtype | None) -> Declarations:
+    def _declare(self, graph: Graph) -> Declarations:
         reads = [node for node in graph.nodes if isinstance(node, Read) and node.kind == "parameter"]
         if any(read.result.type.dtype != self.shards[read.name].dtype for read in reads):
             return self._declarations("bf16-params", frozenset())
-        if autocast == torch.bfloat16:
-            return self._declarations("bf16", used_unrounded(graph))
-        return self._declarations("fp32", frozenset())
+        # Where autocast rounds a weight before each use, it is gathered rounded.
+        exact = used_unrounded(graph)
+        is_autocast = any(read.result.type.dtype == torch.float32 and read.name not in exact for read in reads)
+        return self._declarations("bf16", exact) if is_autocast else self._declarations("fp32", frozenset())
 
     def _declarations(self, precision: str, exact: frozenset[str]) -> Declarations:
         lines = {}
         for name, shard in self.shards.items():
             line = f"fsdp.parameter {syntax.symbol(name)} : {syntax.element_type(shard.dtype)}{list(shard.shape)}"
             line += f" in {syntax.quoted(self._blocks[shard])}" if self._blocks[shard] else ""
-            lines[name] = line + " exact" * (name in exact) + " frozen" * (not shard.dtype.is_floating_point)
+            lines[name] = line + " exact" * (name in exact and len(shard.shape) > 1) + " frozen" * (not shard.dtype.is_floating_point)
         return Declarations(lines, precision)

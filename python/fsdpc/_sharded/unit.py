@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils.hooks import RemovableHandle
 
 from .._support.trees import cast_floats
 from .shards import Reduction
@@ -35,10 +36,11 @@ class Options:
     timeout: float = 1800
 
     @staticmethod
-    def checked(given: Mapping[str, Any]) -> Options:
+    def checked(given: Mapping[str, Any], others: Sequence[str] = ()) -> Options:
+        """`others` are the names that the caller has taken out."""
         names = [each.name for each in dataclasses.fields(Options)]
         for name in sorted(set(given) - set(names)):
-            raise TypeError(f"there is no option {name!r} for a model in its script's own loop; there are {names}")
+            raise TypeError(f"there is no option {name!r} for a model in its script's own loop; there are {', '.join([*others, *names])}")
         options = Options(**given)
         if not options.timeout > 0:
             raise ValueError(f"timeout must be positive, not {options.timeout}")
@@ -65,8 +67,9 @@ class Unit:
     parent: Unit | None = None
     # The `Tree` that it is part of, from the first call on.
     tree: Any = None
-    # The dtype of an autocast around its forward.
-    autocast: torch.dtype | None = None
+    # Submodules that hold no unit, and are to be compiled all the same when they are called by themselves.
+    regions: Collection[nn.Module] = ()
+    hooks: list[RemovableHandle] = field(default_factory=list)
     # The `Session` of its mesh.
     session: Any = field(default=None, repr=False)
 

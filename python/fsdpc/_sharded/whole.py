@@ -90,6 +90,8 @@ class WholeParameters:
             # Scripts and libraries mark parameters with attributes of their own.
             vars(member.leaf).update(vars(member.shard.parameter))
             member.leaf.requires_grad = flag
+            if flag and member.leaf._backward_hooks is not member.shard.parameter._backward_hooks:
+                member.leaf._backward_hooks = member.shard.parameter._backward_hooks
             for module, key in member.places:
                 module._parameters[key] = member.leaf
         self.is_in_modules = True

@@ -7,7 +7,9 @@ import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
+import torch
 from torch import distributed
 from torch._C._distributed_c10d import TCPStore
 
@@ -32,15 +34,27 @@ def _loopback_store(native: NativeTrainer) -> TCPStore:
 
 
 @contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    with mock.patch.dict(os.environ, dict.fromkeys(set(_INTERFACE_VARIABLES) - set(os.environ), "lo")):
+        yield
+
+
+def ensure_process_group(device: torch.device) -> None:
+    """Starts one for a process that trains alone."""
+    if not distributed.is_initialized():
+        with _on_loopback():
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+
+
+@contextlib.contextmanager
 def process_group(native: NativeTrainer, backend: str) -> Iterator[None]:
     """Collective, if there is no group yet. On one host, it and those made in the block listen on loopback only."""
     with contextlib.ExitStack() as stack:
         if distributed.is_initialized():
             pass
         elif _is_on_one_host(native):
-            for name in set(_INTERFACE_VARIABLES) - set(os.environ):
-                os.environ[name] = "lo"
-                stack.callback(os.environ.pop, name)
+            stack.enter_context(_on_loopback())
             store = _loopback_store(native)
             distributed.init_process_group(backend, store=store, rank=native.rank, world_size=native.size)
         elif "RANK" in os.environ:

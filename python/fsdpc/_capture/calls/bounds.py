@@ -63,7 +63,7 @@ def _apart(highs: Sequence[int]) -> list[int]:
     return [max(high - 1 - 2 * highs[:n].count(high), min(high, 2)) for n, high in enumerate(highs)]
 
 
-def candidates(earlier: Sequence[Shapes], present: Sequence[Shapes]) -> Iterator[Bounds]:
+def widened(earlier: Sequence[Shapes], present: Sequence[Shapes]) -> Iterator[Bounds]:
     """From the widest to the narrowest. `present` has the shapes of all ranks in this call."""
     dim_at, sizes = _varying([*earlier, *present])
     # A batch that has only become smaller is probably an epoch's last.
@@ -74,5 +74,9 @@ def candidates(earlier: Sequence[Shapes], present: Sequence[Shapes]) -> Iterator
         if sizes and highs not in tried:
             tried.append(highs)
             yield Bounds(present[0], dim_at, highs, _apart(highs))
+
+
+def narrowest(present: Sequence[Shapes]) -> Bounds:
+    """Only what differs between the ranks varies."""
     dim_at, sizes = _varying(present)
-    yield Bounds(present[0], dim_at, list(map(max, sizes)), list(map(max, sizes)))
+    return Bounds(present[0], dim_at, list(map(max, sizes)), list(map(max, sizes)))

@@ -171,6 +171,8 @@ class CallStep(Step):
                 recorder.declare("parameter", sharded.name, whole, f"the parameter '{sharded.name}'")
                 fake = nn.Parameter(whole if entry.tensor.dim() == whole.dim() else whole[0], entry.is_trainable)
                 if fake.requires_grad:
+                    for hook in entry.hooks:
+                        fake.register_hook(hook)
                     gradients.watch(sharded.name, fake, gradient_dtype(sharded.stored))
                 fakes[id(entry.tensor)] = fake
             # Scripts and libraries mark parameters with attributes of their own.

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import SymInt, Tensor, nn
@@ -39,7 +41,8 @@ class Callee:
     inventory: Inventory
     function: Callable[[Sequence[Any], Mapping[str, Any]], object]
     sharded: Mapping[int, Sharded]
-    declare: Callable[[Graph, torch.dtype | None], Declarations]
+    declare: Callable[[Graph], Declarations]
+    device_type: str
     casts_inputs: bool = False
 
 
@@ -66,6 +69,25 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(popped):
             autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextlib.contextmanager
+def _autocast_on_cpu(device_type: str) -> Iterator[None]:
+    """A trace runs on the CPU, so that is where the model's own autocasts for its device have to act."""
+
+    def on_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
+        def moved(self: torch.autocast, *arguments: object) -> Any:
+            with mock.patch.object(self, "device", "cpu" if self.device == device_type else self.device):
+                return method(self, *arguments)
+
+        return moved
+
+    with contextlib.ExitStack() as stack:
+        for kind in ("cpu", device_type):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        for name in ("__enter__", "__exit__") if device_type != "cpu" else ():
+            stack.enter_context(mock.patch.object(torch.autocast, name, on_cpu(getattr(torch.autocast, name))))
+        yield
 
 
 def _capture(step: CallStep, bounds: Bounds) -> tuple[CallGraph, Symbols]:
@@ -108,7 +130,7 @@ class Trace:
             casts_inputs=callee.casts_inputs,
         )
         state = PythonState(inventory, self._kept, Leftovers(), varying, ())
-        with _without_saved_tensor_hooks(), torch.autocast("cpu", enabled=False), state.tracing():
+        with _without_saved_tensor_hooks(), _autocast_on_cpu(callee.device_type), state.tracing():
             self.call, self._symbols = _capture(step, bounds)
             step.unguard_sharded()
         if all(isinstance(output, int) for output in self.call.outputs):
@@ -118,11 +140,12 @@ class Trace:
         self._parameters = [inventory.places_of(entry)[0] for entry in inventory.parameters]
         # For each input that the module holds itself, the places that it has it in.
         self.held = [inventory.places_of(entry) for entry in held_inputs(inventory, callee.sharded)]
+        self.parameter_names = frozenset(each.name for each in callee.sharded.values())
         self._flags = self._present_flags()
 
         self.tails = tails_of(self.call)
         self.is_random = any(isinstance(node, Call) and node.random_key is not None for node in self.call.graph.nodes)
-        self._declarations = callee.declare(self.call.graph, invocation.autocast)
+        self._declarations = callee.declare(self.call.graph)
         text, _ = self.write(Selection(tuple(self.call.output_gradients)))
         self.digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         self.size_at = functools.lru_cache(maxsize=4096)(functools.partial(_size_at, self._symbols))
@@ -136,9 +159,11 @@ class Trace:
         fits = sizes is not None and all(d.low <= s <= d.high for d, s in zip(self._symbols.dims, sizes, strict=True))
         return sizes if fits else None
 
-    def narrowing(self) -> str:
-        """Why a dimension takes fewer sizes than were asked for."""
-        return next((dim.reason for dim in self._symbols.dims if dim.reason), "a tensor is empty on some ranks")
+    def rigidity(self) -> str:
+        """Why a dimension that was meant to vary holds for one size alone; or ""."""
+        symbols = self._symbols
+        is_fixed = (symbol in symbols.env.replacements or dim.low == dim.high for symbol, dim in zip(symbols.symbols, symbols.dims, strict=True))
+        return next((dim.reason for dim in itertools.compress(symbols.dims, is_fixed) if dim.reason), "")
 
     def held_tensors(self) -> list[Tensor]:
         return [_held(*places[0]) for places in self.held]

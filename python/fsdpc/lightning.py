@@ -1,0 +1,163 @@
+"""A strategy for Lightning's Trainer and for Fabric, in the place of DDP."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from ._frontends.in_place_of_ddp import ShardedModel, check_options
+from ._sharded.optimizers import whole_optimizer_state
+
+try:
+    import lightning
+    from lightning.fabric import strategies as of_fabric
+    from lightning.fabric.strategies.strategy import _BackwardSyncControl
+    from lightning.pytorch import strategies as of_trainer
+except ModuleNotFoundError as error:
+    raise ImportError(f"fsdpc.lightning needs Lightning; install fsdpc[lightning] ({error})") from error
+
+__all__ = ["Strategy"]
+
+_TESTED = "2.6"
+_HOOKS = {
+    of_trainer.DDPStrategy: ("configure_ddp", "lightning_module_state_dict", "optimizer_state", "setup_optimizers"),
+    of_fabric.DDPStrategy: ("get_module_state_dict", "get_optimizer_state", "setup_module", "setup_optimizer"),
+}
+
+
+class _AlwaysReduced(_BackwardSyncControl):
+    """Each backward reduces, since gradients that add up unreduced would be whole."""
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class _FabricStrategy(of_fabric.DDPStrategy):
+    """Its models stay sharded."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._options, self._backward_sync_control = options, _AlwaysReduced()
+        self._models: dict[nn.Module, ShardedModel] = {}
+        self._optimizers: list[Optimizer] = []
+
+    def setup_module(self, module: nn.Module) -> Any:
+        self._models[module] = ShardedModel(module, self.root_device, self._options)
+        for optimizer in self._optimizers:
+            self._models[module].take_on(optimizer)
+        return module
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._optimizers.append(optimizer)
+        for each in self._models.values():
+            each.take_on(optimizer)
+        return optimizer
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        with contextlib.ExitStack() as stack:
+            held = set(module.parameters())
+            for each in (each for model, each in self._models.items() if not held.isdisjoint(model.parameters())):
+                stack.enter_context(each.whole_for_saving(self.is_global_zero))
+            return module.state_dict()
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return whole_optimizer_state(optimizer, self.is_global_zero)
+
+    def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
+        norm = super().clip_gradients_norm(*args, **kwargs)
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
+class Strategy(of_trainer.DDPStrategy):
+    """Pass it as `strategy=` to `lightning.Trainer` or to `lightning.Fabric`. Checkpoints are those of DDP.
+
+    Under the Trainer, the model is sharded only while `fit` runs.
+
+    Args:
+        options: `compile`, `mesh`, `mp_policy`, `reshard_after_forward` and the root's options, as for `fully_shard`.
+    """
+
+    # Fabric looks for this before it hands over its precision.
+    _precision = None
+
+    def __init__(self, **options: Any) -> None:
+        for base, names in _HOOKS.items():
+            for name in (name for name in names if not hasattr(base, name)):
+                raise NotImplementedError(
+                    f"lightning {lightning.__version__} has no DDPStrategy.{name}, which fsdpc needs; it is tested with "
+                    f"lightning {_TESTED}"
+                )
+        check_options(options)
+        super().__init__()
+        self._options = options
+        self._sharded: ShardedModel | None = None
+        self._has_failed = False
+
+    def _become_fabrics(self, precision: object) -> None:
+        """The two kinds of strategy have methods of one name and different meanings, and only Fabric sets `precision`."""
+        options, accelerator = self._options, self.accelerator
+        vars(self).clear()
+        fabrics: Any = self
+        fabrics.__class__ = _FabricStrategy
+        fabrics.__init__(options)
+        fabrics.accelerator, fabrics.precision = accelerator, precision
+
+    precision = property(fset=_become_fabrics)
+
+    def configure_ddp(self) -> None:
+        assert self.lightning_module is not None
+        self._has_failed = False
+        if self._sharded is None or self._sharded.model is not self.lightning_module:
+            self._sharded = ShardedModel(self.lightning_module, self.root_device, self._options)
+            self._sharded.compile_children()
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        assert self._sharded is not None
+        for optimizer in self.optimizers:
+            self._sharded.take_on(optimizer)
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """A step may use the parameters outside the blocks directly, as it can under DDP."""
+        if self._sharded is not None:
+            self._sharded.root.session.unshard(self._sharded.root)
+        yield
+        if self._sharded is not None:
+            self._sharded.root.session.end_method(self._sharded.root)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._in_step():
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._in_step():
+            return super().validation_step(*args, **kwargs)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._sharded is None:
+            return super().lightning_module_state_dict()
+        with self._sharded.whole_for_saving(self.is_global_zero):
+            return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return whole_optimizer_state(optimizer, self.is_global_zero)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._has_failed = True
+        super().on_exception(exception)
+
+    def teardown(self) -> None:
+        # After a failure the other ranks may be gone, and a gather would wait for them.
+        if self._sharded is not None and not self._has_failed:
+            self._sharded.unshard_for_good()
+            self._sharded = None
+        super().teardown()
+
+
+of_fabric.Strategy.register(Strategy)
