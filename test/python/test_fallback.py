@@ -67,7 +67,7 @@ def test_a_block_that_branches_on_its_data_runs_in_pytorch_between_compiled_ones
     assert forwards == [2] * STEPS
     line = Branching.forward.__code__.co_firstlineno + 1
     assert f"test_fallback.py:{line} (in layers.1): the code reads a tensor's value" in warning
-    assert "Modules with 45% of the parameters are compiled" in warning
+    assert "that hold 44% of the parameters stay compiled" in warning
 
 
 def test_a_device_that_poisons_and_delays_gives_the_same(tmp_path):

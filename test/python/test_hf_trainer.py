@@ -48,6 +48,8 @@ def train(rank, size, job, source, folder, stop, resumes):
         with counting() as counts:
             trainer.train(resume_from_checkpoint=resumes)
         assert (stopping.was_sharded, counts["forwards"] > 0) == (name == "fsdpc",) * 2, counts.warnings
+        # Neither new lengths nor TRL's switching of adapters and checkpointing may need a trace in each step.
+        assert counts["traces"] <= 7, counts
         # TRL's head loops over the tokens in Python, and so runs in PyTorch on top of the compiled backbone.
         is_trl = name == "fsdpc" and type(trainer).__module__.startswith("trl")
         assert ["chunked_logprob.py" in each and " 0%" not in each for each in counts.warnings] == [True] * is_trl, counts.warnings

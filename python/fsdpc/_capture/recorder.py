@@ -96,6 +96,8 @@ class Recorder(TorchDispatchMode):
             self._owners = {storage_key(entry.tensor): entry.name for entry in entries}
         # The storages whose contents have been asked for.
         self.reads: set[int] = set()
+        # By the line of a branch on a size, the module in which it first ran.
+        self.branch_modules: dict[str, str] = {}
         self._storages: dict[int, _Storage] = {}
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -137,6 +139,11 @@ class Recorder(TorchDispatchMode):
         """The user's line that is running or, in backward, that is being differentiated."""
         origin = self._origins.current()
         return f"{portable_path(origin.file)}:{origin.line}" if origin.file else "the loss"
+
+    def note_branch(self) -> str:
+        """Of one on a size. It returns the present line."""
+        self.branch_modules.setdefault(line := self.present_line(), self._origins.current().module)
+        return line
 
     def leaves_out_collective(self) -> None:
         self._graph.communicates = self._graph.communicates or self._origins.current()

@@ -86,7 +86,7 @@ def _branches_located(recorder: Recorder) -> contextlib.AbstractContextManager[o
     env = getattr(detect_fake_mode(), "shape_env", None)
 
     def locate(_framework_location: str | None = None) -> SLoc:
-        return SLoc(recorder.present_line(), None)
+        return SLoc(recorder.note_branch(), None)
 
     return contextlib.nullcontext() if env is None else mock.patch.object(env, "_get_sloc", locate)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .._capture.calls.bounds import Shapes, narrowest, widened
-from .._capture.calls.step import SideEffect
+from .._capture.calls.step import FixedSize, SideEffect
 from .._capture.calls.trace import Callee, Invocation, Trace
 from .._native.calls import NativeCalls
 from ..errors import CaptureError, CompileError
@@ -19,6 +20,8 @@ _MAX_UNUSED_TRACES = 8
 _MAX_TRACES = 32
 # Code that depends on a size gets a trace for so many shapes: those of a full batch, and of an epoch's last.
 _MAX_RIGID_TRACES = 2
+# As an `Origin` spells its module.
+_IN_MODULE = re.compile(r" \(in ([^)]*)\)")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,14 @@ class Refusal:
 
     reason: str
     is_final: bool = True
+
+    def cause(self) -> str:
+        """The same for one line in any layer."""
+        return _IN_MODULE.sub("", self.reason)
+
+    def path(self) -> str:
+        """Of the submodule in which the trace stopped, if that is known."""
+        return found[1] if (found := _IN_MODULE.search(self.reason)) else ""
 
 
 @dataclass(frozen=True)
@@ -52,10 +63,13 @@ class _Known:
 
 
 class CallCache:
-    """`programs` is shared among a trainer's caches, and goes by the digests of traces."""
+    """`programs` is shared among a trainer's caches, and goes by the digests of traces.
 
-    def __init__(self, calls: NativeCalls, flags: Sequence[str], programs: dict[str, CallPrograms]) -> None:
-        self._calls, self._flags, self._programs = calls, flags, programs
+    With `defers`, a program leaves out the last projection of an output that has not been read so far.
+    """
+
+    def __init__(self, calls: NativeCalls, flags: Sequence[str], programs: dict[str, CallPrograms], defers: bool = True) -> None:
+        self._calls, self._flags, self._programs, self._defers = calls, flags, programs, defers
         # These go by signature. The newest trace comes first.
         self._known: dict[str, list[_Known]] = defaultdict(list)
         self._with_side_effects: set[str] = set()
@@ -114,7 +128,7 @@ class CallCache:
         programs = self._programs[trace.digest]
         read = {number for offer in offers if offer.digest == trace.digest for number in offer.read}
         try:
-            program = programs.program(programs.selection(read))
+            program = programs.program(programs.selection(read if self._defers else trace.tails))
         except CompileError as error:
             self._refusals[invocation.signature, mode] = str(error)
             return Refusal(str(error))
@@ -164,8 +178,8 @@ class CallCache:
             return Refusal(str(error))
         finally:
             earlier += [shapes for shapes in present if shapes not in earlier]
-        if trace is None:
-            return Refusal(f"a size varies, and {self._rigidity}")
+        if isinstance(trace, Refusal):
+            return trace
         self._with_side_effects.discard(signature)
         self._known[signature].insert(0, _Known(trace, self._varying))
         if trace.digest not in self._programs:
@@ -174,7 +188,7 @@ class CallCache:
 
     def _trace(
         self, invocation: Invocation, earlier: Sequence[Shapes], present: Sequence[Shapes], callee: Callee
-    ) -> Trace | None:
+    ) -> Trace | Refusal:
         """It takes the numbers that have changed as inputs, if it can."""
         try:
             return self._widest(invocation, earlier, present, callee)
@@ -188,28 +202,27 @@ class CallCache:
 
     def _widest(
         self, invocation: Invocation, earlier: Sequence[Shapes], present: Sequence[Shapes], callee: Callee
-    ) -> Trace | None:
-        """None if no trace takes the present shapes."""
+    ) -> Trace | Refusal:
+        """A refusal holds for the present shapes alone."""
         for bounds in () if self._rigidity else widened(earlier, present):
             try:
-                trace = Trace(callee, invocation, bounds, self._varying)
+                if _takes(trace := Trace(callee, invocation, bounds, self._varying), present):
+                    return trace
+            except FixedSize as error:
+                self._rigidity = str(error)
+                break
             except SideEffect:
                 raise
             except CaptureError:
                 continue
-            if _takes(trace, present):
-                return trace
-            self._rigidity = trace.rigidity()
-            if self._rigidity:
-                break
         bounds = narrowest(present)
         others = sum(not _takes(known.trace, present) for known in self._known[invocation.signature])
         if self._rigidity and (bounds.highs or others >= _MAX_RIGID_TRACES):
-            return None
-        trace = Trace(callee, invocation, bounds, self._varying)
-        if not _takes(trace, present):
-            self._rigidity = trace.rigidity() or "no one program takes those of all ranks"
-        return trace if _takes(trace, present) else None
+            return Refusal(self._rigidity)
+        if not _takes(trace := Trace(callee, invocation, bounds, self._varying), present):
+            self._rigidity = f"the ranks' sizes differ, and no one program takes them: {trace.narrowing()}"
+            return Refusal(self._rigidity)
+        return trace
 
 
 def _takes(trace: Trace, present: Sequence[Shapes]) -> bool:

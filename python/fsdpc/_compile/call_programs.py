@@ -78,6 +78,10 @@ class Choice:
         shape = [self.trace.size_at(self.dims, size) for size in value.type.sizes]
         return torch.empty(shape, dtype=value.type.dtype, device=self.programs.calls.trainer.device)
 
+    def draw_seed(self) -> int:
+        """Like PyTorch's own dropout, the masks follow the generator, which checkpoints and recomputation restore."""
+        return int(torch.randint(2**62, (), device="cpu")) if self.trace.is_random else 0
+
     def run(self, seed: int) -> Run:
         return Run(self.program.number, self.dims, seed=seed)
 

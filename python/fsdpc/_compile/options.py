@@ -70,6 +70,11 @@ class CompileOptions:
         values = {name.replace("_", "-"): getattr(self, name) for name in _FLAGS}
         return [*(f"--{flag}={value}" for flag, value in values.items() if value is not None), *self.compiler_flags]
 
+    def call_flags(self) -> list[str]:
+        """Those of a module call on the same state. It has no plan, and no backward to keep weights for."""
+        strategy = "full_shard" if self.strategy == "shard_grad_op" else self.strategy
+        return dataclasses.replace(self, strategy=strategy).flags() + ["--disable=keep-rounded"] * (self.memory_budget is not None)
+
     def facts(self) -> dict[str, object]:
         """The value of each keyword, in the form in which the ranks compare it."""
         planning = self.planning()

@@ -62,6 +62,12 @@ def _wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator
         vars(owner).pop(name) if own is None else vars(owner).update({name: own})
 
 
+def _hook_embedding_once(model: nn.Module, add_hook: Callable[[], None]) -> None:
+    """TRL switches activation checkpointing on in each step. Each time would add the same hook, and need a new trace."""
+    if not vars(model).get("_require_grads_hooks"):
+        add_hook()
+
+
 class _Training:
     """The hooks of one call of `train`. They stay if it fails, so that the model can still be saved."""
 
@@ -80,6 +86,9 @@ class _Training:
         self._wrap(trainer, "save_model", self._save_model)
         self._wrap(trainer, "_save_optimizer_and_scheduler", self._save_optimizer)
         self._wrap(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
+        for module in trainer.model.modules():
+            if hasattr(type(module), "enable_input_require_grads"):
+                self._wrap(module, "enable_input_require_grads", functools.partial(_hook_embedding_once, module))
         if hasattr(trainer.model, "generate"):
             self._wrap(trainer.model, "generate", self._generate)
 

@@ -38,6 +38,7 @@ from .._state.weights import IncompatibleKeys, Shard, Weights
 from .._support.device import Device, DeviceRequest, choose_device
 from .._support.files import PathLike
 from ..errors import CaptureError, StepError
+from .prediction import PredictFn, Prediction
 from .profile import Profile
 from .signals import StopSignals, stop_signals
 
@@ -86,7 +87,7 @@ class Trainer:
 
     All ranks create it, with the same model, and make the same calls. It runs under `torchrun`,
     with or without a process group, and alone as one rank. It takes the parameters' values from
-    rank 0's model, after which only its state dicts give them.
+    rank 0's model, after which only its state dicts and `gathered` give them.
 
     Args:
         model: Any module, on the CPU, a GPU or meta, whose step does not branch on its data.
@@ -228,6 +229,7 @@ class Trainer:
         self._weights.share_buffers()
         self._optimizer_state = OptimizerState(self._native, capture, self._programs.follow_update)
         self._checkpoints = Checkpoints(self._native, capture, self._programs.follow_update, self._weights)
+        self._prediction = Prediction(self._native, capture, precision, compiling.call_flags())
         self._optimizer_state.take_from_optimizer()
         for entry in inventory.parameters:
             release(entry.tensor, self.device)
@@ -305,6 +307,25 @@ class Trainer:
         """
         return StepResult._of(self._run(batch, evaluation=True))
 
+    def predict(self, batch: Any, fn: PredictFn | None = None) -> Any:
+        """This rank's outputs in eval mode and without gradients, computed on the shards. All ranks call it.
+
+        What cannot be compiled, such as `generate`, runs in PyTorch as inside `gathered`, with a warning.
+
+        Args:
+            batch: Tensors in any containers, of any shapes. A rank that has none passes None, and gets None.
+            fn: `(model, batch) -> outputs`; by default `model(**batch)`. What it does not return is not computed.
+        """
+        with self._own_threads():
+            return self._prediction.predict(batch, fn)
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """In the block, the model itself has its whole weights, as for `generate` or `save_pretrained`.
+
+        All ranks enter it, and need not do the same inside. The weights are copies for reading, and no step can run.
+        """
+        return self._prediction.gathered()
+
     # Memory that a call in inference mode had allocated could not be written by the next step.
     @torch.inference_mode(False)
     def _run(
@@ -315,6 +336,8 @@ class Trainer:
         try:
             if hook_failure is not None:
                 raise hook_failure
+            if self._prediction.is_gathered:
+                raise StepError("the model has copies of its weights inside gathered(); leave that block first")
             batches = [_dense(each, self.device) for each in (batch if isinstance(batch, list | tuple) else [batch])]
             if not evaluation:
                 self._optimizer.check_state()

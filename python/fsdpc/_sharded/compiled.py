@@ -149,8 +149,7 @@ def help_recompute(tree: Tree, request: Request) -> None:
 def run_compiled(passes: Passes, tree: Tree, subject: Subject, choice: Choice, arguments: Sequence[Tensor]) -> Any:
     """Collective."""
     inputs = [*map(plain, arguments), *choice.trace.held_tensors()]
-    # Like PyTorch's own dropout, the masks follow the generator, which checkpoints and recomputation restore.
-    seed = int(torch.randint(2**62, (), device="cpu")) if choice.trace.is_random else 0
+    seed = choice.draw_seed()
     call = _Forward(passes, passes.frame(), tree, subject, choice, seed)
     own = _own_outputs(choice)
     if choice.program.selection.differentiated:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -61,7 +60,9 @@ def _must_run_in_pytorch() -> bool:
 class _Outermost:
     """What the calls inside one call of the script's have come to."""
 
-    refusal: str = ""
+    refusal: Refusal | None = None
+    # The modules in which the trace of one around them has stopped, as theirs would.
+    hopeless: set[nn.Module] = dataclasses.field(default_factory=set)
     # The names of the parameters whose modules ran compiled.
     compiled: set[str] = dataclasses.field(default_factory=set)
     # Whether anything has run in PyTorch, so that another rank may still need this one.
@@ -176,17 +177,15 @@ class Session:
         self._warn(tree, module, outermost)
 
     def _warn(self, tree: Tree, module: nn.Module, outermost: _Outermost) -> None:
-        # The same line may have stopped the trace in another layer.
-        cause = re.sub(r" \(in [^)]*\)", "", outermost.refusal) if outermost.refusal else ""
-        if not cause or cause in self._warned:
+        if outermost.refusal is None or outermost.refusal.cause() in self._warned:
             return
-        self._warned.add(cause)
+        self._warned.add(outermost.refusal.cause())
         sizes = {name: shard.parameter.numel() for name, shard in tree.shards.items()}
         share = sum(sizes.get(name, 0) for name in outermost.compiled) / max(sum(sizes.values()), 1)
         warnings.warn(
-            f"fsdpc cannot compile {type(module).__name__} as a whole: {outermost.refusal}. It still trains sharded. "
-            f"Modules with {share:.0%} of the parameters are compiled, and the rest runs in PyTorch, at about FSDP2's "
-            "speed and in its memory",
+            f"fsdpc cannot compile {type(module).__name__} as a whole: {outermost.refusal.reason}. It still trains "
+            f"sharded, but partly in PyTorch, at about FSDP2's speed and in its memory. Submodules that hold {share:.0%} "
+            "of the parameters stay compiled",
             RuntimeWarning,
             stacklevel=7,
         )
@@ -214,7 +213,9 @@ class Session:
         outermost.has_gathered = True
         is_final = outcome is None or outcome.is_final
         if outcome is not None and is_final:
-            outermost.refusal = outermost.refusal or outcome.reason
+            outermost.refusal = outermost.refusal or outcome
+            with contextlib.suppress(AttributeError):
+                outermost.hopeless.update(itertools.accumulate(outcome.path().split("."), nn.Module.get_submodule, initial=module))
         self._eager_depth += not is_final
         try:
             with passes.running(whole) as finish:
@@ -235,7 +236,7 @@ class Session:
         if choice := recompute.recall():
             passes.turns.ask(recomputation(tree.subjects[module], choice, passes.time()))
             return choice, Arguments(args, kwargs, unit.device)
-        if self._eager_depth or _must_run_in_pytorch():
+        if self._eager_depth or _must_run_in_pytorch() or (self._outermost and module in self._outermost.hopeless):
             return None, None
         cache, trace, invocation = tree.cache_of(module), None, None
         try:

@@ -111,15 +111,3 @@ class Arguments:
         for each in self.tensors:
             if type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or each.is_nested:
                 raise CaptureError(f"the call takes a {type(each).__name__} that is no plain dense tensor")
-
-
-def is_same_function(one: object, other: object) -> bool:
-    """Whether they differ only in their identity, as do those that a lambda in a loop gives."""
-    if type(one) is not types.FunctionType or type(other) is not types.FunctionType:
-        return False
-
-    def parts(function: types.FunctionType) -> list[int]:
-        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-        return list(map(id, (function.__code__, function.__globals__, *(function.__closure__ or ()), *defaults)))
-
-    return parts(one) == parts(other)

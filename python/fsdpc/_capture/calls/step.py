@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
@@ -29,6 +30,19 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, Number)
 
 class SideEffect(CaptureError):
     """The call changes a Python object. Later calls may not, if this one has only filled a cache."""
+
+
+class FixedSize(CaptureError):
+    """The call's code holds for one size only of a dimension that has to vary."""
+
+
+def _refuse_fixed_sizes(env: ShapeEnv, recorder: Recorder) -> None:
+    for guard in env.guards:
+        if any(env.replacements.get(symbol, symbol).is_number for symbol in guard.expr.free_symbols):
+            line = str(guard.sloc).strip("()")
+            place = f"{line} (in {module})" if (module := recorder.branch_modules.get(line)) else line
+            if isinstance(guard.expr, sympy.Eq):
+                raise FixedSize(f"{place}: the code needs a size as a number, and that size varies")
 
 
 @dataclass(frozen=True)
@@ -83,6 +97,8 @@ class CallStep(Step):
             with state.step(graph, recorder) as stage.rewrites.inputs, self._recording(stage):
                 packed = self._call(batch)
                 results = self._leaves(packed)
+                if is_whole and env is not None:
+                    _refuse_fixed_sizes(env, recorder)
                 graph.outline = outline.of_forward(results, map(self.inventory.current_buffer, self.inventory.buffers))
                 inputs = {id(tensor): int(key) for key, tensor in batch.items()}
                 outputs = [inputs[id(t)] if id(t) in inputs else recorder.value_of(t, Origin()) for t in packed.tensors]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +26,7 @@ from ..python_state.numbers import evaluate
 from ..python_state.tracing import PythonState
 from ..ranges import Narrower
 from .bounds import Bounds, Shapes
-from .packing import Arguments, is_same_function
+from .packing import Arguments
 from .selection import Selection
 from .step import CallGraph, CallStep, Sharded, held_inputs
 from .tails import tails_of
@@ -144,7 +143,7 @@ class Trace:
         self._flags = self._present_flags()
 
         self.tails = tails_of(self.call)
-        self.is_random = any(isinstance(node, Call) and node.random_key is not None for node in self.call.graph.nodes)
+        self.is_random = any(isinstance(node, Call) and _draws(node) for node in self.call.graph.nodes)
         self._declarations = callee.declare(self.call.graph)
         text, _ = self.write(Selection(tuple(self.call.output_gradients)))
         self.digest = hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -159,11 +158,9 @@ class Trace:
         fits = sizes is not None and all(d.low <= s <= d.high for d, s in zip(self._symbols.dims, sizes, strict=True))
         return sizes if fits else None
 
-    def rigidity(self) -> str:
-        """Why a dimension that was meant to vary holds for one size alone; or ""."""
-        symbols = self._symbols
-        is_fixed = (symbol in symbols.env.replacements or dim.low == dim.high for symbol, dim in zip(symbols.symbols, symbols.dims, strict=True))
-        return next((dim.reason for dim in itertools.compress(symbols.dims, is_fixed) if dim.reason), "")
+    def narrowing(self) -> str:
+        """Why a dimension takes fewer sizes than were asked for."""
+        return next((dim.reason for dim in self._symbols.dims if dim.reason), "a tensor is empty on some ranks")
 
     def held_tensors(self) -> list[Tensor]:
         return [_held(*places[0]) for places in self.held]
@@ -178,8 +175,7 @@ class Trace:
         """What keeps the trace from holding for a call with the same signature, apart from the shapes."""
         if self._present_flags() != self._flags:
             return [Change("a module's mode, a buffer's shape or a requires_grad")]
-        pairs = zip(self._kept, arguments.kept, strict=True)
-        self._kept[:] = [old if is_same_function(old, new) else new for old, new in pairs]
+        self._kept[:] = arguments.kept
         return self._guards.changes()
 
     def numbers(self) -> dict[str, float]:
@@ -189,6 +185,11 @@ class Trace:
 
     def kept_results(self, dims: tuple[int, ...]) -> list[object]:
         return [self.size_at(dims, to_size(v)) if type(v) is SymInt else v for v in self.call.packed.kept]
+
+
+def _draws(call: Call) -> bool:
+    """Attention has a random key even without dropout, which is its fifth argument."""
+    return call.random_key is not None and not (call.operator == "fsdpc.attention" and call.arguments[4] == 0)
 
 
 def _held(module: nn.Module, key: str) -> Any:

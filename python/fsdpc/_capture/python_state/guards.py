@@ -39,6 +39,21 @@ def _is_compared_by_contents(value: object) -> bool:
     return type(value) in _COMPARED_BY_CONTENTS or is_record or holders.is_numpy(value, "ndarray")
 
 
+def _parts_of_function(value: Any) -> tuple[object, ...] | None:
+    if type(value) is functools.partial and not vars(value):
+        return value.func, value.args, tuple(value.keywords.items())
+    if type(value) is types.FunctionType and not vars(value):
+        defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
+        return value.__code__, value.__globals__, value.__closure__, defaults
+    return None
+
+
+def _is_same_function(old: object, new: object) -> bool:
+    """As those are that a lambda in a loop gives, or each switch of activation checkpointing in transformers."""
+    parts = _parts_of_function(old)
+    return parts is not None and is_same(parts, _parts_of_function(new))
+
+
 @dataclasses.dataclass(frozen=True)
 class Change:
     label: str
@@ -181,7 +196,7 @@ class Guards:
             new = holder.get(key)
             if new is old or (holder, key) in self._free:
                 continue
-            if self._retarget(old, new) or is_same(old, new):
+            if self._retarget(old, new) or is_same(old, new) or _is_same_function(old, new):
                 replaced.append((holder, key, old, new))
             else:
                 yield Change(holder.label_of(key), holders.is_number(old) and holders.is_number(new))
