@@ -8,6 +8,7 @@ import math
 import statistics
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from torch import distributed
 from gemm_rate import gemm_rates
 from harness import describe_machine, memory_bytes, on_ranks
 from learning import BF16, FP32, batch_numbers, check_learning, mean_over_ranks
-from systems import BF16_SYSTEMS, SYSTEMS
+from systems import BF16_SYSTEMS, SYSTEMS, System
 from workloads import RANKS, WORKLOADS
 
 WARM_UP_STEPS = 2
@@ -33,10 +34,10 @@ class Measurement:
         return statistics.median(self.seconds)
 
 
-def measure_rank(rank: int, workload_name: str, system: str, steps: int) -> Measurement:
+def measure_rank(rank: int, workload_name: str, system: System, steps: int) -> Measurement:
     idle = memory_bytes("VmRSS")
     workload = WORKLOADS[workload_name]
-    step = (SYSTEMS | BF16_SYSTEMS)[system](workload.model(), workload.batch(0, rank))
+    step = system(workload.model(), workload.batch(0, rank))
     seconds, losses = [], []
     for number in batch_numbers(WARM_UP_STEPS + steps):
         batch = workload.batch(number, rank)
@@ -47,18 +48,20 @@ def measure_rank(rank: int, workload_name: str, system: str, steps: int) -> Meas
     return Measurement(seconds[WARM_UP_STEPS:], memory_bytes("VmHWM") - idle, losses)
 
 
-def measure(workload: str, systems: list[str], steps: int, rounds: int) -> dict[str, Measurement]:
+def measure(
+    workload: str, systems: Mapping[str, System], steps: int, rounds: int, bf16: bool
+) -> dict[str, Measurement]:
     """The systems take turns, so that a slow spell of the machine does not fall on one alone."""
     results = {system: Measurement([], 0, []) for system in systems}
     for _ in range(rounds):
         for system, result in results.items():
-            ranks = on_ranks(RANKS, measure_rank, workload, system, steps)
+            ranks = on_ranks(RANKS, measure_rank, workload, systems[system], steps)
             result.seconds += map(max, zip(*(rank.seconds for rank in ranks), strict=True))
             result.peak_bytes = max(result.peak_bytes, *(rank.peak_bytes for rank in ranks))
             result.losses = mean_over_ranks(rank.losses for rank in ranks)
             print(f"{workload} {system}: {result.step_seconds:.3f} s", file=sys.stderr)
-        reference = next((system for system in systems if not system.startswith("fsdpc")), systems[0])
-        tolerance = BF16 if BF16_SYSTEMS.keys() & systems else FP32
+        reference = next((system for system in systems if not system.startswith("fsdpc")), next(iter(systems)))
+        tolerance = BF16 if bf16 else FP32
         check_learning({system: result.losses for system, result in results.items()}, reference, tolerance)
     return results
 
@@ -97,11 +100,13 @@ def main() -> None:
     rates = on_ranks(1, gemm_rates)[0]
     print(describe_machine())
     print("GEMM on one thread:", ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
-    if BF16_SYSTEMS.keys() & options.systems and "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+    systems = {name: (SYSTEMS | BF16_SYSTEMS)[name] for name in options.systems}
+    bf16 = not BF16_SYSTEMS.keys().isdisjoint(systems)
+    if bf16 and "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
         print("This processor has no bf16 instructions. The floor is that of fp32.")
     everything = {}
     for workload in options.workloads:
-        results = measure(workload, options.systems, options.steps, options.rounds)
+        results = measure(workload, systems, options.steps, options.rounds, bf16)
         floor_seconds = WORKLOADS[workload].matmul_flops() / max(rates.values())
         print(f"\n`{workload}` (matmul floor {floor_seconds:.3f} s)\n\n{table(results, floor_seconds)}", flush=True)
         everything[workload] = {system: asdict(result) for system, result in results.items()}

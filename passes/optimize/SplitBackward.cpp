@@ -18,8 +18,8 @@ void returnOutputs(fsdp::FuncOp function, ArrayRef<Value> saved) {
   SmallVector<Attribute> names;
   for (auto output : llvm::to_vector(function.getOps<fsdp::OutputOp>())) {
     Value whole = findWholeResult(output.getValue());
-    const bool isOwn = whole && compute::typeOf(whole).isRowMajor() && dtypeOf(whole) == dtypeOf(output.getValue()) && !llvm::is_contained(saved, whole) &&
-                       !llvm::is_contained(results, whole);
+    const bool isOwn = whole && compute::typeOf(whole).isRowMajor() && dtypeOf(whole) == dtypeOf(output.getValue()) &&
+                       !llvm::is_contained(saved, whole) && !llvm::is_contained(results, whole);
     if (!isOwn) {
       OpBuilder builder(output);
       whole = compute::CallOp::create(builder, output.getLoc(), "aten.clone", output.getValue(),

@@ -147,7 +147,8 @@ LogicalResult verifyApplied(ModuleOp module, const Reductions &reduced) {
       return failure();
   }
   // The caller of a module applies the gradients itself.
-  const bool isCall = fsdp::findFunction(module, fsdp::kCallBackward, {fsdp::getDefaultPrecision(module), false}) != nullptr;
+  const bool isCall =
+      fsdp::findFunction(module, fsdp::kCallBackward, {fsdp::getDefaultPrecision(module), false}) != nullptr;
   return isAnyUpdate || isCall ? success() : verifyAllApplied(reduced);
 }
 

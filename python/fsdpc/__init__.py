@@ -18,7 +18,12 @@ from ._state.weights import Shard
 from .errors import CaptureError, CommunicationError, CompileError, DeviceError, Error, StateError, StepError
 
 if TYPE_CHECKING:
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, register_fsdp_forward_method
+    from torch.distributed.fsdp import (
+        CPUOffloadPolicy,
+        MixedPrecisionPolicy,
+        OffloadPolicy,
+        register_fsdp_forward_method,
+    )
 
     from ._frontends.fsdp_module import FSDPModule
     from ._frontends.fully_shard import fully_shard
@@ -46,18 +51,15 @@ def __getattr__(name: str) -> Any:
 
 __all__ = [
     "CPUOffloadPolicy",
-    "FSDPModule",
-    "MixedPrecisionPolicy",
-    "OffloadPolicy",
-    "fully_shard",
-    "prepare",
-    "register_fsdp_forward_method",
     "CaptureError",
     "Checkpoint",
     "CommunicationError",
     "CompileError",
     "DeviceError",
     "Error",
+    "FSDPModule",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
     "Plan",
     "Profile",
     "Shard",
@@ -68,5 +70,8 @@ __all__ = [
     "Trainer",
     "__version__",
     "export",
+    "fully_shard",
     "optim",
+    "prepare",
+    "register_fsdp_forward_method",
 ]

@@ -101,7 +101,7 @@ class Strategy(of_trainer.DDPStrategy):
     def _become_fabrics(self, precision: object) -> None:
         """The two kinds of strategy have methods of one name and different meanings, and only Fabric sets `precision`."""
         options, accelerator = self._options, self.accelerator
-        vars(self).clear()
+        self.__dict__.clear()
         fabrics: Any = self
         fabrics.__class__ = _FabricStrategy
         fabrics.__init__(options)

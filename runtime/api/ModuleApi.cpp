@@ -2,6 +2,8 @@
 
 #include "runtime/api/Handle.h"
 
+#include <c10/core/StorageImpl.h>
+
 using namespace fsdpc;
 
 namespace {
@@ -20,8 +22,8 @@ std::vector<Whole> toWholes(const State &state, int64_t count, const fsdpc_whole
     const std::optional<Dtype> dtype = dtypeNamed(whole.dtype);
     if (!dtype)
       throw Error("there is no dtype '", whole.dtype, "'");
-    wholes.push_back({checkedParameter(state, whole.parameter), *dtype,
-                      static_cast<std::byte *>(whole.data), whole.adds != 0});
+    wholes.push_back(
+        {checkedParameter(state, whole.parameter), *dtype, static_cast<std::byte *>(whole.data), whole.adds != 0});
   }
   return wholes;
 }
@@ -43,8 +45,8 @@ fsdpc_status fsdpc_trainer_call_forward(fsdpc_trainer *trainer, const fsdpc_run 
 
 fsdpc_status fsdpc_trainer_call_backward(fsdpc_trainer *trainer, const fsdpc_run *call, int64_t adds,
                                          const fsdpc_tensors *of_outputs, const fsdpc_tensors *of_inputs) {
-  return queued(trainer,
-                [&] { trainer->calls().backward(toCall(*call), adds != 0, toBatch(*of_outputs), toBatch(*of_inputs)); });
+  return queued(
+      trainer, [&] { trainer->calls().backward(toCall(*call), adds != 0, toBatch(*of_outputs), toBatch(*of_inputs)); });
 }
 
 fsdpc_status fsdpc_trainer_gradient_memory(fsdpc_trainer *trainer, int64_t parameter, fsdpc_part *part) {
@@ -53,6 +55,16 @@ fsdpc_status fsdpc_trainer_gradient_memory(fsdpc_trainer *trainer, int64_t param
     state.provideGradients(state.parameters()[checkedParameter(state, parameter)].segment);
     const Part owned = state.owned(Store::Gradients, parameter);
     *part = {owned.bytes.data(), owned.firstElement, owned.elements, 0};
+  });
+}
+
+fsdpc_status fsdpc_swap_storages(void *one, void *other) {
+  return guarded([&] {
+    auto &first = *static_cast<c10::StorageImpl *>(one);
+    auto &second = *static_cast<c10::StorageImpl *>(other);
+    if (first.nbytes() != second.nbytes() || first.device() != second.device())
+      throw Error("only storages of one size and device can be swapped");
+    first.set_data_ptr_noswap(second.set_data_ptr(first.set_data_ptr({})));
   });
 }
 

@@ -40,7 +40,8 @@ public:
 
   /// For a program that was compiled with a separate forward and backward, which takes no `step`.
   SplitStep &split() { return split_; }
-  /// For a script that owns its loop: the compiled calls of its modules, and the collectives of those that it runs itself.
+  /// For a script that owns its loop: the compiled calls of its modules, and the collectives of those that it runs
+  /// itself.
   ModuleCalls &calls() { return calls_; }
   EagerCollectives &eager() { return eager_; }
 

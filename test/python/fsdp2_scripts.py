@@ -41,10 +41,13 @@ def tutorial(api, rank, size, folder):
     with torch.device("meta"):
         model = Net()
     shard_blocks(api, model)
-    assert isinstance(model, Net) and isinstance(model, api.FSDPModule) and isinstance(model.layers[0], api.FSDPModule)
+    assert isinstance(model, Net)
+    assert isinstance(model, api.FSDPModule)
+    assert isinstance(model.layers[0], api.FSDPModule)
     model.to_empty(device="cpu")
     for parameter in model.parameters():
-        assert isinstance(parameter, DTensor) and parameter.placements == (Shard(0),)
+        assert isinstance(parameter, DTensor)
+        assert parameter.placements == (Shard(0),)
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     first = Net().state_dict()
     set_model_state_dict(model, first if rank == 0 else {}, options=options)
@@ -178,7 +181,8 @@ def other_methods(api, rank, size, folder):
     model.layers[0].set_force_sum_reduction_for_comms(True)
     results = train(model, rank)
     model.layers[1].unshard(async_op=True).wait()
-    assert type(model.layers[1].up.weight) is nn.Parameter and isinstance(model.layers[0].up.weight, DTensor)
+    assert type(model.layers[1].up.weight) is nn.Parameter
+    assert isinstance(model.layers[0].up.weight, DTensor)
     results["unsharded"] = model.layers[1].up.weight.detach().clone()
     model.layers[1].reshard()
     assert isinstance(model.layers[1].up.weight, DTensor)

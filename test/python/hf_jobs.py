@@ -91,7 +91,9 @@ def classifier(source, folder):
     rows = [{**tokenizer(phrase(number)), "label": number % 2} for number in range(30)]
     return transformers.Trainer(
         model,
-        arguments(transformers.TrainingArguments, folder, load_best_model_at_end=True, eval_strategy="steps", eval_steps=2),
+        arguments(
+            transformers.TrainingArguments, folder, load_best_model_at_end=True, eval_strategy="steps", eval_steps=2
+        ),
         train_dataset=rows,
         eval_dataset=rows[:7],
         processing_class=tokenizer,

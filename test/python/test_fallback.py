@@ -241,7 +241,11 @@ class Recomputing(Net):
     def forward(self, ids, recomputes):
         x = self.embedding(ids) * int(ids.max() >= 0)
         for layer in self.layers:
-            x = checkpoint(lambda x, layer=layer: layer(x).sin(), x, use_reentrant=False) if recomputes else layer(x).sin()
+            x = (
+                checkpoint(lambda x, layer=layer: layer(x).sin(), x, use_reentrant=False)
+                if recomputes
+                else layer(x).sin()
+            )
         return self.head(x)
 
 
@@ -257,11 +261,25 @@ def recompute_dropout(rank, size):
             found.append(gradients_of(model)["embedding.weight"])
             model.zero_grad()
     assert counts["forwards"] == 2 + 4 + 4
-    assert torch.equal(found[0], found[1]) and not torch.equal(found[1], found[2])
+    assert torch.equal(found[0], found[1])
+    assert not torch.equal(found[1], found[2])
 
 
 def test_a_compiled_block_is_recomputed_with_the_masks_of_its_seed(tmp_path):
     run_in_group(2, tmp_path, recompute_dropout)
+
+
+def penalise_outside(rank, size):
+    model = fsdpc.fully_shard(Block())
+    model.unshard()
+    expected, loss = 4 * model.up.weight.detach(), model.up.weight.square().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close(gradients_of(model)["up.weight"], expected)
+
+
+def test_unsharded_parameters_are_trained_outside_forward(tmp_path):
+    run_in_group(2, tmp_path, penalise_outside)
 
 
 class Failing(torch.autograd.Function):

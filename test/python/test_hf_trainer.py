@@ -52,7 +52,9 @@ def train(rank, size, job, source, folder, stop, resumes):
         assert counts["traces"] <= 7, counts
         # TRL's head loops over the tokens in Python, and so runs in PyTorch on top of the compiled backbone.
         is_trl = name == "fsdpc" and type(trainer).__module__.startswith("trl")
-        assert ["chunked_logprob.py" in each and " 0%" not in each for each in counts.warnings] == [True] * is_trl, counts.warnings
+        assert ["chunked_logprob.py" in each and " 0%" not in each for each in counts.warnings] == [True] * is_trl, (
+            counts.warnings
+        )
         # Afterwards, one rank can save by itself.
         if rank == 0:
             trainer.model.save_pretrained(folder / name / "final")
@@ -71,7 +73,9 @@ def assert_as_under_ddp(logs, folder, saved, tolerance):
     assert sum("grad_norm" in each for each in actual) == hf_jobs.STEPS
     torch.testing.assert_close(actual, expected, rtol=10 * tolerance, atol=tolerance)
     for name in saved:
-        torch.testing.assert_close(*(weights_in(folder / each / name) for each in ("fsdpc", "ddp")), rtol=0, atol=tolerance)
+        torch.testing.assert_close(
+            *(weights_in(folder / each / name) for each in ("fsdpc", "ddp")), rtol=0, atol=tolerance
+        )
 
 
 def across_a_stop(job, source, folder, sizes=(2, 2), tolerance=1e-5):
@@ -114,7 +118,9 @@ def train_alone(rank, size, source, folder):
     with pytest.raises(TypeError, match="there is no option 'memory_budget'"):
         fsdpc.prepare(trainer, memory_budget=1)
     del transformers.Trainer._inner_training_loop
-    with pytest.raises(NotImplementedError, match=r"transformers [\d.]+ has no Trainer._inner_training_loop.*tested with"):
+    with pytest.raises(
+        NotImplementedError, match=r"transformers [\d.]+ has no Trainer._inner_training_loop.*tested with"
+    ):
         fsdpc.prepare(trainer)
     return logs
 
@@ -137,7 +143,9 @@ def test_launchers(launcher, source, tmp_path):
     command = [sys.executable, "-m", *words, hf_jobs.__file__, "causal", source, tmp_path / "launched"]
     subprocess.run(command, check=True, timeout=200, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
     run_in_group(2, tmp_path, train, hf_jobs.causal, source, tmp_path, None, False)
-    torch.testing.assert_close(weights_in(tmp_path / "launched"), weights_in(tmp_path / "ddp" / "final"), rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        weights_in(tmp_path / "launched"), weights_in(tmp_path / "ddp" / "final"), rtol=0, atol=1e-5
+    )
 
 
 def test_the_optional_libraries_are_not_imported():

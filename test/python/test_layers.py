@@ -22,7 +22,17 @@ COMPILER = [
     "passes/specialize passes/optimize passes/shard passes/schedule passes/verify passes/lower",
     "compiler",
 ]
-PYTHON = ["errors", "_support", "_native", "_model", "_capture", "_compile", "_state _sharded", "_frontends optim", "_cli lightning"]
+PYTHON = [
+    "errors",
+    "_support",
+    "_native",
+    "_model",
+    "_capture",
+    "_compile",
+    "_state _sharded",
+    "_frontends optim",
+    "_cli lightning",
+]
 
 
 def violations(edges, layers, prefix=""):

@@ -33,12 +33,15 @@ def predict(rank, size, options):
         for length in (5 + rank, 9, 3):
             batch = {"input_ids": tokens(2, length)["input_ids"]}
             expected = plain(**batch).logits.detach()
-            torch.testing.assert_close(trainer.predict(batch, lambda m, b: m(**b).logits[:, -1]), expected[:, -1], **limits)
+            torch.testing.assert_close(
+                trainer.predict(batch, lambda m, b: m(**b).logits[:, -1]), expected[:, -1], **limits
+            )
     assert (counts["forwards"], counts.warnings) == (3, []) and counts["traces"] <= 2, (counts, counts.warnings)
     torch.testing.assert_close(trainer.predict(batch).logits, expected, **limits)
     last = trainer.predict(batch if rank == 0 else None)
     torch.testing.assert_close(last and last.logits, expected if rank == 0 else None, **limits)
-    assert model.training and trainer.step(tokens(2)).loss.isfinite()
+    assert model.training
+    assert trainer.step(tokens(2)).loss.isfinite()
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,11 @@ def gather(rank, size, folder):
     with pytest.warns(RuntimeWarning, match="Each such call gathers the whole model"):
         generated = trainer.predict(prompt, lambda model, ids: model.generate(ids, **greedy))
     assert torch.equal(generated, plain.generate(prompt, **greedy))
-    with pytest.raises(fsdpc.StepError, match=r"'model\.norm\.weight' was written"), trainer.gathered(), torch.no_grad():
+    with (
+        pytest.raises(fsdpc.StepError, match=r"'model\.norm\.weight' was written"),
+        trainer.gathered(),
+        torch.no_grad(),
+    ):
         model.model.norm.weight.zero_()
     with pytest.raises(fsdpc.Error, match="no longer holds its values"):
         model(prompt)

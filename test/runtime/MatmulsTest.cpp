@@ -7,6 +7,7 @@
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/embedding_dense_backward.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <gmock/gmock.h>
@@ -77,6 +78,19 @@ TEST_P(Matmuls, AMatmulOfBFloat16LandsInFloat) {
   const at::Tensor result = unwritten({3, 7});
   ASSERT_TRUE(kernel("fsdpc.product")({Arguments{a, b}, Results{result}}));
   EXPECT_TRUE(result.allclose(a.to(at::kFloat).mm(b.to(at::kFloat)), 1.0 / 256, 1e-6));
+}
+
+TEST(WidenedMatmuls, LargeMatricesAreTakenInPartsAndRoundedOnce) {
+  for (const auto [rows, terms, columns] :
+       {std::array{1201, 3, 1999}, {2, 700001, 3}, {3, 1001, 2201}, {2201, 1001, 3}}) {
+    const at::Tensor a = at::randint(-2, 3, {rows, terms}).to(at::kBFloat16);
+    const at::Tensor b = at::randint(-2, 3, {columns, terms}).to(at::kBFloat16).t();
+    for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat}) {
+      const at::Tensor out = at::ones({rows, columns}, dtype);
+      cpu::multiplyInFloat(cpu::atenGemm, out, a, b, /*adds=*/true);
+      EXPECT_TRUE(out.equal(a.to(at::kFloat).mm(b.to(at::kFloat)).add(1).to(dtype))) << rows << " x " << columns;
+    }
+  }
 }
 
 TEST_P(Matmuls, RowsAddUpExceptForThePadding) {

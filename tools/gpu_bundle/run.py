@@ -28,6 +28,7 @@ STAGES = {
     "build": 900,
     "communicators": 180,
     "trainers": 600,
+    "scripts": 300,
     "executables": 600,
 }
 # pytest and GoogleTest exit with 0 even if they skipped every test.
@@ -149,6 +150,9 @@ class Stages:
 
     def trainers(self, watcher: Watcher) -> Outcome:
         return self._pytest(watcher, "test/python/test_device_trainers.py")
+
+    def scripts(self, watcher: Watcher) -> Outcome:
+        return self._pytest(watcher, "test/python/test_device_scripts.py")
 
     def _pytest(self, watcher: Watcher, file: str) -> Outcome:
         pytest = sys.executable, "-m", "pytest", "-p", "no:cacheprovider"

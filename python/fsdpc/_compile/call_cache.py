@@ -59,7 +59,7 @@ class Offer:
 class _Known:
     trace: Trace
     varying: frozenset[str]
-    is_reused: bool = False
+    uses: int = 0
 
 
 class CallCache:
@@ -68,7 +68,9 @@ class CallCache:
     With `defers`, a program leaves out the last projection of an output that has not been read so far.
     """
 
-    def __init__(self, calls: NativeCalls, flags: Sequence[str], programs: dict[str, CallPrograms], defers: bool = True) -> None:
+    def __init__(
+        self, calls: NativeCalls, flags: Sequence[str], programs: dict[str, CallPrograms], defers: bool = True
+    ) -> None:
         self._calls, self._flags, self._programs, self._defers = calls, flags, programs, defers
         # These go by signature. The newest trace comes first.
         self._known: dict[str, list[_Known]] = defaultdict(list)
@@ -98,12 +100,11 @@ class CallCache:
         for known in self._known[invocation.signature]:
             changes = known.trace.changes(invocation.arguments)
             if not changes and known.trace.dims_of(invocation.shapes) is not None:
-                known.is_reused = True
                 read = sorted(self._programs[known.trace.digest].read)
                 return Offer(invocation.signature, invocation.shapes, known.trace.digest, read), known.trace
             if changes and all(change.is_numeric for change in changes):
                 numbers.update(change.label for change in changes)
-            if changes and known is self._known[invocation.signature][0]:
+            if changes and known is self._known[invocation.signature][0] and not self._is_exhausted():
                 self._last_change = changes[0].label.replace("loss_fn", "arguments")
         return Offer(invocation.signature, invocation.shapes, changed_numbers=sorted(numbers)), None
 
@@ -125,6 +126,8 @@ class CallCache:
             if isinstance(found, Refusal):
                 return found
             trace = found
+        for known in self._known[invocation.signature]:
+            known.uses += known.trace is trace
         programs = self._programs[trace.digest]
         read = {number for offer in offers if offer.digest == trace.digest for number in offer.read}
         try:
@@ -135,6 +138,10 @@ class CallCache:
         dims = trace.dims_of(invocation.shapes)
         assert dims is not None
         return Choice(programs, program, trace, dims, trace.numbers())
+
+    def _is_exhausted(self) -> bool:
+        everything = [each for known in self._known.values() for each in known]
+        return len(everything) >= _MAX_TRACES or sum(each.uses < 2 for each in everything) >= _MAX_UNUSED_TRACES
 
     def _exchange(self, offer: Offer) -> list[Offer]:
         return [Offer(*fields) for fields in self._calls.trainer.exchange_json(dataclasses.astuple(offer))]
@@ -150,9 +157,13 @@ class CallCache:
         if (trace is None or len(set(digests)) > 1) and digests not in self._apart:
             made = self._make(invocation, mode, present, callee)
             trace = made if isinstance(made, Trace) else None
-            own = Offer(digest=made.digest) if isinstance(made, Trace) else Offer(refusal=made.reason, is_final=made.is_final)
+            own = (
+                Offer(digest=made.digest)
+                if isinstance(made, Trace)
+                else Offer(refusal=made.reason, is_final=made.is_final)
+            )
             offers = self._exchange(own)
-            if refusal := _refusal_in([own, *offers]):
+            if refusal := _refusal_in(offers):
                 return refusal
             digests = tuple(offer.digest for offer in offers)
         if trace is None or len(set(digests)) > 1:
@@ -163,8 +174,8 @@ class CallCache:
     def _make(
         self, invocation: Invocation, mode: bool, present: Sequence[Shapes], callee: Callable[[], Callee]
     ) -> Trace | Refusal:
-        signature, everything = invocation.signature, [each for known in self._known.values() for each in known]
-        if len(everything) >= _MAX_TRACES or sum(not each.is_reused for each in everything) >= _MAX_UNUSED_TRACES:
+        signature = invocation.signature
+        if self._is_exhausted():
             return Refusal(f"it would have to be compiled again and again, because of {self._last_change}")
         earlier = self._seen[tuple(map(len, invocation.shapes))]
         try:

@@ -44,8 +44,8 @@ class CallPrograms:
         self._programs: dict[Selection, Program] = {}
         outputs = {n: each.type for n, each in enumerate(trace.call.outputs) if isinstance(each, Value)}
         real = list(trace.call.output_gradients) or [n for n, kind in outputs.items() if kind.dtype.is_floating_point]
-        # The outputs that got a gradient the last time. The first guess is the losses, or else the first output.
-        self.expected = tuple([n for n in real if not outputs[n].sizes] or real[:1])
+        # The outputs that got a gradient the last time. The first guess is the first scalar, or else the first output.
+        self.expected = tuple(([n for n in real if not outputs[n].sizes] or real)[:1])
         # The outputs that were deferred, and that this rank has read all the same.
         self.read: set[int] = set()
 

@@ -73,7 +73,9 @@ class CompileOptions:
     def call_flags(self) -> list[str]:
         """Those of a module call on the same state. It has no plan, and no backward to keep weights for."""
         strategy = "full_shard" if self.strategy == "shard_grad_op" else self.strategy
-        return dataclasses.replace(self, strategy=strategy).flags() + ["--disable=keep-rounded"] * (self.memory_budget is not None)
+        return dataclasses.replace(self, strategy=strategy).flags() + ["--disable=keep-rounded"] * (
+            self.memory_budget is not None
+        )
 
     def facts(self) -> dict[str, object]:
         """The value of each keyword, in the form in which the ranks compare it."""

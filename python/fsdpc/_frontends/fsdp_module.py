@@ -12,13 +12,23 @@ from torch.distributed import fsdp
 from .._sharded.unit import Unit, unit_of, units_in
 
 # These tune FSDP2's streams, buffers and prefetching, which the compiler schedules itself. None changes a result.
-_HINTS = (
-    "set_allocate_memory_from_process_group_for_comm set_force_sum_reduction_for_comms set_is_last_backward "
-    "set_keep_unsharded_storage set_modules_to_backward_prefetch set_modules_to_forward_prefetch set_post_optim_event "
-    "set_reduce_scatter_max_input_buffers set_reduce_scatter_unused_params set_reshard_after_backward "
-    "set_separate_reduce_scatter_group set_symm_mem_for_comm set_unshard_in_backward set_unshard_in_current_stream "
-    "_set_unshard_async_op"
-).split()
+_HINTS = [
+    "set_allocate_memory_from_process_group_for_comm",
+    "set_force_sum_reduction_for_comms",
+    "set_is_last_backward",
+    "set_keep_unsharded_storage",
+    "set_modules_to_backward_prefetch",
+    "set_modules_to_forward_prefetch",
+    "set_post_optim_event",
+    "set_reduce_scatter_max_input_buffers",
+    "set_reduce_scatter_unused_params",
+    "set_reshard_after_backward",
+    "set_separate_reduce_scatter_group",
+    "set_symm_mem_for_comm",
+    "set_unshard_in_backward",
+    "set_unshard_in_current_stream",
+    "_set_unshard_async_op",
+]
 
 
 class _Handle(fsdp.UnshardHandle):

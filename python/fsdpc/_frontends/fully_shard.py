@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed, nn
@@ -28,7 +28,7 @@ _replacements = WeakIdKeyDictionary()
 
 
 def _checked_modules(module: object) -> list[nn.Module]:
-    modules = list(module) if isinstance(module, list | tuple) else [module]
+    modules: list[Any] = list(module) if isinstance(module, list | tuple) else [module]
     if not modules or not all(isinstance(each, nn.Module) for each in modules):
         raise TypeError(f"fully_shard takes a module or a list of modules, not {module!r}")
     for each in modules:
@@ -99,7 +99,10 @@ def _add_state_dict_hooks(module: nn.Module, unit: Unit) -> None:
             if isinstance(parameter, DTensor) and isinstance(given, Tensor) and not isinstance(given, DTensor):
                 state[prefix + key] = split(given, unit.mesh, unit.device)
 
-    unit.hooks += module.register_state_dict_pre_hook(before_save), module.register_load_state_dict_pre_hook(before_load)
+    unit.hooks += (
+        module.register_state_dict_pre_hook(before_save),
+        module.register_load_state_dict_pre_hook(before_load),
+    )
 
 
 def fully_shard(
@@ -133,8 +136,6 @@ def fully_shard(
             `Trainer`.
     """
     modules, checked = _checked_modules(module), Options.checked(options)
-    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
-        raise NotImplementedError(f"fully_shard needs a newer PyTorch than {torch.__version__}; Trainer works with this one")
     mesh = _checked_mesh(mesh)
     device = torch.device("cpu") if mesh.device_type == "cpu" else torch.device("cuda", torch.cuda.current_device())
     if dp_mesh_dims is not None:
@@ -142,7 +143,9 @@ def fully_shard(
     if isinstance(offload_policy, CPUOffloadPolicy) and device.type != "cpu":
         raise NotImplementedError("CPUOffloadPolicy is not supported; leave offload_policy out")
     if not isinstance(reshard_after_forward, int | None):
-        raise ValueError(f"reshard_after_forward must be a truth value, a number or None, not {reshard_after_forward!r}")
+        raise ValueError(
+            f"reshard_after_forward must be a truth value, a number or None, not {reshard_after_forward!r}"
+        )
 
     own, ignored = list(_own_modules(modules)), set(map(id, ignored_params or ()))
     held = {(each, key): tensor for each in own for key, tensor in each._parameters.items() if tensor is not None}
@@ -154,7 +157,18 @@ def fully_shard(
     session = session_of(mesh)
     places = {place: _dtype_under(mp_policy, parameter) for place, parameter in found.items()}
     reshards = None if reshard_after_forward is None else bool(reshard_after_forward)
-    unit = Unit(session.next_number(), modules, places, mesh, device, mp_policy, Reduction(mesh.size()), reshards, compile, checked)
+    unit = Unit(
+        session.next_number(),
+        modules,
+        places,
+        mesh,
+        device,
+        mp_policy,
+        Reduction(mesh.size()),
+        reshards,
+        compile,
+        checked,
+    )
     unit.session = session
     session.add(unit)
     for owner, key in held.keys() - found.keys():
@@ -173,7 +187,7 @@ def fully_shard(
             inner.parent = unit
     for each in modules:
         vars(each)[UNIT] = unit
-        each.__class__ = sharded_class(type(each))
+        each.__class__ = sharded_class(cast(Any, type(each)))
     intercept(unit)
     return module
 

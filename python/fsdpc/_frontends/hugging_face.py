@@ -18,7 +18,12 @@ from .in_place_of_ddp import ShardedModel, check_options
 HfTrainer = TypeVar("HfTrainer")
 
 # Neither Trainer nor Accelerate takes another engine, so these methods are wrapped on the instances.
-_TRAINER_HOOKS = ("_inner_training_loop", "_load_optimizer_and_scheduler", "_save_optimizer_and_scheduler", "save_model")
+_TRAINER_HOOKS = (
+    "_inner_training_loop",
+    "_load_optimizer_and_scheduler",
+    "_save_optimizer_and_scheduler",
+    "save_model",
+)
 _ACCELERATOR_HOOKS = ("prepare_model", "prepare_optimizer")
 _TESTED = {"transformers": "5.27", "accelerate": "1.16"}
 _PREPARED = "_fsdpc_prepared"
@@ -37,10 +42,18 @@ def _check(trainer: Any) -> None:
                 f"needs; it is tested with {package} {_TESTED[package]}"
             )
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or (parallelism and parallelism.non_data_parallel_size > 1):
-        raise ValueError("fsdpc shards the model itself; take FSDP, DeepSpeed and other parallelism out of the configuration")
+    if (
+        trainer.is_deepspeed_enabled
+        or trainer.is_fsdp_enabled
+        or (parallelism and parallelism.non_data_parallel_size > 1)
+    ):
+        raise ValueError(
+            "fsdpc shards the model itself; take FSDP, DeepSpeed and other parallelism out of the configuration"
+        )
     if trainer.args.n_gpu > 1 or trainer.args.device.type not in ("cpu", "cuda"):
-        raise ValueError("fsdpc needs a process for each CPU rank or CUDA GPU; start the script with torchrun or accelerate launch")
+        raise ValueError(
+            "fsdpc needs a process for each CPU rank or CUDA GPU; start the script with torchrun or accelerate launch"
+        )
     if vars(trainer).get(_PREPARED):
         raise ValueError("this trainer is prepared already")
 
@@ -78,7 +91,9 @@ class _Training:
         self._was_prepared = vars(trainer.model).get("_is_accelerate_prepared")
         # TRL's trainers keep a frozen copy there.
         reference = getattr(trainer, "ref_model", None)
-        self._others = [ShardedModel(reference, trainer.args.device, options)] if isinstance(reference, nn.Module) else []
+        self._others = (
+            [ShardedModel(reference, trainer.args.device, options)] if isinstance(reference, nn.Module) else []
+        )
         if trainer.optimizer is not None:
             self.model.take_on(getattr(trainer.optimizer, "optimizer", trainer.optimizer))
         self._wrap(trainer.accelerator, "prepare_model", self._prepare_model)

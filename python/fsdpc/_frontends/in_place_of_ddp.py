@@ -87,7 +87,7 @@ class ShardedModel:
         release(parameter, home, ReplacedParameter)
         return shard
 
-    def _replace(self, new: Mapping[Tensor, Tensor]) -> None:
+    def _replace(self, new: Mapping[Any, Tensor]) -> None:
         for module in self.model.modules():
             for key in [key for key, each in module._parameters.items() if each in new]:
                 setattr(module, key, new[module._parameters[key]])
@@ -129,7 +129,7 @@ class ShardedModel:
     def whole_for_saving(self, is_writer: bool) -> Iterator[None]:
         """Collective. In the block, a rank that writes has plain parameters on the CPU, and the others on meta."""
         self._reshard()
-        copies = {
+        copies: dict[Any, nn.Parameter] = {
             each: nn.Parameter(copy_to_save(each, is_writer), each.requires_grad)
             for each in self.model.parameters()
             if isinstance(each, DTensor)

@@ -87,7 +87,9 @@ class Prediction:
 
     def _callee(self) -> Callee:
         entries = self._inventory.parameters
-        sharded = {id(e.tensor): Sharded(e.name, e.tensor.dtype, self._dtype_of(e), tuple(e.tensor.shape)) for e in entries}
+        sharded = {
+            id(e.tensor): Sharded(e.name, e.tensor.dtype, self._dtype_of(e), tuple(e.tensor.shape)) for e in entries
+        }
         lines = dict(zip((entry.name for entry in entries), self._capture.parameter_lines(), strict=True))
         return Callee(
             self._inventory,
@@ -111,12 +113,18 @@ class Prediction:
                 inputs = [*inputs, *outcome.trace.held_tensors()]
                 results = outcome.forward(inputs, outcome.draw_seed(), None)
                 outcome.update_buffers(results, len(inputs) - len(outcome.trace.held))
-                return outcome.result(inputs, {key[1]: each for key, each in results.items() if key[0] == "output"})
+                return outcome.result(
+                    inputs, {int(key[1]): each for key, each in results.items() if key[0] == "output"}
+                )
             if outcome.is_final and outcome.cause() not in self._warned:
                 self._warned.add(outcome.cause())
-                message = f"fsdpc cannot compile this prediction: {outcome.reason}. Each such call gathers the whole model"
+                message = (
+                    f"fsdpc cannot compile this prediction: {outcome.reason}. Each such call gathers the whole model"
+                )
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
-            casts = InputCasts(self._inventory).applied() if self._precision == "bf16-params" else contextlib.nullcontext()
+            casts = (
+                InputCasts(self._inventory).applied() if self._precision == "bf16-params" else contextlib.nullcontext()
+            )
             with self.gathered(in_precision=True), casts, torch.autocast(device.type, autocast, autocast is not None):
                 return None if batch is None else fn(self._inventory.model, batch)
 

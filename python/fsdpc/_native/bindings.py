@@ -174,6 +174,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "fsdpc_trainer_call_forward": [c_int, c_void_p, POINTER(fsdpc_run), POINTER(fsdpc_tensors), POINTER(fsdpc_tensors)],
     "fsdpc_trainer_call_backward": [c_int, c_void_p, POINTER(fsdpc_run), c_int64, POINTER(fsdpc_tensors), POINTER(fsdpc_tensors)],
     "fsdpc_trainer_gradient_memory": [c_int, c_void_p, c_int64, POINTER(fsdpc_part)],
+    "fsdpc_swap_storages": [c_int, c_void_p, c_void_p],
     "fsdpc_trainer_gather": [c_int, c_void_p, c_int64, POINTER(fsdpc_whole), POINTER(c_int64)],
     "fsdpc_trainer_reduce": [c_int, c_void_p, c_int64, POINTER(fsdpc_whole), POINTER(c_int64)],
     "fsdpc_trainer_wait": [c_int, c_void_p, c_int64],

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..errors import StepError
-from .bindings import fsdpc_run, fsdpc_part, fsdpc_whole
-from .library import NamedTensors, check, describe, encode
+from .bindings import fsdpc_part, fsdpc_run, fsdpc_whole
+from .library import NamedTensors, check, describe, encode, library
 from .runtime import NativeTrainer
 
 
@@ -43,6 +43,11 @@ class Whole:
     adds: bool = False
 
 
+def move_memory(storage: torch.UntypedStorage, target: Tensor) -> None:
+    """Has every tensor over `storage` lie in the memory of `target`, which is of the same size and is used up."""
+    check(library().fsdpc_swap_storages(storage._cdata, target.untyped_storage()._cdata))
+
+
 class NativeCalls:
     """The caller keeps all tensors alive until a method has returned, or until it has waited for its ticket."""
 
@@ -59,8 +64,8 @@ class NativeCalls:
         self._call(name, *arguments, ctypes.byref(number))
         return number.value
 
-    def load(self, library: Path) -> int:
-        return self._number("load_call", os.fsencode(library))
+    def load(self, path: Path) -> int:
+        return self._number("load_call", os.fsencode(path))
 
     def saved_bytes(self, run: Run) -> int:
         return self._number("saved_bytes", run.with_saved(None))

@@ -100,7 +100,8 @@ class NativeTrainer:
         device = fsdpc_device(encode(kind), -1 if index is None else index, encode(request.gemm), *flags)
         self._handle = c_void_p()
         check(
-            library().fsdpc_trainer_create(current_job(timeout, ranks), device, seed, ctypes.byref(self._handle)), DeviceError
+            library().fsdpc_trainer_create(current_job(timeout, ranks), device, seed, ctypes.byref(self._handle)),
+            DeviceError,
         )
         weakref.finalize(self, _destroy, self._handle, os.getpid())
         self.rank: int = self.call("rank")
@@ -217,9 +218,7 @@ class NativeTrainer:
     def replace_optimizer_state(self, present: Mapping[tuple[int, str], float]) -> None:
         """Makes exactly this state present, that on the host with its value. The caller fills the others' parts."""
         numbers = (c_int64 * len(present))(*map(self._number_of, present))
-        check(
-            self.call("replace_optimizer_state", len(present), numbers, (c_double * len(present))(*present.values()))
-        )
+        check(self.call("replace_optimizer_state", len(present), numbers, (c_double * len(present))(*present.values())))
 
     def get_optimizer_state(self, wholes: Mapping[tuple[int, str], torch.Tensor]) -> None:
         """Fills tensors on the CPU with the whole of present device state. All ranks call it, perhaps with none."""

@@ -82,7 +82,9 @@ class _Call(torch.autograd.Function):
         call: _Forward = ctx.call
         choice, device = call.choice, call.tree.root.device
         if torch.is_grad_enabled():
-            raise StepError("a compiled backward cannot be differentiated; for create_graph=True, shard with compile=False")
+            raise StepError(
+                "a compiled backward cannot be differentiated; for create_graph=True, shard with compile=False"
+            )
         given = {n: dense(g, device) for n, g in zip(_own_outputs(choice), gradients, strict=True) if g is not None}
         if not given:
             return (None,) * (2 + len(ctx.versions))
@@ -93,7 +95,14 @@ class _Call(torch.autograd.Function):
         is_other = wanted != first
         if is_other and any(probe._version != version for probe, version in ctx.versions):
             raise StepError("one of the inputs that backward needs has been modified by an in-place operation")
-        terms = [choice.programs.digest, call.frame.time, wanted.differentiated, wanted.deferred, wanted.trains, is_other]
+        terms = [
+            choice.programs.digest,
+            call.frame.time,
+            wanted.differentiated,
+            wanted.deferred,
+            wanted.trains,
+            is_other,
+        ]
         call.passes.turns.ask(Request("backward", call.subject, terms, in_backward=True, time=call.frame.time))
         choice = dataclasses.replace(choice, program=_program_for(choice.programs, wanted))
         if is_other:
@@ -112,7 +121,12 @@ def _program_for(programs: CallPrograms, selection: Selection) -> Program:
 
 
 def _run_backward(
-    tree: Tree, program: Program, run: Run, saved: Tensor | None, given: Mapping[int, Tensor], results: Mapping[int, Tensor]
+    tree: Tree,
+    program: Program,
+    run: Run,
+    saved: Tensor | None,
+    given: Mapping[int, Tensor],
+    results: Mapping[int, Tensor],
 ) -> None:
     if not program.interface.trained and not program.interface.input_gradients:
         return

@@ -10,8 +10,29 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 _METADATA = frozenset(
-    "__hash__ __len__ device dim dtype element_size is_complex is_cpu is_cuda is_floating_point is_meta is_nested "
-    "is_sparse layout ndim nelement numel register_hook requires_grad shape size".split()
+    [
+        "__hash__",
+        "__len__",
+        "device",
+        "dim",
+        "dtype",
+        "element_size",
+        "is_complex",
+        "is_cpu",
+        "is_cuda",
+        "is_floating_point",
+        "is_meta",
+        "is_nested",
+        "is_sparse",
+        "layout",
+        "ndim",
+        "nelement",
+        "numel",
+        "register_hook",
+        "requires_grad",
+        "shape",
+        "size",
+    ]
 )
 
 
@@ -35,7 +56,9 @@ class Deferred(Tensor):
     _plain: Tensor | None
 
     @staticmethod
-    def __new__(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, compute: Callable[[], Tensor]) -> Any:
+    def __new__(
+        cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, compute: Callable[[], Tensor]
+    ) -> Any:
         self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self._compute, self._plain = compute, None
         return self
@@ -58,7 +81,11 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Sequence[type], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         # For an attribute, `func` is the getter of a named descriptor.
         name = getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", "")
@@ -70,7 +97,11 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Callable[..., Any], types: Sequence[type], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         args, kwargs = tree_map_only(Deferred, Deferred.computed, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -37,7 +37,9 @@ def intercept(unit: Unit) -> None:
         is_region = module in unit.regions or any(unit_of(each) is not None for each in module.modules())
         if is_region or not owners.isdisjoint(module.modules()):
             present = module._compiled_call_impl or module._call_impl
-            module._compiled_call_impl = _interceptor(unit, module, getattr(present, "_fsdpc_inner", present), is_region)
+            module._compiled_call_impl = _interceptor(
+                unit, module, getattr(present, "_fsdpc_inner", present), is_region
+            )
 
 
 def stop_intercepting(module: nn.Module) -> None:

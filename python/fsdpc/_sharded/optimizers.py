@@ -38,7 +38,9 @@ class _FirstState(dict[str, object]):
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    optimizer.state.update({each: _FirstState(each) for each in _members(optimizer.param_groups) if each not in optimizer.state})
+    optimizer.state.update(
+        {each: _FirstState(each) for each in _members(optimizer.param_groups) if each not in optimizer.state}
+    )
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:

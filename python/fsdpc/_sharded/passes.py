@@ -57,7 +57,7 @@ class _SavedIn(torch.autograd.graph.saved_tensors_hooks):
         """The hooks of others, such as a checkpoint's, must see every tensor."""
         hooks = saved_tensor_hooks()
         is_free = hooks is None or getattr(hooks[0], "__module__", None) == __name__
-        return bool(is_free and torch._C._autograd._saved_tensors_hooks_is_enabled())
+        return bool(is_free and torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
 
 
 class Passes:
@@ -88,7 +88,7 @@ class Passes:
     # Gathering.
 
     def _start_gather(self, whole: WholeParameters, kind: str) -> None:
-        if not whole.has_memory:
+        if not whole.has_values:
             self.turns.ask(Request(kind, whole.subject, in_backward=in_backward(), time=self.time()))
             whole.start_gather()
             self._gathered[whole] = None
@@ -187,6 +187,7 @@ class Passes:
         if self._frame is None or not all(whole in self._frame.wholes for whole in frame.wholes):
             self._leave_for(frame)
         for whole in frame.wholes:
+            whole.keeps_memory |= torch.is_grad_enabled()
             self.gather(whole)
 
     def prepare_compiled_backward(self, tree: Tree, frame: Frame) -> None:
@@ -225,7 +226,12 @@ class Passes:
         trees, self._trees, self._callback, self._frame = self._trees, {}, None, None
         self.wait_for_reduction()
         for whole in list(self._gathered) if trees else ():
-            self.release(whole)
+            if whole.is_pinned and not whole.users:
+                # No hook would gather them for a second backward of what the script has computed with them.
+                whole.take_out()
+                whole.is_pinned = False
+            else:
+                self.release(whole)
         return list(trees)
 
     def _clear_failed_backward(self) -> None:

@@ -93,7 +93,9 @@ class Session:
     def passes_for(self, unit: Unit) -> Passes:
         if self._passes is None:
             request = DeviceRequest(torch.device("cpu"), "auto", False, False, False)
-            self._passes = Passes(Turns(NativeTrainer(request, unit.root().options.timeout, 0, self._ranks), self._serve))
+            self._passes = Passes(
+                Turns(NativeTrainer(request, unit.root().options.timeout, 0, self._ranks), self._serve)
+            )
         return self._passes
 
     def tree_of(self, unit: Unit) -> Tree:
@@ -144,11 +146,17 @@ class Session:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(
-        self, unit: Unit, module: nn.Module, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any], is_region: bool = True
+        self,
+        unit: Unit,
+        module: nn.Module,
+        forward: Forward,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        is_region: bool = True,
     ) -> Any:
         """`module` is one of the unit's own, or lies inside it. Only a region can be compiled by itself."""
         is_own = module in unit.modules
-        function = functools.partial(unit.with_casts, forward) if is_own else lambda a, k: forward(*a, **k)
+        function: Forward = functools.partial(unit.with_casts, forward) if is_own else lambda a, k: forward(*a, **k)
         if PythonState.is_tracing():
             return function(args, kwargs)
         if is_own and unit.parent is None and unit.device.type != "cpu":
@@ -191,7 +199,13 @@ class Session:
         )
 
     def _run(
-        self, unit: Unit, module: nn.Module, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_region: bool
+        self,
+        unit: Unit,
+        module: nn.Module,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        is_region: bool,
     ) -> Any:
         tree, passes, outermost = unit.tree, self.passes_for(unit), self._outermost or _Outermost()
         whole, outcome, arguments = tree.wholes[unit], None, None
@@ -215,7 +229,9 @@ class Session:
         if outcome is not None and is_final:
             outermost.refusal = outermost.refusal or outcome
             with contextlib.suppress(AttributeError):
-                outermost.hopeless.update(itertools.accumulate(outcome.path().split("."), nn.Module.get_submodule, initial=module))
+                outermost.hopeless.update(
+                    itertools.accumulate(outcome.path().split("."), nn.Module.get_submodule, initial=module)
+                )
         self._eager_depth += not is_final
         try:
             with passes.running(whole) as finish:

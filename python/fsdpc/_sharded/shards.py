@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._capture.backward import gradient_dtype
-from .._native.calls import NativeCalls
+from .._native.calls import NativeCalls, move_memory
 from .._support.device import tensor_over
-from .tensors import move_memory
 
 
 @dataclass
@@ -32,7 +31,9 @@ class Shard:
     """One parameter. `shape` is the one that programs declare."""
 
     def __init__(self, number: int, name: str, parameter: DTensor, reduction: Reduction) -> None:
-        self.number, self.name, self.parameter, self.reduction = number, name, parameter, reduction
+        self.number, self.name, self.reduction = number, name, reduction
+        # It is a DTensor that passes for an `nn.Parameter`.
+        self.parameter: Any = parameter
         self.dtype = parameter.dtype
         self.shape = tuple(parameter.shape) or (parameter.device_mesh.shape[-1],)
         self._weights: Tensor | None = None
@@ -71,14 +72,14 @@ class Shard:
         self._is_pending = True
         if self._sum is None:
             self._sum = self._over_gradient(calls, gradient_dtype(self.dtype))
-        gradient: Any = self.parameter.grad
+        gradient = self.parameter.grad
         is_in_shard = isinstance(gradient, DTensor) and gradient._local_tensor.data_ptr() == self._sum.data_ptr()
         if is_in_shard and gradient.dtype == self._sum.dtype and self._syncs():
             self._included = gradient
             self._sum.mul_(self.reduction.divisor)
             return True
         # The script may have kept an earlier gradient, and PyTorch would leave that as it is.
-        shown = self._shown and torch.UntypedStorage._new_with_weak_ptr(self._shown.cdata)
+        shown = None if self._shown is None else torch.UntypedStorage._new_with_weak_ptr(self._shown.cdata)
         if shown is not None and shown.nbytes():
             move_memory(shown, self._sum.view(torch.uint8)[: shown.nbytes()].clone())
         self._shown = None
@@ -108,8 +109,7 @@ class Shard:
             return
         mean = self._sum.view(parameter._local_tensor.shape)
         if parameter.grad is not None:
-            local: Any = parameter.grad
-            local._local_tensor.add_(mean)
+            parameter.grad._local_tensor.add_(mean)
             return
         local = self._over_gradient(calls, self.dtype).view(mean.shape)
         if self.dtype != mean.dtype:

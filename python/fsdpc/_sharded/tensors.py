@@ -8,7 +8,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-
 # The attribute that tells our parameters from the DTensors of others.
 SPLIT = "_fsdpc_split"
 
@@ -46,9 +45,5 @@ def split_parameter(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> nn
 
 def copy_to_save(tensor: DTensor, is_writer: bool) -> Tensor:
     """Collective. The whole tensor on the CPU or, for a rank that will not write it, on meta."""
-    return tensor.detach().full_tensor().to("cpu" if is_writer else "meta", copy=True)
-
-
-def move_memory(storage: torch.UntypedStorage, target: Tensor) -> None:
-    """Has every tensor over `storage` lie in the memory of `target`, which is of the same size and is used up."""
-    storage._swap_data_ptr_(target.untyped_storage())  # type: ignore[attr-defined]
+    with torch.no_grad():
+        return tensor.full_tensor().detach().to("cpu" if is_writer else "meta", copy=True)

@@ -30,6 +30,9 @@ from .turns import Subject
 from .unit import IGNORED, Place, Unit, units_in
 from .whole import WholeParameters
 
+# A collective between CPUs starts quickly, so the compiler's larger buckets would only take memory.
+_CPU_BUCKET_BYTES = 4 << 20
+
 
 class Tree:
     """Creating it is collective. `on_gradient` is told of a tree whose whole parameters have got a gradient."""
@@ -66,7 +69,9 @@ class Tree:
         eager = {module for unit in self.units if not unit.compiles for module in unit.modules}
         inside = {module for top in eager for module in top.modules()}
         # The modules that the user has not kept from being compiled, nor anything in them.
-        self.compilable = {module for module in self.paths if module not in inside and eager.isdisjoint(module.modules())}
+        self.compilable = {
+            module for module in self.paths if module not in inside and eager.isdisjoint(module.modules())
+        }
         self.programs: dict[str, CallPrograms] = {}
         self._caches: dict[nn.Module, CallCache] = {}
         self._spare: Tensor | None = None
@@ -74,9 +79,17 @@ class Tree:
     def _compiler_flags(self) -> list[str]:
         mesh, options = self.root.mesh, self.root.options
         # The script's optimizer writes the weights, so a rounded copy of them would have to be renewed at each call.
-        flags = [f"--world-size={mesh.size()}", f"--target={mesh.device_type}", "--layout=per_param", "--disable=keep-rounded"]
+        flags = [
+            f"--world-size={mesh.size()}",
+            f"--target={mesh.device_type}",
+            "--layout=per_param",
+            "--disable=keep-rounded",
+        ]
         flags += ["--strategy=hybrid_shard", f"--shard-size={mesh.shape[-1]}"] if mesh.ndim == 2 else []
-        flags += [] if options.bucket_bytes is None else [f"--bucket-bytes={options.bucket_bytes}"]
+        bucket_bytes = (
+            _CPU_BUCKET_BYTES if options.bucket_bytes is None and mesh.device_type == "cpu" else options.bucket_bytes
+        )
+        flags += [] if bucket_bytes is None else [f"--bucket-bytes={bucket_bytes}"]
         return [*flags, *options.compiler_flags]
 
     def _name_of(self, place: Place) -> str:
@@ -174,5 +187,9 @@ class Tree:
         for name, shard in self.shards.items():
             line = f"fsdp.parameter {syntax.symbol(name)} : {syntax.element_type(shard.dtype)}{list(shard.shape)}"
             line += f" in {syntax.quoted(self._blocks[shard])}" if self._blocks[shard] else ""
-            lines[name] = line + " exact" * (name in exact and len(shard.shape) > 1) + " frozen" * (not shard.dtype.is_floating_point)
+            lines[name] = (
+                line
+                + " exact" * (name in exact and len(shard.shape) > 1)
+                + " frozen" * (not shard.dtype.is_floating_point)
+            )
         return Declarations(lines, precision)

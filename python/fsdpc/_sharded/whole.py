@@ -13,6 +13,26 @@ from .shards import Shard
 from .turns import Subject
 from .unit import Place, Unit
 
+_FREED = "this whole parameter has been resharded; take it from its module after unshard(), or inside forward"
+# Older releases of PyTorch cannot take such a message back, and crash on the missing memory, as under FSDP2.
+_CAN_FORBID_ACCESS = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+
+
+def _allocate(tensor: Tensor) -> None:
+    storage = tensor.untyped_storage()
+    if _CAN_FORBID_ACCESS:
+        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    if storage.nbytes() != tensor.nbytes:
+        storage.resize_(tensor.nbytes)
+
+
+def _free(tensor: Tensor) -> None:
+    storage = tensor.untyped_storage()
+    if storage.nbytes():
+        storage.resize_(0)
+        if _CAN_FORBID_ACCESS:
+            torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _FREED)
+
 
 @dataclass(frozen=True)
 class _Member:
@@ -31,15 +51,22 @@ class WholeParameters:
     """
 
     def __init__(
-        self, unit: Unit, subject: Subject, shards: Mapping[Place, Shard], calls: NativeCalls, on_gradient: Callable[[], None]
+        self,
+        unit: Unit,
+        subject: Subject,
+        shards: Mapping[Place, Shard],
+        calls: NativeCalls,
+        on_gradient: Callable[[], None],
     ) -> None:
         self.unit, self.subject, self._calls = unit, subject, calls
         places: dict[Shard, list[Place]] = {}
         for place in unit.places:
             places.setdefault(shards[place], []).append(place)
         self._members = [self._member(shard, own, on_gradient) for shard, own in places.items()]
-        self.has_memory = False
+        self.has_values = False
         self.is_in_modules = False
+        # It is set once a backward has been differentiated, since nothing tells when that graph will read them.
+        self.keeps_memory = False
         self._ticket: int | None = None
         # Each `requires_grad` as it was put into the modules.
         self._flags: list[bool] = []
@@ -55,7 +82,7 @@ class WholeParameters:
         leaf = nn.Parameter(memory if shard.parameter.dim() else memory[0], requires_grad=dtype.is_floating_point)
         if leaf.requires_grad:
             leaf.register_post_accumulate_grad_hook(lambda _: on_gradient())
-        memory.untyped_storage().resize_(0)
+        _free(memory)
         return _Member(shard, places, memory, leaf)
 
     def __bool__(self) -> bool:
@@ -67,9 +94,9 @@ class WholeParameters:
 
     def start_gather(self) -> None:
         for member in self._members:
-            member.memory.untyped_storage().resize_(member.memory.nbytes)
+            _allocate(member.memory)
         self._ticket = self._calls.gather([Whole(m.shard.number, m.memory.dtype, m.memory) for m in self._members])
-        self.has_memory = True
+        self.has_values = True
 
     def help_gather(self) -> None:
         self._calls.wait(self._calls.gather([Whole(m.shard.number, m.memory.dtype, None) for m in self._members]))
@@ -109,9 +136,9 @@ class WholeParameters:
     def release(self) -> None:
         self._wait()
         self.take_out()
-        for member in self._members if self.has_memory else ():
-            member.memory.untyped_storage().resize_(0)
-        self.has_memory = self.is_pinned = False
+        for member in self._members if self.has_values and not self.keeps_memory else ():
+            _free(member.memory)
+        self.has_values = self.is_pinned = False
 
     def with_gradients(self) -> list[int]:
         return [number for number, member in enumerate(self._members) if member.leaf.grad is not None]

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 from torch import distributed
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import HashStore, TCPStore
 
 from .._native.runtime import NativeTrainer
 from ..errors import StateError
@@ -44,7 +44,7 @@ def ensure_process_group(device: torch.device) -> None:
     if not distributed.is_initialized():
         with _on_loopback():
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+            distributed.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
 
 
 @contextlib.contextmanager

@@ -251,6 +251,9 @@ fsdpc_status fsdpc_trainer_call_backward(fsdpc_trainer *trainer, const fsdpc_run
 /* What this rank owns of a parameter's gradient, whatever that memory holds now. It involves no other rank. */
 fsdpc_status fsdpc_trainer_gradient_memory(fsdpc_trainer *trainer, int64_t parameter, fsdpc_part *part);
 
+/* Exchanges the memory of two `c10::StorageImpl`s of one size and device, and so moves every tensor over them. */
+fsdpc_status fsdpc_swap_storages(void *one, void *other);
+
 /* A whole parameter or its gradient, for code that the caller runs itself. It needs the layout `per_param`. */
 typedef struct fsdpc_whole {
   int64_t parameter;

@@ -116,3 +116,22 @@ fsdp.func "backward" arena 0 (%gradient: f64[], %saved: f32[4]) {
   // expected-error @below {{overwrites a saved tensor, which a second backward would read}}
   %a = compute.call "aten.neg"(%saved) into(%saved) : (f32[4]) -> f32[4]
 }
+
+// -----
+
+fsdp.mesh [replica = 1, shard = 1]
+// expected-error @below {{needs a "call_forward"}}
+fsdp.func "call_backward" arena 0 (%gradient: f32[4]) {
+}
+
+// -----
+
+fsdp.mesh [replica = 1, shard = 1]
+fsdp.func "call_forward" arena 0 {
+  %output = compute.call "aten.ones"([4]) : () -> f32[4]
+  %saved = compute.call "aten.ones"([8]) : () -> f32[8]
+  fsdp.return %output, %saved named ["y"] : f32[4], f32[8]
+}
+// expected-error @below {{must take gradients and then the 1 results of "call_forward" that have no name}}
+fsdp.func "call_backward" arena 0 (%gradient: f32[4], %saved: f32[4]) {
+}

@@ -32,7 +32,9 @@ class Bounds:
     def at(self, sizes: Sequence[T]) -> dict[str, list[T | int]]:
         """The shape of each tensor, given the size of each dimension."""
         return {
-            str(n): [sizes[self.dim_at[n, axis]] if (n, axis) in self.dim_at else size for axis, size in enumerate(shape)]
+            str(n): [
+                sizes[self.dim_at[n, axis]] if (n, axis) in self.dim_at else size for axis, size in enumerate(shape)
+            ]
             for n, shape in enumerate(self.example)
         }
 

@@ -53,7 +53,9 @@ class _Pruner:
         if not isinstance(node, Call | View):
             self.nodes.append(node)
             return
-        operands, results = (node.operands(), node.results) if isinstance(node, Call) else ([node.source], [node.result])
+        operands, results = (
+            (node.operands(), node.results) if isinstance(node, Call) else ([node.source], [node.result])
+        )
         others = [operand for operand in operands if operand not in self.absent]
         if not self._present.isdisjoint(others):
             self._present.update(results)

@@ -152,7 +152,11 @@ class CallStep(Step):
 
     @staticmethod
     def _leaves(packed: Packed) -> list[object]:
-        return [packed.template, *packed.tensors, *(each for each in packed.kept if isinstance(each, int | float | torch.SymInt))]
+        return [
+            packed.template,
+            *packed.tensors,
+            *(each for each in packed.kept if isinstance(each, int | float | torch.SymInt)),
+        ]
 
     def _forward(self, batch: Mapping[str, Tensor]) -> object:
         return self._leaves(self._call(batch))
@@ -165,7 +169,9 @@ class CallStep(Step):
     def _fake_batch(self, stage: Stage, shapes: Sizes) -> dict[str, Tensor]:
         batch = {}
         for key, example in self.batch.items():
-            batch[key] = self._input(key, torch.empty(shapes[key], dtype=example.dtype), example.requires_grad, stage.gradients)
+            batch[key] = self._input(
+                key, torch.empty(shapes[key], dtype=example.dtype), example.requires_grad, stage.gradients
+            )
             stage.graph.inputs[key] = stage.recorder.declare("batch", key, batch[key], "an argument")
         for number, entry in enumerate(held_inputs(self.inventory, self.sharded), len(batch)):
             stage.graph.inputs[str(number)] = stage.recorder.value_of(stage.fakes[id(entry.tensor)], Origin())

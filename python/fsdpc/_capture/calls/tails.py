@@ -61,7 +61,9 @@ def _operands(node: Node | None) -> list[Value]:
     if isinstance(node, View):
         return [node.source]
     is_pure = isinstance(node, Call) and len(node.results) == 1 and node.random_key is None
-    return node.operands() if isinstance(node, Call) and is_pure and not node.operator.split(".")[1].endswith("_") else []
+    return (
+        node.operands() if isinstance(node, Call) and is_pure and not node.operator.split(".")[1].endswith("_") else []
+    )
 
 
 def _chain_to(value: Value, producers: Mapping[Value, Node]) -> list[Any]:

@@ -53,7 +53,9 @@ class Invocation:
         self.shapes = [list(tensor.shape) for tensor in arguments.tensors]
         kinds = [(t.dtype, t.dim(), t.requires_grad and needs_gradients) for t in arguments.tensors]
         # It stands for all but the shapes and the kept objects, and is the same on ranks that call alike.
-        self.signature = hashlib.sha256(repr((arguments.template, kinds, needs_gradients, autocast)).encode()).hexdigest()[:16]
+        self.signature = hashlib.sha256(
+            repr((arguments.template, kinds, needs_gradients, autocast)).encode()
+        ).hexdigest()[:16]
 
 
 @contextlib.contextmanager
@@ -113,7 +115,9 @@ class Trace:
     def __init__(self, callee: Callee, invocation: Invocation, bounds: Bounds, varying: Collection[str]) -> None:
         inventory, arguments = callee.inventory, invocation.arguments
         self._bounds, self._kept = bounds, list(arguments.kept)
-        examples = (torch.empty((), dtype=t.dtype, device="meta", requires_grad=t.requires_grad) for t in arguments.tensors)
+        examples = (
+            torch.empty((), dtype=t.dtype, device="meta", requires_grad=t.requires_grad) for t in arguments.tensors
+        )
         step = CallStep(
             inventory,
             {str(number): example for number, example in enumerate(examples)},
@@ -167,7 +171,9 @@ class Trace:
 
     def _present_flags(self) -> list[object]:
         with torch._C.DisableTorchFunction():
-            parameters = [getattr(module._parameters.get(key), "requires_grad", None) for module, key in self._parameters]
+            parameters = [
+                getattr(module._parameters.get(key), "requires_grad", None) for module, key in self._parameters
+            ]
             held = [t if t is None else (type(t), t.shape, t.dtype, t.requires_grad) for t in self.held_tensors()]
         return [[module.training for module in self._modules], parameters, held]
 
@@ -181,7 +187,11 @@ class Trace:
     def numbers(self) -> dict[str, float]:
         """The hidden inputs by their keys, for the call that `changes` has last seen."""
         values = self._guards.values()
-        return {key: float(evaluate(self._expressions[key], values)) for key in self._expressions if key in self.call.graph.inputs}
+        return {
+            key: float(evaluate(self._expressions[key], values))
+            for key in self._expressions
+            if key in self.call.graph.inputs
+        }
 
     def kept_results(self, dims: tuple[int, ...]) -> list[object]:
         return [self.size_at(dims, to_size(v)) if type(v) is SymInt else v for v in self.call.packed.kept]

@@ -87,8 +87,30 @@ void multiplyInFloat(Gemm gemm, const at::Tensor &out, const at::Tensor &a, cons
       out.zero_();
     return;
   }
+  // The widened copies stay in the pool, and those of a vocabulary's projection would be the largest blocks there.
+  constexpr int64_t kMaxWidenedElements = 1 << 20;
+  const auto isLarge = [](const at::Tensor &matrix) {
+    return matrix.scalar_type() != at::kFloat && matrix.numel() > kMaxWidenedElements;
+  };
+  const auto halves = [](const at::Tensor &matrix, int64_t dim) { return matrix.chunk(2, dim); };
+  const int64_t rows = isLarge(out) || isLarge(a) ? out.size(0) : 0;
+  const int64_t columns = isLarge(out) || isLarge(b) ? out.size(1) : 0;
+  const int64_t terms = !isLarge(out) && (isLarge(a) || isLarge(b)) ? a.size(1) : 0;
+  if (rows > 0 && rows >= std::max(columns, terms)) {
+    for (const int half : {0, 1})
+      multiplyInFloat(gemm, halves(out, 0)[half], halves(a, 0)[half], b, adds);
+    return;
+  }
+  if (columns > 0 && columns >= terms) {
+    for (const int half : {0, 1})
+      multiplyInFloat(gemm, halves(out, 1)[half], a, halves(b, 1)[half], adds);
+    return;
+  }
   const at::Tensor wide = out.to(at::kFloat);
-  multiply(gemm, 1, a.to(at::kFloat), b.to(at::kFloat), adds ? 1 : 0, wide);
+  if (terms == 0)
+    multiply(gemm, 1, a.to(at::kFloat), b.to(at::kFloat), adds ? 1 : 0, wide);
+  for (int half = 0; terms > 0 && half < 2; ++half)
+    multiplyInFloat(gemm, wide, halves(a, 1)[half], halves(b, 0)[half], adds || half > 0);
   if (!wide.is_same(out))
     out.copy_(wide);
 }
