@@ -15,7 +15,8 @@ from ._sharded.optimizers import whole_optimizer_state
 
 try:
     import lightning
-    from lightning.fabric import strategies as of_fabric
+    from lightning.fabric.strategies import ddp as of_fabric
+    from lightning.fabric.strategies.strategy import Strategy as FabricStrategy
     from lightning.fabric.strategies.strategy import _BackwardSyncControl
     from lightning.pytorch import strategies as of_trainer
 except ModuleNotFoundError as error:
@@ -89,8 +90,8 @@ class Strategy(of_trainer.DDPStrategy):
         for base, names in _HOOKS.items():
             for name in (name for name in names if not hasattr(base, name)):
                 raise NotImplementedError(
-                    f"lightning {lightning.__version__} has no DDPStrategy.{name}, which fsdpc needs; it is tested with "
-                    f"lightning {_TESTED}"
+                    f"lightning {lightning.__version__} has no DDPStrategy.{name}, which fsdpc needs; it is tested "
+                    f"with lightning {_TESTED}"
                 )
         check_options(options)
         super().__init__()
@@ -99,7 +100,7 @@ class Strategy(of_trainer.DDPStrategy):
         self._has_failed = False
 
     def _become_fabrics(self, precision: object) -> None:
-        """The two kinds of strategy have methods of one name and different meanings, and only Fabric sets `precision`."""
+        """The two kinds of strategy give different meanings to the same names. Only Fabric sets `precision`."""
         options, accelerator = self._options, self.accelerator
         self.__dict__.clear()
         fabrics: Any = self
@@ -160,4 +161,4 @@ class Strategy(of_trainer.DDPStrategy):
         super().teardown()
 
 
-of_fabric.Strategy.register(Strategy)
+FabricStrategy.register(Strategy)

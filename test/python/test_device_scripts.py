@@ -82,7 +82,8 @@ def train(rank, size, place):
                 for optimizer in optimizers if step % 2 else ():
                     optimizer.step()
                     optimizer.zero_grad()
-        assert counts["forwards"] >= 4 and len(counts.warnings) == (kind is Skipping), (counts, counts.warnings)
+        assert counts["forwards"] >= 4, counts
+        assert len(counts.warnings) == (kind is Skipping), counts.warnings
 
 
 @pytest.mark.parametrize(("where", "size"), JOBS)

@@ -27,7 +27,7 @@ def follow(page, folder, skipped=()):
             pattern = "(?s:.*?)".join(re.sub(r"%\w+", r"%\\w+", line) for line in lines)
             assert re.search(pattern, output), f"{code}\nis not in\n{output}"
         # `tools/dev` starts the tests, and what test_example.py runs.
-        elif not code.startswith(("tools/dev", *skipped)):
+        elif language != "diff" and not code.startswith(("tools/dev", *skipped)):
             shell = {"sh": ["bash", "-euo", "pipefail"], "python": [sys.executable]}[language]
             result = run(*shell, "-c", code, cwd=folder, env={**os.environ, "PATH": PATH})
             if "from the Hugging Face hub" in result.stderr:

@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from programs import ROOT, fail, read_metrics, run, succeed, torchrun
+from tiny_hub import write_model
 
 EXAMPLE = sys.executable, ROOT / "examples" / "finetune.py"
 NO_HUB = "cannot load distilbert/distilgpt2 from the Hugging Face hub"
@@ -83,3 +84,13 @@ def test_the_student_nears_its_teacher(tmp_path):
     before, after = map(float, re.search(r"(\S+) before, (\S+) after", output).groups())
     assert after < before
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).config.num_hidden_layers == 1
+
+
+@pytest.mark.parametrize("is_full_size", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_fine_tunes_and_then_tunes_to_preferences_with_trl(is_full_size, tmp_path):
+    small = ["--model", write_model(tmp_path / "tiny", positions=64), "--steps", 2]
+    output = on_two_ranks("preferences.py", "--output", tmp_path / "out", *([] if is_full_size else small))
+    losses = [tuple(map(float, pair)) for pair in re.findall(r"held-out loss (\S+) before, (\S+) after", output)]
+    assert len(losses) == 2
+    assert all(after < before for before, after in losses[: 1 + is_full_size])
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "llama"

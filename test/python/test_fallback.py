@@ -295,9 +295,9 @@ class Failing(torch.autograd.Function):
 def after_failures(model, step, rank):
     with pytest.raises((IndexError, fsdpc.StepError), match=r"index"):
         model(ids_of(step, rank) + 1000)
-    with model.embedding.register_forward_hook(lambda _module, _inputs, output: Failing.apply(output)):
-        with pytest.raises(MemoryError):
-            plain_loss(model, step, rank).backward()
+    hook = model.embedding.register_forward_hook(lambda _module, _inputs, output: Failing.apply(output))
+    with hook, pytest.raises(MemoryError):
+        plain_loss(model, step, rank).backward()
     model.zero_grad()
     return plain_loss(model, step, rank)
 

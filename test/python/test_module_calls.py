@@ -2,6 +2,7 @@
 
 import copy
 import re
+import weakref
 
 import pytest
 import torch
@@ -61,7 +62,8 @@ def vary_lengths(rank, size):
     with counting() as counts:
         for step, length in enumerate(lengths.tolist()):
             model(ids_of(step, rank, length, samples=1 if step == 39 else 3)).sum().backward()
-    assert counts["forwards"] == 40 and counts["traces"] <= 5 and not counts.warnings, (counts, counts.warnings)
+    assert (counts["forwards"], counts.warnings) == (40, []), (counts, counts.warnings)
+    assert counts["traces"] <= 5, counts
 
 
 def test_lengths_that_keep_growing_compile_a_few_times(tmp_path):
@@ -179,6 +181,24 @@ def convert(rank, size):
 
 def test_hooks_and_a_change_of_dtype_after_the_first_step(tmp_path):
     run_in_group(2, tmp_path, convert)
+
+
+def free(rank, size):
+    model, trees = Net(), []
+    sharded = ShardedModel(model, torch.device("cpu"), {"compile": False})
+    other = shard_blocks(fsdpc, Net())
+    for each in (model, other):
+        each(ids_of(0, rank)).sum().backward()
+        trees.append(weakref.ref(each._get_fsdp_state().tree.calls.trainer))
+    del each, other
+    sharded.unshard_for_good()
+    assert [tree() for tree in trees] == [None, None]
+    assert type(model) is Net
+    assert torch.equal(copy.deepcopy(model)(ids_of(0, rank)), model(ids_of(0, rank)))
+
+
+def test_the_runtime_is_freed_with_its_model(tmp_path):
+    run_in_group(2, tmp_path, free)
 
 
 def train_from_the_zoo(rank, size, name):

@@ -36,7 +36,8 @@ def predict(rank, size, options):
             torch.testing.assert_close(
                 trainer.predict(batch, lambda m, b: m(**b).logits[:, -1]), expected[:, -1], **limits
             )
-    assert (counts["forwards"], counts.warnings) == (3, []) and counts["traces"] <= 2, (counts, counts.warnings)
+    assert (counts["forwards"], counts.warnings) == (3, []), (counts, counts.warnings)
+    assert counts["traces"] <= 2, counts
     torch.testing.assert_close(trainer.predict(batch).logits, expected, **limits)
     last = trainer.predict(batch if rank == 0 else None)
     torch.testing.assert_close(last and last.logits, expected if rank == 0 else None, **limits)

@@ -12,6 +12,7 @@ from .._capture.calls.bounds import Shapes, narrowest, widened
 from .._capture.calls.step import FixedSize, SideEffect
 from .._capture.calls.trace import Callee, Invocation, Trace
 from .._native.calls import NativeCalls
+from .._native.runtime import message_of
 from ..errors import CaptureError, CompileError
 from .call_programs import CallPrograms, Choice
 
@@ -181,12 +182,13 @@ class CallCache:
         try:
             invocation.arguments.check()
             trace = self._trace(invocation, earlier, present, callee())
-        except CaptureError as error:
+        # Whatever has stopped the trace, PyTorch can run the call, or shows what is wrong with it.
+        except Exception as error:
             if isinstance(error, SideEffect) and signature not in self._with_side_effects:
                 self._with_side_effects.add(signature)
                 return Refusal(str(error), is_final=False)
-            self._refusals[signature, mode] = str(error)
-            return Refusal(str(error))
+            self._refusals[signature, mode] = message_of(error)
+            return Refusal(message_of(error))
         finally:
             earlier += [shapes for shapes in present if shapes not in earlier]
         if isinstance(trace, Refusal):

@@ -16,7 +16,7 @@ from .._capture.calls.writer import Interface
 from .._capture.graph import Value
 from .._native.calls import NativeCalls, Run
 from .._native.runtime import return_freed_memory
-from ..errors import CompileError
+from ..errors import CompileError, Error
 from .compiler import compile_library
 
 _ALIGNMENT_BYTES = 64
@@ -58,7 +58,10 @@ class CallPrograms:
         if selection not in self._programs:
             with self.calls.trainer.together("compiling a call", CompileError):
                 text, interface = self._trace.write(selection)
-                number = self.calls.load(compile_library(text, self._flags))
+                try:
+                    number = self.calls.load(compile_library(text, self._flags))
+                except (Error, OSError) as error:
+                    raise CompileError(str(error)) from error
             return_freed_memory()
             self._programs[selection] = Program(number, selection, interface)
         return self._programs[selection]

@@ -76,7 +76,7 @@ def _wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator
 
 
 def _hook_embedding_once(model: nn.Module, add_hook: Callable[[], None]) -> None:
-    """TRL switches activation checkpointing on in each step. Each time would add the same hook, and need a new trace."""
+    """TRL switches activation checkpointing on in each step. Each would add the same hook, and need a new trace."""
     if not vars(model).get("_require_grads_hooks"):
         add_hook()
 

@@ -28,7 +28,7 @@ def _like(parameter: Tensor | None, key: str, value: object) -> object:
 
 
 class _FirstState(dict[str, object]):
-    """Takes the state that a parameter's first step makes, which may be plain, as that of transformers' Adafactor is."""
+    """Takes the state that a parameter's first step makes. In transformers' Adafactor, some of that is plain."""
 
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = parameter

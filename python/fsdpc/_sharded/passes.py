@@ -101,10 +101,14 @@ class Passes:
         is_backward = in_backward()
         if prefetches:
             following = whole.successors.pop(is_backward, None)
-            if (last := self._last.get(is_backward)) is not None and last is not whole:
+            if (
+                (last := self._last.get(is_backward)) is not None
+                and last is not whole
+                and last.unit.tree is whole.unit.tree
+            ):
                 last.successors[is_backward] = whole
             self._last[is_backward] = whole
-            if following is not None and following.unit.tree is whole.unit.tree:
+            if following is not None:
                 self._start_gather(following, "prefetch")
         whole.put_in()
 
@@ -124,6 +128,7 @@ class Passes:
 
     def end_forward(self) -> None:
         """Frees what was prefetched in vain."""
+        self._last.clear()
         for whole in [whole for whole in self._gathered if whole.is_unused()]:
             self.release(whole)
 
@@ -167,7 +172,6 @@ class Passes:
             self._clear_failed_backward()
             callback = functools.partial(Passes._end_backward, self)
             self._callback, self._frame = weakref.ref(callback), None
-            self._last.pop(True, None)
             torch.autograd.Variable._execution_engine.queue_callback(callback)
         self._trees[tree] = None
 
@@ -224,6 +228,7 @@ class Passes:
 
     def _close_backward(self) -> list[Tree]:
         trees, self._trees, self._callback, self._frame = self._trees, {}, None, None
+        self._last.pop(True, None)
         self.wait_for_reduction()
         for whole in list(self._gathered) if trees else ():
             if whole.is_pinned and not whole.users:

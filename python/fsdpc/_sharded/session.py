@@ -192,8 +192,8 @@ class Session:
         share = sum(sizes.get(name, 0) for name in outermost.compiled) / max(sum(sizes.values()), 1)
         warnings.warn(
             f"fsdpc cannot compile {type(module).__name__} as a whole: {outermost.refusal.reason}. It still trains "
-            f"sharded, but partly in PyTorch, at about FSDP2's speed and in its memory. Submodules that hold {share:.0%} "
-            "of the parameters stay compiled",
+            f"sharded, but partly in PyTorch, at about FSDP2's speed and in its memory. Submodules that hold "
+            f"{share:.0%} of the parameters stay compiled",
             RuntimeWarning,
             stacklevel=7,
         )

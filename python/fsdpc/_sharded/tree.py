@@ -128,8 +128,8 @@ class Tree:
                 is_local = tensor is not None and tensor.requires_grad and not isinstance(tensor, DTensor)
                 if is_local and key not in vars(module).get(IGNORED, ()):
                     raise CaptureError(
-                        f"the parameter '{self._name_of((module, key))}' was added after fully_shard, so each rank would "
-                        "train its own; add it before, or name it in ignored_params"
+                        f"the parameter '{self._name_of((module, key))}' was added after fully_shard, so each rank "
+                        "would train its own; add it before, or name it in ignored_params"
                     )
 
     def is_current(self) -> bool:

@@ -40,9 +40,8 @@ class Options:
         """`others` are the names that the caller has taken out."""
         names = [each.name for each in dataclasses.fields(Options)]
         for name in sorted(set(given) - set(names)):
-            raise TypeError(
-                f"there is no option {name!r} for a model in its script's own loop; there are {', '.join([*others, *names])}"
-            )
+            known = ", ".join([*others, *names])
+            raise TypeError(f"there is no option {name!r} for a model in its script's own loop; there are {known}")
         options = Options(**given)
         if not options.timeout > 0:
             raise ValueError(f"timeout must be positive, not {options.timeout}")

@@ -68,7 +68,7 @@ def pack(value: object, device: torch.device, keeps: Callable[[object], bool]) -
     packer = _Packer(file, device, keeps)
     try:
         packer.dump(value)
-    except (pickle.PicklingError, TypeError, ValueError, RecursionError) as error:
+    except Exception as error:
         raise CaptureError(f"the call takes or returns something that cannot be copied: {error}") from error
     tensors, kept = packer.found
     return Packed(file.getvalue(), tensors, [each.value if type(each) is _Number else each for each in kept])
