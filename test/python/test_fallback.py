@@ -229,6 +229,29 @@ def test_scalars_and_parameters_tied_across_blocks(compile, tmp_path):
     assert run(3, tmp_path, Scaled, compile=compile) == ([int(compile)] * STEPS, [])
 
 
+class Counting(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def count(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+    def forward(self, x):
+        return checkpoint(self.count, x, use_reentrant=False)
+
+
+def counting_net():
+    return Net([Block(), Counting()])
+
+
+def test_a_buffer_that_recomputation_changes_again(tmp_path):
+    forwards, (warning,) = run(1, tmp_path, counting_net)
+    assert forwards == [1] * STEPS
+    assert "backward changes the buffer 'layers.1.calls'" in warning
+
+
 class Dropping(Block):
     def forward(self, x):
         return F.dropout(super().forward(x), 0.5)

@@ -78,6 +78,8 @@ class CallCache:
         self._with_side_effects: set[str] = set()
         # Why no trace can let the sizes vary that do.
         self._rigidity = ""
+        # Whether the ranks' shapes have differed, so that a trace for one shape would seldom serve again.
+        self._is_uneven = False
         # By signature, and by what the caller has given as the module's mode.
         self._refusals: dict[tuple[str, bool], str] = {}
         # By the tensors' numbers of dimensions, so that evaluation starts with what training has learnt.
@@ -230,7 +232,8 @@ class CallCache:
                 continue
         bounds = narrowest(present)
         others = sum(not _takes(known.trace, present) for known in self._known[invocation.signature])
-        if self._rigidity and (bounds.highs or others >= _MAX_RIGID_TRACES):
+        self._is_uneven |= bool(bounds.highs)
+        if self._rigidity and (self._is_uneven or others >= _MAX_RIGID_TRACES):
             return Refusal(self._rigidity)
         if not _takes(trace := Trace(callee, invocation, bounds, self._varying), present):
             self._rigidity = f"the ranks' sizes differ, and no one program takes them: {trace.narrowing()}"

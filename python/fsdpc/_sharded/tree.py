@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -60,7 +60,13 @@ class Tree:
             self.calls.load(compile_library(write_layout(layout), [*self._flags, "--split-backward"]))
             self.adopt()
         return_freed_memory()
-        notify = functools.partial(on_gradient, self)
+        # The garbage collector does not look into a tensor's hooks, and so would never free a cycle through them.
+        own = weakref.ref(self)
+
+        def notify() -> None:
+            if tree := own():
+                on_gradient(tree)
+
         self.wholes = {
             unit: WholeParameters(unit, self.subjects[unit.modules[0]], self._shard_at, self.calls, notify)
             for unit in self.units

@@ -105,7 +105,14 @@ class CallStep(Step):
                 call = CallGraph(graph, Packed(packed.template, [], packed.kept), outputs)
                 if is_whole:
                     self._record_updates(call, stage, before)
+                    after = self._buffer_values(recorder)
                     self._run_backward(call, stage, packed.tensors)
+                    for name in (
+                        name for name, value in self._buffer_values(recorder).items() if value is not after[name]
+                    ):
+                        raise CaptureError(
+                            f"backward changes the buffer '{name}', as it does if it recomputes a BatchNorm"
+                        )
                 else:
                     graph.outline += outline.of_backward(results)
             if write := state.first_write():
