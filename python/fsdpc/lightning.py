@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 from torch.optim import Optimizer
 
 from ._frontends.in_place_of_ddp import ShardedModel, check_options
 from ._sharded.optimizers import whole_optimizer_state
+from ._sharded.tensors import copies_to_save
+from .errors import CaptureError, StepError
 
 try:
     import lightning
@@ -38,7 +40,40 @@ class _AlwaysReduced(_BackwardSyncControl):
         return contextlib.nullcontext()
 
 
-class _FabricStrategy(of_fabric.DDPStrategy):
+class _UnshardFirst(lightning.Callback):
+    """The other hooks at the end of training get a plain model, which they may save or call on one rank."""
+
+    def on_train_end(self, trainer: Any, _module: object) -> None:
+        trainer.strategy._unshard()
+
+
+def _after_other_ranks(name: str) -> Any:
+    def collective(self: _Shared, *args: Any, **kwargs: Any) -> Any:
+        for each in itertools.islice(self._models_in_use(), 1):
+            each.root.session.wait_for_ranks(each.root)
+        return getattr(super(_Shared, self), name)(*args, **kwargs)
+
+    return collective
+
+
+class _Shared:
+    """What both strategies do before the methods of their DDP."""
+
+    def _models_in_use(self) -> Iterable[ShardedModel]:
+        raise NotImplementedError
+
+    # A rank that waited in one of these could not serve another that calls the model by itself, as for a sample.
+    all_gather, all_reduce, barrier, broadcast, reduce = map(
+        _after_other_ranks, ("all_gather", "all_reduce", "barrier", "broadcast", "reduce")
+    )
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("inputs") is not None:
+            raise StepError("backward(inputs=...) does not reach sharded parameters; freeze the others instead")
+        return super().backward(*args, **kwargs)  # type: ignore[misc]
+
+
+class _FabricStrategy(_Shared, of_fabric.DDPStrategy):
     """Its models stay sharded."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -69,12 +104,14 @@ class _FabricStrategy(of_fabric.DDPStrategy):
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return whole_optimizer_state(optimizer, self.is_global_zero)
 
-    def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
-        norm = super().clip_gradients_norm(*args, **kwargs)
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint(path, copies_to_save(state, self.is_global_zero), *args, **kwargs)
+
+    def _models_in_use(self) -> Iterable[ShardedModel]:
+        return self._models.values()
 
 
-class Strategy(of_trainer.DDPStrategy):
+class Strategy(_Shared, of_trainer.DDPStrategy):
     """Pass it as `strategy=` to `lightning.Trainer` or to `lightning.Fabric`. Checkpoints are those of DDP.
 
     Under the Trainer, the model is sharded only while `fit` runs.
@@ -113,6 +150,14 @@ class Strategy(of_trainer.DDPStrategy):
     def configure_ddp(self) -> None:
         assert self.lightning_module is not None
         self._has_failed = False
+        for name in (name for name, each in self.lightning_module.hparams.items() if isinstance(each, nn.Module)):
+            raise CaptureError(
+                f"the hyperparameter '{name}' is a module, and no checkpoint could hold it while it is sharded; "
+                f"call save_hyperparameters(ignore=['{name}'])"
+            )
+        callbacks = self.lightning_module.trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(each, _UnshardFirst) for each in callbacks):
+            callbacks.insert(0, _UnshardFirst())
         if self._sharded is None or self._sharded.model is not self.lightning_module:
             self._sharded = ShardedModel(self.lightning_module, self.root_device, self._options)
             self._sharded.compile_children()
@@ -123,22 +168,16 @@ class Strategy(of_trainer.DDPStrategy):
         for optimizer in self.optimizers:
             self._sharded.take_on(optimizer)
 
-    @contextlib.contextmanager
-    def _in_step(self) -> Iterator[None]:
-        """A step may use the parameters outside the blocks directly, as it can under DDP."""
-        if self._sharded is not None:
-            self._sharded.root.session.unshard(self._sharded.root)
-        yield
-        if self._sharded is not None:
-            self._sharded.root.session.end_method(self._sharded.root)
+    def _models_in_use(self) -> Iterable[ShardedModel]:
+        return [] if self._sharded is None else [self._sharded]
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._in_step():
-            return super().training_step(*args, **kwargs)
+    def on_validation_start(self) -> None:
+        for each in self._models_in_use():
+            each.share_buffers()
+        super().on_validation_start()
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._in_step():
-            return super().validation_step(*args, **kwargs)
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint(copies_to_save(checkpoint, self.is_global_zero), *args, **kwargs)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._sharded is None:
@@ -155,10 +194,14 @@ class Strategy(of_trainer.DDPStrategy):
 
     def teardown(self) -> None:
         # After a failure the other ranks may be gone, and a gather would wait for them.
-        if self._sharded is not None and not self._has_failed:
+        if not self._has_failed:
+            self._unshard()
+        super().teardown()
+
+    def _unshard(self) -> None:
+        if self._sharded is not None:
             self._sharded.unshard_for_good()
             self._sharded = None
-        super().teardown()
 
 
 FabricStrategy.register(Strategy)

@@ -339,6 +339,46 @@ def two_backwards(api, rank, size, folder):
     return [of_input, untouched, x.grad, gradients_of(model)]
 
 
+class Aliasing(Net):
+    def forward(self, ids, x):
+        hidden = self.features(ids) * x
+        return hidden, hidden[:, 0], x[1:]
+
+
+def aliased_outputs(api, rank, size, folder):
+    model, x = shard_blocks(api, Aliasing()), torch.ones(6, WIDTH)
+    hidden, first, rest = model(ids_of(0, rank), x)
+    hidden.mul_(3)
+    first.square().mean().backward()
+    x += 1
+    return [first, rest, gradients_of(model)]
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def edited_inputs_and_outputs(api, rank, size, folder):
+    model, x = shard_blocks(api, Forked()), torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(rank))
+    right = model(x, 2)["more"][0]
+    x.numpy()[:] = 0
+    Doubled.apply(right.div_(3)).square().mean().backward()
+    return gradients_of(model)
+
+
+def penalty_on_the_shards(api, rank, size, folder):
+    model = shard_blocks(api, Net())
+    model(ids_of(0, rank)).square().mean().backward()
+    (model.head.weight.full_tensor().square().sum() + model(ids_of(1, rank)).square().mean()).backward()
+    return gradients_of(model)
+
+
 def two_models(api, rank, size, folder):
     first, second = shard_blocks(api, Net()), shard_blocks(api, Forked())
     second(first(ids_of(0, rank))[0, :, :WIDTH], 1)["left"].square().mean().backward()
@@ -370,5 +410,6 @@ SCRIPTS = [
     *(accumulation, other_methods, head_outside_forward, edited_gradients, optimizers),
     *(activation_checkpointing, checkpoint_around_the_model, compiled_blocks, compiled_root),
     *(state_dicts, distributed_checkpoint, several_forwards, any_output, two_backwards, two_models, hugging_face),
+    *(aliased_outputs, edited_inputs_and_outputs, penalty_on_the_shards),
 ]
 IN_BFLOAT16 = [mixed_precision, bfloat16_blocks_in_a_float32_root, bfloat16_weights, bfloat16_autocast]

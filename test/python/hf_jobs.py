@@ -83,6 +83,17 @@ def bfloat16(source, folder):
     return causal(source, folder, bf16=True, eval_strategy="no")
 
 
+class Penalising(transformers.Trainer):
+    def compute_loss(self, model, inputs, **options):
+        return super().compute_loss(model, inputs, **options) + 0.01 * sum(p.square().sum() for p in model.parameters())
+
+
+def with_a_penalty(source, folder):
+    trainer = causal(source, folder, eval_strategy="no")
+    trainer.__class__ = Penalising
+    return trainer
+
+
 def classifier(source, folder):
     """Each rank draws its own head, and the optimizer is older than the trainer."""
     tokenizer = load(source)[1]

@@ -34,6 +34,11 @@ class StopAt(transformers.TrainerCallback):
         self.was_sharded = isinstance(next(model.parameters()), DTensor)
         control.should_training_stop |= state.global_step == self.step
 
+    def on_train_end(self, args, state, control, model, **_):
+        """One rank can save by itself."""
+        if state.is_world_process_zero:
+            model.save_pretrained(os.path.join(args.output_dir, "final"))
+
 
 def train(rank, size, job, source, folder, stop, resumes):
     """Under DDP, and under fsdpc."""
@@ -55,9 +60,6 @@ def train(rank, size, job, source, folder, stop, resumes):
         assert ["chunked_logprob.py" in each and " 0%" not in each for each in counts.warnings] == [True] * is_trl, (
             counts.warnings
         )
-        # Afterwards, one rank can save by itself.
-        if rank == 0:
-            trainer.model.save_pretrained(folder / name / "final")
         logs.append([{k: v for k, v in each.items() if not TIMES.search(k)} for each in trainer.state.log_history])
     return logs
 
@@ -87,7 +89,7 @@ def across_a_stop(job, source, folder, sizes=(2, 2), tolerance=1e-5):
 @pytest.mark.parametrize(
     "job",
     [
-        *(hf_jobs.lora, hf_jobs.adafactor, hf_jobs.classifier),
+        *(hf_jobs.lora, hf_jobs.adafactor, hf_jobs.with_a_penalty, hf_jobs.classifier),
         *(hf_jobs.sft, hf_jobs.dpo, hf_jobs.dpo_with_lora, hf_jobs.grpo, hf_jobs.grpo_that_generates),
     ],
     ids=lambda job: job.__name__,

@@ -1,5 +1,6 @@
 """`fsdpc.lightning.Strategy` gives the numbers and the checkpoints of DDP, under Lightning's Trainer and Fabric."""
 
+import copy
 import os
 
 import lightning
@@ -77,6 +78,106 @@ def test_trainer_across_a_resume_on_another_number_of_ranks(tmp_path):
     for size, epochs in ((2, 1), (3, 2)):
         for expected, actual in run_in_group(size, tmp_path, fit, tmp_path, epochs):
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+class Averaging(nn.Linear):
+    """Its forward writes a parameter."""
+
+    def forward(self, x):
+        self.bias.data.mul_(0.9)
+        return super().forward(x)
+
+
+class Habits(lightning.LightningModule):
+    """It does to its parameters what scripts for DDP do."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.automatic_optimization, self.folder, self.seen = False, folder, []
+        self.generator = nn.Sequential(Averaging(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 4))
+        self.critic = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1))
+        self.teacher = copy.deepcopy(self.critic).requires_grad_(False)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def configure_optimizers(self):
+        groups = [*self.generator.parameters(), self.scale], self.critic.parameters()
+        return [torch.optim.SGD(group, lr=0.1) for group in groups]
+
+    def training_step(self, x):
+        self.scale.data.clamp_(0.99, 1.01)
+        for own, other in zip(self.teacher.parameters(), self.critic.parameters(), strict=True):
+            own.data = 0.5 * own.data + 0.5 * other.data
+        for optimizer in self.optimizers():
+            self.toggle_optimizer(optimizer)
+            self.zero_grad()
+            made = self.generator(x) * self.scale
+            penalty = sum(each.square().sum() for each in self.critic.parameters())
+            self.manual_backward((self.critic(made) - self.teacher(x)).square().mean() + 0.1 * penalty)
+            self.seen += [each.grad.norm().item() for each in self.parameters() if each.grad is not None]
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+
+    def validation_step(self, x):
+        self.seen.append(self.generator[1](x.repeat(1, 2)[:, :5]).sum().item())
+
+    def on_train_epoch_end(self):
+        if self.global_rank == 0:
+            self.seen.append(self.teacher(torch.ones(4)).item())
+        self.trainer.strategy.barrier()
+
+    def on_train_end(self):
+        if self.global_rank == 0:
+            torch.save(self.state_dict(), self.folder / "end.pt")
+
+
+def small_trainer(rank, size, strategy):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    return lightning.Trainer(strategy=strategy, max_epochs=1, **quiet, **placement(rank, size))
+
+
+def indulge(rank, size, folder):
+    results = []
+    for strategy in ("ddp_find_unused_parameters_true", Strategy()):
+        torch.manual_seed(0)
+        module, loader = Habits(folder), DataLoader(torch.randn(18, 4), batch_size=3)
+        small_trainer(rank, size, strategy).fit(module, loader, loader)
+        results.append([module.seen, torch.load(folder / "end.pt") if rank == 0 else None])
+    return results
+
+
+def test_parameters_stand_for_whole_tensors(tmp_path):
+    for expected, actual in run_in_group(2, tmp_path, indulge, tmp_path):
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def refuse(rank, size, folder):
+    class WithModule(Module):
+        def __init__(self, net):
+            super().__init__()
+            self.save_hyperparameters()
+
+    with pytest.raises(fsdpc.CaptureError, match=r"save_hyperparameters\(ignore=\['net'\]\)"):
+        small_trainer(rank, size, Strategy()).fit(WithModule(Net()), DataLoader(ids_of(0, 0)))
+
+    fabric = lightning.Fabric(strategy=Strategy(), **placement(rank, size))
+    fabric.launch()
+    plain = Net()
+    model, shape = fabric.setup(plain), plain.head.weight.shape
+    with pytest.raises(fsdpc.StateError, match="this would save one rank's shard"):
+        torch.save(model.state_dict(), folder / f"{rank}.pt")
+    with pytest.raises(fsdpc.StepError, match="does not reach sharded parameters"):
+        fabric.backward(model(ids_of(0, rank)).sum(), inputs=list(model.parameters()))
+    if rank == 0:
+        with pytest.raises(fsdpc.StepError, match="only some ranks use the values"):
+            plain.head.weight.norm()
+    fabric.barrier()
+    fabric.save(folder / "whole.pt", {"weights": model.state_dict()})
+    saved = torch.load(folder / "whole.pt")["weights"]["head.weight"]
+    assert (type(saved), saved.shape) == (torch.Tensor, shape)
+
+
+def test_what_would_lose_something_or_hang_is_refused(tmp_path):
+    run_in_group(2, tmp_path, refuse, tmp_path)
 
 
 def loop(rank, size, folder, resumes):

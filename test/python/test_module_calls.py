@@ -1,6 +1,7 @@
 """What `fully_shard` compiles, how often, and what it refuses."""
 
 import copy
+import gc
 import re
 import weakref
 
@@ -151,6 +152,53 @@ def refuse(rank, size):
 
 def test_refusals(tmp_path):
     run_in_group(2, tmp_path, refuse)
+
+
+class Reversal(nn.Module):
+    strength = 1.0
+
+    def forward(self, x):
+        x = x.clone()
+        x.register_hook(lambda gradient: -self.strength * gradient)
+        return x, x.tanh()
+
+
+def refuse_backward(rank, size):
+    model, x = fsdpc.fully_shard(nn.Sequential(Block(), Reversal())), torch.ones(WIDTH)
+    model[1].strength = 2.0
+    loss = model(x)[1].sum()
+    model[1].strength = 3.0
+    with pytest.raises(fsdpc.StepError, match=r"backward reads '1\.strength', which has changed since forward"):
+        loss.backward()
+    inner, outer = model(x)
+    inner.retain_grad()
+    with pytest.raises(fsdpc.StepError, match=r"retain_grad\(\) on an output would miss the gradient"):
+        outer.sum().backward()
+
+
+def test_what_a_compiled_backward_would_miss_is_refused(tmp_path):
+    run_in_group(1, tmp_path, refuse_backward)
+
+
+class Copying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.GRU(WIDTH, 3)
+
+    def forward(self, x):
+        return self.layer(x + copy.deepcopy(x))[0]
+
+
+def copy_tensors(rank, size):
+    oracle, x = Copying(), torch.randn(2, WIDTH)
+    with counting() as counts:
+        torch.testing.assert_close(fsdpc.fully_shard(copy.deepcopy(oracle))(x), oracle(x))
+    gc.collect()
+    assert counts["forwards"] == 1, counts.warnings
+
+
+def test_a_recurrent_layer_and_a_deep_copy_compile(tmp_path):
+    run_in_group(1, tmp_path, copy_tensors)
 
 
 def penalise_gradient(rank, size):

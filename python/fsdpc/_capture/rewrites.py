@@ -37,11 +37,25 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return torch.native_dropout(input, p, True)[0]
 
 
+def _deep_copy(tensor: Tensor, memo: dict[int, object]) -> Tensor:
+    """PyTorch's own would go through `set_`."""
+    if not tensor.is_leaf:
+        raise RuntimeError("only tensors that are leaves of the graph can be deep-copied")
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _set_storage(*_: object, **__: object) -> Tensor:
+    """If the recorder refused the operator, PyTorch would miscount the storage's references, and crash later."""
+    raise RuntimeError("set_ changes a tensor's storage in place")
+
+
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
     functional.dropout: _dropout,
+    Tensor.__deepcopy__: _deep_copy,
+    Tensor.set_: _set_storage,
     **recurrent.REPLACEMENTS,
 }
 # PyTorch's Python functions that call one of the rewritten functions.

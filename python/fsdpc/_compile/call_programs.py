@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._capture.calls.packing import unpack
 from .._capture.calls.selection import Selection
+from .._capture.calls.step import Alias
 from .._capture.calls.trace import Trace
 from .._capture.calls.writer import Interface
 from .._capture.graph import Value
@@ -108,9 +109,20 @@ class Choice:
                 else:
                     places[0][0].get_buffer(places[0][1]).copy_(new)
 
+    def _view(self, alias: Alias, inputs: Sequence[Tensor], outputs: Mapping[int, Tensor]) -> Tensor:
+        base = inputs[alias.number] if alias.is_input else outputs[alias.number]
+        if alias.window is None:
+            return base
+        base, (kind, offset) = (base.detach() if alias.is_detached else base).contiguous(), alias.window
+        sizes, strides = ([self.trace.size_at(self.dims, n) for n in each] for each in (kind.sizes, kind.strides))
+        return base.as_strided(sizes, strides, int(base.storage_offset()) + self.trace.size_at(self.dims, offset))
+
     def result(self, inputs: Sequence[Tensor], outputs: Mapping[int, Tensor]) -> Any:
-        """What the module returns, given the outputs that are no inputs."""
+        """What the module returns, given the outputs that are no aliases."""
         call = self.trace.call
-        tensors = [inputs[each] if isinstance(each, int) else outputs[n] for n, each in enumerate(call.outputs)]
+        tensors = [
+            self._view(each, inputs, outputs) if isinstance(each, Alias) else outputs[n]
+            for n, each in enumerate(call.outputs)
+        ]
         kept = self.trace.kept_results(self.dims)
         return unpack(call.packed.template, tensors, kept, self.programs.calls.trainer.device)

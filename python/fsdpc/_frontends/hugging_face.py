@@ -86,6 +86,7 @@ class _Training:
 
     def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
         self._trainer, self._hooks = trainer, contextlib.ExitStack()
+        self.has_ended = False
         trainer.model_wrapped = trainer.model
         self.model = ShardedModel(trainer.model, trainer.args.device, options)
         self._was_prepared = vars(trainer.model).get("_is_accelerate_prepared")
@@ -98,6 +99,7 @@ class _Training:
             self.model.take_on(getattr(trainer.optimizer, "optimizer", trainer.optimizer))
         self._wrap(trainer.accelerator, "prepare_model", self._prepare_model)
         self._wrap(trainer.accelerator, "prepare_optimizer", self._prepare_optimizer)
+        self._wrap(trainer.callback_handler, "on_train_end", self._end_before_callbacks)
         self._wrap(trainer, "save_model", self._save_model)
         self._wrap(trainer, "_save_optimizer_and_scheduler", self._save_optimizer)
         self._wrap(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
@@ -110,8 +112,16 @@ class _Training:
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         self._hooks.enter_context(_wrapping(owner, name, wrapper))
 
+    def _end_before_callbacks(self, notify: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Those that upload or save the model at the end do so on one rank."""
+        self.end()
+        return notify(*args, **kwargs)
+
     def end(self) -> None:
-        """Collective."""
+        """Collective, the first time."""
+        if self.has_ended:
+            return
+        self.has_ended = True
         self._hooks.close()
         for each in (self.model, *self._others):
             each.unshard_for_good()
@@ -171,7 +181,7 @@ def prepare(trainer: HfTrainer, **options: Any) -> HfTrainer:
     @functools.wraps(loop)
     def sharded_loop(*args: Any, **kwargs: Any) -> Any:
         # After a failure, as when the trainer searches for a batch size, the model is still sharded.
-        if unfinished and unfinished[0].model.model is not getattr(trainer, "model"):  # noqa: B009
+        if unfinished and (unfinished[0].has_ended or unfinished[0].model.model is not getattr(trainer, "model")):  # noqa: B009
             unfinished.pop().end()
         unfinished[:] = unfinished or [_Training(trainer, options)]
         result = loop(*args, **kwargs)

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from .._model.released import ReplacedParameter, release, restore
 from .._sharded.interception import intercept
+from .._sharded.mixing import shards_as_wholes
 from .._sharded.optimizers import replace_parameters, split_state
 from .._sharded.tensors import copy_to_save, split_parameter
 from .._sharded.unit import Options, Unit, unit_of, units_in
@@ -69,12 +70,21 @@ class ShardedModel:
         # By each parameter that the model had.
         self._shards: dict[Tensor, Any] = {each: self._shard(each) for each in model.parameters() if each not in whole}
         self._replace(self._shards)
-        with torch.no_grad():
-            for buffer in model.buffers():
-                buffer.copy_(self._of_rank_zero(buffer))
+        self.share_buffers()
         for module in (*dict.fromkeys(_blocks_in(model, frozenset())), model):
             fully_shard(module, **{**options, "mesh": self.mesh, "ignored_params": whole})
         self.root: Unit = unit_of(model)  # type: ignore[assignment]
+        for unit in units_in(model):
+            unit.keeps_writes = True
+        # It is left open if the model stays sharded.
+        self._mixing = contextlib.ExitStack()
+        self._mixing.enter_context(shards_as_wholes(self.root))
+
+    @torch.no_grad()
+    def share_buffers(self) -> None:
+        """Collective. All ranks get rank 0's."""
+        for buffer in self.model.buffers():
+            buffer.data.copy_(self._of_rank_zero(buffer))
 
     def _of_rank_zero(self, tensor: Tensor) -> Tensor:
         copy = tensor.detach().to(self._device, memory_format=torch.contiguous_format, copy=True)
@@ -111,6 +121,9 @@ class ShardedModel:
 
     def unshard_for_good(self) -> None:
         """Collective. The model is a plain one again, on the devices that it came from."""
+        self.root.session.wait_for_ranks(self.root)
+        self._mixing.close()
+        self.share_buffers()
         undo_fully_shard(self.model)
         self.model.zero_grad()
         # The runtime's own memory is freed before the whole weights come.
@@ -128,6 +141,7 @@ class ShardedModel:
     @contextlib.contextmanager
     def whole_for_saving(self, is_writer: bool) -> Iterator[None]:
         """Collective. In the block, a rank that writes has plain parameters on the CPU, and the others on meta."""
+        self.root.session.wait_for_ranks(self.root)
         self._reshard()
         copies: dict[Any, nn.Parameter] = {
             each: nn.Parameter(copy_to_save(each, is_writer), each.requires_grad)

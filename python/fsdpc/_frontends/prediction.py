@@ -33,6 +33,11 @@ def _call_model(model: nn.Module, batch: Any) -> Any:
     return model(**batch) if isinstance(batch, Mapping) else model(batch)
 
 
+def _mark_of(weights: Tensor) -> tuple[int, str]:
+    """It changes with a write, even with one through `.data`, which leaves the version alone."""
+    return weights._version, repr(weights.detach().sum().item())
+
+
 class Prediction:
     """With the compiler's `flags`, a call lays out the state as training does."""
 
@@ -62,10 +67,10 @@ class Prediction:
             for entry in entries:
                 dtype = self._dtype_of(entry) if in_precision else None
                 restore(entry.tensor, wholes.pop(entry.name).to(self._native.device, dtype))
-        versions, self.is_gathered = [entry.tensor._version for entry in entries], True
+        marks, self.is_gathered = [_mark_of(entry.tensor) for entry in entries], True
         try:
             yield
-            for entry in (e for e, version in zip(entries, versions, strict=True) if e.tensor._version != version):
+            for entry in (e for e, mark in zip(entries, marks, strict=True) if _mark_of(e.tensor) != mark):
                 raise StepError(f"'{entry.name}' was written inside gathered(), which is lost; use load_state_dict")
         finally:
             self.is_gathered = False

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._capture.calls.selection import Selection
 from .._capture.graph import Value
+from .._capture.python_state.holders import is_same
 from .._compile.call_programs import CallPrograms, Choice, Program, dense
 from .._native.calls import Run
 from ..errors import StepError
@@ -33,6 +37,8 @@ class _Forward:
     choice: Choice
     seed: int
     results: dict[tuple[str | int, ...], Tensor] = field(default_factory=dict)
+    # The outputs from which the call computes further ones.
+    inner_outputs: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
 
 
 def _own_outputs(choice: Choice) -> dict[int, Value]:
@@ -52,11 +58,31 @@ def _output(choice: Choice, number: int, value: Value, results: Mapping[tuple[st
     return Deferred(list(map(size_of, value.type.sizes)), value.type.dtype, sources[0].device, compute)
 
 
+def _local(gradient: Tensor) -> Tensor:
+    """A loss that has met a DTensor sends one back."""
+    whole = gradient.full_tensor() if isinstance(gradient, DTensor) else plain(gradient)
+    if is_traceable_wrapper_subclass(whole):
+        raise StepError(f"a compiled backward cannot take a gradient that is a {type(whole).__name__}")
+    return whole.to_dense()
+
+
 def _version_of(tensor: Tensor) -> tuple[Tensor, int]:
     """A tensor that shares the version counter and holds no memory, with the present version."""
     probe = tensor.detach()
     probe.data = probe.new_empty(0)
     return probe, probe._version
+
+
+def _refuse_watching(call: _Forward, given: Collection[int]) -> None:
+    """What one output gets from another inside the call never passes through its tensor."""
+    for number, reference in call.inner_outputs.items():
+        if (output := reference()) is not None and any(each != number for each in given):
+            owners = (getattr(hook, "__module__", None) or "" for hook in (output._backward_hooks or {}).values())
+            if output.retains_grad or any(not owner.startswith(("fsdpc.", "lightning.")) for owner in owners):
+                raise StepError(
+                    "a hook or retain_grad() on an output would miss the gradient from the outputs that are computed "
+                    "from it; use a forward hook on the module that yields it, or shard with compile=False"
+                )
 
 
 class _Call(torch.autograd.Function):
@@ -65,11 +91,14 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Forward, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         choice = call.choice
-        # The call is about to overwrite some buffers, and another program may have to start from their old contents.
-        own = [t.clone() if n in choice.trace.call.updates or t.is_inference() else t for n, t in enumerate(inputs)]
+        # With several outputs, backward may well have to run another program from the same inputs.
+        may_rerun = len(choice.trace.call.output_gradients) > 1
+        updated = choice.trace.call.updates
+        own = [t.clone() if may_rerun or n in updated or t.is_inference() else t for n, t in enumerate(inputs)]
         saved = call.tree.memory_for(choice.run(call.seed))
         call.results = choice.forward(own, call.seed, saved)
         ctx.call, ctx.anchor, ctx.versions = call, anchor.grad_fn, list(map(_version_of, own))
+        ctx.read = [holder.get(key) for holder, key in choice.trace.call.read_in_backward]
         ctx.devices = [tensor.device for tensor in inputs]
         ctx.save_for_backward(saved, *(tensor.data for tensor in own))
         ctx.set_materialize_grads(False)
@@ -85,9 +114,18 @@ class _Call(torch.autograd.Function):
             raise StepError(
                 "a compiled backward cannot be differentiated; for create_graph=True, shard with compile=False"
             )
-        given = {n: dense(g, device) for n, g in zip(_own_outputs(choice), gradients, strict=True) if g is not None}
+        given = {
+            n: dense(_local(g), device) for n, g in zip(_own_outputs(choice), gradients, strict=True) if g is not None
+        }
         if not given:
             return (None,) * (2 + len(ctx.versions))
+        _refuse_watching(call, given)
+        for (holder, key), value in zip(choice.trace.call.read_in_backward, ctx.read, strict=True):
+            if not is_same(holder.get(key), value):
+                raise StepError(
+                    f"backward reads '{holder.label_of(key)}', which has changed since forward; set it before forward, "
+                    "or shard with compile=False"
+                )
         saved, *inputs = ctx.saved_tensors
         call.passes.prepare_compiled_backward(call.tree, call.frame)
         first = choice.program.selection
@@ -169,6 +207,9 @@ def run_compiled(passes: Passes, tree: Tree, subject: Subject, choice: Choice, a
     if choice.program.selection.differentiated:
         anchor = torch.zeros((), device="cpu", requires_grad=True).view(())
         outputs = dict(zip(own, _Call.apply(call, anchor, *inputs), strict=True))
+        call.inner_outputs = {
+            n: weakref.ref(outputs[n]) for n in choice.trace.inner_outputs if type(outputs[n]) is Tensor
+        }
     else:
         call.results = choice.forward(inputs, seed, None)
         outputs = {number: _output(choice, number, value, call.results) for number, value in own.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ _METADATA = frozenset(
         "size",
     ]
 )
+_NOT_COMPUTED = "this output has no memory until an operator has read it; call .contiguous() on it first"
 
 
 class _Read(torch.autograd.Function):
@@ -61,6 +63,8 @@ class Deferred(Tensor):
     ) -> Any:
         self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self._compute, self._plain = compute, None
+        with torch._C.DisableTorchFunctionSubclass():
+            torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, _NOT_COMPUTED)
         return self
 
     def __init__(self, *_: object) -> None:
@@ -76,6 +80,13 @@ class Deferred(Tensor):
         if self._plain is None:
             with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.enable_grad():
                 self._plain = _Read.apply(self) if self.requires_grad else self.computed()
+            # Unless a custom function or a hook holds it, the script's object becomes the plain tensor for good.
+            values = self._plain
+            with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():
+                if not self._backward_hooks:
+                    torch.utils.swap_tensors(self, values)
+                    vars(values).clear()
+                    return self
         assert self._plain is not None
         return self._plain
 
@@ -92,7 +103,7 @@ class Deferred(Tensor):
         if name in _METADATA and isinstance(args[0], Deferred) and args[0]._plain is None:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        args, kwargs = tree_map_only(Deferred, Deferred.plain, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod

@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
-from .tensors import copy_to_save, split
+from .tensors import copies_to_save, split
 
 
 def _members(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
@@ -74,5 +73,4 @@ def replace_parameters(optimizer: Optimizer, new: Mapping[Tensor, Tensor]) -> No
 
 def whole_optimizer_state(optimizer: Optimizer, is_writer: bool) -> dict[str, Any]:
     """Collective. The state dict that the optimizer would have under DDP, on meta unless this rank writes it."""
-    whole: dict[str, Any] = tree_map_only(DTensor, lambda each: copy_to_save(each, is_writer), optimizer.state_dict())
-    return whole
+    return copies_to_save(optimizer.state_dict(), is_writer)

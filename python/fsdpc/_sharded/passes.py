@@ -70,6 +70,7 @@ class Passes:
         self._gathered: dict[WholeParameters, None] = {}
         # By whether it is in backward: what the pass has last gathered.
         self._last: dict[bool, WholeParameters] = {}
+        self._backwards = 0
         # Of the backward: its callback, which lives as long as it does; its trees; and the frame that it has come to.
         self._callback: weakref.ref[Callable[[], None]] | None = None
         self._trees: dict[Tree, None] = {}
@@ -146,6 +147,8 @@ class Passes:
         if not whole:
             yield lambda _: None
             return
+        may_write_back = whole.unit.keeps_writes and not whole.is_in_modules and not in_backward()
+        backwards = self._backwards
         self.gather(whole)
         whole.users += 1
         self._running.append(whole)
@@ -160,6 +163,9 @@ class Passes:
         try:
             with _SavedIn(arrive) if is_recorded and _SavedIn.can_enter() else contextlib.nullcontext():
                 yield lambda result: map_tensors(hook, result) if is_recorded else None
+            # After a backward inside the call, the optimizer may have stepped.
+            if may_write_back and backwards == self._backwards:
+                whole.write_back()
         finally:
             self._running.remove(whole)
             whole.users -= 1
@@ -170,6 +176,7 @@ class Passes:
     def join_backward(self, tree: Tree) -> None:
         if self._callback is None or self._callback() is None:
             self._clear_failed_backward()
+            self._backwards += 1
             callback = functools.partial(Passes._end_backward, self)
             self._callback, self._frame = weakref.ref(callback), None
             torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -121,7 +121,7 @@ class Session:
 
     def _serve(self, requests: Sequence[Request]) -> None:
         request = requests[0]
-        if request.kind == "call" or request.kind.startswith("end"):
+        if request.kind in ("call", "all ranks") or request.kind.startswith("end"):
             return
         root = self._units.get(request.subject[0])
         if root is None or (root.tree is None and request.kind != "start"):
@@ -298,8 +298,20 @@ class Session:
         """Of a method other than forward, for which the unit was unsharded."""
         if not torch.is_grad_enabled():
             self.reshard(unit)
-        if self._outermost is None and not in_backward() and not PythonState.is_tracing():
+        if self._outermost is None:
+            self.wait_for_ranks(unit)
+
+    def wait_for_ranks(self, unit: Unit) -> None:
+        """Collective. It serves the ranks that still call the model, so that another collective can safely follow."""
+        if not in_backward() and not PythonState.is_tracing():
             self.passes_for(unit).turns.ask(Request("end of a method"))
+
+    def require_all_ranks(self, unit: Unit) -> None:
+        """Before a collective of PyTorch's, which no rank can serve without having come to it."""
+        passes = self.passes_for(unit)
+        passes.wait_for_reduction()
+        if len(passes.turns.ask(Request("all ranks", in_backward=in_backward()))) < len(self._ranks):
+            raise StepError("only some ranks use the values of a sharded tensor here; do the same on all of them")
 
     @contextlib.contextmanager
     def all_gathered(self, unit: Unit) -> Iterator[None]:

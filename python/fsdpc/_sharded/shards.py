@@ -75,7 +75,8 @@ class Shard:
         gradient = self.parameter.grad
         is_in_shard = isinstance(gradient, DTensor) and gradient._local_tensor.data_ptr() == self._sum.data_ptr()
         if is_in_shard and gradient.dtype == self._sum.dtype and self._syncs():
-            self._included = gradient
+            # Meanwhile autograd may add to `.grad` itself, as from a penalty on the shard, and at the scale of a mean.
+            self._included, self.parameter.grad = gradient, None
             self._sum.mul_(self.reduction.divisor)
             return True
         # The script may have kept an earlier gradient, and PyTorch would leave that as it is.
@@ -90,9 +91,6 @@ class Shard:
         self._sum.zero_()
 
     def drop_sum(self) -> None:
-        """What the sum has taken in of `.grad` stays there."""
-        if self._included is not None and self._sum is not None:
-            self._sum.div_(self.reduction.divisor)
         self._is_pending, self._included = self._is_pending and not self._syncs(), None
 
     def _syncs(self) -> bool:
@@ -106,9 +104,15 @@ class Shard:
         parameter, included = self.parameter, self._included
         self._is_pending, self._included = False, None
         if included is not None:
+            parameter.grad = included if parameter.grad is None else included.add_(parameter.grad)
             return
         mean = self._sum.view(parameter._local_tensor.shape)
         if parameter.grad is not None:
+            parameter.grad = (
+                parameter.grad.redistribute(placements=parameter.placements)
+                if parameter.grad.placements != parameter.placements
+                else parameter.grad
+            )
             parameter.grad._local_tensor.add_(mean)
             return
         local = self._over_gradient(calls, self.dtype).view(mean.shape)

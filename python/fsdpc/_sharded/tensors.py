@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from .._support.trees import map_tensors
 
 # The attribute that tells our parameters from the DTensors of others.
 SPLIT = "_fsdpc_split"
@@ -47,3 +51,9 @@ def copy_to_save(tensor: DTensor, is_writer: bool) -> Tensor:
     """Collective. The whole tensor on the CPU or, for a rank that will not write it, on meta."""
     with torch.no_grad():
         return tensor.full_tensor().detach().to("cpu" if is_writer else "meta", copy=True)
+
+
+def copies_to_save(state: dict[str, Any], is_writer: bool) -> dict[str, Any]:
+    """The same for all DTensors in a checkpoint."""
+    whole: dict[str, Any] = map_tensors(lambda t: copy_to_save(t, is_writer) if isinstance(t, DTensor) else t, state)
+    return whole

@@ -13,7 +13,7 @@ from .._native.runtime import NativeTrainer
 Subject = tuple[int, int]
 
 # A rank that waits for one of these has done all else.
-_ENDS = ("end of a call", "end of a method", "end of backward")
+_ENDS = ("end of a call", "all ranks", "end of a method", "end of backward")
 # These hold no rank up for long, and go first.
 _URGENT = ("start", "reduce", "prefetch")
 _PATHS_KEPT_PER_RANK = 4

@@ -70,6 +70,8 @@ class Unit:
     tree: Any = None
     # Submodules that hold no unit, and are to be compiled all the same when they are called by themselves.
     regions: Collection[nn.Module] = ()
+    # Whether what a forward in PyTorch writes into the parameters is kept, as under DDP. FSDP2 drops it.
+    keeps_writes: bool = False
     hooks: list[RemovableHandle] = field(default_factory=list)
     # The `Session` of its mesh.
     session: Any = field(default=None, repr=False)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._native.calls import NativeCalls, Whole
 from .shards import Shard
+from .tensors import rows_of
 from .turns import Subject
 from .unit import Place, Unit
 
@@ -132,6 +133,13 @@ class WholeParameters:
                 if module._parameters.get(key) is member.leaf:
                     module._parameters[key] = member.shard.parameter
         self.is_in_modules = False
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        """Copies this rank's rows into the shards, which nothing else may have changed since the gather."""
+        for member in self._members:
+            local, rows = member.shard.parameter._local_tensor.data, rows_of(member.leaf.data, self.unit.mesh)
+            local.copy_(rows if rows.dtype == local.dtype else torch.where(rows == local.to(rows.dtype), local, rows))
 
     def release(self) -> None:
         self._wait()

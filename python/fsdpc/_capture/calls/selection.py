@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..graph import BackwardStart, Call, Node, Value, View
+from ..graph import BackwardStart, Call, Node, Value, View, live_nodes
 from ..loss.builder import mapped
 from .step import CallGraph
 
@@ -35,6 +35,16 @@ class Backward:
 def forward_nodes(call: CallGraph) -> list[Node]:
     nodes = call.graph.nodes
     return nodes[: next(n for n, node in enumerate(nodes) if isinstance(node, BackwardStart))]
+
+
+def inner_outputs(call: CallGraph) -> list[int]:
+    """The differentiable outputs from which another output is computed."""
+    nodes = forward_nodes(call)
+    storages = {node.result: node.source for node in nodes if isinstance(node, View)}
+    outputs = {n: each for n, each in enumerate(call.outputs) if isinstance(each, Value) and n in call.output_gradients}
+    calls = (node for node in live_nodes(nodes, outputs.values()) if isinstance(node, Call))
+    used = {storages.get(operand, operand) for each in calls for operand in each.operands()}
+    return [number for number, each in outputs.items() if storages.get(each, each) in used]
 
 
 class _Pruner:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +17,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ..._model.inventory import Entry, Inventory
 from ...errors import CaptureError
 from ..backward import Gradients, gradient_dtype
-from ..graph import BackwardStart, Graph, Origin, Value
-from ..python_state.holders import Table
+from ..graph import BackwardStart, Graph, Origin, Size, TensorType, Value, to_size
+from ..python_state.holders import Place, Table
 from ..python_state.numbers import Number, fixed
 from ..python_state.tracing import PythonState
-from ..recorder import Recorder
+from ..recorder import Recorder, storage_key
 from ..step import Sizes, Stage, Step
+from ..step_writer import is_row_major
 from .packing import Packed, pack, unpack
 
 _CPU = torch.device("cpu")
@@ -55,19 +57,51 @@ class Sharded:
     shape: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Alias:
+    """A result that is a view of the input or the output of this number, or that input itself."""
+
+    number: int
+    is_input: bool
+    # The view's type and offset.
+    window: tuple[TensorType, Size] | None = None
+    is_detached: bool = False
+
+
+def _alias(tensor: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Alias | None:
+    """The script may write either in place, and expect the other to follow."""
+    for number in (number for number, each in enumerate(inputs) if each is tensor):
+        return Alias(number, is_input=True)
+    for is_input, others in ((True, inputs), (False, outputs)):
+        for number, other in enumerate(others):
+            is_like = storage_key(other) == storage_key(tensor) and other.dtype == tensor.dtype
+            if is_like and _fills_storage(other) and other.requires_grad >= tensor.requires_grad:
+                window = TensorType.of(tensor), to_size(tensor.storage_offset())
+                return None if other is tensor else Alias(number, is_input, window, not tensor.requires_grad)
+    return None
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    kind = TensorType.of(tensor)
+    spare = to_size(tensor.untyped_storage().nbytes()) - math.prod(kind.sizes) * tensor.dtype.itemsize
+    return is_row_major(kind) and sympy.expand(spare) == 0
+
+
 @dataclass
 class CallGraph:
     """Inputs are numbered: the arguments' tensors come first, and then the buffers and the unsharded parameters."""
 
     graph: Graph
-    # Of the results. Its tensors are `outputs`, where a number stands for that input itself.
+    # Of the results. Its tensors are `outputs`.
     packed: Packed
-    outputs: list[Value | int]
+    outputs: list[Value | Alias]
     # By the number of a buffer: its new contents, and whether they are assigned to it rather than written into it.
     updates: dict[int, tuple[Value, bool]] = field(default_factory=dict)
     # By number. No node defines the gradients of the outputs.
     output_gradients: dict[int, Value] = field(default_factory=dict)
     input_gradients: dict[int, Value] = field(default_factory=dict)
+    # The Python state that only a hook or a custom backward reads.
+    read_in_backward: list[Place] = field(default_factory=list)
 
 
 def held_inputs(inventory: Inventory, sharded: Mapping[int, Sharded]) -> list[Entry]:
@@ -100,13 +134,16 @@ class CallStep(Step):
                 if is_whole and env is not None:
                     _refuse_fixed_sizes(env, recorder)
                 graph.outline = outline.of_forward(results, map(self.inventory.current_buffer, self.inventory.buffers))
-                inputs = {id(tensor): int(key) for key, tensor in batch.items()}
-                outputs = [inputs[id(t)] if id(t) in inputs else recorder.value_of(t, Origin()) for t in packed.tensors]
+                with torch._C.DisableTorchFunction():
+                    aliases = [_alias(tensor, list(batch.values()), packed.tensors) for tensor in packed.tensors]
+                outputs = [a or recorder.value_of(t, Origin()) for a, t in zip(aliases, packed.tensors, strict=True)]
                 call = CallGraph(graph, Packed(packed.template, [], packed.kept), outputs)
                 if is_whole:
                     self._record_updates(call, stage, before)
                     after = self._buffer_values(recorder)
+                    read = state.watch.places_read()
                     self._run_backward(call, stage, packed.tensors)
+                    call.read_in_backward = [place for place in state.watch.places_read() if place not in read]
                     for name in (
                         name for name, value in self._buffer_values(recorder).items() if value is not after[name]
                     ):

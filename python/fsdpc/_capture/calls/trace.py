@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ..._model.inventory import Inventory
 from ...errors import CaptureError
 from ..dims import Symbols
-from ..graph import Call, Graph, Size, Variant, to_size
+from ..graph import Call, Graph, Size, Value, Variant, to_size
 from ..outline import lacks_backward
 from ..python_state.guards import Change
 from ..python_state.leftovers import Leftovers
@@ -27,7 +27,7 @@ from ..python_state.tracing import PythonState
 from ..ranges import Narrower
 from .bounds import Bounds, Shapes
 from .packing import Arguments
-from .selection import Selection
+from .selection import Selection, inner_outputs
 from .step import CallGraph, CallStep, Sharded, held_inputs
 from .tails import tails_of
 from .writer import Declarations, Interface, write_call
@@ -136,7 +136,7 @@ class Trace:
         with _without_saved_tensor_hooks(), _autocast_on_cpu(callee.device_type), state.tracing():
             self.call, self._symbols = _capture(step, bounds)
             step.unguard_sharded()
-        if all(isinstance(output, int) for output in self.call.outputs):
+        if not any(isinstance(output, Value) for output in self.call.outputs):
             raise CaptureError("the call computes no tensor")
         self._guards, self._expressions = state.guards(), state.expressions
         self._modules = [module for _, module in inventory.modules()]
@@ -147,6 +147,7 @@ class Trace:
         self._flags = self._present_flags()
 
         self.tails = tails_of(self.call)
+        self.inner_outputs = inner_outputs(self.call)
         self.is_random = any(isinstance(node, Call) and _draws(node) for node in self.call.graph.nodes)
         self._declarations = callee.declare(self.call.graph)
         text, _ = self.write(Selection(tuple(self.call.output_gradients)))

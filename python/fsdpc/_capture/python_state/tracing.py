@@ -117,7 +117,10 @@ class PythonState:
 
     def first_write(self) -> str:
         """Where the runs so far have changed a Python object, and what they have changed; or ""."""
-        for each in self._written:
+        # A recurrent layer only notes that stand-ins have taken the place of its parameters.
+        for each in (
+            e for e in self._written if not str(e.holder.label_of(e.key)).rpartition(".")[2].startswith("_flat_weight")
+        ):
             label = each.holder.label_of(each.key) if isinstance(each.holder, holders.Namespace) else each.holder.label
             return f"{self.watch.origin_of(each.holder, each.key)}: the call changes '{label}'"
         return ""

@@ -119,6 +119,15 @@ class Walk:
         is_named = isinstance(holder, Namespace) and not isinstance(holder, holders.Globals) and key in self.names
         return holder.is_read_whole or key in holder.read or is_named
 
+    def places_read(self) -> dict[Place, None]:
+        """Those that hold a plain value, in order."""
+        return {
+            (holder, key): None
+            for holder in self.holders
+            for key in holder.read
+            if is_plain(holder.saved.get(key, MISSING))
+        }
+
     def adopt(self, places: Iterable[Place]) -> None:
         """Watches the objects that a step has put into these places too."""
         for holder, key in places:
