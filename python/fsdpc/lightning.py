@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ._frontends.in_place_of_ddp import ShardedModel, check_options
+from ._sharded.mixing import as_whole
 from ._sharded.optimizers import whole_optimizer_state
 from ._sharded.tensors import copies_to_save
 from .errors import CaptureError, StepError
@@ -51,6 +53,7 @@ def _after_other_ranks(name: str) -> Any:
     def collective(self: _Shared, *args: Any, **kwargs: Any) -> Any:
         for each in itertools.islice(self._models_in_use(), 1):
             each.root.session.wait_for_ranks(each.root)
+        args = tuple(as_whole(each) if isinstance(each, DTensor) else each for each in args)
         return getattr(super(_Shared, self), name)(*args, **kwargs)
 
     return collective

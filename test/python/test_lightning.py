@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 import fsdpc
-from drop_in import Net, counting, ids_of, run_in_group, token_loss
+from drop_in import Block, Net, counting, ids_of, run_in_group, token_loss
 from fsdpc.lightning import Strategy
 
 
@@ -21,7 +21,7 @@ class Module(lightning.LightningModule):
 
     def __init__(self):
         super().__init__()
-        self.net, self.temperature, self.seen = Net(), nn.Parameter(torch.tensor(1.5)), []
+        self.net, self.temperature, self.seen = Net([Block(), nn.BatchNorm1d(6)]), nn.Parameter(torch.tensor(1.5)), []
 
     def loss(self, ids):
         return token_loss(self.net(ids) / self.temperature, ids) + self.net.head.bias.square().mean()
@@ -29,6 +29,7 @@ class Module(lightning.LightningModule):
     def training_step(self, ids):
         loss = self.loss(ids)
         self.seen.append(loss.item())
+        self.log("temperature", self.temperature, sync_dist=True)
         return loss
 
     def validation_step(self, ids):
@@ -117,9 +118,6 @@ class Habits(lightning.LightningModule):
             optimizer.step()
             self.untoggle_optimizer(optimizer)
 
-    def validation_step(self, x):
-        self.seen.append(self.generator[1](x.repeat(1, 2)[:, :5]).sum().item())
-
     def on_train_epoch_end(self):
         if self.global_rank == 0:
             self.seen.append(self.teacher(torch.ones(4)).item())
@@ -140,7 +138,7 @@ def indulge(rank, size, folder):
     for strategy in ("ddp_find_unused_parameters_true", Strategy()):
         torch.manual_seed(0)
         module, loader = Habits(folder), DataLoader(torch.randn(18, 4), batch_size=3)
-        small_trainer(rank, size, strategy).fit(module, loader, loader)
+        small_trainer(rank, size, strategy).fit(module, loader)
         results.append([module.seen, torch.load(folder / "end.pt") if rank == 0 else None])
     return results
 

@@ -26,6 +26,8 @@ from .unit import Unit
 _METADATA = frozenset(("__get__", "__set__", "_has_compatible_shallow_copy_type", "to", "type_as"))
 _WRITING = frozenset(("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__setitem__"))
 _READING = frozenset(("__array__", "numpy", "tolist", "item", "__float__", "__int__", "__bool__"))
+# For these, a DTensor may start a collective of its own.
+_REDUCING = frozenset("all amax amin any linalg_norm linalg_vector_norm max mean median min norm std sum var".split())
 
 _roots: list[Unit] = []
 _patch = contextlib.ExitStack()
@@ -53,7 +55,8 @@ class _Whole(torch.autograd.Function):
         return share.redistribute(placements=ctx.placements), None
 
 
-def _whole(tensor: DTensor) -> Tensor:
+def as_whole(tensor: DTensor) -> Tensor:
+    """Collective, unless all ranks hold it."""
     root = _root_for(tensor)
     return tensor if root is None else _Whole.apply(tensor, root)
 
@@ -93,12 +96,14 @@ def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
 
         args, kwargs = tree_map_only(Tensor, replicated, (args, kwargs)) if others else (args, kwargs)
     elif others or writes or name in _READING:
-        args, kwargs = tree_map_only(DTensor, _whole, (args, kwargs))
+        args, kwargs = tree_map_only(DTensor, as_whole, (args, kwargs))
+    elif name in _REDUCING and isinstance(tensors[0], DTensor) and (root := _root_for(tensors[0])):
+        root.session.require_all_ranks(root)
     result = func(*args, **kwargs)
-    is_part_of_number = (
-        isinstance(result, DTensor) and not result.dim() and any(p.is_partial() for p in result.placements)
-    )
-    return _whole(result) if is_part_of_number and not writes else result
+    if writes or not isinstance(result, DTensor) or result.dim():
+        return result
+    # A number is plain, unless it comes from scalar parameters alone, as their optimizer state does.
+    return result if all(isinstance(each, DTensor) and not each.dim() for each in tensors) else as_whole(result)
 
 
 def _torch_function(
