@@ -27,7 +27,24 @@ _METADATA = frozenset(("__get__", "__set__", "_has_compatible_shallow_copy_type"
 _WRITING = frozenset(("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__setitem__"))
 _READING = frozenset(("__array__", "numpy", "tolist", "item", "__float__", "__int__", "__bool__"))
 # For these, a DTensor may start a collective of its own.
-_REDUCING = frozenset("all amax amin any linalg_norm linalg_vector_norm max mean median min norm std sum var".split())
+_REDUCING = frozenset(
+    [
+        "all",
+        "amax",
+        "amin",
+        "any",
+        "linalg_norm",
+        "linalg_vector_norm",
+        "max",
+        "mean",
+        "median",
+        "min",
+        "norm",
+        "std",
+        "sum",
+        "var",
+    ]
+)
 
 _roots: list[Unit] = []
 _patch = contextlib.ExitStack()

@@ -91,7 +91,7 @@ class Shard:
         self._sum.zero_()
 
     def drop_sum(self) -> None:
-        self._is_pending, self._included = self._is_pending and not self._syncs(), None
+        self._is_pending, self._included = False, None
 
     def _syncs(self) -> bool:
         return self.reduction.syncs and self.reduction.all_reduces
@@ -108,11 +108,8 @@ class Shard:
             return
         mean = self._sum.view(parameter._local_tensor.shape)
         if parameter.grad is not None:
-            parameter.grad = (
-                parameter.grad.redistribute(placements=parameter.placements)
-                if parameter.grad.placements != parameter.placements
-                else parameter.grad
-            )
+            if parameter.grad.placements != parameter.placements:
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
             parameter.grad._local_tensor.add_(mean)
             return
         local = self._over_gradient(calls, self.dtype).view(mean.shape)
