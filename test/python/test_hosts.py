@@ -72,6 +72,25 @@ def test_trainers_on_hosts_of_different_sizes_meet_through_their_process_group(h
         assert_same_weights(actual[1], weights)
 
 
+FULLY_SHARD = """
+    import torch
+    from places import Place
+    from test_device_scripts import train
+
+    torch.distributed.init_process_group("gloo")
+    train(torch.distributed.get_rank(), 3, Place("cpu"))
+    torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.soak
+def test_fully_shard_spans_hosts(hosts, tmp_path):
+    (tmp_path / "script.py").write_text(textwrap.dedent(FULLY_SHARD))
+    variables = "env", f"PYTHONPATH={ROOT / 'test' / 'python'}", "GLOO_SOCKET_IFNAME=wire"
+    script = tmp_path / "script.py"
+    succeed_together([[*on, *variables, *torchrun_on(host, host + 1), script] for host, on in enumerate(hosts)])
+
+
 def as_slurm_task(task, tasks):
     """What srun tells a task. Slurm itself needs daemons and a key."""
     step = f"SLURM_STEP_NUM_TASKS={tasks}", "SLURM_STEP_NUM_NODES=2", "SLURM_STEP_NODELIST=10.77.0.[1-2]"

@@ -1,7 +1,7 @@
 """Has a shard stand for its whole tensor, in a script that was written for DDP.
 
 Where a shard meets a plain tensor, PyTorch refuses. Where it is summed up or pickled, PyTorch silently takes this
-rank's rows. The results of operators on shards are plain DTensors, so it is that class whose `__torch_function__` is set.
+rank's rows. Operators on shards give plain DTensors, so a subclass would not do, and that class itself is patched.
 """
 
 from __future__ import annotations
