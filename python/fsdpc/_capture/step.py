@@ -143,8 +143,7 @@ class Step:
             for entry in inventory.parameters:
                 if storage_key(stage.fakes[id(entry.tensor)]) != storages[entry.name]:
                     raise CaptureError(f"the step assigns '{entry.name}.data'; only the optimizer may change it")
-        sizes: Any = {key: [s if isinstance(s, int) else s.node.hint for s in shape] for key, shape in shapes.items()}
-        state.rehearse = functools.partial(self._rehearsing, sizes)
+        self._allow_rehearsal(state, shapes)
         return graph
 
     @contextlib.contextmanager
@@ -189,6 +188,11 @@ class Step:
             if self.loss_fn is not None:
                 return self.loss_fn(self.inventory.model, dict(batch))
             return default_loss(self.inventory.model, batch)
+
+    def _allow_rehearsal(self, state: PythonState, shapes: Sizes) -> None:
+        """A rehearsal has fixed sizes: those of the example."""
+        sizes: Any = {key: [s if isinstance(s, int) else s.node.hint for s in shape] for key, shape in shapes.items()}
+        state.rehearse = functools.partial(self._rehearsing, sizes)
 
     @contextlib.contextmanager
     def _rehearsing(self, shapes: Sizes) -> Iterator[Play]:

@@ -146,7 +146,8 @@ class CallCache:
         everything = [each for known in self._known.values() for each in known]
         return len(everything) >= _MAX_TRACES or sum(each.uses < 2 for each in everything) >= _MAX_UNUSED_TRACES
 
-    def _exchange(self, offer: Offer) -> list[Offer]:
+    def exchange(self, offer: Offer) -> list[Offer]:
+        """Collective."""
         return [Offer(*fields) for fields in self._calls.trainer.exchange_json(dataclasses.astuple(offer))]
 
     def _common_trace(
@@ -156,7 +157,7 @@ class CallCache:
         self._varying |= {label for offer in offers for label in offer.changed_numbers} - self._fixed
         fitting = (k.trace for k in self._known[invocation.signature] if k.varying >= self._varying)
         trace = next((t for t in fitting if _takes(t, present) and not t.changes(invocation.arguments)), None)
-        digests = tuple(offer.digest for offer in self._exchange(Offer(digest=trace.digest if trace else "")))
+        digests = tuple(offer.digest for offer in self.exchange(Offer(digest=trace.digest if trace else "")))
         if (trace is None or len(set(digests)) > 1) and digests not in self._apart:
             made = self._make(invocation, mode, present, callee)
             trace = made if isinstance(made, Trace) else None
@@ -165,7 +166,7 @@ class CallCache:
                 if isinstance(made, Trace)
                 else Offer(refusal=made.reason, is_final=made.is_final)
             )
-            offers = self._exchange(own)
+            offers = self.exchange(own)
             if refusal := _refusal_in(offers):
                 return refusal
             digests = tuple(offer.digest for offer in offers)

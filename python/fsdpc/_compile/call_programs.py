@@ -43,7 +43,7 @@ class CallPrograms:
         self.digest, self.calls = trace.digest, calls
         self._trace, self._flags = trace, [*flags, "--split-backward"]
         self._programs: dict[Selection, Program] = {}
-        outputs = {n: each.type for n, each in enumerate(trace.call.outputs) if isinstance(each, Value)}
+        outputs = {n: each.type for n, each in trace.call.own_outputs().items()}
         real = list(trace.call.output_gradients) or [n for n, kind in outputs.items() if kind.dtype.is_floating_point]
         # The outputs that got a gradient the last time. The first guess is the first scalar, or else the first output.
         self.expected = tuple(([n for n in real if not outputs[n].sizes] or real)[:1])

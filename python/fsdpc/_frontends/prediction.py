@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -142,7 +141,7 @@ class Prediction:
             offer = Offer(refusal=str(error))
         if batch is None or self.is_gathered:
             offer = Offer(refusal="a rank has no batch, or has the weights already", is_final=False)
-        offers = [Offer(*fields) for fields in self._native.exchange_json(dataclasses.astuple(offer))]
+        offers = self._cache.exchange(offer)
         if invocation is None:
             return Refusal(offer.refusal), []
         return self._cache.choose(invocation, False, trace, offers, self._callee), invocation.arguments.tensors

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._support.torch_functions import used_name
 from ..errors import Error
 
 _ATTRIBUTES = "device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_sparse layout ndim requires_grad shape"
@@ -35,10 +36,7 @@ class ReleasedParameter(nn.Parameter):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        # For an attribute, `func` is the getter or setter of a named descriptor.
-        descriptor = getattr(func, "__self__", None)
-        name = getattr(descriptor if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
-        if name not in cls._readable:
+        if used_name(func) not in cls._readable:
             raise Error(f"this parameter is sharded, and the model no longer holds its values; {cls._remedy}")
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))

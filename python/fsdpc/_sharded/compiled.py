@@ -41,10 +41,6 @@ class _Forward:
     inner_outputs: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
 
 
-def _own_outputs(choice: Choice) -> dict[int, Value]:
-    return {number: each for number, each in enumerate(choice.trace.call.outputs) if isinstance(each, Value)}
-
-
 def _output(choice: Choice, number: int, value: Value, results: Mapping[tuple[str | int, ...], Tensor]) -> Tensor:
     if number not in choice.program.selection.deferred:
         return results["output", number]
@@ -102,7 +98,7 @@ class _Call(torch.autograd.Function):
         ctx.devices = [tensor.device for tensor in inputs]
         ctx.save_for_backward(saved, *(tensor.data for tensor in own))
         ctx.set_materialize_grads(False)
-        outputs = {n: _output(choice, n, value, call.results) for n, value in _own_outputs(choice).items()}
+        outputs = {n: _output(choice, n, v, call.results) for n, v in choice.trace.call.own_outputs().items()}
         ctx.mark_non_differentiable(*(t for n, t in outputs.items() if n not in choice.trace.call.output_gradients))
         return tuple(outputs.values())
 
@@ -114,9 +110,8 @@ class _Call(torch.autograd.Function):
             raise StepError(
                 "a compiled backward cannot be differentiated; for create_graph=True, shard with compile=False"
             )
-        given = {
-            n: dense(_local(g), device) for n, g in zip(_own_outputs(choice), gradients, strict=True) if g is not None
-        }
+        numbered = zip(choice.trace.call.own_outputs(), gradients, strict=True)
+        given = {n: dense(_local(g), device) for n, g in numbered if g is not None}
         if not given:
             return (None,) * (2 + len(ctx.versions))
         _refuse_watching(call, given)
@@ -203,7 +198,7 @@ def run_compiled(passes: Passes, tree: Tree, subject: Subject, choice: Choice, a
     inputs = [*map(plain, arguments), *choice.trace.held_tensors()]
     seed = choice.draw_seed()
     call = _Forward(passes, passes.frame(), tree, subject, choice, seed)
-    own = _own_outputs(choice)
+    own = choice.trace.call.own_outputs()
     if choice.program.selection.differentiated:
         anchor = torch.zeros((), device="cpu", requires_grad=True).view(())
         outputs = dict(zip(own, _Call.apply(call, anchor, *inputs), strict=True))

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .._support.torch_functions import used_name
+
 _METADATA = frozenset(
     [
         "__hash__",
@@ -98,9 +100,8 @@ class Deferred(Tensor):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        # For an attribute, `func` is the getter of a named descriptor.
-        name = getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", "")
-        if name in _METADATA and isinstance(args[0], Deferred) and args[0]._plain is None:
+        is_look = func.__name__ != "__set__" and used_name(func) in _METADATA
+        if is_look and isinstance(args[0], Deferred) and args[0]._plain is None:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(Tensor, plain, (args, kwargs or {}))

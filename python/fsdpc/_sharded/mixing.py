@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._capture.python_state.tracing import PythonState
+from .._support.torch_functions import used_name
 from ..errors import StateError, StepError
 from .deferred import Deferred, plain
 from .tensors import split
@@ -90,7 +91,7 @@ def _assign(name: str, tensor: DTensor, value: Tensor) -> None:
 def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     if name == "__set__" and isinstance(args[0], DTensor) and isinstance(args[1], Tensor):
-        attribute = func.__self__.__name__  # type: ignore[attr-defined]
+        attribute = used_name(func)
         if attribute in ("data", "grad"):
             return _assign(attribute, args[0], args[1])
     if name in _METADATA or PythonState.is_tracing():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -103,6 +102,10 @@ class CallGraph:
     # The Python state that only a hook or a custom backward reads.
     read_in_backward: list[Place] = field(default_factory=list)
 
+    def own_outputs(self) -> dict[int, Value]:
+        """The outputs that are not aliases, by number."""
+        return {number: each for number, each in enumerate(self.outputs) if isinstance(each, Value)}
+
 
 def held_inputs(inventory: Inventory, sharded: Mapping[int, Sharded]) -> list[Entry]:
     """The module's own tensors that a program takes as inputs."""
@@ -159,8 +162,7 @@ class CallStep(Step):
             stage.sandbox.check_parameters()
         if graph.communicates:
             raise CaptureError(f"{graph.communicates}: the module communicates with the other ranks itself")
-        sizes: Any = {key: [s if isinstance(s, int) else s.node.hint for s in shape] for key, shape in shapes.items()}
-        state.rehearse = functools.partial(self._rehearsing, sizes)
+        self._allow_rehearsal(state, shapes)
         return call
 
     def unguard_sharded(self) -> None:
