@@ -14,6 +14,7 @@ import fsdpc
 import models
 import zoo
 from drop_in import WIDTH, Block, Net, counting, gradients_of, ids_of, run_in_group, shard_blocks
+from fsdp2_scripts import Checkpointed
 from fsdpc._capture.calls.bounds import narrowest, widened
 from fsdpc._frontends.in_place_of_ddp import ShardedModel
 from fsdpc._native.calls import Run
@@ -267,3 +268,15 @@ def train_from_the_zoo(rank, size, name):
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_real_models_compile_whole(name, tmp_path):
     assert run_in_group(3, tmp_path, train_from_the_zoo, name)[0] == (1, [])
+
+
+def collect_garbage_at_different_times(rank, size):
+    model = shard_blocks(fsdpc, Net([Checkpointed(True) for _ in range(3)]))
+    gc.set_threshold((0, 10, 100)[rank])
+    with counting() as counts:
+        model(ids_of(0, rank)).sum().backward()
+    return counts["forwards"], counts.warnings
+
+
+def test_ranks_trace_alike_whenever_they_collect_garbage(tmp_path):
+    assert run_in_group(3, tmp_path, collect_garbage_at_different_times) == [(1, [])] * 3

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 
+from .._support.garbage import collector_paused
 from ..errors import CaptureError
 from .attention import Attention
 
@@ -56,6 +57,8 @@ class Gradients:
         """By the names under which the leaves are watched."""
         if self._gradients:
             raise CaptureError("the loss function calls backward() itself; return the sum of its losses instead")
-        # `Tensor.backward` would switch the rewrites off, and recomputed activations need them.
-        torch.autograd.backward(list(map(get_gradient_edge, roots)), list(seeds))
+        # Autograd copies a leaf's gradient if anything else holds it, even garbage, and all ranks must trace alike.
+        with collector_paused():
+            # `Tensor.backward` would switch the rewrites off, and recomputed activations need them.
+            torch.autograd.backward(list(map(get_gradient_edge, roots)), list(seeds))
         return dict(self._gradients)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..._support.garbage import collector_paused
 from ...errors import CaptureError
 from ..python_state import holders
 from ..python_state.guards import Guards
@@ -108,16 +108,14 @@ def present_value(leaf: Node) -> float | None:
 
 @contextlib.contextmanager
 def _tuned_interpreter() -> Iterator[None]:
-    limit, is_collecting = sys.getrecursionlimit(), gc.isenabled()
+    limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + _EXTRA_FRAMES)
-    # Nearly all the objects that a trace makes stay alive until its end.
-    gc.disable()
     try:
-        yield
+        # Nearly all the objects that a trace makes stay alive until its end.
+        with collector_paused():
+            yield
     finally:
         sys.setrecursionlimit(limit)
-        if is_collecting:
-            gc.enable()
 
 
 def trace(subject: Subject, hooks: Hooks, is_one_rule: bool = False) -> Trace:
