@@ -3,12 +3,14 @@ mlir_tablegen(Passes.h.inc -gen-pass-decls -name Fsdp)
 add_public_tablegen_target(fsdpc_passes_generated)
 
 add_library(fsdpc_passes STATIC
+  analysis/Accesses.cpp
   analysis/Aliases.cpp
   analysis/Buckets.cpp
   analysis/Calls.cpp
   analysis/Indexing.cpp
   analysis/Layout.cpp
   analysis/Liveness.cpp
+  analysis/MaskFactors.cpp
   analysis/Masks.cpp
   analysis/Polynomial.cpp
   analysis/Rules.cpp
@@ -37,6 +39,7 @@ add_library(fsdpc_passes STATIC
   lower/LowerToLlvm.cpp
   lower/Manifest.cpp
   optimize/AccumulateInPlace.cpp
+  optimize/BuildVisibility.cpp
   optimize/DecomposeRows.cpp
   optimize/FoldProducts.cpp
   optimize/FuseKernels.cpp

@@ -120,11 +120,29 @@ def SelectTarget : Fsdp_Pass<"select-target"> {
 }
 
 def SimplifyAttention : Fsdp_Pass<"simplify-attention"> {
-  let summary = "Recovers causal masks and grouped heads from the trace";
+  let summary = "Recovers the structure of masks, and grouped heads, from the trace";
   let description = [{
-    A mask that is computed from positions alone is evaluated symbolically. If it
-    is causal, or hides nothing, at every size, attention loses it. Keys and values
-    that were repeated for each head of a group are passed once.
+    A mask that is Boolean, or holds only 0 and minus infinity, is split into the
+    conditions that it is the conjunction of. Each must be one of these at every size,
+    or else the whole mask stays:
+
+    - A comparison of the query's index with the key's, which becomes `causal` or a
+      side of the window. Positions serve as indices if the mask also has groups
+      within which they provably count up by one.
+    - An equality of a query's integer and a key's, which becomes groups.
+    - A flag of the key alone, which becomes a mask that is broadcast along the queries.
+    - A flag of the query alone, which becomes a group that has no key.
+
+    Forward and backward get the same arguments, and hide the same scores as before.
+    Keys and values that were repeated for each head of a group are passed once.
+
+    ```mlir
+    %same = compute.call "aten.eq.Tensor"(%of_query, %of_key)
+    %mask = compute.call "aten.tril"(%same)
+    compute.call "fsdpc.attention"(%q, %k, %v, %mask, 0.0, false, 0.5)
+    // becomes
+    compute.call "fsdpc.attention"(%q, %k, %v, none, 0.0, true, 0.5, %documents, %documents)
+    ```
   }];
 }
 

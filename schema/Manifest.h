@@ -17,13 +17,13 @@ inline int64_t elementsIn(std::span<const int64_t> shape) {
   return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
-/// A constant, or an entry of the table of sizes that depend on the batch.
+/// A constant, or an entry of the table of sizes that depend on the dimensions.
 struct Size {
   int64_t encoded = 0;
 
   static Size ofEntry(int64_t entry) { return {-1 - entry}; }
   bool isConstant() const { return encoded >= 0; }
-  /// The batch dimensions are the table's first entries.
+  /// The dimensions are the table's first entries.
   size_t entry() const { return -1 - encoded; }
   int64_t in(std::span<const int64_t> table) const { return isConstant() ? encoded : table[entry()]; }
   bool operator==(const Size &) const = default;
@@ -40,7 +40,11 @@ struct DimInfo {
   int64_t high = 1;
   /// Why `low` is above 1, if it is.
   std::string reason;
-  FSDPC_FIELDS(low, high, reason)
+  /// Whether a call gives it its size, and not the batch.
+  bool isComputed = false;
+  /// A batch's size is a multiple of this.
+  int64_t step = 1;
+  FSDPC_FIELDS(low, high, reason, isComputed, step)
 };
 
 /// How a token file fills a batch key.
@@ -78,7 +82,9 @@ struct ParameterInfo : TensorInfo {
   std::optional<int64_t> group;
   /// Whether this program computes its gradient.
   bool trained = false;
-  FSDPC_FIELDS(names, dtype, shape, frozenModel, segment, offsetElements, group, trained)
+  /// If the model may skip it: the size that is above 0 after a micro-batch that has used it.
+  std::optional<Size> usedIf = std::nullopt;
+  FSDPC_FIELDS(names, dtype, shape, frozenModel, segment, offsetElements, group, trained, usedIf)
 };
 
 struct BufferInfo : TensorInfo {
@@ -138,7 +144,11 @@ struct SiteInfo {
   std::optional<int64_t> randomKey;
   /// The model's file, line and module.
   std::string origin;
-  FSDPC_FIELDS(op, arguments, inputs, results, randomKey, origin)
+  /// The dimensions that it computes.
+  std::vector<int64_t> binds = {};
+  /// It runs only where this size is above 0.
+  std::optional<Size> condition = std::nullopt;
+  FSDPC_FIELDS(op, arguments, inputs, results, randomKey, origin, binds, condition)
 };
 
 /// An argument or a result of a function. The caller provides its memory.
@@ -182,7 +192,15 @@ struct Manifest {
   /// Whether it is a module call, with "call_forward" and perhaps "call_backward".
   bool isCall() const { return std::ranges::find(functions, "call_forward", &FunctionInfo::name) != functions.end(); }
 
+  bool hasComputedDims() const { return !dims.empty() && dims.back().isComputed; }
+  bool maySkipParameters() const {
+    return std::ranges::any_of(parameters, [](const ParameterInfo &each) { return each.usedIf.has_value(); });
+  }
+
   std::string hash;
+  /// If the model has collectives of its own, its code may differ from rank to rank. The ranks then compare this hash
+  /// of the state and the collectives. Otherwise it is empty.
+  std::string protocol;
   /// The step, from 1, at which this program takes over.
   int64_t firstStep = 1;
   /// Whether it evaluates, and does not train.
@@ -230,7 +248,7 @@ struct Manifest {
   int64_t counts = 0;
   /// Why a step must be one micro-batch, if it must.
   std::string indivisible;
-  FSDPC_FIELDS(hash, firstStep, isEvaluation, precision, target, cudaArch, mesh, arenaBytes, sizeCount,
+  FSDPC_FIELDS(hash, protocol, firstStep, isEvaluation, precision, target, cudaArch, mesh, arenaBytes, sizeCount,
                accumulatorCount, dims, inputs, parameters, buffers, segments, settings, states, rules, types, sites,
                reports, functions, attachments, sources, kernels, cpuArch, updatesEarly, modeSets, tableBytes,
                tableBuffers, keptBytes, budget, counts, indivisible)

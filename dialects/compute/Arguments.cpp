@@ -72,8 +72,7 @@ CallOp createCall(OpBuilder &builder, Location loc, StringRef callee, ArrayRef<C
     if (tensor != nullptr && *tensor)
       inputs.push_back(*tensor);
   }
-  return CallOp::create(builder, loc, results, callee, builder.getArrayAttr(places), inputs, {}, nullptr, nullptr,
-                        nullptr);
+  return CallOp::create(builder, loc, results, callee, builder.getArrayAttr(places), inputs);
 }
 
 void setArgument(CallOp call, size_t number, Attribute constant) {

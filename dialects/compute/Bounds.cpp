@@ -35,8 +35,34 @@ std::optional<int64_t> apply(AffineExprKind kind, int64_t a, int64_t b) {
 } // namespace
 
 Bounds::Bounds(ModuleOp module) {
-  for (auto dim : module.getOps<DimOp>())
+  for (auto dim : module.getOps<DimOp>()) {
     dims.push_back({dim.getLowAttr().getInt(), dim.getHighAttr().getInt()});
+    ++(dim.getComputed() ? computedCount : firstComputed);
+  }
+}
+
+SmallVector<unsigned> Bounds::findComputedIn(Operation *op) const {
+  SmallVector<unsigned> found;
+  if (computedCount == 0)
+    return found;
+  const auto addDims = [&](AffineExpr size) {
+    size.walk([&](AffineExpr part) {
+      if (auto dim = dyn_cast<AffineSymbolExpr>(part); dim && isComputed(dim.getPosition()))
+        found.push_back(dim.getPosition());
+    });
+  };
+  const auto addDimsOf = [&](Type type) {
+    if (auto tensor = dyn_cast<TensorType>(type))
+      llvm::for_each(llvm::concat<const AffineExpr>(tensor.getSizes(), tensor.getCustomStrides()), addDims);
+  };
+  for (const Type type : op->getResultTypes())
+    addDimsOf(type);
+  if (auto call = dyn_cast<CallOp>(op); call && call.getBindsAttr())
+    llvm::erase_if(found, [&](unsigned dim) { return llvm::is_contained(call.getBindsAttr().asArrayRef(), dim); });
+  for (const Type type : op->getOperandTypes())
+    addDimsOf(type);
+  op->getAttrDictionary().walk([&](SizeAttr size) { addDims(size.getExpr()); });
+  return found;
 }
 
 Bounds Bounds::atLargestBatch() const {

@@ -24,12 +24,18 @@ public:
     int64_t low = 0;
     int64_t high = 0;
   };
+  /// The computed dimensions in an op's types and attributes, apart from those that it binds.
+  llvm::SmallVector<unsigned> findComputedIn(mlir::Operation *op) const;
+  bool isComputed(size_t dim) const { return dim >= firstComputed && dim < firstComputed + computedCount; }
+
   size_t countDims() const { return dims.size(); }
   void addDim(Interval range) { dims.push_back(range); }
   std::optional<Interval> getInterval(mlir::AffineExpr size) const;
 
 private:
   llvm::SmallVector<Interval> dims;
+  size_t firstComputed = 0;
+  size_t computedCount = 0;
 };
 
 } // namespace fsdpc::compute

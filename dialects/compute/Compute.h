@@ -26,6 +26,8 @@ llvm::StringRef getDtypeName(mlir::Type elementType);
 
 /// Parses an affine expression over s0, s1, ...
 mlir::ParseResult parseSize(mlir::AsmParser &parser, mlir::AffineExpr &size);
+mlir::ParseResult parseSizeAttr(mlir::OpAsmParser &parser, SizeAttr &size);
+void printSizeAttr(mlir::OpAsmPrinter &printer, mlir::Operation *op, SizeAttr size);
 
 /// These parse and print tensor types without their `!compute.tensor<>` wrapping, separated by commas.
 mlir::ParseResult parseTensors(mlir::AsmParser &parser, llvm::SmallVectorImpl<mlir::Type> &types);

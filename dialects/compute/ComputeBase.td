@@ -38,7 +38,7 @@ def Compute_Tensor : TypeDef<Compute_Dialect, "Tensor"> {
   let mnemonic = "tensor";
   let summary = "strided tensor";
   let description = [{
-    Sizes and strides, in elements, are affine expressions over the batch
+    Sizes and strides, in elements, are affine expressions over the
     dimensions `s0`, `s1`, ... Row-major strides are left out.
 
     ```mlir
@@ -85,7 +85,7 @@ def Compute_Number : Type<
 
 def Compute_SizeAttr : AttrDef<Compute_Dialect, "Size"> {
   let mnemonic = "size";
-  let summary = "an integer that may depend on the batch dimensions";
+  let summary = "an integer that may depend on the dimensions";
   let parameters = (ins "::mlir::AffineExpr":$expr);
   let hasCustomAssemblyFormat = 1;
 }

@@ -26,16 +26,32 @@ ParseResult parseDimName(OpAsmParser &parser, IntegerAttr &number) {
 
 void printDimName(OpAsmPrinter &printer, Operation * /*op*/, IntegerAttr number) { printer << 's' << number.getInt(); }
 
-ParseResult parseOffset(OpAsmParser &parser, SizeAttr &offset) {
-  AffineExpr expr;
-  if (parseSize(parser, expr))
+ParseResult parseBinds(OpAsmParser &parser, DenseI64ArrayAttr &binds) {
+  SmallVector<int64_t> numbers;
+  const auto parseOne = [&]() -> ParseResult {
+    IntegerAttr number;
+    if (parseDimName(parser, number))
+      return failure();
+    numbers.push_back(number.getInt());
+    return success();
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseOne))
     return failure();
-  offset = SizeAttr::get(parser.getContext(), expr);
+  binds = parser.getBuilder().getDenseI64ArrayAttr(numbers);
   return success();
 }
 
-void printOffset(OpAsmPrinter &printer, Operation * /*op*/, SizeAttr offset) {
-  printer.getStream() << offset.getExpr();
+LogicalResult verifyBinds(CallOp call) {
+  const ArrayRef<int64_t> binds = call.getBinds().value_or(ArrayRef<int64_t>());
+  if (call.getNumResults() == 0)
+    return binds.size() > 1 ? call.emitOpError("returns one integer, but binds ") << binds.size() << " dimensions"
+                            : success();
+  for (const int64_t number : binds) {
+    const AffineExpr dim = getAffineSymbolExpr(number, call.getContext());
+    if (llvm::none_of(call.getResults(), [&](Value each) { return llvm::is_contained(typeOf(each).getSizes(), dim); }))
+      return call.emitOpError("binds s") << number << ", which is no size of a result";
+  }
+  return success();
 }
 
 ParseResult parseArgument(OpAsmParser &parser, Attribute &argument, Operands &inputs);
@@ -58,7 +74,7 @@ ParseResult parseArgument(OpAsmParser &parser, Attribute &argument, Operands &in
   }
   if (succeeded(parser.parseOptionalKeyword("size"))) {
     SizeAttr size;
-    if (parser.parseLParen() || parseOffset(parser, size))
+    if (parser.parseLParen() || parseSizeAttr(parser, size))
       return failure();
     argument = size;
     return parser.parseRParen();
@@ -136,21 +152,37 @@ ParseResult parseDestinations(OpAsmParser &parser, Operands &destinations, Small
 
 } // namespace
 
+ParseResult parseSizeAttr(OpAsmParser &parser, SizeAttr &size) {
+  AffineExpr expr;
+  if (parseSize(parser, expr))
+    return failure();
+  size = SizeAttr::get(parser.getContext(), expr);
+  return success();
+}
+
+void printSizeAttr(OpAsmPrinter &printer, Operation * /*op*/, SizeAttr size) { printer.getStream() << size.getExpr(); }
+
 void ComputeDialect::initialize() {
   registerTypesAndAttributes();
   addOperations<DimOp, CallOp, ViewOp>();
 }
 
 LogicalResult DimOp::verify() {
-  uint64_t earlier = 0;
-  for (Operation *op = (*this)->getPrevNode(); op != nullptr; op = op->getPrevNode())
-    earlier += isa<DimOp>(op) ? 1 : 0;
-  if (getNumber() != earlier)
-    return emitOpError("declares s") << getNumber() << " where s" << earlier << " comes next";
+  DimOp previous;
+  for (Operation *op = (*this)->getPrevNode(); op != nullptr && !previous; op = op->getPrevNode())
+    previous = dyn_cast<DimOp>(op);
+  const uint64_t next = previous ? previous.getNumber() + 1 : 0;
+  if (getNumber() != next)
+    return emitOpError("declares s") << getNumber() << " where s" << next << " comes next";
+  if (previous && previous.getComputed() && !getComputed())
+    return emitOpError("is a dimension of the batch, and must come before the computed ones");
   const int64_t low = getLowAttr().getInt();
   const int64_t high = getHighAttr().getInt();
-  if (low < 1 || low > high)
-    return emitOpError("has the range ") << low << " to " << high << ", which is empty or starts below 1";
+  if ((low < 0 && !getComputed()) || low > high)
+    return emitOpError("has the range ") << low << " to " << high << ", which is empty or starts below 0";
+  if (const IntegerAttr step = getStepAttr();
+      step && (getComputed() || step.getInt() < 1 || low % step.getInt() != 0 || high % step.getInt() != 0))
+    return emitOpError("has the step ") << step.getInt() << ", but is computed or has bounds that are no multiples";
   return success();
 }
 
@@ -158,9 +190,14 @@ AffineExpr ViewOp::getOffsetElements() {
   return getOffsetAttr() ? getOffsetAttr().getExpr() : getAffineConstantExpr(0, getContext());
 }
 
+void CallOp::build(OpBuilder &builder, OperationState &state, TypeRange results, StringRef callee, ArrayAttr arguments,
+                   ValueRange inputs) {
+  build(builder, state, results, callee, arguments, inputs, {}, nullptr, nullptr, nullptr, nullptr, nullptr);
+}
+
 void CallOp::build(OpBuilder &builder, OperationState &state, StringRef callee, ValueRange inputs, Type result) {
   const SmallVector<Attribute> places(inputs.size(), builder.getAttr<OperandAttr>());
-  build(builder, state, result, callee, builder.getArrayAttr(places), inputs, {}, nullptr, nullptr, nullptr);
+  build(builder, state, result, callee, builder.getArrayAttr(places), inputs);
 }
 
 Value CallOp::getDestination(unsigned result) {
@@ -183,8 +220,7 @@ void CallOp::setDestination(unsigned result, Value destination) {
 }
 
 void CallOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
-  // A call without results is an assertion.
-  if (getNumResults() == 0)
+  if (isFence())
     effects.emplace_back(MemoryEffects::Write::get());
   for (OpOperand &destination : getDestinationsMutable())
     effects.emplace_back(MemoryEffects::Write::get(), &destination);
@@ -206,7 +242,7 @@ LogicalResult CallOp::verify() {
     if (result < 0 || std::cmp_greater_equal(result, getNumResults()) ||
         getResult(result).getType() != destination.getType())
       return emitOpError("has no result ") << result << " of its destination's type";
-  return verifySignature(*this);
+  return success(succeeded(verifyBinds(*this)) && succeeded(verifySignature(*this)));
 }
 
 ParseResult CallOp::parse(OpAsmParser &parser, OperationState &state) {
@@ -226,6 +262,10 @@ ParseResult CallOp::parse(OpAsmParser &parser, OperationState &state) {
     return failure();
   if (succeeded(parser.parseOptionalKeyword("random")) &&
       parser.parseAttribute(properties.randomKey, builder.getI64Type()))
+    return failure();
+  if (succeeded(parser.parseOptionalKeyword("binds")) && parseBinds(parser, properties.binds))
+    return failure();
+  if (succeeded(parser.parseOptionalKeyword("if")) && parseSizeAttr(parser, properties.condition))
     return failure();
   if (succeeded(parser.parseOptionalKeyword("at")) && parser.parseCustomAttributeWithFallback(properties.offsets))
     return failure();
@@ -268,6 +308,13 @@ void CallOp::print(OpAsmPrinter &printer) {
   }
   if (getRandomKeyAttr())
     printer << " random " << getRandomKeyAttr().getInt();
+  if (getBindsAttr()) {
+    llvm::interleaveComma(getBindsAttr().asArrayRef(), printer << " binds [",
+                          [&](int64_t number) { printer << 's' << number; });
+    printer << ']';
+  }
+  if (getConditionAttr())
+    printSizeAttr(printer << " if ", *this, getConditionAttr());
   if (getOffsetsAttr())
     (printer << " at ").printStrippedAttrOrType(getOffsetsAttr());
   printer.printOptionalAttrDict((*this)->getDiscardableAttrDictionary().getValue());

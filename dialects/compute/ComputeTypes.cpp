@@ -3,8 +3,11 @@
 #include "schema/Dtype.h"
 
 #include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/ScopedPrinter.h"
+
+#include <cstring>
 
 using namespace mlir;
 
@@ -15,8 +18,6 @@ using namespace mlir;
 
 namespace fsdpc::compute {
 namespace {
-
-constexpr unsigned kMaxDims = 16;
 
 ParseResult parseSizes(AsmParser &parser, SmallVectorImpl<AffineExpr> &sizes) {
   return parser.parseCommaSeparatedList(AsmParser::Delimiter::Square,
@@ -51,11 +52,16 @@ void ComputeDialect::printType(Type type, DialectAsmPrinter &printer) const {
 }
 
 ParseResult parseSize(AsmParser &parser, AffineExpr &size) {
-  static const auto names =
-      llvm::map_to_vector(llvm::seq(kMaxDims), [](unsigned n) { return "s" + std::to_string(n); });
-  SmallVector<std::pair<StringRef, AffineExpr>, kMaxDims> symbols;
-  for (auto [number, name] : llvm::enumerate(names))
-    symbols.emplace_back(name, getAffineSymbolExpr(number, parser.getContext()));
+  // The parser wants a list of all names. A program may have thousands, so it gets those that the expression has.
+  const char *start = parser.getCurrentLocation().getPointer();
+  SmallVector<std::pair<StringRef, AffineExpr>> symbols;
+  for (StringRef rest(start, std::strcspn(start, ",:]>{%\n")); rest.contains('s');) {
+    rest = rest.drop_front(rest.find('s'));
+    const StringRef name = rest.take_front(rest.find_if_not(llvm::isDigit, 1));
+    if (uint16_t number = 0; llvm::to_integer(name.drop_front(), number, 10))
+      symbols.emplace_back(name, getAffineSymbolExpr(number, parser.getContext()));
+    rest = rest.drop_front(name.size());
+  }
   return parser.parseAffineExpr(symbols, size);
 }
 

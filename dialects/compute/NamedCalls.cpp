@@ -3,6 +3,23 @@
 using namespace mlir;
 
 namespace fsdpc::compute {
+namespace {
+
+/// Replaces an argument that is no list by a tensor, or by `none` if that is null.
+void setTensor(CallOp call, size_t number, Value tensor) {
+  setArgument(call, number, UnitAttr::get(call.getContext()));
+  if (!tensor)
+    return;
+  SmallVector<Attribute> arguments(call.getArguments().getValue());
+  SmallVector<Value> inputs(call.getInputs());
+  inputs.insert(inputs.begin() + llvm::count_if(ArrayRef(arguments).take_front(number), llvm::IsaPred<OperandAttr>),
+                tensor);
+  arguments[number] = OperandAttr::get(call.getContext());
+  call.getInputsMutable().assign(inputs);
+  call.setArgumentsAttr(ArrayAttr::get(call.getContext(), arguments));
+}
+
+} // namespace
 
 size_t NamedCall::position(StringRef name) {
   if (const std::optional<size_t> number = findArgument(*this, name))
@@ -24,9 +41,53 @@ ScatterRowsOp createAddRows(OpBuilder &builder, Location loc, Value addend, Valu
       *createCall(builder, loc, calleeFor(Kind::AddRows), {addend, gradient, indices, paddingIndex}, addend.getType()));
 }
 
-void AnyAttentionOp::removeMask() { setArgument(*this, position("mask"), UnitAttr::get(getContext())); }
+Visibility AnyAttentionOp::getVisibility() {
+  const auto side = [&](StringRef name) -> AffineExpr {
+    if (auto size = dyn_cast_if_present<SizeAttr>(argument(name)))
+      return size.getExpr();
+    const std::optional<int64_t> number = integerOf(argument(name));
+    return number ? getAffineConstantExpr(*number, getContext()) : nullptr;
+  };
+  return {getMask(),           isCausal(), tensor("query_groups"), tensor("key_groups"), side("window_before"),
+          side("window_after")};
+}
 
-void AnyAttentionOp::makeCausal() { setArgument(*this, position("causal"), BoolAttr::get(getContext(), true)); }
+void AnyAttentionOp::setVisibility(const Visibility &visibility) {
+  Builder builder(getContext());
+  const auto side = [&](AffineExpr size) -> Attribute {
+    if (auto number = dyn_cast_if_present<AffineConstantExpr>(size))
+      return builder.getI64IntegerAttr(number.getValue());
+    return size ? Attribute(builder.getAttr<SizeAttr>(size)) : builder.getUnitAttr();
+  };
+  SmallVector<Attribute> all(getArguments().getValue());
+  all.resize(position("window_after") + 1, builder.getUnitAttr());
+  setArgumentsAttr(builder.getArrayAttr(all));
+  setTensor(*this, position("mask"), visibility.mask);
+  setArgument(*this, position("causal"), builder.getBoolAttr(visibility.isCausal));
+  setTensor(*this, position("query_groups"), visibility.queryGroups);
+  setTensor(*this, position("key_groups"), visibility.keyGroups);
+  setArgument(*this, position("window_before"), side(visibility.before));
+  setArgument(*this, position("window_after"), side(visibility.after));
+  ArrayRef<Attribute> given = getArguments().getValue();
+  while (isa<UnitAttr>(given.back()))
+    given = given.drop_back();
+  setArgumentsAttr(builder.getArrayAttr(given));
+}
+
+LogicalResult AnyAttentionOp::verifyGroups() {
+  if (!tensor("query_groups") != !tensor("key_groups"))
+    return emitOpError("of ") << getCallee() << " needs both `query_groups` and `key_groups`, or neither";
+  for (auto [name, heads] : {std::pair("query_groups", getQuery()), {"key_groups", getKey()}}) {
+    if (!tensor(name))
+      continue;
+    const TensorType given = typeOf(tensor(name));
+    const ArrayRef<AffineExpr> sizes = typeOf(heads).getSizes();
+    if (!given.getElementType().isInteger(64) || given.getSizes() != ArrayRef{sizes[0], sizes[2]})
+      return emitOpError("of ") << getCallee() << " needs an i64 for each sample and token of " << heads.getType()
+                                << " in `" << name << "`, not " << given;
+  }
+  return success();
+}
 
 void AnyAttentionOp::selectCudaKernel() {
   setCallee(calleeFor(isBackward() ? Kind::CudaAttentionBackward : Kind::CudaAttention));

@@ -113,6 +113,19 @@ public:
 // Attention
 //===----------------------------------------------------------------------===//
 
+/// Which keys a query sees. It sees only those that every member allows.
+struct Visibility {
+  /// [batch, heads, queries, keys], or null.
+  mlir::Value mask;
+  bool isCausal = false;
+  /// int64 [batch, queries] and [batch, keys], or both null. A query sees the keys of its own group.
+  mlir::Value queryGroups;
+  mlir::Value keyGroups;
+  /// Query i sees the keys from `i - before` to `i + after`. A side that is null has no limit.
+  mlir::AffineExpr before;
+  mlir::AffineExpr after;
+};
+
 /// Attention or its backward. Queries, keys and values are [batch, heads, tokens, width].
 class AnyAttentionOp : public CallOf<NamedCall, Kind::Attention, Kind::AttentionBackward, Kind::CudaAttention,
                                      Kind::CudaAttentionBackward> {
@@ -131,9 +144,11 @@ public:
   bool isCausal() { return isTrue("causal"); }
   bool isBackward() { return has("gradient"); }
 
-  void removeMask();
-  void makeCausal();
+  Visibility getVisibility();
+
+  void setVisibility(const Visibility &visibility);
   void selectCudaKernel();
+  mlir::LogicalResult verifyGroups();
 };
 
 /// Attention as it is exported, before a target is selected.
@@ -272,7 +287,9 @@ public:
 using CopyOp = UnaryCallOf<Kind::Cast, Kind::Clone>;
 using CastOp = UnaryCallOf<Kind::Cast>;
 using CloneOp = UnaryCallOf<Kind::Clone>;
-using CumsumOp = UnaryCallOf<Kind::Cumsum>;
+using AbsOp = UnaryCallOf<Kind::Abs>;
+/// A logical or a bitwise negation.
+using NotOp = UnaryCallOf<Kind::Not>;
 using OnesOp = CallOf<NamedCall, Kind::Ones>;
 
 /// A copy of `tensor` with the dtype and the strides of `type`.
@@ -286,11 +303,50 @@ public:
   bool keepsDims() { return isTrue("keeps_dims"); }
 };
 
-class TrilOp : public UnaryCallOf<Kind::Tril> {
+class CumsumOp : public UnaryCallOf<Kind::Cumsum> {
 public:
   using UnaryCallOf::UnaryCallOf;
-  /// Empty if the diagonal depends on the batch.
-  std::optional<int64_t> getDiagonal() { return argument("diagonal") ? integerOf(argument("diagonal")) : 0; }
+  std::optional<size_t> getDim() { return dim("dim", getInput()); }
+};
+
+/// A tensor whose elements are all equal.
+class FillOp : public CallOf<NamedCall, Kind::Ones, Kind::Zeros, Kind::Full> {
+public:
+  using CallOf::CallOf;
+  /// Empty if the number depends on the batch.
+  std::optional<double> getFilling() {
+    if (getKind() == Kind::Full)
+      return realOf(argument("filling"));
+    return getKind() == Kind::Ones ? 1 : 0;
+  }
+};
+
+/// Zeros the elements above a diagonal, or below it.
+class TriangleOp : public UnaryCallOf<Kind::Tril, Kind::Triu> {
+public:
+  using UnaryCallOf::UnaryCallOf;
+  bool isLower() { return getKind() == Kind::Tril; }
+  /// Null for the main diagonal.
+  mlir::Attribute getDiagonal() { return argument("diagonal"); }
+};
+
+class MaskedFillOp : public UnaryCallOf<Kind::MaskedFill> {
+public:
+  using UnaryCallOf::UnaryCallOf;
+  mlir::Value getMask() { return tensor("mask"); }
+  /// Empty unless it is a constant number.
+  std::optional<double> getFilling() { return realOf(argument("filling")); }
+};
+
+class WhereOp : public CallOf<NamedCall, Kind::Where> {
+public:
+  using CallOf::CallOf;
+  static bool classof(mlir::Operation *op) {
+    return CallOf::classof(op) && WhereOp(op).getIfTrue() && WhereOp(op).getIfFalse();
+  }
+  mlir::Value getChooser() { return tensor("condition"); }
+  mlir::Value getIfTrue() { return tensor("if_true"); }
+  mlir::Value getIfFalse() { return tensor("if_false"); }
 };
 
 class CatOp : public CallOf<NamedCall, Kind::Cat> {
@@ -309,13 +365,14 @@ public:
 };
 
 /// Either side may be a number, and its tensor is then null.
-class BinaryOp : public CallOf<NamedCall, Kind::Add, Kind::Subtract, Kind::And, Kind::Equal, Kind::NotEqual, Kind::Less,
-                               Kind::LessOrEqual, Kind::Greater, Kind::GreaterOrEqual> {
+class BinaryOp : public CallOf<NamedCall, Kind::Add, Kind::Subtract, Kind::And, Kind::Or, Kind::Equal, Kind::NotEqual,
+                               Kind::Less, Kind::LessOrEqual, Kind::Greater, Kind::GreaterOrEqual> {
 public:
   using CallOf::CallOf;
   mlir::Value getLhs() { return tensor("lhs"); }
   mlir::Value getRhs() { return tensor("rhs"); }
-  std::optional<int64_t> getRhsInteger() { return integerOf(argument("rhs")); }
+  /// Null if `rhs` is a tensor.
+  mlir::Attribute getRhsNumber() { return getRhs() ? nullptr : argument("rhs"); }
   /// Whether the call is `lhs + rhs` of two tensors, without a factor.
   bool addsTensors() { return getKind() == Kind::Add && getLhs() && getRhs() && !hasUnnamedArguments(*this); }
 };

@@ -1,6 +1,6 @@
 #include "dialects/compute/Operators.h"
 
-#include "dialects/compute/Arguments.h"
+#include "dialects/compute/NamedCalls.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
@@ -20,13 +20,18 @@ struct Row {
   StringRef signature = "";
 };
 
-constexpr StringLiteral kAttention = "Tensor<4> query, Tensor<4> key, Tensor<4> value, Tensor<4>? mask, float dropout, "
-                                     "bool causal, float scale -> 3";
+constexpr StringLiteral kAttention =
+    "Tensor<4> query, Tensor<4> key, Tensor<4> value, Tensor<4>? mask, float dropout, bool causal, float scale, "
+    "Tensor<2>? query_groups, Tensor<2>? key_groups, int? window_before, int? window_after -> 3";
 constexpr StringLiteral kAttentionBackward =
     "Tensor<4> gradient, Tensor<4> query, Tensor<4> key, Tensor<4> value, Tensor<4> output, Tensor logsumexp, "
-    "Tensor state, Tensor<4>? mask, float dropout, bool causal, float scale -> 3";
+    "Tensor state, Tensor<4>? mask, float dropout, bool causal, float scale, "
+    "Tensor<2>? query_groups, Tensor<2>? key_groups, int? window_before, int? window_after -> 3";
 constexpr StringLiteral kSoftmax = "Tensor input, int dim -> 1";
 constexpr StringLiteral kSoftmaxBackward = "Tensor gradient, Tensor output, int dim -> 1";
+constexpr StringLiteral kTriangle = "any input, int? diagonal -> 1+";
+constexpr StringLiteral kMaskedFill = "any input, Tensor mask, any filling -> 1+";
+constexpr StringLiteral kUnary = "any input -> 1+";
 constexpr StringLiteral kBinary = "any lhs, any rhs -> 1+";
 
 // The formatter would wrap the rows.
@@ -57,6 +62,8 @@ constexpr Row kRows[] = {
     {"fsdpc.attention_backward", CannotFail, Kind::AttentionBackward, kAttentionBackward},
     {"fsdpc.cuda_attention", CannotFail, Kind::CudaAttention, kAttention},
     {"fsdpc.cuda_attention_backward", CannotFail, Kind::CudaAttentionBackward, kAttentionBackward},
+
+    {"fsdpc.check", 0, Kind::Other, "Tensor condition, list parts -> 0"},
 
     {"aten._softmax", 0, Kind::Softmax, kSoftmax},
     {"aten._softmax_backward_data", CannotFail, Kind::SoftmaxBackward, kSoftmaxBackward},
@@ -90,25 +97,41 @@ constexpr Row kRows[] = {
     {"aten.cat", CannotFail | Streams, Kind::Cat, "list parts, int? dim -> 1"},
     {"aten.ones", Fills, Kind::Ones},
     {"aten.ones_like", Pointwise, Kind::Ones},
-    {"aten.zeros", Fills},
-    {"aten.zeros_like", Pointwise},
-    {"aten.full", Fills},
-    {"aten.full_like", Pointwise},
     {"aten.new_ones", 0, Kind::Ones},
-    {"aten.arange", 0, Kind::Arange},
-    {"aten.tril.*", 0, Kind::Tril, "any input, int? diagonal -> 1+"},
+    {"aten.zeros", Fills, Kind::Zeros},
+    {"aten.zeros_like", Pointwise, Kind::Zeros},
+    {"aten.new_zeros", 0, Kind::Zeros},
+    {"aten.full", Fills, Kind::Full, "any shape, any filling"},
+    {"aten.full_like", Pointwise, Kind::Full, "any like, any filling"},
+    {"aten.new_full", 0, Kind::Full, "any like, any shape, any filling"},
+    {"aten.scalar_tensor", 0, Kind::Full, "any filling"},
+    {"aten.arange.*", 0, Kind::Arange},
+    {"aten.tril.*", 0, Kind::Tril, kTriangle},
+    {"aten.tril_", 0, Kind::Tril, kTriangle},
+    {"aten.triu.*", 0, Kind::Triu, kTriangle},
+    {"aten.triu_", 0, Kind::Triu, kTriangle},
+    {"aten.masked_fill.*", 0, Kind::MaskedFill, kMaskedFill},
+    {"aten.masked_fill_.*", 0, Kind::MaskedFill, kMaskedFill},
+    {"aten.where.self", 0, Kind::Where, "Tensor condition, any if_true, any if_false -> 1"},
 
     {"aten.sum.dim_IntList", CannotFail | Streams, Kind::Sum, "any input, any? dims, bool? keeps_dims -> 1"},
     {"aten.mean", CannotFail | Streams},
     {"aten.amax", CannotFail | Streams, Kind::Amax},
     {"aten.amin", Streams, Kind::Amin},
-    {"aten.cumsum.*", 0, Kind::Cumsum, "any input -> 1+"},
+    {"aten.cumsum.*", 0, Kind::Cumsum, "any input, any? dim -> 1+"},
 
     {"aten.add.*", CannotFail, Kind::Add, kBinary},
     {"aten.sub.*", 0, Kind::Subtract, kBinary},
     {"aten.mul", CannotFail},
     {"aten.div", CannotFail},
+    {"aten.abs", 0, Kind::Abs, kUnary},
+    {"aten.bitwise_not", 0, Kind::Not, kUnary},
+    {"aten.logical_not", 0, Kind::Not, kUnary},
+    {"aten.bitwise_or.*", 0, Kind::Or, kBinary},
+    {"aten.bitwise_or_.*", 0, Kind::Or, kBinary},
+    {"aten.logical_or.*", 0, Kind::Or, kBinary},
     {"aten.bitwise_and.*", 0, Kind::And, kBinary},
+    {"aten.bitwise_and_.*", 0, Kind::And, kBinary},
     {"aten.logical_and.*", 0, Kind::And, kBinary},
     {"aten.eq.*", 0, Kind::Equal, kBinary},
     {"aten.ne.*", 0, Kind::NotEqual, kBinary},
@@ -260,7 +283,8 @@ LogicalResult verifySignature(CallOp call) {
   if (call.getNumResults() < known->results || (call.getNumResults() > known->results && !known->allowsMoreResults))
     return refuse() << (known->allowsMoreResults ? "at least " : "") << known->results
                     << (known->results == 1 ? " result" : " results") << ", not " << call.getNumResults();
-  return success();
+  auto attention = dyn_cast<AnyAttentionOp>(*call);
+  return attention ? attention.verifyGroups() : success();
 }
 
 } // namespace fsdpc::compute

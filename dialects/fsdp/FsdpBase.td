@@ -13,7 +13,7 @@ def Fsdp_Dialect : Dialect {
   let summary = "Sharded training state, and the collectives that move it";
   let description = [{
     A program is a module of declarations and functions. Every rank runs the
-    same program. A function is straight-line code on the compute stream; a
+    same program or, if it has an `fsdp.exchange`, one with the same collectives. A function is straight-line code on the compute stream; a
     collective or a copy may run beside it, from where it stands until its `fsdp.wait`.
 
     The runtime calls `micro_batch` in one of five modes. A step of several micro-batches
@@ -61,6 +61,17 @@ def Fsdp_Modes : I32BitEnumAttr<"Modes", "a set of the places that a micro-batch
     I32BitEnumAttrCaseBit<"Last", 4, "last">]> {
   let cppNamespace = "::fsdpc::fsdp";
   let separator = ", ";
+}
+
+// The numbers are those of `fsdpc_exchange_kind` in the runtime's C interface.
+def Fsdp_ExchangeKind : I32EnumAttr<"ExchangeKind", "a collective of the model's own", [
+    I32EnumAttrCase<"AllGather", 0, "all_gather">,
+    I32EnumAttrCase<"AllToAll", 1, "all_to_all">,
+    I32EnumAttrCase<"Broadcast", 2, "broadcast">,
+    I32EnumAttrCase<"AllReduce", 3, "all_reduce">,
+    I32EnumAttrCase<"Maximum", 4, "maximum">,
+    I32EnumAttrCase<"ReduceScatter", 5, "reduce_scatter">]> {
+  let cppNamespace = "::fsdpc::fsdp";
 }
 
 def Fsdp_TokenRole : I32EnumAttr<"TokenRole", "how a token file fills a batch key", [

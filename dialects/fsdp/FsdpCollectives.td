@@ -213,6 +213,39 @@ def Fsdp_AllReduceOp : Fsdp_Op<"all_reduce", [
   let hasVerifier = 1;
 }
 
+def Fsdp_ExchangeOp : Fsdp_Op<"exchange", [Fsdp_Asynchronous]> {
+  let summary = "Starts a collective that the model or its loss asks for, among all ranks";
+  let description = [{
+    ```mlir
+    %pending = fsdp.exchange all_gather %z : f32[8] -> <f32[24], f32[8]>
+    %all, %staging = fsdp.wait %pending : <f32[24], f32[8]>
+    ```
+
+    It yields the result, and the staging buffer through which it has sent the operand.
+    A rank that has no micro-batch, or has failed, sends zeros. The shapes are constant, so
+    neither a rank's batch nor its data can change what it sends: capture pads a tensor to
+    its bound. Sums run on the stream of the reductions, and the others on that of the gathers.
+
+    Constraints: the staging buffer has the operand's type. `all_gather` yields the operand
+    of each rank, `reduce_scatter` one of as many equal parts, and the others the operand's
+    type. Sums are of f32 or f64, and a maximum of f64. Only `broadcast` names a rank, which
+    the mesh has.
+  }];
+  let arguments = (ins
+    Fsdp_ExchangeKind:$kind, Compute_DenseTensor:$value, OptionalAttr<I64Attr>:$root,
+    OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let results = (outs Fsdp_Pending:$pending);
+  let assemblyFormat = "$kind $value (`from` $root^)? (`at` $offsets^)? attr-dict `:` type($value) `->` type($pending)";
+  let extraClassDeclaration = [{
+    bool reduces() { return getKind() >= ExchangeKind::AllReduce; }
+    Stream getStream() { return reduces() ? Stream::Reduce : Stream::Gather; }
+    Communicator getCommunicator() { return reduces() ? Communicator::Reductions : Communicator::Gathers; }
+    int64_t getMovedBytes() { return std::max(countBytes(getValue().getType()), countBytes(getPending().getType().getTypes()[0])); }
+    std::string getLabel() { return "the model's " + stringifyExchangeKind(getKind()).str(); }
+  }];
+  let hasVerifier = 1;
+}
+
 def Fsdp_WaitOp : Fsdp_Op<"wait"> {
   let summary = "Holds the compute stream until a collective or a copy has finished";
   let description = [{

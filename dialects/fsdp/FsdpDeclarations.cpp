@@ -39,12 +39,34 @@ LogicalResult verifyInsideSource(compute::ViewOp view, const compute::Bounds &la
   return success();
 }
 
-LogicalResult verifySizeArguments(compute::CallOp call, const compute::Bounds &bounds) {
-  const WalkResult result = call.getArguments().walk([&](compute::SizeAttr size) {
+LogicalResult verifySizeArguments(Operation *op, const compute::Bounds &bounds) {
+  const WalkResult result = op->getAttrDictionary().walk([&](compute::SizeAttr size) {
     return bounds.getInterval(size.getExpr()) ? WalkResult::advance() : WalkResult::interrupt();
   });
   if (result.wasInterrupted())
-    return call.emitOpError("has an argument that the declared dimensions do not bound");
+    return op->emitOpError("has an argument that the declared dimensions do not bound");
+  return success();
+}
+
+/// A function with arguments, such as a separate backward, has the sizes that its caller has computed.
+LogicalResult verifyComputedSizes(Block &body, const compute::Bounds &bounds) {
+  DenseMap<int64_t, Operation *> binders;
+  for (auto call : body.getOps<compute::CallOp>()) {
+    for (const int64_t dim : call.getBinds().value_or(ArrayRef<int64_t>())) {
+      if (!bounds.isComputed(dim))
+        return call.emitOpError("binds s") << dim << ", which is no computed dimension";
+      if (!binders.try_emplace(dim, call).second)
+        return (call.emitOpError("binds s") << dim << " again").attachNote(binders[dim]->getLoc()) << "first here";
+    }
+  }
+  for (Operation &op : body) {
+    // A view is only an address, which is computed where it is used.
+    for (const unsigned dim : op.hasTrait<trait::View>() ? SmallVector<unsigned>() : bounds.findComputedIn(&op)) {
+      Operation *binder = binders.lookup(dim);
+      if (binder != nullptr ? !binder->isBeforeInBlock(&op) : body.getNumArguments() == 0)
+        return op.emitOpError("needs s") << dim << ", which no earlier call binds";
+    }
+  }
   return success();
 }
 
@@ -137,8 +159,12 @@ LogicalResult InputOp::verify() {
     return emitOpError("must be row-major, with each size a constant or one dimension");
   if (getIndexLimit() && !getType().getElementType().isInteger(64) && !getType().getElementType().isInteger(32))
     return emitOpError("indexes a table, but holds ") << getType().getElementType();
-  if (failed(verifyBounded(*this, getType(), compute::Bounds((*this)->getParentOfType<ModuleOp>()))))
+  const compute::Bounds bounds((*this)->getParentOfType<ModuleOp>());
+  if (failed(verifyBounded(*this, getType(), bounds)))
     return failure();
+  for (const AffineExpr size : getType().getSizes())
+    if (auto dim = dyn_cast<AffineSymbolExpr>(size); dim && bounds.isComputed(dim.getPosition()))
+      return emitOpError("has the size s") << dim.getPosition() << ", which is computed";
   return verifyUnique(*this, [](InputOp input) { return input.getKey(); });
 }
 
@@ -307,7 +333,8 @@ LogicalResult FuncOp::verifyRegions() {
     if (failed(verifyBounded(*this, cast<compute::TensorType>(type), bounds)))
       return failure();
   }
-  return success(succeeded(verifyInsideBounds(*getBody(), bounds)) && succeeded(verifyInvocations(*this)));
+  return success(succeeded(verifyInsideBounds(*getBody(), bounds)) &&
+                 succeeded(verifyComputedSizes(*getBody(), bounds)) && succeeded(verifyInvocations(*this)));
 }
 
 LogicalResult verifyInsideBounds(Block &body, const compute::Bounds &bounds) {
@@ -316,9 +343,11 @@ LogicalResult verifyInsideBounds(Block &body, const compute::Bounds &bounds) {
     for (const Type type : op.getResultTypes())
       if (auto tensor = dyn_cast<compute::TensorType>(type); tensor && failed(verifyBounded(&op, tensor, bounds)))
         return failure();
-    if (auto view = dyn_cast<compute::ViewOp>(op); view && failed(verifyInsideSource(view, largest)))
+    // Computed dimensions need not be largest together. Capture checks their relations at run time.
+    if (auto view = dyn_cast<compute::ViewOp>(op);
+        view && bounds.findComputedIn(view).empty() && failed(verifyInsideSource(view, largest)))
       return failure();
-    if (auto call = dyn_cast<compute::CallOp>(op); call && failed(verifySizeArguments(call, bounds)))
+    if (isa<compute::CallOp, compute::ViewOp, GradientOp>(op) && failed(verifySizeArguments(&op, bounds)))
       return failure();
   }
   return success();

@@ -61,10 +61,18 @@ def Fsdp_GradientOp : Fsdp_Op<"gradient", [Local, UsesSymbols]> {
     It moves no data. Once reductions are inserted, the tensor lies at the
     parameter's place in a gradient buffer.
 
+    ```mlir
+    fsdp.gradient %dw of @expert if s1 : f32[4, 4]
+    ```
+
+    With `if`, the model has used the parameter only where that size is above 0, and the
+    tensor is zeros elsewhere. The update leaves out a parameter that no micro-batch of any
+    rank has used, as PyTorch does with one whose gradient is None.
+
     Constraints: the shape is the parameter's, and so is the dtype, but at least f32.
   }];
-  let arguments = (ins Compute_Tensor:$value, FlatSymbolRefAttr:$parameter);
-  let assemblyFormat = "$value `of` $parameter attr-dict `:` type($value)";
+  let arguments = (ins Compute_Tensor:$value, FlatSymbolRefAttr:$parameter, OptionalAttr<Compute_SizeAttr>:$condition);
+  let assemblyFormat = "$value `of` $parameter (`if` custom<SizeAttr>($condition)^)? attr-dict `:` type($value)";
 }
 
 def Fsdp_OutputOp : Fsdp_Op<"output", [Local]> {

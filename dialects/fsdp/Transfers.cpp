@@ -154,6 +154,31 @@ LogicalResult AllReduceOp::verify() {
   return success(resolveGroupSize(*this, getAxes()) != 0);
 }
 
+LogicalResult ExchangeOp::verify() {
+  const compute::TensorType own = getValue().getType();
+  const ArrayRef<Type> types = getPending().getType().getTypes();
+  const auto result = types.size() == 2 ? dyn_cast<compute::TensorType>(types[0]) : nullptr;
+  if (!result || !result.isStatic() || !result.isRowMajor() || types[1] != own)
+    return emitOpError("must yield a row-major result of constant shape, and a staging buffer of the type ") << own;
+  if (reduces() && !own.getElementType().isF64() &&
+      (getKind() == ExchangeKind::Maximum || !own.getElementType().isF32()))
+    return emitOpError("sums f32 and f64 only, and takes the maximum of f64");
+  auto mesh = findDeclaration<MeshOp>((*this)->getParentOfType<ModuleOp>());
+  if (getRoot().has_value() != (getKind() == ExchangeKind::Broadcast) ||
+      (mesh && getRoot().value_or(0) >= static_cast<uint64_t>(mesh.getRanks())))
+    return emitOpError("must name one of the mesh's ranks if it is a broadcast, and none otherwise");
+  if (getKind() != ExchangeKind::AllGather && getKind() != ExchangeKind::ReduceScatter && result != own)
+    return emitOpError("must yield the type of its operand");
+  if (!mesh)
+    return success();
+  const int64_t ranks = mesh.getRanks();
+  if (getKind() == ExchangeKind::AllToAll && own.getNumElements() % ranks != 0)
+    return emitOpError("has ") << own << ", which has no " << ranks << " equal parts";
+  if (getKind() == ExchangeKind::AllGather)
+    return verifyPart(*this, own, result, ranks);
+  return getKind() == ExchangeKind::ReduceScatter ? verifyPart(*this, result, own, ranks) : success();
+}
+
 LogicalResult WaitOp::verify() {
   if (!llvm::equal(getResultTypes(), getPending().getType().getTypes()))
     return emitOpError("must yield the tensors of ") << getPending().getType();

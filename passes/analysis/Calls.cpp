@@ -15,7 +15,10 @@ bool isRowMajor(const Strided &tensor) {
 } // namespace
 
 bool isPlain(compute::CallOp call) {
-  return call.getDestinations().empty() && !call.getOffsetsAttr() && !call.getRandomKeyAttr();
+  // These cannot fail, so their condition only saves time, and a rewrite may drop it.
+  const bool needsCondition = call.getConditionAttr() && !isa<compute::MatmulOp, compute::AnyAttentionOp>(*call);
+  return call.getDestinations().empty() && !call.getOffsetsAttr() && !call.getRandomKeyAttr() && !call.getBindsAttr() &&
+         !needsCondition;
 }
 
 OpResult findWholeResult(Value tensor) {

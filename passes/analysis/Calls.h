@@ -17,7 +17,8 @@ using compute::realOf;
 using compute::tensorOf;
 
 inline mlir::Type dtypeOf(mlir::Value tensor) { return compute::typeOf(tensor).getElementType(); }
-/// Whether a call has neither destinations nor a place in the arena yet, and draws no random numbers.
+/// Whether a call has neither destinations nor a place in the arena yet, draws no random numbers, binds no dimension,
+/// and needs no condition.
 bool isPlain(compute::CallOp call);
 
 /// If `tensor` is all of a call's result, both in row-major order, that result; or null.

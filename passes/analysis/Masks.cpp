@@ -13,18 +13,21 @@ Linear counterOf(ArrayRef<Polynomial> loops, size_t loop) {
 
 Linear truth(bool holds) { return {holds ? 0 : -1, {}}; }
 
-/// The mask that is true where a row's index is at least the column's.
-Linear lowerTriangle(ArrayRef<Polynomial> loops) {
-  return counterOf(loops, loops.size() - 2) + (counterOf(loops, loops.size() - 1) * -1);
+std::optional<Linear> evaluateArange(compute::CallOp call, const Linear &counter) {
+  const StringRef callee = call.getCallee();
+  const std::optional<Polynomial> start = callee == "aten.arange" ? Polynomial(0) : polynomialOf(argumentOf(call, 0));
+  const std::optional<Polynomial> step =
+      callee == "aten.arange.start_step" && argumentOf(call, 2) ? polynomialOf(argumentOf(call, 2)) : Polynomial(1);
+  const bool isKnown = callee == "aten.arange" || callee == "aten.arange.start" || callee == "aten.arange.start_step";
+  return isKnown && start && step ? std::optional(Linear{*start, {}} + (counter * *step)) : std::nullopt;
 }
 
 } // namespace
 
-bool Masks::isCausal(Value mask) { return read(mask, sizesOf(mask)) == lowerTriangle(sizesOf(mask)); }
-
-bool Masks::hidesNothing(Value mask) {
-  const std::optional<Linear> value = read(mask, sizesOf(mask));
-  return value && value->isNonNegative(bounds);
+std::optional<Polynomial> polynomialOf(Attribute argument) {
+  if (auto size = dyn_cast_if_present<compute::SizeAttr>(argument))
+    return Polynomial(size.getExpr());
+  return integerOf(argument);
 }
 
 std::optional<Linear> Masks::read(Value tensor, ArrayRef<Polynomial> loops) {
@@ -71,7 +74,7 @@ std::optional<Linear> Masks::evaluate(compute::CallOp call) {
     return sizesOf(input).size() <= loops.size() ? read(input, loops) : std::nullopt;
   };
   if (compute::kindOf(call) == compute::Kind::Arange && !isBoolean && loops.size() == 1)
-    return counterOf(loops, 0);
+    return evaluateArange(call, counterOf(loops, 0));
   if (isa<compute::OnesOp>(*call) && isBoolean)
     return truth(true);
   if (auto cat = dyn_cast<compute::CatOp>(*call))
@@ -80,9 +83,6 @@ std::optional<Linear> Masks::evaluate(compute::CallOp call) {
     return evaluateIndex(index);
   if (auto copy = dyn_cast<compute::CopyOp>(*call); copy && dtypeOf(copy.getInput()).isInteger(1) == isBoolean)
     return readInput(copy.getInput());
-  if (auto tril = dyn_cast<compute::TrilOp>(*call);
-      tril && isBoolean && loops.size() >= 2 && tril.getDiagonal() == 0 && readInput(tril.getInput()) == truth(true))
-    return lowerTriangle(loops);
   if (auto sum = dyn_cast<compute::CumsumOp>(*call);
       sum && dtypeOf(sum.getInput()).isInteger(1) && !isBoolean && readInput(sum.getInput()) == truth(false))
     return Linear();
@@ -101,7 +101,7 @@ std::optional<Linear> Masks::evaluateBinary(compute::BinaryOp call) {
   std::optional<Linear> right;
   if (rhs && dtypeOf(rhs) == dtypeOf(lhs) && sizesOf(rhs).size() <= loops.size())
     right = read(rhs, loops);
-  else if (const std::optional<int64_t> number = call.getRhsInteger())
+  else if (const std::optional<Polynomial> number = polynomialOf(call.getRhsNumber()))
     right = Linear{*number, {}};
   if (!left || !right)
     return std::nullopt;

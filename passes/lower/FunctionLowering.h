@@ -85,6 +85,7 @@ private:
   mlir::Value startTransfer(fsdp::Transfer op, llvm::ArrayRef<mlir::Value> options);
   mlir::Value startUpdate(fsdp::ReduceScatterOp op);
   mlir::Value startAllReduce(fsdp::AllReduceOp op);
+  mlir::Value startExchange(fsdp::ExchangeOp op);
   mlir::Value startStateGather(fsdp::StateGatherOp op);
   template <typename OpT> mlir::Value startOwnerCollective(OpT op);
 

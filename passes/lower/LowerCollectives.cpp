@@ -19,6 +19,12 @@ static_assert(static_cast<int>(fsdp::Modes::Early) == FSDPC_MODE_EARLY &&
               static_cast<int>(fsdp::Modes::First) == FSDPC_MODE_FIRST &&
               static_cast<int>(fsdp::Modes::Middle) == FSDPC_MODE_MIDDLE &&
               static_cast<int>(fsdp::Modes::Last) == FSDPC_MODE_LAST);
+static_assert(static_cast<int>(fsdp::ExchangeKind::AllGather) == FSDPC_EXCHANGE_ALL_GATHER &&
+              static_cast<int>(fsdp::ExchangeKind::AllToAll) == FSDPC_EXCHANGE_ALL_TO_ALL &&
+              static_cast<int>(fsdp::ExchangeKind::Broadcast) == FSDPC_EXCHANGE_BROADCAST &&
+              static_cast<int>(fsdp::ExchangeKind::AllReduce) == FSDPC_EXCHANGE_ALL_REDUCE &&
+              static_cast<int>(fsdp::ExchangeKind::Maximum) == FSDPC_EXCHANGE_MAXIMUM &&
+              static_cast<int>(fsdp::ExchangeKind::ReduceScatter) == FSDPC_EXCHANGE_REDUCE_SCATTER);
 
 /// The runtime's function for an op is named after it.
 std::string calleeOf(Operation *op) { return ("fsdpc_" + op->getName().stripDialect()).str(); }
@@ -85,6 +91,16 @@ Value FunctionLowering::startAllReduce(fsdp::AllReduceOp op) {
   return start(op, calleeOf(op), arguments);
 }
 
+Value FunctionLowering::startExchange(fsdp::ExchangeOp op) {
+  const compute::TensorType own = op.getValue().getType();
+  return start(op, calleeOf(op),
+               {builder.integer(static_cast<int64_t>(op.getKind())),
+                builder.integer(static_cast<int64_t>(op.getRoot().value_or(0))),
+                builder.integer(static_cast<int64_t>(Manifest::dtypeOf(own.getElementType()))),
+                builder.integer(fsdp::countBytes(own)), pointerTo(op.getValue()), materialize(planned(op, 1)),
+                materialize(planned(op, 0))});
+}
+
 Value FunctionLowering::startStateGather(fsdp::StateGatherOp op) {
   const auto wholes = llvm::map_to_vector(llvm::seq(countSlots(op)), [&](unsigned slot) { return planned(op, slot); });
   return start(op, calleeOf(op),
@@ -108,6 +124,7 @@ LogicalResult FunctionLowering::lowerAsynchronous(fsdp::Asynchronous op) {
         })
         .Case([&](fsdp::Transfer each) { return startTransfer(each, {}); })
         .Case([&](fsdp::AllReduceOp each) { return startAllReduce(each); })
+        .Case([&](fsdp::ExchangeOp each) { return startExchange(each); })
         .Case([&](fsdp::StateGatherOp each) { return startStateGather(each); })
         .Case<fsdp::GatherOp, fsdp::ScatterOp>([&](auto each) { return startOwnerCollective(each); })
         .Default([&](Operation *) {

@@ -83,6 +83,28 @@ std::string hashOf(ModuleOp module) {
   return llvm::utohexstr(llvm::xxh3_64bits(printed));
 }
 
+/// The same of what ranks must share whose models compute differently, as those that know their rank do: the state,
+/// the update, and the collectives with their sizes. Empty for a program without a collective of the model's.
+std::string protocolOf(ModuleOp module) {
+  if (!module.walk([](fsdp::ExchangeOp) { return WalkResult::interrupt(); }).wasInterrupted())
+    return "";
+  std::string printed;
+  llvm::raw_string_ostream stream(printed);
+  module.walk([&](Operation *op) {
+    if (auto gradient = dyn_cast<fsdp::GradientOp>(op))
+      stream << gradient.getParameter() << gradient.getCondition().has_value();
+    if (isa<fsdp::Asynchronous, fsdp::AllowUpdatesOp, fsdp::TallyOp, fsdp::ReportOp, fsdp::MeshOp, fsdp::ParameterOp,
+            fsdp::SegmentOp, fsdp::StateOp, fsdp::OptimizerOp>(op) ||
+        op->getParentOfType<fsdp::RuleOp>()) {
+      NamedAttrList attributes(op->getAttrDictionary());
+      attributes.erase("offsets");
+      stream << op->getName() << attributes.getDictionary(op->getContext());
+      llvm::interleaveComma(op->getOperandTypes(), stream);
+    }
+  });
+  return llvm::utohexstr(llvm::xxh3_64bits(printed));
+}
+
 } // namespace
 
 schema::Dtype Manifest::dtypeOf(Type elementType) {
@@ -91,11 +113,12 @@ schema::Dtype Manifest::dtypeOf(Type elementType) {
 
 Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
   root.hash = hashOf(module);
+  root.protocol = protocolOf(module);
   root.firstStep = firstStep;
   for (auto dim : module.getOps<compute::DimOp>()) {
     addSize(getAffineSymbolExpr(dim.getNumber(), module.getContext()));
-    root.dims.push_back(
-        {static_cast<int64_t>(dim.getLow()), static_cast<int64_t>(dim.getHigh()), dim.getReason().value_or("").str()});
+    root.dims.push_back({dim.getLowAttr().getInt(), dim.getHighAttr().getInt(), dim.getReason().value_or("").str(),
+                         dim.getComputed(), optionalInteger(dim.getStepAttr()).value_or(1)});
   }
   for (auto input : module.getOps<fsdp::InputOp>()) {
     inputNumbers[input.getKeyAttr()] = std::ssize(root.inputs);
@@ -185,6 +208,10 @@ void Manifest::describeStorage(ModuleOp module) {
          place.offsetElements, optionalInteger(parameter.getGroupAttr()), trained.contains(parameter)});
   }
 
+  module.walk([&](fsdp::GradientOp gradient) {
+    root.parameters[numberOf(gradient.getParameterAttr())].usedIf = encodeCondition(gradient.getConditionAttr());
+  });
+
   for (auto state : module.getOps<fsdp::StateOp>()) {
     symbolNumbers[state.getSymNameAttr()] = std::ssize(root.states);
     stateNames.insert(state.getSymNameAttr());
@@ -232,8 +259,10 @@ void Manifest::addModeSet(fsdp::Modes modes) {
 }
 
 int64_t Manifest::addSize(AffineExpr size) {
-  sizes.insert(size);
-  return llvm::find(sizes, size) - sizes.begin();
+  const auto [entry, isNew] = sizeNumbers.try_emplace(size, sizes.size());
+  if (isNew)
+    sizes.push_back(size);
+  return entry->second;
 }
 
 int64_t Manifest::addReport(StringRef name) {
@@ -246,8 +275,13 @@ int64_t Manifest::addReport(StringRef name) {
 int64_t Manifest::addSite(compute::CallOp call) {
   root.sites.push_back({call.getCallee().str(), encodeArguments(call.getArguments()),
                         encodeTypes(call.getInputs().getTypes()), encodeTypes(call.getResultTypes()),
-                        optionalInteger(call.getRandomKeyAttr()), describe(call.getLoc())});
+                        optionalInteger(call.getRandomKeyAttr()), describe(call.getLoc()),
+                        call.getBinds().value_or(ArrayRef<int64_t>()).vec(), encodeCondition(call.getConditionAttr())});
   return std::ssize(root.sites) - 1;
+}
+
+std::optional<schema::Size> Manifest::encodeCondition(compute::SizeAttr condition) {
+  return condition ? std::optional(schema::Size::ofEntry(addSize(condition.getExpr()))) : std::nullopt;
 }
 
 schema::Size Manifest::encodeSize(AffineExpr size) {

@@ -32,7 +32,7 @@ public:
   /// A parameter's number and its `fsdpc_slot`, for the symbol of a parameter or of a state.
   std::pair<int64_t, int64_t> locate(mlir::FlatSymbolRefAttr tensor, fsdp::Slot slot) const;
 
-  llvm::ArrayRef<mlir::AffineExpr> getSizes() const { return sizes.getArrayRef(); }
+  llvm::ArrayRef<mlir::AffineExpr> getSizes() const { return sizes; }
   llvm::ArrayRef<llvm::StringRef> getKernels() const { return kernels; }
   const std::string &getConstants() const { return constants; }
 
@@ -45,6 +45,7 @@ private:
   void describeTables(mlir::ModuleOp module);
   schema::Size encodeSize(mlir::AffineExpr size);
   std::vector<schema::Size> encodeSizes(llvm::ArrayRef<mlir::AffineExpr> list);
+  std::optional<schema::Size> encodeCondition(compute::SizeAttr condition);
   schema::Argument encodeArgument(mlir::Attribute argument);
   std::vector<schema::Argument> encodeArguments(mlir::ArrayAttr list);
   std::vector<size_t> encodeTypes(mlir::TypeRange list);
@@ -52,7 +53,8 @@ private:
   schema::Manifest root;
   std::string constants;
   llvm::SmallVector<llvm::StringRef> kernels;
-  llvm::SetVector<mlir::AffineExpr> sizes;
+  llvm::SmallVector<mlir::AffineExpr> sizes;
+  llvm::DenseMap<mlir::AffineExpr, int64_t> sizeNumbers;
   llvm::DenseMap<mlir::Type, int64_t> typeNumbers;
   llvm::DenseMap<mlir::StringAttr, int64_t> symbolNumbers;
   llvm::DenseSet<mlir::StringAttr> stateNames;

@@ -80,8 +80,8 @@ private:
     for (Operation &op : *function.getBody()) {
       auto call = dyn_cast<compute::CallOp>(op);
       std::optional<Fusible> fusible = call ? Fusible::of(call, facts.bounds, facts.isGpu) : std::nullopt;
-      // Nothing joins a kernel across the start of backward.
-      others += isa<fsdp::BackwardOp>(op) ? kCallsBack + 1 : call && !fusible ? 1 : 0;
+      // Nothing joins a kernel across the start of backward, nor moves ahead of a check or of its own sizes.
+      others += isa<fsdp::BackwardOp>(op) || (call && call.isFence()) ? kCallsBack + 1 : call && !fusible ? 1 : 0;
       othersBefore[&op] = others;
       if (fusible)
         facts.fusibles.try_emplace(call.getResult(0), std::move(*fusible));
@@ -283,7 +283,7 @@ private:
 bool onlyReads(fsdp::FuncOp function) {
   bool hasWritten = false;
   for (Operation &op : *function.getBody()) {
-    hasWritten |= op.hasTrait<trait::Overwrites>() || isa<fsdp::Asynchronous>(op);
+    hasWritten |= op.hasTrait<trait::Overwrites>() || (isa<fsdp::Asynchronous>(op) && !isa<fsdp::ExchangeOp>(op));
     if (auto call = dyn_cast<compute::CallOp>(op); call && (hasWritten || !call.getDestinations().empty()))
       return false;
   }

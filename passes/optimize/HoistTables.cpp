@@ -67,7 +67,7 @@ private:
             (isWatched || symbols.lookup<fsdp::BufferOp>(read.getBuffer()).getConstant()))
           constants.insert(&op);
       } else if ((isa<compute::ViewOp>(op) || (call && isPlain(call) && call.getNumResults() == 1)) &&
-                 llvm::all_of(op.getOperands(), isConstant)) {
+                 llvm::all_of(op.getOperands(), isConstant) && bounds.findComputedIn(&op).empty()) {
         constants.insert(&op);
       }
     }

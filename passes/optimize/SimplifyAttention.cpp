@@ -2,7 +2,7 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Calls.h"
-#include "passes/analysis/Masks.h"
+#include "passes/optimize/BuildVisibility.h"
 
 using namespace mlir;
 
@@ -12,12 +12,6 @@ namespace fsdpc {
 #include "passes/Passes.h.inc"
 
 namespace {
-
-void dropMask(compute::AnyAttentionOp attention, bool isCausal) {
-  attention.removeMask();
-  if (isCausal)
-    attention.makeCausal();
-}
 
 /// Whether `groups` is [batch, groups, repeats, tokens, width] of the same elements as `heads`.
 bool splitsHeads(const Strided &groups, const Strided &heads) {
@@ -126,30 +120,54 @@ void groupHeads(compute::AttentionOp forward, compute::AttentionBackwardOp backw
 /// Hooks on saved tensors may hand backward other operands than forward had.
 bool haveSameOperands(compute::AttentionOp forward, compute::AttentionBackwardOp backward) {
   const auto same = [](Value a, Value b) { return a && b ? Strided(a) == Strided(b) : a == b; };
+  const compute::Visibility ahead = forward.getVisibility();
+  const compute::Visibility back = backward.getVisibility();
   return same(forward.getQuery(), backward.getQuery()) && same(forward.getKey(), backward.getKey()) &&
-         same(forward.getValue(), backward.getValue()) && same(forward.getMask(), backward.getMask());
+         same(forward.getValue(), backward.getValue()) && same(ahead.mask, back.mask) &&
+         same(ahead.queryGroups, back.queryGroups) && same(ahead.keyGroups, back.keyGroups);
 }
 
-void simplify(compute::AttentionOp forward, Masks &masks) {
+/// Replaces masks by their factors. Layers that share a mask share what is built for it.
+class MaskReplacer {
+public:
+  explicit MaskReplacer(const compute::Bounds &bounds) : bounds(bounds), masks(bounds) {}
+
+  compute::Visibility simplify(compute::AttentionOp attention) {
+    const compute::Visibility given = attention.getVisibility();
+    if (!given.mask || given.before || given.after)
+      return given;
+    const auto [entry, isNew] =
+        built.try_emplace({given.mask, given.queryGroups, given.keyGroups, given.isCausal ? 1 : 0}, given);
+    if (isNew)
+      if (const std::optional<MaskFactors> factors = findMaskFactors(given.mask, masks, bounds))
+        entry->second = buildVisibility(attention, *factors);
+    return entry->second;
+  }
+
+private:
+  const compute::Bounds &bounds;
+  Masks masks;
+  DenseMap<std::tuple<Value, Value, Value, int>, compute::Visibility> built;
+};
+
+void simplify(compute::AttentionOp forward, MaskReplacer &replacer) {
   auto backward = findOnlyConsumer<compute::AttentionBackwardOp>(forward.getState());
   if (backward ? !haveSameOperands(forward, backward) : !forward.getState().use_empty())
     return;
-  const Value mask = forward.getMask();
-  if (mask && dtypeOf(mask).isInteger(1) && (masks.isCausal(mask) || masks.hidesNothing(mask))) {
-    dropMask(forward, masks.isCausal(mask));
-    if (backward)
-      dropMask(backward, masks.isCausal(mask));
-  }
   groupHeads(forward, backward);
+  const compute::Visibility visibility = replacer.simplify(forward);
+  forward.setVisibility(visibility);
+  if (backward)
+    backward.setVisibility(visibility);
 }
 
 struct SimplifyAttentionPass : impl::SimplifyAttentionBase<SimplifyAttentionPass> {
   void runOnOperation() override {
     const compute::Bounds bounds(getOperation());
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
-      Masks masks(bounds);
+      MaskReplacer replacer(bounds);
       for (auto attention : function.getOps<compute::AttentionOp>())
-        simplify(attention, masks);
+        simplify(attention, replacer);
       eraseDeadOps(function);
     }
   }

@@ -104,6 +104,8 @@ private:
       return forward.emitOpError("has arguments, so it cannot be split");
     fsdp::WriteBufferOp lastWrite;
     for (Operation &op : *forward.getBody()) {
+      if (isa<fsdp::ExchangeOp>(op))
+        return op.emitOpError("needs all ranks in the same forward and backward, so it must be in a fused step");
       if (!canSplit(&op))
         return op.emitOpError("cannot be split; run this pass before --fsdp-accumulate-in-place and the sharding");
       if (auto tally = dyn_cast<fsdp::TallyOp>(op); tally && marker->isBeforeInBlock(tally))

@@ -42,6 +42,10 @@ void allowUpdates(fsdp::FuncOp function) {
   if (reductions.empty() || llvm::none_of(function.getOps<fsdp::TallyOp>(), isLoss) ||
       !llvm::all_of(reductions, isSerial) || !function.getOps<fsdp::AllowUpdatesOp>().empty())
     return;
+  // Whether such a parameter is updated is known only after all ranks' backward.
+  if (llvm::any_of(function.getOps<fsdp::GradientOp>(),
+                   [](fsdp::GradientOp each) { return each.getConditionAttr() != nullptr; }))
+    return;
   Operation *start = reductions.front()->getPrevNode();
   // By segment: the last op that reads its stored weights.
   DenseMap<Attribute, Operation *> lastReaders;

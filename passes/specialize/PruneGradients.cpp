@@ -35,9 +35,10 @@ LogicalResult dropUnusedResults(compute::CallOp call, PatternRewriter &rewriter)
   }
   if (kept.size() == call.getNumResults())
     return failure();
-  auto smaller =
-      compute::CallOp::create(rewriter, call.getLoc(), ValueRange(kept).getTypes(), call.getCalleeAttr(),
-                              call.getArguments(), call.getInputs(), {}, nullptr, call.getRandomKeyAttr(), nullptr);
+  auto smaller = compute::CallOp::create(rewriter, call.getLoc(), ValueRange(kept).getTypes(), call.getCallee(),
+                                         call.getArguments(), call.getInputs());
+  smaller.setRandomKeyAttr(call.getRandomKeyAttr());
+  smaller.setConditionAttr(call.getConditionAttr());
   compute::setArgument(smaller, call.getArguments().size() - 1, rewriter.getBoolArrayAttr(narrowed));
   rewriter.replaceAllUsesWith(kept, smaller.getResults());
   rewriter.eraseOp(call);

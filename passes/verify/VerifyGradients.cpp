@@ -106,6 +106,10 @@ LogicalResult verifyEarlyUpdates(fsdp::FuncOp function, fsdp::MeshOp mesh, bool 
   fsdp::AllowUpdatesOp permit = *permits.begin();
   if (mesh.getResident() || mesh.hasReplicas() || hasRulesWithoutKernel)
     return permit.emitOpError("needs a mesh without replicas or resident weights, and a kernel for each rule");
+  for (auto gradient : function.getOps<fsdp::GradientOp>())
+    if (gradient.getConditionAttr())
+      return withNote(permit.emitOpError("cannot update a parameter that the step may not use"), gradient,
+                      "this gradient has a condition");
   DenseMap<Attribute, Operation *> updated;
   for (Operation &op : *function.getBody()) {
     auto transfer = dyn_cast<fsdp::Transfer>(op);

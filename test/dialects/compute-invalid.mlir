@@ -10,8 +10,8 @@ compute.dim s0 from 3 to 2
 
 // -----
 
-// expected-error @below {{has the range 0 to 2}}
-compute.dim s0 from 0 to 2
+// expected-error @below {{has the range -1 to 2}}
+compute.dim s0 from -1 to 2
 
 // -----
 

@@ -127,3 +127,43 @@ fsdp.func "f" {
   // expected-error @below {{of aten.add.Tensor needs a value for `rhs`, its argument 2}}
   %y = compute.call "aten.add.Tensor"(%x, none) : (f32[4, 4]) -> f32[4, 4]
 }
+
+// -----
+
+fsdp.func "f" {
+  %x = compute.call "op"() : () -> f32[1, 2, 4, 8]
+  %g = compute.call "op"() : () -> i64[1, 4]
+  // expected-error @below {{needs both `query_groups` and `key_groups`, or neither}}
+  %y:3 = compute.call "fsdpc.attention"(%x, %x, %x, none, 0.0, true, 0.5, %g)
+    : (f32[1, 2, 4, 8], f32[1, 2, 4, 8], f32[1, 2, 4, 8], i64[1, 4]) -> f32[1, 2, 4, 8], f32[1, 2, 4], i64[]
+}
+
+// -----
+
+fsdp.func "f" {
+  %x = compute.call "op"() : () -> f32[1, 2, 4, 8]
+  %g = compute.call "op"() : () -> i32[1, 4]
+  // expected-error @below {{needs an i64 for each sample and token of '!compute.tensor<f32[1, 2, 4, 8]>' in `query_groups`}}
+  %y:3 = compute.call "fsdpc.attention"(%x, %x, %x, none, 0.0, true, 0.5, %g, %g)
+    : (f32[1, 2, 4, 8], f32[1, 2, 4, 8], f32[1, 2, 4, 8], i32[1, 4], i32[1, 4]) -> f32[1, 2, 4, 8], f32[1, 2, 4], i64[]
+}
+
+// -----
+
+fsdp.func "f" {
+  %q = compute.call "op"() : () -> f32[1, 2, 4, 8]
+  %k = compute.call "op"() : () -> f32[1, 2, 5, 8]
+  %g = compute.call "op"() : () -> i64[1, 4]
+  // expected-error @below {{in `key_groups`, not '!compute.tensor<i64[1, 4]>'}}
+  %y:3 = compute.call "fsdpc.cuda_attention"(%q, %k, %k, none, 0.0, true, 0.5, %g, %g)
+    : (f32[1, 2, 4, 8], f32[1, 2, 5, 8], f32[1, 2, 5, 8], i64[1, 4], i64[1, 4]) -> f32[1, 2, 4, 8], f32[1, 2, 4], i64[2]
+}
+
+// -----
+
+fsdp.func "f" {
+  %x = compute.call "op"() : () -> f32[1, 2, 4, 8]
+  // expected-error @below {{needs an integer for `window_after`, its argument 11}}
+  %y:3 = compute.call "fsdpc.attention"(%x, %x, %x, none, 0.0, true, 0.5, none, none, 3, 0.5)
+    : (f32[1, 2, 4, 8], f32[1, 2, 4, 8], f32[1, 2, 4, 8]) -> f32[1, 2, 4, 8], f32[1, 2, 4], i64[]
+}

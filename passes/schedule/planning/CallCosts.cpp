@@ -1,6 +1,7 @@
 #include "passes/schedule/planning/CallCosts.h"
 
 #include "passes/analysis/Calls.h"
+#include "passes/analysis/Indexing.h"
 
 using namespace mlir;
 
@@ -25,6 +26,11 @@ public:
     dim += dim < 0 ? std::ssize(sizes) : 0;
     const auto interval = dim >= 0 && dim < std::ssize(sizes) ? bounds.getInterval(sizes[dim]) : std::nullopt;
     return interval ? static_cast<double>(interval->high) : 1;
+  }
+  /// Empty if `size` is null or has no bound.
+  std::optional<double> largest(AffineExpr size) const {
+    const auto interval = size ? bounds.getInterval(size) : std::nullopt;
+    return interval ? std::optional(static_cast<double>(interval->high)) : std::nullopt;
   }
   double elements(Value tensor, int64_t firstDim = 0) const {
     double count = 1;
@@ -59,10 +65,69 @@ private:
   const compute::Bounds &bounds;
 };
 
+/// The share of the scores that causality and the window leave. Groups and padding are data, and may leave all of it.
+double visibleShare(compute::AnyAttentionOp attention, Sized &sized) {
+  const double queries = sized.size(attention.getQuery(), 2);
+  const double keys = sized.size(attention.getKey(), 2);
+  // The area of the scores whose key comes more than `side` after the query; with the sizes swapped, before it.
+  const auto beyond = [](double side, double rows, double columns) {
+    const auto triangle = [](double edge) { return edge > 0 ? edge * edge / 2 : 0; };
+    return triangle(columns - side) - triangle(columns - side - rows) - triangle(-side) + triangle(-side - rows);
+  };
+  const compute::Visibility visibility = attention.getVisibility();
+  const double after = std::min(sized.largest(visibility.after).value_or(keys), visibility.isCausal ? 0 : keys);
+  const double before = sized.largest(visibility.before).value_or(queries);
+  const double hidden = beyond(after, queries, keys) + beyond(before + 1, keys, queries);
+  return std::max(0.0, 1 - (hidden / std::max(1.0, queries * keys)));
+}
+
 double attentionFlops(compute::AnyAttentionOp attention, Sized &sized) {
   // Forward has two matmuls. Backward has five, with the scores that it computes again.
   return 2 * sized.elements(attention.getQuery()) * sized.size(attention.getKey(), 2) *
-         (attention.isBackward() ? 5 : 2) * (attention.isCausal() ? 0.5 : 1);
+         (attention.isBackward() ? 5 : 2) * visibleShare(attention, sized);
+}
+
+/// What groups and a window take beside the kernel's own workspace.
+double visibilityBytes(compute::AnyAttentionOp attention, Sized &sized, bool isGpu) {
+  const compute::Visibility visibility = attention.getVisibility();
+  const Value query = attention.getQuery();
+  // The CPU notes a range of keys for each query.
+  if (!isGpu)
+    return visibility.queryGroups ? 24 * sized.elements(visibility.queryGroups) : 0;
+  // A GPU builds masks and a bias for a tile of queries. Heads share them, unless the mask is not broadcast.
+  constexpr double kTileQueries = 512;
+  const bool isPerHead = visibility.mask && Strided(visibility.mask).strides[1] != 0;
+  const double perKey =
+      8 * sized.size(query, 0) * (isPerHead ? sized.size(query, 1) : 1) * std::min(kTileQueries, sized.size(query, 2));
+  const double keys = sized.size(attention.getKey(), 2);
+  // Flash attention's backward pads each document's f32 gradient, to at most five times the tokens in all.
+  if (visibility.queryGroups && attention.isBackward())
+    return std::max(perKey * keys, 20 * sized.elements(query));
+  if (visibility.queryGroups || visibility.before || visibility.after)
+    return perKey * keys;
+  // A mask alone is expanded only for cuDNN, in a batch whose queries fit one tile.
+  const bool isSquare = sizesOf(query)[2] == sizesOf(attention.getKey())[2];
+  return visibility.mask ? perKey * (isSquare ? std::min(kTileQueries, keys) : keys) : 0;
+}
+
+double attentionBytes(compute::AnyAttentionOp attention, Sized &sized, const planner::Machine &machine,
+                      double widened) {
+  double copies = 0;
+  double operands = sized.denseBytes(attention.getResults());
+  for (const Value input : attention.getInputs()) {
+    const bool isMask = input == attention.getMask();
+    // A mask that is broadcast along the queries stays so. Any other may become a dense bias.
+    const bool staysBroadcast = isMask && Strided(input).strides[2] == 0;
+    const double bytes = staysBroadcast ? 4 * sized.elements(input) / sized.size(input, 2) : sized.denseBytes(input);
+    operands += bytes;
+    if (const auto strides = compute::typeOf(input).getStrides(); !strides.empty() && strides.back() != 1)
+      copies += bytes;
+  }
+  // Each of the CPU's threads holds some keys and scores. ATen allocates its results, and sums in f32.
+  const Value key = attention.getKey();
+  const double perThread = 4 * (sized.size(key, 2) + 32) * ((5 * (sized.size(key, 3) + 32)) + 256);
+  return copies + visibilityBytes(attention, sized, machine.isGpu) +
+         (machine.isGpu ? operands : widened + (static_cast<double>(machine.threads) * perThread));
 }
 
 Work lossWork(compute::LinearCrossEntropyOp loss, Sized &sized, bool isGpu) {
@@ -98,16 +163,8 @@ double temporaryBytes(compute::CallOp call, Sized &sized, const planner::Machine
   }
   if (isa<compute::LinearCrossEntropyOp>(*call))
     return widened;
-  if (auto attention = dyn_cast<compute::AnyAttentionOp>(*call)) {
-    double copies = 0;
-    for (const Value input : call.getInputs())
-      if (const auto strides = compute::typeOf(input).getStrides(); !strides.empty() && strides.back() != 1)
-        copies += sized.denseBytes(input);
-    // Each of the CPU's threads holds some keys and scores. ATen allocates its results, and sums in f32.
-    const Value key = attention.getKey();
-    const double perThread = 4 * (sized.size(key, 2) + 32) * ((5 * (sized.size(key, 3) + 32)) + 256);
-    return copies + (machine.isGpu ? results + inputs : widened + (static_cast<double>(machine.threads) * perThread));
-  }
+  if (auto attention = dyn_cast<compute::AnyAttentionOp>(*call))
+    return attentionBytes(attention, sized, machine, widened);
   if (auto convolution = dyn_cast<compute::ConvolutionOp>(*call)) {
     // The libraries change the layout of all operands, or else unfold the input.
     const bool unfolds = !machine.isGpu && !dtypeOf(convolution.getInput()).isF32();

@@ -26,8 +26,11 @@ bool isAddress(Operation *op) {
   return isView(op) || isa<fsdp::Address, fsdp::WeightBufferOp>(op) || (buffer && buffer.getKept());
 }
 
-/// Whether an op is known to touch no shard and no communicator, so that collectives may run beside it.
+/// Whether an op is known to touch no shard, and to race for no communicator, so that collectives may run beside it.
 bool mayOverlap(Operation *op) {
+  if (auto wait = dyn_cast<fsdp::WaitOp>(op);
+      isa_and_present<fsdp::ExchangeOp>(wait ? wait.getPending().getDefiningOp() : op))
+    return true;
   const auto isShard = [](Value operand) { return findStored(operand) && !fsdp::getSegmentOf(getStorage(operand)); };
   return (op->hasTrait<trait::Local>() || isMemoryEffectFree(op)) && llvm::none_of(op->getOperands(), isShard);
 }
@@ -174,7 +177,7 @@ private:
       call.makes.push_back(step.tensors[result] = static_cast<int>(graph.tensorBytes.size()));
       graph.tensorBytes.push_back(bounds.getMaxBytes(compute::typeOf(result)).value_or(0));
     }
-    call.isRepeatable = callOp && call.gradients.empty();
+    call.isRepeatable = callOp && !callOp.getBindsAttr() && call.gradients.empty();
     call.isRepeat = op->hasAttr(kRepeatAttribute);
     schedule.steps.push_back({Kind::Call, numbers[op] = static_cast<int>(graph.calls.size())});
     graph.calls.push_back(std::move(call));

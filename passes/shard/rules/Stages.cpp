@@ -155,9 +155,9 @@ private:
       arguments[2] = builder.getBoolAttr(true);
     }
     const Type type = isPartial ? result.getType() : partType(dtypeOf(result), shapeOf(result));
-    parts[result] = compute::CallOp::create(builder, call.getLoc(), type, call.getCalleeAttr(),
-                                            builder.getArrayAttr(arguments), inputs, {}, nullptr, nullptr, nullptr)
-                        .getResult(0);
+    parts[result] =
+        compute::CallOp::create(builder, call.getLoc(), type, call.getCallee(), builder.getArrayAttr(arguments), inputs)
+            .getResult(0);
   }
 
   const RuleGraph &graph;

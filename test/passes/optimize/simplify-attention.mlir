@@ -14,8 +14,9 @@ fsdp.buffer @out : f32[]
 // CHECK-NEXT: "fsdpc.attention_backward"({{.*}}, none, 0.0, true, 0.5) {{.*}} -> f32[1, 4, s0, 8], f32[1, 2, s0, 8]
 // CHECK-NOT:  dim_IntList
 
-// A mask that hides the diagonal is not the causal one.
-// STRICT: "fsdpc.attention"({{.*}}, %{{.*}}, 0.0, false, 0.5)
+// A mask that hides the diagonal is a window, and not the causal one.
+// STRICT: "fsdpc.attention"({{.*}}, none, 0.0, false, 0.5, none, none, none, -1)
+// STRICT: "fsdpc.attention_backward"({{.*}}, none, 0.0, false, 0.5, none, none, none, -1)
 
 // A gradient that the model makes token-major is so already.
 // COPY:      %[[D:.*]]:3 = compute.call "fsdpc.attention_backward"
