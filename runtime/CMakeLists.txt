@@ -39,6 +39,7 @@ add_library(fsdpc_core STATIC
   device/cpu/HostMemory.cpp
   device/cpu/kernels/SmallGemm.cpp
   exec/Dealing.cpp
+  exec/Exchange.cpp
   exec/Facts.cpp
   state/Manifest.cpp
   state/Program.cpp
@@ -83,10 +84,12 @@ add_library(fsdpc_runtime SHARED
   device/cpu/kernels/Loss.cpp
   device/cpu/kernels/Matmul.cpp
   device/cpu/kernels/Update.cpp
+  device/cpu/kernels/Visibility.cpp
   device/cpu/kernels/Widen.cpp
   exec/AtenOperator.cpp
   exec/Batch.cpp
   exec/CallSite.cpp
+  exec/Check.cpp
   exec/EagerCollectives.cpp
   exec/EarlyUpdate.cpp
   exec/Executor.cpp

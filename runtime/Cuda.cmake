@@ -2,6 +2,9 @@
 add_library(fsdpc_cuda_logic STATIC
   device/cuda/Attention.cpp
   device/cuda/AttentionChoice.cpp
+  device/cuda/AttentionLayout.cpp
+  device/cuda/AttentionPlan.cpp
+  device/cuda/FusedAttention.cpp
   device/cuda/LentResults.cpp)
 target_link_libraries(fsdpc_cuda_logic PUBLIC fsdpc_runtime fsdpc_cuda_headers)
 

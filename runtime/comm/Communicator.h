@@ -77,7 +77,7 @@ public:
 
   /// Collective, with no other in flight. Each process group needs it before its first collective.
   virtual void prepare(ProcessGroup /*group*/) {}
-  /// Collective. What a collective sends must lie in registered memory, at the same offset on every
+  /// Collective. What a collective sends must lie in registered memory, and in the same one on every
   /// rank. Unless the device is the host, so must what it receives.
   virtual void registerMemory(const Memory & /*memory*/) {}
   /// Involves no other rank. Memory that is not registered is ignored.

@@ -32,6 +32,9 @@ public:
     std::atomic<uint64_t> signature;
     /// In the first lane only: when the rank was last seen to wait for another, on the steady clock.
     std::atomic<int64_t> lastWaited;
+    /// Where the first ranges that the started collective sends lie in their memory. Ranks whose programs differ may
+    /// have them in different places.
+    std::array<int64_t, 1024> offsets;
   };
   static constexpr size_t kLanes = 2;
   Lane &lane(int ofRank, size_t number) const;

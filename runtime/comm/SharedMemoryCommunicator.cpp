@@ -51,12 +51,12 @@ public:
 
   void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) override {
     stream.run([this, group, bucket = std::move(bucket), accumulate] {
-      uint64_t signature = 0;
+      Ranges wholes;
       for (const Transfer &transfer : bucket)
-        signature = sign(signature, transfer.whole, transfer.shardBytes);
-      run(Collective::ReduceScatter, group, signature, [&] {
-        for (const Transfer &transfer : bucket)
-          reduce(group, Reduction::Sum, transfer.dtype,
+        wholes.emplace_back(transfer.whole, transfer.shardBytes);
+      run(Collective::ReduceScatter, group, wholes, 0, [&] {
+        for (size_t number = 0; const Transfer &transfer : bucket)
+          reduce(group, Reduction::Sum, transfer.dtype, number++,
                  {transfer.whole + (group.indexOf(rank()) * transfer.shardBytes),
                   static_cast<size_t>(transfer.shardBytes)},
                  transfer.shard, accumulate, transfer.takeSums);
@@ -69,11 +69,10 @@ public:
   void allReduce(Stream &stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                  double *results) override {
     stream.run([this, group, reduction, values, results] {
-      run(Collective::AllReduce, group,
-          sign(static_cast<uint64_t>(reduction), std::as_bytes(values).data(), values.size_bytes()), [&] {
-            reduce(group, reduction, Dtype::Double, std::as_bytes(values), reinterpret_cast<std::byte *>(results),
-                   /*accumulate=*/false);
-          });
+      run(Collective::AllReduce, group, {std::as_bytes(values)}, static_cast<uint64_t>(reduction), [&] {
+        reduce(group, reduction, Dtype::Double, 0, std::as_bytes(values), reinterpret_cast<std::byte *>(results),
+               /*accumulate=*/false);
+      });
     });
   }
 
@@ -81,10 +80,12 @@ public:
   void allReduceInPlace(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) override {
     std::vector<Piece> slices = slicesOf(group, bucket);
     stream.run([this, group, bucket = std::move(bucket), slices = std::move(slices)] {
-      run(Collective::AllReduce, group, sign(slices), [&] {
+      run(Collective::AllReduce, group, sourcesOf(slices), 0, [&] {
         for (size_t number = 0; number < bucket.size(); ++number) {
-          const Piece &own = slices[(number * group.size) + group.indexOf(rank())];
-          reduce(group, Reduction::Sum, bucket[number].dtype, {own.source, static_cast<size_t>(own.bytes)}, own.target,
+          const size_t range = (number * group.size) + group.indexOf(rank());
+          const Piece &own = slices[range];
+          reduce(group, Reduction::Sum, bucket[number].dtype, range, {own.source, static_cast<size_t>(own.bytes)},
+                 own.target,
                  /*accumulate=*/false);
         }
       });
@@ -112,22 +113,28 @@ private:
     throw Error("a collective sends memory that is not registered");
   }
 
-  /// Adds what is sent to a collective's signature.
-  uint64_t sign(uint64_t signature, const std::byte *sent, size_t bytes) const {
-    const auto [region, offset] = locate(sent, bytes);
-    return mix({signature, region.number, static_cast<uint64_t>(offset), bytes});
-  }
+  using Ranges = std::vector<std::span<const std::byte>>;
 
-  uint64_t sign(const std::vector<Piece> &pieces) const {
-    uint64_t signature = 0;
+  static Ranges sourcesOf(const std::vector<Piece> &pieces) {
+    Ranges ranges;
     for (const Piece &piece : pieces)
-      signature = sign(signature, piece.source, piece.bytes);
-    return signature;
+      ranges.emplace_back(piece.source, piece.bytes);
+    return ranges;
   }
 
-  /// Calls `pull` once every member's input is ready, and returns once none reads ours any more.
-  template <typename Pull> void run(Collective kind, ProcessGroup group, uint64_t signature, Pull pull) {
+  /// Calls `pull` once every member's input is ready, and returns once none reads ours any more. All members pass the
+  /// same `signature`, and have ranges of the same sizes.
+  template <typename Pull>
+  void run(Collective kind, ProcessGroup group, const Ranges &sent, uint64_t signature, Pull pull) {
     HostGroup::Lane &own = group_.lane(rank(), laneOf(kind));
+    for (size_t range = 0; range < sent.size(); ++range) {
+      const auto [region, offset] = locate(sent[range].data(), sent[range].size());
+      signature = mix({signature, region.number, sent[range].size()});
+      if (range < own.offsets.size())
+        own.offsets[range] = offset;
+      else
+        signature = mix({signature, static_cast<uint64_t>(offset)});
+    }
     const uint32_t number = own.started.load() + 1;
     own.signature.store(mix({static_cast<uint64_t>(kind), signature}));
     HostGroup::publish(own.started, number);
@@ -145,34 +152,40 @@ private:
   }
 
   void collect(Collective kind, ProcessGroup group, const std::vector<Piece> &pieces) {
-    run(kind, group, sign(pieces), [&] {
-      for (const Piece &piece : pieces) {
+    run(kind, group, sourcesOf(pieces), 0, [&] {
+      for (size_t range = 0; range < pieces.size(); ++range) {
+        const Piece &piece = pieces[range];
         if (piece.target == nullptr)
           continue;
-        const std::byte *source =
-            fetch(group.member(piece.owner), piece.source, {piece.target, static_cast<size_t>(piece.bytes)});
+        const std::byte *source = fetch(kind, group.member(piece.owner), range, piece.source,
+                                        {piece.target, static_cast<size_t>(piece.bytes)});
         if (source != piece.target)
           std::memcpy(piece.target, source, piece.bytes);
       }
     });
   }
 
-  /// What `peer` has where this rank has `address`. Another rank's bytes are copied into `scratch`.
-  const std::byte *fetch(int peer, const std::byte *address, std::span<std::byte> scratch) const {
+  /// What `peer` has where this rank has `address`, in the sent range of this number. Another rank's bytes are copied
+  /// into `scratch`.
+  const std::byte *fetch(Collective kind, int peer, size_t range, const std::byte *address,
+                         std::span<std::byte> scratch) const {
     if (peer == rank())
       return address;
+    const auto &own = group_.lane(rank(), laneOf(kind)).offsets;
+    const int64_t shift = range < own.size() ? group_.lane(peer, laneOf(kind)).offsets[range] - own[range] : 0;
     const auto [region, offset] = locate(address, scratch.size());
-    region.peers[peer].file.readAt(offset, scratch);
+    region.peers[peer].file.readAt(offset + shift, scratch);
     return scratch.data();
   }
 
   /// Combines every member's `values` from the first upwards, a chunk at a time.
-  void reduce(ProcessGroup group, Reduction reduction, c10::ScalarType dtype, std::span<const std::byte> values,
-              std::byte *sums, bool accumulate, const decltype(Transfer::takeSums) &take = nullptr) {
+  void reduce(ProcessGroup group, Reduction reduction, c10::ScalarType dtype, size_t range,
+              std::span<const std::byte> values, std::byte *sums, bool accumulate,
+              const decltype(Transfer::takeSums) &take = nullptr) {
     for (size_t first = 0; first < values.size(); first += kChunkBytes) {
       const size_t bytes = std::min(kChunkBytes, values.size() - first);
       const auto chunkOf = [&](int index, std::span<std::byte> scratch) {
-        return fetch(group.member(index), values.data() + first, scratch.first(bytes));
+        return fetch(Collective::AllReduce, group.member(index), range, values.data() + first, scratch.first(bytes));
       };
       const std::byte *soFar = chunkOf(0, scratch_->partial);
       for (int index = 1; index < group.size; ++index) {

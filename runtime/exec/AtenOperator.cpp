@@ -3,6 +3,7 @@
 #include "runtime/support/Error.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/DefaultDtype.h>
 #include <torch/csrc/jit/runtime/operator.h>
@@ -161,6 +162,31 @@ void AtenOperator::call(std::span<const c10::IValue> arguments, std::span<const 
   // The call is good, so it was the overload that failed.
   if (fits)
     out_.reset();
+}
+
+std::vector<at::Tensor> AtenOperator::callAllocating(std::span<const c10::IValue> arguments) {
+  std::vector<at::Tensor> results;
+  std::vector<c10::IValue> stack(arguments.begin(), arguments.end());
+  for (size_t index = 0; index < stack.size(); ++index)
+    if (isWritten(schema().arguments()[index]))
+      replaceTensors(stack[index], [&](const at::Tensor &tensor) { return results.emplace_back(tensor.clone()); });
+  functional_.callBoxed(stack);
+  for (size_t index = 0; index < stack.size(); ++index) {
+    if (stack[index].isScalar())
+      results.push_back(c10::scalar_to_tensor(stack[index].toScalar()));
+    else if (!isWritten(schema().returns()[index]))
+      replaceTensors(stack[index], [&](const at::Tensor &tensor) { return results.emplace_back(tensor); });
+  }
+  return results;
+}
+
+void AtenOperator::skip(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) const {
+  auto next = results.begin();
+  for (size_t index = 0; index < arguments.size(); ++index)
+    if (c10::IValue argument = arguments[index]; isWritten(schema().arguments()[index]))
+      replaceTensors(argument, [&](const at::Tensor &tensor) { return (next++)->copy_(tensor); });
+  for (; next != results.end(); ++next)
+    next->zero_();
 }
 
 // Dtypes do not depend on sizes, and a full-sized call would need memory that the plan has not set aside.

@@ -6,7 +6,7 @@
 
 namespace fsdpc {
 
-/// Calls any ATen operator by its schema, and has its results land in given tensors.
+/// Calls any operator of the dispatcher by its schema, and has its results land in given tensors.
 class AtenOperator {
 public:
   /// `name` is such as "aten.sum.dim_IntList". Empty if LibTorch has no such operator.
@@ -20,6 +20,11 @@ public:
   /// `results` holds first the new contents of each argument that the operator writes, which is
   /// itself left alone, and then the operator's own results. Throws if one has another shape or dtype.
   void call(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);
+  /// The same for a call whose results' shapes depend on its data. It allocates them, and leaves the copy to the
+  /// caller. A number that the operator returns comes as a tensor.
+  std::vector<at::Tensor> callAllocating(std::span<const c10::IValue> arguments);
+  /// In place of a call: the arguments that it would write keep their contents, and its own results are zeros.
+  void skip(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) const;
 
 private:
   /// The overload that writes into given tensors.

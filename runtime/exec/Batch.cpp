@@ -26,6 +26,8 @@ void bindShape(const Manifest &manifest, const InputInfo &input, const Shape &sh
     if (shape[axis] < dim.low || shape[axis] > dim.high)
       refuse("dimension ", axis, " must be from ", dim.low, " to ", dim.high,
              shape[axis] < dim.low && !dim.reason.empty() ? ": " + dim.reason : "");
+    if (shape[axis] % dim.step != 0)
+      refuse("dimension ", axis, " must be a multiple of ", dim.step, ", since the model groups it so");
     if (!setBy[size.entry()].empty() && dims[size.entry()] != shape[axis])
       throw Error(FSDPC_CODE_TIED_DIMENSIONS, subject(), "dimension ", axis, " must be ", dims[size.entry()],
                   ", as in '", setBy[size.entry()], "', with which it varies");

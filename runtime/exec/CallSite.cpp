@@ -1,5 +1,6 @@
 #include "runtime/exec/CallSite.h"
 
+#include "runtime/exec/Check.h"
 #include "runtime/support/Error.h"
 
 #include <ATen/ScalarOps.h>
@@ -58,6 +59,8 @@ private:
   c10::Device device_;
 };
 
+bool isEmpty(const at::Tensor &tensor) { return tensor.numel() == 0; }
+
 } // namespace
 
 CallSite::CallSite(const SiteInfo &info, const Manifest &manifest, Device &device,
@@ -72,6 +75,14 @@ CallSite::CallSite(const SiteInfo &info, const Manifest &manifest, Device &devic
     // Its name ends in a digest.
     name_ = kernelName->substr(0, kernelName->rfind('_'));
   }
+  if (info.op == kCheckOperator) {
+    kernel_ = check;
+    aten_.reset();
+    return;
+  }
+  if (!kernel_ && !aten_ && !info.op.starts_with("aten."))
+    throw Error(info.origin, ": no library that is loaded defines the operator ", info.op,
+                "; an executable takes one with --library");
   if (!kernel_ && !aten_)
     throw Error(info.origin, ": this LibTorch has no operator ", info.op);
   if (const c10::DeviceType type = device.torchDevice().type(); !kernel_ && !aten_->runsOn(type))
@@ -79,6 +90,8 @@ CallSite::CallSite(const SiteInfo &info, const Manifest &manifest, Device &devic
   if (aten_ && info.arguments.size() > aten_->schema().arguments().size())
     throw Error(info.origin, ": ", info.op, " has ", info.arguments.size(), " arguments, but this LibTorch's is ",
                 aten_->schema());
+  if (binds() && !aten_)
+    throw Error(info.origin, ": ", info.op, " computes no size");
   if (info.results.empty())
     kernel_ = nullptr;
 }
@@ -99,6 +112,9 @@ CallSite::Operands CallSite::operandsFor(std::span<const int64_t> sizes) const {
   };
   const std::vector<at::Tensor> inputs = wrap(info_.inputs);
   Operands operands{{}, wrap(info_.results)};
+  operands.hasEmptyInput = std::ranges::any_of(inputs, isEmpty);
+  operands.isSkipped = (info_.condition && info_.condition->in(sizes) <= 0) ||
+                       (info_.op.starts_with("aten.") && info_.op.ends_with("_backward") && isEmpty(inputs.at(0)));
   std::vector<c10::IValue> &arguments = operands.arguments;
 
   ArgumentBuilder builder(inputs, sizes, device_.torchDevice());
@@ -120,7 +136,7 @@ CallSite::Operands CallSite::operandsFor(std::span<const int64_t> sizes) const {
 }
 
 void CallSite::fail(const std::exception &error) const {
-  throw Error(info_.origin, ": ", info_.op, " failed: ", messageOf(error));
+  throw Error(info_.origin, ": ", info_.op == kCheckOperator ? "" : info_.op + " failed: ", messageOf(error));
 }
 
 std::shared_ptr<const CallSite::Operands> CallSite::bind(void *const *addresses, std::span<const int64_t> sizes,
@@ -138,18 +154,86 @@ std::shared_ptr<const CallSite::Operands> CallSite::bind(void *const *addresses,
   return operands_;
 }
 
+void CallSite::runSeeded(const std::function<void()> &call) {
+  if (info_.randomKey)
+    device_.runSeeded(static_cast<uint64_t>(*info_.randomKey), call);
+  else
+    call();
+}
+
+void CallSite::skip(const Operands &operands) const {
+  if (aten_ && !operands.results.empty())
+    return aten_->skip(operands.arguments, operands.results);
+  for (const at::Tensor &result : operands.results)
+    result.zero_();
+}
+
 void CallSite::run(const Operands &operands) {
+  if (!operands.results.empty() && std::ranges::all_of(operands.results, isEmpty))
+    return;
   try {
+    if (operands.isSkipped)
+      return skip(operands);
     const auto key = static_cast<uint64_t>(info_.randomKey.value_or(0));
-    if (kernel_ && kernel_({operands.arguments, operands.results, device_.seedOf(key), key}))
+    const bool isForAten = operands.hasEmptyInput && info_.op.starts_with("aten.");
+    if (kernel_ && !isForAten && kernel_({operands.arguments, operands.results, device_.seedOf(key), key}))
       return;
     if (!aten_)
       throw Error("the device has no kernel for these arguments");
-    const auto callAten = [&] { aten_->call(operands.arguments, operands.results); };
-    if (info_.randomKey)
-      device_.runSeeded(key, callAten);
-    else
-      callAten();
+    runSeeded([&] { aten_->call(operands.arguments, operands.results); });
+  } catch (const std::exception &error) {
+    fail(error);
+  }
+}
+
+std::vector<at::Tensor> CallSite::runAllocating(const Operands &operands) {
+  std::vector<at::Tensor> yielded;
+  try {
+    if (aten_ && !operands.isSkipped)
+      runSeeded([&] { yielded = aten_->callAllocating(operands.arguments); });
+  } catch (const std::exception &error) {
+    fail(error);
+  }
+  return yielded;
+}
+
+int64_t CallSite::sizeIn(std::span<const at::Tensor> yielded, int64_t dim) const {
+  if (yielded.size() != std::max<size_t>(info_.results.size(), 1))
+    throw Error("it yields ", yielded.size(), " results where ", info_.results.size(), " were traced");
+  for (size_t result = 0; result < info_.results.size(); ++result) {
+    const std::vector<Size> &sizes = manifest_.types[info_.results[result]].sizes;
+    if (const auto found = std::ranges::find(sizes, Size::ofEntry(dim)); found != sizes.end())
+      return yielded[result].size(found - sizes.begin());
+  }
+  return yielded[0].item<int64_t>();
+}
+
+void CallSite::measure(const Operands &operands, std::span<const at::Tensor> yielded, std::span<int64_t> dims) const {
+  try {
+    for (const int64_t dim : info_.binds) {
+      const DimInfo &bounds = manifest_.dims[dim];
+      const int64_t size = operands.isSkipped ? std::clamp<int64_t>(0, bounds.low, bounds.high) : sizeIn(yielded, dim);
+      if (size < bounds.low || size > bounds.high)
+        throw Error("it computes ", size, ", but the program was planned for ", bounds.low, " to ", bounds.high,
+                    bounds.reason.empty() ? "" : ": " + bounds.reason);
+      dims[dim] = size;
+    }
+  } catch (const std::exception &error) {
+    fail(error);
+  }
+}
+
+void CallSite::place(const Operands &operands, std::span<const at::Tensor> yielded) {
+  try {
+    if (operands.isSkipped)
+      return skip(operands);
+    for (size_t number = 0; const at::Tensor &result : operands.results) {
+      const at::Tensor &real = yielded[number++];
+      if (real.sizes() != result.sizes() || real.scalar_type() != result.scalar_type())
+        throw Error("it yields ", nameOf(real.scalar_type()), formatShape(real.sizes()), " where ",
+                    nameOf(result.scalar_type()), formatShape(result.sizes()), " was traced");
+      result.copy_(real);
+    }
   } catch (const std::exception &error) {
     fail(error);
   }

@@ -20,14 +20,29 @@ public:
   struct Operands {
     std::vector<c10::IValue> arguments;
     std::vector<at::Tensor> results;
+    /// Whether the call's condition does not hold, or it is a derivative of nothing.
+    bool isSkipped = false;
+    bool hasEmptyInput = false;
   };
   /// `addresses` holds the inputs, then the results. `sizesVersion` changes whenever `sizes` does.
   std::shared_ptr<const Operands> bind(void *const *addresses, std::span<const int64_t> sizes, uint64_t sizesVersion);
   /// For work on the compute stream.
   void run(const Operands &operands);
 
+  // A call that binds dimensions has three steps in place of `run`. Its operands are bound again before the last.
+  bool binds() const { return !info_.binds.empty(); }
+  /// For work on the compute stream.
+  std::vector<at::Tensor> runAllocating(const Operands &operands);
+  /// Writes what the call has bound into `dims`. Throws if a size is outside its bounds.
+  void measure(const Operands &operands, std::span<const at::Tensor> yielded, std::span<int64_t> dims) const;
+  /// For work on the compute stream.
+  void place(const Operands &operands, std::span<const at::Tensor> yielded);
+
 private:
   Operands operandsFor(std::span<const int64_t> sizes) const;
+  int64_t sizeIn(std::span<const at::Tensor> yielded, int64_t dim) const;
+  void skip(const Operands &operands) const;
+  void runSeeded(const std::function<void()> &call);
   [[noreturn]] void fail(const std::exception &error) const;
 
   const SiteInfo &info_;

@@ -2,6 +2,7 @@
 
 #include "runtime/comm/Agreement.h"
 #include "runtime/exec/CallSite.h"
+#include "runtime/exec/Check.h"
 #include "runtime/support/Error.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -22,6 +23,11 @@ LoadedCode loadFor(const State &state, const Program &program) {
 /// Whether the arena holds what an earlier micro-batch has kept.
 bool continuesStep(fsdpc_mode mode) { return mode == FSDPC_MODE_MIDDLE || mode == FSDPC_MODE_LAST; }
 
+bool involvesHost(const SiteInfo &site) {
+  const bool isCustom = !site.op.starts_with("aten.") && !site.op.starts_with("fsdpc.");
+  return isCustom || !site.binds.empty() || site.op == kCheckOperator;
+}
+
 } // namespace
 
 fsdpc_mode StepPlan::modeOf(int64_t microBatch) const {
@@ -41,8 +47,9 @@ std::string_view StepPlan::update() const {
 Executor::Executor(std::shared_ptr<const Program> program, State &state, Communicator &communicator, Counters &counters)
     : program_(std::move(program)), state_(state), device_(state.device()), communicator_(communicator),
       counters_(counters), generated_(loadFor(state, *program_)), optimizer_(*program_, state, generated_.updates),
-      early_(state, communicator, optimizer_), tables_(manifest(), device_),
-      hostReports_(device_, (manifest().reports.size() + 1) * sizeof(double)), inputs_(manifest().inputs.size()) {
+      early_(state, communicator, optimizer_), involvesHost_(std::ranges::any_of(manifest().sites, involvesHost)),
+      tables_(manifest(), device_), hostReports_(device_, (manifest().reports.size() + 1) * sizeof(double)),
+      inputs_(manifest().inputs.size()) {
   sites_.reserve(manifest().sites.size());
   for (const SiteInfo &site : manifest().sites)
     sites_.emplace_back(site, manifest(), device_, generated_.calls);
@@ -97,7 +104,7 @@ StepPlan Executor::planStep(int64_t microBatches, const Guard &guard) {
 }
 
 uint64_t Executor::patternOf(std::span<const BoundBatch> batches, const Guard &guard) const {
-  if (batches.empty() ||
+  if (involvesHost_ || batches.empty() ||
       std::ranges::any_of(batches, [&](const BoundBatch &each) { return each.dims != batches[0].dims; }))
     return 0;
   uint64_t pattern = mix({std::hash<std::string>()(manifest().hash), guard.isOn() ? 1U : 0U});
@@ -111,7 +118,9 @@ uint64_t Executor::patternOf(std::span<const BoundBatch> batches, const Guard &g
 void Executor::setDims(const std::vector<int64_t> &dims) {
   if (dims != dims_) {
     dims_ = dims;
-    batchSizes_ = {program_->evaluateSizes(dims_), ++lastSizesVersion_};
+    // The table stays where it is, since a running function has its address.
+    std::ranges::copy(program_->evaluateSizes(dims_), batchSizes_.values.begin());
+    batchSizes_.version = ++lastSizesVersion_;
   }
 }
 
@@ -143,7 +152,7 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc
       optimizer_.uploadTable();
     }
     if (!continuesStep(mode))
-      std::ignore = totals_.zero_();
+      startSums();
     if (batch != nullptr) {
       stage(*batch);
       tables_.refresh(dims_, buffers_, [&] { run("tables", arena, mode); });
@@ -157,6 +166,13 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc
   run("micro_batch", arena, mode, replays, isEarly ? optimizer_.variant() : 0);
   if (failure)
     std::rethrow_exception(failure);
+  if (batch != nullptr)
+    optimizer_.noteUses(batchSizes_.values);
+}
+
+void Executor::startSums() {
+  std::ignore = totals_.zero_();
+  optimizer_.forgetUses();
 }
 
 void Executor::setUp(const std::function<void()> &work) {
@@ -185,7 +201,7 @@ void Executor::runBackward(const Memory &arena, const std::vector<int64_t> *dims
     if (dims != nullptr)
       setDims(*dims);
     if (!adds)
-      std::ignore = totals_.zero_();
+      startSums();
     // Every backward ends with the sum over the replicas, so only the first of them may bring the earlier sum into it.
     for (size_t number = 0; adds && rank() >= state_.mesh().shards && number < manifest().parameters.size(); ++number)
       if (manifest().parameters[number].trained)
@@ -195,6 +211,8 @@ void Executor::runBackward(const Memory &arena, const std::vector<int64_t> *dims
   tensors_ = arguments;
   device_.setSeed(seed);
   run(manifest().isCall() ? "call_backward" : "backward", arena, adds ? FSDPC_MODE_LAST : FSDPC_MODE_ONLY);
+  if (dims != nullptr)
+    optimizer_.noteUses(batchSizes_.values);
 }
 
 void Executor::runUpdate(const Memory &arena, const StepPlan &plan, Replays *replays) {

@@ -4,6 +4,7 @@
 #include "runtime/exec/Batch.h"
 #include "runtime/exec/Dealing.h"
 #include "runtime/exec/EarlyUpdate.h"
+#include "runtime/exec/Exchange.h"
 #include "runtime/exec/Profile.h"
 #include "runtime/exec/Replays.h"
 #include "runtime/exec/Tables.h"
@@ -67,7 +68,8 @@ public:
   /// `profile` is null when profiling is off.
   void setProfile(Profile *profile) { profile_ = profile; }
   /// Stands for all in which the work for these micro-batches may differ from step to step, apart
-  /// from the contents of device memory and the optimizer's variant. It is 0 unless they have one shape.
+  /// from the contents of device memory and the optimizer's variant. It is 0 unless they have one shape,
+  /// and the host need not look at their data.
   uint64_t patternOf(std::span<const BoundBatch> batches, const Guard &guard) const;
 
   /// Adds a micro-batch to this rank's counts. No other rank is involved.
@@ -90,6 +92,9 @@ public:
                    std::span<void *const> arguments);
   void runGatherWeights(const Memory &arena, const TensorSink &sink);
   void runGatherOptimizerState(const Memory &arena, const StatePlaces &places);
+
+  /// Those of the last function that ran, with the ones that it has computed.
+  const std::vector<int64_t> &dims() const { return dims_; }
 
   /// The last update's numbers in device memory, as 0-d tensors. For a step, "skipped" is among them.
   std::map<std::string, at::Tensor> numbers() const;
@@ -122,6 +127,7 @@ public:
   int64_t copy(fsdpc_stream stream, const char *label, std::span<const Move> bucket, bool adds);
   int64_t allReduce(fsdpc_stream stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                     double *results);
+  int64_t exchange(fsdpc_stream stream, std::span<const std::byte> value, const Exchange &exchange);
   int64_t stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
   static constexpr int64_t kNumbersPerDealtTensor = 6;
   int64_t gather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors);
@@ -149,6 +155,10 @@ private:
   /// Modes in which a function queues the same work share this name, and so a recording.
   std::string recordingOf(std::string_view function, fsdpc_mode mode) const;
   void setDims(const std::vector<int64_t> &dims);
+  /// Runs a call that computes dimensions, and brings the table of sizes up to date.
+  void bindDims(CallSite &callee, void *const *tensors);
+  /// Before the first micro-batch of a step.
+  void startSums();
   void stage(const BoundBatch &batch);
   /// Keeps what `work` throws, so that the next function only takes part in its collectives, and then throws it.
   void setUp(const std::function<void()> &work);
@@ -181,6 +191,8 @@ private:
   Optimizer optimizer_;
   EarlyUpdate early_;
   bool hasGradients_ = false;
+  /// Whether a call waits for the device or may do so, which no recording can.
+  bool involvesHost_;
   Tables tables_;
   Profile *profile_ = nullptr;
   at::Tensor totals_;

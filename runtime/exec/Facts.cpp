@@ -76,6 +76,10 @@ std::vector<Fact> factsOf(const Program &program) {
   for (const ParameterInfo &parameter : manifest.parameters)
     facts.push_back({concat("where '", parameter.name(), "' is stored"),
                      concat("segment '", manifest.segments[parameter.segment].name, "'")});
+  if (!manifest.protocol.empty()) {
+    facts.push_back({"the model's collectives, their order or the bounds of their sizes", manifest.protocol});
+    return facts;
+  }
   for (size_t number = 0; number < manifest.sites.size(); ++number) {
     const SiteInfo &site = manifest.sites[number];
     facts.push_back({concat("the model's code, mode or constants, from operator ", number + 1, " on"),

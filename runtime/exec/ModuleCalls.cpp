@@ -2,6 +2,8 @@
 
 #include "runtime/exec/Trainer.h"
 
+#include <cstring>
+
 namespace fsdpc {
 namespace {
 
@@ -23,6 +25,23 @@ int64_t extentBytes(const TensorType &type, std::span<const int64_t> table) {
   return elementsIn(sizes) == 0 ? 0 : bytesOf(type.dtype, last + 1);
 }
 
+/// The batch's dimensions, and then each computed one at its upper bound.
+std::vector<int64_t> withComputedDims(const Manifest &manifest, std::vector<int64_t> dims) {
+  for (const DimInfo &dim : manifest.dims)
+    if (dim.isComputed)
+      dims.push_back(dim.high);
+  return dims;
+}
+
+int64_t alignedForSaving(int64_t bytes) {
+  return (bytes + kSavedAlignmentBytes - 1) / kSavedAlignmentBytes * kSavedAlignmentBytes;
+}
+
+/// A forward that computes dimensions saves all of them ahead of its tensors.
+size_t bytesOfSavedDims(const Manifest &manifest) {
+  return manifest.hasComputedDims() ? manifest.dims.size() * sizeof(int64_t) : 0;
+}
+
 } // namespace
 
 int64_t ModuleCalls::load(const std::shared_ptr<const Program> &program) {
@@ -41,18 +60,20 @@ std::vector<int64_t> ModuleCalls::sizesOf(const Call &call) const {
   if (executor == nullptr)
     throw Error("the trainer has no module call number ", call.program);
   const auto isWithin = [](int64_t size, const DimInfo &dim) { return dim.low <= size && size <= dim.high; };
-  if (!std::ranges::equal(call.dims, executor->manifest().dims, isWithin))
+  const std::vector<int64_t> dims = withComputedDims(executor->manifest(), call.dims);
+  if (!std::ranges::equal(dims, executor->manifest().dims, isWithin))
     throw Error("the program does not take the dimensions ", formatShape(call.dims));
-  return executor->program().evaluateSizes(call.dims);
+  return executor->program().evaluateSizes(dims);
 }
 
 std::vector<int64_t> ModuleCalls::savedOffsets(const Call &call) const {
   const std::vector<int64_t> sizes = sizesOf(call);
   const Program &program = find(call.program)->program();
-  std::vector<int64_t> offsets = {0};
+  const Manifest &manifest = program.manifest();
+  std::vector<int64_t> offsets = {alignedForSaving(static_cast<int64_t>(bytesOfSavedDims(manifest)))};
   for (const ValueInfo &saved : savedOf(program)) {
-    const int64_t end = offsets.back() + extentBytes(program.manifest().types[saved.type], sizes);
-    offsets.push_back((end + kSavedAlignmentBytes - 1) / kSavedAlignmentBytes * kSavedAlignmentBytes);
+    const int64_t bytes = manifest.hasComputedDims() ? saved.bytes : extentBytes(manifest.types[saved.type], sizes);
+    offsets.push_back(alignedForSaving(offsets.back() + bytes));
   }
   return offsets;
 }
@@ -94,15 +115,18 @@ void ModuleCalls::forward(const Call &call, const Batch &inputs, const Batch &ou
       return;
     }
     bound = bindBatch(executor->manifest(), inputs, trainer_.device());
-    if (bound->dims != call.dims)
+    if (bound->dims != withComputedDims(executor->manifest(), call.dims))
       throw Error("the inputs have the dimensions ", formatShape(bound->dims), ", not ", formatShape(call.dims));
     append(call, results.first(results.size() - savedOf(executor->program()).size()), outputs, addresses);
     appendSaved(call, addresses);
   });
   trainer_.prepareMemory(*executor);
   trainer_.prepareForward(*executor, 0, nullptr);
-  runTogether(trainer_.communicator(), "the end of a module's forward",
-              [&] { executor->runForward(*trainer_.arena_, bound ? &*bound : nullptr, call.seed, addresses); });
+  runTogether(trainer_.communicator(), "the end of a module's forward", [&] {
+    executor->runForward(*trainer_.arena_, bound ? &*bound : nullptr, call.seed, addresses);
+    if (Device &device = trainer_.device(); bound && executor->manifest().hasComputedDims())
+      device.upload(device.computeStream(), call.saved.data(), std::as_bytes(std::span(executor->dims())));
+  });
 }
 
 void ModuleCalls::backward(const Call &call, bool adds, const Batch &ofOutputs, const Batch &ofInputs) {
@@ -122,7 +146,10 @@ void ModuleCalls::backward(const Call &call, bool adds, const Batch &ofOutputs, 
   trainer_.prepareMemory(*executor);
   executor->provideGradients();
   runTogether(trainer_.communicator(), "the end of a module's backward", [&] {
-    executor->runBackward(*trainer_.arena_, call.isIdle ? nullptr : &call.dims, adds, call.seed, addresses);
+    std::vector<int64_t> dims = withComputedDims(executor->manifest(), call.dims);
+    if (const size_t bytes = bytesOfSavedDims(executor->manifest()); bytes > 0 && !call.isIdle)
+      std::memcpy(dims.data(), trainer_.device().read(call.saved.first(bytes)).data(), bytes);
+    executor->runBackward(*trainer_.arena_, call.isIdle ? nullptr : &dims, adds, call.seed, addresses);
   });
 }
 

@@ -122,10 +122,26 @@ void Executor::writeCounts(const double *counts) {
 void Executor::call(int64_t site, void *const *tensors) {
   CallSite &callee = sites_[site];
   compute([&] {
+    if (callee.binds())
+      return timed(FSDPC_STREAM_COMPUTE, callee.name(), callee.origin(), [&] { bindDims(callee, tensors); });
     const auto operands = callee.bind(tensors, sizes_->values, sizes_->version);
     timed(FSDPC_STREAM_COMPUTE, callee.name(), callee.origin(),
           [&] { launch([&callee, operands] { callee.run(*operands); }); });
   });
+}
+
+void Executor::bindDims(CallSite &callee, void *const *tensors) {
+  auto operands = callee.bind(tensors, batchSizes_.values, batchSizes_.version);
+  const auto yielded = std::make_shared<std::vector<at::Tensor>>();
+  launch([&callee, operands, yielded] { *yielded = callee.runAllocating(*operands); });
+  device_.computeStream().drain();
+  if (failure_)
+    return;
+  std::vector<int64_t> dims = dims_;
+  callee.measure(*operands, *yielded, dims);
+  setDims(dims);
+  operands = callee.bind(tensors, batchSizes_.values, batchSizes_.version);
+  launch([&callee, operands, yielded] { callee.place(*operands, *yielded); });
 }
 
 void Executor::allowUpdates(int64_t accumulator) {
@@ -190,6 +206,15 @@ int64_t Executor::allReduce(fsdpc_stream stream, ProcessGroup group, Reduction r
   ++counters_.allReduces;
   return start(stream, "all-reduce",
                [&](Stream &on) { communicator_.allReduce(on, group, reduction, values, results); });
+}
+
+int64_t Executor::exchange(fsdpc_stream stream, std::span<const std::byte> value, const Exchange &exchange) {
+  const at::Tensor sent = device_.wrap(exchange.sent());
+  if (isIdle_ || failure_)
+    communicate([&] { device_.computeStream().run([sent] { sent.zero_(); }); });
+  else
+    launch([sent, source = device_.wrap(value)] { sent.copy_(source); });
+  return start(stream, "a collective of the model", [&](Stream &on) { exchange.issue(communicator_, on); });
 }
 
 void Executor::discard(std::span<std::byte> bytes) {

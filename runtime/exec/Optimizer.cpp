@@ -47,8 +47,25 @@ void Optimizer::provideGradients() {
       state_.provideGradients(parameter.segment);
 }
 
+void Optimizer::noteUses(std::span<const int64_t> sizes) {
+  for (size_t number = 0; number < uses_.size(); ++number)
+    if (const std::optional<Size> usedIf = manifest_.parameters[number].usedIf; !usedIf || usedIf->in(sizes) > 0)
+      uses_[number] = '1';
+}
+
+std::set<size_t> Optimizer::findUnused(Communicator &communicator) const {
+  std::set<size_t> unused;
+  if (!manifest_.maySkipParameters())
+    return unused;
+  const std::vector<std::string> all = communicator.exchange(uses_);
+  for (size_t number = 0; number < uses_.size(); ++number)
+    if (std::ranges::all_of(all, [&](const std::string &uses) { return uses.at(number) == '0'; }))
+      unused.insert(number);
+  return unused;
+}
+
 void Optimizer::prepare(Communicator &communicator, const StepSettings &settings) {
-  rules_.evaluate(settings);
+  rules_.evaluate(settings, findUnused(communicator));
   state_.declared().provide(communicator, rules_.touched());
   if (listedFor_ != rules_.applies())
     listRanges();

@@ -20,8 +20,13 @@ public:
   /// A step that updates early needs none.
   void provideGradients();
 
+  /// These follow which of the parameters that the model may skip this rank's micro-batches have used. `sizes` is the
+  /// table that one has left.
+  void forgetUses() { uses_.assign(manifest_.parameters.size(), '0'); }
+  void noteUses(std::span<const int64_t> sizes);
+
   /// Collective. Evaluates the rules for the next step, and gives memory to the state that they touch. The changes of
-  /// the last step must have been committed.
+  /// the last step must have been committed. If the model may skip parameters, the micro-batches must have run.
   void prepare(Communicator &communicator, const StepSettings &settings);
   /// Stands for which applications apply.
   uint64_t variant() const { return std::hash<std::vector<bool>>()(rules_.applies()); }
@@ -42,6 +47,8 @@ public:
 private:
   /// Without an application, the range only has the gradient.
   UpdateRange rangeOf(size_t parameter, std::optional<size_t> application) const;
+  /// Collective. The parameters that no rank has used.
+  std::set<size_t> findUnused(Communicator &communicator) const;
   void listRanges();
   std::vector<UpdateRange> rangesIn(std::span<const int64_t> segments) const;
 
@@ -50,6 +57,8 @@ private:
   Device &device_;
   const std::map<std::string, UpdateKernel> &kernels_;
   Rules rules_;
+  /// A digit for each parameter.
+  std::string uses_;
   /// The rules' numbers.
   at::Tensor table_;
   /// By segment, for the applications that applied when they were listed.

@@ -110,6 +110,14 @@ int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t stride,
                                      listOf(values, count), results);
 }
 
+int64_t fsdpc_exchange(fsdpc_context *context, int64_t stream, int64_t kind, int64_t root, int64_t dtype, int64_t bytes,
+                       void *value, void *staging, void *result) {
+  return executor(context).exchange(streamOf(stream), listOf(static_cast<std::byte *>(value), bytes),
+                                    {static_cast<fsdpc_exchange_kind>(kind), static_cast<int>(root),
+                                     static_cast<fsdpc::Dtype>(dtype), listOf(static_cast<std::byte *>(staging), bytes),
+                                     static_cast<std::byte *>(result)});
+}
+
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                            void *const *wholes) {
   return executor(context).stateGather(streamOf(stream), listOf(entries, count), wholes);

@@ -42,9 +42,6 @@ Rules::Rules(const Program &program, State &state) : manifest_(program.manifest(
   }
   numbers_.resize(count);
   applies_.resize(applications_.size());
-  for (size_t number = 0; number < manifest_.parameters.size(); ++number)
-    if (manifest_.parameters[number].trained)
-      changes_.updated.push_back(number);
 }
 
 size_t Rules::stateOf(const Application &application, const Ref &ref) const {
@@ -107,7 +104,7 @@ bool Rules::run(const Application &application, std::span<const double> settings
   return true;
 }
 
-void Rules::evaluate(const StepSettings &settings) {
+void Rules::evaluate(const StepSettings &settings, const std::set<size_t> &unused) {
   numbers_[0] = settings.guard.maxGradNorm.value_or(0);
   numbers_[1] = settings.guard.skipNonfinite ? 1 : 0;
   const std::vector<double> values = settingsOf(settings);
@@ -115,9 +112,17 @@ void Rules::evaluate(const StepSettings &settings) {
   touched_.clear();
   changes_.states.clear();
   changes_.settings.clear();
+  changes_.updated.clear();
+  for (size_t number = 0; number < manifest_.parameters.size(); ++number)
+    if (manifest_.parameters[number].trained && !unused.contains(number))
+      changes_.updated.push_back(number);
   for (size_t number = 0; number < applications_.size(); ++number) {
     const Application &application = applications_[number];
-    applies_[number] = run(application, values);
+    const auto skipped = std::ranges::find_if(application.members, [&](size_t each) { return unused.contains(each); });
+    if (skipped != application.members.end() && application.members.size() > 1)
+      throw AgreedError("the step has not used '", manifest_.parameters[*skipped].name(),
+                        "', but the optimizer's update ties it to other parameters, and was traced with its gradient");
+    applies_[number] = skipped == application.members.end() && run(application, values);
     if (!applies_[number])
       continue;
     touched_.insert(touched_.end(), application.touched.begin(), application.touched.end());

@@ -2,6 +2,8 @@
 
 #include "runtime/state/State.h"
 
+#include <set>
+
 namespace fsdpc {
 
 /// The host's side of a program's update rules. Names are resolved once, so a step does only arithmetic for each
@@ -32,8 +34,8 @@ public:
   size_t stateOf(const Application &application, const Ref &ref) const;
 
   /// Runs the rules on the present state, for a step whose settings have been checked. An unmet requirement is an
-  /// `AgreedError`, since all ranks have the same inputs.
-  void evaluate(const StepSettings &settings);
+  /// `AgreedError`, since all ranks have the same inputs. No rule applies to a parameter that is `unused`.
+  void evaluate(const StepSettings &settings, const std::set<size_t> &unused = {});
 
   // The results of the last evaluation.
   /// The guard's two numbers, and then the outputs of each application.

@@ -84,6 +84,8 @@ std::unique_ptr<Forward> SplitStep::forward(const Batch *batch) {
     backup->restore();
     throw;
   }
+  if (forward->dims)
+    forward->dims = executor->dims();
   ++forwards_;
   return forward;
 }

@@ -19,7 +19,7 @@ struct Forward {
   int64_t step = 0;
   int64_t number = 0;
   uint64_t seed = 0;
-  /// Those of the batch. Empty if the rank had none.
+  /// Those of the batch, and the computed ones. Empty if the rank had none.
   std::optional<std::vector<int64_t>> dims;
   /// Backward's arguments: the gradient of the loss, and then forward's results. All lie in `storage`.
   std::vector<void *> tensors = {};

@@ -88,8 +88,9 @@ Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::func
         [&] {
           if (executor == nullptr)
             throw Error("the trainer has no program for ", intent.call, " yet");
+          const Manifest &manifest = executor->manifest();
           intent.facts.push_back({"the program, perhaps because of an option of the compiler or a loop over a set",
-                                  executor->manifest().hash});
+                                  manifest.protocol.empty() ? manifest.hash : manifest.protocol});
           intent.facts.push_back({"the number of steps so far", concat(state_->step)});
           intent.details = [executor] { return factsOf(executor->program()); };
           prepare(intent);
@@ -126,7 +127,10 @@ void Trainer::reallocate(std::unique_ptr<Memory> &memory, int64_t bytes, const s
 void Trainer::prepareMemory(Executor &executor) {
   registerState();
   state_->declared().place(*communicator_, executor.optimizer().states());
-  const int64_t bytes = arenaBytesFor(executor);
+  int64_t bytes = arenaBytesFor(executor);
+  // Programs that differ from rank to rank must still replace the arena together.
+  if (!executor.manifest().protocol.empty())
+    bytes = agree(*communicator_, {.call = "sizing the arena", .count = bytes}).count;
   if (!arena_ || bytes != arenaBytes_) {
     reallocate(arena_, bytes, "the arena");
     arenaBytes_ = bytes;
@@ -245,9 +249,10 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   const StepPlan plan = executor_->planStep(microBatches, settings.guard);
   Optimizer &optimizer = executor_->optimizer();
   // The rules must know whether the last step was skipped. Where steps may be, they run after the micro-batches, which
-  // keep the device busy while the host waits for that answer.
+  // keep the device busy while the host waits for that answer. So they do if they must know which parameters were used.
   const bool maySkip = settings.guard.skipNonfinite;
-  if (!maySkip) {
+  const bool runsRulesLate = maySkip || manifest().maySkipParameters();
+  if (!runsRulesLate) {
     if (pending_ && pending_->changes)
       settle();
     optimizer.prepare(*communicator_, settings);
@@ -260,7 +265,7 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
       *executor_, plan, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
   settle();
   try {
-    if (maySkip)
+    if (runsRulesLate)
       optimizer.prepare(*communicator_, settings);
   } catch (const AgreedError &) {
     backup->restore();

@@ -17,7 +17,7 @@ struct StepChanges {
     std::string key;
     double value;
   };
-  /// The parameters that are trained.
+  /// The parameters that are trained, and that the step has used.
   std::vector<size_t> updated;
   /// The declared state that is present afterwards, with the values of that on the host.
   std::vector<std::pair<size_t, double>> states;

@@ -79,6 +79,9 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
   app.add_option_function<std::vector<std::string>>("--frozen-weights", addFrozen,
                                                     "A frozen model's weights (default: those in --weights)")
       ->type_name("NAME=FILE");
+  app.add_option("--library", options.libraries,
+                 "A shared library with custom operators that the model calls; or several")
+      ->check(CLI::ExistingFile);
   addPath("--data", options.data,
           "Tokens as nanoGPT, llm.c or numpy.save write them, or safetensors with a tensor for each batch key")
       ->required();

@@ -13,6 +13,8 @@ struct Options {
   std::vector<std::filesystem::path> weights;
   /// By the frozen model's name, for those that are not in `weights`.
   std::map<std::string, std::filesystem::path> frozenWeights;
+  /// Shared libraries that define operators.
+  std::vector<std::string> libraries;
   std::filesystem::path data;
   std::filesystem::path validationData;
   std::filesystem::path metrics;

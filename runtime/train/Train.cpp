@@ -9,11 +9,20 @@
 
 #include <ATen/Parallel.h>
 
+#include <dlfcn.h>
+
 #include <csignal>
 #include <iostream>
 
 namespace fsdpc {
 namespace {
+
+/// The libraries register their operators with the dispatcher, and stay loaded.
+void loadLibraries(const Options &options) {
+  for (const std::string &path : options.libraries)
+    if (::dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL) == nullptr)
+      throw Error("cannot load --library ", path, ": ", ::dlerror());
+}
 
 int runRank(const Programs &programs, const Options &options, Job job) {
   try {
@@ -51,6 +60,7 @@ int trainMain(int argc, char **argv, const fsdpc_program &descriptor) {
   const std::variant<Options, int> parsed = Options::parse(argc, argv, manifest);
   if (const int *status = std::get_if<int>(&parsed))
     return *status;
+  loadLibraries(std::get<Options>(parsed));
 
   const auto rankMain = [&](const Job &job) { return runRank(programs, std::get<Options>(parsed), job); };
   const int ranks = manifest.mesh.ranks;

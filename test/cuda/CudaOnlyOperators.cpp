@@ -8,12 +8,15 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
@@ -155,6 +158,67 @@ auto flashBackward(const Tensor &gradient, const Tensor &q, const Tensor &k, con
   return Attention{q, k, v, {}, dropout, isCausal, scale, state, true}.backward(gradient, out, logSumExp);
 }
 
+/// [tokens, heads, width] as a batch of one, and back.
+Tensor asBatch(const Tensor &row) { return row.transpose(0, 1).unsqueeze(0); }
+Tensor asRow(const Tensor &batch) { return batch[0].transpose(0, 1); }
+
+/// What keeps sequences apart and within their window. A sequence that is longer than stated gets NaN.
+Tensor biasOfSequences(const Tensor &q, const Tensor &starts, const Tensor &keyStarts, int64_t maxLength,
+                       std::optional<int64_t> before, std::optional<int64_t> after) {
+  TORCH_CHECK(q.dim() == 3 && starts.is_cuda() && starts.scalar_type() == at::kInt && starts.is_contiguous(),
+              "bad starts of sequences");
+  TORCH_CHECK(starts.is_same(keyStarts), "the stand-in has sequences only for self-attention");
+  const Tensor tokens = at::arange(q.size(0), starts.options());
+  const Tensor sequences = at::searchsorted(starts, tokens, /*out_int32=*/false, /*right=*/true);
+  const Tensor distance = tokens - tokens.unsqueeze(1);
+  Tensor hidden = sequences.ne(sequences.unsqueeze(1));
+  if (before >= 0)
+    hidden = hidden | distance.lt(-*before);
+  if (after >= 0)
+    hidden = hidden | distance.gt(*after);
+  const Tensor bias = at::zeros(hidden.sizes(), q.options()).masked_fill_(hidden, -INFINITY);
+  return bias.masked_fill_(starts.diff().gt(maxLength).any(), NAN);
+}
+
+/// PyTorch's releases add options after the window, and we pass none of them.
+void flashOverSequences(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const std::vector<c10::IValue> in = torch::jit::pop(*stack, op.schema().arguments().size());
+  const Tensor q = asBatch(in[0].toTensor());
+  requireSixteenBits(q);
+  const Tensor bias =
+      biasOfSequences(in[0].toTensor(), in[3].toTensor(), in[4].toTensor(), std::min(in[5].toInt(), in[6].toInt()),
+                      in[11].toOptional<int64_t>(), in[12].toOptional<int64_t>());
+  const double dropout = in[7].toDouble();
+  const Tensor state = drawState(q, dropout);
+  const auto [out, logSumExp] = Attention{q,
+                                          asBatch(in[1].toTensor()),
+                                          asBatch(in[2].toTensor()),
+                                          bias,
+                                          dropout,
+                                          in[8].toBool(),
+                                          in[10].toOptional<double>(),
+                                          state}
+                                    .forward();
+  torch::jit::push(*stack, asRow(out), logSumExp[0], state.view(at::kUInt64), Tensor(), Tensor());
+}
+
+void flashOverSequencesBackward(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const std::vector<c10::IValue> in = torch::jit::pop(*stack, op.schema().arguments().size());
+  const auto heads = [&](size_t number) { return asBatch(in[number].toTensor()); };
+  const Tensor &logSumExp = in[5].toTensor();
+  requireSixteenBits(heads(1));
+  TORCH_CHECK(logSumExp.sizes() == heads(1).sizes().slice(1, 2), "logsumexp must be [heads, tokens]");
+  const Tensor bias =
+      biasOfSequences(in[1].toTensor(), in[6].toTensor(), in[7].toTensor(), std::min(in[8].toInt(), in[9].toInt()),
+                      in[15].toOptional<int64_t>(), in[16].toOptional<int64_t>());
+  const auto [q, k, v] =
+      Attention{
+          heads(1),         heads(2), heads(3), bias, in[10].toDouble(), in[11].toBool(), in[14].toOptional<double>(),
+          in[12].toTensor()}
+          .backward(heads(0), heads(4), logSumExp.unsqueeze(0));
+  torch::jit::push(*stack, asRow(q), asRow(k), asRow(v));
+}
+
 // Outside a capture, the memory-efficient kernel keeps its random state on the host.
 auto efficient(const Tensor &q, const Tensor &k, const Tensor &v, const OptionalTensor &bias, bool, double dropout,
                bool isCausal, Scale scale) {
@@ -229,6 +293,8 @@ void addCudaOnlyOperators(torch::Library &library) {
   library.impl("native_dropout", nativeDropout);
   library.impl("_scaled_dot_product_flash_attention", flash);
   library.impl("_scaled_dot_product_flash_attention_backward", flashBackward);
+  library.impl("_flash_attention_forward", torch::CppFunction::makeFromBoxedFunction<flashOverSequences>());
+  library.impl("_flash_attention_backward", torch::CppFunction::makeFromBoxedFunction<flashOverSequencesBackward>());
   library.impl("_scaled_dot_product_efficient_attention", efficient);
   library.impl("_scaled_dot_product_efficient_attention_backward", efficientBackward);
   library.impl("_scaled_dot_product_cudnn_attention", cudnn);

@@ -3,6 +3,7 @@
 #include "runtime/comm/Agreement.h"
 #include "runtime/comm/SharedMemoryCommunicator.h"
 #include "runtime/exec/Dealing.h"
+#include "runtime/exec/Exchange.h"
 #include "test/runtime/Ranks.h"
 
 #include <dlfcn.h>
@@ -116,6 +117,32 @@ TEST_P(Conformance, ReducesABucketAndAccumulates) {
         expectSums(self.read(start, count), expected);
       }
     }
+  });
+}
+
+TEST_P(Conformance, ExchangesForAModelWhereverEachRankHasItsBuffers) {
+  onAll([&](Rank &self) {
+    constexpr int64_t kPart = 1001;
+    // Ranks whose models compute differently have different memory plans.
+    const int64_t staging = 64 * self.rank;
+    const int64_t result = kWhole - (128 * self.rank);
+    const int64_t all = self.size * kPart;
+    const auto exchange = [&](fsdpc_exchange_kind kind, int64_t sent, int64_t first, int64_t count) {
+      const Exchange op{kind, self.size - 1, Dtype::Float, std::span(self.place(staging), sent * 4),
+                        self.place(result)};
+      self.write(op.sent().data() == op.result ? result : staging, valuesOf(self.rank, 0, sent));
+      self.run(kind >= FSDPC_EXCHANGE_ALL_REDUCE ? FSDPC_STREAM_REDUCE : FSDPC_STREAM_GATHER,
+               [&](Stream &on) { op.issue(self.communicator(), on); });
+      return self.read(result + first, count);
+    };
+    for (int from = 0; from < self.size; ++from) {
+      EXPECT_TRUE(exchange(FSDPC_EXCHANGE_ALL_GATHER, kPart, from * kPart, kPart) == valuesOf(from, 0, kPart));
+      EXPECT_TRUE(exchange(FSDPC_EXCHANGE_ALL_TO_ALL, all, from * kPart, kPart) ==
+                  valuesOf(from, self.rank * kPart, kPart));
+    }
+    EXPECT_TRUE(exchange(FSDPC_EXCHANGE_BROADCAST, kPart, 0, kPart) == valuesOf(self.size - 1, 0, kPart));
+    expectSums(exchange(FSDPC_EXCHANGE_ALL_REDUCE, kPart, 0, kPart), sumOf(self.all(), 0, kPart));
+    expectSums(exchange(FSDPC_EXCHANGE_REDUCE_SCATTER, all, 0, kPart), sumOf(self.all(), self.rank * kPart, kPart));
   });
 }
 

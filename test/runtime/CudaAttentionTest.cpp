@@ -4,6 +4,7 @@
 #include "runtime/device/cpu/kernels/Kernels.h"
 #include "runtime/device/cuda/Attention.h"
 #include "runtime/device/cuda/LentResults.h"
+#include "test/runtime/AttentionCases.h"
 
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
@@ -26,6 +27,7 @@ namespace {
 using at::Tensor;
 using Optional = std::optional<Tensor>;
 using Scale = std::optional<double>;
+using Options = std::vector<c10::IValue>;
 
 /// What the stand-ins are told, and what they have seen.
 struct {
@@ -33,6 +35,9 @@ struct {
   bool isCapturing = false;
   std::vector<AttentionKernel> kernels;
   std::vector<const void *> written;
+  /// The scores that the memory-efficient kernel was given in forward, and the largest storage of a bias.
+  int64_t scores = 0;
+  size_t maxBiasBytes = 0;
 } gpu;
 
 constexpr int64_t kSeed = -77;
@@ -160,6 +165,47 @@ void standInForFlash(torch::Library &library) {
                });
 }
 
+/// [tokens, heads, width] as a batch of one, and back.
+Tensor asBatch(const c10::IValue &row) { return row.toTensor().transpose(0, 1).unsqueeze(0); }
+Tensor asRow(const Tensor &batch) { return batch[0].transpose(0, 1); }
+
+/// `sequences` is the queries' and the keys' starts, and then their maximum lengths. `window` is its two sides.
+Tensor biasOfSequences(const c10::IValue *sequences, const c10::IValue *window) {
+  const c10::impl::ExcludeDispatchKeyGuard unlent(c10::DispatchKey::DeferredInit);
+  gpu.kernels.push_back(AttentionKernel::Flash);
+  const Tensor starts = sequences[0].toTensor();
+  const auto longest = starts.diff().max().item<int64_t>();
+  TORCH_CHECK(starts.scalar_type() == at::kInt && starts.equal(sequences[1].toTensor()) &&
+              sequences[2].toInt() == longest && sequences[3].toInt() == longest);
+  const Tensor tokens = at::arange(starts[-1].item());
+  const Tensor numbers = tokens.unsqueeze(1).ge(starts).sum(1);
+  Tensor visible = numbers.eq(numbers.unsqueeze(1));
+  if (const auto before = window[0].toOptional<int64_t>(); before >= 0)
+    visible = visible.triu(-*before);
+  if (const auto after = window[1].toOptional<int64_t>(); after >= 0)
+    visible = visible.tril(*after);
+  return visible.to(at::kFloat).log().unsqueeze(0).unsqueeze(0);
+}
+
+// These two are boxed, since PyTorch's releases add options after the window.
+void flashOverSequences(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const std::vector<c10::IValue> in = torch::jit::pop(*stack, op.schema().arguments().size());
+  const auto [out, logSumExp] = forward(asBatch(in[0]), asBatch(in[1]), asBatch(in[2]),
+                                        biasOfSequences(&in[3], &in[11]), in[8].toBool(), in[10].toDouble());
+  torch::jit::push(*stack, filled(at::empty_like(in[0].toTensor()), asRow(out)), logSumExp[0], Tensor(), Tensor(),
+                   Tensor());
+}
+
+void flashOverSequencesBackward(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const std::vector<c10::IValue> in = torch::jit::pop(*stack, op.schema().arguments().size());
+  const auto [q, k, v] =
+      backward(asBatch(in[0]), asBatch(in[1]), asBatch(in[2]), asBatch(in[3]), biasOfSequences(&in[6], &in[15]),
+               asBatch(in[4]), in[5].toTensor().unsqueeze(0), in[11].toBool(), in[14].toDouble());
+  const auto [ofQ, ofK, ofV] =
+      filledLike(in[1].toTensor(), in[2].toTensor(), in[3].toTensor(), {asRow(q), asRow(k), asRow(v)});
+  torch::jit::push(*stack, ofQ, ofK, ofV);
+}
+
 void standInForEfficient(torch::Library &library) {
   library.impl("_scaled_dot_product_efficient_attention", [](const Tensor &q, const Tensor &k, const Tensor &v,
                                                              const Optional &bias, bool, double, bool isCausal,
@@ -168,6 +214,8 @@ void standInForEfficient(torch::Library &library) {
     TORCH_CHECK(q.size(1) == k.size(1), "grouped heads");
     if (bias) {
       requireAligned({*bias});
+      gpu.scores += q.size(2) * k.size(2);
+      gpu.maxBiasBytes = std::max(gpu.maxBiasBytes, bias->storage().nbytes());
       TORCH_CHECK(bias->sizes() == at::IntArrayRef({q.size(0), q.size(1), q.size(2), k.size(2)}), "bad bias");
     }
     const auto [out, logSumExp] = forward(q, k, v, bias.value_or(Tensor()), isCausal, scale);
@@ -194,6 +242,8 @@ TORCH_LIBRARY_IMPL(aten, CPU, library) {
   standInForCudnn(library);
   standInForFlash(library);
   standInForEfficient(library);
+  library.impl("_flash_attention_forward", torch::CppFunction::makeFromBoxedFunction<flashOverSequences>());
+  library.impl("_flash_attention_backward", torch::CppFunction::makeFromBoxedFunction<flashOverSequencesBackward>());
   library.impl("_fused_sdp_choice", [](const Tensor &q, const Tensor &k, const Tensor &, const Optional &, double, bool,
                                        Scale, bool isGrouped) {
     TORCH_CHECK(q.requires_grad() && at::GradMode::is_enabled() && isGrouped == (q.size(1) != k.size(1)));
@@ -206,31 +256,36 @@ constexpr std::array kFusedKernels = {std::pair(at::SDPBackend::cudnn_attention,
                                       std::pair(at::SDPBackend::efficient_attention, AttentionKernel::Efficient)};
 
 /// Runs a pair of kernels on (query, key, value, gradient). It returns the output, `logsumexp` and three gradients.
-std::vector<Tensor> attend(const Kernel &ahead, const Kernel &back, const std::vector<Tensor> &in, const Optional &mask,
-                           bool isCausal, double dropout = 0) {
+std::vector<Tensor> attend(const Kernel &ahead, const Kernel &back, const std::vector<Tensor> &in,
+                           const Options &options) {
   const auto like = [](const Tensor &tensor) { return emptyTokenMajor(tensor).fill_(NAN); };
   const std::vector<Tensor> saved = {like(in[3]), at::full(in[0].sizes().slice(0, 3), NAN),
                                      at::full({2}, 0, at::kLong)};
   const auto seed = static_cast<uint64_t>(kSeed);
-  EXPECT_TRUE(ahead({std::vector<c10::IValue>{in[0], in[1], in[2], mask, dropout, isCausal, 0.4}, saved, seed}));
+  EXPECT_TRUE(ahead({withOptions({in[0], in[1], in[2]}, options), saved, seed}));
   const std::vector<Tensor> results = {like(in[0]), like(in[1]), like(in[2])};
-  EXPECT_TRUE(back(
-      {std::vector<c10::IValue>{in[3], in[0], in[1], in[2], saved[0], saved[1], saved[2], mask, dropout, isCausal, 0.4},
-       results, seed}));
+  EXPECT_TRUE(back({withOptions({in[3], in[0], in[1], in[2], saved[0], saved[1], saved[2]}, options), results, seed}));
   return {saved[0], saved[1], results[0], results[1], results[2]};
 }
 
+std::vector<Tensor> attendOnCpu(const std::vector<Tensor> &in, const Options &options) {
+  return attend(std::bind_front(cpu::attention, cpu::atenGemm), std::bind_front(cpu::attentionBackward, cpu::atenGemm),
+                in, options);
+}
+
+constexpr int64_t kTileQueries = 32;
+
 /// ATen gives `answer` to forward, and another to anyone who asks after that.
-std::vector<Tensor> attendOnGpu(at::SDPBackend answer, const std::vector<Tensor> &in, const Optional &mask,
-                                bool isCausal, double dropout = 0, bool isCapturing = false) {
-  gpu = {answer, isCapturing, {}, {}};
-  AttentionChoice choice;
+std::vector<Tensor> attendOnGpu(at::SDPBackend answer, const std::vector<Tensor> &in, const Options &options,
+                                bool isCapturing = false) {
+  gpu = {answer, isCapturing, {}, {}, 0, 0};
+  AttentionChoice choice(kTileQueries);
   const at::AutoDispatchBelowADInplaceOrView asInTheExecutor;
   const auto back = [&](const KernelCall &call) {
     gpu.answer = at::SDPBackend::math;
     return attentionBackward(choice, isCapturing, call);
   };
-  return attend(std::bind_front(attention, std::ref(choice), isCapturing), back, in, mask, isCausal, dropout);
+  return attend(std::bind_front(attention, std::ref(choice), isCapturing), back, in, options);
 }
 
 TEST(CudaAttention, GivesWhatTheCpuKernelGives) {
@@ -255,10 +310,10 @@ TEST(CudaAttention, GivesWhatTheCpuKernelGives) {
                               ? Optional()
                               : (maskKind == 1 ? visible : at::randn({1, 4, 1, keys})).expand({2, 4, queries, keys});
 
-    const auto expected = attend(std::bind_front(cpu::attention, cpu::atenGemm),
-                                 std::bind_front(cpu::attentionBackward, cpu::atenGemm), in, mask, isCausal);
+    const Options options = {mask, 0.0, isCausal, 0.4};
+    const auto expected = attendOnCpu(in, options);
     for (const auto &[answer, kernel] : kFusedKernels) {
-      const auto actual = attendOnGpu(answer, in, mask, isCausal);
+      const auto actual = attendOnGpu(answer, in, options);
       for (const size_t result : {0, 2, 3, 4})
         EXPECT_TRUE(actual[result].allclose(expected[result], 1e-4, 2e-5)) << number << ", " << result;
       const bool takes = kernel == AttentionKernel::Flash ? !mask && (!isCausal || queries == keys)
@@ -266,6 +321,51 @@ TEST(CudaAttention, GivesWhatTheCpuKernelGives) {
       EXPECT_EQ(gpu.kernels, std::vector(keys > 0 ? 2 : 0, takes ? kernel : AttentionKernel::Efficient)) << number;
     }
   }
+}
+
+std::vector<Tensor> groupedInputs(int64_t queries, int64_t keys, int64_t width = 8) {
+  const auto heads = [&](int64_t count, int64_t tokens) {
+    return at::randn({2, tokens, count, width}).transpose(1, 2);
+  };
+  return {heads(2, queries), heads(1, keys), heads(1, keys), heads(2, queries)};
+}
+
+TEST(CudaAttention, GroupsAndWindowsGiveWhatTheirMaskGivesOnTheCpu) {
+  at::manual_seed(0);
+  for (int number = 0; number < 2 * AttentionCase::kCount; ++number) {
+    const int64_t queries = number % 11 == 3 ? kTileQueries : 65 + (number % 3 * 16);
+    const int64_t keys = number % 7 == 0 ? 30 : queries;
+    const bool isCausal = number >= AttentionCase::kCount;
+    const AttentionCase given(number % AttentionCase::kCount, 2, queries, keys);
+    const std::vector<Tensor> in = groupedInputs(queries, keys, number % 4 == 0 ? 7 : 8);
+    const auto expected = attendOnCpu(in, given.denseOptions({2, 2, queries, keys}, 0, isCausal));
+    const at::SDPBackend answer = number % 13 < 3 ? at::SDPBackend::cudnn_attention : at::SDPBackend::flash_attention;
+    const auto actual = attendOnGpu(answer, in, given.options({2, 2, queries, keys}, 0, isCausal));
+    for (const size_t result : {0, 2, 3, 4})
+      EXPECT_TRUE(actual[result].allclose(expected[result], 1e-4, 2e-5)) << number << ", " << result;
+  }
+}
+
+TEST(CudaAttention, SkipsWhatIsHiddenAndBuildsNoDenseMask) {
+  constexpr int64_t kTokens = 8 * kTileQueries;
+  const std::vector<Tensor> in = groupedInputs(kTokens, kTokens);
+  const Tensor documents = at::arange(kTokens).floor_divide(40).expand({2, kTokens});
+  const Tensor padding = at::arange(kTokens).lt(200).expand({2, 2, kTokens, kTokens});
+  const c10::IValue none;
+  const Options packed = {none, 0.0, true, 0.4, documents, documents};
+  const Options windowed = {none, 0.0, true, 0.4, none, none, 20};
+  for (const Options &options : {packed, windowed}) {
+    const std::vector<Tensor> results = attendOnGpu(at::SDPBackend::flash_attention, in, options);
+    EXPECT_EQ(gpu.kernels, std::vector(2, AttentionKernel::Flash));
+    EXPECT_TRUE(results[0].allclose(attendOnCpu(in, options)[0], 1e-4, 2e-5));
+
+    attendOnGpu(at::SDPBackend::efficient_attention, in, options);
+    EXPECT_LE(gpu.scores, kTokens * (kTileQueries + 40));
+    EXPECT_LE(gpu.maxBiasBytes, sizeof(float) * kTileQueries * kTokens);
+  }
+  attendOnGpu(at::SDPBackend::cudnn_attention, in, {padding, 0.0, false, 0.4});
+  EXPECT_EQ(gpu.kernels, std::vector(2, AttentionKernel::Efficient));
+  EXPECT_EQ(gpu.maxBiasBytes, sizeof(float) * kTokens);
 }
 
 /// The inputs are slices of one projection, as GPT-2's are, or each is dense.
@@ -281,7 +381,8 @@ TEST(CudaAttention, WritesItsFiveResultsWhereTheyWerePlanned) {
   for (const auto &[answer, kernel] : kFusedKernels) {
     for (const bool isFused : {false, true}) {
       const int64_t keyHeads = isFused || kernel == AttentionKernel::Efficient ? 4 : 2;
-      const std::vector<Tensor> results = attendOnGpu(answer, tokenMajorInputs(keyHeads, isFused), {}, true);
+      const std::vector<Tensor> results =
+          attendOnGpu(answer, tokenMajorInputs(keyHeads, isFused), {{}, 0.0, true, 0.4});
       EXPECT_TRUE(
           std::ranges::equal(gpu.written, results, {}, {}, [](const Tensor &each) { return each.const_data_ptr(); }));
     }
@@ -291,7 +392,7 @@ TEST(CudaAttention, WritesItsFiveResultsWhereTheyWerePlanned) {
 TEST(CudaAttention, BackwardGetsTheKernelAndTheRandomStateOfForward) {
   for (const auto &[answer, kernel] : kFusedKernels) {
     for (const bool isCapturing : {false, true}) {
-      attendOnGpu(answer, tokenMajorInputs(4, false), {}, true, 0.25, isCapturing);
+      attendOnGpu(answer, tokenMajorInputs(4, false), {{}, 0.25, true, 0.4}, isCapturing);
       EXPECT_EQ(gpu.kernels, std::vector(2, kernel));
     }
   }

@@ -2,6 +2,7 @@
 
 #include "runtime/device/cpu/kernels/Kernels.h"
 #include "runtime/device/cpu/kernels/Vector.h"
+#include "test/runtime/AttentionCases.h"
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
@@ -197,6 +198,39 @@ TEST_F(KernelsTest, AttentionAndItsGradientsMatchAutograd) {
     const auto seen = hidden.logical_not().expand(kept.sizes()).sum().item<double>();
     EXPECT_NEAR(kept.sum().item<double>(), seen * (1 - dropout),
                 dropout == 0 ? 0 : 5 * std::sqrt(seen * dropout * (1 - dropout)));
+  }
+}
+
+TEST_F(KernelsTest, GroupsAndWindowsHideWhatTheirMaskWould) {
+  for (int number = 0; number < 2 * AttentionCase::kCount; ++number) {
+    SCOPED_TRACE(number);
+    // Some problems have no samples, or no tokens.
+    const int64_t batch = number % 37 == 36 ? 0 : 2;
+    const int64_t queries = number % 31 == 1 ? 0 : draw(1, 200);
+    const int64_t keys = number % 7 == 0 ? draw(1, 200) : queries;
+    const AttentionCase given(number % AttentionCase::kCount, batch, queries, keys);
+    const at::Tensor query = at::randn({batch, 2, queries, 16});
+    const at::Tensor key = at::randn({batch, 1, keys, 16});
+    const at::Tensor value = at::randn(key.sizes());
+    const at::Tensor incoming = at::randn(query.sizes());
+    const auto attend = [&](const Arguments &options) {
+      const Results out = {unwritten(query.sizes()), unwritten({batch, 2, queries}), at::ones({}, at::kLong)};
+      EXPECT_TRUE(attention(kBestGemm, {withOptions({query, key, value}, options), out, 42}));
+      Results results = {unwritten(query.sizes()), unwritten(key.sizes()), unwritten(key.sizes())};
+      EXPECT_TRUE(attentionBackward(
+          kBestGemm, {withOptions({incoming, query, key, value, out[0], out[1], out[2]}, options), results}));
+      results.push_back(out[0]);
+      return results;
+    };
+    const double dropout = draw(0, 1) == 0 ? 0 : 0.3;
+    const bool isCausal = number >= AttentionCase::kCount;
+    const Results actual = attend(given.options({batch, 2, queries, keys}, dropout, isCausal));
+    // A mask of numbers makes the kernel compute every score.
+    Arguments options = given.denseOptions({batch, 2, queries, keys}, dropout, isCausal);
+    options[0] = options[0].toTensor().to(at::kFloat).log();
+    const Results expected = attend(options);
+    for (size_t index = 0; index < actual.size(); ++index)
+      EXPECT_CLOSE(actual[index], expected[index]);
   }
 }
 

@@ -8,7 +8,7 @@
 namespace fsdpc::cuda {
 
 /// Arguments and results are those of `fsdpc.attention` and its backward, but the seed has two elements.
-/// Forward draws from ATen's generator, which must be at the start of the call's seed. `isCapturing` tells whether
+/// Both may draw from ATen's generator, which must be at the start of the call's seed. `isCapturing` tells whether
 /// the call goes into a CUDA graph.
 bool attention(AttentionChoice &choice, bool isCapturing, const KernelCall &call);
 bool attentionBackward(AttentionChoice &choice, bool isCapturing, const KernelCall &call);

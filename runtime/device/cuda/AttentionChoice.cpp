@@ -38,13 +38,14 @@ bool flashHidesTheSame(const AttentionProblem &p) {
 
 /// Whether flash attention can train on these heads on every GPU.
 bool flashAlwaysTakes(const AttentionProblem &p) {
-  constexpr int64_t kMaxWidth = 192;
-  return p.query.element_size() == 2 && p.query.size(3) <= kMaxWidth && p.value.size(3) == p.query.size(3);
+  const int64_t width = p.query.size(3);
+  const bool takesWidth = width <= 192 || (width > 224 && width <= 256 && p.dropout == 0);
+  return p.query.element_size() == 2 && takesWidth && p.value.size(3) == width;
 }
 
-AttentionKernel choose(const AttentionProblem &p) {
+AttentionKernel choose(const AttentionProblem &p, bool mayExpandMask) {
   const at::SDPBackend answer = askAten(p);
-  if (answer == at::SDPBackend::cudnn_attention && mayUseCudnn(p))
+  if (answer == at::SDPBackend::cudnn_attention && mayExpandMask && mayUseCudnn(p))
     return AttentionKernel::Cudnn;
   if (answer == at::SDPBackend::efficient_attention)
     return AttentionKernel::Efficient;
@@ -56,15 +57,23 @@ AttentionKernel choose(const AttentionProblem &p) {
 } // namespace
 
 AttentionKernel AttentionChoice::kernelFor(const AttentionProblem &problem) {
+  // cuDNN's bias has a row for each query, where the memory-efficient kernel's is broadcast as the mask is.
+  const bool mayExpandMask =
+      !problem.mask.defined() || problem.mask.stride(2) != 0 || problem.query.size(2) <= tileQueries_;
   std::vector<int64_t> facts = {static_cast<int64_t>(problem.query.scalar_type()),
                                 problem.mask.defined() ? static_cast<int64_t>(problem.mask.scalar_type()) : -1,
-                                static_cast<int64_t>(problem.isCausal)};
+                                static_cast<int64_t>(problem.isCausal), static_cast<int64_t>(mayExpandMask)};
   for (const at::Tensor *tensor : {&problem.query, &problem.key, &problem.value})
     facts.insert(facts.end(), tensor->sizes().begin(), tensor->sizes().end());
   std::pair key(std::move(facts), problem.dropout);
   if (const auto found = answers_.find(key); found != answers_.end())
     return found->second;
-  return answers_.emplace(std::move(key), choose(problem)).first->second;
+  return answers_.emplace(std::move(key), choose(problem, mayExpandMask)).first->second;
+}
+
+bool AttentionChoice::allowsFlash(const AttentionProblem &problem) {
+  const AttentionKernel kernel = kernelFor(problem);
+  return kernel == AttentionKernel::Flash || (kernel == AttentionKernel::Cudnn && flashAlwaysTakes(problem));
 }
 
 } // namespace fsdpc::cuda

@@ -10,10 +10,9 @@ namespace fsdpc::cuda {
 namespace {
 
 /// Runs an attention that has dropout at its call's seed.
-Kernel seeded(Device &device, Kernel kernel) {
-  return [&device, kernel = std::move(kernel)](const KernelCall &call) {
-    constexpr size_t kDropoutArgument = 4;
-    if (call.arguments[kDropoutArgument].toDouble() == 0)
+Kernel seeded(Device &device, size_t dropoutArgument, Kernel kernel) {
+  return [&device, dropoutArgument, kernel = std::move(kernel)](const KernelCall &call) {
+    if (call.arguments[dropoutArgument].toDouble() == 0)
       return kernel(call);
     device.runSeeded(call.randomKey, [&] { kernel(call); });
     return true;
@@ -26,10 +25,12 @@ Kernel findCudaKernel(std::string_view op, Device &device, const Kernels &kernel
                       const std::function<bool()> &isCapturing) {
   AttentionChoice &choice = kernels.attentionChoice();
   if (op == "fsdpc.cuda_attention")
-    return seeded(device,
+    return seeded(device, /*dropoutArgument=*/4,
                   [&choice, isCapturing](const KernelCall &call) { return attention(choice, isCapturing(), call); });
   if (op == "fsdpc.cuda_attention_backward")
-    return [&choice, isCapturing](const KernelCall &call) { return attentionBackward(choice, isCapturing(), call); };
+    return seeded(device, /*dropoutArgument=*/8, [&choice, isCapturing](const KernelCall &call) {
+      return attentionBackward(choice, isCapturing(), call);
+    });
   const Kernel made = findMatmulKernel(op, multiplyWithAten, std::bind_front(&Kernels::rowLoss, &kernels));
   return made ? made : findCopyKernel(op);
 }

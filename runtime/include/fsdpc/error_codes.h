@@ -18,7 +18,10 @@ typedef enum fsdpc_error_code {
   /* The step's settings change an option that the program's update was traced for. */
   FSDPC_CODE_OTHER_OPTION = 6,
   /* The optimizer's own code refuses the step's settings or its state. */
-  FSDPC_CODE_UNMET_REQUIREMENT = 7
+  FSDPC_CODE_UNMET_REQUIREMENT = 7,
+  /* A batch has other keys, other values besides its tensors, or other empty tensors than the program was traced for.
+   */
+  FSDPC_CODE_OTHER_FORM = 8
 } fsdpc_error_code;
 
 #endif

@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 /* Rises when a program built for an older runtime could no longer run. */
-#define FSDPC_ABI_VERSION 4
+#define FSDPC_ABI_VERSION 5
 
 typedef struct fsdpc_context fsdpc_context;
 
@@ -32,6 +32,16 @@ enum fsdpc_mode {
   FSDPC_MODE_FIRST = 4,
   FSDPC_MODE_MIDDLE = 8,
   FSDPC_MODE_LAST = 16
+};
+
+/* The collectives that a model may ask for. */
+enum fsdpc_exchange_kind {
+  FSDPC_EXCHANGE_ALL_GATHER = 0,
+  FSDPC_EXCHANGE_ALL_TO_ALL = 1,
+  FSDPC_EXCHANGE_BROADCAST = 2,
+  FSDPC_EXCHANGE_ALL_REDUCE = 3,
+  FSDPC_EXCHANGE_MAXIMUM = 4,
+  FSDPC_EXCHANGE_REDUCE_SCATTER = 5
 };
 
 /* What `fsdpc_wait` gets in a mode that leaves out all that it would wait for. */
@@ -58,7 +68,7 @@ typedef struct fsdpc_program {
   const char *manifest;
   /* The values of buffers, at the offsets that the manifest gives. */
   const char *constants;
-  /* Computes every size that is not constant. `dims` holds the batch dimensions, and then the first element and the
+  /* Computes every size that is not constant. `dims` holds the dimensions, and then the first element and the
    * number of elements of the bound part, or two zeros. */
   void (*evaluate_sizes)(const int64_t *dims, int64_t *sizes);
   /* In the order of the manifest's "functions". */
@@ -97,7 +107,8 @@ int64_t fsdpc_applies(fsdpc_context *context, int64_t application, int64_t rank)
 const int64_t *fsdpc_bind_part(fsdpc_context *context, int64_t elements, int64_t shard_elements,
                                int64_t offset_elements);
 
-/* `tensors` holds the addresses of the inputs, then those of the results. */
+/* `tensors` holds the addresses of the inputs, then those of the results. A call that binds dimensions rewrites the
+ * function's table of sizes. */
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors);
 
 /* This rank's index in its process group, which has `size` ranks whose numbers lie `stride` apart. */
@@ -124,6 +135,9 @@ int64_t fsdpc_copy(fsdpc_context *context, int64_t stream, const char *label, in
                    const int64_t *entries, void *const *tensors);
 int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t takes_maximum,
                          int64_t count, double *values, double *results);
+/* One `fsdpc_exchange_kind` among all ranks. `staging` has room for the `bytes` of `value`. */
+int64_t fsdpc_exchange(fsdpc_context *context, int64_t stream, int64_t kind, int64_t root, int64_t dtype, int64_t bytes,
+                       void *value, void *staging, void *result);
 /* `entries` holds the number of a state for each of the `count` tensors. */
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                            void *const *wholes);

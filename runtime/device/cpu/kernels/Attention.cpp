@@ -1,15 +1,16 @@
 // Attention in blocks of queries. The scores of a block stay in cache and are never stored;
-// backward computes them again. Keys that no query of a block may see are skipped.
+// backward computes them again. Keys that no query of a block may see are skipped. Packed documents are
+// taken one at a time, so that their keys and values stay in cache too.
 
 #include "runtime/device/cpu/kernels/Kernels.h"
 #include "runtime/device/cpu/kernels/Vector.h"
+#include "runtime/device/cpu/kernels/Visibility.h"
 #include "runtime/support/Hash.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 
 namespace fsdpc::cpu {
@@ -19,17 +20,7 @@ constexpr int64_t kBlockQueries = 48;
 constexpr int64_t kLineFloats = 16;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-FSDPC_VECTORISED void hideUnless(float *scores, const uint8_t *visible, int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i)
-    scores[i] = visible[i] != 0 ? scores[i] : -kInfinity;
-}
-
-FSDPC_VECTORISED void addBias(float *scores, const float *bias, int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i)
-    scores[i] += bias[i];
-}
+int64_t inWholeLines(int64_t floats) { return (floats + kLineFloats - 1) / kLineFloats * kLineFloats; }
 
 /// Turns scores into probabilities, and returns the logarithm of the sum of their exponentials.
 /// A row that sees nothing becomes zeros, as in PyTorch, and its +inf makes it zeros in backward too.
@@ -53,10 +44,11 @@ FSDPC_VECTORISED float softmax(float *scores, int64_t count) {
   return largest + std::log(sum);
 }
 
-FSDPC_VECTORISED void applyDropout(float *values, int64_t count, DropoutMask mask, float scale) {
+FSDPC_VECTORISED void applyDropout(float *values, KeyRange keys, DropoutMask mask, float scale) {
+  const int64_t count = keys.size();
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i)
-    values[i] *= mask.keeps(static_cast<uint32_t>(i)) ? scale : 0;
+    values[i] *= mask.keeps(static_cast<uint32_t>(keys.begin + i)) ? scale : 0;
 }
 
 FSDPC_VECTORISED float dot(const float *a, const float *b, int64_t count) {
@@ -99,6 +91,9 @@ public:
     float *data = tensor_.data_ptr<float>() + (sample * tensor_.stride(0)) + (head * tensor_.stride(1));
     return {data, size(2), size(3), size(2) == 1 ? size(3) : tensor_.stride(2)};
   }
+  Matrix keysOf(const Span &span, int64_t head) const {
+    return at(span.sample, head).rowRange(span.keys.begin, span.keys.size());
+  }
 
 private:
   at::Tensor tensor_;
@@ -122,12 +117,15 @@ public:
 
   Matrix copyOf(Matrix source) { return copy(source, take(source.rows, source.columns)); }
 
+  /// Zeros fill each row up to a whole cache line.
   Matrix transposeOf(Matrix source) {
     const Matrix target = take(source.columns, source.rows);
     for (int64_t first = 0; first < source.rows; first += kLineFloats)
       for (int64_t column = 0; column < source.columns; ++column)
         for (int64_t row = first; row < std::min(first + kLineFloats, source.rows); ++row)
           target.row(column)[row] = source.row(row)[column];
+    for (int64_t row = 0; row < target.rows; ++row)
+      std::fill(target.row(row) + target.columns, target.row(row) + inWholeLines(target.columns), 0);
     return target;
   }
 
@@ -153,55 +151,66 @@ struct Block {
   int64_t head = 0;
   int64_t first = 0;
   int64_t queries = 0;
-  /// No query of the block sees a key from here on. At least 1.
-  int64_t keys = 0;
+  /// No query of the block sees another key. The range is never empty.
+  KeyRange keys;
+  /// The first key of the block's span, and so of the scratch matrices.
+  int64_t spanBegin = 0;
 
+  /// Rows of scores are whole cache lines, whose last columns may belong to no key.
+  KeyRange columns() const { return {keys.begin, keys.begin + inWholeLines(keys.size())}; }
   Matrix ofQueries(const Heads &tensor) const { return tensor.at(sample, head).rowRange(first, queries); }
-  Matrix keyRows(Matrix all) const { return all.rowRange(0, keys); }
-  Matrix keyColumns(Matrix all) const { return {all.data, all.rows, keys, all.leading}; }
+  Matrix keyRows(Matrix ofSpan) const { return ofSpan.rowRange(keys.begin - spanBegin, keys.size()); }
+  Matrix keyColumns(Matrix ofSpan) const {
+    return {ofSpan.data + (keys.begin - spanBegin), ofSpan.rows, columns().size(), ofSpan.leading};
+  }
+  /// A matrix for the block's scores, at the start of a scratch buffer that has a column for each key of the span.
+  Matrix scoresIn(Matrix scratch) const {
+    return {scratch.data, queries, columns().size(), Scratch::leadingFor(keys.size())};
+  }
+  Matrix withoutFilling(Matrix scores) const { return {scores.data, queries, keys.size(), scores.leading}; }
 };
 
 /// What forward and backward share.
 class Problem {
 public:
-  /// `tensors` is (query, key, value), and `options` is (mask, dropout, causal, scale).
-  Problem(Gemm gemm, std::span<const c10::IValue> tensors, std::span<const c10::IValue> options, uint64_t seed)
+  /// `tensors` is (query, key, value).
+  Problem(Gemm gemm, std::span<const c10::IValue> tensors, const AttentionOptions &options, uint64_t seed)
       : query(tensors[0].toTensor()), key(tensors[1].toTensor()), value(tensors[2].toTensor()),
-        scale(static_cast<float>(options[3].toDouble())), gemm_(gemm), dropout_(options[1].toDouble()),
-        isCausal_(options[2].toBool()), seed_(seed) {
-    if (!options[0].isNone())
-      mask_ = options[0].toTensor().stride(3) == 1 ? options[0].toTensor() : options[0].toTensor().contiguous();
-  }
+        scale(static_cast<float>(options.scale)), gemm_(gemm), visibility_(options, query.size(2), key.size(2)),
+        dropout_(options.dropout), seed_(seed) {}
 
   bool isEmpty() const {
     return query.size(0) * query.size(1) * query.size(2) * query.size(3) * key.size(2) * value.size(3) == 0;
   }
 
-  /// Calls `visit(sample, head of keys, scratch)` in parallel. The scratch has room for five matrices
+  /// Calls `visit(span, head of keys, scratch)` in parallel. The scratch has room for five matrices
   /// like keys or values, either way round, and for two of a block's scores.
-  template <typename Visit> void forEachKeyHead(Visit visit) const {
+  template <typename Visit> void forEachSpan(Visit visit) const {
     const int64_t tokens = Scratch::leadingFor(key.size(2));
     const int64_t threadElements =
         tokens * ((5 * Scratch::leadingFor(std::max(key.size(3), value.size(3)))) + (2 * kBlockQueries));
     const at::Tensor scratch = at::empty({at::get_num_threads(), threadElements}, at::kFloat);
-    at::parallel_for(0, key.size(0) * key.size(1), 1, [&](int64_t begin, int64_t end) {
+    const std::vector<Span> spans = visibility_.findSpans(key.size(0));
+    at::parallel_for(0, key.size(1) * std::ssize(spans), 1, [&](int64_t begin, int64_t end) {
       for (int64_t number = begin; number < end; ++number)
-        visit(number / key.size(1), number % key.size(1),
+        visit(spans[number % std::ssize(spans)], number / std::ssize(spans),
               Scratch(scratch.data_ptr<float>() + (at::get_thread_num() * threadElements)));
     });
   }
 
   /// Calls `visit(block, masked scores)` for each block of the queries that share these keys.
-  template <typename Visit> void forEachBlock(int64_t sample, int64_t keyHead, Scratch &scratch, Visit visit) const {
+  template <typename Visit> void forEachBlock(const Span &span, int64_t keyHead, Scratch &scratch, Visit visit) const {
     const int64_t groupSize = query.size(1) / key.size(1);
-    const Matrix transposedKeys = scratch.transposeOf(key.at(sample, keyHead));
-    const Matrix blockScratch = scratch.take(kBlockQueries, key.size(2));
+    const Matrix transposedKeys = scratch.transposeOf(key.keysOf(span, keyHead));
+    const Matrix blockScratch = scratch.take(kBlockQueries, span.keys.size());
     for (int64_t head = keyHead * groupSize; head < (keyHead + 1) * groupSize; ++head) {
-      for (int64_t first = 0; first < query.size(2); first += kBlockQueries) {
-        const Block block = blockAt(sample, head, first);
-        const Matrix scores = block.keyColumns(blockScratch.rowRange(0, block.queries));
+      for (int64_t first = span.firstQuery; first < span.endQuery;) {
+        const Block block = blockAt(span, head, first);
+        const Matrix scores = block.scoresIn(blockScratch);
         multiply(scale, block.ofQueries(query), block.keyColumns(transposedKeys), 0, scores);
-        hide(block, scores);
+        for (int64_t row = 0; row < block.queries; ++row)
+          visibility_.hide(span.sample, head, first + row, block.columns(), scores.row(row));
+        first += block.queries;
         visit(block, scores);
       }
     }
@@ -216,7 +225,8 @@ public:
 
   void drop(const Block &block, int64_t row, float *values) const {
     if (dropout_ > 0)
-      applyDropout(values, block.keys, DropoutMask(mix({seed_, static_cast<uint64_t>(indexOf(block, row))}), dropout_),
+      applyDropout(values, block.columns(),
+                   DropoutMask(mix({seed_, static_cast<uint64_t>(indexOf(block, row))}), dropout_),
                    DropoutMask::scaleFor(dropout_));
   }
 
@@ -226,55 +236,29 @@ public:
   float scale;
 
 private:
-  template <typename Element> const Element *maskRow(const Block &block, int64_t row) const {
-    return static_cast<const Element *>(mask_.const_data_ptr()) + (block.sample * mask_.stride(0)) +
-           (block.head * mask_.stride(1)) + ((block.first + row) * mask_.stride(2));
-  }
-
-  bool hasBooleanMask() const { return mask_.defined() && mask_.scalar_type() == at::kBool; }
-
-  Block blockAt(int64_t sample, int64_t head, int64_t first) const {
-    Block block{sample, head, first, std::min(kBlockQueries, query.size(2) - first), key.size(2)};
-    if (isCausal_)
-      block.keys = std::min(block.keys, first + block.queries);
-    if (hasBooleanMask()) {
-      int64_t seen = 1;
-      // From the last row, which in a causal mask spares the others their search.
-      for (int64_t row = block.queries - 1; row >= 0; --row) {
-        const auto *visible = maskRow<uint8_t>(block, row);
-        if (const void *last = ::memrchr(visible + seen, 1, block.keys - seen))
-          seen = static_cast<const uint8_t *>(last) - visible + 1;
-      }
-      block.keys = std::min(block.keys, (seen + kLineFloats - 1) / kLineFloats * kLineFloats);
-    }
-    return block;
-  }
-
-  void hide(const Block &block, Matrix scores) const {
-    for (int64_t row = 0; row < block.queries; ++row) {
-      if (hasBooleanMask())
-        hideUnless(scores.row(row), maskRow<uint8_t>(block, row), block.keys);
-      else if (mask_.defined())
-        addBias(scores.row(row), maskRow<float>(block, row), block.keys);
-      if (isCausal_)
-        std::fill(scores.row(row) + std::min(block.keys, block.first + row + 1), scores.row(row) + block.keys,
-                  -kInfinity);
-    }
+  Block blockAt(const Span &span, int64_t head, int64_t first) const {
+    const int64_t queries = std::min(kBlockQueries, span.endQuery - first);
+    KeyRange seen;
+    for (int64_t row = 0; row < queries; ++row)
+      seen = seen.join(visibility_.rangeOf(span.sample, head, first + row));
+    if (seen.isEmpty())
+      seen = {span.keys.begin, span.keys.begin + 1};
+    seen.begin -= (seen.begin - span.keys.begin) % kLineFloats;
+    return {span.sample, head, first, queries, seen, span.keys.begin};
   }
 
   Gemm gemm_;
-  at::Tensor mask_;
+  Visibility visibility_;
   double dropout_;
-  bool isCausal_;
   uint64_t seed_;
 };
 
 } // namespace
 
 bool attention(Gemm gemm, const KernelCall &call) {
-  if (call.arguments.size() != 7 || call.results.size() != 3 || !call.results[1].is_contiguous())
+  if (call.arguments.size() < 7 || call.results.size() != 3 || !call.results[1].is_contiguous())
     return false;
-  const Problem problem(gemm, call.arguments, call.arguments.subspan(3), call.seed);
+  const Problem problem(gemm, call.arguments, AttentionOptions(call.arguments.subspan(3)), call.seed);
   *call.results[2].data_ptr<int64_t>() = static_cast<int64_t>(call.seed);
   if (problem.isEmpty()) {
     call.results[0].zero_();
@@ -282,24 +266,24 @@ bool attention(Gemm gemm, const KernelCall &call) {
   }
   const Heads out = writable(call.results[0]);
   auto *logSumExp = call.results[1].data_ptr<float>();
-  problem.forEachKeyHead([&](int64_t sample, int64_t keyHead, Scratch scratch) {
-    const Matrix values = scratch.copyOf(problem.value.at(sample, keyHead));
-    problem.forEachBlock(sample, keyHead, scratch, [&](const Block &block, Matrix scores) {
+  problem.forEachSpan([&](const Span &span, int64_t keyHead, Scratch scratch) {
+    const Matrix values = scratch.copyOf(problem.value.keysOf(span, keyHead));
+    problem.forEachBlock(span, keyHead, scratch, [&](const Block &block, Matrix scores) {
       for (int64_t row = 0; row < block.queries; ++row) {
-        logSumExp[problem.indexOf(block, row)] = softmax(scores.row(row), block.keys);
+        logSumExp[problem.indexOf(block, row)] = softmax(scores.row(row), scores.columns);
         problem.drop(block, row, scores.row(row));
       }
-      problem.multiply(1, scores, block.keyRows(values), 0, block.ofQueries(out));
+      problem.multiply(1, block.withoutFilling(scores), block.keyRows(values), 0, block.ofQueries(out));
     });
   });
   return true;
 }
 
 bool attentionBackward(Gemm gemm, const KernelCall &call) {
-  if (call.arguments.size() != 11 || call.results.size() != 3)
+  if (call.arguments.size() < 11 || call.results.size() != 3)
     return false;
   const auto seed = static_cast<uint64_t>(*call.arguments[6].toTensor().const_data_ptr<int64_t>());
-  const Problem problem(gemm, call.arguments.subspan(1), call.arguments.subspan(7), seed);
+  const Problem problem(gemm, call.arguments.subspan(1), AttentionOptions(call.arguments.subspan(7)), seed);
   if (problem.isEmpty()) {
     for (const at::Tensor &result : call.results)
       result.zero_();
@@ -312,31 +296,33 @@ bool attentionBackward(Gemm gemm, const KernelCall &call) {
   const Heads keyGradient = writable(call.results[1]);
   const Heads valueGradient = writable(call.results[2]);
 
-  problem.forEachKeyHead([&](int64_t sample, int64_t keyHead, Scratch scratch) {
-    const Matrix keys = scratch.copyOf(problem.key.at(sample, keyHead));
-    const Matrix transposedValues = scratch.transposeOf(problem.value.at(sample, keyHead));
+  problem.forEachSpan([&](const Span &span, int64_t keyHead, Scratch scratch) {
+    const Matrix keys = scratch.copyOf(problem.key.keysOf(span, keyHead));
+    const Matrix transposedValues = scratch.transposeOf(problem.value.keysOf(span, keyHead));
     const Matrix ofKeys = scratch.zerosLike(keys);
-    const Matrix ofValues = scratch.zerosLike(problem.value.at(sample, keyHead));
+    const Matrix ofValues = scratch.zerosLike(problem.value.keysOf(span, keyHead));
     const Matrix blockScratch = scratch.take(kBlockQueries, keys.rows);
-    problem.forEachBlock(sample, keyHead, scratch, [&](const Block &block, Matrix scores) {
+    problem.forEachBlock(span, keyHead, scratch, [&](const Block &block, Matrix scores) {
       const Matrix incoming = block.ofQueries(outGradient);
       const Matrix outputs = block.ofQueries(out);
-      const Matrix gradients = block.keyColumns(blockScratch.rowRange(0, block.queries));
+      const Matrix gradients = block.scoresIn(blockScratch);
       problem.multiply(1, incoming, block.keyColumns(transposedValues), 0, gradients);
       for (int64_t row = 0; row < block.queries; ++row) {
         problem.drop(block, row, gradients.row(row));
         // The mean of a row's gradients under its probabilities equals this much shorter sum.
         const float meanGradient = dot(incoming.row(row), outputs.row(row), outputs.columns);
-        softmaxBackward(scores.row(row), gradients.row(row), block.keys, logSumExp[problem.indexOf(block, row)],
+        softmaxBackward(scores.row(row), gradients.row(row), scores.columns, logSumExp[problem.indexOf(block, row)],
                         meanGradient);
         problem.drop(block, row, scores.row(row));
       }
-      problem.multiply(1, scores.transposed(), incoming, 1, block.keyRows(ofValues));
-      problem.multiply(problem.scale, gradients, block.keyRows(keys), 0, block.ofQueries(queryGradient));
-      problem.multiply(problem.scale, gradients.transposed(), block.ofQueries(problem.query), 1, block.keyRows(ofKeys));
+      problem.multiply(1, block.withoutFilling(scores).transposed(), incoming, 1, block.keyRows(ofValues));
+      problem.multiply(problem.scale, block.withoutFilling(gradients), block.keyRows(keys), 0,
+                       block.ofQueries(queryGradient));
+      problem.multiply(problem.scale, block.withoutFilling(gradients).transposed(), block.ofQueries(problem.query), 1,
+                       block.keyRows(ofKeys));
     });
-    Scratch::copy(ofKeys, keyGradient.at(sample, keyHead));
-    Scratch::copy(ofValues, valueGradient.at(sample, keyHead));
+    Scratch::copy(ofKeys, keyGradient.keysOf(span, keyHead));
+    Scratch::copy(ofValues, valueGradient.keysOf(span, keyHead));
   });
   return true;
 }

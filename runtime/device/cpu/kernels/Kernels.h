@@ -22,10 +22,10 @@ void multiplyInFloat(Gemm gemm, const at::Tensor &out, const at::Tensor &a, cons
 void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
              const at::Tensor &losses);
 
-/// (query, key, value, mask, dropout, causal, scale) -> (out, logsumexp, seed), on tensors of
+/// (query, key, value, `AttentionOptions`) -> (out, logsumexp, seed), on tensors of
 /// [batch, heads, tokens, width]. Several query heads may share a head of keys and values.
 bool attention(Gemm gemm, const KernelCall &call);
-/// (grad, query, key, value, out, logsumexp, seed, mask, dropout, causal, scale) -> three gradients.
+/// (grad, query, key, value, out, logsumexp, seed, `AttentionOptions`) -> three gradients.
 bool attentionBackward(Gemm gemm, const KernelCall &call);
 
 bool dropout(const KernelCall &call);

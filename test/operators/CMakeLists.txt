@@ -1,0 +1,2 @@
+add_library(fsdpc_test_operators SHARED Softsign.cpp)
+target_link_libraries(fsdpc_test_operators PRIVATE fsdpc_torch)
