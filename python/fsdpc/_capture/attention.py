@@ -14,7 +14,11 @@ from torch import Tensor
 
 from ..errors import CaptureError
 
-_OPTIONS = "Tensor? mask, float dropout, bool causal, float scale"
+# A query sees only the keys of its own group, and from `window_before` keys before it to `window_after` after it.
+_OPTIONS = (
+    "Tensor? mask, float dropout, bool causal, float scale, "
+    "Tensor? query_groups=None, Tensor? key_groups=None, SymInt? window_before=None, SymInt? window_after=None"
+)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 torch.library.define(
@@ -50,9 +54,17 @@ torch.library.register_fake("fsdpc::attention_backward", _backward_shapes)
 
 class Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: object) -> Any:
-        out, logsumexp, seed = torch.ops.fsdpc.attention(query, key, value, mask, *options)
-        ctx.save_for_backward(query, key, value, out, logsumexp, seed, mask)
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        groups: Tensor | None,
+        *options: object,
+    ) -> Any:
+        out, logsumexp, seed = torch.ops.fsdpc.attention(query, key, value, mask, *options, groups, groups)
+        ctx.save_for_backward(query, key, value, out, logsumexp, seed, mask, groups)
         ctx.options = options
         return out
 
@@ -63,8 +75,9 @@ class Attention(torch.autograd.Function):
                 "attention has no second derivative, unless it runs under "
                 "torch.nn.attention.sdpa_kernel(SDPBackend.MATH), as in PyTorch"
             )
-        gradients = torch.ops.fsdpc.attention_backward(*grads, *ctx.saved_tensors, *ctx.options)
-        return *gradients, None, *(None for _ in ctx.options)
+        *saved, groups = ctx.saved_tensors
+        gradients = torch.ops.fsdpc.attention_backward(*grads, *saved, *ctx.options, groups, groups)
+        return *gradients, None, None, *(None for _ in ctx.options)
 
 
 def _fits_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
@@ -81,6 +94,18 @@ def _fits_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     )
 
 
+def _dense_mask(groups: Tensor, mask: Tensor | None, is_causal: bool, rank: int) -> Tensor:
+    """One mask for scores of this rank that hides what the groups, the mask and causality do."""
+    visible = groups[:, :, None] == groups[:, None, :]
+    if is_causal:
+        visible = visible.tril()
+    for _ in range(rank - 3):
+        visible = visible.unsqueeze(1)
+    if mask is None:
+        return visible
+    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -math.inf)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -90,21 +115,30 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    groups: Tensor | None = None,
 ) -> Any:
-    """PyTorch's function of this name. What the kernel does not cover becomes plain operators."""
+    """PyTorch's function of this name. What the kernel does not cover becomes plain operators.
+
+    `groups` is int64 [batch, tokens], for queries and keys alike. A query sees only the keys of its own group.
+    """
     # This runs above autocast, and so does its part.
     if torch.is_autocast_enabled("cpu"):
         narrow = torch.get_autocast_dtype("cpu")
         query, key, value = (t.to(narrow) if t.dtype in _DTYPES else t for t in (query, key, value))
     # The flag is that of all devices; `sdpa_kernel(MATH)` clears it.
     if not torch.backends.cuda.flash_sdp_enabled() or not _fits_kernel(query, key, value, attn_mask, enable_gqa):
+        if groups is not None:
+            attn_mask, is_causal = _dense_mask(groups, attn_mask, is_causal, query.dim()), False
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             return torch.nn.functional.scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
     if attn_mask is not None:
         attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
+    if groups is not None:
+        groups = groups.expand(query.shape[0], query.shape[2])
     if scale is None:
         scale = 1 / math.sqrt(query.shape[3])
     options = float(dropout_p), bool(is_causal), float(scale)
-    return Attention.apply(query, key, value, attn_mask, *options)
+    return Attention.apply(query, key, value, attn_mask, groups, *options)

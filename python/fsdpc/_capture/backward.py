@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from .._support.garbage import collector_paused
 from ..errors import CaptureError
-from .attention import Attention
 
 
 def gradient_dtype(weights: torch.dtype) -> torch.dtype:
@@ -31,8 +30,9 @@ def autograd_nodes(root: Tensor) -> dict[int, Node]:
     return {node._sequence_nr(): node for node in seen}
 
 
-def has_custom_function(nodes: Iterable[Node]) -> bool:
-    return any(isinstance(node, BackwardCFunction) and node._forward_cls is not Attention for node in nodes)
+def is_custom_function(node: Node | None) -> bool:
+    """Whether its backward is the user's own. Those that capture puts in are linear in the gradient."""
+    return isinstance(node, BackwardCFunction) and not node._forward_cls.__module__.startswith("fsdpc.")
 
 
 class Gradients:
@@ -40,9 +40,12 @@ class Gradients:
         self._gradients: dict[str, Tensor] = {}
         # An accumulator, and with it its hook, lives only while it is held.
         self._accumulators: list[Node] = []
+        # By the ids of the leaves.
+        self.names: dict[int, str] = {}
 
     def watch(self, name: str, leaf: Tensor, dtype: torch.dtype) -> None:
         """`dtype` is the one that the gradient is wanted in."""
+        self.names[id(leaf)] = name
         # The accumulator's hooks run after all of the tensor's own.
         self._accumulators.append(get_gradient_edge(leaf).node)
         self._accumulators[-1].register_prehook(functools.partial(self._collect, name, dtype))

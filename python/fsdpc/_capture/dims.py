@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +10,13 @@ from dataclasses import dataclass, replace
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 from ..errors import CaptureError
 from . import conditions
-from .graph import Origin, Size
+from .data.env import Env
+from .graph import Origin, Size, computed_in
 
 MaxShapes = Mapping[str, Sequence[int]]
 # A batch's shapes, by key.
@@ -34,6 +37,10 @@ class Dim:
     reason: str = ""
     # Whether the user expects it to vary, and so would want to hear that it cannot.
     is_meant_to_vary: bool = True
+    # Whether some micro-batches have nothing along it. The trace is that of the global batch, which has.
+    may_be_empty: bool = False
+    # Its sizes are multiples of this, and all the numbers above count those.
+    unit: int = 1
 
 
 def shapes_of(batch: Mapping[str, torch.Tensor]) -> dict[str, list[int]]:
@@ -48,11 +55,11 @@ def _pattern(seen: Sequence[Shapes], key: str, axis: int) -> tuple[int | None, .
     return axis == 0, *(_size_in(shapes, key, axis) for shapes in seen)
 
 
-def possible_bounds(seen: Sequence[Shapes], max_shapes: MaxShapes) -> list[dict[Place, int]]:
+def possible_bounds(seen: Sequence[Shapes], max_shapes: MaxShapes, floors: Mapping[str, int]) -> list[dict[Place, int]]:
     """The readings of `max_shapes`, with the likeliest first. `seen` has this rank's example, then any others.
 
     Dimension 0 always varies. A dimension that is not named may follow a named one that has its size in
-    every example; or it may have that size by chance.
+    every example; or it may have that size by chance. `floors` has the least bound for dimension 0 of some keys.
     """
     example = seen[0]
     for key, bounds in max_shapes.items():
@@ -63,6 +70,9 @@ def possible_bounds(seen: Sequence[Shapes], max_shapes: MaxShapes) -> list[dict[
                 f"max_shapes['{key}'] is {list(bounds)}, which does not hold the example's {example[key]}"
             )
     named = {(key, axis): bound for key, bounds in max_shapes.items() for axis, bound in enumerate(bounds)}
+    least: dict[object, int] = defaultdict(int)
+    for key in floors.keys() & example.keys():
+        least[_pattern(seen, key, 0)] = max(least[_pattern(seen, key, 0)], floors[key])
     leaders = [(_pattern(seen, *place), bound) for place, bound in named.items()]
 
     readings: list[dict[Place, int]] = []
@@ -70,8 +80,11 @@ def possible_bounds(seen: Sequence[Shapes], max_shapes: MaxShapes) -> list[dict[
         reading = {}
         for place in ((key, axis) for key, shape in example.items() for axis in range(len(shape))):
             pattern = _pattern(seen, *place)
-            own = max(size or 0 for size in pattern[1:]) if place[1] == 0 else 0
-            if (bound := named.get(place, followed.get(pattern, own))) > 1:
+            sizes = [size for size in pattern[1:] if size is not None]
+            may_be_empty = 0 in sizes and any(sizes)
+            own = max(*sizes, least[pattern]) if place[1] == 0 or may_be_empty else 0
+            bound = max(named.get(place, followed.get(pattern, own)), 2 * may_be_empty)
+            if bound > 1 and any(sizes):
                 reading[place] = bound
         readings += [] if reading in readings else [reading]
     return readings
@@ -80,8 +93,14 @@ def possible_bounds(seen: Sequence[Shapes], max_shapes: MaxShapes) -> list[dict[
 class BatchShapes:
     """The dimensions in `bounds` vary; together, if they have one bound and one size in each of `seen`."""
 
-    def __init__(self, batch: Mapping[str, torch.Tensor], bounds: Mapping[Place, int], seen: Sequence[Shapes]) -> None:
-        self._batch = batch
+    def __init__(
+        self,
+        batch: Mapping[str, torch.Tensor],
+        bounds: Mapping[Place, int],
+        seen: Sequence[Shapes],
+        units: Mapping[Place, int] | None = None,
+    ) -> None:
+        self._batch, self._units = batch, units or {}
         self._bounds = bounds
         self._seen = seen
         self._dim_at: dict[Place, int] = {}
@@ -93,13 +112,29 @@ class BatchShapes:
                 numbers.setdefault((_pattern(seen, key, axis), bound), len(self.dims)),
             )
             if number == len(self.dims):
-                self.dims.append(
-                    Dim(f"dimension {axis} of '{key}'", size, bound, is_meant_to_vary=axis == 0 or bound > size)
-                )
+                is_empty = any(_size_in(shapes, key, axis) == 0 for shapes in seen)
+                label = f"dimension {axis} of '{key}'"
+                unit, varies = self._units.get((key, axis), 1), axis == 0 or bound > size
+                self.dims.append(Dim(label, size // unit, bound // unit, 1, "", varies, is_empty, unit))
             self._dim_at[key, axis] = number
 
     def having_seen(self, more: Sequence[Shapes]) -> BatchShapes:
-        return BatchShapes(self._batch, self._bounds, [*self._seen, *more])
+        return BatchShapes(self._batch, self._bounds, [*self._seen, *more], self._units)
+
+    def in_multiples(self, units: Mapping[int, int]) -> BatchShapes | None:
+        """With some dimensions, by their numbers, in larger units. None unless the batches so far allow one.
+
+        The samples stay single, since a step deals them out as they come.
+        """
+        wanted = {place: units[number] for place, number in self._dim_at.items() if number in units}
+        samples = self._dim_at.get((self.sample_key() or "", 0))
+        new = {
+            place: unit
+            for place, unit in wanted.items()
+            if place not in self._units and self._dim_at[place] != samples and self._bounds[place] >= 2 * unit
+            if all((_size_in(shapes, *place) or 0) % unit == 0 for shapes in self._seen)
+        }
+        return BatchShapes(self._batch, self._bounds, self._seen, {**self._units, **new}) if new else None
 
     def lows(self, dims: Sequence[Dim]) -> dict[Place, int]:
         return {place: dims[number].low for place, number in self._dim_at.items()}
@@ -109,19 +144,45 @@ class BatchShapes:
         sizes: dict[int, set[int]] = defaultdict(set)
         for place, number in self._dim_at.items():
             size = _size_in(shapes, *place)
-            if size is None or not 1 <= size <= self.dims[number].high:
+            if size is None or not 0 <= size <= self.dims[number].high * self.dims[number].unit:
                 return False
             sizes[number].add(size)
         return any(len(found) > 1 for found in sizes.values())
+
+    def highest(self) -> dict[str, list[int]]:
+        return self.at([dim.high for dim in self.dims])  # type: ignore[return-value]
+
+    def emptiable_keys(self) -> set[str]:
+        return {key for (key, axis), number in self._dim_at.items() if axis == 0 and self.dims[number].may_be_empty}
+
+    def takes_empty(self, shapes: Shapes) -> bool:
+        """Whether each dimension that is empty in a batch may be."""
+        places = ((key, axis) for key, shape in shapes.items() for axis, size in enumerate(shape) if size == 0)
+        fixed = {key: list(tensor.shape) for key, tensor in self._batch.items()}
+        return all(
+            self.dims[self._dim_at[p]].may_be_empty if p in self._dim_at else _size_in(fixed, *p) == 0 for p in places
+        )
+
+    def outgrown_keys(self, shapes: Shapes) -> list[str]:
+        """Those that count something other than the samples, such as images, and have more rows than their bound."""
+        key, highest = self.sample_key(), self.highest()
+        firsts = {each: size for each in highest if highest[each] and (size := _size_in(shapes, each, 0)) is not None}
+        if key not in firsts or firsts[key] > highest[key][0]:
+            return []
+        return [each for each, size in firsts.items() if size > highest[each][0]]
 
     def sample_key(self) -> str | None:
         """The key whose dimension 0 counts the samples: one of the most common size, and above 1 if any is."""
         sizes = {key: tensor.shape[0] for key, tensor in self._batch.items() if tensor.dim()}
         votes = Counter(sizes.values())
-        return max(sizes, key=lambda key: ((key, 0) in self._dim_at, votes[sizes[key]]), default=None)
+        emptiable = self.emptiable_keys()
+        return max(
+            sizes, key=lambda key: (key not in emptiable, (key, 0) in self._dim_at, votes[sizes[key]]), default=None
+        )
 
     def at(self, sizes: Sequence[int | torch.SymInt]) -> dict[str, list[int | torch.SymInt]]:
         """The shape of each key, given the size of each varying dimension."""
+        sizes = [size if dim.unit == 1 else size * dim.unit for size, dim in zip(sizes, self.dims, strict=True)]
         return {
             key: [
                 sizes[self._dim_at[key, axis]] if (key, axis) in self._dim_at else size
@@ -137,7 +198,7 @@ class Symbols:
     def __init__(self, dims: Sequence[Dim], hints: Sequence[int]) -> None:
         self.dims = [replace(dim) for dim in dims]
         self.hints = list(hints)
-        self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, specialize_zero_one=False)
+        self.env = Env()
         # For each size in the trace, the first line that makes a tensor with it.
         self.origins: dict[Size, Origin] = {}
         self.symbols: list[sympy.Symbol] = []
@@ -148,6 +209,8 @@ class Symbols:
             # With less room, ruling out a size of 1 would leave one value, for which the symbol is then replaced.
             self.env.constrain_symbol_range(symbol, 1, max(dim.high, 4))
             self.symbols.append(symbol)
+            self.env.highs[symbol], self.env.hints[symbol] = dim.high, sympy.Integer(hint)
+            self.env.emptiable.update([symbol] if dim.may_be_empty else [])
             self.sizes.append(self.env.create_symintnode(symbol, hint=hint, source=source))  # type: ignore[arg-type]
 
     def evaluate(self, size: Size, point: Point) -> int:
@@ -162,6 +225,16 @@ class Symbols:
         ranges = {symbol: range(dim.low, dim.high + 1) for symbol, dim in zip(self.symbols, self.dims, strict=True)}
         found = conditions.failures(condition, ranges)
         return [{self.symbols.index(symbol): size for symbol, size in sizes.items()} for sizes in found]
+
+    def divisors(self) -> dict[int, int]:
+        """By the numbers of the dimensions that the trace divides into equal groups: the size of a group."""
+        found: dict[int, int] = {}
+        for guard in (guard.expr for guard in self.env.guards if isinstance(guard.expr, sympy.Eq)):
+            parts = (part.args for part in guard.atoms(FloorDiv, Mod, PythonMod))
+            divisions = [(self.symbols.index(a), int(b)) for a, b, *_ in parts if a in self.symbols and b.is_Integer]
+            if divisions and not computed_in(guard) and len(self.failures(guard)) > conditions.FEW:
+                found |= {number: math.lcm(found.get(number, 1), divisor) for number, divisor in divisions}
+        return found
 
     def exclude(self, points: list[Point], reason: str) -> None:
         """Raises the one lower bound that rules out all the points at the least loss, if one does."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +10,16 @@ from typing import TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Max
+
+from ..errors import CaptureError
 
 Size: TypeAlias = int | sympy.Expr
 
 # A key of the batch that starts with this holds a Python number, which a trainer adds itself.
 HIDDEN_KEY_PREFIX = "python "
+# A collective of the model's. All ranks take part in it, whether or not this one reads the result.
+EXCHANGE = "fsdpc.exchange"
 
 
 def to_size(value: int | torch.SymInt) -> Size:
@@ -22,6 +28,26 @@ def to_size(value: int | torch.SymInt) -> Size:
         expr = value.node.expr
         return int(expr) if expr.is_number else expr
     return value
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _computed_in(expr: sympy.Basic) -> frozenset[sympy.Symbol]:
+    return frozenset(symbol for symbol in expr.free_symbols if symbol.name.startswith("u"))
+
+
+def computed_in(*items: object) -> set[sympy.Symbol]:
+    """The symbols that stand for sizes which the step computes from its data, and not for the batch's dimensions."""
+    return set().union(*(_computed_in(item) for item in items if isinstance(item, sympy.Basic)))
+
+
+def to_stride(value: int | torch.SymInt) -> Size:
+    """PyTorch keeps the strides of an empty tensor above 0. Nothing reads those, and a program has no maxima."""
+    size = to_size(value)
+    if isinstance(size, int) or not _computed_in(size):
+        return size
+    return size.xreplace(
+        {each: each.args[1] for each in size.atoms(Max) if each.args[:1] == (1,) and len(each.args) == 2}
+    )
 
 
 @dataclass(frozen=True)
@@ -37,6 +63,17 @@ class Origin:
         return f"{place} (in {self.module})" if self.module else place
 
 
+class RefusedAt(CaptureError):
+    """For code that is refused after it has run, so that no traceback leads to it."""
+
+    def __init__(self, origin: Origin, cause: str) -> None:
+        super().__init__(f"{origin}: {cause}")
+        self.origin = origin
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return CaptureError, (str(self),)
+
+
 @dataclass(frozen=True)
 class TensorType:
     dtype: torch.dtype
@@ -48,7 +85,7 @@ class TensorType:
         return TensorType(
             tensor.dtype,
             tuple(to_size(size) for size in tensor.shape),
-            tuple(to_size(stride) for stride in tensor.stride()),
+            tuple(to_stride(stride) for stride in tensor.stride()),
         )
 
     def row_major(self) -> TensorType:
@@ -104,10 +141,32 @@ class Call:
     origin: Origin
     random_key: int | None = None
     autograd: AutogradSite = AutogradSite()
+    # The symbols that get their sizes here.
+    binds: tuple[sympy.Symbol, ...] = ()
+    # The call matters only where this size is above 0.
+    condition: Size | None = None
 
     def operands(self) -> list[Value]:
         flat = [x for a in self.arguments for x in (a if isinstance(a, list) else [a])]
         return [x for x in flat if isinstance(x, Value)]
+
+
+@dataclass
+class Computed:
+    """What is known of a computed symbol."""
+
+    origin: Origin
+    # The tensor that `.item()` has read, and whether it was capture that did so.
+    source: Value | None = None
+    is_own: bool = False
+    # Its upper bound in terms of the batch's dimensions, which tells whether it grows with the samples.
+    bound: Size | None = None
+    # Its range, once the trace has ended, and why the range ends there.
+    low: int = 0
+    high: int = 0
+    reason: str = ""
+    # A size that it only stands for.
+    alias: Size | None = None
 
 
 class BackwardStart:
@@ -151,6 +210,21 @@ class Graph:
     indivisible: str = ""
     # Where the model would exchange something with other ranks, which the trace has left out.
     communicates: Origin | None = None
+    computed: dict[sympy.Symbol, Computed] = field(default_factory=dict)
+    # The batch's dimensions that are 0 in some micro-batches.
+    emptiable: set[sympy.Symbol] = field(default_factory=set)
+    # For the parameters that a branch may skip: a size that is above 0 if one has been used.
+    used_if: dict[str, Size] = field(default_factory=dict)
+
+    def at_bounds(self, size: Size) -> Size | None:
+        """With each computed symbol at its upper bound. None if one has none."""
+        bounds = {symbol: self.computed[symbol].bound for symbol in computed_in(size)}
+        if not bounds:
+            return size
+        return None if None in bounds.values() else sympy.S(size).xreplace({s: sympy.S(b) for s, b in bounds.items()})
+
+    def may_be_zero(self, size: object) -> bool:
+        return isinstance(size, sympy.Expr) and bool(computed_in(size) or size.free_symbols & self.emptiable)
 
     def varying_values(self) -> set[Value]:
         """Those that may differ from step to step."""
@@ -166,18 +240,32 @@ class Graph:
         return varying
 
 
-def live_nodes(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
-    """Those that `results` need, and the assertions."""
-    live = set(results)
+def mentioned_by(node: Node) -> set[sympy.Symbol]:
+    """The computed symbols that a node needs."""
+    if isinstance(node, View):
+        return computed_in(node.offset, *node.result.type.sizes, *node.result.type.strides)
+    if not isinstance(node, Call):
+        return set()
+    flat = [x for a in node.arguments for x in (a if isinstance(a, list) else [a])]
+    types = [size for value in node.results for size in value.type.sizes + value.type.strides]
+    return computed_in(node.condition, *flat, *types).difference(node.binds)
+
+
+def live_nodes(nodes: Sequence[Node], results: Iterable[Value], sizes: Iterable[Size] = ()) -> list[Node]:
+    """Those that `results` and `sizes` need, the assertions and the collectives."""
+    live: set[object] = {*results, *computed_in(*sizes)}
+    has_computed = any(isinstance(node, Call) and node.binds for node in nodes)
     kept: list[Node] = []
     for node in reversed(nodes):
         if isinstance(node, Call):
-            if node.results and live.isdisjoint(node.results):
+            yielded = [*node.results, *node.binds]
+            if yielded and live.isdisjoint(yielded) and node.operator != EXCHANGE:
                 continue
             live.update(node.operands())
         elif isinstance(node, View | Read) and node.result not in live:
             continue
         if isinstance(node, View):
             live.add(node.source)
+        live.update(mentioned_by(node) if has_computed else ())
         kept.append(node)
     return kept[::-1]

@@ -84,6 +84,9 @@ def attends_ahead(graph: Graph, sizes: Sizes, buffers: Mapping[str, Tensor], len
     """Whether the first self-attention over `length` tokens is known to let each token see the next."""
     for call in (node for node in graph.nodes if isinstance(node, Call)):
         arguments: list[Any] = call.arguments
+        if name_of(call) == "attention" and any(each is not None for each in arguments[7:]):
+            # Attention within groups is over the patches of images, and says nothing about the text.
+            continue
         if name_of(call) == "attention" and sizes.shape(arguments[0])[2] == sizes.shape(arguments[1])[2] == length:
             scores, is_causal = arguments[3], arguments[5]
             if is_causal or scores is None:

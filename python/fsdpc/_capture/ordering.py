@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from .graph import Call, Node, Read, Value, View
+from .graph import EXCHANGE, Call, Node, Read, Value, View
 
 
 def _operands_of(node: Node) -> list[Value]:
@@ -24,6 +24,7 @@ def in_order_of_use(nodes: Sequence[Node], results: Iterable[Value]) -> list[Nod
     producers: dict[Value, Node] = {}
     for node in nodes:
         is_free = node.kind != "parameter" if isinstance(node, Read) else isinstance(node, Call | View)
+        is_free &= not isinstance(node, Call) or not (node.binds or node.operator == EXCHANGE)
         if is_free and all(operand in producers for operand in _operands_of(node)):
             producers.update(dict.fromkeys(_results_of(node), node))
     movable = set(producers.values())

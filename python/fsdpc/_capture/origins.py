@@ -8,6 +8,7 @@ import itertools
 import os
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
@@ -24,12 +25,16 @@ _FRAMEWORK_FOLDERS = (
 _TRACERS = [os.path.join(os.path.dirname(__file__), *path) for path in (["program.py"], ["calls", "trace.py"])]
 
 
+def is_framework(file: str) -> bool:
+    return file.startswith(_FRAMEWORK_FOLDERS)
+
+
 def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
     for frame, line in frames:
         # The line that asks for a trace is no part of it, and must not make it another program.
         if frame.f_code.co_filename in _TRACERS:
             break
-        if not frame.f_code.co_filename.startswith(_FRAMEWORK_FOLDERS):
+        if not is_framework(frame.f_code.co_filename):
             return frame.f_code.co_filename, line
     return "", 0
 
@@ -57,12 +62,15 @@ class OriginTracker:
         self._paths = {id(module): path for path, module in modules}
         self._stack = [""]
         self._in_model = [False]
+        # By their ids, how often the modules that hold parameters have been called.
+        self.layer_calls: Counter[int] = Counter()
         self._by_autograd_node: dict[int, Origin] = {}
 
     @contextlib.contextmanager
     def following_modules(self) -> Iterator[None]:
         def enter(module: nn.Module, *_: object) -> None:
             self._stack.append(self._paths.get(id(module), self._stack[-1]))
+            self.layer_calls[id(module)] += bool(module._parameters)
             self._in_model.append(self._in_model[-1] or id(module) in self._paths)
 
         def leave(*_: object) -> None:

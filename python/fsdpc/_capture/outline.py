@@ -15,14 +15,14 @@ import sympy
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
 from .._support.device import raw_bytes
-from .attention import Attention
-from .graph import to_size
-from .recorder import Recorder, storage_key
+from .backward import is_custom_function
+from .data.pieces import Lengths
+from .graph import computed_in, to_size
+from .recorder import Recorder, outside_vmap, storage_key
 
 # What these return has their argument's values.
 _KEEP_VALUES = ("contiguous", "clone", "expand", "expand_as")
@@ -63,10 +63,6 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _is_custom(node: Node | None) -> bool:
-    return isinstance(node, BackwardCFunction) and node._forward_cls is not Attention
-
-
 def _custom_nodes(roots: Iterable[Tensor]) -> list[Node]:
     """The nodes of custom autograd functions behind `roots`, in the order of their calls."""
     pending = [root.grad_fn for root in roots if root.grad_fn is not None]
@@ -75,7 +71,7 @@ def _custom_nodes(roots: Iterable[Tensor]) -> list[Node]:
         following = {node for node, _ in pending.pop().next_functions if node is not None} - seen
         seen |= following
         pending += following
-    return sorted(filter(_is_custom, seen), key=lambda node: node._sequence_nr())
+    return sorted(filter(is_custom_function, seen), key=lambda node: node._sequence_nr())
 
 
 def _trained(result: object) -> list[Tensor]:
@@ -200,7 +196,7 @@ class Outline:
 
     def _source_of(self, tensor: Tensor) -> object:
         """What tells apart the tensors that no call in the outline has returned."""
-        if _is_custom(tensor.grad_fn):
+        if is_custom_function(tensor.grad_fn) or outside_vmap(tensor) is not tensor:
             return self._last_seen.get(storage_key(tensor))
         source = Recorder.active().source_of(tensor) if isinstance(tensor, FakeTensor) else tensor
         return _Constant(source) if isinstance(source, Tensor) else source
@@ -218,6 +214,8 @@ class Outline:
                 writes = _version(item) - known.version
                 shape = [1] * (rank - item.dim()) + [to_size(size) for size in item.shape]
                 return [known.number, writes, item.dtype, item.requires_grad, shape]
+            case Lengths():
+                return self._describe(item.tensor)
             case slice():
                 return [self._describe(part) for part in (item.start, item.stop, item.step)]
             case torch.Size():
@@ -248,4 +246,6 @@ def differing_sizes(one: object, other: object) -> Iterator[tuple[Any, Any] | No
             yield from differing_sizes(*pair)
     elif one != other:
         are_sizes = all(isinstance(each, int | sympy.Expr) for each in (one, other))
-        yield (one, other) if are_sizes else None
+        # A computed size follows from the calls, which are compared.
+        if not (are_sizes and computed_in(one, other)):
+            yield (one, other) if are_sizes else None

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..errors import CaptureError
+from .data.env import Env
 from .dims import BatchShapes, Shapes, Symbols
 from .graph import Graph, to_size
 from .growth import Comparison, FromSymbols, Growth
@@ -51,9 +51,9 @@ class Probe:
         samples = next(iter(firsts.values())) if is_counted_by_table else self.samples
         return Probe(self.symbols, firsts, samples, self.tables | set(tables), has_tried=False, other=None)
 
-    def from_symbols(self) -> Growth | None:
+    def from_symbols(self, graph: Graph) -> Growth | None:
         """None if the trace so far has fixed a number of samples."""
-        symbols, sizes = self.symbols, [to_size(size) for size in self.first_sizes.values()]
+        symbols, sizes = self.symbols, [sympy.S(to_size(size)).as_coeff_Mul()[1] for size in self.first_sizes.values()]
         if not all(size in symbols.symbols for size in sizes):
             return None
         numbers = sorted({symbols.symbols.index(size) for size in sizes})
@@ -69,7 +69,7 @@ class Probe:
             guards = (guard.expr for guard in symbols.env.guards if symbols.symbols[number] in guard.expr.free_symbols)
             if any(not holds_at(guard, number, 2) and not holds_at(guard, number, -2) for guard in guards):
                 return None
-        return FromSymbols(symbols, numbers)
+        return FromSymbols(symbols, numbers, graph)
 
     def from_comparison(self, graph: Graph) -> Growth:
         if not self.has_tried:
@@ -99,7 +99,7 @@ def _other_sizes(example: Shapes, samples: int, tables: Collection[str]) -> Iter
 
 
 def run_with_probe(
-    run: Callable[[Sizes, ShapeEnv | None, Probe | None], Graph], shapes: BatchShapes, hints: Sequence[int]
+    run: Callable[[Sizes, Env | None, Probe | None], Graph], shapes: BatchShapes, hints: Sequence[int]
 ) -> tuple[Graph, Symbols]:
     """Has `run` trace the whole step, along the branches that it takes at the sizes `hints`."""
     example = {key: list(map(int, shape)) for key, shape in shapes.at(hints).items()}
@@ -118,7 +118,7 @@ def run_with_probe(
         firsts = {key: sizes[key][0] for key in _keys_with_samples(example) if key not in known}
         counted = firsts.get(sample_key or "", next(iter(firsts.values()), 1))
         probe = Probe(symbols, firsts, counted, known, tables is not None, other)
-        return run(sizes, symbols.env if hints else None, probe), symbols
+        return run(sizes, symbols.env, probe), symbols
 
     tables = None
     while True:

@@ -11,7 +11,13 @@ import torch
 
 from .._model.inventory import Inventory
 from ..errors import CaptureError
-from .dims import MaxShapes, Shapes
+from .batches import Flat, key_of
+from .data.findings import Findings, Retrace
+from .data.host import HostFunctions
+from .data.host_trials import Unsuitable
+from .dims import MaxShapes, Shapes, Symbols
+from .foreign import refuse_python_operators
+from .forms import Form
 from .graph import Graph, Variant
 from .indices import index_ranges
 from .loss import LossFn
@@ -28,22 +34,42 @@ from .update.tracer import UpdateTracer
 from .writer import ProgramWriter, Training
 
 
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """A batch that has all the keys of a step. `values` is such a batch too, and the same on all ranks."""
+
+    form: Form
+    batch: Mapping[str, torch.Tensor]
+    values: Mapping[str, torch.Tensor]
+    # The shapes of further batches.
+    seen: Sequence[Shapes] = ()
+
+    @staticmethod
+    def fixed(batch: object) -> Example:
+        flat = Flat.of(batch, "the example batch")
+        return Example(Form.fixed(flat), flat.keyed(), {})
+
+
 class Capture:
-    """Captures a model as it now is, as often as its flags change. `seen` has the shapes of further batches."""
+    """Captures a model as it now is, as often as its flags change, for batches of one form."""
 
     def __init__(
         self,
         inventory: Inventory,
         optimizer: Optimizers,
-        example_batch: Mapping[str, torch.Tensor],
+        example: Example,
         loss_fn: LossFn | None,
         max_shapes: MaxShapes | None,
-        seen: Sequence[Shapes] = (),
         is_export: bool = False,
     ) -> None:
         self.inventory = inventory
         self.optimizer = OptimizerView(optimizer, inventory)
-        self._tracer = Tracer(inventory, example_batch, loss_fn, max_shapes, seen)
+        self.form, self._values, self._max_shapes = example.form, example.values, max_shapes or {}
+        self._tracer = Tracer(inventory, example.batch, loss_fn, self._max_shapes, example.seen, {})
+        # It stands for the form and the bounds in the keys of programs.
+        self.identity = object()
+        with torch._C.DisableTorchFunction():
+            self.host = None if is_export else HostFunctions(sum(e.tensor.numel() for e in inventory.parameters))
         self._loss_fn, self._leftovers, self._set_flags = loss_fn, Leftovers(), SetFlags()
         self._starts_frozen = self._frozen(self.optimizer.group_of())
         self._exact: frozenset[str] | None = None
@@ -68,6 +94,36 @@ class Capture:
         other._tracer = self._tracer.having_seen(more)
         return other
 
+    def for_example(self, example: Example, floors: Mapping[str, int]) -> Capture:
+        """The same for batches of another form. `floors` has the least bound for dimension 0 of some keys."""
+        other = copy.copy(self)
+        other.form, other._values, other.identity = example.form, example.values, object()
+        example.form.read |= self.form.read & example.form.values.keys()
+        bounds = {key: bounds for key, bounds in self._max_shapes.items() if key in example.batch}
+        other._tracer = Tracer(self.inventory, example.batch, self._loss_fn, bounds, example.seen, floors)
+        return other
+
+    def first_bounds(self) -> dict[str, int]:
+        return {key: shape[0] for key, shape in self._tracer.shapes.highest().items() if shape}
+
+    def filled_keys(self) -> set[str]:
+        """The tensors that are not empty in all micro-batches."""
+        numbers = set(map(key_of, self.form.number_paths()))
+        return {key for key, shape in self._tracer.shapes.highest().items() if 0 not in shape} - numbers
+
+    def outgrown_keys(self, shapes: Shapes) -> list[str]:
+        return [key for key in self._tracer.shapes.outgrown_keys(shapes) if key not in self._max_shapes]
+
+    def has_room_for(self, shapes: Shapes) -> bool:
+        """False if another program may take the batch. Whether this one does, the runtime says."""
+        return self._tracer.shapes.takes_empty(shapes) and not self.outgrown_keys(shapes)
+
+    def empty_tensors(self) -> dict[str, torch.Tensor]:
+        """What stands for each key that a micro-batch may lack."""
+        batch, shapes = self._tracer.batch, self._tracer.shapes
+        keys = shapes.emptiable_keys() | {key for key, tensor in batch.items() if tensor.shape[:1] == (0,)}
+        return {key: torch.empty(0, *shapes.highest()[key][1:], dtype=batch[key].dtype, device="cpu") for key in keys}
+
     def trained(self) -> frozenset[str]:
         group_of = self.optimizer.group_of()
         return frozenset(group_of) - self._frozen(group_of)
@@ -81,7 +137,7 @@ class Capture:
         Python numbers that are to be inputs.
         """
         writer = ProgramWriter(self.inventory, {})
-        graph, state = self._add(writer, variant, (), varying)
+        graph, state = self._add(writer, variant, (), varying, ranks)
         if writer.indivisible and ranks > 1:
             raise CaptureError(f"the batch cannot be divided among {ranks} ranks: {writer.indivisible}")
         training = self._training(self.update.current().settings(is_blank=True), Guard())
@@ -122,15 +178,20 @@ class Capture:
         )
 
     def _add(
-        self, writer: ProgramWriter, variant: Variant, may_unfreeze: Collection[str], varying: Collection[str] = ()
+        self,
+        writer: ProgramWriter,
+        variant: Variant,
+        may_unfreeze: Collection[str],
+        varying: Collection[str] = (),
+        ranks: int | None = None,
     ) -> tuple[Graph, PythonState]:
         frozen = self._frozen(self.optimizer.group_of())
         for entry in self.inventory.parameters:
             if entry.name not in frozen and not entry.tensor.is_floating_point():
                 raise CaptureError(f"'{entry.name}' is {entry.tensor.dtype}; only real numbers can be trained")
-        state = PythonState(self.inventory, self._loss_fn, self._leftovers, varying, self.optimizer.groups())
-        with state.tracing():
-            graph, symbols = self._tracer.trace(variant, may_unfreeze)
+        graph, symbols, state = self._trace(variant, may_unfreeze, varying, ranks)
+        if self.host is None:
+            refuse_python_operators(graph)
         for update in self.update.current().traces:
             update.refuse_reading(self._leftovers)
         if not variant.evaluation:
@@ -140,6 +201,33 @@ class Capture:
         if variant.precision == "bf16" and self._exact is None:
             self._exact = used_unrounded(graph)
         return graph, state
+
+    def _trace(
+        self, variant: Variant, may_unfreeze: Collection[str], varying: Collection[str], ranks: int | None
+    ) -> tuple[Graph, Symbols, PythonState]:
+        """After an error, it tries again with a function on the host, or with all of the batch's values as they are."""
+        findings, read = Findings(self.host), set(self.form.read)
+        if self.host is not None:
+            self.host.example = self._values
+        while True:
+            state = PythonState(self.inventory, self._loss_fn, self._leftovers, varying, self.optimizer.groups())
+            try:
+                with state.tracing():
+                    graph, symbols = self._tracer.trace(variant, may_unfreeze, self.form, findings, ranks)
+                return graph, symbols, state
+            except Retrace:
+                read = set(self.form.read)
+            except Unsuitable:
+                assert self.host is not None
+                findings = Findings(self.host)
+            except CaptureError as error:
+                if self.host is not None and self.host.adopt(error):
+                    findings = Findings(self.host)
+                elif self.form.values.keys() - self.form.read:
+                    self.form.read |= self.form.values.keys()
+                else:
+                    self.form.read &= read
+                    raise
 
     def _training(self, groups: Sequence[Settings], guard: Guard) -> Training:
         group_of = self.optimizer.group_of()

@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental import _config as shape_config
 
 from ..errors import CaptureError
 from .conditions import FEW
+from .data.env import Env
 from .dims import Point, Symbols
+from .graph import computed_in
 from .outline import differing_sizes
 
 # Traces the step at given sizes of the varying dimensions.
-OutlineAt = Callable[[Sequence[int | torch.SymInt], ShapeEnv | None], list[object]]
+OutlineAt = Callable[[Sequence[int | torch.SymInt], Env | None], list[object]]
+
+
+def allowing_size_one() -> AbstractContextManager[object]:
+    """Otherwise PyTorch assumes, without a guard, that no symbolic size is 1."""
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
+
+
+def outline_again(symbols: Symbols, outline_at: OutlineAt) -> list[object]:
+    """With the same names for the sizes. The conditions that it places on them join those of `symbols`."""
+    again = Symbols(symbols.dims, symbols.hints)
+    outline = outline_at(again.sizes, again.env)
+    symbols.env.guards += [
+        guard for guard in again.env.guards if guard.expr not in {each.expr for each in symbols.env.guards}
+    ]
+    symbols.env.replacements.update({s: size for s, size in again.env.replacements.items() if s in symbols.symbols})
+    return outline
 
 
 class Narrower:
@@ -47,7 +66,8 @@ class Narrower:
     def _branches(self, traced: Symbols) -> Iterator[tuple[sympy.Basic, str, bool]]:
         """Each condition of a trace, a reason that names its line, and whether it has fixed a symbol."""
         renamed = dict(zip(traced.symbols, self._symbols.symbols, strict=True))
-        for guard in traced.env.guards:
+        # A condition on a computed size is checked at run time.
+        for guard in (guard for guard in traced.env.guards if not computed_in(guard.expr)):
             has_fixed = not guard.expr.free_symbols.isdisjoint(traced.env.replacements)
             # The graph holds this float. No outline shows one that a derivative made, as that of `var` does.
             has_fixed |= isinstance(guard.expr, sympy.Eq) and guard.expr.has(sympy.Float)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,15 +22,19 @@ from torch.utils._pytree import tree_leaves
 
 from .._model.inventory import Inventory
 from ..errors import CaptureError
-from .graph import Call, Graph, Origin, Read, Size, TensorType, Value, View, to_size
+from .data.env import Env
+from .data.operators import run_on_computed_sizes
+from .data.sizes import ComputedSizes
+from .graph import Call, Graph, Node, Origin, Read, Size, TensorType, Value, View, computed_in, to_size, to_stride
 from .origins import OriginTracker, portable_path
 from .real_kernels import as_real_kernel_yields, refuses_dtypes
 
 aten = torch.ops.aten
 
-_NAMESPACES = ("aten", "fsdpc")
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 _REALLOCATING = (aten.resize_, aten.resize_as_, aten.set_)
 _ASSERTIONS = (aten._assert_async, aten._linalg_check_errors)
+_BATCH_NORMS = (aten.native_batch_norm, aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training)
 
 
 @dataclass
@@ -46,8 +50,14 @@ class _Storage:
     views: dict[tuple[TensorType, Size], Value] = field(default_factory=dict)
 
 
+def outside_vmap(tensor: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def storage_key(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(outside_vmap(tensor).untyped_storage()._cdata)
 
 
 def _tensors_in(tree: object) -> list[torch.Tensor]:
@@ -86,7 +96,7 @@ def _draw_random_key(origin: Origin) -> int:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, graph: Graph, origins: OriginTracker, inventory: Inventory) -> None:
+    def __init__(self, graph: Graph, origins: OriginTracker, inventory: Inventory, env: Env) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._graph = graph
         self._origins = origins
@@ -100,6 +110,16 @@ class Recorder(TorchDispatchMode):
         self.branch_modules: dict[str, str] = {}
         self._storages: dict[int, _Storage] = {}
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        # By the names that `source_of` gives.
+        self.declared: dict[object, torch.Tensor] = {}
+        self.producers: dict[Value, Node] = {}
+        self.sizes = ComputedSizes(graph, env, self.producers, self.append)
+        # These give a call's condition, hear of a write before it happens, and trace a collective.
+        self.condition_of: Callable[[Call], Size | None] = lambda call: None
+        self.before_write: Callable[[int, Value], None] = lambda storage, contents: None
+        self.communicate: Callable[[OpOverload, dict[str, Any]], Any] = lambda op, arguments: None
+        # It may refuse an operator that reads values.
+        self.before_read: Callable[[OpOverload], None] = lambda op: None
 
     @staticmethod
     def active() -> Recorder:
@@ -110,7 +130,8 @@ class Recorder(TorchDispatchMode):
         value = self._define(tensor)
         self._storages[storage_key(tensor)].read_only = read_only
         self._storages[storage_key(tensor)].source = f"{kind} {name}"
-        self._graph.nodes.append(Read(kind, name, value))
+        self.declared[f"{kind} {name}"] = tensor
+        self._add(Read(kind, name, value), [value])
         return value
 
     def tensor_of(self, value: Value) -> torch.Tensor:
@@ -118,6 +139,23 @@ class Recorder(TorchDispatchMode):
         tensor = torch.empty_strided(value.type.sizes, value.type.strides, dtype=value.type.dtype)
         self._storages[storage_key(tensor)] = _Storage(tensor.untyped_storage(), value, 0)
         return tensor
+
+    def contents_of(self, storage: int) -> Value:
+        return self._storages[storage].value
+
+    def replace_contents(self, storage: int, contents: Value) -> None:
+        """For all tensors in the storage, and behind autograd's back."""
+        self._storages[storage].value = contents
+        self._storages[storage].views.clear()
+
+    def storages(self) -> set[int]:
+        return set(self._storages)
+
+    def origin(self) -> Origin:
+        return self._origins.current()
+
+    def most_calls_of_a_layer(self) -> int:
+        return max(self._origins.layer_calls.values(), default=0)
 
     def has_read(self, real: torch.Tensor) -> bool:
         """Whether the trace took this real tensor as a constant."""
@@ -145,9 +183,6 @@ class Recorder(TorchDispatchMode):
         self.branch_modules.setdefault(line := self.present_line(), self._origins.current().module)
         return line
 
-    def leaves_out_collective(self) -> None:
-        self._graph.communicates = self._graph.communicates or self._origins.current()
-
     def needs_whole_batch(self, what: str, remedy: str) -> None:
         """Notes that the running code has PyTorch's meaning only if it sees the whole global batch at once."""
         message = f"{self._origins.current()}: {what}, and would see only one micro-batch of one rank; {remedy}"
@@ -160,15 +195,15 @@ class Recorder(TorchDispatchMode):
         if storage is None:
             raise CaptureError(f"{origin}: uses a tensor that was left over from another trace")
         self.reads.add(storage_key(tensor))
-        window = (TensorType.of(tensor), to_size(tensor.storage_offset()) - storage.offset)
+        window = (TensorType.of(tensor), to_stride(tensor.storage_offset()) - storage.offset)
         if window != (storage.value.type, 0) and window not in storage.views:
             storage.views[window] = Value(window[0])
-            self._graph.nodes.append(View(storage.value, window[1], storage.views[window], origin))
+            self._add(View(storage.value, window[1], storage.views[window], origin), [storage.views[window]])
         value = storage.views.get(window, storage.value)
         # PyTorch conjugates and negates lazily, by a flag on a view.
         for is_flagged, operator in ((tensor.is_conj(), "aten._conj_physical"), (tensor.is_neg(), "aten.neg")):
             if is_flagged:
-                value = self._append(operator, [value], [Value(value.type.row_major())], origin).results[0]
+                value = self.append(operator, [value], [Value(value.type.row_major())], origin).results[0]
         return value
 
     def __torch_dispatch__(
@@ -182,17 +217,16 @@ class Recorder(TorchDispatchMode):
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         origin = self._origins.current()
-        if func.namespace not in _NAMESPACES:
-            raise CaptureError(
-                f"{origin}: the operator {func} is not part of ATen, so a compiled program "
-                "cannot call it; write it with PyTorch's own operators"
-            )
+        if func.namespace in _COLLECTIVES:
+            names = (argument.name for argument in func._schema.arguments)
+            with self:
+                return self.communicate(func, dict(zip(names, in_schema_order(func, args, kwargs), strict=True)))
         if func.overloadpacket in _REALLOCATING:
             raise CaptureError(f"{origin}: {func} changes a tensor's storage in place")
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             literal = func(*args)
             source = self.value_of(args[0], origin)
-            self._append("aten.clone", [source], [self._define(literal)], origin)
+            self.append("aten.clone", [source], [self._define(literal)], origin)
             self._storages[storage_key(literal)].source = None if isinstance(args[0], FakeTensor) else args[0]
             return literal
         if func.overloadpacket in (aten.squeeze, aten.squeeze_):
@@ -208,7 +242,9 @@ class Recorder(TorchDispatchMode):
                 f"{origin}: {func} gets both float32 and bfloat16, which PyTorch refuses too; cast the float32 tensor "
                 "or buffer, or train float32 parameters with precision='bf16', which casts as autocast does"
             )
-        result = as_real_kernel_yields(func, args, kwargs)
+        self.before_read(func)
+        result = run_on_computed_sizes(func, in_schema_order(func, args, kwargs), self.sizes, origin)
+        result = as_real_kernel_yields(func, args, kwargs) if result is None else result
         if torch.Tag.inplace_view not in func.tags:
             self._record(func, in_schema_order(func, args, kwargs), result, origin)
         return result
@@ -217,10 +253,6 @@ class Recorder(TorchDispatchMode):
         schema = op._schema.arguments
         written = _tensors_in([a for a, s in zip(arguments, schema, strict=True) if s.is_write])
         named = {s.name: a for a, s in zip(arguments, schema, strict=True)}
-        if named.get("scale_grad_by_freq") and "backward" in op.name():
-            self.needs_whole_batch(
-                "scale_grad_by_freq counts each index over the global batch", "set scale_grad_by_freq=False"
-            )
         mask = named.get("output_mask")
         returned = _tensors_in(result if mask is None else list(itertools.compress(result, mask)))
         for tensor in returned:
@@ -230,8 +262,15 @@ class Recorder(TorchDispatchMode):
                     "step must use dense tensors on the device of its inputs"
                 )
         fresh = [tensor for tensor in returned if storage_key(tensor) not in self._storages]
-        if not written and not fresh and op.overloadpacket not in _ASSERTIONS:
+        is_item = isinstance(result, torch.SymInt) and bool(self.sizes.unbound(to_size(result)))
+        # A custom operator without results is called for its effect.
+        is_kept = op.overloadpacket in _ASSERTIONS or (op.namespace != "aten" and not op._schema.returns)
+        if not written and not fresh and not is_kept and not is_item:
             return
+        if op.namespace != "aten" and len(returned) < sum(each is not None for each in tree_leaves(result)):
+            raise CaptureError(f"{origin}: the operator {op} returns a number; have it return a tensor")
+        for tensor in _tensors_in(arguments):
+            self.sizes.require_bounds(tensor, origin)
 
         # Leaving defaults out keeps an export valid when a schema gains arguments.
         while arguments and is_default(arguments[-1], schema[len(arguments) - 1]):
@@ -240,8 +279,14 @@ class Recorder(TorchDispatchMode):
         # A call yields the new contents of each tensor that it writes, then its own results.
         contents = [Value(TensorType.of(tensor)) for tensor in written]
         results = contents + [self._define(tensor) for tensor in fresh]
-        call = self._append(str(op).removesuffix(".default"), converted, results, origin)
+        call = Call(str(op).removesuffix(".default"), converted, results, origin)
         call.autograd = self._origins.autograd_site(_tensors_in(arguments))
+        self.sizes.count_ahead(call)
+        self._add_call(call)
+        if op.overloadpacket in _BATCH_NORMS and self._graph.may_be_zero(count := to_size(arguments[0].numel())):
+            # PyTorch's own function leaves the running statistics alone if there are no samples.
+            call.condition = count * (1 if call.condition is None else call.condition)
+        self.sizes.bind(call, result)
         if torch.Tag.nondeterministic_seeded in op.tags:
             call.random_key = _draw_random_key(origin)
         for tensor, value in zip(written, contents, strict=True):
@@ -253,13 +298,15 @@ class Recorder(TorchDispatchMode):
             raise CaptureError(f"{origin}: {op} writes through a conjugated or negated view")
         if storage.read_only:
             raise CaptureError(
-                f"{origin}: {op} writes {storage.read_only} in place; only registered buffers may change during a step"
+                f"{origin}: {op} writes {storage.read_only} in place, but only registered buffers may change during a "
+                "step; compute a new tensor instead"
             )
-        offset = to_size(tensor.storage_offset()) - storage.offset
+        self.before_write(storage_key(tensor), storage.value)
+        offset = to_stride(tensor.storage_offset()) - storage.offset
         if (new.type, offset) != (storage.value.type, 0):
             window = [list(new.type.sizes), list(new.type.strides), offset]
             whole = Value(storage.value.type)
-            self._append("aten.as_strided_scatter", [storage.value, new, *window], [whole], origin)
+            self.append("aten.as_strided_scatter", [storage.value, new, *window], [whole], origin)
             new = whole
         storage.value = new
         storage.views.clear()
@@ -268,9 +315,12 @@ class Recorder(TorchDispatchMode):
         if isinstance(argument, torch.Tensor):
             return self.value_of(argument, origin)
         if isinstance(argument, list | tuple):
-            return [self._convert(item, op, origin) for item in argument]
+            return [to_stride(i) if type(i) is torch.SymInt else self._convert(i, op, origin) for i in argument]
         if isinstance(argument, torch.SymInt):
-            return to_size(argument)
+            # A derivative divides by at least 1, which changes nothing: at 0 its result is empty.
+            is_derivative = torch._C._current_autograd_node() is not None and not torch.is_grad_enabled()
+            size = to_stride(argument) if is_derivative else to_size(argument)
+            return self.sizes.derived(size, None, origin) if computed_in(size) else size
         # Reading a symbolic float or truth value ties the trace to the traced sizes.
         if isinstance(argument, torch.SymFloat):
             return float(argument)
@@ -282,15 +332,23 @@ class Recorder(TorchDispatchMode):
             return argument
         raise CaptureError(f"{origin}: {op} takes a {type(argument).__name__}, which a program cannot hold")
 
-    def _append(self, name: str, arguments: list[object], results: list[Value], origin: Origin) -> Call:
-        call = Call(name, arguments, results, origin)
-        self._graph.nodes.append(call)
+    def append(self, name: str, arguments: list[object], results: list[Value], origin: Origin) -> Call:
+        """Adds a call to the graph without running it."""
+        return self._add_call(Call(name, arguments, results, origin))
+
+    def _add_call(self, call: Call) -> Call:
+        call.condition = self.condition_of(call)
+        self._add(call, call.results)
         return call
+
+    def _add(self, node: Node, results: Sequence[Value]) -> None:
+        self._graph.nodes.append(node)
+        self.producers.update(dict.fromkeys(results, node))
 
     def _define(self, tensor: torch.Tensor) -> Value:
         value = Value(TensorType.of(tensor))
         self._storages[storage_key(tensor)] = _Storage(
-            tensor.untyped_storage(), value, to_size(tensor.storage_offset())
+            tensor.untyped_storage(), value, to_stride(tensor.storage_offset())
         )
         return value
 

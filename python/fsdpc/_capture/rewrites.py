@@ -19,8 +19,13 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from . import recurrent
 from .attention import scaled_dot_product_attention
+from .collectives import Collectives
+from .data.operators import ctc_loss, masked_select
+from .data.reads import Reads
+from .forms import Unread, with_inputs
 from .label_means import classification_loss
-from .origins import _FRAMEWORK_FOLDERS
+from .lookups import LOOKUPS, Lookups
+from .origins import is_framework
 from .outline import Outline
 from .recorder import Recorder
 from .redispatch import run_body
@@ -54,6 +59,10 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.ops.aten.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
     functional.dropout: _dropout,
+    functional.ctc_loss: ctc_loss,
+    torch.ctc_loss: ctc_loss,
+    torch.masked_select: masked_select,
+    Tensor.masked_select: masked_select,
     Tensor.__deepcopy__: _deep_copy,
     Tensor.set_: _set_storage,
     **recurrent.REPLACEMENTS,
@@ -90,7 +99,7 @@ def _is_pytorchs_derivative() -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code is _engine_run_backward.__code__:
             break
-        if not frame.f_code.co_filename.startswith(_FRAMEWORK_FOLDERS):
+        if not is_framework(frame.f_code.co_filename):
             return False
     return True
 
@@ -106,15 +115,23 @@ def _branches_located(recorder: Recorder) -> contextlib.AbstractContextManager[o
 
 
 class Rewrites(TorchFunctionMode):
-    """Replaces attention, recurrent layers, dropout and means over labels.
+    """Replaces attention, recurrent layers, lookups, dropout and means over labels.
 
     `fakes` maps the id of each real parameter and buffer to its stand-in, for code that holds one
     in a list or a closure. `frozen` has the ids of stand-ins that only pretend to need a gradient.
     It is entered inside a `Recorder`.
     """
 
-    def __init__(self, fakes: Mapping[int, Tensor], frozen: Collection[int]) -> None:
+    def __init__(
+        self,
+        fakes: Mapping[int, Tensor],
+        frozen: Collection[int],
+        reads: Reads,
+        collectives: Collectives,
+        lookups: Lookups,
+    ) -> None:
         super().__init__()
+        self._reads, self._collectives, self._lookups = reads, collectives, lookups
         self.outline = Outline(fakes.values())
         self.saw_gradient_hook = False
         # By a stand-in's id: the `requires_grad` that was last set, and the line that did.
@@ -127,7 +144,8 @@ class Rewrites(TorchFunctionMode):
     def __enter__(self) -> Rewrites:
         self._entries.append(contextlib.ExitStack())
         if len(self._entries) == 1:
-            self._entries[0].enter_context(traceable_modules(Recorder.active()))
+            self._entries[0].enter_context(traceable_modules(self._collectives))
+            self._entries[0].enter_context(self._reads.following(self._call_on_cpu))
             self._entries[0].enter_context(_branches_located(Recorder.active()))
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
@@ -147,6 +165,8 @@ class Rewrites(TorchFunctionMode):
         leaves, structure = tree_flatten((args, kwargs))
         if any(id(leaf) in self._fakes for leaf in leaves):
             args, kwargs = tree_unflatten([self._fakes.get(id(leaf), leaf) for leaf in leaves], structure)
+        if any(type(leaf) is Unread for leaf in leaves):
+            args, kwargs = with_inputs(func, args, kwargs)
         if func == _READ_REQUIRES_GRAD and id(args[0]) in self._frozen:
             return False
         if func in _WRITE_REQUIRES_GRAD and id(args[0]) in self._fake_ids:
@@ -156,15 +176,21 @@ class Rewrites(TorchFunctionMode):
             self.saw_gradient_hook = True
             args, kwargs = (args[0], self.outline.watching(*args[1:], **kwargs)), {}
         if self._is_inside_pytorch or (not self.outline.is_in_hook and _is_pytorchs_derivative()):
-            return self._call(*_without_gpus(func, args, kwargs))
+            return self._call_on_cpu(func, args, kwargs)
         described = self.outline.arguments(func, args, kwargs)
-        result = self._call(*_without_gpus(func, args, kwargs))
+        result = self._reads.call(func, args, kwargs, self._call_on_cpu)
         self.outline.add(func, args, described, result)
         return result
+
+    def _call_on_cpu(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        func, args, kwargs = _without_gpus(func, args, kwargs)
+        return self._collectives.call(func, args, kwargs, self._call)
 
     def _call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func in _REPLACEMENTS:
             return _REPLACEMENTS[func](*args, **kwargs)
+        if func in LOOKUPS:
+            return self._lookups.call(func, args, kwargs)
         if func in (functional.cross_entropy, functional.nll_loss):
             return classification_loss(func, args, kwargs)
         if func in _CALL_REWRITTEN or func in _RUN_BACKWARD:

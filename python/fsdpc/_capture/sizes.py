@@ -1,18 +1,29 @@
-"""Writes symbolic sizes as MLIR affine expressions over the batch dimensions s0, s1, ..."""
+"""Writes symbolic sizes as MLIR affine expressions over the dimensions s0, s1, ..."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import sympy
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from ..errors import CaptureError
 from .dims import Point, Symbols
-from .graph import Size
+from .graph import Computed, Size, computed_in
 from .origins import portable_path
 
 
 class SizeWriter:
-    def __init__(self, symbols: Symbols) -> None:
-        self._symbols = symbols
+    """The computed symbols are numbered after the batch's dimensions, as they come."""
+
+    def __init__(self, symbols: Symbols, computed: Mapping[sympy.Symbol, Computed]) -> None:
+        self._symbols, self._computed = symbols, computed
+        self._aliases = {symbol: sympy.S(each.alias) for symbol, each in computed.items() if each.alias is not None}
+        self._units = {
+            symbol: dim.unit for symbol, dim in zip(symbols.symbols, symbols.dims, strict=True) if dim.unit > 1
+        }
+        self.computed: list[Computed] = []
         self._names = {symbol: f"s{number}" for number, symbol in enumerate(symbols.symbols)}
         self._cache: dict[Size, str] = {}
 
@@ -20,8 +31,22 @@ class SizeWriter:
         if isinstance(size, int):
             return str(size)
         if size not in self._cache:
-            self._cache[size] = self._write(size)
+            self._cache[size] = self._write(size.xreplace(self._aliases))
         return self._cache[size]
+
+    def of_input(self, size: Size) -> str:
+        """A key's size is the dimension itself, and not so many of its units."""
+        symbols = sympy.S(size).free_symbols & self._units.keys()
+        return self._names[symbols.pop()] if symbols else self(size)
+
+    def highest(self, size: Size) -> int:
+        expr = sympy.S(size).xreplace(self._aliases)
+        bounds = dict(zip(self._symbols.symbols, self._symbols.dims, strict=True)) | dict(self._computed)
+        return int(
+            bound_sympy(
+                expr, {each: ValueRanges(bounds[each].low, bounds[each].high) for each in expr.free_symbols}
+            ).upper
+        )
 
     def _factor(self, expr: sympy.Expr) -> str:
         text = self._write(expr)
@@ -30,6 +55,11 @@ class SizeWriter:
     def _write(self, expr: sympy.Expr) -> str:
         if expr.is_Integer:
             return str(int(expr))
+        if expr in self._computed and expr not in self._names:
+            self._names[expr] = f"s{len(self._names)}"
+            self.computed.append(self._computed[expr])
+        if unit := self._units.get(expr):
+            return f"{self._names[expr]} floordiv {unit}"
         if expr in self._names:
             return self._names[expr]
         if isinstance(expr, sympy.Add):
@@ -41,6 +71,11 @@ class SizeWriter:
         if isinstance(expr, FloorDiv | Mod | PythonMod):
             operator = "floordiv" if isinstance(expr, FloorDiv) else "mod"
             return f"{self._factor(expr.args[0])} {operator} {self._factor(expr.args[1])}"
+        for symbol in computed_in(expr):
+            raise CaptureError(
+                f"{self._computed[symbol].origin}: a later size is {expr}, which a program cannot compute from this "
+                "one; compute it with tensors, and read it with .item()"
+            )
         largest = {n: dim.high for n, dim in enumerate(self._symbols.dims)}
         if isinstance(expr, Max | Min):
             return self._write(self._branch_of(expr, largest))

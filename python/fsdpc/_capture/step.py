@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,19 +16,29 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, uninteresting_files
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, uninteresting_files
 from torch.utils._pytree import tree_leaves
 
 from .._model.inventory import Inventory
+from .._model.tables import Table
 from ..errors import CaptureError
 from .backward import Gradients, gradient_dtype
+from .collectives import Collectives
+from .data.branches import COND_REMEDY, Run
+from .data.env import Env
+from .data.findings import Course, Findings
+from .data.numbers import STAND_INS
+from .data.reads import Reads
+from .forms import Form
 from .graph import Graph, Origin, Value, Variant
 from .input_casts import InputCasts
+from .lookups import Lookups
 from .loss import Loss, LossFn, default_loss
 from .origins import OriginTracker
 from .probe import Probe
 from .python_state.digests import Digests, autograd_digest
 from .python_state.inputs import with_tensors
+from .python_state.late_branches import without_output
 from .python_state.modes import WatchedRecorder, WatchedRewrites
 from .python_state.numbers import fixed
 from .python_state.rehearsal import Play
@@ -42,34 +52,39 @@ Sizes = Mapping[str, Sequence[int | torch.SymInt]]
 uninteresting_files().update(str(file) for file in Path(__file__).parent.rglob("*.py"))
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, last_resort: str) -> str:
     if isinstance(error, fake_tensor.DataDependentOutputException | GuardOnDataDependentSymNode):
         return (
-            "the code reads a tensor's value (in an `if`, `.item()` or the like), so it may differ "
-            "from batch to batch; a data-dependent branch cannot be compiled, but torch.where can"
+            "Python needs a tensor's value as a plain number here, as for `range` or an index into a list, so the step "
+            f"may differ from batch to batch; {COND_REMEDY}, or move the code into a function of its own that "
+            "returns tensors"
         )
     if isinstance(error, fake_tensor.DynamicOutputShapeException):
         return (
-            f"the shape of the result of {error.func} depends on the data, so memory cannot be "
-            "planned for it; multiply by a mask instead"
+            f"the shape of the result of {error.func} depends on the data in a way that PyTorch cannot describe; "
+            "multiply by a mask instead"
         )
     if isinstance(error, fake_tensor.UnsupportedOperatorException):
-        return f"the operator {error.func} cannot be captured: PyTorch cannot infer its shapes"
-    return f"cannot be captured: {type(error).__name__}: {error}"
+        return f"PyTorch cannot infer the shapes of {error.func}; give it a torch.library.register_fake"
+    if "data is not allocated yet" in str(error) and isinstance(error, RuntimeError):
+        return "PyTorch reads the values of tensors here, as it does for a tuple of them as an index; stack them first"
+    if "data pointer" in str(error) and isinstance(error, RuntimeError):
+        return "a kernel reads a tensor's memory past PyTorch's dispatcher; put it behind torch.library.custom_op"
+    return f"cannot be captured: {type(error).__name__}: {error}{last_resort}"
 
 
 @contextlib.contextmanager
-def _reported_at_source(origins: OriginTracker) -> Iterator[None]:
+def _reported_at_source(origins: OriginTracker, last_resort: str) -> Iterator[None]:
     try:
         yield
     except CaptureError:
         raise
     except Exception as error:
-        raise CaptureError(f"{origins.of_exception(error)}: {_explain(error)}") from error
+        raise CaptureError(f"{origins.of_exception(error)}: {_explain(error, last_resort)}") from error
 
 
 @contextlib.contextmanager
-def _tracing_conditions(env: ShapeEnv | None) -> Iterator[None]:
+def _tracing_conditions(env: Env) -> Iterator[None]:
     def trust_the_hint(_mask: object, is_causal: bool | None = None, _size: object = None) -> bool:
         return is_causal is True
 
@@ -103,22 +118,30 @@ class Stage:
     fakes: dict[int, Tensor]
     sandbox: Sandbox
     casts: InputCasts | None
+    reads: Reads
+    lookups: Lookups
 
 
 @dataclass(frozen=True)
 class Step:
-    """`batch` gives the keys and dtypes. The parameters in `may_unfreeze` get a gradient even if they require none."""
+    """`batch` gives the keys and dtypes. The parameters in `may_unfreeze` get a gradient even if they require none.
+
+    `form` puts the keys together as the model takes them. `ranks` is None where the number of ranks is not known.
+    """
 
     inventory: Inventory
     batch: Mapping[str, Tensor]
     loss_fn: LossFn | None
     variant: Variant
     may_unfreeze: Collection[str]
+    form: Form | None = None
+    findings: Findings = field(default_factory=Findings)
+    ranks: int | None = None
 
-    def run(self, shapes: Sizes, env: ShapeEnv | None, probe: Probe | None) -> Graph:
+    def run(self, shapes: Sizes, env: Env | None, probe: Probe | None) -> Graph:
         """Without a `probe`, which tells how the graph changes with the number of samples, it stops after forward."""
         inventory, state = self.inventory, PythonState.current()
-        with self._stage(env) as stage:
+        with self._stage(env, Course(merges=probe is not None)) as stage:
             graph, recorder, rewrites, gradients = stage.graph, stage.recorder, stage.rewrites, stage.gradients
             storages = {entry.name: storage_key(stage.fakes[id(entry.tensor)]) for entry in inventory.parameters}
             before = self._buffer_values(recorder)
@@ -127,14 +150,16 @@ class Step:
             with state.step(graph, recorder) as rewrites.inputs, self._recording(stage):
                 result = with_tensors(self._forward(batch))
                 graph.outline = rewrites.outline.of_forward(result, map(inventory.current_buffer, inventory.buffers))
-                loss = Loss(result, graph, recorder)
+                loss = Loss(result, graph, recorder, stage.reads.forks.regions)
                 if probe is None:
                     if not self.variant.evaluation:
                         graph.outline += rewrites.outline.of_backward(result)
                     return graph
                 has_hooks = rewrites.saw_gradient_hook or any(entry.hooks for entry in inventory.parameters)
-                loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks)
+                loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks, stage.lookups.frequencies)
+                stage.lookups.mark_rows()
                 self._record_buffer_updates(graph, recorder, before)
+            stage.reads.finish([*graph.buffer_updates.values(), *graph.gradients.values(), *loss.values()])
             graph.set_flags = self._set_flags(stage)
             # Autograd gives no gradient to a parameter that is frozen by the time of backward.
             for name in (name for name, (flag, _) in graph.set_flags.items() if not flag):
@@ -146,19 +171,53 @@ class Step:
         self._allow_rehearsal(state, shapes)
         return graph
 
+    def explore(self, shapes: Sizes, env: Env, course: Course) -> Run:
+        """Traces forward alone, with some branches going the other way."""
+        state, written = PythonState.current(), PythonState.current().count_writes()
+        with self._stage(env, course) as stage:
+            batch, tape = self._fake_batch(stage, shapes), stage.reads.tape
+            try:
+                self._set_modes(stage)
+                with (
+                    without_output(state.watch),
+                    state.step(stage.graph, stage.recorder) as stage.rewrites.inputs,
+                    self._recording(stage),
+                ):
+                    result = with_tensors(self._forward(batch))
+                    buffers = list(map(self.inventory.current_buffer, self.inventory.buffers))
+                    leaves = tree_leaves(dict(result) if isinstance(result, Mapping) else result)
+            except CaptureError as error:
+                return Run(tape.events, error, ())
+            tape.add("the end", [*map(fixed, leaves), *buffers, *state.writes_since(written)], None, None)
+        return Run(tape.events, None, env.guards)
+
     @contextlib.contextmanager
-    def _stage(self, env: ShapeEnv | None) -> Iterator[Stage]:
-        inventory, graph, gradients = self.inventory, Graph(), Gradients()
-        origins = OriginTracker(inventory.modules())
-        recorder = WatchedRecorder(graph, origins, inventory)
+    def _stage(self, env: Env | None, course: Course) -> Iterator[Stage]:
+        inventory, env, gradients = self.inventory, env or Env(), Gradients()
+        graph, origins = Graph(emptiable=env.emptiable), OriginTracker(inventory.modules())
+        recorder = WatchedRecorder(graph, origins, inventory, env)
+        reads = Reads(graph, recorder, self.findings, course)
+        collectives = Collectives(graph, recorder, reads.forks.regions, self.ranks, self._may_communicate())
+        lookups = Lookups(graph, recorder, self._tables())
+        PythonState.current().watch.builtins = dict.fromkeys(self.findings.namespaces, STAND_INS)
+        if course.merges:
+            env.guards += self.findings.guards
         with _tracing_conditions(env):
             fakes = self._fake_state(recorder, gradients)
-            rewrites = WatchedRewrites(
-                fakes, {id(fakes[id(e.tensor)]) for e in inventory.parameters if not e.tensor.requires_grad}
-            )
+            frozen = {id(fakes[id(e.tensor)]) for e in inventory.parameters if not e.tensor.requires_grad}
+            rewrites = WatchedRewrites(fakes, frozen, reads, collectives, lookups)
             casts = InputCasts(inventory) if self._casts_inputs() else None
             with Sandbox(inventory.modules(), fakes) as sandbox, PythonState.current().watch.restoring():
-                yield Stage(graph, gradients, origins, recorder, rewrites, fakes, sandbox, casts)
+                yield Stage(graph, gradients, origins, recorder, rewrites, fakes, sandbox, casts, reads, lookups)
+
+    def _last_resort(self) -> str:
+        return "; if PyTorch can run this step, fsdpc.fully_shard can too"
+
+    def _tables(self) -> Mapping[str, Table] | None:
+        return self.inventory.tables
+
+    def _may_communicate(self) -> bool:
+        return True
 
     def _casts_inputs(self) -> bool:
         return self.variant.precision == "bf16-params"
@@ -167,7 +226,7 @@ class Step:
     def _recording(self, stage: Stage) -> Iterator[None]:
         with (
             stage.origins.following_modules(),
-            _reported_at_source(stage.origins),
+            _reported_at_source(stage.origins, self._last_resort()),
             stage.casts.applied() if stage.casts else contextlib.nullcontext(),
             stage.recorder,
             stage.rewrites,
@@ -185,9 +244,8 @@ class Step:
     def _forward(self, batch: Mapping[str, Tensor]) -> object:
         # With its cache, the gradients of a weight's several uses would add up in bfloat16.
         with torch.autocast("cpu", torch.bfloat16, enabled=self.variant.precision == "bf16", cache_enabled=False):
-            if self.loss_fn is not None:
-                return self.loss_fn(self.inventory.model, dict(batch))
-            return default_loss(self.inventory.model, batch)
+            assert self.form is not None
+            return (self.loss_fn or default_loss)(self.inventory.model, self.form.build(batch))
 
     def _allow_rehearsal(self, state: PythonState, shapes: Sizes) -> None:
         """A rehearsal has fixed sizes: those of the example."""
@@ -197,7 +255,7 @@ class Step:
     @contextlib.contextmanager
     def _rehearsing(self, shapes: Sizes) -> Iterator[Play]:
         """Yields a function that traces one more step, from the Python state that the last has left."""
-        with self._stage(None) as stage:
+        with self._stage(None, Course(is_rehearsal=True)) as stage:
             parameters = self.inventory.parameters
             frozen = {entry.name for entry in parameters if not stage.fakes[id(entry.tensor)].requires_grad}
             digests = [Digests(stage.graph, keeps_constants, frozen) for keeps_constants in (False, True)]
@@ -278,7 +336,10 @@ class Step:
             if value is before[entry.name]:
                 continue
             if (value.type.dtype, value.type.sizes) != (entry.tensor.dtype, tuple(entry.tensor.shape)):
-                raise CaptureError(f"the step changes the shape or dtype of the buffer '{entry.name}'")
+                raise CaptureError(
+                    f"{getattr(recorder.producers[value], 'origin', Origin())}: the step changes the shape or dtype of "
+                    f"the buffer '{entry.name}'; if it grows as needed, run the model once on the largest batch first"
+                )
             # A copy, because the new contents may be a view of a buffer that is written first.
             graph.buffer_updates[entry.name] = recorder.value_of(
                 now.detach().clone(memory_format=torch.contiguous_format), Origin()

@@ -8,8 +8,24 @@ import sympy
 import torch
 
 from . import syntax
+from .collectives.exchange import with_constant_sizes
 from .dims import Symbols
-from .graph import BackwardStart, Call, Graph, Node, Origin, Read, Size, TensorType, Value, Variant, View, live_nodes
+from .graph import (
+    EXCHANGE,
+    BackwardStart,
+    Call,
+    Computed,
+    Graph,
+    Node,
+    Origin,
+    Read,
+    Size,
+    TensorType,
+    Value,
+    Variant,
+    View,
+    live_nodes,
+)
 from .ordering import in_order_of_use
 from .sizes import SizeWriter
 from .syntax import quoted, symbol
@@ -41,7 +57,7 @@ class StepWriter:
         self._graph = graph
         self._constants = constants
         self._location = location
-        self._size = SizeWriter(symbols)
+        self._size = SizeWriter(symbols, graph.computed)
         self._names: dict[Value, str] = {}
         self._types: dict[TensorType, str] = {}
 
@@ -56,8 +72,13 @@ class StepWriter:
             lines += function_lines(quoted(name) + marks, body)
         return lines
 
+    def computed_dims(self) -> list[Computed]:
+        """Those that the lines so far have named."""
+        return self._size.computed
+
     def input_type(self, key: str) -> str:
-        return self._type(self._graph.inputs[key].type)
+        kind = self._graph.inputs[key].type
+        return f"{syntax.element_type(kind.dtype)}[{', '.join(map(self._size.of_input, kind.sizes))}]"
 
     def _count_lines(self) -> Iterator[str]:
         counts = self._graph.counts
@@ -69,7 +90,9 @@ class StepWriter:
         graph = self._graph
         tallied = [value for _, *parts in graph.tallies for value in parts]
         results = [*graph.gradients.values(), *graph.buffer_updates.values(), *tallied]
-        for node in in_order_of_use(live_nodes(graph.nodes, results), results):
+        used_if = {name: size for name, size in graph.used_if.items() if name in graph.gradients}
+        nodes = list(with_constant_sizes(live_nodes(graph.nodes, results, used_if.values()), self._size.highest))
+        for node in in_order_of_use(nodes, results):
             if not isinstance(node, BackwardStart):
                 yield self._node(node)
                 continue
@@ -78,7 +101,8 @@ class StepWriter:
             if not variant.evaluation:
                 yield "fsdp.backward"
         for name, value in graph.gradients.items():
-            yield f"fsdp.gradient {self._names[value]} of {symbol(name)} : {self._type(value.type)}"
+            condition = f" if {self._size(used_if[name])}" if name in used_if else ""
+            yield f"fsdp.gradient {self._names[value]} of {symbol(name)}{condition} : {self._type(value.type)}"
         for name, value in graph.buffer_updates.items():
             yield f"fsdp.write_buffer {self._names[value]} to {symbol(name)} : {self._type(value.type)}"
 
@@ -98,14 +122,19 @@ class StepWriter:
         if isinstance(node, View):
             return self._view(node)
         if isinstance(node, Call):
-            return self._call(node)
+            return self._exchange(node) if node.operator == EXCHANGE else self._call(node)
         assert isinstance(node, Read)
         words = [_READS[node.kind]]
         if node.kind == "batch":
             words.append(quoted(node.name))
         elif node.kind in ("parameter", "buffer"):
             words.append(symbol(self._constants.get(node.name, node.name)))
-        return f"{self._define(node.result)} = {' '.join(words)} : {self._type(node.result.type)}"
+        kind = self._type(node.result.type)
+        if node.kind != "batch" or (declared := self.input_type(node.name)) == kind:
+            return f"{self._define(node.result)} = {' '.join(words)} : {kind}"
+        whole = self._define(Value(node.result.type))
+        view = f"{self._define(node.result)} = compute.view {whole} : {declared} -> {kind}"
+        return f"{whole} = {' '.join(words)} : {declared}\n    {view}"
 
     def _view(self, view: View) -> str:
         offset = f" offset {self._size(view.offset)}" if view.offset != 0 else ""
@@ -113,11 +142,25 @@ class StepWriter:
         source = self._names[view.source]
         return f"{self._define(view.result)} = compute.view {source}{offset} : {types} {self._location(view.origin)}"
 
+    def _exchange(self, call: Call) -> str:
+        (operand,), (result,), (kind, root) = call.operands(), call.results, call.arguments[1:]
+        pending, staging = (self._define(Value(operand.type)) for _ in range(2))
+        types, location = f"<{self._type(result.type)}, {self._type(operand.type)}>", self._location(call.origin)
+        start = f"fsdp.exchange {kind} {self._names[operand]}" + (f" from {root}" if kind == "broadcast" else "")
+        return (
+            f"{pending} = {start} : {self._type(operand.type)} -> {types} {location}\n"
+            f"    {self._define(result)}, {staging} = fsdp.wait {pending} : {types} {location}"
+        )
+
     def _call(self, call: Call) -> str:
         arguments = ", ".join(self._argument(argument) for argument in call.arguments)
         line = f"compute.call {quoted(_functional_name(call))}({arguments})"
         if call.random_key is not None:
             line += f" random {call.random_key}"
+        if call.binds:
+            line += f" binds [{', '.join(map(self._size, call.binds))}]"
+        if call.condition is not None:
+            line += f" if {self._size(call.condition)}"
         if self._graph.seed in call.results:
             line += " {fsdp.seed}"
         line += f" : ({', '.join(self._type(value.type) for value in call.operands())})"
@@ -159,7 +202,7 @@ class StepWriter:
 def _functional_name(call: Call) -> str:
     """A call in place yields a new value anyway. Under its plain name it can be fused, as `nn.RMSNorm` needs."""
     space, name, *overload = call.operator.split(".")
-    if name not in _ARITHMETIC_IN_PLACE:
+    if name not in _ARITHMETIC_IN_PLACE or space != "aten" or call.condition is not None:
         return call.operator
     result = call.results[0].type
     keeps_dtype = result.dtype.is_floating_point and all(each.type.dtype == result.dtype for each in call.operands())

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import handle_torch_function
 
-from .recorder import Recorder
+from .collectives import Collectives
+from .collectives.batch_norm import synchronized_batch_norm
 
 _encoder_forward = nn.TransformerEncoder.forward
 _sync_batch_norm_forward = nn.SyncBatchNorm.forward
@@ -61,20 +62,28 @@ def _encode(
     return torch.where(is_padding[..., None], zeros if self.norm is None else self.norm(zeros), output)
 
 
+def _convert(self: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """Routers call `to` on their layers in each forward, with the dtype that those have."""
+    if any(fn(each) is not each for each in self.parameters(recurse)):
+        raise RuntimeError(
+            "it converts a module's parameters; do that before training, or cast them where they are used"
+        )
+    for module in self.modules() if recurse else [self]:
+        module._buffers.update({name: fn(each) for name, each in module._buffers.items() if each is not None})
+    return self
+
+
 @contextlib.contextmanager
-def traceable_modules(recorder: Recorder) -> Iterator[None]:
+def traceable_modules(collectives: Collectives) -> Iterator[None]:
     def normalize(self: nn.SyncBatchNorm, input: Tensor) -> Any:
-        if self.training:
-            recorder.leaves_out_collective()
-            recorder.needs_whole_batch(
-                "SyncBatchNorm takes its statistics over the global batch",
-                "use BatchNorm, whose statistics are those of a micro-batch, or GroupNorm, or put it in eval mode",
-            )
+        if self.training and collectives.admits(self.process_group):
+            return synchronized_batch_norm(self, input)
         with mock.patch.object(torch.distributed, "is_initialized", _never):
             return _sync_batch_norm_forward(self, input)
 
     with (
         mock.patch.object(nn.TransformerEncoder, "forward", _encode),
+        mock.patch.object(nn.Module, "_apply", _convert),
         mock.patch.object(nn.SyncBatchNorm, "forward", normalize),
         mock.patch.object(functional, "handle_torch_function", _hand_to_modes),
     ):

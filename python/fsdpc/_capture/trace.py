@@ -6,32 +6,26 @@ import contextlib
 import copy
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from unittest import mock
 
 from torch import SymInt, Tensor
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .._model.inventory import Inventory
 from ..errors import CaptureError
+from .data.branches import Run
+from .data.env import Env
+from .data.findings import Course, Findings
 from .dims import BatchShapes, MaxShapes, Place, Shapes, Symbols, possible_bounds, shapes_of
+from .forms import Form
 from .graph import Call, Graph, Origin, Size, Variant, View
 from .loss import LossFn
 from .outline import lacks_backward
 from .probe import run_with_probe
-from .ranges import Narrower
+from .ranges import Narrower, allowing_size_one, outline_again
 from .step import Step
 
 # A range that starts at or below this size lost nothing to an unlucky bound.
 _SMALL = 2
-
-
-def check_batch(batch: object) -> Mapping[str, Tensor]:
-    if not isinstance(batch, Mapping):
-        raise CaptureError(f"the example batch must be a mapping of tensors, not a {type(batch).__name__}")
-    for key, value in batch.items():
-        if not isinstance(key, str) or not isinstance(value, Tensor):
-            raise CaptureError(f"the example batch's {key!r} is a {type(value).__name__}, not a tensor")
-    return batch
 
 
 def _narrowed(symbols: Symbols) -> int:
@@ -65,16 +59,17 @@ class Tracer:
         inventory: Inventory,
         batch: Mapping[str, Tensor],
         loss_fn: LossFn | None,
-        max_shapes: MaxShapes | None,
+        max_shapes: MaxShapes,
         seen: Sequence[Shapes],
+        floors: Mapping[str, int],
     ) -> None:
         self._inventory = inventory
-        self.batch = {key: value.to("meta") for key, value in check_batch(batch).items()}
+        self.batch = {key: value.to("meta") for key, value in batch.items()}
         self._loss_fn = loss_fn
         examples = [shapes_of(self.batch), *seen]
         # The first trace settles on one.
         self._readings = [
-            BatchShapes(self.batch, each, examples) for each in possible_bounds(examples, max_shapes or {})
+            BatchShapes(self.batch, each, examples) for each in possible_bounds(examples, max_shapes, floors)
         ]
         self.shapes = self._readings[0]
         # Of the last trace, and those that the next must not go above.
@@ -87,9 +82,11 @@ class Tracer:
         other._readings, other._highest_lows = [self.shapes.having_seen(more)], self._lows
         return other
 
-    def trace(self, variant: Variant, may_unfreeze: Collection[str]) -> tuple[Graph, Symbols]:
+    def trace(
+        self, variant: Variant, may_unfreeze: Collection[str], form: Form, findings: Findings, ranks: int | None
+    ) -> tuple[Graph, Symbols]:
         """The parameters named in `may_unfreeze` get a gradient even if they now require none."""
-        step = Step(self._inventory, self.batch, self._loss_fn, variant, may_unfreeze)
+        step = Step(self._inventory, self.batch, self._loss_fn, variant, may_unfreeze, form, findings, ranks)
         errors = []
         for reading in self._readings:
             self.shapes = reading
@@ -107,31 +104,46 @@ class Tracer:
         return graph, symbols
 
     def _trace_widest(self, step: Step) -> tuple[Graph, Symbols]:
-        best = self._trace_over_ranges(step, [dim.high for dim in self.shapes.dims])
+        best = self._trace_in_units(step)
         for hints in _other_hints(best[1]):
             if not _narrowed(best[1]):
                 break
             with contextlib.suppress(CaptureError):
-                other = self._trace_over_ranges(step, hints)
+                other = self._narrow(step, *self._run(step, hints))
                 if _narrowed(other[1]) < _narrowed(best[1]) and all(
                     d.low <= min(d.example, d.high) for d in other[1].dims
                 ):
                     best = other
         return best
 
-    def _trace_over_ranges(self, step: Step, hints: list[int]) -> tuple[Graph, Symbols]:
-        def outline_at(sizes: Sequence[int | SymInt], env: ShapeEnv | None) -> list[object]:
+    def _trace_in_units(self, step: Step) -> tuple[Graph, Symbols]:
+        """A model may group its rows, as one that merges patches does. The first trace finds that out."""
+        traced = self._run(step, [dim.high for dim in self.shapes.dims])
+        if coarser := None if self._lows else self.shapes.in_multiples(traced[1].divisors()):
+            with contextlib.suppress(CaptureError), mock.patch.object(self, "shapes", coarser):
+                traced = self._run(step, [dim.high for dim in coarser.dims])
+            self.shapes = coarser if any(dim.unit > 1 for dim in traced[1].dims) else self.shapes
+        return self._narrow(step, *traced)
+
+    def _run(self, step: Step, hints: list[int]) -> tuple[Graph, Symbols]:
+        def forward(course: Course) -> Run:
+            symbols = Symbols(self.shapes.dims, hints)
+            return step.explore(self.shapes.at(symbols.sizes), symbols.env, course)
+
+        with allowing_size_one():
+            return step.findings.trace(lambda: run_with_probe(step.run, self.shapes, hints), forward)
+
+    def _narrow(self, step: Step, graph: Graph, symbols: Symbols) -> tuple[Graph, Symbols]:
+        def outline_at(sizes: Sequence[int | SymInt], env: Env | None) -> list[object]:
             return step.run(self.shapes.at(sizes), env, None).outline
 
         @functools.cache
         def outline() -> list[object]:
             if step.variant.evaluation or not lacks_backward(graph.outline):
                 return graph.outline
-            return outline_at(symbols.sizes, symbols.env)
+            return outline_again(symbols, outline_at)
 
-        # Otherwise PyTorch assumes, without a guard, that no symbolic size is 1.
-        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            graph, symbols = run_with_probe(step.run, self.shapes, hints)
+        with allowing_size_one():
             Narrower(symbols, outline, outline_at).run()
         symbols.origins = _origins_of_sizes(graph)
         return graph, symbols

@@ -13,7 +13,7 @@ from .._model.inventory import Entry, Inventory
 from ..errors import CaptureError
 from . import syntax
 from .dims import Dim, Symbols
-from .graph import Graph, Origin, Read, Variant, live_nodes
+from .graph import Computed, Graph, Origin, Read, Variant, live_nodes
 from .indices import IndexRange
 from .settings import Guard
 from .step_writer import StepWriter, function_lines
@@ -72,12 +72,26 @@ class ModuleText:
         return "\n".join(["module {", *body, "}", *aliases, ""])
 
 
-def dim_lines(dims: Sequence[Dim]) -> Iterator[str]:
+def dim_lines(dims: Sequence[Dim], computed: Sequence[Computed]) -> Iterator[str]:
+    def because(reason: str) -> str:
+        return f" because {quoted(reason)}" if reason else ""
+
     for number, dim in enumerate(dims):
-        if dim.low == dim.high and dim.is_meant_to_vary:
-            warnings.warn(f"{dim.label} must always be {dim.high}: {dim.reason}", stacklevel=2)
-        reason = f" because {quoted(dim.reason)}" if dim.reason else ""
-        yield f"compute.dim s{number} from {dim.low} to {dim.high}{reason}"
+        low, high = 0 if dim.may_be_empty else dim.low * dim.unit, dim.high * dim.unit
+        if low == high and dim.is_meant_to_vary:
+            warnings.warn(f"{dim.label} must always be {high}: {dim.reason}", stacklevel=2)
+        step = f" step {dim.unit}" if dim.unit > 1 else ""
+        yield f"compute.dim s{number} from {low} to {high}{step}{because(dim.reason)}"
+    for number, each in enumerate(computed, len(dims)):
+        yield f"compute.dim s{number} from {each.low} to {each.high} computed{because(each.reason)}"
+
+
+def _covering(first: Computed | None, second: Computed | None) -> Computed:
+    """The variants number their computed dimensions each for itself, and share the declarations."""
+    one, other = first or second, second or first
+    assert one
+    assert other
+    return replace(one, low=min(one.low, other.low), high=max(one.high, other.high))
 
 
 class ProgramWriter:
@@ -90,6 +104,7 @@ class ProgramWriter:
         self._functions: list[str] = []
         self._input_types: dict[str, str] = {}
         self._dims: list[Dim] = []
+        self._computed: list[Computed] = []
         # Why the first variant's batch cannot be divided, if it cannot.
         self.indivisible = ""
 
@@ -98,8 +113,10 @@ class ProgramWriter:
         step = StepWriter(graph, symbols, self._module.constants_of(graph), self._module.location)
         lines = step.lines(variant)
         for dim in symbols.dims:
+            if dim.may_be_empty and dim.low > 1:
+                raise CaptureError(f"{dim.label} is empty or absent in some micro-batches only, but {dim.reason}")
             if dim.low > dim.example:
-                raise CaptureError(f"{dim.label} cannot vary up to {dim.high}: {dim.reason}")
+                raise CaptureError(f"{dim.label} cannot vary up to {dim.high * dim.unit}: {dim.reason}")
         indivisible = graph.indivisible or _why_counts_go_stale(graph)
         if not self._functions:
             self.indivisible = indivisible
@@ -107,13 +124,14 @@ class ProgramWriter:
             raise CaptureError(indivisible)
         self._functions += lines
         self._input_types = self._input_types or {key: step.input_type(key) for key in graph.inputs}
+        self._computed = list(itertools.starmap(_covering, itertools.zip_longest(self._computed, step.computed_dims())))
         pairs = zip(self._dims or symbols.dims, symbols.dims, strict=True)
         self._dims = [replace(max(pair, key=lambda dim: dim.low)) for pair in pairs]
 
     def text(self, training: Training, ranges: Mapping[str, IndexRange], roles: Mapping[str, str]) -> str:
         lines = [
             *([f"fsdp.indivisible {quoted(self.indivisible)}"] if self.indivisible else []),
-            *dim_lines(self._dims),
+            *dim_lines(self._dims, self._computed),
             *(self._input(key, ranges.get(key), roles.get(key)) for key in self._input_types),
             *self.parameter_lines(training),
             *self._buffers(),

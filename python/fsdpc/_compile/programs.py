@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -12,17 +13,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .._capture.batches import Flat
 from .._capture.dims import Shapes
 from .._capture.graph import Variant
 from .._capture.program import Capture
 from .._capture.python_state.holders import differing
 from .._capture.python_state.structure import check_structure
-from .._native.runtime import ErrorCode, NativeTrainer
+from .._native.runtime import ErrorCode, NativeTrainer, message_of
 from ..errors import CaptureError, CompileError, StepError
+from .batch_forms import BatchForms, Outline, absence, inputs_of, other_form, shapes_with_absent, suits
 from .compiler import CachedText, compile_library
 from .plan import Plan
 from .planning import Planning, machine_flags
 from .variations import Variation, Variations
+
+_MAX_FORMS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +48,14 @@ class Options:
 
 
 class Programs:
-    def __init__(self, native: NativeTrainer, capture: Capture, options: Options) -> None:
-        self._native = native
+    def __init__(self, native: NativeTrainer, forms: BatchForms, capture: Capture, options: Options) -> None:
+        self._native, self._forms = native, forms
         self._capture = capture
+        # One for each form of batch that has come. Once there has been a second, each step asks all ranks for theirs.
+        self._captures = [capture]
+        self._forms_vary = bool(capture.empty_tensors())
+        # By key, the largest bound of dimension 0 so far.
+        self._bounds: dict[str, int] = {}
         self._options = options
         self._variations = Variations()
         # Of each library that trains, compressed.
@@ -59,7 +69,7 @@ class Programs:
         self._revision = -1
 
     def _key(self, capture: Capture, evaluation: bool) -> tuple[object, ...]:
-        flags = capture.flags(Variant(self._options.precision, evaluation))
+        flags = *capture.flags(Variant(self._options.precision, evaluation)), capture.identity
         if self._options.planning.budget is None:
             return flags
         return *flags, self._in_use[False] if evaluation else self._with_state - capture.trained()
@@ -97,6 +107,75 @@ class Programs:
             self._in_use[evaluation] = found.library
         self._revision = self._revision if evaluation else self._capture.update.revision
         return found
+
+    def follow_batches(self, flats: Sequence[Flat], call: str, refusal: Exception | None) -> bool:
+        """Selects the capture for the form of the step's batches, and says whether the ranks have agreed on it.
+
+        It is collective once the forms have varied. Until then, `inputs_for` refuses a batch of another form.
+        """
+        if not self._forms_vary:
+            return False
+        if refusal is not None:
+            self._native.refuse(call, message_of(refusal))
+        self._native.agree(call, {}, StepError)
+        outlines = self._forms.outlines(flats, {path for each in self._captures for path in each.form.read})
+        every = [outline for of_rank in outlines for outline in of_rank]
+        found = next((each for each in (self._capture, *self._captures) if not every or suits(each, every)), None)
+        if found is None:
+            self._bounds |= {key: max(n, self._bounds.get(key, 0)) for key, n in self._capture.first_bounds().items()}
+            example = self._forms.example(flats, outlines)
+            # Twice the room keeps new programs rare as the number of images grows.
+            grown = {
+                key: 2 * shapes[key][0]
+                for shapes in shapes_with_absent(every)
+                for key in self._capture.outgrown_keys(shapes)
+            }
+            capture = self._capture.for_example(example, self._bounds | grown)
+            found = self._traced(capture, call == "evaluate", absence(outlines))
+        self._capture = found
+        return True
+
+    def _traced(self, capture: Capture, evaluation: bool, oddity: str) -> Capture:
+        """Collective. Adds a capture, if it compiles."""
+        with self._native.together("compiling for another form of batch", StepError):
+            try:
+                variation = self._variations.make(
+                    (), functools.partial(self._compile, capture, self._options, evaluation)
+                )
+            except (CaptureError, CompileError) as error:
+                keys = ", ".join(f"'{key}'" for key in capture.first_bounds())
+                raise StepError(f"{oddity or f'for a batch with {keys}'}: {error}") from error
+        self._variations.add(self._key(capture, evaluation), variation)
+        self._captures = [capture, *self._captures][:_MAX_FORMS]
+        return capture
+
+    def inputs_for(self, flats: Sequence[Flat], is_agreed: bool) -> list[dict[str, Tensor]]:
+        """After `follow_model`, whose trace may have read more of a batch than was known."""
+        capture, form = self._capture, self._capture.form
+        for outline in (Outline.of(flat, form.read) for flat in flats):
+            if not (outline.has_values_of(form) if is_agreed else suits(capture, [outline])):
+                raise other_form()
+        return [inputs_of(capture, flat) for flat in flats]
+
+    def expect_other_forms(self) -> None:
+        """After a refusal."""
+        self._forms_vary = True
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        assert self._capture.host is not None
+        return self._capture.host.running()
+
+    def refit(self) -> bool:
+        """Collective, after a failure. Returns whether functions on the host have returned sizes that now have room."""
+        host = self._capture.host
+        if host is None or not host.functions:
+            return False
+        misfits = [each for of_rank in self._native.exchange_json(host.misfits) for each in of_rank]
+        host.misfits = []
+        if misfits:
+            host.correct(misfits)
+            self._variations.forget_programs()
+        return bool(misfits)
 
     def follow_update(self) -> None:
         """The same, but only if the optimizers may need other state than the program in use declares."""
@@ -186,6 +265,7 @@ class Programs:
                 )
         except (CaptureError, CompileError):
             return False
+        self._captures = [capture if each is self._capture else each for each in self._captures]
         self._capture = capture
         self._variations.forget_programs()
         self._variations.add(self._key(capture, evaluation), variation)

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +17,7 @@ from .._capture.dims import MaxShapes
 from .._capture.graph import Variant
 from .._capture.loss import LossFn
 from .._capture.optimizer import Optimizers
-from .._capture.program import Capture
+from .._capture.program import Capture, Example
 from .._capture.settings import Guard, check_precision
 from .._model.inventory import Entry, Inventory
 from .._native.runtime import Part
@@ -29,7 +30,7 @@ from ..errors import CaptureError, StateError
 def export(
     model: nn.Module,
     optimizer: Optimizers,
-    example_batch: Mapping[str, torch.Tensor],
+    example_batch: Any,
     directory: str | os.PathLike[str],
     loss_fn: LossFn | None = None,
     *,
@@ -73,7 +74,7 @@ def export(
     check_precision(precisions[0])
     variants = [Variant(each, evaluation) for each in precisions for evaluation in (False, True)]
     inventory = Inventory(model, frozen)
-    capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes, is_export=True)
+    capture = Capture(inventory, optimizer, Example.fixed(example_batch), loss_fn, max_shapes, is_export=True)
     folder = Path(directory)
     if not overwrite:
         unread = _left_to_files(inventory, init)

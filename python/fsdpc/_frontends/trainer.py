@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from .._capture.batches import Flat, key_of, micro_batches_of
 from .._capture.dims import MaxShapes, shapes_of
 from .._capture.loss import LossFn
 from .._capture.optimizer import Optimizers
 from .._capture.program import Capture
 from .._capture.settings import Guard
-from .._capture.trace import check_batch
+from .._compile.batch_forms import BatchForms
 from .._compile.options import STRATEGIES as STRATEGIES
 from .._compile.options import CompileOptions
 from .._compile.plan import Plan
@@ -42,7 +43,8 @@ from .prediction import PredictFn, Prediction
 from .profile import Profile
 from .signals import StopSignals, stop_signals
 
-Batch = Mapping[str, Tensor]
+# Tensors and other values, in any containers.
+Batch = Any
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,14 @@ class StepResult:
         )
 
 
-def _dense(batch: object, device: torch.device) -> Batch:
-    if not isinstance(batch, Mapping):
-        raise StepError(f"a batch must be a mapping of tensors, not a {type(batch).__name__}")
-    for key, value in batch.items():
-        if not isinstance(value, Tensor):
-            raise StepError(f"the batch's {key!r} is a {type(value).__name__}, not a tensor")
+def _dense(batch: Batch, device: torch.device) -> Flat:
+    flat = Flat.of(batch, "a batch", StepError)
+    for path, value in flat.tensors.items():
         if not (value.is_cpu or value.device == device) or value.layout != torch.strided:
             places = "the CPU" if device.type == "cpu" else f"the CPU or on {device}"
-            raise StepError(f"the batch's {key!r} must be a dense tensor on {places}")
-    return {str(key): value.detach().resolve_conj().resolve_neg().contiguous() for key, value in batch.items()}
+            raise StepError(f"the batch's {key_of(path)!r} must be a dense tensor on {places}")
+        flat.tensors[path] = value.detach().resolve_conj().resolve_neg().contiguous()
+    return flat
 
 
 class Trainer:
@@ -90,10 +90,11 @@ class Trainer:
     rank 0's model, after which only its state dicts and `gathered` give them.
 
     Args:
-        model: Any module, on the CPU, a GPU or meta, whose step does not branch on its data.
+        model: Any module, on the CPU, a GPU or meta.
         optimizer: Any that steps without a closure, or a list of them. The trainer traces its `step()`, and takes
             over its state.
-        example_batch: Gives the keys, dtypes and shapes. Dimension 0 may later be smaller.
+        example_batch: Tensors and other values, in any containers. It gives the dtypes and the shapes, of which
+            dimension 0 may later be smaller.
         loss_fn: `(model, batch) -> loss`; by default `model(**batch).loss`. A loss is a mean, a
             `(sum, count)`, or a dict of those whose "loss" is trained.
         strategy: What is sharded; one of `STRATEGIES`.
@@ -189,7 +190,8 @@ class Trainer:
             flags, planning = compiling.flags(), compiling.planning()
             self._guard = Guard.checked(max_grad_norm, skip_nonfinite)
             inventory = Inventory(model, frozen)
-            files, shapes = files_by_model(weights, inventory), shapes_of(check_batch(example_batch))
+            files, flat = files_by_model(weights, inventory), Flat.of(example_batch, "the example batch")
+            self._nesting = flat.nesting()
             exemptions = Exemptions.checked(new_weights, unused_weights, inventory)
             check_init(init)
             options = {
@@ -204,7 +206,11 @@ class Trainer:
                 "init": "none" if init is None else "one",
             }
         self._native.agree("Trainer()", {f"the option {name}": value for name, value in options.items()}, CaptureError)
-        examples = self._native.exchange_json(shapes)
+        forms = BatchForms(self._native)
+        try:
+            example = forms.example([flat], forms.outlines([flat], set()))
+        except StepError as error:
+            raise CaptureError(str(error)) from None
         # A step that clips or may be skipped keeps its gradients, and the plan has to know.
         plan_flags = [] if self._guard == Guard() else ["--disable=update-early"]
         is_planned = planning.changes_program
@@ -215,9 +221,11 @@ class Trainer:
             shared_machine(self._native, machine) if is_planned else None if machine is None else os.fspath(machine)
         )
         with self._native.together("Trainer()", CaptureError):
-            capture = Capture(inventory, optimizer, example_batch, loss_fn, max_shapes, examples)
+            capture = Capture(inventory, optimizer, example, loss_fn, max_shapes)
             self._optimizer, self._update = capture.optimizer, capture.update
-            self._programs = Programs(self._native, capture, Options(flags, plan_flags, described, planning, precision))
+            self._programs = Programs(
+                self._native, forms, capture, Options(flags, plan_flags, described, planning, precision)
+            )
             self._programs.follow_model()
 
         is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
@@ -331,39 +339,48 @@ class Trainer:
     def _run(
         self, batch: Batch | Sequence[Batch], evaluation: bool, hook_failure: Exception | None = None
     ) -> dict[str, Tensor]:
-        batches: list[Batch] = []
-        settings, failure = None if evaluation else "", None
+        flats: list[Flat] = []
+        batches: list[dict[str, Tensor]] = []
+        call, settings, failure = "evaluate" if evaluation else "step", None if evaluation else "", hook_failure
         try:
-            if hook_failure is not None:
-                raise hook_failure
+            given = (_dense(each, self.device) for each in micro_batches_of(batch, self._nesting))
+            flats = [flat for flat in given if not flat.has_no_samples()]
+        except Exception as error:
+            failure = failure or error
+        is_agreed = self._programs.follow_batches(flats, call, failure)
+        try:
+            if failure is not None:
+                raise failure
             if self._prediction.is_gathered:
                 raise StepError("the model has copies of its weights inside gathered(); leave that block first")
-            batches = [_dense(each, self.device) for each in (batch if isinstance(batch, list | tuple) else [batch])]
             if not evaluation:
                 self._optimizer.check_state()
                 settings = json.dumps({"groups": self._update.current().settings(), **asdict(self._guard)})
-                if not self._programs.is_planned_for(len(batches)):
+                if not self._programs.is_planned_for(len(flats)):
                     raise StepError(
                         "the step has more micro-batches than were planned for", ErrorCode.MORE_MICRO_BATCHES
                     )
             self._programs.follow_model(evaluation)
+            batches = self._programs.inputs_for(flats, is_agreed)
             self._weights.share_buffers()
         except Exception as error:
             # The other ranks are in this call, so the refusal has to reach them through it.
             failure = error
         try:
-            inputs = {} if failure else self._programs.agreed_inputs("evaluate" if evaluation else "step")
-            with self._own_threads():
+            inputs = {} if failure else self._programs.agreed_inputs(call)
+            with self._own_threads(), self._programs.running():
                 whole = [{**each, **inputs} for each in batches]
                 code = failure.code if isinstance(failure, StepError) else ErrorCode.NONE
                 return self._native.run(whole, settings, message_of(failure) if failure else "", code)
         except StepError as agreed:
             if agreed.code == ErrorCode.MORE_MICRO_BATCHES:
-                self._programs.plan_for(len(batches))
+                self._programs.plan_for(len(flats))
+            elif agreed.code == ErrorCode.OTHER_FORM:
+                self._programs.expect_other_forms()
             elif not (
                 self._programs.widen([shapes_of(each) for each in batches], evaluation)
                 if agreed.code == ErrorCode.TIED_DIMENSIONS
-                else self._programs.reconcile(agreed)
+                else self._programs.reconcile(agreed) or (agreed.code == ErrorCode.NONE and self._programs.refit())
             ):
                 raise agreed from failure
         return self._run(batch, evaluation, hook_failure)

@@ -15,6 +15,7 @@ from .hugging_face import Parts, configuration_files, stored_parts
 from .released import ReleasedParameter
 from .shared_memory import overlapping
 from .state_keys import WRAPPED, as_pretrained, state_keys, without
+from .tables import marked_tables
 
 
 @dataclass
@@ -138,6 +139,7 @@ class Inventory:
         self.state_keys = self._name_by_keys("")
         for name in frozen:
             self._name_by_keys(name)
+        self.tables = marked_tables(self.modules(), {id(entry.tensor): entry.name for entry in self.parameters})
         entries = self.parameters + self.buffers
         for name, count in Counter(name for entry in entries for name in entry.names).items():
             if count > 1:

@@ -16,6 +16,7 @@ class ErrorCode(IntEnum):
     OVER_BUDGET = 5
     OTHER_OPTION = 6
     UNMET_REQUIREMENT = 7
+    OTHER_FORM = 8
 
 
 class Status(IntEnum):

@@ -11,12 +11,13 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..._model.inventory import Entry, Inventory
 from ...errors import CaptureError
 from ..backward import Gradients, gradient_dtype
-from ..graph import BackwardStart, Graph, Origin, Size, TensorType, Value, to_size
+from ..data.env import Env
+from ..data.findings import Course
+from ..graph import BackwardStart, Graph, Origin, Size, TensorType, Value, computed_in, to_size
 from ..python_state.holders import Place, Table
 from ..python_state.numbers import Number, fixed
 from ..python_state.tracing import PythonState
@@ -37,7 +38,7 @@ class FixedSize(CaptureError):
     """The call's code holds for one size only of a dimension that has to vary."""
 
 
-def _refuse_fixed_sizes(env: ShapeEnv, recorder: Recorder) -> None:
+def _refuse_fixed_sizes(env: Env, recorder: Recorder) -> None:
     for guard in env.guards:
         if any(env.replacements.get(symbol, symbol).is_number for symbol in guard.expr.free_symbols):
             line = str(guard.sloc).strip("()")
@@ -107,6 +108,19 @@ class CallGraph:
         return {number: each for number, each in enumerate(self.outputs) if isinstance(each, Value)}
 
 
+def _check_reads(call: CallGraph, stage: Stage) -> None:
+    outputs = list(call.own_outputs().values())
+    stage.reads.finish([*outputs, *(value for value, _ in call.updates.values())])
+    windows = [each.window[0] for each in call.outputs if isinstance(each, Alias) and each.window]
+    sizes = [size for kind in (*windows, *(value.type for value in outputs)) for size in kind.sizes + kind.strides]
+    numbers = [each.node.expr for each in call.packed.kept if isinstance(each, torch.SymInt)]
+    offsets = [each.window[1] for each in call.outputs if isinstance(each, Alias) and each.window]
+    for symbol in computed_in(*sizes, *numbers, *offsets):
+        raise CaptureError(f"{call.graph.computed[symbol].origin}: the call returns a size that depends on its data")
+    for region in (region for region in stage.reads.forks.regions.all if region.leaves_none):
+        raise CaptureError(f"{call.graph.computed[region.flag].origin}: the code branches on a tensor's value")
+
+
 def held_inputs(inventory: Inventory, sharded: Mapping[int, Sharded]) -> list[Entry]:
     """The module's own tensors that a program takes as inputs."""
     return inventory.buffers + [entry for entry in inventory.parameters if id(entry.tensor) not in sharded]
@@ -124,10 +138,10 @@ class CallStep(Step):
     autocast: torch.dtype | None
     casts_inputs: bool
 
-    def capture(self, shapes: Sizes, env: ShapeEnv | None, is_whole: bool) -> CallGraph:
+    def capture(self, shapes: Sizes, env: Env | None, is_whole: bool) -> CallGraph:
         """Unless `is_whole`, only the graph's outline is complete."""
         state = PythonState.current()
-        with self._stage(env) as stage:
+        with self._stage(env, Course(merges=is_whole)) as stage:
             graph, recorder, outline = stage.graph, stage.recorder, stage.rewrites.outline
             batch = self._fake_batch(stage, shapes)
             before = self._buffer_values(recorder)
@@ -155,6 +169,8 @@ class CallStep(Step):
                         )
                 else:
                     graph.outline += outline.of_backward(results)
+            if is_whole:
+                _check_reads(call, stage)
             if write := state.first_write():
                 raise SideEffect(f"{write}, and a program could not do so again")
             for name, (_, line) in self._set_flags(stage).items():
@@ -170,6 +186,15 @@ class CallStep(Step):
         for table in PythonState.current().watch.holders:
             if isinstance(table, Table):
                 table.read = {key: None for key in table.read if id(table.saved.get(key)) not in self.sharded}
+
+    def _last_resort(self) -> str:
+        return ""
+
+    def _tables(self) -> None:
+        return None
+
+    def _may_communicate(self) -> bool:
+        return False
 
     def _casts_inputs(self) -> bool:
         return self.casts_inputs

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
-import torch
 from torch import Tensor
 
 from ..graph import Call, Node, Read, Size, Value, View
+from ..schemas import run_nodes
 from ..step_writer import is_row_major
 from .selection import forward_nodes
 from .step import CallGraph
@@ -29,31 +27,9 @@ class Tail:
     def run(self, sources: Sequence[Tensor], size_of: Callable[[Size], int]) -> Tensor:
         tensors = dict(zip(self.sources, sources, strict=True))
 
-        def real(argument: object) -> object:
-            if isinstance(argument, list):
-                return list(map(real, argument))
-            if isinstance(argument, Value):
-                return tensors[argument]
-            return size_of(argument) if isinstance(argument, sympy.Expr) else argument
-
-        for node in self.nodes:
-            value = node.result if isinstance(node, View) else node.results[0]
-            sizes, strides = (tuple(map(size_of, each)) for each in (value.type.sizes, value.type.strides))
-            if isinstance(node, View):
-                result = tensors[node.source].as_strided(sizes, strides, size_of(node.offset))
-            else:
-                result = _call(node.operator, list(map(real, node.arguments)))
-                if result.stride() != strides:
-                    result = result.new_empty_strided(sizes, strides).copy_(result)
-            tensors[value] = result
-        return result
-
-
-def _call(name: str, arguments: Sequence[Any]) -> Tensor:
-    op = operator.attrgetter(name if name.count(".") == 2 else f"{name}.default")(torch.ops)
-    given = list(zip(op._schema.arguments, arguments, strict=False))
-    result: Tensor = op(*(v for a, v in given if not a.kwarg_only), **{a.name: v for a, v in given if a.kwarg_only})
-    return result
+        run_nodes(self.nodes, tensors, size_of)
+        last = self.nodes[-1]
+        return tensors[last.result if isinstance(last, View) else last.results[0]]
 
 
 def _operands(node: Node | None) -> list[Value]:

@@ -12,11 +12,12 @@ from unittest import mock
 
 import torch
 from torch import SymInt, Tensor, nn
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..._model.inventory import Inventory
 from ...errors import CaptureError
+from ..data.branches import Run
+from ..data.env import Env
+from ..data.findings import Course
 from ..dims import Symbols
 from ..graph import Call, Graph, Size, Value, Variant, to_size
 from ..outline import lacks_backward
@@ -24,7 +25,7 @@ from ..python_state.guards import Change
 from ..python_state.leftovers import Leftovers
 from ..python_state.numbers import evaluate
 from ..python_state.tracing import PythonState
-from ..ranges import Narrower
+from ..ranges import Narrower, allowing_size_one, outline_again
 from .bounds import Bounds, Shapes
 from .packing import Arguments
 from .selection import Selection, inner_outputs
@@ -92,18 +93,23 @@ def _autocast_on_cpu(device_type: str) -> Iterator[None]:
 
 
 def _capture(step: CallStep, bounds: Bounds) -> tuple[CallGraph, Symbols]:
-    symbols = Symbols(bounds.dims(), bounds.hints)
+    def forward(course: Course) -> Run:
+        symbols = Symbols(bounds.dims(), bounds.hints)
+        return step.explore(bounds.at(symbols.sizes), symbols.env, course)
 
-    def outline_at(sizes: Sequence[int | SymInt], env: ShapeEnv | None) -> list[object]:
+    def whole() -> tuple[CallGraph, Symbols]:
+        symbols = Symbols(bounds.dims(), bounds.hints)
+        return step.capture(bounds.at(symbols.sizes), symbols.env, is_whole=True), symbols
+
+    def outline_at(sizes: Sequence[int | SymInt], env: Env | None) -> list[object]:
         return step.capture(bounds.at(sizes), env, is_whole=False).graph.outline
 
     @functools.cache
     def outline() -> list[object]:
-        return outline_at(symbols.sizes, symbols.env) if lacks_backward(call.graph.outline) else call.graph.outline
+        return outline_again(symbols, outline_at) if lacks_backward(call.graph.outline) else call.graph.outline
 
-    # Otherwise PyTorch assumes, without a guard, that no symbolic size is 1.
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        call = step.capture(bounds.at(symbols.sizes), symbols.env if bounds.hints else None, is_whole=True)
+    with allowing_size_one():
+        call, symbols = step.findings.trace(whole, forward)
         Narrower(symbols, outline, outline_at).run()
     call.graph.outline = []
     return call, symbols

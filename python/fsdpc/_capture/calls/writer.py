@@ -81,7 +81,13 @@ def write_call(
     given = [call.output_gradients[number] for number in selection.differentiated]
     function = _function(declarations, writer.body(call, interface, given, backward))
     inputs = [f"fsdp.input {quoted(key)} : {writer.input_type(key)}" for key in call.graph.inputs]
-    lines = [*dim_lines(symbols.dims), *inputs, *declarations.parameters.values(), *module.constant_lines(), *function]
+    lines = [
+        *dim_lines(symbols.dims, writer.computed_dims()),
+        *inputs,
+        *declarations.parameters.values(),
+        *module.constant_lines(),
+        *function,
+    ]
     return module.around(lines), interface
 
 

@@ -10,7 +10,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..dims import Symbols
-from ..graph import Call, Graph, Value
+from ..graph import Call, Graph, Size, Value
+from ..schemas import argument_of
 from .degrees import IRREGULAR, Growth, degree_of_number, degree_of_size
 from .loops import Accumulation, Trace, name_of
 
@@ -23,10 +24,7 @@ def _pairs(own: Sequence[Value], other: Sequence[Value]) -> Iterator[tuple[Value
 
 def _is_sum(call: Call) -> bool:
     """`sum`, or a loss with `reduction="sum"`."""
-    namespace, name, overload = [*call.operator.split("."), "default"][:3]
-    schema = getattr(getattr(getattr(torch.ops, namespace), name), overload)._schema
-    given = {argument.name: value for argument, value in zip(schema.arguments, call.arguments, strict=False)}
-    return name == "sum" or given.get("reduction") == _SUM
+    return name_of(call) == "sum" or argument_of(call, "reduction") == _SUM
 
 
 class Comparison(Growth):
@@ -36,6 +34,7 @@ class Comparison(Growth):
 
     def __init__(self, graph: Graph, other: Graph, ratio: float, symbols: Symbols) -> None:
         self._own, self._other, self._ratio, self._symbols = Trace(graph), Trace(other), ratio, symbols
+        self._graphs = graph, other
         self._counterparts: dict[Call, Call] = {}
         # For a call in a loop, all of its repeats in each trace.
         self._loops: dict[Call, tuple[Sequence[Call], Sequence[Call]]] = {}
@@ -138,7 +137,11 @@ class Comparison(Growth):
         return bool(small and large) and min(large) > max(small)
 
     def _elements(self, value: Value) -> int:
-        return self._symbols.evaluate(math.prod(value.type.sizes), {})
+        return self._evaluate(math.prod(value.type.sizes), value in self._other)
+
+    def _evaluate(self, size: Size, is_others: bool) -> int:
+        """A computed size counts at its bound. Each trace has its own symbols for those."""
+        return self._symbols.evaluate(self._graphs[is_others].at_bounds(size) or 0, {})
 
     def _degree(self, value: Value, counterpart: Value) -> int:
         return degree_of_size(self._elements(value), self._elements(counterpart), self._ratio)
@@ -154,7 +157,7 @@ class Comparison(Growth):
             or not 0 < len(value.type.sizes) == len(counterpart.type.sizes)
         ):
             return 0
-        own, other = (self._symbols.evaluate(each.type.sizes[axis], {}) for each in (value, counterpart))
+        own, other = (self._evaluate(each.type.sizes[axis], each is counterpart) for each in (value, counterpart))
         return degree_of_size(own, other, self._ratio)
 
     def of_argument(self, call: Call, index: int) -> float:
@@ -163,7 +166,8 @@ class Comparison(Growth):
             return 0
         # A trace leaves out trailing arguments that have their defaults, such as `alpha=1`.
         own, other = call.arguments[index], counterpart.arguments[index] if index < len(counterpart.arguments) else None
-        own = self._symbols.evaluate(own, {}) if isinstance(own, sympy.Expr) else own
+        own = self._evaluate(own, is_others=False) if isinstance(own, sympy.Expr) else own
+        other = self._evaluate(other, is_others=True) if isinstance(other, sympy.Expr) else other
         if isinstance(own, int | float) and isinstance(other, int | float):
             return degree_of_number(own, other, self._ratio)
         return 0

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import sympy
 
 from ..dims import Symbols
-from ..graph import Call, Size, Value
+from ..graph import Call, Graph, Size, Value
 
 # The degree of a number that changes with the batch, but not as a power of its size, as `len(x) - 1` does.
 IRREGULAR = math.nan
@@ -58,17 +58,17 @@ def degree_of_size(own: int, other: int, ratio: float) -> int:
 
 
 class FromSymbols(Growth):
-    """`numbers` are those of the symbols that count samples."""
+    """`numbers` are those of the symbols that count samples. A computed size counts at its bound."""
 
     is_known = True
 
-    def __init__(self, symbols: Symbols, numbers: Sequence[int]) -> None:
-        self._symbols = symbols
+    def __init__(self, symbols: Symbols, numbers: Sequence[int], graph: Graph) -> None:
+        self._symbols, self._graph = symbols, graph
         self._points = [dict.fromkeys(numbers, size) for size in (1 << 10, 1 << 11)]
         self._of_sizes = functools.cache(self._degree_of)
 
     def _at_both(self, size: Size) -> tuple[int, int]:
-        small, large = (self._symbols.evaluate(size, point) for point in self._points)
+        small, large = (self._symbols.evaluate(self._graph.at_bounds(size) or 0, point) for point in self._points)
         return small, large
 
     def _degree_of(self, sizes: tuple[Size, ...]) -> int:

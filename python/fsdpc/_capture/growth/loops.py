@@ -40,6 +40,9 @@ class Trace:
             elif isinstance(node, Read | View):
                 self._producers[node.result] = node
 
+    def __contains__(self, value: Value) -> bool:
+        return value in self._producers
+
     def source_of(self, value: Value) -> tuple[Read | Call, Value]:
         """The node that computed `value`, and the result of which that is a view."""
         while isinstance(node := self._producers[value], View):

@@ -24,6 +24,8 @@ class Builder:
 
     nodes: list[Node]
     origin: Origin
+    # Whether a size is 0 in some micro-batches.
+    may_be_zero: Callable[[object], bool] = lambda size: False
 
     def call(self, operator: str, *arguments: object, type: TensorType) -> Value:
         result = Value(type)
@@ -65,7 +67,9 @@ class Builder:
         return self.call(operator, left, self.wide(second), type=left.type)
 
     def times(self, first: Value | Size | float, second: Value | Size | float) -> Value:
-        return self.wide(first) if second == 1 else self._binary("aten.mul.Tensor", first, second)
+        """A mean over nothing is NaN, but times its count it is the sum, which is 0."""
+        product = self.wide(first) if second == 1 else self._binary("aten.mul.Tensor", first, second)
+        return self.unless_zero(self.wide(second), product, 0) if self.may_be_zero(second) else product
 
     def minus(self, first: Value | Size | float, second: Value | Size | float) -> Value:
         return self._binary("aten.sub.Tensor", first, second)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from ..graph import Call, Graph, Read, Size, Value
+from ..graph import EXCHANGE, Call, Graph, Read, Size, Value
 from . import operators
 from .builder import Builder, float64
 
@@ -18,7 +18,7 @@ class Counts:
     def __init__(self, graph: Graph, step: Builder) -> None:
         self._graph, self._step = graph, step
         self._forward = list(graph.nodes)
-        self._own = Builder([], step.origin)
+        self._own = replace(step, nodes=[])
         self._parts: list[Value] = []
         self._length = 0
         self._all = Value(float64([0]))
@@ -73,7 +73,7 @@ class Counts:
                 like = node.operands()[0].type.row_major()
                 blank = counting.call("aten.empty.memory_format", list(like.sizes), like.dtype, type=like)
                 node = replace(node, arguments=[blank, *node.arguments[1:]])
-            if not isinstance(node, Call) or node.results:
+            if not isinstance(node, Call) or ((node.results or node.binds) and node.operator != EXCHANGE):
                 counting.nodes.append(node)
         counting.nodes.extend([*self._own.nodes, Read("counts", "", before)])
         own = counting.call("aten.cat", self._parts, type=type)

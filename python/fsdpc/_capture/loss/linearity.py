@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..graph import Call, Node, Value, View
+from ..graph import EXCHANGE, Call, Node, Value, View
 from . import operators
 
 _NONLINEAR_REDUCTIONS = frozenset(
@@ -44,6 +44,9 @@ def nonlinear_calls(nodes: Sequence[Node], seed: Value) -> Iterator[Call]:
         if isinstance(node, View):
             for values in (gradients, zeros):
                 values.update([node.result] if node.source in values else ())
+        elif isinstance(node, Call) and node.operator == EXCHANGE and node.operands()[0] in zeros:
+            # The rank only receives.
+            gradients.update(node.results)
         elif isinstance(node, Call) and _is_zero(node):
             zeros.update(node.results)
         elif (

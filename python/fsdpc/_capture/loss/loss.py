@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ...errors import CaptureError
-from ..backward import Gradients, autograd_nodes, has_custom_function
-from ..graph import BackwardStart, Call, Graph, Origin, Size, TensorType, Value, View, live_nodes, to_size
+from ..backward import Gradients, autograd_nodes, is_custom_function
+from ..data.regions import Regions
+from ..graph import EXCHANGE, BackwardStart, Call, Graph, Origin, Size, TensorType, Value, View, live_nodes, to_size
 from ..growth import Growth
+from ..lookups import Frequencies
 from ..probe import Probe
 from ..recorder import Recorder
 from . import operators
@@ -58,21 +61,28 @@ def _scale_output(output: int, factor: Tensor, gradients: tuple[Tensor | None, .
 class Loss:
     """What a loss function returned, while the trace is still running."""
 
-    def __init__(self, returned: object, graph: Graph, recorder: Recorder) -> None:
-        self._graph, self._recorder = graph, recorder
+    def __init__(self, returned: object, graph: Graph, recorder: Recorder, regions: Regions) -> None:
+        self._graph, self._recorder, self._regions = graph, recorder, regions
         results = results_of(returned)
         self._root = results["loss"].number
         self._values = {name: self._value_of(result.number) for name, result in results.items()}
         self._given_counts = {name: self._value_of(r.count) for name, r in results.items() if r.count is not None}
 
+    def values(self) -> list[Value]:
+        return [*self._values.values(), *self._given_counts.values()]
+
     def _value_of(self, tensor: Tensor) -> Value:
         return self._recorder.value_of(tensor, Origin())
 
-    def finish(self, probe: Probe, gradients: Gradients | None, has_hooks: bool) -> None:
+    def finish(
+        self, probe: Probe, gradients: Gradients | None, has_hooks: bool, frequencies: Sequence[Frequencies]
+    ) -> None:
         """Adds the tallies and reports to the graph and, with `gradients`, the backward pass."""
         graph = self._graph
         terms, samples = self._analyse(probe)
-        step = Builder(graph.nodes, getattr(terms.producers[self._values["loss"]], "origin", Origin()))
+        step = Builder(
+            graph.nodes, getattr(terms.producers[self._values["loss"]], "origin", Origin()), graph.may_be_zero
+        )
         nodes = autograd_nodes(self._root)
         counts, totals = Counts(graph, step), Totals(graph, terms, step, samples)
         weighting = Weighting(terms, step, counts, samples, nodes)
@@ -82,17 +92,26 @@ class Loss:
 
         # Starting from the total saves a pass over each gradient. But that could overflow float16, and a user's hook
         # or function may clip. There, backward gets the very numbers that it would on the global batch.
-        has_user_backward = has_hooks or has_custom_function(nodes.values())
+        has_user_backward = has_hooks or any(map(is_custom_function, nodes.values()))
         has_float16 = any(value.type.dtype == torch.float16 for value in terms.producers)
-        is_global = not isinstance(share.weight, Value) or terms[share.weight].is_from_batch
+        is_global = terms.is_from_batch(share.weight)
+        # Backward's collectives add up the ranks' gradients, so all must have one scale.
+        communicates = any(isinstance(node, Call) and node.operator == EXCHANGE for node in graph.nodes)
         scale = None
-        if gradients is not None and (has_user_backward or has_float16):
+        if gradients is not None and (has_user_backward or has_float16) and (is_global or not communicates):
             weight = counts.total(share.weight) if is_global else step.wide(share.weight)
             scale = step.unless_zero(weight, weight, 1)
+        for each in frequencies if gradients is not None else ():
+            # Indices that do not grow with the batch, such as positions, are looked up once for all of it.
+            if (degree := terms.growth.of_value(each.indices)) in (0, 1) and terms.is_from_batch(each.indices):
+                each.total = counts.total(each.own) if degree else each.own
         counts.close()
         graph.nodes.append(BackwardStart())
         if gradients is None:
+            self._regions.drop_conditions(graph.nodes, share.rewrite)
             return
+        if communicates and share.needs_weight:
+            self._refuse("loss", "a rank whose count is 0 would pass NaN to the others in backward's collectives")
         if not self._root.requires_grad:
             raise CaptureError("the loss does not depend on any parameter that is trained")
         for (number, output), factor in share.gradient_factors.items():
@@ -101,7 +120,9 @@ class Loss:
                     functools.partial(_scale_output, output, self._recorder.tensor_of(factor))
                 )
         start = len(graph.nodes)
+        graph.used_if = self._regions.uses(self._root, gradients.names)
         seed = self._run_backward(gradients, step, share, scale)
+        self._regions.drop_conditions(graph.nodes, share.rewrite)
         if not has_user_backward:
             return
         for call in nonlinear_calls(live_nodes(graph.nodes[start:], graph.gradients.values()), seed):
@@ -114,7 +135,7 @@ class Loss:
 
     def _analyse(self, probe: Probe) -> tuple[Terms, Size]:
         """Also returns the number of samples."""
-        graph, growth = self._graph, probe.from_symbols()
+        graph, growth = self._graph, probe.from_symbols(self._graph)
         derived = {name: value for name, value in self._values.items() if name not in self._given_counts}
         if growth is None:
             blind = Terms(graph, Growth())

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from ..graph import Call, Size, Value
+from ..schemas import argument_of as argument_of
+from ..schemas import is_pointwise as is_pointwise
+from ..schemas import name_of as name_of
 
 # Linear in all tensors together, apart from a condition.
 _ADDITIVE = frozenset(
@@ -28,23 +28,6 @@ _GATES = frozenset({"_softmax", "sigmoid", "topk", "sort", "argmax"})
 _LOOKUPS = frozenset({"index", "index_select", "gather", "take", "embedding"})
 _HISTOGRAMS = frozenset({"index_add", "scatter_add", "index_put", "histc"})
 _SUMMARIES = frozenset({"any", "all", "var", "std"})
-
-
-def name_of(call: Call) -> str:
-    """Without the overload, and the same for the form that works in place."""
-    return call.operator.split(".")[1].removesuffix("_")
-
-
-def overload_of(call: Call) -> Any:
-    namespace, name, overload = [*call.operator.split("."), "default"][:3]
-    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
-
-
-def argument_of(call: Call, name: str) -> Any:
-    for index, argument in enumerate(overload_of(call)._schema.arguments):
-        if argument.name == name:
-            return call.arguments[index] if index < len(call.arguments) else argument.default_value
-    return None
 
 
 def elements_of(value: Value) -> Size:
@@ -88,10 +71,6 @@ def is_product(call: Call) -> bool:
 
 def is_shift(call: Call) -> bool:
     return name_of(call) in ("add", "sub", "rsub")
-
-
-def is_pointwise(call: Call) -> bool:
-    return torch.Tag.pointwise in overload_of(call).tags
 
 
 def is_gate(call: Call) -> bool:

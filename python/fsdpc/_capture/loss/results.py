@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,16 @@ from ...errors import CaptureError
 LossFn = Callable[[Any, Any], Any]
 
 
-def default_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
-    output = model(**batch)
+def default_loss(model: nn.Module, batch: Any) -> Any:
+    if dataclasses.is_dataclass(batch):
+        batch = {each.name: getattr(batch, each.name) for each in dataclasses.fields(batch)}
+    output = (
+        model(**batch)
+        if isinstance(batch, Mapping)
+        else model(*batch)
+        if isinstance(batch, list | tuple)
+        else model(batch)
+    )
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is None:
         kind = "Tensor" if isinstance(output, Tensor) else type(output).__name__

@@ -112,6 +112,8 @@ class Term:
     is_logarithmic: bool = False
     # For samples: whether it has those of one iteration of a Python loop only.
     is_piece: bool = False
+    # Whether a collective has given all ranks what it comes of.
+    is_shared: bool = False
 
 
 COEFFICIENTS = (Kind.UNIFORM, Kind.COUNT)
@@ -147,6 +149,7 @@ def merged(kind: Kind, terms: Sequence[Term]) -> Term:
         is_routed=joined(term.is_routed for term in parts),
         is_of_pairs=joined(term.is_of_pairs for term in parts),
         is_centred=has_samples and any(term.is_centred for term in terms),
+        is_shared=any(term.is_shared for term in terms),
         is_logarithmic=any(term.is_logarithmic for term in terms),
     )
 

@@ -12,7 +12,9 @@ from dataclasses import replace
 import sympy
 import torch
 
-from ..graph import HIDDEN_KEY_PREFIX, Call, Graph, Read, Value, View
+from ..collectives.exchange import STATISTICS
+from ..data.host_calls import HOST_CALL
+from ..graph import EXCHANGE, HIDDEN_KEY_PREFIX, Call, Graph, Read, Value, View, computed_in, mentioned_by
 from ..growth import Growth
 from . import operators
 from .layers import Layers
@@ -64,13 +66,32 @@ class Terms:
         # The order of each norm over the batch, and its samples.
         self._norms: dict[Value, tuple[object, Term]] = {}
         self._terms: dict[Value, Term] = {}
+        # The computed sizes that need more than the batch.
+        self._late_sizes: set[sympy.Symbol] = set()
         for node in graph.nodes:
             if isinstance(node, Read | View):
                 self.producers[node.result] = node
-                self._terms[node.result] = self._read(node) if isinstance(node, Read) else self._view(node)
+                term = self._read(node) if isinstance(node, Read) else self._view(node)
+                self._terms[node.result] = replace(term, is_from_batch=False) if self._is_late(node) else term
             elif isinstance(node, Call):
                 self.producers.update(dict.fromkeys(node.results, node))
+                if node.binds and (self._is_late(node) or not all(map(self.is_from_batch, node.operands()))):
+                    self._late_sizes.update(node.binds)
                 self._terms.update({value: self._call(node, value) for value in node.results})
+
+    def is_from_batch(self, quantity: object) -> bool:
+        """Whether the batch alone gives a value or a size."""
+        return (
+            self[quantity].is_from_batch
+            if isinstance(quantity, Value)
+            else self._late_sizes.isdisjoint(computed_in(quantity))
+        )
+
+    def _is_late(self, node: Read | View | Call) -> bool:
+        """Whether it has a size that needs the weights, or may yield something else each time."""
+        if isinstance(node, Call) and (node.random_key is not None or node.operator in (EXCHANGE, HOST_CALL)):
+            return True
+        return bool(self._late_sizes) and not self._late_sizes.isdisjoint(mentioned_by(node))
 
     def __getitem__(self, value: Value) -> Term:
         return self._terms[value]
@@ -109,7 +130,9 @@ class Terms:
         terms = [self._operand(call, value) for value in operands]
         has_samples = any(term.kind is Kind.SAMPLES for term in terms)
         degree = self.growth.of_value(result)
-        if self.growth.is_sum_of_loop(result):
+        if call.operator == EXCHANGE:
+            term = self._exchanged(call, result, terms[0])
+        elif self.growth.is_sum_of_loop(result):
             samples = replace(self._samples.of_call(call, result, terms), is_from_batch=False)
             # The call's own result can have only one site.
             obstacle = call if result in self.scalings else samples.obstacle or samples.spread
@@ -123,10 +146,24 @@ class Terms:
         else:
             term = self._of_statistics(call, result, operands, terms)
         has_gradient = term.has_gradient and (call.autograd.node is not None or call.autograd.in_custom_function)
-        is_from_batch = term.is_from_batch and call.random_key is None
+        is_from_batch = term.is_from_batch and not self._is_late(call)
+        # Python may have scaled a weight of the loss by its micro-batch. A size is computed once, from that alone.
+        is_opaque = call.operator == HOST_CALL and result.type.dtype.is_floating_point
+        if (is_opaque and not self.layers.is_fed_by(result)) or (call.binds and term.sites):
+            term = replace(term, obstacle=term.obstacle or call)
         if (has_gradient, is_from_batch) == (term.has_gradient, term.is_from_batch):
             return term
         return replace(term, has_gradient=has_gradient, is_from_batch=is_from_batch)
+
+    def _exchanged(self, call: Call, result: Value, operand: Term) -> Term:
+        """What a collective yields belongs to the micro-batches that the ranks run together."""
+        kind, has_samples = call.arguments[1], bool(self.growth.of_value(result))
+        if kind == STATISTICS:
+            return Term(Kind.UNIFORM, is_from_batch=False)
+        is_in_model = self.layers.is_fed_by(result) and not has_samples
+        is_shared = kind not in ("all_to_all", "reduce_scatter") and not is_in_model
+        local = replace(as_local(operand), is_shared=is_shared, feeds_layer=is_in_model, auxiliary=None)
+        return replace(local, kind=Kind.SAMPLES, is_of_pairs=False) if has_samples else local
 
     def _operand(self, call: Call, value: Value) -> Term:
         term = self._terms[value]
@@ -180,7 +217,7 @@ class Terms:
 
     def _sum(self, samples: Term, result: Value, call: Call | None, reduction: Reduction) -> Term:
         count = reduction.count
-        is_count = _is_count(samples, result) and not isinstance(count, Value)
+        is_count = _is_count(samples, result) and not isinstance(count, Value) and not (call and self._is_late(call))
         per = Per.NOTHING if count is None else count if isinstance(count, Value) else without_factor(count)
         self.sums[result] = Sum(result, call, count, is_count)
         return replace(
@@ -200,7 +237,9 @@ class Terms:
         kinds = {term.kind for term in terms}
         kind = next((kind for kind in (Kind.STATISTIC, Kind.LOCAL, Kind.COUNT) if kind in kinds), Kind.UNIFORM)
         term = merged(kind, terms)
-        if kind is Kind.LOCAL:
+        # Code that sums over the ranks itself is written for DDP, whose loss is the mean of the ranks'.
+        has_shared = any(each.is_shared and each.kind is Kind.LOCAL for each in terms)
+        if kind is Kind.LOCAL or (has_shared and not operators.is_additive(call)):
             return as_local(term)
         term = replace(term, degree=_degree_of(call, term, terms))
         if numbers := [index for index in range(len(call.arguments)) if self.growth.of_argument(call, index) != 0]:

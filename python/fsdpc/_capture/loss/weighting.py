@@ -46,6 +46,13 @@ def _reads(node: Node, value: Value) -> bool:
     return node.source is value if isinstance(node, View) else isinstance(node, Call) and value in node.operands()
 
 
+def _sizes_of(site: Site) -> list[object]:
+    """Those that a site sums over the global batch."""
+    if isinstance(site, Reweighting):
+        return [site.old, site.new]
+    return [site.size] if isinstance(site, Scaling) else [site.count] if isinstance(site, Sum) else []
+
+
 def _is_replayed(call: Call) -> bool:
     """Whether backward computes the call's operands anew, or by the user's own rule."""
     return call.autograd.is_checkpointed or call.autograd.in_custom_function
@@ -73,7 +80,7 @@ class Weighting:
         """The share of a value that is one mean or one ratio, and so needs nothing from other micro-batches."""
         term = self._terms[value]
         if term.kind in (Kind.UNIFORM, Kind.LOCAL, Kind.SAMPLES):
-            return None if term.sites or term.obstacle else self.of_mean(value)
+            return None if term.sites or term.obstacle else self.of_mean(value, 1 if term.is_shared else None)
         if isinstance(term.per, Per):
             return None
         if not isinstance(term.per, Value):
@@ -120,7 +127,7 @@ class Weighting:
                 results[site.value] = functools.partial(self._global_summary, site)
                 continue
             factor = self._factor(site, count)
-            scale = functools.partial(self._scaled, factor)
+            scale = functools.partial(self._scaled, factor, any(map(step.may_be_zero, _sizes_of(site))))
             if isinstance(site, Mixing) and site.call:
                 operands[site.call, site.value] = scale
             else:
@@ -133,8 +140,9 @@ class Weighting:
         share.total = without_float16(step, step.nodes[start:], share.rewrite(value))
         return share
 
-    def _scaled(self, factor: Value, value: Value) -> Value:
-        return self._step.narrow(self._step.times(value, factor), value.type)
+    def _scaled(self, factor: Value, may_be_empty: bool, value: Value) -> Value:
+        scaled = self._step.times(value, factor)
+        return self._step.narrow(self._step.unless_zero(factor, scaled, 0) if may_be_empty else scaled, value.type)
 
     def _global_count(self, site: Sum, value: Value) -> Value:
         assert not isinstance(site.count, Value)
@@ -154,7 +162,7 @@ class Weighting:
             return step.over(whole, own) if site.degree == 1 else step.over(own, whole)
         if isinstance(site, Reweighting):
             return step.over(step.over(site.new, total(site.new)), step.over(site.old, total(site.old)))
-        weight = site.count if isinstance(site, Sum) else count
+        weight = site.count if isinstance(site, Sum) else 1 if self._terms[site.value].is_shared else count
         micro_batches = total(1)
         if weight is None:
             return micro_batches
@@ -189,10 +197,17 @@ class Weighting:
                 "it is a sum, but the step runs on one number of samples only, so nothing shows whether it is "
                 "divided by that number"
             )
+        if term.grows and term.is_shared:
+            raise Underivable(
+                "it is a sum over what a collective has given all ranks, and nothing shows whether each rank sums "
+                "all samples or its own"
+            )
         calls = self._calls_behind(value)
         for site in term.sites:
             source, result = self._source_of(site.value)
             origin = source.origin if isinstance(source, Call) else "the step"
+            if not all(terms.is_from_batch(size) for size in _sizes_of(site) if not isinstance(size, Value)):
+                raise Underivable(f"{origin}: a term of it is a mean over elements that the model's outputs choose")
             if site in term.local_sites:
                 raise Underivable(
                     f"{origin}: one count or sum serves both the global batch and a micro-batch's samples"

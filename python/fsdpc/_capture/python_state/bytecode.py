@@ -65,6 +65,8 @@ def is_watched(module: object) -> bool:
     return module.partition(".")[0] not in _FRAMEWORKS and not is_standard(module)
 
 
+# These may get stand-ins that take symbolic numbers.
+_FOLLOWED_BUILTINS = ("float", "int", "len", "min", "max")
 Uses = dict[str, set[Path]]
 
 
@@ -79,7 +81,7 @@ class Names:
     opened: Uses = field(default_factory=lambda: defaultdict(set))
     stored: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
-    calls_float: bool = False
+    called_builtins: set[str] = field(default_factory=set)
     # Name -> the line that stores it, or else the first that uses it.
     lines: dict[str, int] = field(default_factory=dict)
 
@@ -141,7 +143,8 @@ def names_in(code: CodeType) -> Names:
             uses.get(each.opname, names.attributes)[name].add(_path_from(instructions, at + 1))
             names.lines.setdefault(name, line)
             # The lowest bit prepares a call.
-            names.calls_float |= (each.opname, name) == ("LOAD_GLOBAL", "float") and bool((each.arg or 0) & 1)
+            if each.opname == "LOAD_GLOBAL" and name in _FOLLOWED_BUILTINS and (each.arg or 0) & 1:
+                names.called_builtins.add(name)
         elif each.opname == "IMPORT_NAME":
             names.imports.add(name)
         elif each.opname == "MATCH_CLASS":

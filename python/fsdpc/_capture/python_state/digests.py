@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection, Mapping
 
+import sympy
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._support.device import raw_bytes
-from ..graph import Call, Graph, Read, Value, View
+from ..backward import is_custom_function
+from ..graph import Call, Graph, Read, Value, View, computed_in
 
 # Among the things that a value depends on: the batch, a trained parameter or a random number. The others are names.
 _STEP = "/"
@@ -30,7 +31,7 @@ def autograd_digest(root: Node, names: Mapping[int, str]) -> str | None:
     pending = [root]
     while pending:
         node = pending[-1]
-        if isinstance(node, BackwardCFunction) and not node._forward_cls.__module__.startswith("fsdpc."):
+        if is_custom_function(node):
             return None
         if missing := [edge for edge, _ in node.next_functions if edge is not None and edge not in digests]:
             pending += missing
@@ -53,6 +54,8 @@ class Digests:
         self._sources: dict[Value, frozenset[str]] = {}
         self._parameters: set[Value] = set()
         self._done = 0
+        # Each step has symbols of its own for its computed sizes.
+        self._symbols: dict[sympy.Symbol, sympy.Symbol] = {}
 
     def begin_step(self, buffers: Mapping[str, Value]) -> None:
         """What has been computed so far is of an earlier step from now on. `buffers` has their present contents."""
@@ -72,7 +75,9 @@ class Digests:
         if value in self._digests:
             return self._digests[value]
         view = self._views[value]
-        return _digest(self.of(view.source), view.offset, value.type)
+        return _digest(
+            self.of(view.source), self._spelled([view.offset, *value.type.sizes, *value.type.strides]), value.type.dtype
+        )
 
     def _catch_up(self) -> None:
         nodes, self._done = self._graph.nodes[self._done :], len(self._graph.nodes)
@@ -85,6 +90,7 @@ class Digests:
                 sources = frozenset([_STEP] if node.random_key is not None else [])
                 sources = sources.union(*(self._sources[operand] for operand in node.operands()))
                 call = _digest(node.operator, self._spelled(node.arguments))
+                self._symbols |= {each: sympy.Symbol(f"{call}{number}") for number, each in enumerate(node.binds)}
                 for number, result in enumerate(node.results):
                     self._digests[result], self._sources[result] = f"{call}{number}", sources
 
@@ -104,4 +110,9 @@ class Digests:
     def _spelled(self, argument: object) -> object:
         if isinstance(argument, list):
             return [self._spelled(item) for item in argument]
+        if isinstance(argument, sympy.Expr):
+            aliases = {each: self._graph.computed[each].alias for each in computed_in(argument)}
+            return argument.xreplace({s: sympy.S(a) for s, a in aliases.items() if a is not None}).xreplace(
+                self._symbols
+            )
         return self.of(argument) if isinstance(argument, Value) else argument

@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .numbers import Number, PlainNumbers
@@ -22,7 +22,6 @@ from .unknowns import Unknowns
 from .watch import Watch
 
 _CONVERSIONS = {Tensor.item: None, Tensor.__float__: float, Tensor.__int__: int, Tensor.__bool__: bool}
-_SELECTIONS = (Tensor.__getitem__, Tensor.masked_select, torch.masked_select)
 _CHANGE_FILES = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace", "link", "symlink")
 
 
@@ -36,11 +35,11 @@ class UnknownValues(PlainNumbers):
     def __init__(self, unknowns: Unknowns) -> None:
         super().__init__()
         self._unknowns = unknowns
+
+    def __enter__(self) -> UnknownValues:
         # No mode sees a fake tensor's `tolist`.
         real = FakeTensor.tolist
         self._patch = mock.patch.object(FakeTensor, "tolist", lambda tensor: self._list_of(tensor, real))
-
-    def __enter__(self) -> UnknownValues:
         self._patch.start()
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
@@ -62,11 +61,6 @@ class UnknownValues(PlainNumbers):
                 return torch.full(args[0].shape, element).to(args[0].dtype).numpy()
         try:
             return super().__torch_function__(func, types, args, kwargs)
-        except DynamicOutputShapeException:
-            mask = args[1] if func in _SELECTIONS else None
-            if not isinstance(mask, Tensor):
-                raise
-            return args[0].flatten(0, mask.dim() - 1 if func is Tensor.__getitem__ else -1).clone()
         except DataDependentOutputException:
             if func not in _CONVERSIONS and func is not Tensor.__format__:
                 raise

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..recorder import Recorder
+from ..recorder import Recorder, outside_vmap
 from ..rewrites import Rewrites
 from .tracing import PythonState
 from .watch import paused
@@ -62,8 +62,9 @@ class WatchedRewrites(Rewrites):
     ) -> Any:
         with paused():
             name = getattr(func, "__name__", "")
-            if args and isinstance(args[0], torch.Tensor) and type(args[0]) is not FakeTensor and name not in _LAYOUT:
-                PythonState.current().watch.note_used(args[0])
+            first = outside_vmap(args[0]) if args and isinstance(args[0], torch.Tensor) else None
+            if first is not None and type(first) is not FakeTensor and name not in _LAYOUT:
+                PythonState.current().watch.note_used(first)
             if not _may_call_user(func, name, [*args, *(kwargs or {}).values()]):
                 return super().__torch_function__(func, types, args, kwargs)
         return super().__torch_function__(func, types, args, kwargs)

@@ -21,7 +21,7 @@ from unittest import mock
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ...errors import CaptureError
-from ..graph import Origin
+from ..graph import Origin, RefusedAt
 from ..recorder import storage_key
 from .bytecode import is_watched
 from .holders import MISSING, Array, Elements, Holder, Items, Members, Namespace, Place, is_number, is_plain, is_same
@@ -189,7 +189,7 @@ class Rehearsal:
             if not is_same_step or (self._differs_from(baseline) and not self._is_as_first({})):
                 unknown = next(each for name in reversed(chosen) if (each := self._unknowns.known[name]).fault)
                 remedy = "" if _STATE_REMEDY in unknown.fault else f"; {_DRAW_REMEDY}"
-                raise CaptureError(f"{unknown.origin}: the step {unknown.fault}{remedy}") from self._failure
+                raise RefusedAt(unknown.origin, f"the step {unknown.fault}{remedy}") from self._failure
 
     def _differs_from(self, baseline: Snapshot) -> bool:
         now = self._watch.snapshot()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -114,6 +115,14 @@ class PythonState:
         self._needs_rehearsal |= any(watch.is_read(*p) or isinstance(p[0], holders.GeneratorState) for p in changes)
         for tensor in graph.constants.values():
             watch.note_used(tensor)
+
+    def count_writes(self) -> int:
+        return len(self._written)
+
+    def writes_since(self, count: int) -> list[str]:
+        """The labels of the places that later runs have written. A hook has another number in each run."""
+        labels = (str(each.holder.label_of(each.key)) for each in self._written[count:])
+        return sorted({re.sub(r"_hooks\w*\[\d+\]", "_hooks", label) for label in labels})
 
     def first_write(self) -> str:
         """Where the runs so far have changed a Python object, and what they have changed; or ""."""

@@ -18,7 +18,7 @@ import re
 import sys
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from gc import get_referents
 from importlib import _bootstrap
 from typing import Any
@@ -87,6 +87,8 @@ class Watch(Walk):
         super().__init__(inventory, loss_fn, expected)
         # This gives a stand-in for an item of an `itertools.count`, from the item, the step and the label.
         self.counted: Callable[[Any, Any, str], Any] = lambda item, step, label: item
+        # By the id of a module's globals: stand-ins for some builtins in that module.
+        self.builtins: dict[int, Mapping[str, Any]] = {}
         # Whether the run has made-up values, which must reach no file.
         self.is_muted = False
         # By an iterator's id, how many items the present run has taken.
@@ -154,6 +156,8 @@ class Watch(Walk):
             if isinstance(holder, Namespace | holders.Items | holders.Elements) and key not in holder.ignored:
                 old = holder.get(key)
                 new = self._unguarded(old) if id(old) in self._labels_of_unguarded else stand_in(holder, key, old)
+                if new is MISSING and old is MISSING:
+                    new = self.builtins.get(id(holder.target), {}).get(key, MISSING)
                 if new is not MISSING:
                     replaced.append((holder, key, old, new))
                     holder.put(key, new)
@@ -317,7 +321,7 @@ class Watch(Walk):
         self._stored |= names.stored
         own_globals = self._globals(frame.f_globals)
         for name, paths in names.globals.items():
-            is_followed = name == "float" and names.calls_float and not is_torch
+            is_followed = name in names.called_builtins and not is_torch
             for path in paths if name in own_globals.saved or name not in frame.f_builtins or is_followed else ():
                 self._read(own_globals, name, path)
         for name, paths in names.attributes.items():

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from .layout import Structure
 from .lines import call_traced, is_in_try, is_tracing, line_of, running_line, spelled
 from .modes import Functions
 from .nodes import GROUP_LEVEL, PARAMETER_LEVEL, ROOT, SEVERAL, Node, Owner
+from .rows import sparse_adam_on_rows, take_marks
 from .staged_settings import StagedSettings
 from .staged_state import StagedState
 from .study import Entangled, Restart, Study, Untraceable
@@ -98,9 +99,14 @@ class Run:
         path, families = self._path, self._study.subject.families
         calls: list[tuple[tuple[Hook, Optimizer, bool], int]] = []
         with self._state.staging(), self._settings.staging():
+            looked_up = self._take_marks()
             start = self.clock
             try:
-                with hooks.diverting(families, lambda *call: calls.append((call, self.clock))), self._tracing(watch):
+                with (
+                    hooks.diverting(families, lambda *call: calls.append((call, self.clock))),
+                    sparse_adam_on_rows(looked_up),
+                    self._tracing(watch),
+                ):
                     for family in families:
                         call_traced(functools.partial(family.step))
             except CaptureError as error:
@@ -114,6 +120,16 @@ class Run:
                 self._collect(path)
                 self._check_zero_grad(watch)
         return path
+
+    def _take_marks(self) -> dict[int, Tensor]:
+        """By the ids of the sparse tables, which of their elements the step has looked up."""
+        study, tables, masks = self._study, self._study.subject.inventory.tables, dict[int, Any]()
+        for owner, weight in study.tensors.items():
+            if owner.name in tables and owner in study.with_gradient:
+                with self._tracing(None):
+                    mask = call_traced(functools.partial(take_marks, weight, tables[owner.name]))
+                masks.update({id(weight): mask} if tables[owner.name].is_sparse else {})
+        return masks
 
     def _check_zero_grad(self, watch: StepWatch | None) -> None:
         """A program starts each step without gradients, so an optimizer's own `zero_grad()` must do just that."""

@@ -73,7 +73,8 @@ class Subject:
                 for tensor in holder.items["params"]:
                     name, earlier = names[id(tensor)], self.earlier.get(names[id(tensor)])
                     state = earlier and (earlier.structures, *earlier.forms.items()), repr(self.initial.get(name))
-                    kind = holder, tensor.shape, tensor.dtype, name in self.with_gradient, state
+                    table = self.inventory.tables.get(name)
+                    kind = holder, tensor.shape, tensor.dtype, name in self.with_gradient, state, table
                     representatives[name] = firsts.setdefault(kind, name)
         # A parameter that a group lists twice takes two steps.
         listed = sum(len(each.items["params"]) for family in self.families for each in family.groups)
