@@ -347,10 +347,8 @@ def call_backward(_, x):
 
 OUTSIDER = nn.Parameter(torch.ones(6))
 REFUSED = {
-    "data-dependent branch": lambda _, x: x if x.sum() > 0 else -x,
-    "reads a tensor's value": lambda _, x: x * x.max().item(),
-    "depends on the data": lambda _, x: x + x[x > 0].sum(),
-    "is not part of ATen": lambda _, x: python_operator(x),
+    "as a plain number": lambda _, x: x * sum(range(x.argmax())),
+    "register_fake": lambda _, x: python_operator(x),
     "writes the parameter 'last.bias' in place": lambda model, x: x + model.last.bias.data.clamp_(min=0),
     "writes a tensor that is not part of the model": lambda model, x: x + model.plain.add_(1),
     "not registered in the model": lambda _, x: x * OUTSIDER,

@@ -66,7 +66,7 @@ def test_a_block_that_branches_on_its_data_runs_in_pytorch_between_compiled_ones
     forwards, (warning,) = run(size, tmp_path, branching)
     assert forwards == [2] * STEPS
     line = Branching.forward.__code__.co_firstlineno + 1
-    assert f"test_fallback.py:{line} (in layers.1): the code reads a tensor's value" in warning
+    assert f"test_fallback.py:{line} (in layers.1): the code branches on a tensor's value" in warning
     assert "that hold 44% of the parameters stay compiled" in warning
 
 

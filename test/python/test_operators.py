@@ -179,17 +179,16 @@ def test_kernels_that_mix_dtypes_yield_what_was_traced():
     assert_trains_like_pytorch(model, loss_fn, sequences((3, 4)), 2**-6, precision="bf16")
 
 
-def normalize(model, batch):
-    return mean_square(model(batch["x"]) - 1)
-
-
 def embed(model, batch):
     return mean_square(model((batch["x"].flatten(1) > 0).long()))
 
 
+def embed_outputs(model, batch):
+    return mean_square(model((batch["x"].flatten(1) > model.weight[0, 0]).long()))
+
+
 OF_THE_GLOBAL_BATCH = [
-    ("SyncBatchNorm", lambda: nn.SyncBatchNorm(2), normalize),
-    ("scale_grad_by_freq", lambda: nn.Embedding(2, 3, scale_grad_by_freq=True), embed),
+    ("scale_grad_by_freq", lambda: nn.Embedding(2, 3, scale_grad_by_freq=True), embed_outputs),
     ("scale_grad_by_freq", lambda: nn.EmbeddingBag(2, 3, scale_grad_by_freq=True), embed),
 ]
 
@@ -202,8 +201,8 @@ def refuse_to_divide_the_batch(rank, size, store):
         model, line = make(), inspect.getsourcelines(loss_fn)[1] + 1
         with pytest.raises(fsdpc.Error, match=rf"test_operators.py:{line}: {name}"):
             fsdpc.Trainer(model, sgd(model), batch, loss_fn)
-    model = nn.SyncBatchNorm(2).eval()
-    return fsdpc.Trainer(model, sgd(model), batch, normalize).step(batch).loss.isfinite().item()
+    model = nn.Embedding(2, 3)
+    return fsdpc.Trainer(model, sgd(model), batch, embed).step(batch).loss.isfinite().item()
 
 
 @pytest.mark.parametrize("has_process_group", [False, True])
@@ -211,7 +210,7 @@ def test_what_needs_the_global_batch_is_refused_on_several_ranks(has_process_gro
     assert all(run_ranks(2, refuse_to_divide_the_batch, has_process_group and tmp_path / "store"))
 
 
-@pytest.mark.parametrize(("name", "make", "loss_fn"), OF_THE_GLOBAL_BATCH[:2])
+@pytest.mark.parametrize(("name", "make", "loss_fn"), OF_THE_GLOBAL_BATCH[:1])
 def test_what_needs_the_global_batch_trains_as_one_micro_batch(name, make, loss_fn):
     batches = sequences((3, 2), (2, 2))
     trainer, _ = assert_trains_like_pytorch(make(), loss_fn, batches)

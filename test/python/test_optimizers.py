@@ -191,7 +191,7 @@ def test_momentum_starts_when_it_is_turned_on_and_is_taken_over_from_the_optimiz
     ("make", "cause"),
     [
         (optim.LBFGS, "LBFGS needs a closure"),
-        (optim.SparseAdam, "SparseAdam does not support dense gradients"),
+        (optim.SparseAdam, "SparseAdam.*only the weights of an nn.Embedding"),
         (lambda p: optim.SGD(p, differentiable=True), "differentiable"),
         (lambda p: "adamw", "must be a torch.optim.Optimizer"),
     ],

@@ -24,7 +24,7 @@ from torch.nn import functional as F
 
 import fsdpc
 from fsdpc._capture.graph import Variant
-from fsdpc._capture.program import Capture
+from fsdpc._capture.program import Capture, Example
 from fsdpc._model.inventory import Inventory
 from models import assert_same_curve, assert_same_weights, numbers, oracle_step
 
@@ -56,7 +56,9 @@ def adamw(model):
 
 def capture_of(model, loss_fn=classify):
     """A batch of one sample is the quickest to trace."""
-    return Capture(Inventory(model), adamw(model), {key: each[:1] for key, each in BATCH.items()}, loss_fn, None)
+    return Capture(
+        Inventory(model), adamw(model), Example.fixed({key: each[:1] for key, each in BATCH.items()}), loss_fn, None
+    )
 
 
 def traced(model, loss_fn=classify):

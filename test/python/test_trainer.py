@@ -139,13 +139,14 @@ def survive_bad_batches(rank, _size):
     bad = {
         "lacks the key 'labels'": {"input_ids": batch["input_ids"]},
         "'labels' is float32": {**batch, "labels": batch["labels"].float()},
-        "'labels' is a list": {**batch, "labels": [1]},
         "dimension 0 must be from 1 to 2": LLAMA.data(3),
         r"'input_ids' holds 101 at \[1, 4\]": {**batch, "input_ids": outside},
     }
     for message, wrong in bad.items():
         with pytest.raises(fsdpc.StepError, match=f"rank 1: .*{message}"):
             trainer.step(wrong if rank == 1 else batch)
+    with pytest.raises(fsdpc.StepError, match="'labels' is a tensor in one micro-batch of the step, and a list in"):
+        trainer.step({**batch, "labels": [1]} if rank == 1 else batch)
     with pytest.raises(fsdpc.StepError, match="no rank has a batch"):
         trainer.step([])
     call, error = [(trainer.state_dict, fsdpc.StateError), (lambda: trainer.step(batch), fsdpc.StepError)][rank]
@@ -180,9 +181,9 @@ def test_an_operator_that_fails_on_one_rank_fails_the_step_on_all():
 
 def disagree(rank, _size):
     def loss_fn(model, batch):
-        return model(batch["x"]).sum() * (batch["y"].sum().item() if rank else 1)
+        return model(batch["x"]).sum() * (sum(range(batch["y"].argmax())) if rank else 1)
 
-    with pytest.raises(fsdpc.Error, match="reads a tensor's value"):
+    with pytest.raises(fsdpc.Error, match="as a plain number"):
         fsdpc.Trainer(*MLP.build(), MLP.data(BATCH), loss_fn)
     model, optimizer = MLP.build()
     trainer = fsdpc.Trainer(model, optimizer, MLP.data(BATCH), MLP.loss_fn)

@@ -6,7 +6,7 @@ import gc
 import torch
 
 from fsdpc._capture.graph import Variant
-from fsdpc._capture.program import Capture
+from fsdpc._capture.program import Capture, Example
 from fsdpc._model.inventory import Inventory
 from models import BATCH, adamw, gpt2, llama, tokens
 
@@ -14,7 +14,7 @@ from models import BATCH, adamw, gpt2, llama, tokens
 if not torch.cuda.device_count():
     torch.set_num_threads(1)
     for model in (gpt2(layers=1), llama(layers=1)):
-        capture = Capture(Inventory(model), adamw(model), tokens(BATCH), None, None)
+        capture = Capture(Inventory(model), adamw(model), Example.fixed(tokens(BATCH)), None, None)
         capture.program(Variant(evaluation=True), frozenset(), ())
 
 # Otherwise each rank's first collection would copy all of the server's pages.
