@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 RANKS = 2
 SEQUENCE_LENGTH = 256
+MIN_DOCUMENT, MAX_DOCUMENT = 32, 512
 
 
 def llama() -> nn.Module:
@@ -58,8 +59,24 @@ class Workload:
         return 6 * sum(int(layer.weight.numel()) for layer in layers) * self.tokens_per_rank
 
 
+class PackedWorkload(Workload):
+    """A rank's batch is one row of documents, which Transformers keeps apart by their positions."""
+
+    def batch(self, step: int, rank: int) -> dict[str, torch.Tensor]:
+        generator = torch.Generator().manual_seed(step * RANKS + rank)
+        lengths, rest = [], self.tokens_per_rank
+        while rest > MAX_DOCUMENT:
+            longest = min(MAX_DOCUMENT, rest - MIN_DOCUMENT)
+            lengths.append(int(torch.randint(MIN_DOCUMENT, longest + 1, (), generator=generator)))
+            rest -= lengths[-1]
+        positions = torch.cat([torch.arange(length) for length in (*lengths, rest)])[None]
+        ids = torch.randint(self.vocabulary, positions.shape, generator=generator)
+        return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
+
+
 WORKLOADS = {
     "llama-256": Workload(llama, 8192, 256),
     "llama-1024": Workload(llama, 8192, 1024),
     "gpt2-256": Workload(gpt2, 50257, 256),
+    "packed-2048": PackedWorkload(llama, 8192, 2048),
 }
