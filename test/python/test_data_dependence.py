@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fsdpc
+from branch_idioms import BRANCH_IDIOMS, REFUSED_BRANCHES
 from data_idioms import CLASSES, IDIOMS, TOKENS, WIDTH, Net, data, passing_checks
 from models import (
     assert_identical,
@@ -23,6 +24,8 @@ GROUPS = {
     "branches": ["term_or_zero", "cond_on_weights", "both_conditions", "experts_indexed"],
 }
 GROUPS["others"] = [name for name in IDIOMS if not any(name in names for names in GROUPS.values())]
+GROUPS["merges"] = list(BRANCH_IDIOMS)
+CASES = IDIOMS | BRANCH_IDIOMS
 
 
 def steps_of(size):
@@ -44,7 +47,7 @@ def steps_of(size):
 
 
 def train_idioms(rank, size, names, options):
-    runs = {name: train(rank, IDIOMS[name], steps_of(size), **options) for name in names}
+    runs = {name: train(rank, CASES[name], steps_of(size), **options) for name in names}
     return {
         name: (curve, trainer.state_dict(), trainer.optimizer_state_dict()["state"])
         for name, (trainer, curve) in runs.items()
@@ -53,15 +56,15 @@ def train_idioms(rank, size, names, options):
 
 def assert_as_in_pytorch(size, names, **options):
     for name, (curve, weights, state) in run_ranks(size, train_idioms, names, options)[-1].items():
-        model, optimizer = IDIOMS[name].build()
+        model, optimizer = CASES[name].build()
         print(name)
-        assert_same_run((curve, weights), oracle_on_ranks(IDIOMS[name], model, optimizer, steps_of(size)), model)
+        assert_same_run((curve, weights), oracle_on_ranks(CASES[name], model, optimizer, steps_of(size)), model)
         # An expert without a token has no gradient, so its optimizer state and its step count stay as they are.
         assert_same_optimizer_state(state, optimizer_state_of(model, optimizer))
 
 
 @pytest.mark.parametrize(
-    ("group", "size"), combinations(GROUPS, [1, 2, 3], quick=[("selections", 3), ("numbers", 2), ("branches", 2)])
+    ("group", "size"), combinations(GROUPS, [1, 2, 3], quick=[("selections", 3), ("numbers", 2), ("branches", 2), ("merges", 1)])
 )
 def test_idioms_match_pytorch(group, size):
     assert_as_in_pytorch(size, GROUPS[group])
@@ -224,4 +227,10 @@ def two_shapes(net, batch):
 )
 def test_a_refusal_names_the_line_and_a_remedy(loss, message):
     with pytest.raises(fsdpc.CaptureError, match=rf"test_data_dependence.py:\d+.*{message}"):
+        trainer_for(loss)
+
+
+@pytest.mark.parametrize(("loss", "message"), REFUSED_BRANCHES.items())
+def test_a_branch_that_no_merge_can_stand_for_is_refused(loss, message):
+    with pytest.raises(fsdpc.CaptureError, match=rf"branch_idioms.py:\d+.*{message}"):
         trainer_for(loss)

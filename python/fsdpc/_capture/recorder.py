@@ -45,6 +45,8 @@ class _Storage:
     offset: Size
     # What to call it in an error, if the step must not write it.
     read_only: str | None = None
+    # Why forward must not read it any more, if it must not.
+    unreadable: str | None = None
     # See `Recorder.source_of`.
     source: str | torch.Tensor | None = None
     views: dict[tuple[TensorType, Size], Value] = field(default_factory=dict)
@@ -148,6 +150,10 @@ class Recorder(TorchDispatchMode):
         self._storages[storage].value = contents
         self._storages[storage].views.clear()
 
+    def forbid_reading(self, storage: int, reason: str) -> None:
+        """Backward may still read what forward has saved of it."""
+        self._storages[storage].unreadable = reason
+
     def storages(self) -> set[int]:
         return set(self._storages)
 
@@ -194,6 +200,8 @@ class Recorder(TorchDispatchMode):
         storage = self._storages.get(storage_key(tensor))
         if storage is None:
             raise CaptureError(f"{origin}: uses a tensor that was left over from another trace")
+        if storage.unreadable and torch._C._current_autograd_node() is None:
+            raise CaptureError(f"{origin}: the step needs a tensor that it cannot know: {storage.unreadable}")
         self.reads.add(storage_key(tensor))
         window = (TensorType.of(tensor), to_stride(tensor.storage_offset()) - storage.offset)
         if window != (storage.value.type, 0) and window not in storage.views:

@@ -117,7 +117,7 @@ def _check_reads(call: CallGraph, stage: Stage) -> None:
     offsets = [each.window[1] for each in call.outputs if isinstance(each, Alias) and each.window]
     for symbol in computed_in(*sizes, *numbers, *offsets):
         raise CaptureError(f"{call.graph.computed[symbol].origin}: the call returns a size that depends on its data")
-    for region in (region for region in stage.reads.forks.regions.all if region.leaves_none):
+    for region in (region for region in stage.reads.forks.regions.all if region.path):
         raise CaptureError(f"{call.graph.computed[region.flag].origin}: the code branches on a tensor's value")
 
 

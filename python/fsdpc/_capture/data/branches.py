@@ -9,7 +9,7 @@ from __future__ import annotations
 import dis
 import itertools
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,11 +20,14 @@ from ..origins import is_framework
 from .tape import OPERAND, Event, Named, Opaque, Operand, Ref, Site, Sized, leaves_of, mapped
 
 COND_REMEDY = "write it with torch.cond or torch.where"
+_FLAG_REMEDY = "keep such values as tensors, and combine those in one condition, as in `if a & b:`"
+# Each combination of this many branches without an effect of their own is traced.
+_MAX_IDLE_BRANCHES = 4
 
 
 class BranchRefused(RefusedAt):
-    def __init__(self, origin: Origin, cause: str) -> None:
-        super().__init__(origin, f"the code branches on a tensor's value, and {cause}; {COND_REMEDY}")
+    def __init__(self, origin: Origin, cause: str, remedy: str = COND_REMEDY) -> None:
+        super().__init__(origin, f"the code branches on a tensor's value, and {cause}; {remedy}")
 
 
 @dataclass(frozen=True)
@@ -110,19 +113,52 @@ class Explorer:
                 flips = _every_second(site, parity)
                 trials.append((flips, self._completed(flips)))
                 plans |= _plans_from(base, trials[-1][1], flipped, plans)
-        if len(plans) > 1:
-            trials.append((lambda site, _: site in sites, self._completed(lambda site, _: site in sites)))
+        inert = [site for site, branch in self._branches.items() if branch.is_inert and base.occurrences(site)]
+        for together in [sites] * (len(plans) > 1) + [sites + inert] * bool(plans and inert):
+            trials.append((flips := _all_of(together), self._completed(flips)))
         for start, plan in plans.items():
             _check_plan(base.events, start, plan)
             if _end_of_whole_branches(plans, start, start + plan.length) != start + plan.length:
                 raise BranchRefused(base.events[start].origin, "a branch inside it ends after it")
         for flips, actual in trials:
             _check_prediction(base, plans, flips, actual)
+        idle = [n for site in inert for n in base.occurrences(site)]
+        self._check_idle(base, sorted(idle + [n for n, plan in plans.items() if not (plan.length or plan.others)]))
+        self._check_callers(base)
         for site in sites:
             self._branches[site].plans = defaultdict(list)
             for start in base.occurrences(site):
                 self._branches[site].plans[base.events[start].origin.module].append(plans[start])
         return base
+
+    def _check_idle(self, base: Run, idle: Sequence[int]) -> None:
+        """Branches without an effect of their own may have one together, as flags do that Python combines later."""
+        # Of many, those go together that differ only in the module that runs them.
+        groups: dict[object, list[int]] = defaultdict(list)
+        counts: Counter[object] = Counter()
+        for number in idle:
+            place = base.events[number].site, base.events[number].origin.module
+            counts[place] += 1
+            groups[number if len(idle) <= _MAX_IDLE_BRANCHES else (place[0], counts[place])].append(number)
+        if len(groups) > _MAX_IDLE_BRANCHES:
+            cause = f"so do {len(groups) - 1} more branches that change nothing but Python values"
+            raise BranchRefused(base.events[idle[0]].origin, cause, _FLAG_REMEDY)
+        for size in range(1, len(groups) + 1):
+            for chosen in itertools.combinations(groups.values(), size):
+                run = self._run(_only(base, [number for group in chosen for number in group]))
+                if run.error is not None or _calls_of(run) != _calls_of(base):
+                    cause = "what that does depends on another such branch"
+                    raise BranchRefused(base.events[chosen[0][0]].origin, cause, _FLAG_REMEDY)
+                self.guards += run.guards
+
+    def _check_callers(self, base: Run) -> None:
+        """A function that returns a truth value may serve a check for one caller, and a branch for another."""
+        for site in (site for site, branch in self._branches.items() if branch.message is not None):
+            by_callers = {base.events[number].callers: number for number in base.occurrences(site)}
+            for number in by_callers.values() if len(by_callers) > 1 else ():
+                if self._run(_only(base, [number])).error is None:
+                    cause = "only some of its callers raise an error then"
+                    raise BranchRefused(base.events[number].origin, cause, "have the function return the tensor")
 
     def _completed(self, flips: Flips) -> Run:
         run = self._run(flips)
@@ -151,7 +187,7 @@ class Explorer:
 
     def _settle_one(self, site: Site, base: Run) -> Run:
         branch = self._branches[site]
-        other = self._run(lambda each, _: each == site)
+        other = self._run(_all_of([site]))
         branch.is_settled, message = True, _raised_message(other.error)
         last = next(event for event in reversed(other.events) if event.func is None)
         if message is not None and last.site == site:
@@ -166,6 +202,16 @@ class Explorer:
 
 def _calls_of(run: Run) -> list[object]:
     return [(event, event.operands) for event in run.events]
+
+
+def _all_of(sites: Sequence[Site]) -> Flips:
+    return lambda site, _: site in sites
+
+
+def _only(base: Run, numbers: Sequence[int]) -> Flips:
+    """Flips the branches that are the events of these numbers in `base`."""
+    chosen = {(site := base.events[number].site, base.occurrences(site).index(number)) for number in numbers}
+    return lambda site, number: (site, number) in chosen
 
 
 def _every_second(site: Site, parity: int) -> Flips:

@@ -19,8 +19,9 @@ from ..graph import Call, Node, Origin, Value, live_nodes
 from ..recorder import Recorder
 from .branches import Branch, BranchRefused, Else, Plan, arguments_of
 from .findings import Course, Findings, Retrace
+from .gates import Side
 from .regions import Regions
-from .tape import Named, Operand, Ref, Site, Tape, leaves_of, present_site
+from .tape import Named, Operand, Ref, Site, Tape, leaves_of, present_site, present_sites
 
 # A `while` on data would never end, since a run takes each branch the same way.
 _MAX_REPEATS = 1100
@@ -34,7 +35,7 @@ class _Open:
 
     start: int
     plan: Plan
-    truth: Tensor
+    side: Side
     origin: Origin
 
 
@@ -85,7 +86,7 @@ class Forks:
             raise BranchRefused(origin, "that decides how often a loop runs")
         outcome = branch.outcome != bool(flips and flips(site, self._counts[site] - 1))
         if flips or self._course.merges:
-            self._tape.add(None, (), None, site, is_of_piece=is_of_piece, outcome=outcome)
+            self._tape.add(None, (), None, site, is_of_piece=is_of_piece, outcome=outcome, callers=present_sites())
         if not self._course.merges:
             return outcome
         with torch._C.DisableTorchFunction():
@@ -99,8 +100,8 @@ class Forks:
             elif plans := branch.plans.get(origin.module):
                 plan = plans[(self._counts[site, origin.module] - 1) % len(plans)]
                 if plan.length or plan.others:
-                    self.regions.enter(holds)
-                    self._open.append(_Open(len(self._tape.events) - 1, plan, holds, origin))
+                    side = self.regions.enter_followed(holds)
+                    self._open.append(_Open(len(self._tape.events) - 1, plan, side, origin))
             elif not branch.is_inert:
                 raise BranchRefused(origin, "only backward does so")
             self.advance()
@@ -126,7 +127,7 @@ class Forks:
             return others[operand.event][operand.place] if isinstance(operand, Else) else self._older(branch, operand)
 
         if plan.others:
-            regions.enter(branch.truth.logical_not())
+            regions.enter_opposite(branch.side)
             for event in plan.others:
                 args, kwargs = arguments_of(event, list(map(tensor_for, event.operands)), self._recorder.sizes.symint)
                 regions.note_arguments(leaves_of([args, kwargs]))
@@ -141,7 +142,8 @@ class Forks:
             regions.leave(tensor_for(each) for each in plan.merges.values() if isinstance(each, Else))
         with torch.enable_grad() if any(each.requires_grad for each in own.values()) else contextlib.nullcontext():
             merged = {
-                ref: regions.choose(branch.truth, own[ref], tensor_for(other)) for ref, other in plan.merges.items()
+                ref: regions.merge(branch.side, own[ref], tensor_for(other), branch.origin)
+                for ref, other in plan.merges.items()
             }
         for ref, tensor in merged.items():
             # The model's variables hold the followed side's tensors, which become the merged ones.

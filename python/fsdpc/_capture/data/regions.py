@@ -7,9 +7,7 @@ that take long or may fail also carry the condition, so that the runtime skips t
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,10 +20,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from ...errors import CaptureError
-from ..graph import Call, Size, Value
+from ..graph import Call, Origin, Size, Value
 from ..recorder import Recorder, storage_key
 from ..schemas import is_pointwise, name_of
+from .aliases import Aliases
 from .extremes import Extremes
+from .gates import Gates, Path, Side, Written
 
 # Besides most pointwise operators, these cannot fail, and join generated kernels if they have no condition.
 _ALWAYS_RUN = frozenset(
@@ -33,10 +33,6 @@ _ALWAYS_RUN = frozenset(
     | {"native_layer_norm", "native_layer_norm_backward", "_softmax", "_softmax_backward_data"}
 )
 _DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
-
-# The alternatives under which something runs, each a set of flags that must all be 1.
-Alternatives = frozenset[frozenset[sympy.Symbol]]
-_ALWAYS: Alternatives = frozenset([frozenset()])
 
 
 def _needs_condition(call: Call) -> bool:
@@ -58,23 +54,34 @@ class Region:
     value: Value
     # 1 if it runs, and 0 otherwise.
     flag: sympy.Symbol
-    # Whether a parameter that only it uses has no gradient where it is skipped, rather than one of zeros.
-    leaves_none: bool
-    # The sequence numbers of its autograd nodes.
+    # The sides of the Python branches that it is in. `torch.cond` adds none, since its backward passes on zeros.
+    path: Path
+    # The sequence number of its first autograd node and, once it has ended, those of all.
     first_node: int
-    end_node: int = 1 << 62
+    nodes: set[int] = field(default_factory=set)
     older_storages: set[int] = field(default_factory=set)
     # Of the older tensors that it writes: their contents before it, and by their ids the autograd nodes before it.
     contents: dict[int, Value] = field(default_factory=dict)
-    histories: dict[int, tuple[Tensor, Node | None, int]] = field(default_factory=dict)
+    histories: dict[int, Written] = field(default_factory=dict)
+    # By their ids, the views of older storages that it uses.
+    views: dict[int, Tensor] = field(default_factory=dict)
     exit: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def __contains__(self, node: Node | None) -> bool:
-        return (
-            node is not None
-            and self.first_node <= node._sequence_nr() < self.end_node
-            and not hasattr(node, "variable")
-        )
+        return node is not None and node._sequence_nr() in self.nodes and not hasattr(node, "variable")
+
+
+def _nodes_of_view(view: Tensor) -> Iterator[int]:
+    """After a write, a view gets new nodes at its next use. That may be in a region, and later uses share them."""
+    # The merge of an inner branch may have put another tensor in its place, and then no later code uses it.
+    if view._base is None:
+        return
+    # PyTorch refuses some views after a write, and then no later code can use them.
+    with contextlib.suppress(RuntimeError):
+        node = view.grad_fn
+        while node is not None and node is not view._base.grad_fn and node.next_functions:
+            yield node._sequence_nr()
+            node = node.next_functions[0][0]
 
 
 class Regions:
@@ -83,8 +90,7 @@ class Regions:
         self.all: list[Region] = []
         self._open: list[Region] = []
         self._by_node: dict[int, Region] = {}
-        # From the last node of a tensor that a region writes, to the one that gets its gradient if that is skipped.
-        self._bypasses: dict[Node | None, list[Node | None]] = defaultdict(list)
+        self.gates, self._aliases = Gates(), Aliases(recorder)
         recorder.condition_of, recorder.before_write = self._condition_of, self._before_write
 
     def is_inside(self) -> bool:
@@ -101,6 +107,7 @@ class Regions:
         return None if region is None else region.flag
 
     def _before_write(self, storage: int, contents: Value) -> None:
+        self._aliases.note_write(storage)
         for region in self._open:
             if storage in region.older_storages:
                 region.contents.setdefault(storage, contents)
@@ -112,24 +119,37 @@ class Regions:
             for region in self._open:
                 if storage_key(base) in region.older_storages:
                     region.histories.setdefault(id(base), (base, base.grad_fn, base.output_nr))
+                    region.views |= {} if tensor is base else {id(tensor): tensor}
 
-    def enter(self, truth: Tensor, leaves_none: bool = True) -> Region:
+    def enter_followed(self, truth: Tensor) -> Side:
+        """Begins the side of a Python branch that the trace follows."""
+        region = self._enter(truth)
+        region.path |= {side := Side(region.flag, True, truth)}
+        return side
+
+    def enter_opposite(self, followed: Side) -> None:
+        self._enter(followed.truth.logical_not()).path |= {followed.opposite()}
+
+    def _enter(self, truth: Tensor) -> Region:
         recorder = self._recorder
         value = recorder.value_of(truth, recorder.origin())
         flag = recorder.sizes.read(value, Extremes(0, 1), recorder.origin())
-        region = Region(truth, value, flag, leaves_none, _next_node(), older_storages=recorder.storages())
+        path = self._open[-1].path if self._open else frozenset()
+        region = Region(truth, value, flag, path, _next_node(), older_storages=recorder.storages())
         region.exit.enter_context(recorder.sizes.in_branch())
         self._open.append(region)
         self.all.append(region)
         return region
 
     def leave(self, results: Iterable[object]) -> None:
-        """Ends the innermost region. Later code may use its `results`, once `choose` has merged them."""
+        """Ends the innermost region. Later code may use its `results`, once they are merged."""
         region, recorder = self._open.pop(), self._recorder
         region.exit.close()
-        region.end_node, region.older_storages = _next_node(), set()
-        for number in range(region.first_node, region.end_node):
+        shared = [number for view in region.views.values() for number in _nodes_of_view(view)]
+        region.nodes, region.older_storages = set(range(region.first_node, _next_node())).difference(shared), set()
+        for number in region.nodes:
             self._by_node.setdefault(number, region)
+        self.gates.note_nodes(region.nodes, region.path)
         # Fake tensors remember the sizes that they have computed, and outside the region those may not have been.
         detect_fake_mode().epoch += 1  # type: ignore[union-attr]
         for storage, before in region.contents.items():
@@ -139,32 +159,17 @@ class Regions:
             )
             recorder.replace_contents(storage, chosen.results[0])
         written = [history for history in region.histories.values() if history[0].grad_fn in region]
-        self._gate(region, [each.grad_fn for each in results if isinstance(each, Tensor)], written)
+        nodes = [each.grad_fn for each in results if isinstance(each, Tensor)]
+        self.gates.enclose(region.__contains__, region.truth, nodes, written)
 
-    def _gate(
-        self, region: Region, results: Sequence[Node | None], written: Sequence[tuple[Tensor, Node | None, int]]
-    ) -> None:
-        """Where the region is skipped, no gradient leaves it but those of the tensors that it would have written."""
-        passed: dict[tuple[Node | None, int], list[Tensor | None]] = {}
-        for tensor, before, output in written:
-            arrived = passed[before, output] = [None]
-            self._bypasses[tensor.grad_fn].append(before)
-            tensor.grad_fn.register_prehook(functools.partial(_remember, arrived, tensor.output_nr))  # type: ignore[union-attr]
-        pending = [node for node in (*results, *(tensor.grad_fn for tensor, _, _ in written)) if node in region]
-        seen = set(pending)
-        while pending:
-            node = pending.pop()
-            edges = node.next_functions  # type: ignore[union-attr]
-            pending += [edge for edge, _ in edges if edge in region and edge not in seen and not seen.add(edge)]  # type: ignore[func-returns-value]
-            leaving = {
-                n: passed.pop(edge, [None])
-                for n, edge in enumerate(edges)
-                if edge[0] is not None and edge[0] not in region
-            }
-            if leaving:
-                node.register_hook(functools.partial(_gated, region.truth, leaving))  # type: ignore[union-attr]
+    def merge(self, followed: Side, own: Tensor, other: Tensor, origin: Origin) -> Tensor:
+        """What stands, after a Python branch, for the tensors that its sides leave in one variable."""
+        merged = self._choose(followed.truth, own, other)
+        self.gates.note_merge(merged, followed)
+        self._aliases.note_merge(merged, (own, other), origin)
+        return merged
 
-    def choose(self, truth: Tensor, taken: Any, otherwise: Any) -> Tensor:
+    def _choose(self, truth: Tensor, taken: Any, otherwise: Any) -> Tensor:
         for one, other in ((taken, otherwise), (otherwise, taken)):
             if not isinstance(other, Tensor) and isinstance(one, Tensor) and one.dim() == 0:
                 return torch.where(truth, taken, otherwise)
@@ -174,48 +179,26 @@ class Regions:
                 f"{self._recorder.origin()}: the two sides of a branch on data give results of different shapes; "
                 "pad them to one"
             )
-        # A float32 zero beside a bfloat16 loss, as in PyTorch, changes no number.
+        # A zero of any dtype beside a loss changes no number, and two kinds of float differ only in rounding.
+        if taken.dim() and taken.dtype != otherwise.dtype and not all(map(torch.is_floating_point, (taken, otherwise))):
+            raise CaptureError(
+                f"{self._recorder.origin()}: the two sides of a branch on data give {taken.dtype} and "
+                f"{otherwise.dtype}; cast them to one"
+            )
         return torch.where(truth, taken, otherwise)
 
     def cond(self, truth: Tensor, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:
         """`torch.cond`. The branches are the model's code, and run with all modes on."""
         outcomes = []
         for holds, branch in zip((truth, truth.logical_not()), branches, strict=True):
-            self.enter(holds, leaves_none=False)
+            self._enter(holds)
             # A result that is an operand as it came has no node in the region.
             outcomes.append(tree_map_only(Tensor, Tensor.clone, branch(*operands)))
             self.leave(tree_leaves(outcomes[-1]))
         (taken, structure), (otherwise, other_structure) = map(tree_flatten, outcomes)
         if structure != other_structure:
             raise CaptureError(f"{self._recorder.origin()}: the branches of torch.cond return different containers")
-        return tree_unflatten([self.choose(truth, *pair) for pair in zip(taken, otherwise, strict=True)], structure)
-
-    def uses(self, root: Tensor, names: Mapping[int, str]) -> dict[str, Size]:
-        """For each parameter that only regions use, a size that is above 0 if one has run. `names` is by ids."""
-        if root.grad_fn is None or not any(region.leaves_none for region in self.all):
-            return {}
-        reached: dict[Node, Alternatives] = {root.grad_fn: _ALWAYS}
-        order, pending = [], [root.grad_fn]
-        while pending:
-            order.append(node := pending.pop())
-            following = {edge for edge, _ in node.next_functions if edge is not None} - reached.keys()
-            reached.update(dict.fromkeys(following, frozenset()))
-            pending += following
-        leaves = [node for node in order if hasattr(node, "variable")]
-        for node in sorted(set(order).difference(leaves), key=lambda node: -node._sequence_nr()):
-            own = reached[node]
-            for before in (each for each in self._bypasses.get(node, ()) if each in reached):
-                reached[before] = _simplified(reached[before] | own)
-            if (region := self._by_node.get(node._sequence_nr())) and region.leaves_none:
-                own = _simplified(flags | {region.flag} for flags in own)
-            for edge, _ in node.next_functions:
-                if edge is not None:
-                    reached[edge] = _simplified(reached[edge] | own)
-        return {
-            names[id(node.variable)]: sympy.Add(*(sympy.Mul(*flags) for flags in reached[node]))
-            for node in leaves
-            if id(node.variable) in names and reached[node] != _ALWAYS
-        }
+        return tree_unflatten([self._choose(truth, *pair) for pair in zip(taken, otherwise, strict=True)], structure)
 
     def drop_conditions(self, nodes: Iterable[object], rewritten: Callable[[Value], Value]) -> None:
         """If the loss has made a region's condition that of the global batch, each micro-batch runs the region."""
@@ -225,35 +208,5 @@ class Regions:
                 call.condition = None
 
 
-# With more alternatives than this, a parameter counts as used wherever the flags that they share are set.
-_MAX_ALTERNATIVES = 256
-
-
-def _simplified(alternatives: Iterable[frozenset[sympy.Symbol]]) -> Alternatives:
-    found = set(alternatives)
-    if frozenset() in found:
-        return _ALWAYS
-    if len(found) > _MAX_ALTERNATIVES:
-        common = frozenset.intersection(*found)
-        return frozenset([common])
-    return frozenset(flags for flags in found if not any(other < flags for other in found))
-
-
 def _have_one_shape(one: Tensor, other: Tensor) -> bool:
     return all(guard_or_false(a == b) for a, b in zip(one.shape, other.shape, strict=True))
-
-
-def _remember(arrived: list[Tensor | None], output: int, gradients: tuple[Tensor | None, ...]) -> None:
-    arrived[0] = gradients[output]
-
-
-def _gated(
-    truth: Tensor, leaving: Mapping[int, list[Tensor | None]], gradients: tuple[Tensor | None, ...], _: object
-) -> tuple[Tensor | None, ...]:
-    """Zeros would not be enough: the region has run on zeros, and may have made NaN of those."""
-    gated = list(gradients)
-    for number, (passed,) in leaving.items():
-        if gated[number] is not None or passed is not None:
-            own = gated[number]
-            gated[number] = torch.where(truth, 0 if own is None else own, 0 if passed is None else passed)
-    return tuple(gated)

@@ -78,6 +78,8 @@ class Event:
     is_of_piece: bool = False
     # For a branch, whose `func` is None: the way that it went.
     outcome: bool | None = field(default=None, compare=False)
+    # For a branch: the calls of the model's code that have led to it.
+    callers: tuple[Site, ...] = field(default=(), compare=False)
 
 
 def mapped(item: Any, change: Callable[[Any], Any]) -> Any:
@@ -100,6 +102,11 @@ def leaves_of(item: Any) -> list[Any]:
 def present_site(is_own: Callable[[str], bool] = is_framework) -> Site | None:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return next(((f.f_code, f.f_lasti) for f in frames if not is_own(f.f_code.co_filename)), None)
+
+
+def present_sites() -> tuple[Site, ...]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return tuple((f.f_code, f.f_lasti) for f in frames if not is_framework(f.f_code.co_filename))
 
 
 class Tape:

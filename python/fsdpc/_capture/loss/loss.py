@@ -120,7 +120,7 @@ class Loss:
                     functools.partial(_scale_output, output, self._recorder.tensor_of(factor))
                 )
         start = len(graph.nodes)
-        graph.used_if = self._regions.uses(self._root, gradients.names)
+        graph.used_if = self._regions.gates.close(self._root, gradients.names)
         seed = self._run_backward(gradients, step, share, scale)
         self._regions.drop_conditions(graph.nodes, share.rewrite)
         if not has_user_backward:
