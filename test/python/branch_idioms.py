@@ -1,4 +1,4 @@
-"""Loss functions whose branches are easy to merge wrongly. Their conditions read weights, so all ranks agree on them."""
+"""Loss functions whose branches are easy to merge wrongly. Their conditions read weights, so all ranks agree."""
 
 import torch
 
@@ -103,11 +103,21 @@ def merges_a_view_in_an_inner_branch(net, batch):
     return net.loss(result, batch)
 
 
+def counts_its_sides_in_a_tensor(net, batch):
+    """The remedy for `counts_its_sides`."""
+    hidden, taken = net.hidden(batch), torch.zeros((), dtype=torch.long)
+    for condition in _conditions(net):
+        if condition:
+            hidden, taken = hidden.sin(), taken + 1
+    return net.loss(hidden * torch.where(taken == 1, 2, 1), batch)
+
+
 BRANCH_IDIOMS = {
     each.__name__: Case(Net, data, each)
     for each in (
         *(writes_what_no_side_shares, replaces_older_work, detaches_older_work, adds_a_term_if_finite, replaces_nan),
         *(returns_early, both_sides_write, uses_a_view_after_a_write, merges_a_view_in_an_inner_branch),
+        counts_its_sides_in_a_tensor,
     )
 }
 
@@ -129,8 +139,9 @@ def writes_the_older_tensor(net, batch):
 
 
 def combines_flags(net, batch):
-    first, second = map(bool, _conditions(net))
-    return net.loss(net.hidden(batch) * (2 if [first, second].count(True) == 2 else 1), batch)
+    first = bool(net.head.bias[0] > 0)
+    second = bool(net.head.bias[1] > 0)
+    return net.loss(net.hidden(batch) * (2 if first and second else 1), batch)
 
 
 def combines_three_flags(net, batch):
@@ -138,6 +149,15 @@ def combines_three_flags(net, batch):
     second = bool(net.head.bias[1] > 0)
     third = bool(net.head.bias[2] > 0)
     return net.loss(net.hidden(batch) * (2 if first and second and not third else 1), batch)
+
+
+def counts_its_sides(net, batch):
+    """No branch alone changes the last condition, and nor do all together."""
+    hidden, taken = net.hidden(batch), 0
+    for number in range(5):
+        if net.extra.bias[number] > 0:
+            hidden, taken = hidden.sin(), taken + 1
+    return net.loss(hidden * (2 if taken == 1 else 1), batch)
 
 
 def integers_or_floats(net, batch):
@@ -165,6 +185,7 @@ REFUSED_BRANCHES = {
     writes_the_older_tensor: "compute a new tensor there instead",
     combines_flags: "another such branch.*combine those in one condition",
     combines_three_flags: "another such branch.*combine those in one condition",
+    counts_its_sides: "`taken` remembers its side.*keep such values as tensors",
     integers_or_floats: "cast them to one",
     shares_a_helper_with_a_check: "only some of its callers raise.*return the tensor",
 }

@@ -64,7 +64,8 @@ def assert_as_in_pytorch(size, names, **options):
 
 
 @pytest.mark.parametrize(
-    ("group", "size"), combinations(GROUPS, [1, 2, 3], quick=[("selections", 3), ("numbers", 2), ("branches", 2), ("merges", 1)])
+    ("group", "size"),
+    combinations(GROUPS, [1, 2, 3], quick=[("selections", 3), ("numbers", 2), ("branches", 2), ("merges", 1)]),
 )
 def test_idioms_match_pytorch(group, size):
     assert_as_in_pytorch(size, GROUPS[group])

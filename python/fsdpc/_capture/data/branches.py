@@ -17,6 +17,7 @@ from typing import Any
 from ...errors import CaptureError
 from ..graph import Origin, RefusedAt
 from ..origins import is_framework
+from .flags import differing
 from .tape import OPERAND, Event, Named, Opaque, Operand, Ref, Site, Sized, leaves_of, mapped
 
 COND_REMEDY = "write it with torch.cond or torch.where"
@@ -149,6 +150,8 @@ class Explorer:
                 if run.error is not None or _calls_of(run) != _calls_of(base):
                     cause = "what that does depends on another such branch"
                     raise BranchRefused(base.events[chosen[0][0]].origin, cause, _FLAG_REMEDY)
+                for number in set(range(len(base.events))).difference(idle):
+                    _check_flags(base.events[chosen[0][0]], base.events[number], run.events[number])
                 self.guards += run.guards
 
     def _check_callers(self, base: Run) -> None:
@@ -266,12 +269,20 @@ def _plans_from(base: Run, other: Run, flipped: Sequence[int], inner: Mapping[in
 
     owners = {number: start for start, plan in plans.items() for number in range(start + 1, start + plan.length + 1)}
     for number, own_number in sorted(same.items()):
+        _check_flags(first, base.events[own_number], other.events[number])
         for mine, their in zip(base.events[own_number].operands, other.events[number].operands, strict=False):
             if isinstance(mine, Ref) and (start := owners.get(mine.event, -1)) >= 0:
                 plans[start].merges.setdefault(Ref(mine.event - start, mine.place), translated(their, start))
     for start, plan in plans.items():
         plan.others = [replace(e, operands=tuple(translated(each, start) for each in e.operands)) for e in plan.others]
     return plans
+
+
+def _check_flags(flipped: Event, later: Event, after_flip: Event) -> None:
+    """A Python value that outlasts its branch may combine with later branches in more ways than can be tried."""
+    for name in differing(later.flags, after_flip.flags):
+        cause = f"the Python value `{name}` remembers its side until another such branch, at {later.origin}"
+        raise BranchRefused(flipped.origin, cause, _FLAG_REMEDY)
 
 
 def _check_plan(events: Sequence[Event], start: int, plan: Plan) -> None:

@@ -19,6 +19,7 @@ from ..graph import Call, Node, Origin, Value, live_nodes
 from ..recorder import Recorder
 from .branches import Branch, BranchRefused, Else, Plan, arguments_of
 from .findings import Course, Findings, Retrace
+from .flags import present_flags
 from .gates import Side
 from .regions import Regions
 from .tape import Named, Operand, Ref, Site, Tape, leaves_of, present_site, present_sites
@@ -86,7 +87,8 @@ class Forks:
             raise BranchRefused(origin, "that decides how often a loop runs")
         outcome = branch.outcome != bool(flips and flips(site, self._counts[site] - 1))
         if flips or self._course.merges:
-            self._tape.add(None, (), None, site, is_of_piece=is_of_piece, outcome=outcome, callers=present_sites())
+            stack = {"callers": present_sites(), "flags": present_flags()} if flips else {}
+            self._tape.add(None, (), None, site, is_of_piece=is_of_piece, outcome=outcome, **stack)
         if not self._course.merges:
             return outcome
         with torch._C.DisableTorchFunction():

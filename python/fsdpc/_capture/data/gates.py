@@ -71,7 +71,8 @@ class Gates:
         passed: dict[tuple[Node | None, int], tuple[Node, list[Tensor | None]]] = {}
         for tensor, before, output in written:
             assert tensor.grad_fn is not None
-            _, arrived = passed[before, output] = tensor.grad_fn, [None]
+            arrived: list[Tensor | None] = [None]
+            passed[before, output] = tensor.grad_fn, arrived
             tensor.grad_fn.register_prehook(functools.partial(_remember, arrived, tensor.output_nr))
         pending = [node for node in (*results, *(last for last, _ in passed.values())) if node and is_inside(node)]
         seen = set(pending)

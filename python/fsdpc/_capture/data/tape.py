@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ..graph import Origin, computed_in
 from ..origins import is_framework
 from ..recorder import Recorder, outside_vmap, storage_key
+from .flags import Flags
 
 # An instruction of the model's code.
 Site = tuple[CodeType, int]
@@ -80,6 +81,8 @@ class Event:
     outcome: bool | None = field(default=None, compare=False)
     # For a branch: the calls of the model's code that have led to it.
     callers: tuple[Site, ...] = field(default=(), compare=False)
+    # For a branch, while its sides are explored: the Python values that later code may read.
+    flags: Flags = field(default_factory=dict, compare=False)
 
 
 def mapped(item: Any, change: Callable[[Any], Any]) -> Any:
