@@ -86,8 +86,10 @@ class Gates:
                     seen.add(target)
                     pending.append(target)
                     continue
-                last, leaving[number] = passed.pop((target, output), (None, [None]))
-                self._bypasses[node, number] += [] if last is None else [last]
+                leaving[number] = [None]
+                if (target, output) in passed:
+                    last, leaving[number] = passed.pop((target, output))
+                    self._bypasses[node, number].append(last)
             if leaving:
                 node.register_hook(functools.partial(_gated, lambda: truth, leaving))
 
