@@ -160,6 +160,31 @@ def counts_its_sides(net, batch):
     return net.loss(hidden * (2 if taken == 1 else 1), batch)
 
 
+def hands_a_result_to_a_skipped_side(net, batch):
+    """Where all three branches run, and where none does, the first one's result is lost."""
+    hidden = net.hidden(batch)
+    if net.extra.bias[0] > 0:
+        hidden = hidden.sin()
+    if net.extra.bias[1] > 0:
+        if net.extra.bias[2] > 0:
+            hidden = net.extra(batch["x"]).tanh()
+        hidden = hidden * 2
+    else:
+        hidden = batch["x"] * 3
+    return net.loss(hidden, batch)
+
+
+def renames_for_a_skipped_side(net, batch):
+    hidden, other, loss = net.hidden(batch), batch["x"].sin(), net.head.bias.sum()
+    if net.extra.bias[0] > 0:
+        hidden = other
+    if net.extra.bias[1] > 0:
+        hidden = net.extra(batch["x"])
+    if net.extra.bias[2] > 0:
+        loss = loss + net.loss(hidden, batch)
+    return loss
+
+
 def integers_or_floats(net, batch):
     scale = batch["labels"] + 2**30
     if batch["marked"].any():
@@ -186,6 +211,8 @@ REFUSED_BRANCHES = {
     combines_flags: "another such branch.*combine those in one condition",
     combines_three_flags: "another such branch.*combine those in one condition",
     counts_its_sides: "`taken` remembers its side.*keep such values as tensors",
+    hands_a_result_to_a_skipped_side: "only one side of the branch at .* uses its result.*torch.cond",
+    renames_for_a_skipped_side: "only one side of the branch at .* uses its result.*torch.cond",
     integers_or_floats: "cast them to one",
     shares_a_helper_with_a_check: "only some of its callers raise.*return the tensor",
 }

@@ -24,10 +24,10 @@ from .._model.tables import Table
 from ..errors import CaptureError
 from .backward import Gradients, gradient_dtype
 from .collectives import Collectives
-from .data.branches import COND_REMEDY, Run
 from .data.env import Env
 from .data.findings import Course, Findings
 from .data.numbers import STAND_INS
+from .data.plans import COND_REMEDY, Run
 from .data.reads import Reads
 from .forms import Form
 from .graph import Graph, Origin, Value, Variant

@@ -12,9 +12,9 @@ from torch import SymInt, Tensor
 
 from .._model.inventory import Inventory
 from ..errors import CaptureError
-from .data.branches import Run
 from .data.env import Env
 from .data.findings import Course, Findings
+from .data.plans import Run
 from .dims import BatchShapes, MaxShapes, Place, Shapes, Symbols, possible_bounds, shapes_of
 from .forms import Form
 from .graph import Call, Graph, Origin, Size, Variant, View

@@ -15,9 +15,9 @@ from torch import SymInt, Tensor, nn
 
 from ..._model.inventory import Inventory
 from ...errors import CaptureError
-from ..data.branches import Run
 from ..data.env import Env
 from ..data.findings import Course
+from ..data.plans import Run
 from ..dims import Symbols
 from ..graph import Call, Graph, Size, Value, Variant, to_size
 from ..outline import lacks_backward

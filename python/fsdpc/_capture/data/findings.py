@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ...errors import CaptureError
-from .branches import Branch, Explorer, Flips, Run
+from .branches import Branch, Explorer
 from .host import HostFunctions
+from .plans import Flips, Run
 from .tape import Site
 
 Traced = TypeVar("Traced")

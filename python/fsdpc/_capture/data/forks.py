@@ -17,12 +17,12 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from ..graph import Call, Node, Origin, Value, live_nodes
 from ..recorder import Recorder
-from .branches import Branch, BranchRefused, Else, Plan, arguments_of
+from .branches import Branch
 from .findings import Course, Findings, Retrace
-from .flags import present_flags
 from .gates import Side
+from .plans import BranchRefused, Else, Plan, arguments_of
 from .regions import Regions
-from .tape import Named, Operand, Ref, Site, Tape, leaves_of, present_site, present_sites
+from .tape import Named, Operand, Ref, Site, Tape, leaves_of, present_site
 
 # A `while` on data would never end, since a run takes each branch the same way.
 _MAX_REPEATS = 1100
@@ -87,7 +87,7 @@ class Forks:
             raise BranchRefused(origin, "that decides how often a loop runs")
         outcome = branch.outcome != bool(flips and flips(site, self._counts[site] - 1))
         if flips or self._course.merges:
-            stack = {"callers": present_sites(), "flags": present_flags()} if flips else {}
+            stack = self._tape.present_stack() if flips else {}
             self._tape.add(None, (), None, site, is_of_piece=is_of_piece, outcome=outcome, **stack)
         if not self._course.merges:
             return outcome

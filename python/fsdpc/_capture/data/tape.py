@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ..graph import Origin, computed_in
 from ..origins import is_framework
 from ..recorder import Recorder, outside_vmap, storage_key
-from .flags import Flags
+from .variables import Variable, present_variables
 
 # An instruction of the model's code.
 Site = tuple[CodeType, int]
@@ -81,8 +81,9 @@ class Event:
     outcome: bool | None = field(default=None, compare=False)
     # For a branch: the calls of the model's code that have led to it.
     callers: tuple[Site, ...] = field(default=(), compare=False)
-    # For a branch, while its sides are explored: the Python values that later code may read.
-    flags: Flags = field(default_factory=dict, compare=False)
+    # For a branch, while its sides are explored: the Python values and the tensors that later code may read.
+    flags: dict[Variable, object] = field(default_factory=dict, compare=False)
+    held: dict[Variable, Operand] = field(default_factory=dict, compare=False)
 
 
 def mapped(item: Any, change: Callable[[Any], Any]) -> Any:
@@ -107,7 +108,7 @@ def present_site(is_own: Callable[[str], bool] = is_framework) -> Site | None:
     return next(((f.f_code, f.f_lasti) for f in frames if not is_own(f.f_code.co_filename)), None)
 
 
-def present_sites() -> tuple[Site, ...]:
+def _present_sites() -> tuple[Site, ...]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return tuple((f.f_code, f.f_lasti) for f in frames if not is_framework(f.f_code.co_filename))
 
@@ -164,14 +165,26 @@ class Tape:
         for place, symbol in enumerate(dict.fromkeys(s for s in fresh if s not in self._symbols), 1):
             self._symbols[symbol] = Ref(number, -place)
 
+    def present_stack(self) -> dict[str, Any]:
+        """The fields of a branch's event that only exploring needs."""
+        flags, tensors = present_variables()
+        held = {key: self._refs.get(id(tensor)) or self._described(tensor) for key, tensor in tensors.items()}
+        return {"callers": _present_sites(), "flags": flags, "held": held}
+
     def _operand_for(self, tensor: Tensor) -> Operand:
         if id(tensor) not in self._refs:
-            plain = outside_vmap(tensor)
-            source = self._recorder.source_of(plain) if isinstance(plain, FakeTensor) else id(plain)
-            # The result of a custom function is a view of what its forward has returned.
-            seen = self._by_storage.get(storage_key(tensor)) if tensor.layout == torch.strided else None
-            self._refs[id(tensor)] = Named(source) if isinstance(source, str | int) else seen or Named("a tensor")
+            self._refs[id(tensor)] = self._described(tensor)
         return self._refs[id(tensor)]
+
+    def _described(self, tensor: Tensor) -> Operand:
+        """For a tensor that no event has returned."""
+        plain = outside_vmap(tensor)
+        source = self._recorder.source_of(plain) if isinstance(plain, FakeTensor) else id(plain)
+        if isinstance(source, str | int):
+            return Named(source)
+        # The result of a custom function is a view of what its forward has returned.
+        seen = self._by_storage.get(storage_key(tensor)) if tensor.layout == torch.strided else None
+        return seen or Named("a tensor")
 
     def taken_by(self, event: int, place: int) -> Tensor:
         tensor: Tensor = self._taken[event][place]

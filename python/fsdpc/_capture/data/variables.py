@@ -1,4 +1,4 @@
-"""The Python values, such as flags and counters, that the model's running functions may still read."""
+"""The variables that the model's running functions may still read: tensors, and Python flags and counters."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import functools
 import itertools
 import sys
 import traceback
+from collections.abc import Iterable, Iterator
 from types import CodeType
+from typing import NamedTuple
+
+from torch import Tensor
 
 from ..origins import is_framework
 
-# By the depth of its frame and its variable's name, a value or a copy of a container of values.
-Flags = dict[tuple[int, str], object]
 # Floats are left out, since a time that is kept for a log differs from run to run.
 _FLAG_TYPES = (bool, int, str, type(None))
 # A longer container is taken for data, which would be slow to copy at each branch.
@@ -21,19 +23,34 @@ _MAX_ITEMS = 1024
 _NO_NEXT = ("RETURN_", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 
 
-def present_flags() -> Flags:
+class Variable(NamedTuple):
+    # The number of its frame, from the outermost.
+    depth: int
+    name: str
+    # Where a tensor is in the variable's container.
+    place: object = None
+
+
+def present_variables() -> tuple[dict[Variable, object], dict[Variable, Tensor]]:
+    """Copies of the flags, and the tensors."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     own = [frame for frame in reversed(frames) if not is_framework(frame.f_code.co_filename)]
-    return {
-        (depth, name): copy.deepcopy(value)
-        for depth, frame in enumerate(own)
-        for name in _live_variables(frame.f_code, frame.f_lasti)
-        if _is_flag(value := frame.f_locals.get(name, ...))
-    }
+    flags: dict[Variable, object] = {}
+    tensors: dict[Variable, Tensor] = {}
+    for depth, frame in enumerate(own):
+        values = frame.f_locals
+        for name in (name for name in _live_variables(frame.f_code, frame.f_lasti) if name in values):
+            if _is_flag(values[name]):
+                flags[Variable(depth, name)] = copy.deepcopy(values[name])
+            tensors |= {Variable(depth, name, place): each for place, each in _tensors_in(values[name])}
+    return flags, tensors
 
 
-def differing(one: Flags, other: Flags) -> list[str]:
-    return sorted(key[1] for key in one.keys() & other.keys() if one[key] != other[key])
+def _tensors_in(value: object) -> Iterator[tuple[object, Tensor]]:
+    items: Iterable[tuple[object, object]] = [(None, value)]
+    if isinstance(value, list | tuple | dict) and len(value) <= _MAX_ITEMS:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+    return ((place, each) for place, each in items if isinstance(each, Tensor))
 
 
 def _is_flag(value: object) -> bool:
