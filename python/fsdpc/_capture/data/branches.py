@@ -100,6 +100,7 @@ class Explorer:
         if len(groups) > _MAX_IDLE_BRANCHES:
             cause = f"so do {len(groups) - 1} more branches that change nothing but Python values"
             raise BranchRefused(base.events[idle[0]].origin, cause, FLAG_REMEDY)
+        known = {guard.expr for guard in base.guards}
         for size in range(1, len(groups) + 1):
             for chosen in itertools.combinations(groups.values(), size):
                 run = self._run(_only(base, [number for group in chosen for number in group]))
@@ -108,7 +109,7 @@ class Explorer:
                     raise BranchRefused(base.events[chosen[0][0]].origin, cause, FLAG_REMEDY)
                 for number in sorted(set(range(len(base.events))).difference(idle)):
                     self._leftovers.note(base.events[chosen[0][0]], number, base.events[number], run.events[number])
-                self.guards += run.guards
+                self.guards += [guard for guard in run.guards if guard.expr not in known]
 
     def _check_callers(self, base: Run) -> None:
         """A function that returns a truth value may serve a check for one caller, and a branch for another."""

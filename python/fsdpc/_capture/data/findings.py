@@ -64,8 +64,8 @@ class Findings:
 
     def trace(self, whole: Callable[[], Traced], forward: Callable[[Course], Run]) -> Traced:
         """Calls `whole` until it finds nothing new. `forward` traces forward alone, with the same sizes."""
-        # The plans of branches hold sizes, and those of an earlier trace may have meant something else.
-        self.is_explored &= not any(branch.needs_plans() for branch in self.branches.values())
+        # Guards and the plans of branches hold sizes, and those of an earlier trace may have meant something else.
+        self.is_explored &= not (self.guards or any(branch.needs_plans() for branch in self.branches.values()))
         while True:
             try:
                 if (self.branches or self.pieces) and not self.is_explored:
