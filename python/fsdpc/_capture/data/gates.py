@@ -109,12 +109,12 @@ class Gates:
             path = self._paths.get(node._sequence_nr(), frozenset())
             # A region's own gates and a merge are enough if nothing else can cut the node off.
             is_cut_off = _within(reached[node], path) != frozenset([path])
-            if is_cut_off and condition != _ALWAYS and (_is_leaf(target) or reached[target] != condition):
+            if is_cut_off and condition != _ALWAYS and (is_leaf(target) or reached[target] != condition):
                 node.register_hook(functools.partial(_gated, functools.partial(truth_of, condition), {number: [None]}))
         return {
             names[id(node.variable)]: _size_of(condition)  # type: ignore[attr-defined]
             for node, condition in reached.items()
-            if _is_leaf(node) and id(node.variable) in names and condition != _ALWAYS  # type: ignore[attr-defined]
+            if is_leaf(node) and id(node.variable) in names and condition != _ALWAYS  # type: ignore[attr-defined]
         }
 
     def _follow(self, root: Node) -> tuple[dict[Node, Alternatives], dict[tuple[Node, int], Alternatives]]:
@@ -145,7 +145,7 @@ def _in_backward_order(root: Node) -> Iterable[Node]:
     return graphlib.TopologicalSorter(users).static_order()
 
 
-def _is_leaf(node: Node) -> bool:
+def is_leaf(node: Node) -> bool:
     return hasattr(node, "variable")
 
 

@@ -25,7 +25,7 @@ from ..recorder import Recorder, storage_key
 from ..schemas import is_pointwise, name_of
 from .aliases import Aliases
 from .extremes import Extremes
-from .gates import Gates, Path, Side, Written
+from .gates import Gates, Path, Side, Written, is_leaf
 
 # Besides most pointwise operators, these cannot fail, and join generated kernels if they have no condition.
 _ALWAYS_RUN = frozenset(
@@ -68,7 +68,7 @@ class Region:
     exit: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def __contains__(self, node: Node | None) -> bool:
-        return node is not None and node._sequence_nr() in self.nodes and not hasattr(node, "variable")
+        return node is not None and node._sequence_nr() in self.nodes and not is_leaf(node)
 
 
 def _nodes_of_view(view: Tensor) -> Iterator[int]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import sympy
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ..graph import Origin, computed_in
 from ..origins import is_framework
 from ..recorder import Recorder, outside_vmap, storage_key
-from .variables import Variable, present_variables
+from .variables import Variable, variables_of
 
 # An instruction of the model's code.
 Site = tuple[CodeType, int]
@@ -103,14 +103,13 @@ def leaves_of(item: Any) -> list[Any]:
     return found
 
 
+def _model_frames(is_own: Callable[[str], bool] = is_framework) -> Iterator[FrameType]:
+    """From the innermost."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not is_own(frame.f_code.co_filename))
+
+
 def present_site(is_own: Callable[[str], bool] = is_framework) -> Site | None:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next(((f.f_code, f.f_lasti) for f in frames if not is_own(f.f_code.co_filename)), None)
-
-
-def _present_sites() -> tuple[Site, ...]:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return tuple((f.f_code, f.f_lasti) for f in frames if not is_framework(f.f_code.co_filename))
+    return next(((frame.f_code, frame.f_lasti) for frame in _model_frames(is_own)), None)
 
 
 class Tape:
@@ -167,9 +166,10 @@ class Tape:
 
     def present_stack(self) -> dict[str, Any]:
         """The fields of a branch's event that only exploring needs."""
-        flags, tensors = present_variables()
+        frames = list(_model_frames())
+        flags, tensors = variables_of(frames[::-1])
         held = {key: self._refs.get(id(tensor)) or self._described(tensor) for key, tensor in tensors.items()}
-        return {"callers": _present_sites(), "flags": flags, "held": held}
+        return {"callers": tuple((frame.f_code, frame.f_lasti) for frame in frames), "flags": flags, "held": held}
 
     def _operand_for(self, tensor: Tensor) -> Operand:
         if id(tensor) not in self._refs:

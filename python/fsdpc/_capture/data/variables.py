@@ -6,15 +6,11 @@ import copy
 import dis
 import functools
 import itertools
-import sys
-import traceback
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from torch import Tensor
-
-from ..origins import is_framework
 
 # Floats are left out, since a time that is kept for a log differs from run to run.
 _FLAG_TYPES = (bool, int, str, type(None))
@@ -31,13 +27,11 @@ class Variable(NamedTuple):
     place: object = None
 
 
-def present_variables() -> tuple[dict[Variable, object], dict[Variable, Tensor]]:
+def variables_of(frames: Iterable[FrameType]) -> tuple[dict[Variable, object], dict[Variable, Tensor]]:
     """Copies of the flags, and the tensors."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    own = [frame for frame in reversed(frames) if not is_framework(frame.f_code.co_filename)]
     flags: dict[Variable, object] = {}
     tensors: dict[Variable, Tensor] = {}
-    for depth, frame in enumerate(own):
+    for depth, frame in enumerate(frames):
         values = frame.f_locals
         for name in (name for name in _live_variables(frame.f_code, frame.f_lasti) if name in values):
             if _is_flag(values[name]):
