@@ -40,29 +40,36 @@ int supervise(std::map<pid_t, int> running) {
   const StopSignals signals;
   int result = 0;
   bool isStopping = false;
+  bool hasKilled = false;
   Clock::time_point deadline = Clock::time_point::max();
   while (!running.empty()) {
     // As SIGTERM, because the ranks may have had the same Ctrl-C, and a second would end them unsaved.
     if (StopSignals::first() != 0 && !std::exchange(isStopping, true))
       signalAll(SIGTERM);
-    if (Clock::now() > deadline)
-      signalAll(SIGKILL);
     int status = 0;
     const pid_t ended = ::waitpid(-1, &status, WNOHANG);
     if (ended < 0 && errno != EINTR)
       throwSystemError("cannot wait for the ranks");
     const auto rank = running.extract(ended);
     if (!rank) {
+      if (Clock::now() > deadline) {
+        signalAll(SIGKILL);
+        hasKilled = true;
+      }
       std::this_thread::sleep_for(kLookInterval);
-    } else if (status != 0 && result == 0) {
+    } else if (status != 0) {
       const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-      result = signal != 0 ? 1 : WEXITSTATUS(status);
-      if (StopSignals::first() != 0 && (signal == SIGTERM || signal == SIGINT || result > kSignalStatus))
-        result = kSignalStatus + StopSignals::first();
-      else if (signal != 0)
+      const int code = signal != 0 ? 1 : WEXITSTATUS(status);
+      const bool wasAsked =
+          StopSignals::first() != 0 && (signal == SIGTERM || signal == SIGINT || code > kSignalStatus);
+      // A rank that a signal ended may be reaped after the ranks that failed because of it, so each one is named.
+      if (signal != 0 && !wasAsked && !hasKilled)
         std::cerr << concat("error: rank ", rank.mapped(), " was ended by signal ", signal, " (", ::strsignal(signal),
                             ")\n");
-      deadline = Clock::now() + kGracePeriod;
+      if (result == 0) {
+        result = wasAsked ? kSignalStatus + StopSignals::first() : code;
+        deadline = Clock::now() + kGracePeriod;
+      }
     }
   }
   return result;

@@ -4,10 +4,7 @@ import contextlib
 import os
 import pty
 import re
-import signal
 import subprocess
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -179,30 +176,3 @@ def test_outputs_never_destroy_inputs(command, tmp_path):
 def test_a_wrong_number_of_ranks_is_refused(command):
     job = {"RANK": "0", "WORLD_SIZE": "3", "MASTER_PORT": "unused"}
     assert "was compiled for 2 rank(s), but the launcher started 3" in fail(*command(), env={**os.environ, **job})
-
-
-def is_running(process_id):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{process_id}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
-
-
-@pytest.mark.parametrize("victim", [0, 1, "launcher"])
-def test_when_a_process_dies_the_others_stop(command, victim):
-    words = list(map(str, command("--steps", 10**8)))
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
-        try:
-            assert any(line.startswith("step 2/") for line in launcher.stdout)
-            ranks = list(map(int, succeed("pgrep", "-P", launcher.pid).stdout.split()))
-            os.kill(launcher.pid if victim == "launcher" else ranks[victim], signal.SIGKILL)
-            errors = launcher.communicate(timeout=TIMEOUT_SECONDS)[1]
-        finally:
-            launcher.kill()
-    assert launcher.returncode != 0
-    if victim != "launcher":
-        assert f"error on rank {1 - victim}: rank {victim} died" in errors
-        assert f"rank {victim} was ended by signal 9" in errors
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while any(map(is_running, ranks)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert not any(map(is_running, ranks))

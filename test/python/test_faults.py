@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import stat
+import subprocess
 import time
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import fsdpc
+from fsdpc._cli.ranks import _supervise
+from fsdpc._frontends.signals import SignalNote
 from jobs import Job, is_running, wait_until
 from models import BATCH, CASES, LENGTH, VOCABULARY, Case, assert_identical, gpt2, tokens
 from programs import BIN, compile_executable, fail, read_metrics, require, run, succeed, torchrun
@@ -77,6 +80,29 @@ def test_kills_at_random_moments_change_no_bit(kills, folder, tmp_path):
     assert in_saves >= kills // 10
 
 
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_rank_is_named_whichever_rank_the_launcher_hears_of_first(victim, folder):
+    with Job(training(folder, FOREVER)) as job:
+        ranks = job.wait_for("step 2/").ranks()
+        # The launcher then finds both ranks ended, and reaps rank 0 first.
+        job.launcher.suspend()
+        wait_until(lambda: job.launcher.status() == psutil.STATUS_STOPPED)
+        ranks[victim].kill()
+        wait_until(lambda: not any(map(is_running, ranks)))
+        job.launcher.resume()
+        assert job.end() == 1
+        assert f"error on rank {1 - victim}: rank {victim} died" in job.output
+        assert re.findall(r"rank (\d) was ended by signal (\d+)", job.output) == [(str(victim), "9")]
+
+
+def test_the_python_launcher_names_each_killed_rank_once(capsys):
+    scripts = "exit 1", "kill -9 $$", "sleep 0.3; kill -9 $$"
+    ranks = [subprocess.Popen(["sh", "-c", script]) for script in scripts]
+    ranks[0].wait()
+    assert _supervise(ranks, SignalNote()) == 1
+    assert sorted(re.findall(r"rank (\d) was ended by signal 9", capsys.readouterr().err)) == ["1", "2"]
+
+
 def test_a_stopped_rank_ends_the_job_and_the_others_do_not_spin(folder):
     with Job(training(folder, FOREVER, "--timeout", 3, ranks=3)) as job:
         ranks = job.wait_for("step 2/").ranks()
@@ -88,6 +114,7 @@ def test_a_stopped_rank_ends_the_job_and_the_others_do_not_spin(folder):
         assert sum(sum(each.cpu_times()[:2]) for each in waiting) - before < 0.1
         assert job.end() == 1
         assert re.search(r"error on rank 2: rank 1 did not answer within 3 s, so an? [\w -]+ cannot finish", job.output)
+        assert "ended by signal" not in job.output
 
 
 def test_a_job_that_is_suspended_as_a_whole_goes_on(folder):
@@ -104,9 +131,10 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(folder):
         job.wait_for(f"step {shown + 5}/")
 
 
-@pytest.mark.parametrize("launcher", [TORCHRUN, MPIRUN], ids=["torchrun", "mpirun"])
+@pytest.mark.parametrize("launcher", [[], TORCHRUN, MPIRUN], ids=["own", "torchrun", "mpirun"])
 def test_no_rank_outlives_a_killed_launcher(launcher, folder):
-    require(launcher[0])
+    if launcher:
+        require(launcher[0])
     with Job([*launcher, *training(folder, FOREVER, "--log-every", 50)]) as job:
         ranks = job.wait_for("step 50/").ranks()
         job.launcher.kill()

@@ -81,17 +81,19 @@ def run_on_ranks(size: int) -> int:
 
 def _supervise(ranks: Sequence[subprocess.Popen[bytes]], note: SignalNote) -> int:
     result, deadline, is_stopping = 0, math.inf, False
+    running = dict(enumerate(ranks))
     while True:
-        statuses = [process.poll() for process in ranks]
-        for rank, status in enumerate(statuses):
-            if not status or result:
-                continue
-            result, deadline = max(status, 1), time.monotonic() + _GRACE_SECONDS
-            if note.first and (status > SIGNAL_STATUS or -status in (signal.SIGTERM, signal.SIGINT)):
-                result = SIGNAL_STATUS + note.first
-            elif status < 0:
+        ended = {rank: status for rank, process in running.items() if (status := process.poll()) is not None}
+        for rank, status in ended.items():
+            del running[rank]
+            was_asked = note.first and (status > SIGNAL_STATUS or -status in (signal.SIGTERM, signal.SIGINT))
+            # A rank that a signal ended may be seen after the ranks that failed because of it, so each one is named.
+            if status < 0 and not was_asked:
                 report(f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)})")
-        if None not in statuses or time.monotonic() > deadline:
+            if status and not result:
+                result = SIGNAL_STATUS + note.first if was_asked else max(status, 1)
+                deadline = time.monotonic() + _GRACE_SECONDS
+        if not running or time.monotonic() > deadline:
             return result
         if note.first and not is_stopping:
             is_stopping = True
