@@ -124,6 +124,7 @@ def on_few_tokens(model, step, rank):
     return model(ids_of(step, rank, length=3, samples=1)).square().mean()
 
 
+@pytest.mark.soak(but="3")
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_use_different_experts(size, tmp_path):
     run(size, tmp_path, Routed, on_few_tokens)

@@ -47,6 +47,7 @@ def check(script, size, folder, tolerance):
             assert_close(actual, expected, tolerance)
 
 
+@pytest.mark.soak(but="-3$|^tutorial-")
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("script", fsdp2_scripts.SCRIPTS, ids=lambda script: script.__name__)
 def test_script(script, size, tmp_path):

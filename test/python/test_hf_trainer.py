@@ -90,7 +90,8 @@ def across_a_stop(job, source, folder, sizes=(2, 2), tolerance=1e-5):
     "job",
     [
         *(hf_jobs.lora, hf_jobs.adafactor, hf_jobs.with_a_penalty, hf_jobs.classifier),
-        *(hf_jobs.sft, hf_jobs.dpo, hf_jobs.dpo_with_lora, hf_jobs.grpo, hf_jobs.grpo_that_generates),
+        *(hf_jobs.sft, hf_jobs.dpo_with_lora, hf_jobs.grpo_that_generates),
+        *(pytest.param(job, marks=pytest.mark.soak) for job in (hf_jobs.dpo, hf_jobs.grpo)),
     ],
     ids=lambda job: job.__name__,
 )
@@ -139,6 +140,8 @@ LAUNCHERS = {
 }
 
 
+# test_example.py runs TRL's trainers under torchrun.
+@pytest.mark.soak(but="accelerate")
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_launchers(launcher, source, tmp_path):
     words = LAUNCHERS[launcher].format(free_port()).split()
