@@ -81,8 +81,8 @@ def test_kills_at_random_moments_change_no_bit(kills, folder, tmp_path):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_rank_is_named_whichever_rank_the_launcher_hears_of_first(victim, folder):
-    with Job(training(folder, FOREVER)) as job:
+def test_a_killed_rank_is_named_whichever_rank_the_launcher_hears_of_first(victim, folder, tmp_path):
+    with Job(["sh", "-c", 'exec "$@" 2>"$0"', tmp_path / "stderr", *training(folder, FOREVER)]) as job:
         ranks = job.wait_for("step 2/").ranks()
         # The launcher then finds both ranks ended, and reaps rank 0 first.
         job.launcher.suspend()
@@ -91,8 +91,9 @@ def test_a_killed_rank_is_named_whichever_rank_the_launcher_hears_of_first(victi
         wait_until(lambda: not any(map(is_running, ranks)))
         job.launcher.resume()
         assert job.end() == 1
-        assert f"error on rank {1 - victim}: rank {victim} died" in job.output
-        assert re.findall(r"rank (\d) was ended by signal (\d+)", job.output) == [(str(victim), "9")]
+    errors = (tmp_path / "stderr").read_text()
+    assert f"error on rank {1 - victim}: rank {victim} died" in errors
+    assert re.findall(r"rank (\d) was ended by signal (\d+)", errors) == [(str(victim), "9")]
 
 
 def test_the_python_launcher_names_each_killed_rank_once(capsys):
