@@ -1,5 +1,5 @@
 # The built-in machines and the report's page go into the compiler as text.
-foreach(file machines/cpu.json machines/a100.json machines/h100.json Report.html)
+foreach(file machines/cpu.json machines/a100.json machines/h100.json machines/rtx4090.json Report.html)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
   file(READ ${file} text)
   file(CONFIGURE OUTPUT ${file}.inc CONTENT "R\"embedded(@text@)embedded\"\n" @ONLY)

@@ -45,6 +45,38 @@ TransferCost Costs::sumOfReplicas(double shardBytes) const {
           scatter.computeShare};
 }
 
+TransferCost Costs::copy(Tier tier, double readBytes, double writtenBytes) const {
+  if (tier == kDevice || readBytes + writtenBytes == 0)
+    return {};
+  const double overLink = std::max(readBytes, writtenBytes) / machine.host.copyBytesPerSecond;
+  if (tier == kHost)
+    return {machine.callSeconds, overLink, machine.isGpu ? 0.0 : 1.0};
+  const Disk &disk = machine.disk;
+  const auto sharers = static_cast<double>(ranksOnHost());
+  const double onDisk = sharers * ((readBytes / disk.readBytesPerSecond) + (writtenBytes / disk.writeBytesPerSecond));
+  return {disk.latencySeconds, std::max(onDisk, overLink), disk.computeShare / sharers};
+}
+
+double Costs::offloadedUpdateSeconds(const Segment &segment, const Places &places) const {
+  if (places == Places())
+    return 0;
+  const double bytes = static_cast<double>(segment.updateBytes) / static_cast<double>(graph.shards);
+  double copying = 0;
+  for (const Tier tier : {kHost, kDisk}) {
+    int64_t read = 0;
+    int64_t written = 0;
+    for (const Store store : {kWeights, kGradient, kOptimizerState}) {
+      read += places.tiers[store] == tier ? segment.movable[store].readBytes : 0;
+      written += places.tiers[store] == tier ? segment.movable[store].writtenBytes : 0;
+    }
+    const TransferCost cost = copy(tier, static_cast<double>(read), static_cast<double>(written));
+    copying += tier == kHost && places.updatesOnHost ? 0 : cost.latencySeconds + cost.linkSeconds;
+  }
+  const double onHost = bytes * static_cast<double>(ranksOnHost()) / machine.host.updateBytesPerSecond;
+  // The kernels run while the next pieces are copied.
+  return std::max({copying, places.updatesOnHost ? onHost : 0, updateSeconds(bytes)}) - updateSeconds(bytes);
+}
+
 double Costs::secondsOf(const Ending &ending) const {
   const auto alone = [&](bool isGather, int64_t members, int64_t stride) {
     const TransferCost cost = transfer(isGather, ending.work.bytes, members, stride);

@@ -29,6 +29,13 @@ public:
   /// The cost of an all-reduce among the ranks that hold the same shard.
   TransferCost sumOfReplicas(double shardBytes) const;
 
+  /// The cost of copying so many bytes from a tier to the device, and so many back.
+  TransferCost copy(Tier tier, double readBytes, double writtenBytes) const;
+  /// What the end of a step takes for a segment in these places, beyond its time on the device.
+  double offloadedUpdateSeconds(const Segment &segment, const Places &places) const;
+  /// The ranks that share a host's memory and its disk.
+  int64_t ranksOnHost() const { return std::min(graph.ranks, machine.ranksPerHost); }
+
 private:
   /// The cost of a collective among `members` ranks that are `stride` apart.
   TransferCost transfer(bool isGather, double bytes, int64_t members, int64_t stride) const;

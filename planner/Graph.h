@@ -4,11 +4,27 @@
 
 #include "llvm/ADT/SmallVector.h"
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
 
 namespace fsdpc::planner {
+
+/// Where something is stored. Each tier is slower than the one before.
+enum Tier : uint8_t { kDevice, kHost, kDisk, kTiers };
+inline constexpr std::array<const char *, kTiers> kTierNames = {"device", "host", "disk"};
+
+/// The parts of a segment's state that may each lie in another tier.
+enum Store : uint8_t { kWeights, kGradient, kOptimizerState, kStores };
+
+struct Places {
+  std::array<Tier, kStores> tiers = {};
+  /// Whether the host's processor runs the update's kernels, in place of the GPU.
+  bool updatesOnHost = false;
+
+  bool operator==(const Places &) const = default;
+};
 
 struct Work {
   enum class Kind : uint8_t { Streaming, Matmul, Attention, Update };
@@ -45,6 +61,8 @@ struct Call {
   llvm::SmallVector<int, 2> gradients = {};
   /// The segments whose weights the call reads where they are stored.
   llvm::SmallVector<int, 2> residents = {};
+  /// Whether the call is an operator, beside which a copy may read the same tensors.
+  bool isOperator = true;
   bool isRepeatable = true;
   /// Whether the call is itself a repeat of one in forward.
   bool isRepeat = false;
@@ -69,6 +87,16 @@ struct Segment {
   int64_t gradientBytes = 0;
   int64_t updateBytes = 0;
   std::vector<Parameter> parameters = {};
+
+  /// A rank's bytes of a store, and those that the end of a step reads and writes. A store that cannot move has none.
+  struct Movable {
+    int64_t bytes = 0;
+    int64_t readBytes = 0;
+    int64_t writtenBytes = 0;
+  };
+  std::array<Movable, kStores> movable = {};
+  /// The places that the program declares so far.
+  Places declared = {};
 };
 
 /// A part of the function that ends a step. The parts run one after another.
@@ -81,7 +109,7 @@ struct Ending {
   Work work;
 };
 
-/// A rank's bytes outside the arena of `micro_batch`.
+/// A rank's bytes outside the arena of `micro_batch`. A graph's footprint is that with nothing offloaded.
 struct Footprint {
   int64_t weights = 0;
   /// The weights' stored copies in bf16.
@@ -92,12 +120,21 @@ struct Footprint {
   int64_t buffers = 0;
   int64_t runtime = 0;
   int64_t workspace = 0;
-  /// The arena that the other functions need, and that of `tables`, which runs between micro-batches.
+  /// The arena that the other functions need; that of `tables`, which runs between micro-batches; and that of the
+  /// functions that end a step.
   int64_t otherArena = 0;
   int64_t tablesArena = 0;
+  int64_t updateArena = 0;
 
   int64_t fixed() const { return weights + rounded + optimizer + gradients + buffers + runtime; }
   int64_t besideArena() const { return fixed() + workspace; }
+};
+
+/// A stored tensor that a function of the update takes. If it is offloaded, the arena holds a copy for that call.
+struct StoredOperand {
+  int segment = 0;
+  Store store = kWeights;
+  int64_t bytes = 0;
 };
 
 struct Graph {
@@ -111,6 +148,12 @@ struct Graph {
   /// Whether reductions do apply the update, in the step that is planned for.
   bool updatesEarly = false;
   std::vector<Ending> endings;
+  /// The stored operands of each function that the update calls.
+  std::vector<std::vector<StoredOperand>> invocations;
+  /// The tensors that a call overwrites in part, and that therefore stay on the device.
+  std::vector<int> immovable;
+  /// Whether host memory is other than the device's.
+  bool isGpu = false;
 
   int64_t ranks = 1;
   int64_t shards = 1;

@@ -13,7 +13,7 @@ using namespace llvm;
 namespace fsdpc::planner {
 namespace {
 
-constexpr std::array<std::pair<StringLiteral, StringLiteral>, 3> kBuiltIn = {{
+constexpr std::array<std::pair<StringLiteral, StringLiteral>, 4> kBuiltIn = {{
     {
         "cpu",
 #include "planner/machines/cpu.json.inc"
@@ -25,6 +25,10 @@ constexpr std::array<std::pair<StringLiteral, StringLiteral>, 3> kBuiltIn = {{
     {
         "h100",
 #include "planner/machines/h100.json.inc"
+    },
+    {
+        "rtx4090",
+#include "planner/machines/rtx4090.json.inc"
     },
 }};
 
@@ -119,6 +123,30 @@ Link readLink(Fields fields) {
   return link;
 }
 
+HostMemory readHost(Fields fields) {
+  const HostMemory host{fields.bytes("memory"), fields.rate("copy_bytes_per_second"),
+                        fields.rate("update_bytes_per_second")};
+  fields.refuseOthers();
+  return host;
+}
+
+Disk readDisk(Fields fields) {
+  const Disk disk{fields.rate("read_bytes_per_second"), fields.rate("write_bytes_per_second"),
+                  fields.number("latency_seconds", 0, 100), fields.number("compute_share", 0, 1)};
+  fields.refuseOthers();
+  return disk;
+}
+
+/// Version 1 described no tiers, so it gets those of the target's default machine.
+void upgrade(json::Object &description) {
+  if (description.getInteger("version") != 1)
+    return;
+  const Machine defaults = cantFail(Machine::load(description.getString("target") == "cuda" ? "h100" : "cpu", false));
+  for (const char *key : {"host", "disk"})
+    description.try_emplace(key, *defaults.description.getAsObject()->get(key));
+  description["version"] = 2;
+}
+
 /// The file that `fsdpc calibrate` writes.
 std::string localPath() {
   const std::string base = sys::Process::GetEnv("XDG_CONFIG_HOME").value_or("");
@@ -150,6 +178,8 @@ Expected<Machine> Machine::parse(StringRef text, StringRef source) {
   Expected<json::Value> root = parseJson(text);
   if (!root)
     return refuse(" is not JSON: " + toString(root.takeError()));
+  if (json::Object *description = root->getAsObject())
+    upgrade(*description);
   std::string problem;
   Fields fields(&*root, "", problem);
   if (const int64_t version = fields.count("version"); version > kMachineVersion)
@@ -170,6 +200,8 @@ Expected<Machine> Machine::parse(StringRef text, StringRef source) {
                   .callSeconds = fields.number("call_seconds", 0, 1),
                   .insideHost = readLink(fields.child("inside_host")),
                   .betweenHosts = readLink(fields.child("between_hosts")),
+                  .host = readHost(fields.child("host")),
+                  .disk = readDisk(fields.child("disk")),
                   .description = *root};
   fields.refuseOthers();
   if (!problem.empty())
@@ -194,8 +226,9 @@ Expected<Machine> Machine::load(StringRef name, bool isGpuByDefault) {
     return parse((*file)->getBuffer(), path);
   if (name == "local")
     return createStringError("this machine has no description yet; run fsdpc calibrate, which writes " + path);
-  return createStringError("the machine '" + name + "' is not cpu, a100, h100 or local, nor a file that can be read: " +
-                           file.getError().message());
+  return createStringError(
+      "the machine '" + name +
+      "' is not cpu, a100, h100, rtx4090 or local, nor a file that can be read: " + file.getError().message());
 }
 
 void Machine::useThreads(int64_t count) {

@@ -6,7 +6,7 @@
 namespace fsdpc::planner {
 
 /// The newest version of the description's format. Every older one is read too.
-inline constexpr int64_t kMachineVersion = 1;
+inline constexpr int64_t kMachineVersion = 2;
 
 /// Rates are those of one rank, in one direction.
 struct Link {
@@ -14,6 +14,23 @@ struct Link {
   double reduceBytesPerSecond = 1;
   double hopSeconds = 0;
   /// What compute loses while the link is busy: 1 where a collective runs on compute's own core.
+  double computeShare = 0;
+};
+
+/// A host's memory. The size and the update's rate are for all of the host's ranks together.
+struct HostMemory {
+  int64_t bytes = 0;
+  /// Between the memory and one GPU, in each direction.
+  double copyBytesPerSecond = 1;
+  double updateBytesPerSecond = 1;
+};
+
+/// Rates are for all of a host's ranks together.
+struct Disk {
+  double readBytesPerSecond = 1;
+  double writeBytesPerSecond = 1;
+  double latencySeconds = 0;
+  /// What a rank's compute loses while it has the disk to itself.
   double computeShare = 0;
 };
 
@@ -38,6 +55,8 @@ struct Machine {
   double callSeconds = 0;
   Link insideHost;
   Link betweenHosts;
+  HostMemory host;
+  Disk disk;
   /// The JSON from which the machine was read.
   llvm::json::Value description = nullptr;
 

@@ -7,6 +7,32 @@ namespace fsdpc::planner {
 
 using Kind = Schedule::Step::Kind;
 
+Offloaded::Offloaded(const Graph &graph, const Schedule &schedule) : footprint(graph.footprint) {
+  for (size_t segment = 0; segment < graph.segments.size(); ++segment)
+    for (const Store store : {kWeights, kGradient, kOptimizerState})
+      if (const Tier tier = schedule.places[segment].tiers[store]; tier != kDevice)
+        bytes[tier][store] += graph.segments[segment].movable[store].bytes;
+  for (const Schedule::Collective &copy : schedule.collectives)
+    if (copy.isMove() && copy.isGather)
+      bytes[copy.tier][kStores] += graph.tensorBytes[copy.tensor];
+  for (const std::vector<StoredOperand> &operands : graph.invocations) {
+    int64_t staged = 0;
+    for (const StoredOperand &operand : operands)
+      staged += schedule.places[operand.segment].tiers[operand.store] != kDevice ? aligned(operand.bytes) : 0;
+    stagingBytes = std::max(stagingBytes, staged);
+  }
+  for (const Tier tier : {kHost, kDisk}) {
+    footprint.weights -= bytes[tier][kWeights];
+    footprint.gradients -= bytes[tier][kGradient];
+    footprint.optimizer -= bytes[tier][kOptimizerState];
+  }
+  // A CPU's host memory is its own.
+  footprint.buffers += graph.isGpu ? 0 : inTier(kHost);
+  footprint.otherArena = std::max(footprint.otherArena, footprint.updateArena + stagingBytes);
+}
+
+int64_t Offloaded::inTier(Tier tier) const { return std::reduce(bytes[tier].begin(), bytes[tier].end()); }
+
 int Arena::start(int64_t bytes, Content content, int64_t step, bool isKept) {
   buffers.push_back({bytes, isKept ? 0 : step, isKept ? steps - 1 : step, isKept});
   contents.push_back(content);
@@ -21,7 +47,14 @@ void Arena::followCall(const Schedule &schedule, Schedule::Step step, int64_t at
     (step.kind == Kind::Repeat ? ofRepeat : ofTensor)[tensor] = start(graph.tensorBytes[tensor], kActivations, at);
 }
 
+void Arena::followMove(const Schedule::Collective &copy, Kind kind, int64_t at) {
+  if (copy.isGather && kind == Kind::Start)
+    ofTensor[copy.tensor] = start(graph.tensorBytes[copy.tensor], kActivations, at);
+  buffers[ofTensor[copy.tensor]].last = at;
+}
+
 void Arena::follow(const Schedule &schedule) {
+  offloaded = Offloaded(graph, schedule);
   steps = std::ssize(schedule.steps);
   buffers.clear();
   contents.clear();
@@ -37,6 +70,8 @@ void Arena::follow(const Schedule &schedule) {
       ofGradient[step.index] = start(graph.segments[step.index].gradientBytes, kWholeGradients, at);
     } else if (step.kind == Kind::Reshard) {
       buffers[ofMember[step.index]].last = std::max(buffers[ofMember[step.index]].last, at);
+    } else if (schedule.collectives[step.index].isMove()) {
+      followMove(schedule.collectives[step.index], step.kind, at);
     } else {
       const Schedule::Collective &collective = schedule.collectives[step.index];
       for (int member = collective.firstMember; const int segment : schedule.segmentsOf(collective)) {
@@ -75,7 +110,7 @@ std::vector<BytesByContent> Arena::liveBytesByContent() const {
 int64_t Arena::placedBytes() const {
   const Placement placement = place(buffers);
   return std::max(
-      {placement.arenaBytes, placement.keptBytes + graph.footprint.tablesArena, graph.footprint.otherArena});
+      {placement.arenaBytes, placement.keptBytes + graph.footprint.tablesArena, offloaded.footprint.otherArena});
 }
 
 std::vector<std::pair<std::string, int64_t>> describePeak(const Graph &graph, const Schedule &schedule) {
@@ -83,7 +118,7 @@ std::vector<std::pair<std::string, int64_t>> describePeak(const Graph &graph, co
   arena.follow(schedule);
   const auto sum = [](const BytesByContent &bytes) { return std::reduce(bytes.begin(), bytes.end()); };
   const BytesByContent peak = std::ranges::max(arena.liveBytesByContent(), {}, sum);
-  const Footprint &footprint = graph.footprint;
+  const Footprint &footprint = arena.getOffloaded().footprint;
   return {{"weights", footprint.weights},
           {"rounded weights", footprint.rounded},
           {"optimizer state", footprint.optimizer},

@@ -2,7 +2,6 @@
 
 #include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/GlobPattern.h"
 
 using namespace llvm;
 
@@ -15,20 +14,17 @@ struct Syntax {
   StringLiteral values;
 };
 /// The entries are in the order of `Pin::Kind`.
-constexpr std::array<Syntax, 6> kSyntax = {{{"recompute", "none|all"},
-                                            {"gathered", "pass|backward|step"},
-                                            {"reduce", "each|last"},
-                                            {"bucket", "new|joined"},
-                                            {"prefetch", ""},
-                                            {"lag", ""}}};
-
-/// The outermost module on a path that the glob matches. The model itself has the empty path.
-std::optional<StringRef> findMatch(const GlobPattern &glob, StringRef path) {
-  for (size_t end = 0; end <= path.size(); ++end)
-    if ((end == 0 || end == path.size() || path[end] == '.' || path[end] == '/') && glob.match(path.take_front(end)))
-      return path.take_front(end);
-  return std::nullopt;
-}
+constexpr std::array<Syntax, 11> kSyntax = {{{"recompute", "none|all"},
+                                             {"gathered", "pass|backward|step"},
+                                             {"reduce", "each|last"},
+                                             {"bucket", "new|joined"},
+                                             {"prefetch", ""},
+                                             {"lag", ""},
+                                             {"weights", "device|host|disk"},
+                                             {"gradients", "device|host|disk"},
+                                             {"optimizer", "device|host|disk"},
+                                             {"activations", "device|host|disk"},
+                                             {"update", "device|host"}}};
 
 /// Like activation checkpointing, the pin keeps what leaves each module that matches.
 bool pinTensors(const GlobPattern &glob, bool recomputes, const Graph &graph, Space &space) {
@@ -39,12 +35,32 @@ bool pinTensors(const GlobPattern &glob, bool recomputes, const Graph &graph, Sp
     if (!home || !use.isWorthRecomputing)
       continue;
     const bool staysInside = all_of(use.forwardReaders, [&](int reader) { return matchOf(reader) == home; });
-    space.fix(Plan::slotOf(graph, static_cast<int>(tensor)), recomputes && staysInside ? 1 : 0);
+    space.fix(Plan::slotOf(graph, static_cast<int>(tensor)),
+              recomputes && staysInside ? Fate::kRecomputed : Fate::kKept);
   }
   return any_of(seq(static_cast<int>(graph.calls.size())), [&](int call) { return matchOf(call).has_value(); });
 }
 
-void pinSegment(const Pin &pin, int segment, Space &space) {
+/// The pin places what is not recomputed. On the device, the search may still choose to recompute it.
+bool pinActivations(const GlobPattern &glob, Tier tier, const Graph &graph, Space &space) {
+  const auto isMatched = [&](int call) { return findMatch(glob, graph.calls[call].module).has_value(); };
+  const std::vector<TensorUse> uses = findTensorUses(graph);
+  for (const auto [tensor, use] : enumerate(uses)) {
+    const int slot = Plan::slotOf(graph, static_cast<int>(tensor));
+    if (!use.isWorthMoving || !isMatched(use.maker) || space.start.values[slot] == Fate::kRecomputed)
+      continue;
+    if (tier != kDevice) {
+      space.fix(slot, Fate::moved(tier, Fate::kReaches - 1));
+      continue;
+    }
+    space.start.values[slot] = Fate::kKept;
+    for (Decision &decision : space.decisions)
+      std::erase_if(decision.options, [&](uint8_t fate) { return decision.slot == slot && fate > Fate::kRecomputed; });
+  }
+  return any_of(seq(static_cast<int>(graph.calls.size())), isMatched);
+}
+
+void pinSegment(const Pin &pin, const Graph &graph, int segment, Space &space) {
   const auto fix = [&](std::initializer_list<Choice> choices, int value) {
     for (const Choice choice : choices)
       space.fix(Plan::slotOf(segment, choice), static_cast<uint8_t>(value));
@@ -53,6 +69,15 @@ void pinSegment(const Pin &pin, int segment, Space &space) {
     fix({kResidency}, pin.value);
   if (pin.kind == Pin::Kind::Reduce)
     fix({kReducesOnce}, pin.value);
+  if (pin.kind == Pin::Kind::Reduce && pin.value != 0)
+    fix({kGradientIn}, kDevice);
+  if (pin.kind == Pin::Kind::Update)
+    fix({kUpdatesOnHost}, pin.value);
+  if (pin.kind >= Pin::Kind::Weights && pin.kind <= Pin::Kind::Optimizer) {
+    const auto store = static_cast<Store>(static_cast<int>(pin.kind) - static_cast<int>(Pin::Kind::Weights));
+    if (graph.segments[segment].movable[store].bytes > 0)
+      fix({choiceOf(store)}, pin.value);
+  }
   if (pin.kind == Pin::Kind::Bucket)
     fix({kJoinsInForward, kJoinsInBackward, kJoinsReduction}, pin.value);
   if (pin.kind == Pin::Kind::Lag)
@@ -65,6 +90,13 @@ void pinSegment(const Pin &pin, int segment, Space &space) {
 }
 
 } // namespace
+
+std::optional<StringRef> findMatch(const GlobPattern &glob, StringRef path) {
+  for (size_t end = 0; end <= path.size(); ++end)
+    if ((end == 0 || end == path.size() || path[end] == '.' || path[end] == '/') && glob.match(path.take_front(end)))
+      return path.take_front(end);
+  return std::nullopt;
+}
 
 Expected<Pin> Pin::parse(StringRef text) {
   const auto refuse = [&](const Twine &why) { return createStringError("in the pin '" + text + "', " + why); };
@@ -93,13 +125,15 @@ bool Pin::apply(const Graph &graph, Space &space) const {
   const GlobPattern glob = cantFail(GlobPattern::create(pattern));
   if (kind == Kind::Recompute)
     return pinTensors(glob, value != 0, graph, space);
+  if (kind == Kind::Activations)
+    return pinActivations(glob, tier(), graph, space);
   const auto isMatched = [&](const Segment::Parameter &parameter) {
     return any_of(parameter.names, [&](StringRef name) { return findMatch(glob, name).has_value(); });
   };
   bool isAny = false;
   for (const auto [number, segment] : enumerate(graph.segments)) {
     if (any_of(segment.parameters, isMatched)) {
-      pinSegment(*this, static_cast<int>(number), space);
+      pinSegment(*this, graph, static_cast<int>(number), space);
       isAny = true;
     }
   }

@@ -21,19 +21,49 @@ enum Choice : uint8_t {
   kLeadInForward,
   kLeadInBackward,
   kLag,
+  /// The values of these three are tiers, and they are in the order of `Store`.
+  kWeightsIn,
+  kGradientIn,
+  kOptimizerStateIn,
+  kUpdatesOnHost,
   kChoices,
 };
 
 /// The maximum lead or lag, in whole buckets.
 inline constexpr unsigned kMaxBucketsAhead = 100;
 
-/// A plan holds one value for each choice of each segment, and then for each tensor whether backward recomputes it.
+constexpr Choice choiceOf(Store store) { return static_cast<Choice>(int{kWeightsIn} + store); }
+
+/// What a plan chooses for a tensor that backward reads: it is kept, recomputed, or moved to a tier and back.
+///
+/// A move's reach says for how long its copies may run beside compute: not at all, for half a block or for a whole one.
+struct Fate {
+  static constexpr uint8_t kKept = 0;
+  static constexpr uint8_t kRecomputed = 1;
+  static constexpr int kReaches = 3;
+
+  static constexpr uint8_t moved(Tier tier, int reach) { return 2 + ((tier - kHost) * kReaches) + reach; }
+  static constexpr Tier tierOf(uint8_t fate) {
+    return fate > kRecomputed ? static_cast<Tier>(kHost + ((fate - 2) / kReaches)) : kDevice;
+  }
+  static constexpr int reachOf(uint8_t fate) { return (fate - 2) % kReaches; }
+};
+
+/// A plan holds one value for each choice of each segment, and then the fate of each tensor.
 struct Plan {
   std::vector<uint8_t> values;
 
-  /// The plan of zeros: each collective moves one segment and overlaps nothing, and nothing is kept or recomputed.
+  /// Each collective moves one segment and overlaps nothing, nothing stays gathered or is recomputed, and the state
+  /// lies where it is declared.
   static Plan serial(const Graph &graph) {
-    return {std::vector<uint8_t>(slotOf(graph, static_cast<int>(graph.tensorBytes.size())))};
+    Plan plan{std::vector<uint8_t>(slotOf(graph, static_cast<int>(graph.tensorBytes.size())))};
+    for (int segment = 0; segment < std::ssize(graph.segments); ++segment) {
+      const Places &declared = graph.segments[segment].declared;
+      for (const Store store : {kWeights, kGradient, kOptimizerState})
+        plan.set(segment, choiceOf(store), declared.tiers[store]);
+      plan.set(segment, kUpdatesOnHost, declared.updatesOnHost ? 1 : 0);
+    }
+    return plan;
   }
 
   static int slotOf(int segment, Choice choice) { return (segment * kChoices) + choice; }

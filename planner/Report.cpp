@@ -31,6 +31,9 @@ StringRef kindOf(const Work &work) {
 }
 
 std::string segmentsOf(const Summary &summary, const Schedule::Collective &collective) {
+  if (collective.isMove())
+    return find_if(summary.graph.calls, [&](const Call &call) { return is_contained(call.makes, collective.tensor); })
+        ->module;
   const std::span<const int> segments = summary.schedule.segmentsOf(collective);
   const std::string &first = summary.graph.segments[segments.front()].name;
   return segments.size() == 1 ? first : first + " and " + std::to_string(segments.size() - 1) + " more";
@@ -39,6 +42,8 @@ std::string segmentsOf(const Summary &summary, const Schedule::Collective &colle
 json::Array describeSpans(const Summary &summary, MicroBatch microBatch, const Timeline &timeline) {
   const auto &[graph, schedule] = std::tie(summary.graph, summary.schedule);
   const auto nameOf = [&](const Schedule::Collective &collective) -> std::string {
+    if (collective.isMove())
+      return std::string(collective.isGather ? "copy from the " : "copy to the ") + kTierNames[collective.tier];
     if (collective.isGather)
       return "all-gather";
     if (collective.isOnce && !microBatch.isLast)
@@ -97,6 +102,9 @@ json::Array describeEnding(const Summary &summary) {
     spans.push_back(
         span("compute", ending.kind == Ending::Kind::Compute ? "update" : "wait", ending.name, "", interval));
   }
+  if (const double seconds = Simulator(summary.graph, summary.machine).offloadedEndingSeconds(summary.schedule);
+      seconds > 0)
+    spans.push_back(span("compute", "wait", "offloaded state", "", {interval.end, interval.end + seconds}));
   return spans;
 }
 
@@ -118,6 +126,10 @@ json::Array describeSegments(const Summary &summary) {
                                     {"padding_elements", padding},
                                     {"gathered", choices.gathered},
                                     {"reduce", choices.reduce},
+                                    {"weights", choices.tiers[kWeights]},
+                                    {"gradients", choices.tiers[kGradient]},
+                                    {"optimizer", choices.tiers[kOptimizerState]},
+                                    {"update", choices.update},
                                     {"parameters", std::move(parameters)}});
   }
   return segments;
@@ -148,11 +160,13 @@ json::Object describe(const Summary &summary) {
       {"reduce_scatters", summary.reductions},
       {"repeated_calls", summary.repeatedCalls},
       {"memory", json::Object{{"peak_bytes", summary.peakBytes},
-                              {"arena_bytes", summary.peakBytes - graph.footprint.besideArena()},
+                              {"arena_bytes", summary.peakBytes - summary.offloaded.footprint.besideArena()},
                               {"fits_machine", summary.peakBytes <= summary.machine.memoryBytes},
                               {"budget_bytes", orNull(summary.budgetBytes)},
                               {"smallest_budget_bytes", orNull(summary.smallestBudgetBytes)},
                               {"parts", objectOf(summary.peakParts)}}},
+      {"offloaded", json::Object{{"host", objectOf(summary.offloadedParts[kHost])},
+                                 {"disk", objectOf(summary.offloadedParts[kDisk])}}},
       {"segments", describeSegments(summary)},
       {"simulated", json::Object{{"step_seconds", summary.stepSeconds},
                                  {"tokens_per_second",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -44,18 +45,41 @@ Plan serialPlanOf(const Graph &graph, const Schedule &schedule) {
   return plan;
 }
 
+Scheduler::Scheduler(const Graph &graph) : graph(graph), inForward(graph.tensorBytes.size()) {
+  std::set<std::string_view> names;
+  for (int number = 0; number < std::ssize(graph.calls); ++number) {
+    const Call &call = graph.calls[number];
+    const bool isForward = number < graph.backwardStart;
+    names.insert(call.block);
+    for (const int tensor : call.makes)
+      inForward[tensor] = {number, number};
+    for (const auto [tensor, writer] : call.reads) {
+      Span &span = inForward[tensor];
+      span.first = std::max(
+          {span.first, writer < graph.backwardStart ? writer : -1, isForward && !call.isOperator ? number : -1});
+      span.last = isForward ? number : span.last;
+    }
+  }
+  names.erase("");
+  blocks = std::max(static_cast<int>(names.size()), 1);
+}
+
 const Schedule &Scheduler::run(const Plan &plan) {
-  schedule.isRecomputed.assign(plan.values.begin() + Plan::slotOf(graph, 0), plan.values.end());
+  const std::span fates = std::span(plan.values).subspan(Plan::slotOf(graph, 0));
+  schedule.isRecomputed.resize(fates.size());
+  std::ranges::transform(fates, schedule.isRecomputed.begin(), [](uint8_t fate) { return fate == Fate::kRecomputed; });
   schedule.steps.clear();
   schedule.collectives.clear();
   schedule.members.clear();
   events.clear();
+  placeState(plan);
   orderCalls();
   findUses();
   formGathers(plan);
   placeGathers(plan);
   formReductions(plan);
   placeReductions(plan);
+  placeMoves(fates);
   std::ranges::sort(events, {}, [](const Event &event) { return std::pair(event.place, event.step.index); });
   auto next = order.begin();
   for (const Event &event : events) {
@@ -65,6 +89,18 @@ const Schedule &Scheduler::run(const Plan &plan) {
   }
   schedule.steps.insert(schedule.steps.end(), next, order.end());
   return schedule;
+}
+
+void Scheduler::placeState(const Plan &plan) {
+  schedule.places.resize(graph.segments.size());
+  for (int segment = 0; segment < std::ssize(graph.segments); ++segment) {
+    Places &places = schedule.places[segment];
+    for (const Store store : {kWeights, kGradient, kOptimizerState})
+      places.tiers[store] = static_cast<Tier>(plan.of(segment, choiceOf(store)));
+    // The host can update only what it can reach.
+    places.updatesOnHost =
+        plan.of(segment, kUpdatesOnHost) != 0 && graph.isGpu && std::ranges::count(places.tiers, kDevice) == 0;
+  }
 }
 
 void Scheduler::orderCalls() {
@@ -216,9 +252,12 @@ void Scheduler::formReductions(const Plan &plan) {
   Place ready{mayUpdate ? updatePosition : 0, kReduction};
   for (const int segment : reduced) {
     ready = std::max({ready, {gradients[segment].last + 1, kReduction}, mayUpdate ? afterLastRead[segment] : ready});
-    const bool isOnce = plan.of(segment, kReducesOnce) != 0;
+    // An accumulator of the whole gradient would take more of the device than the offloaded shard.
+    const auto isOffloaded = [&](int each) { return schedule.places[each].tiers[kGradient] != kDevice; };
+    const bool isOnce = plan.of(segment, kReducesOnce) != 0 && !isOffloaded(segment);
     const bool joins = plan.of(segment, kJoinsReduction) != 0 && !boundaries.empty() &&
                        schedule.collectives.back().isOnce == isOnce &&
+                       isOffloaded(schedule.members.back()) == isOffloaded(segment) &&
                        ready.position <= nextBarrier(boundaries.back().place.position);
     addMember(segment, /*isGather=*/false, isOnce, joins);
     if (joins)
@@ -239,6 +278,35 @@ void Scheduler::placeReductions(const Plan &plan) {
     wait = std::max(wait, {start.position, start.phase, rankAfter(boundary)});
     events.push_back({{start.position, start.phase, rankAt(boundary)}, {Kind::Start, reduction}});
     events.push_back({wait, {Kind::Wait, reduction}});
+  }
+}
+
+void Scheduler::placeMoves(std::span<const uint8_t> fates) {
+  if (std::ranges::none_of(fates, [](uint8_t fate) { return Fate::tierOf(fate) != kDevice; }))
+    return;
+  const int end = static_cast<int>(order.size());
+  firstInBackward.assign(fates.size(), -1);
+  for (int position = end - 1; position >= graph.backwardStart; --position)
+    for (const Call::Read &read : graph.calls[order[position].index].reads)
+      firstInBackward[read.tensor] = position;
+
+  const auto add = [&](Schedule::Collective copy, Place start, Place wait) {
+    const auto number = static_cast<int>(schedule.collectives.size());
+    schedule.collectives.push_back(copy);
+    events.insert(events.end(), {{start, {Kind::Start, number}}, {wait, {Kind::Wait, number}}});
+  };
+  for (int tensor = 0; tensor < std::ssize(fates); ++tensor) {
+    const Tier tier = Fate::tierOf(fates[tensor]);
+    const int needed = firstInBackward[tensor];
+    if (tier == kDevice || needed < 0)
+      continue;
+    const auto reachIn = [&](int calls) { return calls * Fate::reachOf(fates[tensor]) / (2 * blocks); };
+    const auto [ready, lastRead] = inForward[tensor];
+    const int stored = std::min(std::max(ready + reachIn(graph.backwardStart), lastRead) + 1, needed);
+    const int loads = std::max({needed - reachIn(end - graph.backwardStart), stored, graph.backwardStart});
+    add({.isGather = false, .tensor = tensor, .tier = tier}, {ready + 1, kReshard, 1}, {stored, kReshard, 2});
+    add({.isGather = true, .tensor = tensor, .tier = tier}, {loads, kGather, kLastRank},
+        {needed, kReductionAfterGather, kLastRank});
   }
 }
 

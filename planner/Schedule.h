@@ -25,12 +25,18 @@ struct Schedule {
     int index = 0;
   };
 
+  /// A bucket's gather or reduction. Or, with a `tensor`, a copy of that activation: on the stream of the reductions
+  /// into its tier, and on that of the gathers back.
   struct Collective {
     bool isGather = true;
     /// Whether the collective runs once in a training step, and not in each micro-batch.
     bool isOnce = false;
     int firstMember = 0;
     int memberCount = 0;
+    int tensor = -1;
+    Tier tier = kDevice;
+
+    bool isMove() const { return tensor >= 0; }
   };
 
   std::span<const int> segmentsOf(const Collective &collective) const {
@@ -43,6 +49,8 @@ struct Schedule {
   std::vector<int> members;
   /// For each tensor: whether backward reads a second copy, which a repeated call makes.
   std::vector<uint8_t> isRecomputed;
+  /// By segment.
+  std::vector<Places> places;
 };
 
 /// The plan that has a schedule's reshards and buckets, and no overlap.
@@ -51,7 +59,7 @@ Plan serialPlanOf(const Graph &graph, const Schedule &schedule);
 /// Turns plans into schedules. A scheduler reuses its memory, since a search asks for many schedules.
 class Scheduler {
 public:
-  explicit Scheduler(const Graph &graph) : graph(graph) {}
+  explicit Scheduler(const Graph &graph);
 
   /// The result is valid until the next run.
   const Schedule &run(const Plan &plan);
@@ -85,6 +93,7 @@ private:
     int collective = -1;
   };
 
+  void placeState(const Plan &plan);
   void orderCalls();
   void repeatWritersOf(const Call &call);
   void findUses();
@@ -92,6 +101,7 @@ private:
   void placeGathers(const Plan &plan);
   void formReductions(const Plan &plan);
   void placeReductions(const Plan &plan);
+  void placeMoves(std::span<const uint8_t> fates);
   void addMember(int segment, bool isGather, bool isOnce, bool joins);
   /// The position that lies `halves` half buckets after the first boundary, within the calls.
   int positionAt(int halves) const;
@@ -119,6 +129,11 @@ private:
   /// By segment, its gather in forward; and by gather, whether backward has come to a segment that it left gathered.
   std::vector<int> forwardGathers;
   std::vector<uint8_t> isReached;
+  /// By tensor: from the call after which a copy may read it, to its last use in forward. And its first in backward.
+  std::vector<Span> inForward;
+  std::vector<int> firstInBackward;
+  /// The number of blocks that forward runs, and at least 1.
+  int blocks = 1;
   std::vector<Boundary> boundaries;
   std::vector<Event> events;
 };

@@ -10,6 +10,8 @@ constexpr double kLowestPrice = 1.0 / 64;
 constexpr double kHighestPrice = 4096;
 /// Memory within the limit is not quite free, so that none is spent on a gain that no one would notice.
 constexpr double kPriceWithinLimit = 0.001;
+/// Other tiers cost more, so that what fits stays on the device even where its copies would be hidden.
+constexpr double kPriceOfOffloading = 10 * kPriceWithinLimit;
 
 /// A search restarts until it has spent the first effort, and tries single decisions until it has spent the second.
 constexpr int64_t kEffortForRestarts = 20'000'000;
@@ -23,6 +25,9 @@ constexpr size_t kFewSteps = 128;
 // NOLINTNEXTLINE(bugprone-random-generator-seed): every rank must draw the same numbers.
 Search::Search(const Graph &graph, const Machine &machine, const Space &space)
     : graph(graph), space(space), scheduler(graph), simulator(graph, machine), arena(graph) {
+  for (const Segment &segment : graph.segments)
+    for (const Segment::Movable &store : segment.movable)
+      movable += !space.offloading.tiers.empty() || segment.declared != Places() ? store.bytes : 0;
   baseline = evaluate(space.start);
   baseline = {std::max(baseline.seconds, 1e-12), std::max<int64_t>(baseline.peakBytes, 1)};
   findMoves();
@@ -57,10 +62,16 @@ Search::Score Search::evaluate(const Plan &plan) {
   effort += std::ssize(schedule.steps);
   arena.follow(schedule);
   Score score{simulator.stepSeconds(schedule)};
+  const Offloaded &offloaded = arena.getOffloaded();
+  const int64_t staying = stayingBytes();
+  score.offloadedBytes = offloaded.inTier(kHost) + offloaded.inTier(kDisk);
+  score.hostExcess = std::max<int64_t>(offloaded.inTier(kHost) - space.offloading.hostBytes, 0);
+  // State that stays shares the device with the other functions' arena too.
+  score.peakBytes = movable > 0 ? staying + offloaded.footprint.otherArena : 0;
   int64_t excess = 0;
   for (const int64_t bytes : arena.liveBytes()) {
-    score.peakBytes = std::max(score.peakBytes, bytes);
-    excess += std::max<int64_t>(bytes - limitBytes, 0);
+    score.peakBytes = std::max(score.peakBytes, staying + bytes);
+    excess += std::max<int64_t>(staying + bytes - limitBytes, 0);
   }
   score.meanExcess = static_cast<double>(excess) / static_cast<double>(graph.calls.size() + 1);
   if (schedule.steps.size() <= kFewSteps)
@@ -68,10 +79,22 @@ Search::Score Search::evaluate(const Plan &plan) {
   return score;
 }
 
+int64_t Search::stayingBytes() const {
+  return movable + arena.getOffloaded().footprint.fixed() - graph.footprint.fixed();
+}
+
+double Search::valueOf(double seconds, int64_t bytes, int64_t offloadedBytes) const {
+  return (seconds / baseline.seconds) + (((kPriceWithinLimit * static_cast<double>(bytes)) +
+                                          (kPriceOfOffloading * static_cast<double>(offloadedBytes))) /
+                                         static_cast<double>(baseline.peakBytes));
+}
+
 double Search::costOf(const Score &score, double price) const {
+  // No saving on the device makes up for memory that the host lacks.
+  constexpr double kPriceOfHostExcess = 16 * kHighestPrice;
   const double excess = static_cast<double>(std::max<int64_t>(score.peakBytes - limitBytes, 0)) + score.meanExcess;
-  return (score.seconds / baseline.seconds) +
-         (((price * excess) + (kPriceWithinLimit * static_cast<double>(score.peakBytes))) /
+  return valueOf(score.seconds, score.peakBytes, score.offloadedBytes) +
+         (((price * excess) + (kPriceOfHostExcess * static_cast<double>(score.hostExcess))) /
           static_cast<double>(baseline.peakBytes));
 }
 
@@ -98,42 +121,39 @@ Search::Score Search::descend(Plan &plan, double price, int passes) {
 }
 
 int64_t Search::consider(const Plan &plan, const Score &score) {
-  const auto valueOf = [&](double seconds, int64_t bytes) {
-    return (seconds / baseline.seconds) +
-           (kPriceWithinLimit * static_cast<double>(bytes) / static_cast<double>(baseline.peakBytes));
-  };
   // While the smallest is sought, nothing is allowed.
   const bool seeksSmallest = allowedBytes == 0;
   const auto beats = [&](int64_t bytes) {
     if (seeksSmallest)
-      return std::pair(bytes, score.seconds) < std::pair(best.arenaBytes, best.seconds);
-    return bytes <= allowedBytes && valueOf(score.seconds, bytes) < valueOf(best.seconds, best.arenaBytes);
+      return std::pair(bytes, score.seconds) < std::pair(best.bytes, best.seconds);
+    return bytes <= allowedBytes &&
+           valueOf(score.seconds, bytes, score.offloadedBytes) < valueOf(best.seconds, best.bytes, best.offloadedBytes);
   };
-  if (!beats(score.peakBytes))
+  if (score.hostExcess > 0 || !beats(score.peakBytes))
     return 0;
-  const int64_t bytes = arena.placedBytes();
+  const int64_t bytes = stayingBytes() + arena.placedBytes();
   if (beats(bytes))
-    best = {plan, score.seconds, bytes};
+    best = {plan, score.seconds, bytes, score.offloadedBytes};
   return bytes;
 }
 
 void Search::findSmallest() {
   constexpr int kMaxAttempts = 8;
   Plan plan = space.start;
-  const double seconds = evaluate(plan).seconds;
-  best = {plan, seconds, arena.placedBytes()};
+  const Score first = evaluate(plan);
+  best = {plan, first.seconds, stayingBytes() + arena.placedBytes(), first.offloadedBytes};
   // First all memory counts, then only what is near the peak.
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
-    const int64_t before = best.arenaBytes;
+    const int64_t before = best.bytes;
     const int64_t peak = descend(plan, kHighestPrice, 3).peakBytes;
     consider(plan, evaluate(plan));
-    if (attempt > 1 && best.arenaBytes == before)
+    if (attempt > 1 && best.bytes == before)
       break;
     limitBytes = peak - (peak >> (attempt + 3));
   }
   for (int restart = 0; restart < kMaxRestarts && effort < kEffortForRestarts / 4 && !moves.empty(); ++restart) {
     plan = shaken(best.plan);
-    limitBytes = best.arenaBytes - (best.arenaBytes >> (1 + (restart % 6)));
+    limitBytes = best.bytes - (best.bytes >> (1 + (restart % 6)));
     descend(plan, kHighestPrice, 3);
     consider(plan, evaluate(plan));
   }
@@ -185,8 +205,8 @@ void Search::anneal() {
   }
 }
 
-Found Search::fastestWithin(int64_t arenaBytes) {
-  allowedBytes = std::max<int64_t>(arenaBytes, 1);
+Found Search::fastestWithin(int64_t bytes) {
+  allowedBytes = std::max<int64_t>(bytes, 1);
   best = smallestFound;
   effort = 0;
   consider(space.start, evaluate(space.start));

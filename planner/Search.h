@@ -11,7 +11,10 @@ namespace fsdpc::planner {
 struct Found {
   Plan plan;
   double seconds = 0;
-  int64_t arenaBytes = 0;
+  /// The arena, and the part of `Search::movableBytes` that stays on the device.
+  int64_t bytes = 0;
+  /// The bytes in other tiers.
+  int64_t offloadedBytes = 0;
 };
 
 /// Looks for good plans by local search. The search counts its effort and reads no clock, so all ranks agree.
@@ -21,10 +24,12 @@ class Search {
 public:
   Search(const Graph &graph, const Machine &machine, const Space &space);
 
-  /// The plan with the smallest arena that the search finds. It is the same whatever is asked afterwards.
+  /// The plan with the fewest bytes that the search finds. It is the same whatever is asked afterwards.
   const Found &smallest() const { return smallestFound; }
-  /// `arenaBytes` is at least that of the smallest.
-  Found fastestWithin(int64_t arenaBytes);
+  /// `bytes` is at least that of the smallest.
+  Found fastestWithin(int64_t bytes);
+  /// The part of the graph's footprint that plans may offload. It is 0 without other tiers.
+  int64_t movableBytes() const { return movable; }
 
 private:
   struct Score {
@@ -32,6 +37,9 @@ private:
     int64_t peakBytes = 0;
     /// The mean over the steps of the bytes above the limit. It falls where one of many equal peaks does.
     double meanExcess = 0;
+    /// The bytes in other tiers, and those for which the host has no room.
+    int64_t offloadedBytes = 0;
+    int64_t hostExcess = 0;
   };
   /// A move gives some slots one value.
   struct Move {
@@ -42,12 +50,16 @@ private:
   void findMoves();
   void findSmallest();
   Score evaluate(const Plan &plan);
+  /// What the plan that was evaluated last leaves of `movable` on the device.
+  int64_t stayingBytes() const;
+  /// The cost of a plan that fits.
+  double valueOf(double seconds, int64_t bytes, int64_t offloadedBytes) const;
   double costOf(const Score &score, double price) const;
   /// Takes every move that pays at this price, until none does or the passes are over.
   Score descend(Plan &plan, double price, int passes);
   /// Descends at rising prices, and lowers the limit until the buffers can be placed too.
   void settle(Plan plan, double price);
-  /// Keeps the plan that was evaluated last if it is the best so far. Returns its arena if it was placed, or else 0.
+  /// Keeps the plan that was evaluated last if it is the best so far. Returns its bytes if it was placed, or else 0.
   int64_t consider(const Plan &plan, const Score &score);
   void makeRandomMove(Plan &plan);
   Plan shaken(Plan plan);
@@ -59,6 +71,7 @@ private:
   Scheduler scheduler;
   Simulator simulator;
   Arena arena;
+  int64_t movable = 0;
   /// The moves of whole families come first.
   std::vector<Move> moves;
   size_t familyMoves = 0;

@@ -21,8 +21,45 @@ void Simulator::reset(const Schedule &schedule) {
   tasksLeft.assign(schedule.collectives.size(), 0);
 }
 
+void Simulator::add(const Schedule &schedule, const Task &task) {
+  if (task.seconds > 0) {
+    queues[schedule.collectives[task.collective].isGather ? 0 : 1].tasks.push_back(task);
+    ++tasksLeft[task.collective];
+  }
+}
+
+void Simulator::addCopy(const Schedule &schedule, int number, Tier tier, double readBytes, double writtenBytes) {
+  const TransferCost cost = costs.copy(tier, readBytes, writtenBytes);
+  add(schedule, {number, cost.latencySeconds + cost.linkSeconds, cost.computeShare,
+                 tier == kDisk ? Resource::Disk : Resource::None});
+}
+
+void Simulator::addCopies(const Schedule &schedule, int number, MicroBatch microBatch) {
+  const Schedule::Collective &collective = schedule.collectives[number];
+  for (const int index : schedule.segmentsOf(collective)) {
+    const Segment &segment = graph.segments[index];
+    const Places &places = schedule.places[index];
+    if (places == Places())
+      continue;
+    const Store store = collective.isGather ? kWeights : kGradient;
+    const auto bytes = static_cast<double>(segment.movable[store].bytes);
+    if (collective.isGather)
+      addCopy(schedule, number, places.tiers[store], bytes, 0);
+    else if (!graph.updatesEarly)
+      addCopy(schedule, number, places.tiers[store], microBatch.isFirst ? 0 : bytes, bytes);
+    else
+      add(schedule, {number, costs.offloadedUpdateSeconds(segment, places), 0,
+                     std::ranges::count(places.tiers, kDisk) > 0 ? Resource::Disk : Resource::None});
+  }
+}
+
 void Simulator::start(const Schedule &schedule, int number, MicroBatch microBatch) {
   const Schedule::Collective &collective = schedule.collectives[number];
+  if (collective.isMove()) {
+    const auto bytes = static_cast<double>(graph.tensorBytes[collective.tensor]);
+    addCopy(schedule, number, collective.tier, collective.isGather ? bytes : 0, collective.isGather ? 0 : bytes);
+    return;
+  }
   double bytes = 0;
   double updateBytes = 0;
   for (const int index : schedule.segmentsOf(collective)) {
@@ -30,11 +67,8 @@ void Simulator::start(const Schedule &schedule, int number, MicroBatch microBatc
     bytes += static_cast<double>(collective.isGather ? segment.gatheredBytes : segment.gradientBytes);
     updateBytes += static_cast<double>(segment.updateBytes);
   }
-  const auto add = [&](double seconds, double computeShare, bool usesLink = false) {
-    if (seconds > 0) {
-      queues[collective.isGather ? 0 : 1].tasks.push_back({number, seconds, computeShare, usesLink});
-      ++tasksLeft[number];
-    }
+  const auto add = [&](double seconds, double computeShare, Resource resource = Resource::None) {
+    this->add(schedule, {number, seconds, computeShare, resource});
   };
   // A copy reads and writes its bytes, and a sum reads twice as many.
   if (collective.isOnce && !collective.isGather && !(microBatch.isFirst && microBatch.isLast))
@@ -45,9 +79,11 @@ void Simulator::start(const Schedule &schedule, int number, MicroBatch microBatc
     if (timeline != nullptr)
       timeline->communicationSeconds += transfer.latencySeconds + transfer.linkSeconds;
     add(transfer.latencySeconds, 0);
-    add(transfer.linkSeconds, transfer.computeShare, /*usesLink=*/true);
+    add(transfer.linkSeconds, transfer.computeShare, Resource::Link);
   };
   const auto shards = static_cast<double>(graph.shards);
+  if (collective.isGather)
+    addCopies(schedule, number, microBatch);
   send(costs.transfer(collective.isGather, bytes));
   if (!collective.isGather && graph.updatesEarly)
     add(costs.updateSeconds(updateBytes / shards), 1);
@@ -56,12 +92,15 @@ void Simulator::start(const Schedule &schedule, int number, MicroBatch microBatc
         1);
   if (!collective.isGather && microBatch.isLast && graph.hasReplicas())
     send(costs.sumOfReplicas(bytes / shards));
+  if (!collective.isGather)
+    addCopies(schedule, number, microBatch);
 }
 
 double Simulator::advance(double computeSeconds) {
   const std::array<Task *, 2> tasks = {queues[0].front(), queues[1].front()};
-  const bool sharesLink = tasks[0] != nullptr && tasks[1] != nullptr && tasks[0]->usesLink && tasks[1]->usesLink;
-  double rate = sharesLink ? 0.5 : 1;
+  const bool areSharing = tasks[0] != nullptr && tasks[1] != nullptr && tasks[0]->resource != Resource::None &&
+                          tasks[0]->resource == tasks[1]->resource;
+  double rate = areSharing ? 0.5 : 1;
   double taken = 0;
   double shortest = HUGE_VAL;
   for (const Task *task : tasks) {
@@ -122,7 +161,14 @@ double Simulator::stepSeconds(const Schedule &schedule) {
   }
   for (const Ending &ending : graph.endings)
     total += costs.secondsOf(ending);
-  return total;
+  return total + offloadedEndingSeconds(schedule);
+}
+
+double Simulator::offloadedEndingSeconds(const Schedule &schedule) const {
+  double seconds = 0;
+  for (size_t segment = 0; !graph.updatesEarly && segment < graph.segments.size(); ++segment)
+    seconds += costs.offloadedUpdateSeconds(graph.segments[segment], schedule.places[segment]);
+  return seconds;
 }
 
 Timeline Simulator::timelineOf(const Schedule &schedule, MicroBatch microBatch) {

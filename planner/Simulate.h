@@ -31,23 +31,26 @@ struct Timeline {
 
 /// Runs schedules on the cost model.
 ///
-/// Each of the two streams of collectives works through its queue in order. They share the link evenly, and
-/// compute goes on with what they leave of the processor.
+/// Each of the two streams of collectives works through its queue in order. They share the link and the disk evenly,
+/// and compute goes on with what they leave of the processor.
 class Simulator {
 public:
   Simulator(const Graph &graph, const Machine &machine) : graph(graph), costs(graph, machine) {}
 
   double stepSeconds(const Schedule &schedule);
   Timeline timelineOf(const Schedule &schedule, MicroBatch microBatch);
+  /// What the offloaded state adds to the function that ends a step.
+  double offloadedEndingSeconds(const Schedule &schedule) const;
   const Costs &getCosts() const { return costs; }
 
 private:
+  enum class Resource : uint8_t { None, Link, Disk };
   /// A part of a collective.
   struct Task {
     int collective;
     double seconds;
     double computeShare;
-    bool usesLink;
+    Resource resource;
   };
   struct Queue {
     std::vector<Task> tasks;
@@ -64,6 +67,10 @@ private:
   void reset(const Schedule &schedule);
   void take(const Schedule &schedule, Schedule::Step step, MicroBatch microBatch);
   void start(const Schedule &schedule, int number, MicroBatch microBatch);
+  void add(const Schedule &schedule, const Task &task);
+  void addCopy(const Schedule &schedule, int number, Tier tier, double readBytes, double writtenBytes);
+  /// Adds what a bucket reads from other tiers and writes to them.
+  void addCopies(const Schedule &schedule, int number, MicroBatch microBatch);
   /// Lets time pass until compute has done so much, or a task has ended. Returns what compute has left.
   double advance(double computeSeconds);
   void compute(double seconds);

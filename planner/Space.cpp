@@ -16,7 +16,25 @@ std::string withoutDigits(std::string text) {
 
 class SpaceBuilder {
 public:
-  SpaceBuilder(const Graph &graph, Space &space) : graph(graph), space(space) {}
+  SpaceBuilder(const Graph &graph, Space &space) : graph(graph), space(space) {
+    // On a CPU, the host's memory is the device's.
+    std::ranges::copy_if(space.offloading.tiers, std::back_inserter(tiers),
+                         [&](Tier tier) { return tier == kDisk || graph.isGpu; });
+  }
+
+  void addPlaces() {
+    std::vector<uint8_t> options = {kDevice};
+    options.insert(options.end(), tiers.begin(), tiers.end());
+    for (int segment = 0; segment < std::ssize(graph.segments); ++segment) {
+      const auto &movable = graph.segments[segment].movable;
+      for (const Store store : {kWeights, kGradient, kOptimizerState})
+        add(segment, choiceOf(store), options, movable[store].bytes > 0);
+      if (graph.isGpu && !tiers.empty() && movable[kGradient].bytes > 0 && graph.invocations.empty()) {
+        space.start.set(segment, kUpdatesOnHost, 1);
+        add(segment, kUpdatesOnHost, {0, 1});
+      }
+    }
+  }
 
   void addSegments(bool reshardsAfterForward) {
     const auto [forward, backward, gradients] = SegmentUses(graph);
@@ -47,17 +65,23 @@ public:
     for (int tensor = 0; tensor < std::ssize(uses); ++tensor) {
       const TensorUse &use = uses[tensor];
       const Call &maker = graph.calls[use.maker];
-      if (!use.isWorthRecomputing)
+      std::vector<uint8_t> fates = {Fate::kKept};
+      if (use.isWorthRecomputing)
+        fates.push_back(Fate::kRecomputed);
+      for (const Tier tier : use.isWorthMoving ? tiers : std::vector<Tier>())
+        for (int reach = 0; reach < Fate::kReaches; ++reach)
+          fates.push_back(Fate::moved(tier, reach));
+      if (fates.size() == 1)
         continue;
       const auto isInside = [&](int reader) { return graph.calls[reader].block == maker.block; };
       // A temporary costs nothing until something that is recomputed needs it, and is then recomputed too.
-      if (!use.isSaved && std::ranges::all_of(use.forwardReaders, isInside)) {
-        space.start.values[Plan::slotOf(graph, tensor)] = 1;
+      if (use.isWorthRecomputing && !use.isSaved && std::ranges::all_of(use.forwardReaders, isInside)) {
+        space.start.values[Plan::slotOf(graph, tensor)] = Fate::kRecomputed;
         continue;
       }
       const std::string kind = withoutDigits(maker.module) + " " + maker.name;
       space.decisions.push_back(
-          {Plan::slotOf(graph, tensor), {0, 1}, kind + std::to_string(countsInBlocks[{maker.block, kind}]++)});
+          {Plan::slotOf(graph, tensor), fates, kind + std::to_string(countsInBlocks[{maker.block, kind}]++)});
     }
   }
 
@@ -70,6 +94,7 @@ private:
 
   const Graph &graph;
   Space &space;
+  std::vector<Tier> tiers;
 };
 
 } // namespace
@@ -79,7 +104,11 @@ std::vector<TensorUse> findTensorUses(const Graph &graph) {
   for (int number = 0; number < std::ssize(graph.calls); ++number) {
     const Call &call = graph.calls[number];
     for (const int tensor : call.makes)
-      uses[tensor] = {number, {}, false, number < graph.backwardStart && call.isRepeatable};
+      uses[tensor] = {number,
+                      {},
+                      false,
+                      number < graph.backwardStart && call.isRepeatable,
+                      number < graph.backwardStart && call.isOperator};
     for (const auto [tensor, writer] : call.reads) {
       if (number < graph.backwardStart)
         uses[tensor].forwardReaders.push_back(number);
@@ -91,15 +120,22 @@ std::vector<TensorUse> findTensorUses(const Graph &graph) {
   for (size_t tensor = 0; tensor < uses.size(); ++tensor)
     largest =
         std::max(largest, uses[tensor].isSaved && uses[tensor].isWorthRecomputing ? graph.tensorBytes[tensor] : 0);
-  for (size_t tensor = 0; tensor < uses.size(); ++tensor)
-    uses[tensor].isWorthRecomputing &= largest > 0 && graph.tensorBytes[tensor] * kSmallShare >= largest;
+  for (size_t tensor = 0; tensor < uses.size(); ++tensor) {
+    const bool isLarge = largest > 0 && graph.tensorBytes[tensor] * kSmallShare >= largest;
+    uses[tensor].isWorthRecomputing &= isLarge;
+    uses[tensor].isWorthMoving &= isLarge;
+  }
+  for (const int tensor : graph.immovable)
+    uses[tensor].isWorthMoving = false;
   return uses;
 }
 
-Space::Space(const Graph &graph, const Defaults &defaults) : start(defaultPlan(graph, defaults)) {
+Space::Space(const Graph &graph, const Defaults &defaults, Offloading offloading)
+    : start(defaultPlan(graph, defaults)), offloading(std::move(offloading)) {
   SpaceBuilder builder(graph, *this);
   builder.addSegments(defaults.reshardsAfterForward);
   builder.addTensors();
+  builder.addPlaces();
 }
 
 void Space::fix(int slot, uint8_t value) {

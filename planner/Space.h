@@ -19,12 +19,21 @@ struct TensorUse {
   bool isSaved = false;
   /// Whether forward makes the tensor with calls that can be repeated, and it is large enough for that to matter.
   bool isWorthRecomputing = false;
+  /// Whether forward makes the tensor, it can be copied as a whole, and it is large enough for that to matter.
+  bool isWorthMoving = false;
 };
 std::vector<TensorUse> findTensorUses(const Graph &graph);
 
+/// The tiers that a plan may use besides the device.
+struct Offloading {
+  std::vector<Tier> tiers;
+  /// What a rank may take of its host's memory.
+  int64_t hostBytes = INT64_MAX;
+};
+
 /// All the plans for a graph.
 struct Space {
-  Space(const Graph &graph, const Defaults &defaults);
+  Space(const Graph &graph, const Defaults &defaults, Offloading offloading = {});
 
   /// Gives a slot a value that the search may not change.
   void fix(int slot, uint8_t value);
@@ -32,6 +41,7 @@ struct Space {
   /// The default plan, with the values that have been fixed.
   Plan start;
   std::vector<Decision> decisions;
+  Offloading offloading;
 };
 
 } // namespace fsdpc::planner

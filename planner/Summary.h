@@ -22,6 +22,9 @@ struct Summary {
 
   int64_t peakBytes = 0;
   std::vector<std::pair<std::string, int64_t>> peakParts;
+  Offloaded offloaded;
+  /// The parts of what lies in the host's memory, and on the disk.
+  std::array<std::vector<std::pair<std::string, int64_t>>, kTiers> offloadedParts;
   double stepSeconds = 0;
   /// The parts add up to the step.
   std::vector<std::pair<std::string, double>> stepParts;
@@ -36,6 +39,9 @@ struct Summary {
   struct Choices {
     std::string gathered = "-";
     std::string reduce = "-";
+    /// The tiers of its stores, and where its update runs.
+    std::array<std::string, kStores> tiers = {"-", "-", "-"};
+    std::string update = "-";
     bool operator==(const Choices &) const = default;
   };
   std::vector<Choices> choices;

@@ -26,14 +26,20 @@ std::string row(const Twine &name, const std::string &value, const Twine &note =
 
 std::string formatChoices(const Summary &summary) {
   const std::vector<Segment> &segments = summary.graph.segments;
-  std::string text = formatv("{0,-10}{1,-9}Segments\n", "Gathered", "Reduce");
+  const bool offloads = summary.offloaded.inTier(kHost) + summary.offloaded.inTier(kDisk) > 0;
+  const auto line = [&](const Summary::Choices &choices, const std::string &names) {
+    const auto &[weights, gradients, optimizer] = choices.tiers;
+    const std::string places = formatv("{0,-9}{1,-11}{2,-11}{3,-8}", weights, gradients, optimizer, choices.update);
+    return formatv("{0,-10}{1,-9}{2}{3}\n", choices.gathered, choices.reduce, offloads ? places : "", names).str();
+  };
+  std::string text = line({"Gathered", "Reduce", {"Weights", "Gradients", "Optimizer"}, "Update"}, "Segments");
   size_t first = 0;
   for (size_t run = 0; first < segments.size() && run < kMaxRuns; ++run) {
     size_t last = first;
     while (last + 1 < segments.size() && summary.choices[last + 1] == summary.choices[first])
       ++last;
-    text += formatv("{0,-10}{1,-9}{2}\n", summary.choices[first].gathered, summary.choices[first].reduce,
-                    printable(segments[first].name + (last > first ? " to " + segments[last].name : "")));
+    text += line(summary.choices[first],
+                 printable(segments[first].name + (last > first ? " to " + segments[last].name : "")));
     first = last + 1;
   }
   if (first < segments.size())
@@ -57,6 +63,14 @@ std::string formatTable(const Summary &summary) {
   if (summary.peakBytes > summary.machine.memoryBytes)
     text += "That is more than the machine's " + formatBytes(summary.machine.memoryBytes) + ".\n";
 
+  for (const Tier tier : {kHost, kDisk}) {
+    if (summary.offloaded.inTier(tier) > 0)
+      text += "\n" + row(tier == kHost ? "In the host's memory" : "On the disk",
+                         formatBytes(summary.offloaded.inTier(tier)), "for each rank");
+    for (const auto &[name, bytes] : summary.offloadedParts[tier])
+      if (bytes > 0)
+        text += row("  " + name, formatBytes(bytes));
+  }
   const double tokens = summary.tokensPerSecond();
   text += "\n" + row("Simulated step", formatSeconds(summary.stepSeconds),
                      tokens > 0 ? formatv("{0:f0} simulated tokens/s on each rank", tokens).str() : "");

@@ -50,11 +50,11 @@ TEST(Machine, NamesWhatIsWrongWithADescription) {
   EXPECT_THAT(errorWith("product_flops", llvm::json::Object{{"fp32", 1}}),
               HasSubstr("'product_flops.bf16' is missing"));
   EXPECT_THAT(errorWith("memmory", 1), HasSubstr("'memmory' is not a field"));
-  EXPECT_THAT(errorWith("version", 2), HasSubstr("has version 2, but this release reads up to 1"));
+  EXPECT_THAT(errorWith("version", 3), HasSubstr("has version 3, but this release reads up to 2"));
   EXPECT_THAT(errorOf(Machine::parse("{", "m.json")), HasSubstr("m.json is not JSON"));
   EXPECT_THAT(errorOf(Machine::parse("[]", "m.json")), HasSubstr("'version' is missing"));
   EXPECT_THAT(errorOf(Machine::parse(std::string(1 << 20, '['), "m.json")), HasSubstr("nests more than 32 deep"));
-  EXPECT_THAT(errorOf(Machine::load("h1000", true)), HasSubstr("'h1000' is not cpu, a100, h100 or local"));
+  EXPECT_THAT(errorOf(Machine::load("h1000", true)), HasSubstr("'h1000' is not cpu, a100, h100, rtx4090 or local"));
 }
 
 TEST(Pin, NamesWhatIsWrongWithIt) {

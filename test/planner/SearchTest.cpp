@@ -71,12 +71,12 @@ void compareWithEveryPlan(unsigned graphs, double maxPlans) {
 
     const std::map<int64_t, double> front = tryEveryPlan(graph, machine, space);
     const Search search(graph, machine, space);
-    const int64_t least = search.smallest().arenaBytes;
+    const int64_t least = search.smallest().bytes;
     worstSmallest = std::max(worstSmallest, static_cast<double>(least) / static_cast<double>(front.begin()->first));
     // The hardest budgets are those at which a faster plan just fits.
     for (const auto &[bytes, seconds] : front) {
       const Found found = Search(search).fastestWithin(std::max(bytes, least));
-      EXPECT_LE(found.arenaBytes, std::max(bytes, least)) << "seed " << seed;
+      EXPECT_LE(found.bytes, std::max(bytes, least)) << "seed " << seed;
       EXPECT_LE(found.seconds, 1.03 * seconds) << "seed " << seed << ", " << bytes << " bytes";
       worstTime = std::max(worstTime, found.seconds / seconds);
     }
@@ -96,7 +96,7 @@ TEST(Search, FindsTheSamePlanEachTimeAndKeepsWhatIsFixed) {
   const Machine machine = plainMachine(2);
   Space space(graph, {});
   space.fix(Plan::slotOf(3, kResidency), kForTheStep);
-  const int64_t bytes = 2 * Search(graph, machine, space).smallest().arenaBytes;
+  const int64_t bytes = 2 * Search(graph, machine, space).smallest().bytes;
   const Found found = Search(graph, machine, space).fastestWithin(bytes);
   EXPECT_EQ(found.plan, Search(graph, machine, space).fastestWithin(bytes).plan);
   EXPECT_EQ(Search(graph, machine, space).smallest().plan.of(3, kResidency), kForTheStep);
