@@ -4,6 +4,7 @@
 #include "compiler/ModelText.h"
 #include "passes/schedule/planning/Step.h"
 #include "planner/Sizes.h"
+#include "runtime/include/fsdpc/update_abi.h"
 
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/FileSystem.h"
@@ -144,28 +145,26 @@ llvm::Error checkRequest(const CompileRequest &request) {
   if (options.memoryBudget.empty() && options.pins.empty() && options.machine.empty() && request.report.isEmpty())
     return llvm::Error::success();
   return Setting::parse(options.machine, options.target == "cuda", options.microBatches, options.threads,
-                        options.workspace)
+                        options.workspace, options.offloadTo)
       .takeError();
 }
 
-/// Takes the programs' kernels out, each once, and compiles them to an object or to PTX. Empty if there are none.
-llvm::Expected<std::string> compileKernels(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest &request,
-                                           StringRef cpuArch) {
+/// Compiles the kernels of the programs for which `isWanted` holds, each once, to an object or to PTX. The result is
+/// empty if there are none.
+llvm::Expected<std::string> compileKernels(ArrayRef<OwningOpRef<ModuleOp>> programs, StringRef target,
+                                           const CompileRequest &request, StringRef cpuArch,
+                                           function_ref<bool(Operation &)> isWanted) {
   OpBuilder builder(programs[0].get().getContext());
   OwningOpRef<ModuleOp> holder = ModuleOp::create(builder.getUnknownLoc());
-  (*holder)->setAttr(kTargetAttribute, builder.getStringAttr(request.pipeline.target));
-  builder.setInsertionPointToEnd(holder->getBody());
-  auto all = ModuleOp::create(builder, builder.getUnknownLoc());
-  all->setAttr(kKernelsAttribute, builder.getUnitAttr());
+  (*holder)->setAttr(kTargetAttribute, builder.getStringAttr(target));
+  ModuleOp all = findOrAddKernels(*holder);
+  builder.setInsertionPointToEnd(all.getBody());
   DenseSet<Attribute> names;
-  for (const OwningOpRef<ModuleOp> &program : programs) {
-    if (ModuleOp own = findKernels(*program)) {
-      for (Operation &kernel : llvm::make_early_inc_range(*own.getBody()))
-        if (names.insert(SymbolTable::getSymbolName(&kernel)).second)
-          kernel.moveBefore(all.getBody(), all.getBody()->end());
-      own.erase();
-    }
-  }
+  for (const OwningOpRef<ModuleOp> &program : programs)
+    if (ModuleOp own = findKernels(*program))
+      for (Operation &kernel : *own.getBody())
+        if (isWanted(kernel) && names.insert(SymbolTable::getSymbolName(&kernel)).second)
+          builder.clone(kernel);
   if (names.empty())
     return "";
   PassManager passes(builder.getContext());
@@ -177,11 +176,21 @@ llvm::Expected<std::string> compileKernels(ArrayRef<OwningOpRef<ModuleOp>> progr
   return targetsCuda(*holder) ? emitPtx(all) : emitCpuKernels(all, cpuArch);
 }
 
-llvm::Error write(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest &request, StringRef cpuArch) {
+llvm::Error write(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest &request, StringRef cpuArch,
+                  bool hasHostUpdates) {
   const bool isCuda = request.pipeline.target == "cuda";
-  llvm::Expected<std::string> kernels = compileKernels(programs, request, cpuArch);
+  llvm::Expected<std::string> kernels =
+      compileKernels(programs, request.pipeline.target, request, cpuArch, [](Operation &) { return true; });
   if (!kernels)
     return kernels.takeError();
+  llvm::Expected<std::string> hostUpdates = compileKernels(programs, "cpu", request, cpuArch, [&](Operation &kernel) {
+    return hasHostUpdates && SymbolTable::getSymbolName(&kernel).getValue().starts_with(FSDPC_UPDATE_PREFIX);
+  });
+  if (!hostUpdates)
+    return hostUpdates.takeError();
+  for (const OwningOpRef<ModuleOp> &program : programs)
+    if (ModuleOp own = findKernels(*program))
+      own.erase();
   if (request.kind == OutputKind::Ptx)
     return isCuda ? link(*kernels, request.kind, isCuda, {}, request.output)
                   : llvm::createStringError("PTX needs the target cuda");
@@ -189,8 +198,8 @@ llvm::Error write(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest
   if (!object)
     return object.takeError();
   SmallVector<std::string> objects = {*object};
-  if (!isCuda && !kernels->empty())
-    objects.push_back(*kernels);
+  if (const std::string &forCpu = isCuda ? *hostUpdates : *kernels; !forCpu.empty())
+    objects.push_back(forCpu);
   return link(objects, request.kind, isCuda, request.runtime, request.output);
 }
 
@@ -238,6 +247,7 @@ llvm::Error compile(const CompileRequest &request) {
       return error;
   if (request.isPlanOnly)
     return llvm::Error::success();
+  const bool hasHostUpdates = llvm::any_of(programs, [](const auto &program) { return updatesOnHost(*program); });
   for (unsigned number = 0; number < stages->size(); ++number) {
     PassManager lowering(&context);
     lowering.addPass(createLowerToLlvm({.firstStep = (*stages)[number].firstStep,
@@ -247,7 +257,7 @@ llvm::Error compile(const CompileRequest &request) {
     if (failed(lowering.run(*programs[number])))
       return failedToCompile(request, request.pipeline);
   }
-  return write(programs, request, *cpuArch);
+  return write(programs, request, *cpuArch, hasHostUpdates);
 }
 
 } // namespace fsdpc

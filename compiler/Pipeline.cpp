@@ -50,12 +50,17 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
     passes.addPass(createSplitBackward());
   // Nothing is overwritten before this, so the passes so far may move any read.
   passes.addPass(createAccumulateInPlace());
+  // After the optimisations, for which a weight is a tensor in memory, and before the layout, which takes its bytes.
+  if (!options.quantizeFrozen.empty())
+    passes.addPass(createQuantizeFrozen({.quantizeFrozen = options.quantizeFrozen}));
   passes.addPass(createInsertGuardedUpdate());
   passes.addPass(createLayoutSegments({.perParam = options.layout == ParameterLayout::PerParam}));
   passes.addPass(createPadSegments({.worldSize = options.worldSize, .shardSize = shardSize, .resident = resident}));
+  passes.addPass(createOffloadSegments(
+      {.offloadTo = options.offloadTo, .allWeights = options.evaluation || options.splitBackward}));
   // State cannot be given back later, so a budget has none that is optional. Its plan may keep gathered weights
   // instead.
-  optimise(createKeepRounded(), !hasBudget);
+  optimise(createKeepRounded(), !hasBudget && options.offloadTo.empty());
   passes.addPass(createInsertAllGather());
   passes.addPass(createInsertReduceScatter());
   // After the layout and the rounded copies, which decide what a rule writes and where its tensors lie.
@@ -82,9 +87,12 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
                                      .workspace = options.workspace,
                                      .pins = options.pins,
                                      .arenaBytes = options.arenaBytes,
+                                     .offloadTo = options.offloadTo,
+                                     .hostMemory = options.hostMemory,
                                      .reshardAfterForward = reshardAfterForward,
                                      .prefetch = options.prefetch,
                                      .bucketBytes = options.bucketBytes}));
+  passes.addPass(createStageRules());
   // Lifetimes are final only once nothing moves any more.
   passes.addPass(createPlanMemory());
   passes.addPass(createVerifySchedule());
@@ -104,6 +112,8 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   if (options.splitBackward && (!options.memoryBudget.empty() || !options.pins.empty()))
     return llvm::createStringError("a separate backward takes no memory budget and no pins: the planner needs forward "
                                    "and backward in one function, and cannot know how many forwards will be alive");
+  if (!options.offloadTo.empty() && !options.splitBackward && options.memoryBudget.empty() && options.pins.empty())
+    return llvm::createStringError("the planner offloads only what does not fit, so it needs a memory budget or pins");
   if (options.splitBackward && options.strategy == Strategy::ShardGradOp)
     return llvm::createStringError("a separate backward gathers its weights again, so it cannot keep them from forward "
                                    "as shard_grad_op does; use full_shard or shard_optimizer");

@@ -39,8 +39,10 @@ private:
   /// The pass holds the options, and is never run.
   std::unique_ptr<PipelinePass> pass;
   std::string disableHelp;
-  /// Each `--pin` is one pin, while the pass's `pins` splits at commas, which a pattern may hold.
+  /// Each of these flags has one value, while a pass's list splits at commas, which a pattern or a path may hold.
   llvm::cl::list<std::string> pins;
+  llvm::cl::list<std::string> offloadTo;
+  llvm::cl::list<std::string> quantizeFrozen;
 };
 
 } // namespace fsdpc

@@ -32,7 +32,8 @@ def Pipeline : Pass<"fsdp-pipeline", "::mlir::ModuleOp"> {
   let options = [
     WorldSizeOption, StrategyOption, ShardSizeOption, LayoutOption, PrecisionOption, TargetOption, CudaArchOption,
     EvaluationOption, SplitBackwardOption, BucketBytesOption, PrefetchOption, FuseStateGathersOption, DisableOption,
-    MemoryBudgetOption, MachineOption, MicroBatchesOption, ThreadsOption, WorkspaceOption, PinsOption, ArenaBytesOption
+    MemoryBudgetOption, MachineOption, MicroBatchesOption, ThreadsOption, WorkspaceOption, PinsOption, ArenaBytesOption,
+    OffloadToOption, HostMemoryOption, QuantizeFrozenOption
   ];
 }
 

@@ -38,7 +38,10 @@ public:
             .threads = threads,
             .workspace = workspace,
             .pins = llvm::to_vector(pins),
-            .arenaBytes = arenaBytes};
+            .arenaBytes = arenaBytes,
+            .offloadTo = llvm::to_vector(offloadTo),
+            .hostMemory = hostMemory,
+            .quantizeFrozen = llvm::to_vector(quantizeFrozen)};
   }
 
   LogicalResult initializeOptions(StringRef text, function_ref<LogicalResult(const Twine &)> reportError) override {
@@ -82,19 +85,25 @@ PipelineFlags::PipelineFlags(llvm::cl::OptionCategory &general, llvm::cl::Option
     : pass(std::make_unique<PipelinePass>()),
       disableHelp((pass->disabled.HelpStr + ", of " + llvm::join(listOptimisations(), ", ")).str()),
       pins("pin", llvm::cl::desc(pass->pins.HelpStr), llvm::cl::value_desc(pass->pins.ValueStr),
-           llvm::cl::cat(planning)) {
+           llvm::cl::cat(planning)),
+      offloadTo("offload-to", llvm::cl::desc(pass->offloadTo.HelpStr), llvm::cl::value_desc(pass->offloadTo.ValueStr),
+                llvm::cl::cat(planning)),
+      quantizeFrozen("quantize-frozen", llvm::cl::desc(pass->quantizeFrozen.HelpStr),
+                     llvm::cl::value_desc(pass->quantizeFrozen.ValueStr), llvm::cl::cat(general)) {
   pass->disabled.setDescription(disableHelp);
   // LLVM has a flag --threads of its own.
   pass->threads.setArgStr("rank-threads");
   pass->arenaBytes.setHiddenFlag(llvm::cl::Hidden);
-  const std::array<llvm::cl::Option *, 6> ofPlanning = {&pass->memoryBudget, &pass->machine,   &pass->microBatches,
-                                                        &pass->threads,      &pass->workspace, &pass->arenaBytes};
+  const std::array<llvm::cl::Option *, 7> ofPlanning = {&pass->hostMemory,   &pass->memoryBudget, &pass->machine,
+                                                        &pass->microBatches, &pass->threads,      &pass->workspace,
+                                                        &pass->arenaBytes};
   // A pass keeps its options in a subcommand of its own, and an option in no subcommand is the program's.
   const llvm::cl::SubCommand *own = *pass->worldSize.Subs.begin();
   for (const auto &entry : own->OptionsMap) {
     llvm::cl::Option *option = entry.second;
     // The compiler itself decides which of its programs evaluates.
-    if (option == &pass->evaluation || option == std::addressof(pass->pins))
+    if (option == &pass->evaluation || option == std::addressof(pass->pins) ||
+        option == std::addressof(pass->offloadTo) || option == std::addressof(pass->quantizeFrozen))
       continue;
     option->Subs.clear();
     option->addCategory(llvm::is_contained(ofPlanning, option) ? planning : general);
@@ -107,6 +116,8 @@ PipelineFlags::~PipelineFlags() = default;
 PipelineOptions PipelineFlags::read() const {
   PipelineOptions options = pass->read();
   options.pins = llvm::to_vector(pins);
+  options.offloadTo = llvm::to_vector(offloadTo);
+  options.quantizeFrozen = llvm::to_vector(quantizeFrozen);
   // An empty budget, as an unset variable gives, is malformed and not absent.
   if (pass->memoryBudget.hasValue() && options.memoryBudget.empty())
     options.memoryBudget = " ";

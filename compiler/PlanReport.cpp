@@ -30,8 +30,8 @@ llvm::Error writeText(StringRef path, const std::string &text) {
 } // namespace
 
 llvm::Error reportPlan(ModuleOp module, StringRef model, const PipelineOptions &options, const ReportRequest &request) {
-  llvm::Expected<Setting> setting =
-      Setting::parse(options.machine, targetsCuda(module), options.microBatches, options.threads, options.workspace);
+  llvm::Expected<Setting> setting = Setting::parse(options.machine, targetsCuda(module), options.microBatches,
+                                                   options.threads, options.workspace, options.offloadTo);
   if (!setting)
     return setting.takeError();
   llvm::Expected<Step> step = Step::read(module, *setting);

@@ -15,7 +15,9 @@ add_library(fsdpc_passes STATIC
   analysis/Polynomial.cpp
   analysis/Rules.cpp
   analysis/SegmentBuckets.cpp
+  analysis/Spaces.cpp
   analysis/Trained.cpp
+  kernels/Dequantize.cpp
   kernels/Elementwise.cpp
   kernels/ElementwiseRule.cpp
   kernels/Fusible.cpp
@@ -26,6 +28,7 @@ add_library(fsdpc_passes STATIC
   kernels/WriteKernel.cpp
   lower/CpuLoops.cpp
   lower/CpuNarrowFloats.cpp
+  lower/DequantizeLoops.cpp
   lower/GpuElements.cpp
   lower/GpuLoops.cpp
   lower/GpuMath.cpp
@@ -45,6 +48,7 @@ add_library(fsdpc_passes STATIC
   optimize/FuseKernels.cpp
   optimize/FuseLoss.cpp
   optimize/HoistTables.cpp
+  optimize/QuantizeFrozen.cpp
   optimize/SimplifyAttention.cpp
   optimize/SplitBackward.cpp
   optimize/StoreInPlace.cpp
@@ -55,6 +59,7 @@ add_library(fsdpc_passes STATIC
   schedule/PlanMemory.cpp
   schedule/PlanSchedule.cpp
   schedule/ScheduleStreams.cpp
+  schedule/StageRules.cpp
   schedule/UpdateEarly.cpp
   schedule/planning/CallCosts.cpp
   schedule/planning/Footprint.cpp
@@ -69,6 +74,7 @@ add_library(fsdpc_passes STATIC
   shard/InsertStateGathers.cpp
   shard/KeepRounded.cpp
   shard/LayoutSegments.cpp
+  shard/OffloadSegments.cpp
   shard/PadSegments.cpp
   shard/ShardRules.cpp
   shard/rules/PlaceCalls.cpp
@@ -87,6 +93,7 @@ add_library(fsdpc_passes STATIC
   verify/VerifyModes.cpp
   verify/VerifyResults.cpp
   verify/VerifySchedule.cpp
+  verify/VerifySpaces.cpp
   verify/VerifyUpdate.cpp
   verify/VerifyWaits.cpp)
 # A unity build compiles each folder at once.

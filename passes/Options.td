@@ -40,7 +40,7 @@ def PrefetchOption : NumberOption<"prefetch", "prefetch", "unsigned", "1",
 def MemoryBudgetOption : TextOption<"memoryBudget", "memory-budget", "SIZE",
     "Plan the fastest step within this much memory on each rank, such as 6GiB">;
 def MachineOption : TextOption<"machine", "machine", "NAME|FILE",
-    "Plan for cpu, a100, h100, a file, or local, which `fsdpc calibrate` measures">;
+    "Plan for cpu, a100, h100, rtx4090, a file, or local, which `fsdpc calibrate` measures">;
 def MicroBatchesOption : NumberOption<"microBatches", "micro-batches", "int64_t", "1",
     "How many micro-batches a step has on each rank">;
 def ThreadsOption : Option<"threads", "threads", "int64_t", "0", "The threads of a CPU rank (default: the machine's)">;
@@ -48,7 +48,15 @@ def WorkspaceOption : TextOption<"workspace", "workspace", "SIZE",
     "The size of operators' temporaries, in place of the estimate">;
 def PinsOption : ListOption<"pins", "pins", "std::string",
     "For the modules that a glob matches: recompute=all|none, gathered=pass|backward|step, reduce=each|last, "
-    "bucket=new|joined, prefetch=N or lag=N", ValueName<"PATTERN:CHOICE=VALUE">.flags>;
+    "bucket=new|joined, prefetch=N, lag=N, update=device|host, or weights, gradients, optimizer or activations "
+    "=device|host|disk", ValueName<"PATTERN:CHOICE=VALUE">.flags>;
+def OffloadToOption : ListOption<"offloadTo", "offload-to", "std::string",
+    "Where the plan may put what does not fit the budget; may be repeated", ValueName<"host|FOLDER">.flags>;
+def HostMemoryOption : TextOption<"hostMemory", "host-memory", "SIZE",
+    "What a rank may offload to the host (default: its share of four fifths of the machine's)">;
+def QuantizeFrozenOption : ListOption<"quantizeFrozen", "quantize-frozen", "std::string",
+    "Store the frozen linear layers, or the frozen matrices that a glob matches, as nf4, nf4-single or int8; may be "
+    "repeated", ValueName<"[PATTERN=]FORMAT">.flags>;
 def ArenaBytesOption : Option<"arenaBytes", "arena-bytes", "int64_t", "0",
     "For a program that only evaluates: the arena of the program that trains">;
 

@@ -44,6 +44,12 @@ inline constexpr llvm::StringLiteral kHasStateAttribute = "fsdp.has_state";
 /// Marks a function whose arguments may lie at any element, and so cannot be operands of a GPU's kernels.
 inline constexpr llvm::StringLiteral kUnalignedAttribute = "fsdp.unaligned";
 
+/// Marks the weight of a linear layer that is neither the output head nor tied to an embedding.
+inline constexpr llvm::StringLiteral kLinearAttribute = "fsdp.linear";
+/// Marks a parameter whose weights and gradient a script wants in the host's memory.
+inline constexpr llvm::StringLiteral kOffloadedAttribute = "fsdp.offloaded";
+/// Of a module that may offload: the folder that stands for the disk, or "".
+inline constexpr llvm::StringLiteral kOffloadFolderAttribute = "fsdp.offload_folder";
 /// The text of all kernels for CUDA.
 inline constexpr llvm::StringLiteral kPtxSymbol = "fsdpc_ptx";
 
@@ -53,6 +59,21 @@ inline mlir::ModuleOp findKernels(mlir::ModuleOp program) {
     if (nested->hasAttr(kKernelsAttribute))
       return nested;
   return nullptr;
+}
+
+inline mlir::ModuleOp findOrAddKernels(mlir::ModuleOp program) {
+  if (const mlir::ModuleOp kernels = findKernels(program))
+    return kernels;
+  auto builder = mlir::OpBuilder::atBlockEnd(program.getBody());
+  auto kernels = mlir::ModuleOp::create(builder, builder.getUnknownLoc());
+  kernels->setAttr(kKernelsAttribute, builder.getUnitAttr());
+  return kernels;
+}
+
+/// Whether a program for CUDA needs its update's kernels for the CPU too.
+inline bool updatesOnHost(mlir::ModuleOp program) {
+  return targetsCuda(program) &&
+         llvm::any_of(program.getOps<fsdp::SegmentOp>(), [](fsdp::SegmentOp each) { return each.getUpdatesOnHost(); });
 }
 
 /// Of the errors with which the planner refuses a request, and which are about no place in the model.

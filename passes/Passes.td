@@ -208,6 +208,25 @@ def FuseKernels : Fsdp_Pass<"fuse-kernels"> {
     "::mlir::math::MathDialect", "::mlir::memref::MemRefDialect"];
 }
 
+def QuantizeFrozen : Fsdp_Pass<"quantize-frozen"> {
+  let summary = "Stores frozen matrices in a quantised format, and dequantises them at each use";
+  let description = [{
+    A format alone takes the parameters that capture has marked `fsdp.linear`. With a pattern
+    it takes all matrices in the modules that match, and `none` exempts those again. Only
+    what starts frozen is taken, so all programs of a model agree, and one that trains such a
+    parameter is refused.
+
+    The parameter becomes a vector of bytes, which later passes shard and gather like any other.
+
+    ```mlir
+    %bytes = fsdp.read_parameter @w : ui8[3392]
+    %flat = compute.call "fsdpc.kernel"("dequantize_5f0c", 64, 64, %bytes) : (ui8[3392]) -> bf16[4096]
+    ```
+  }];
+  let dependentDialects = ["::fsdpc::fsdp::FsdpDialect", "::mlir::func::FuncDialect", "::mlir::memref::MemRefDialect"];
+  let options = [QuantizeFrozenOption];
+}
+
 def SplitBackward : Fsdp_Pass<"split-backward"> {
   let summary = "Cuts a micro-batch into the functions `forward` and `backward`";
   let description = [{
@@ -316,6 +335,19 @@ def PadSegments : Fsdp_Pass<"pad-segments"> {
     ShardSizeOption,
     Option<"resident", "resident", "bool", "false", "Keep the weights whole on every rank">
   ];
+}
+
+def OffloadSegments : Fsdp_Pass<"offload-segments"> {
+  let summary = "Declares the places that no plan chooses";
+  let description = [{
+    Needs padded segments, and no gathers yet. A parameter that is marked `fsdp.offloaded`
+    puts its segment's weights and gradient into the host's memory.
+
+    With `all-weights`, all weights are declared in the slowest space, unless the mesh is
+    resident. A copy finds its source wherever that is, so such a program suits any places
+    that the program which trains has chosen. Evaluation and module calls are compiled so.
+  }];
+  let options = [OffloadToOption, Option<"allWeights", "all-weights", "bool", "false", "Offload all weights">];
 }
 
 def KeepRounded : Fsdp_Pass<"keep-rounded"> {
@@ -494,13 +526,22 @@ def PlanSchedule : Fsdp_Pass<"plan-schedule"> {
 
     Under a budget, a search chooses for `micro_batch` the buckets, when each collective starts
     and is waited for, what stays gathered, when gradients are reduced, and which calls
-    backward repeats. The pass declares the budget, or fails with the smallest that has a plan.
+    backward repeats. With spaces to offload to, it also chooses where each segment's state lies
+    and is updated, and which activations are copied away and back. The pass declares the budget, or fails with the smallest that has a plan.
     The other functions get no buckets under a budget or pins, and no prefetch under a budget.
   }];
   let options = [
     MemoryBudgetOption, MachineOption, MicroBatchesOption, ThreadsOption, WorkspaceOption, PinsOption,
-    ArenaBytesOption, ReshardAfterForwardOption, PrefetchOption, BucketBytesOption
+    ArenaBytesOption, OffloadToOption, HostMemoryOption, ReshardAfterForwardOption, PrefetchOption, BucketBytesOption
   ];
+}
+
+def StageRules : Fsdp_Pass<"stage-rules"> {
+  let summary = "Gives the functions of an update copies of their offloaded operands";
+  let description = [{
+    Needs the places that a plan has chosen. Each such operand is copied into one scratch
+    buffer before the invocation, and back afterwards if the function writes it.
+  }];
 }
 
 def PlanMemory : Fsdp_Pass<"plan-memory"> {

@@ -14,6 +14,7 @@ add_library(fsdpc_core STATIC
   checkpoint/Index.cpp
   checkpoint/Migration.cpp
   checkpoint/Nonfinite.cpp
+  checkpoint/Prequantized.cpp
   checkpoint/Reader.cpp
   checkpoint/RunFolder.cpp
   checkpoint/RunLock.cpp
@@ -38,9 +39,12 @@ add_library(fsdpc_core STATIC
   device/cpu/CpuStreams.cpp
   device/cpu/HostMemory.cpp
   device/cpu/kernels/SmallGemm.cpp
+  device/offload/DiskFile.cpp
+  device/offload/DiskPass.cpp
   exec/Dealing.cpp
   exec/Exchange.cpp
   exec/Facts.cpp
+  state/Dequantize.cpp
   state/Manifest.cpp
   state/Program.cpp
   state/Settings.cpp
@@ -60,6 +64,7 @@ add_library(fsdpc_runtime SHARED
   api/CheckpointApi.cpp
   api/Handle.cpp
   api/ModuleApi.cpp
+  api/OffloadApi.cpp
   api/SplitApi.cpp
   api/StateApi.cpp
   api/TrainerApi.cpp
@@ -86,6 +91,8 @@ add_library(fsdpc_runtime SHARED
   device/cpu/kernels/Update.cpp
   device/cpu/kernels/Visibility.cpp
   device/cpu/kernels/Widen.cpp
+  device/offload/Offload.cpp
+  device/offload/OffloadedUpdate.cpp
   exec/AtenOperator.cpp
   exec/Batch.cpp
   exec/CallSite.cpp
@@ -104,6 +111,8 @@ add_library(fsdpc_runtime SHARED
   exec/Tables.cpp
   exec/Trainer.cpp
   state/DeclaredState.cpp
+  state/Home.cpp
+  state/Quantize.cpp
   state/State.cpp
   support/Messages.cpp
   support/Release.cpp
@@ -134,7 +143,9 @@ foreach(target fsdpc_core fsdpc_runtime)
   target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
 # These would bring LibTorch's headers into a unit of their own each.
-set_source_files_properties(comm/Backend.cpp comm/StagedCommunicator.cpp PROPERTIES UNITY_GROUP device)
+set_source_files_properties(comm/Backend.cpp comm/StagedCommunicator.cpp device/offload/Offload.cpp
+  device/offload/OffloadedUpdate.cpp PROPERTIES UNITY_GROUP device)
+set_source_files_properties(device/offload/DiskFile.cpp device/offload/DiskPass.cpp PROPERTIES UNITY_GROUP comm)
 set_source_files_properties(comm/MasterStore.cpp support/Messages.cpp support/Release.cpp PROPERTIES UNITY_GROUP libtorch)
 target_link_libraries(fsdpc_runtime PUBLIC fsdpc_torch)
 # ThreadSanitizer cannot see how OpenMP's threads synchronise. Without it, the kernels' loops are serial.

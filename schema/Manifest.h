@@ -2,20 +2,17 @@
 
 // What the compiler says about a program. The runtime follows it, and decides nothing.
 
+#include "schema/Quantized.h"
 #include "schema/Rules.h"
 #include "schema/Settings.h"
+#include "schema/Spaces.h"
 
-#include <numeric>
 #include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
 namespace fsdpc::schema {
-
-inline int64_t elementsIn(std::span<const int64_t> shape) {
-  return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-}
 
 /// A constant, or an entry of the table of sizes that depend on the dimensions.
 struct Size {
@@ -68,11 +65,17 @@ struct TensorInfo {
   /// The name of the frozen model, such as a teacher, that it belongs to. Its own names then start with that and a
   /// slash.
   std::string frozenModel = {};
+  /// What its bytes stand for, if it is a quantised weight.
+  std::optional<Quantized> quantized = std::nullopt;
 
   bool isSaved() const { return frozenModel.empty(); }
   const std::string &name() const { return names.front(); }
   int64_t elements() const { return elementsIn(shape); }
   int64_t bytes() const { return bytesOf(dtype, elements()); }
+  /// The tensor as a state dict has it.
+  TensorInfo dequantized() const {
+    return quantized ? TensorInfo{names, quantized->dtype, quantized->shape, frozenModel} : *this;
+  }
   bool operator==(const TensorInfo &) const = default;
 };
 
@@ -84,7 +87,7 @@ struct ParameterInfo : TensorInfo {
   bool trained = false;
   /// If the model may skip it: the size that is above 0 after a micro-batch that has used it.
   std::optional<Size> usedIf = std::nullopt;
-  FSDPC_FIELDS(names, dtype, shape, frozenModel, segment, offsetElements, group, trained, usedIf)
+  FSDPC_FIELDS(names, dtype, shape, frozenModel, quantized, segment, offsetElements, group, trained, usedIf)
 };
 
 struct BufferInfo : TensorInfo {
@@ -181,6 +184,26 @@ struct Budget {
   FSDPC_FIELDS(bytes, fixedBytes, workspaceBytes, hasGradients)
 };
 
+/// What a program keeps off the device.
+struct Offloading {
+  /// By segment.
+  std::vector<Places> places;
+  /// The arenas of the activations that it moves.
+  int64_t hostArenaBytes = 0;
+  int64_t diskArenaBytes = 0;
+  /// Unless the model's programs may offload, there is none. It is "" if they may use only the host's memory.
+  std::optional<std::string> folder;
+  FSDPC_FIELDS(places, hostArenaBytes, diskArenaBytes, folder)
+
+  int64_t arenaBytesIn(Space space) const { return space == Space::Host ? hostArenaBytes : diskArenaBytes; }
+  bool isAny() const { return uses(Space::Host) || uses(Space::Disk); }
+  bool uses(Space space) const {
+    return arenaBytesIn(space) > 0 || std::ranges::any_of(places, [&](const Places &each) {
+             return each.weights == space || each.gradient == space || each.state == space;
+           });
+  }
+};
+
 struct Manifest {
   /// The values that a size of an input may take.
   DimInfo rangeOf(Size size) const {
@@ -231,7 +254,7 @@ struct Manifest {
   std::map<std::string, std::string> attachments;
   /// By a tensor's name: the other keys under which files may hold it, each with the element that it starts at.
   std::map<std::string, std::vector<std::pair<std::string, int64_t>>> sources;
-  /// The names of the generated kernels and, for the CPU, the level of x86-64 that they need.
+  /// The names of the generated kernels and, if the CPU runs any, the level of x86-64 that they need.
   std::vector<std::string> kernels;
   std::string cpuArch;
   /// Whether its reductions can apply the update.
@@ -244,6 +267,7 @@ struct Manifest {
   /// At the bottom of the arena: what one micro-batch leaves for the next.
   int64_t keptBytes = 0;
   std::optional<Budget> budget;
+  Offloading offloading;
   /// How many numbers the function "count" sums over the global batch; 0 if there is no such function.
   int64_t counts = 0;
   /// Why a step must be one micro-batch, if it must.
@@ -251,7 +275,7 @@ struct Manifest {
   FSDPC_FIELDS(hash, protocol, firstStep, isEvaluation, precision, target, cudaArch, mesh, arenaBytes, sizeCount,
                accumulatorCount, dims, inputs, parameters, buffers, segments, settings, states, rules, types, sites,
                reports, functions, attachments, sources, kernels, cpuArch, updatesEarly, modeSets, tableBytes,
-               tableBuffers, keptBytes, budget, counts, indivisible)
+               tableBuffers, keptBytes, budget, offloading, counts, indivisible)
 };
 
 } // namespace fsdpc::schema

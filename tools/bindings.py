@@ -23,6 +23,7 @@ _BUILT_IN = {
 # Python's name for each enum, and what the names of its constants start with.
 _ENUMS = {
     "fsdpc_error_code": ("ErrorCode", "FSDPC_CODE_"),
+    "fsdpc_space": ("Space", "FSDPC_SPACE_"),
     "fsdpc_status": ("Status", "FSDPC_"),
     "fsdpc_state": ("State", "FSDPC_STATE_"),
 }

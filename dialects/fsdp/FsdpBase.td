@@ -91,6 +91,14 @@ def Fsdp_Slot : I32EnumAttr<"Slot", "what an update reads or writes", [
   let cppNamespace = "::fsdpc::fsdp";
 }
 
+// The numbers are those of `schema::Space`.
+def Fsdp_Space : I32EnumAttr<"Space", "where a tensor is stored", [
+    I32EnumAttrCase<"Device", 0, "device">,
+    I32EnumAttrCase<"Host", 1, "host">,
+    I32EnumAttrCase<"Disk", 2, "disk">]> {
+  let cppNamespace = "::fsdpc::fsdp";
+}
+
 def Fsdp_Precision : I32EnumAttr<"Precision", "how a step was traced", [
     I32EnumAttrCase<"Fp32", 0, "fp32">,
     I32EnumAttrCase<"Bf16", 1, "bf16">,
@@ -99,6 +107,7 @@ def Fsdp_Precision : I32EnumAttr<"Precision", "how a step was traced", [
 }
 
 defvar UsesSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
+defvar InSpace = DefaultValuedAttr<Fsdp_Space, "::fsdpc::fsdp::Space::Device">;
 defvar OnStream = DefaultValuedAttr<Fsdp_Stream, "::fsdpc::fsdp::Stream::Compute">;
 
 // A collective or a copy that writes to targets. `communicator` is an enumerator of `Communicator`.

@@ -169,10 +169,15 @@ def Fsdp_CopyOp : Fsdp_Transfer<"copy", "None"> {
 
     It casts to each target's dtype. In the modes of `adding`, it adds to its targets.
 
-    Constraints: each source has a target with as many elements.
+    A copy is the only way to and from a tensor in the host's memory or on the disk. Of a
+    parameter or a state, it moves this rank's part. Of a tensor whose size depends on the
+    batch, it moves the storage that the present batch fills.
+
+    Constraints: each source has a target with as many elements, or of its own type unless
+    both are row-major and of constant shape.
   }];
-  let arguments = !con((ins Arg<Variadic<Compute_DenseTensor>, "", [MemRead]>:$sources,
-                            Arg<Variadic<Compute_DenseTensor>, "", [MemWrite]>:$targets,
+  let arguments = !con((ins Arg<Variadic<Compute_Tensor>, "", [MemRead]>:$sources,
+                            Arg<Variadic<Compute_Tensor>, "", [MemWrite]>:$targets,
                             OptionalAttr<Fsdp_Modes>:$adding), placement);
   let assemblyFormat =
       "$sources `to` $targets" # whenSyntax # "(`adding` custom<Modes>($adding)^)?" # streamSyntax # typesSyntax;

@@ -1,6 +1,7 @@
 // Verifiers of the ops that stand directly in a module.
 
 #include "dialects/fsdp/Fsdp.h"
+#include "schema/Quantized.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -169,6 +170,17 @@ LogicalResult InputOp::verify() {
 }
 
 LogicalResult ParameterOp::verify() {
+  if (const std::optional<StringRef> format = getQuantized()) {
+    const compute::TensorType values = getDequantizedType().value_or(getType());
+    if (!llvm::is_contained(schema::kQuantizedFormats, std::string_view(*format)) || values.getSizes().empty() ||
+        failed(verifyBounded(*this, values, compute::Bounds())) || values.getNumElements() == 0 ||
+        !isa<FloatType>(values.getElementType()))
+      return emitOpError("must stand for a tensor of real numbers, in one of the formats ")
+             << llvm::join(schema::kQuantizedFormats, ", ");
+    const int64_t bytes = schema::QuantizedLayout(*format, values.getShape()).bytes;
+    if (!getType().getElementType().isUnsignedInteger(8) || getType().getShape() != SmallVector<int64_t>{bytes})
+      return emitOpError("is quantised, so its type must be ui8[") << bytes << "]";
+  }
   if (!getFrozen() && !isa<FloatType>(getType().getElementType()))
     return emitOpError("holds ") << getType().getElementType() << ", but only real numbers can be trained";
   if (getFrozenModel() && getGroup())
@@ -209,7 +221,9 @@ LogicalResult SourceOp::verifySymbolUses(SymbolTableCollection &symbols) {
   Operation *tensor = symbols.lookupNearestSymbolFrom(*this, getTensorAttr());
   if (!isa_and_present<ParameterOp, BufferOp>(tensor))
     return emitOpError("refers to ") << getTensorAttr() << ", which is no parameter or buffer";
-  const auto type = cast<compute::TensorType>(tensor->getAttrOfType<TypeAttr>("type").getValue());
+  const auto declared =
+      tensor->getAttrOfType<TypeAttr>(tensor->hasAttr("dequantizedType") ? "dequantizedType" : "type");
+  const auto type = cast<compute::TensorType>(declared.getValue());
   const ArrayRef<int64_t> starts = getStarts();
   if (starts.empty() || starts.size() != getKeys().size() || starts.front() != 0 || !llvm::is_sorted(starts) ||
       starts.back() > type.getNumElements())
@@ -270,7 +284,17 @@ LogicalResult MeshOp::verify() {
   return verifyUnique(*this, [](MeshOp) { return 0; });
 }
 
+Space SegmentOp::getSpaceOf(Slot slot) {
+  if (slot == Slot::Weights || slot == Slot::Gradient)
+    return slot == Slot::Weights ? getWeightsIn() : getGradientIn();
+  return slot == Slot::State ? getStateIn() : Space::Device;
+}
+
 LogicalResult SegmentOp::verify() {
+  if (getRounded() && getWeightsIn() != Space::Device)
+    return emitOpError("keeps a rounded copy, so its weights must be on the device");
+  if (getUpdatesOnHost() && llvm::is_contained({getWeightsIn(), getGradientIn(), getStateIn()}, Space::Device))
+    return emitOpError("is updated on the host, so none of its state may be on the device");
   if (getType().getSizes().size() != 1)
     return emitOpError("must be one-dimensional");
   if (getParameters().size() != getParameterOffsets().size())

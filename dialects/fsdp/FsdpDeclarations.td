@@ -71,7 +71,14 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
     An `exact` matrix is one that autocast leaves alone, and so is not rounded in bf16.
     `aligned` asks the layout to keep blocks of so many elements on one rank.
 
-    Constraints: a parameter that is not frozen holds real numbers and has a
+    A `quantized` parameter is stored, sharded and gathered as the bytes that stand for a
+    tensor in that format.
+
+    ```mlir
+    fsdp.parameter @w : ui8[3392] quantized "nf4" from f32[64, 64] frozen starts_frozen
+    ```
+
+    Constraints: a quantised parameter has the bytes of its format. A parameter that is not frozen holds real numbers and has a
     group, and the optimizer has that group. One of a frozen model has none.
     The size of its blocks is a power of two, and divides its own.
   }];
@@ -85,9 +92,12 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
     OptionalAttr<I64Attr>:$group,
     UnitAttr:$frozen,
     UnitAttr:$startsFrozen,
-    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$aligned);
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$aligned,
+    OptionalAttr<StrAttr>:$quantized,
+    OptionalAttr<TypeAttrOf<Compute_DenseTensor>>:$dequantizedType);
   let assemblyFormat = [{
-    $sym_name `:` custom<Tensor>($type) (`also` $aliases^)? (`of` $frozenModel^)? (`in` $block^)?
+    $sym_name `:` custom<Tensor>($type) (`quantized` $quantized^ `from` custom<Tensor>($dequantizedType))?
+    (`also` $aliases^)? (`of` $frozenModel^)? (`in` $block^)?
     (`exact` $exact^)? (`group` $group^)? (`frozen` $frozen^)? (`starts_frozen` $startsFrozen^)?
     (`aligned` $aligned^)? attr-dict
   }];
@@ -257,11 +267,18 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
 
     ```mlir
     fsdp.segment @h.0 : f32[64] holds [@w, @b] at [0, 48] shards 2 rounded
+    fsdp.segment @h.1 : f32[64] holds [@v] at [0] shards 2 weights_in host state_in disk
     ```
+
+    A rank's weights, its gradient shard and the optimizer's state of the segment's
+    parameters each lie on the device, in pinned `host` memory, or on the `disk`. Off the
+    device, only `fsdp.copy` reaches them, and the update's kernels, through which they are
+    streamed. With `updates_on_host`, the host's processor runs those kernels.
 
     Constraints: a segment is one-dimensional and divides by its shards. Its
     parameters have its dtype, lie inside it in order and do not overlap. A
-    segment `by_rows` holds one parameter, from its start. A `rounded` one is f32.
+    segment `by_rows` holds one parameter, from its start. A `rounded` one is f32,
+    with its weights on the device. One that the host updates has nothing on the device.
   }];
   let arguments = (ins
     SymbolNameAttr:$sym_name,
@@ -270,11 +287,17 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
     DenseI64ArrayAttr:$parameterOffsets,
     UnitAttr:$byRows,
     OptionalAttr<I64Attr>:$shards,
-    UnitAttr:$rounded);
+    UnitAttr:$rounded,
+    InSpace:$weightsIn,
+    InSpace:$gradientIn,
+    InSpace:$stateIn,
+    UnitAttr:$updatesOnHost);
   let assemblyFormat = [{
     $sym_name `:` custom<Tensor>($type) `holds` $parameters `at` $parameterOffsets
-    (`by_rows` $byRows^)? (`shards` $shards^)? (`rounded` $rounded^)? attr-dict
+    (`by_rows` $byRows^)? (`shards` $shards^)? (`rounded` $rounded^)? (`weights_in` $weightsIn^)?
+    (`gradient_in` $gradientIn^)? (`state_in` $stateIn^)? (`updates_on_host` $updatesOnHost^)? attr-dict
   }];
+  let extraClassDeclaration = "Space getSpaceOf(Slot slot);";
 }
 
 def Fsdp_FuncOp : Fsdp_Declaration<"func", [IsolatedFromAbove, NoTerminator, SingleBlock]> {

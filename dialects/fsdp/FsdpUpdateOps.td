@@ -69,7 +69,7 @@ def Fsdp_ReadOp : Fsdp_Op<"read", [MemoryEffects<[MemRead]>, Fsdp_Address, UsesS
     The type of a sharded tensor is that of the largest part.
 
     Constraints: the type has the stored dtype, and no more elements than the whole. State
-    is on the device. For a segment, which must be padded, the type is its shard's.
+    is no number of the host's. For a segment, which must be padded, the type is its shard's.
   }];
   let arguments = (ins Fsdp_Slot:$slot, FlatSymbolRefAttr:$tensor);
   let results = (outs Compute_DenseTensor:$result);
@@ -89,9 +89,17 @@ def Fsdp_NumbersOp : Fsdp_Op<"numbers", [MemoryEffects<[MemRead]>, Fsdp_Address]
 
 def Fsdp_ScratchOp : Fsdp_Op<"scratch", [Allocates]> {
   let summary = "Provides a buffer whose contents start undefined";
-  let arguments = (ins OptionalAttr<DenseI64ArrayAttr>:$offsets);
-  let results = (outs Compute_DenseTensor:$result);
-  let assemblyFormat = "(`at` $offsets^)? attr-dict `:` type($result)";
+  let description = [{
+    ```mlir
+    %spill = fsdp.scratch in disk : f32[s0, 512]
+    ```
+
+    The host's memory and the disk each have an arena of their own. An `exclusive` buffer
+    shares its bytes with no other of its function, and so leaves their places as they were.
+  }];
+  let arguments = (ins OptionalAttr<DenseI64ArrayAttr>:$offsets, InSpace:$space, UnitAttr:$exclusive);
+  let results = (outs Compute_Tensor:$result);
+  let assemblyFormat = "(`in` $space^)? (`exclusive` $exclusive^)? (`at` $offsets^)? attr-dict `:` type($result)";
 }
 
 def Fsdp_InvokeOp : Fsdp_Op<"invoke", [Overwrites]> {

@@ -129,10 +129,15 @@ LogicalResult verifyReduceScatter(Transfer op) {
 }
 
 LogicalResult verifyCopy(Transfer op) {
+  const auto isDense = [](Value tensor) {
+    return compute::typeOf(tensor).isStatic() && compute::typeOf(tensor).isRowMajor();
+  };
   if (failed(verifyPairs(op)))
     return failure();
   for (auto [source, target] : llvm::zip_equal(op.getSources(), op.getTargets()))
-    if (compute::typeOf(source).getNumElements() != compute::typeOf(target).getNumElements())
+    if (source.getType() != target.getType() &&
+        !(isDense(source) && isDense(target) &&
+          compute::typeOf(source).getNumElements() == compute::typeOf(target).getNumElements()))
       return op.emitOpError("copies ") << source.getType() << " to " << target.getType();
   return success();
 }

@@ -2,6 +2,7 @@
 
 #include "dialects/compute/Bounds.h"
 #include "passes/analysis/Aliases.h"
+#include "schema/Spaces.h"
 
 using namespace mlir;
 
@@ -31,7 +32,7 @@ bool takesNoTime(Operation *op) { return isView(op) || isa<fsdp::Address, fsdp::
 
 unsigned countSlots(Operation *op) { return getProvided(op).size(); }
 
-SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function) {
+SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function, fsdp::Space space) {
   const compute::Bounds bounds = function.getBounds();
   DenseMap<Operation *, int64_t> positions;
   for (int64_t position = 0; Operation &op : *function.getBody())
@@ -47,13 +48,17 @@ SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function) {
     auto wait = isa<fsdp::Asynchronous>(op) ? getWait(&op) : fsdp::WaitOp();
     const int64_t end = positions.lookup(wait ? wait : &op);
     for (auto [slot, tensor] : llvm::enumerate(getProvided(&op))) {
-      if (getStorage(tensor) != tensor || returned.contains(tensor))
+      auto scratch = dyn_cast<fsdp::ScratchOp>(op);
+      if (getStorage(tensor) != tensor || returned.contains(tensor) ||
+          (scratch ? scratch.getSpace() : fsdp::Space::Device) != space)
         continue;
       bufferOf.try_emplace(tensor, buffers.size());
-      const int64_t bytes = bounds.getMaxBytes(compute::typeOf(tensor)).value_or(0);
+      const int64_t exact = bounds.getMaxBytes(compute::typeOf(tensor)).value_or(0);
+      const int64_t bytes = space == fsdp::Space::Device ? exact : schema::alignedToPage(exact);
       const planner::Lifetime always{bytes, 0, positions.size(), true};
       buffers.push_back(
-          {isKept(&op) ? always : planner::Lifetime{bytes, positions[&op], end}, &op, static_cast<unsigned>(slot)});
+          {isKept(&op) || (scratch && scratch.getExclusive()) ? always : planner::Lifetime{bytes, positions[&op], end},
+           &op, static_cast<unsigned>(slot)});
     }
     if (isView(&op))
       continue;
@@ -76,6 +81,15 @@ int64_t findCalleeBytes(fsdp::FuncOp function, const llvm::StringMap<int64_t> &a
   for (auto invoke : function.getOps<fsdp::InvokeOp>())
     bytes = std::max(bytes, arenaBytes.lookup(invoke.getCallee()));
   return bytes;
+}
+
+int64_t findSpilledBytes(ModuleOp module, fsdp::Space space) {
+  int64_t end = 0;
+  for (auto function : module.getOps<fsdp::FuncOp>())
+    if (!function.getOps<fsdp::ScratchOp>().empty())
+      for (const Buffer &buffer : findBuffers(function, space))
+        end = std::max(end, getOffset(buffer.owner, buffer.slot) + buffer.bytes);
+  return end;
 }
 
 int64_t findKeptBytes(ModuleOp module) {

@@ -13,8 +13,10 @@ struct Buffer : planner::Lifetime {
   unsigned slot = 0;
 };
 
-/// The buffers of a straight-line function, in the order in which they come alive.
-llvm::SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function);
+/// The buffers of a straight-line function in one space, in the order in which they come alive.
+llvm::SmallVector<Buffer, 0> findBuffers(fsdp::FuncOp function, fsdp::Space space = fsdp::Space::Device);
+/// The size of a planned module's arena in the host's memory or on the disk.
+int64_t findSpilledBytes(mlir::ModuleOp module, fsdp::Space space);
 
 /// In the order of the buffers.
 planner::Placement placeBuffers(llvm::ArrayRef<Buffer> buffers);

@@ -1,5 +1,6 @@
 #include "passes/analysis/Rules.h"
 
+#include "passes/analysis/Aliases.h"
 #include "passes/analysis/Trained.h"
 
 #include <set>
@@ -68,6 +69,14 @@ LogicalResult verifyRulesComplete(ModuleOp module, const Layout &layout) {
     }
   }
   return success();
+}
+
+bool writesArgument(fsdp::FuncOp function, unsigned number) {
+  return llvm::any_of(getConsumers(function.getBody()->getArgument(number)), [](OpOperand *use) {
+    auto call = dyn_cast<compute::CallOp>(use->getOwner());
+    return call ? use->getOperandNumber() >= call.getInputs().size()
+                : isa<fsdp::StoreOp>(use->getOwner()) && use->getOperandNumber() == 1;
+  });
 }
 
 } // namespace fsdpc

@@ -17,4 +17,7 @@ bool hasRulesWithoutKernel(mlir::ModuleOp module);
 /// Checks that the rules and the state are as `--fsdp-complete-rules` leaves them.
 mlir::LogicalResult verifyRulesComplete(mlir::ModuleOp module, const Layout &layout);
 
+/// Whether a function that an update invokes changes this argument.
+bool writesArgument(fsdp::FuncOp function, unsigned number);
+
 } // namespace fsdpc

@@ -81,20 +81,21 @@ GatheredBucket createBucketGather(OpBuilder &builder, Location loc, ArrayRef<fsd
   ChainBuilder chain(builder, loc, options.stream);
   SmallVector<Value> sent;
   SmallVector<Value> buffers;
-  SmallVector<Value> unrounded;
+  SmallVector<Value> stored;
   SmallVector<Value> places;
   for (auto [declaration, type] : llvm::zip_equal(segments, types)) {
     fsdp::SegmentOp segment = declaration;
     const bool isNarrowed = type != segment.getType();
     sent.push_back(chain.read(segment, isNarrowed && segment.getRounded() ? fsdp::Slot::Rounded : fsdp::Slot::Weights));
     buffers.push_back(fsdp::WeightBufferOp::create(builder, loc, type, segment.getSymName(), options.isOnce, nullptr));
-    if (isNarrowed && !segment.getRounded()) {
-      places.push_back(chain.ownPlace(buffers.back(), fsdp::getShardType(segment, fsdp::Slot::Rounded)));
-      unrounded.push_back(std::exchange(sent.back(), places.back()));
+    if ((isNarrowed && !segment.getRounded()) || segment.getWeightsIn() != fsdp::Space::Device) {
+      places.push_back(chain.ownPlace(
+          buffers.back(), fsdp::getShardType(segment, isNarrowed ? fsdp::Slot::Rounded : fsdp::Slot::Weights)));
+      stored.push_back(std::exchange(sent.back(), places.back()));
     }
   }
   const Modes when = options.isOnce ? Modes::Early | Modes::Only | Modes::First : fsdp::kAllModes;
-  chain.copy(unrounded, places, when);
+  chain.copy(stored, places, when);
   chain.allGather(sent, buffers, when);
   return {chain.pending, buffers};
 }
@@ -111,6 +112,20 @@ Value createBucketReduction(OpBuilder &builder, Location loc, fsdp::MeshOp mesh,
                                                             fsdp::SegmentOp(segment).getSymName(), true, nullptr));
   }
   const Modes later = Modes::Middle | Modes::Last;
+  if (fsdp::SegmentOp(segments.front()).getGradientIn() != fsdp::Space::Device) {
+    const auto places = llvm::map_to_vector(llvm::zip_equal(buffers, shards), [&](const auto &pair) {
+      return chain.ownPlace(std::get<0>(pair), std::get<1>(pair).getType());
+    });
+    const Modes storing = updates ? bitEnumClear(fsdp::kAllModes, Modes::Early) : fsdp::kAllModes;
+    if (updates)
+      chain.reduceScatter(buffers, shards, Modes::Early, Modes::None, updates);
+    chain.reduceScatter(buffers, places, storing, Modes::None, /*updates=*/false);
+    chain.copy(shards, places, later, later);
+    if (mesh.hasReplicas())
+      chain.sumOverReplicas(places, Modes::Only | Modes::Last);
+    chain.copy(places, shards, storing);
+    return chain.pending;
+  }
   if (options.isOnce) {
     chain.reduceScatter(buffers, shards, Modes::Early | Modes::Only, Modes::None, updates);
     chain.copy(buffers, accumulators, Modes::First | later, later);
@@ -146,6 +161,7 @@ Value createResidentRefresh(OpBuilder &builder, Location loc, ArrayRef<fsdp::Seg
 
 std::optional<SegmentBucket> matchBucket(fsdp::Asynchronous op) {
   std::optional<SegmentBucket> bucket;
+  Modes reducing = Modes::None;
   for (fsdp::Asynchronous link : getChain(op)) {
     if (!isa<fsdp::AllGatherOp, fsdp::ReduceScatterOp, fsdp::AllReduceInPlaceOp, fsdp::CopyOp>(link.getOperation()))
       return std::nullopt;
@@ -159,9 +175,12 @@ std::optional<SegmentBucket> matchBucket(fsdp::Asynchronous op) {
       bucket = SegmentBucket{true, {link.getStream(), areKept(transfer.getTargets())}, transfer.getTargets()};
     } else if (isa<fsdp::ReduceScatterOp>(link.getOperation()) &&
                areAll<fsdp::GradientBufferOp>(transfer.getSources())) {
-      // Only the reduction of the accumulators may follow another.
+      // A reduction may be followed by that of the accumulators, or by one of the same buffers in other modes.
       const bool isOnce = areKept(transfer.getSources());
-      if (isOnce != bucket.has_value() || (bucket && bucket->isGather))
+      const bool isAlternative = bucket && llvm::equal(bucket->buffers, transfer.getSources()) &&
+                                 !bitEnumContainsAny(reducing, link.getModes());
+      reducing = reducing | link.getModes();
+      if ((isOnce != bucket.has_value() && !isAlternative) || (bucket && bucket->isGather))
         return std::nullopt;
       if (!bucket)
         bucket = SegmentBucket{false, {link.getStream()}, transfer.getSources()};

@@ -19,13 +19,17 @@ struct GatheredBucket {
 };
 
 /// Provides a weight buffer of each type, and starts to fill it. A segment that is gathered as bf16 sends its rounded
-/// copy. If it has none, the rank first rounds its shard into its own place in the buffer.
+/// copy. If it has none, or its weights are offloaded, the rank first copies its shard into its own place in the
+/// buffer.
 GatheredBucket createBucketGather(mlir::OpBuilder &builder, mlir::Location loc,
                                   llvm::ArrayRef<fsdp::SegmentOp> segments, mlir::TypeRange types,
                                   BucketOptions options = {});
 
 /// Starts to sum the segments' gradient buffers into their gradient shards, and returns the pending value. A step's
 /// last micro-batch also sums the shards over the replicas. With `updates`, the mode `early` applies the update.
+///
+/// Either all of the shards are offloaded or none is. The sums of offloaded ones are completed in the rank's own place
+/// in the buffers, and then copied out.
 mlir::Value createBucketReduction(mlir::OpBuilder &builder, mlir::Location loc, fsdp::MeshOp mesh,
                                   llvm::ArrayRef<fsdp::SegmentOp> segments, mlir::ValueRange buffers,
                                   BucketOptions options = {}, bool updates = false);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "passes/analysis/Layout.h"
+#include "passes/analysis/Spaces.h"
 #include "passes/lower/LlvmBuilder.h"
 #include "passes/lower/Manifest.h"
 
@@ -10,9 +11,9 @@ namespace fsdpc {
 class FunctionLowering {
 public:
   /// `earlier` has the functions that this one may invoke.
-  FunctionLowering(LlvmBuilder &builder, Manifest &manifest, const Layout &layout,
+  FunctionLowering(LlvmBuilder &builder, Manifest &manifest, const Layout &layout, const Spaces &spaces,
                    const llvm::StringMap<mlir::LLVM::LLVMFuncOp> &earlier)
-      : builder(builder), manifest(manifest), layout(layout), earlier(earlier) {}
+      : builder(builder), manifest(manifest), layout(layout), spaces(spaces), earlier(earlier) {}
 
   mlir::FailureOr<mlir::LLVM::LLVMFuncOp> run(fsdp::FuncOp function);
 
@@ -94,6 +95,9 @@ private:
   llvm::SmallVector<mlir::Value> groupOver(mlir::ArrayAttr axes);
   /// A bucket's count, entries and tensors, as fsdpc/program_abi.h describes them.
   llvm::SmallVector<mlir::Value> storeBucket(fsdp::Transfer op, llvm::ArrayRef<int64_t> moreEntries = {});
+  /// The bytes that a copy moves of a pair, if only the running program knows them; or null.
+  mlir::Value findVaryingBytes(mlir::Value source, mlir::Value target);
+  std::string labelOf(fsdp::CopyOp op) const;
   mlir::LogicalResult lowerAsynchronous(fsdp::Asynchronous op);
   void callOnBytes(llvm::StringRef callee, mlir::Value tensor);
   void lower(fsdp::WeightBufferOp op);
@@ -105,6 +109,7 @@ private:
   LlvmBuilder &builder;
   Manifest &manifest;
   const Layout &layout;
+  const Spaces &spaces;
   const llvm::StringMap<mlir::LLVM::LLVMFuncOp> &earlier;
   /// These four are the function's first arguments.
   mlir::Value context;

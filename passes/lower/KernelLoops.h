@@ -12,5 +12,7 @@ mlir::LogicalResult buildGpuLoops(mlir::Operation *kernel);
 /// The same for a kernel that fuse-updates wrote. fsdpc/update_abi.h has their arguments.
 mlir::LogicalResult buildCpuUpdate(mlir::Operation *kernel);
 mlir::LogicalResult buildGpuUpdate(mlir::Operation *kernel);
+/// The same for a kernel that quantize-frozen wrote.
+mlir::LogicalResult buildDequantization(mlir::Operation *kernel, bool isGpu);
 
 } // namespace fsdpc

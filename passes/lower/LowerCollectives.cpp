@@ -42,6 +42,34 @@ Value FunctionLowering::start(fsdp::Asynchronous op, StringRef callee, ArrayRef<
   return builder.callRuntime(callee, arguments, builder.getI64Type());
 }
 
+Value FunctionLowering::findVaryingBytes(Value source, Value target) {
+  const compute::TensorType type = compute::typeOf(source);
+  for (const Value tensor : {source, target}) {
+    if (auto read = tensor.getDefiningOp<fsdp::ReadOp>(); read && !manifest.isSegment(read.getTensorAttr())) {
+      const auto [parameter, slot] = manifest.locate(read.getTensorAttr(), read.getSlot());
+      return builder.callRuntime("fsdpc_part_bytes", {context, builder.integer(parameter), builder.integer(slot)},
+                                 builder.getI64Type());
+    }
+  }
+  if (type.isStatic() && type.isRowMajor())
+    return nullptr;
+  AffineExpr extent = builder.getAffineConstantExpr(1);
+  for (auto [size, stride] : llvm::zip_equal(type.getSizes(), type.getStrides()))
+    extent = extent + (size - 1) * stride;
+  // The sum is below 0 for some tensors without elements.
+  return LLVM::SMaxOp::create(builder, builder.evaluate(extent * type.getElementBytes(), sizes), builder.integer(0));
+}
+
+std::string FunctionLowering::labelOf(fsdp::CopyOp op) const {
+  for (auto [source, target] : llvm::zip_equal(op.getSources(), op.getTargets())) {
+    if (spaces.isOffloaded(source))
+      return ("copy from the " + stringifySpace(spaces.of(source))).str();
+    if (spaces.isOffloaded(target))
+      return ("copy to the " + stringifySpace(spaces.of(target))).str();
+  }
+  return op.getLabel();
+}
+
 SmallVector<Value> FunctionLowering::storeBucket(fsdp::Transfer op, ArrayRef<int64_t> moreEntries) {
   SmallVector<int64_t> entries;
   SmallVector<Address> tensors;
@@ -53,7 +81,12 @@ SmallVector<Value> FunctionLowering::storeBucket(fsdp::Transfer op, ArrayRef<int
     }
   }
   llvm::append_range(entries, moreEntries);
-  return {countOf(op.getSources().size()), storeNumbers(entries), storeAddresses(tensors)};
+  const Value numbers = storeNumbers(entries);
+  for (auto [pair, source, target] : llvm::enumerate(op.getSources(), op.getTargets()))
+    if (const Value bytes = op.getAxes() ? nullptr : findVaryingBytes(source, target))
+      for (const size_t tensor : {2 * pair, (2 * pair) + 1})
+        LLVM::StoreOp::create(builder, bytes, entryOf(numberList, (2 * tensor) + 1));
+  return {countOf(op.getSources().size()), numbers, storeAddresses(tensors)};
 }
 
 Value FunctionLowering::startTransfer(fsdp::Transfer op, ArrayRef<Value> options) {
@@ -120,7 +153,7 @@ LogicalResult FunctionLowering::lowerAsynchronous(fsdp::Asynchronous op) {
     return llvm::TypeSwitch<Operation *, Value>(op)
         .Case([&](fsdp::ReduceScatterOp each) { return startTransfer(each, {isIn(each.getAddingModes())}); })
         .Case([&](fsdp::CopyOp each) {
-          return startTransfer(each, {builder.constantText(each.getLabel()), isIn(each.getAddingModes())});
+          return startTransfer(each, {builder.constantText(labelOf(each)), isIn(each.getAddingModes())});
         })
         .Case([&](fsdp::Transfer each) { return startTransfer(each, {}); })
         .Case([&](fsdp::AllReduceOp each) { return startAllReduce(each); })

@@ -197,7 +197,12 @@ void FunctionLowering::lower(fsdp::ReadGuardOp op) { fetch(op, "fsdpc_guard", {}
 void FunctionLowering::lower(fsdp::NumbersOp op) {
   fetch(op, "fsdpc_numbers", builder.integer(op.getApplicationAttr().getInt()));
 }
-void FunctionLowering::lower(fsdp::ScratchOp op) { addresses[op] = planned(op, 0); }
+void FunctionLowering::lower(fsdp::ScratchOp op) {
+  addresses[op] = planned(op, 0);
+  if (op.getSpace() != fsdp::Space::Device)
+    addresses[op].base = builder.callRuntime(
+        "fsdpc_arena_in", {context, builder.integer(static_cast<int64_t>(op.getSpace()))}, builder.pointerType());
+}
 
 void FunctionLowering::lower(fsdp::InvokeOp op) {
   Block *end = builder.getInsertionBlock()->splitBlock(builder.getInsertionBlock()->end());

@@ -14,6 +14,7 @@
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 #include "passes/Passes.h"
+#include "passes/kernels/Dequantize.h"
 #include "passes/kernels/ElementwiseRule.h"
 #include "passes/lower/KernelLoops.h"
 
@@ -63,7 +64,8 @@ struct LowerKernelsPass : impl::LowerKernelsBase<LowerKernelsPass> {
         signalPassFailure();
         return;
       }
-      if (failed((kernel->hasAttr(kUpdateAttribute) ? buildUpdate : buildLoops)(kernel))) {
+      const auto build = kernel->hasAttr(kUpdateAttribute) ? buildUpdate : buildLoops;
+      if (failed(kernel->hasAttr(kDequantizesAttribute) ? buildDequantization(kernel, isGpu) : build(kernel))) {
         signalPassFailure();
         return;
       }

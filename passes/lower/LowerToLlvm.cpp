@@ -1,4 +1,5 @@
 #include "fsdpc/program_abi.h"
+#include "fsdpc/update_abi.h"
 #include "passes/Passes.h"
 #include "passes/lower/FunctionLowering.h"
 #include "passes/lower/LowerRules.h"
@@ -48,9 +49,17 @@ LLVM::GlobalOp declareKernels(LlvmBuilder &builder, const Manifest &manifest, bo
   return buildTable(builder, "kernels", functions);
 }
 
+LLVM::GlobalOp declareHostUpdates(LlvmBuilder &builder, const Manifest &manifest) {
+  SmallVector<LLVM::LLVMFuncOp> functions;
+  for (const StringRef name : manifest.getKernels())
+    if (name.starts_with(FSDPC_UPDATE_PREFIX))
+      functions.push_back(builder.declareFunction(name, {}, nullptr));
+  return buildTable(builder, "host_updates", functions);
+}
+
 /// Defines the `fsdpc_program` through which the runtime finds everything else.
 void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions,
-                     ArrayRef<LLVM::LLVMFuncOp> rules, unsigned number, bool hasNext, bool isCuda) {
+                     ArrayRef<LLVM::LLVMFuncOp> rules, unsigned number, bool hasNext, ModuleOp source) {
   auto evaluateSizes = buildEvaluateSizes(builder, manifest.getSizes());
   const Type pointer = builder.pointerType();
   const auto addressOf = [&](auto symbol) -> Value { return LLVM::AddressOfOp::create(builder, symbol); };
@@ -58,10 +67,12 @@ void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LL
   const LLVM::GlobalOp functionTable = buildTable(builder, "functions", functions);
   const LLVM::GlobalOp ruleTable = buildTable(builder, "rules", rules);
 
-  const Type programType = LLVM::LLVMStructType::getLiteral(
-      builder.getContext(), {builder.getI64Type(), pointer, pointer, pointer, pointer, pointer, pointer, pointer});
+  const Type programType =
+      LLVM::LLVMStructType::getLiteral(builder.getContext(), {builder.getI64Type(), pointer, pointer, pointer, pointer,
+                                                              pointer, pointer, pointer, pointer});
   const LLVM::GlobalOp next = hasNext ? builder.declareGlobal(symbolFor(number + 1), programType) : nullptr;
-  const LLVM::GlobalOp kernels = declareKernels(builder, manifest, isCuda);
+  const LLVM::GlobalOp kernels = declareKernels(builder, manifest, targetsCuda(source));
+  const LLVM::GlobalOp hostUpdates = updatesOnHost(source) ? declareHostUpdates(builder, manifest) : nullptr;
   const auto addressOrNull = [&](LLVM::GlobalOp global) {
     return global ? addressOf(global) : LLVM::ZeroOp::create(builder, pointer);
   };
@@ -70,7 +81,7 @@ void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LL
                           {builder.integer(FSDPC_ABI_VERSION), builder.constantBytes("manifest", manifest.finish()),
                            builder.constantBytes("constants", manifest.getConstants()), addressOf(evaluateSizes),
                            addressOrNull(functionTable), addressOrNull(next), addressOrNull(kernels),
-                           addressOrNull(ruleTable)});
+                           addressOrNull(ruleTable), addressOrNull(hostUpdates)});
 }
 
 LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, bool hasNext, StringRef cpuArch) {
@@ -81,9 +92,11 @@ LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, 
   OwningOpRef<ModuleOp> lowered = ModuleOp::create(module.getLoc());
   LlvmBuilder builder(*lowered);
   Manifest manifest(module, firstStep, cpuArch);
+  const Spaces spaces(module);
   llvm::StringMap<LLVM::LLVMFuncOp> byName;
   for (auto function : module.getOps<fsdp::FuncOp>()) {
-    const std::optional<LLVM::LLVMFuncOp> result = FunctionLowering(builder, manifest, layout, byName).run(function);
+    const std::optional<LLVM::LLVMFuncOp> result =
+        FunctionLowering(builder, manifest, layout, spaces, byName).run(function);
     if (!result)
       return failure();
     byName[function.getName()] = *result;
@@ -98,7 +111,7 @@ LogicalResult lowerProgram(ModuleOp module, int64_t firstStep, unsigned number, 
     rules.push_back(*result);
   }
   builder.setLoc(module.getLoc());
-  buildDescriptor(builder, manifest, functions, rules, number, hasNext, targetsCuda(module));
+  buildDescriptor(builder, manifest, functions, rules, number, hasNext, module);
   if (const ModuleOp kernels = findKernels(module))
     kernels->moveBefore(lowered->getBody(), lowered->getBody()->end());
   module.getBodyRegion().takeBody(lowered->getBodyRegion());

@@ -148,7 +148,7 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
     for (auto kernel : nested.getOps<SymbolOpInterface>())
       kernels.push_back(kernel.getName());
   root.kernels = {kernels.begin(), kernels.end()};
-  root.cpuArch = kernels.empty() || targetsCuda(module) ? "" : cpuArch;
+  root.cpuArch = kernels.empty() || (targetsCuda(module) && !updatesOnHost(module)) ? "" : cpuArch;
   root.updatesEarly = module.walk([](fsdp::AllowUpdatesOp) { return WalkResult::interrupt(); }).wasInterrupted();
   module.walk([&](fsdp::WriteCountsOp write) { root.counts = write.getValue().getType().getNumElements(); });
   if (auto indivisible = fsdp::findDeclaration<fsdp::IndivisibleOp>(module))
@@ -157,6 +157,10 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
   if (auto budget = fsdp::findDeclaration<fsdp::BudgetOp>(module))
     root.budget = {static_cast<int64_t>(budget.getBytes()), static_cast<int64_t>(budget.getFixedBytes()),
                    static_cast<int64_t>(budget.getWorkspaceBytes()), budget.getWithGradients()};
+  root.offloading.hostArenaBytes = findSpilledBytes(module, fsdp::Space::Host);
+  root.offloading.diskArenaBytes = findSpilledBytes(module, fsdp::Space::Disk);
+  if (auto folder = module->getAttrOfType<StringAttr>(kOffloadFolderAttribute))
+    root.offloading.folder = folder.str();
   describeStorage(module);
   describeTables(module);
 }
@@ -195,6 +199,9 @@ void Manifest::describeStorage(ModuleOp module) {
     segmentNames.insert(segment.getSymNameAttr());
     root.segments.push_back({segment.getSymName().str(), dtypeOf(segment.getType().getElementType()),
                              segment.getType().getNumElements(), segment.getRounded()});
+    root.offloading.places.push_back({static_cast<schema::Space>(segment.getWeightsIn()),
+                                      static_cast<schema::Space>(segment.getGradientIn()),
+                                      static_cast<schema::Space>(segment.getStateIn()), segment.getUpdatesOnHost()});
   }
 
   DenseSet<fsdp::ParameterOp> trained;
@@ -206,6 +213,11 @@ void Manifest::describeStorage(ModuleOp module) {
     root.parameters.push_back(
         {describeTensor(parameter), static_cast<size_t>(symbolNumbers.lookup(place.segment.getSymNameAttr())),
          place.offsetElements, optionalInteger(parameter.getGroupAttr()), trained.contains(parameter)});
+    if (const std::optional<compute::TensorType> type = parameter.getDequantizedType()) {
+      const SmallVector<int64_t> shape = type->getShape();
+      root.parameters.back().quantized = {
+          parameter.getQuantizedAttr().str(), dtypeOf(type->getElementType()), {shape.begin(), shape.end()}};
+    }
   }
 
   module.walk([&](fsdp::GradientOp gradient) {

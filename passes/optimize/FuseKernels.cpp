@@ -295,12 +295,7 @@ struct FuseKernelsPass : impl::FuseKernelsBase<FuseKernelsPass> {
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    ModuleOp kernels = findKernels(module);
-    if (!kernels) {
-      auto builder = OpBuilder::atBlockEnd(module.getBody());
-      kernels = ModuleOp::create(builder, builder.getUnknownLoc());
-      kernels->setAttr(kKernelsAttribute, builder.getUnitAttr());
-    }
+    ModuleOp kernels = findOrAddKernels(module);
     SymbolTable symbols(kernels);
     const bool isGpu = targetsCuda(module);
     for (auto function : module.getOps<fsdp::FuncOp>()) {

@@ -10,15 +10,23 @@ namespace fsdpc {
 
 namespace {
 
-void plan(fsdp::FuncOp function, int64_t bottom, llvm::StringMap<int64_t> &arenaBytes) {
-  const SmallVector<Buffer, 0> buffers = findBuffers(function);
+/// Returns where the function's buffers in the space end.
+int64_t place(fsdp::FuncOp function, fsdp::Space space, int64_t bottom) {
+  const SmallVector<Buffer, 0> buffers = findBuffers(function, space);
   const planner::Placement placement = placeBuffers(buffers);
   DenseMap<Operation *, SmallVector<int64_t, 2>> offsets;
   for (auto [buffer, offset] : llvm::zip_equal(buffers, placement.offsets))
     offsets.try_emplace(buffer.owner, countSlots(buffer.owner), -1).first->second[buffer.slot] = bottom + offset;
   for (auto &[owner, ofOwner] : offsets)
     setOffsets(owner, ofOwner);
-  const int64_t top = bottom + placement.arenaBytes;
+  return bottom + placement.arenaBytes;
+}
+
+void plan(fsdp::FuncOp function, int64_t bottom, llvm::StringMap<int64_t> &arenaBytes) {
+  if (!function.getOps<fsdp::ScratchOp>().empty())
+    for (const fsdp::Space space : {fsdp::Space::Host, fsdp::Space::Disk})
+      place(function, space, 0);
+  const int64_t top = place(function, fsdp::Space::Device, bottom);
   for (auto invoke : function.getOps<fsdp::InvokeOp>())
     invoke.setArenaOffset(top);
   function.setArenaBytes(arenaBytes[function.getName()] = top + findCalleeBytes(function, arenaBytes));

@@ -13,15 +13,23 @@ namespace fsdpc {
 
 namespace {
 
-llvm::Error refuse(int64_t budget, const planner::Graph &graph, const planner::Found &smallest) {
-  const int64_t minimum = graph.footprint.besideArena() + smallest.arenaBytes;
+std::string adviceFor(const planner::Graph &graph, ArrayRef<planner::Tier> tiers) {
+  const std::string smaller = "More ranks shrink the state, and smaller batches the activations";
+  if (llvm::is_contained(tiers, planner::kDisk))
+    return smaller;
+  return smaller + ". Offloading to " + (graph.isGpu && tiers.empty() ? "the host or " : "") +
+         "a folder makes room too";
+}
+
+llvm::Error refuse(int64_t budget, int64_t minimum, const planner::Graph &graph, const planner::Space &space,
+                   const planner::Plan &smallest) {
   std::string text = "a memory budget of " + planner::formatBytes(budget) +
                      " cannot be met; the smallest that can is " + planner::formatBytes(minimum) + " (" +
                      std::to_string(minimum) + " bytes), which holds on each rank:";
-  for (const auto &[name, bytes] : planner::describePeak(graph, planner::Scheduler(graph).run(smallest.plan)))
+  for (const auto &[name, bytes] : planner::describePeak(graph, planner::Scheduler(graph).run(smallest)))
     if (bytes > 0)
       text += "\n  " + name + ": " + planner::formatBytes(bytes);
-  return llvm::createStringError(text + "\nMore ranks shrink the state, and smaller batches the activations");
+  return llvm::createStringError(text + "\n" + adviceFor(graph, space.offloading.tiers));
 }
 
 struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
@@ -41,32 +49,71 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
     } else if (llvm::Error error = isConstrained ? planMicroBatch() : llvm::Error::success()) {
       emitError(refusalLocation(&getContext()), llvm::toString(std::move(error)));
       signalPassFailure();
+    } else if (isConstrained && !offloadTo.empty() && failed(forEachStep(getOperation(), applyDefaults))) {
+      // The other functions have been written again, to follow the weights to their places.
+      signalPassFailure();
     }
   }
 
   llvm::Error planMicroBatch() {
-    // Only a search needs costs. Without one no machine is read, and so none can change the program.
+    // Only a search needs costs, and only places need sizes. Otherwise no machine is read, and so none can change the
+    // program.
     std::optional<Setting> setting;
-    if (!memoryBudget.empty())
+    if (!memoryBudget.empty() || !offloadTo.empty())
       if (llvm::Error error =
-              Setting::parse(machine, targetsCuda(getOperation()), microBatches, threads, workspace).moveInto(setting))
+              Setting::parse(machine, targetsCuda(getOperation()), microBatches, threads, workspace, offloadTo)
+                  .moveInto(setting))
         return error;
     llvm::Expected<Step> step = setting ? Step::read(getOperation(), *setting) : Step::readMicroBatch(getOperation());
     if (!step)
       return step.takeError();
-    planner::Space space(step->graph, {reshardAfterForward, prefetch, bucketBytes});
-    for (const std::string &text : pins) {
-      llvm::Expected<planner::Pin> pin = planner::Pin::parse(text);
-      if (!pin)
-        return pin.takeError();
-      // Evaluation may well leave out a module that training calls.
-      if (!pin->apply(step->graph, space) && !step->function.getEvaluation())
-        return llvm::createStringError("the pattern of the pin '" + text + "' matches no module");
-    }
-    llvm::Expected<planner::Plan> chosen = setting ? search(*step, *setting, space) : space.start;
+
+    planner::Offloading offloading;
+    if (setting && !step->function.getEvaluation())
+      if (llvm::Error error = offloadingFor(step->graph, *setting).moveInto(offloading))
+        return error;
+    planner::Space space(step->graph, {reshardAfterForward, prefetch, bucketBytes}, offloading);
+    if (llvm::Error error = applyPins(*step, setting ? setting->tiers : std::vector<planner::Tier>(), space))
+      return error;
+    llvm::Expected<planner::Plan> chosen =
+        setting && !memoryBudget.empty() ? search(*step, *setting, space) : space.start;
     if (!chosen)
       return chosen.takeError();
     step->rewrite(*chosen, Streams::Overlapped);
+    return llvm::Error::success();
+  }
+
+  llvm::Expected<planner::Offloading> offloadingFor(const planner::Graph &graph, const Setting &setting) {
+    // The rest of the host's memory is for the system, the ranks' own processes and their data.
+    planner::Offloading offloading{setting.tiers, setting.machine.host.bytes / 5 * 4 /
+                                                      std::min(graph.ranks, setting.machine.ranksPerHost)};
+    if (!hostMemory.empty())
+      if (llvm::Error error = planner::parseBytes(hostMemory, "the host's memory").moveInto(offloading.hostBytes))
+        return error;
+    return offloading;
+  }
+
+  llvm::Error applyPins(Step &step, ArrayRef<planner::Tier> tiers, planner::Space &space) {
+    std::vector<std::pair<std::string, planner::Pin>> parsed;
+    for (const std::string &text : pins)
+      if (llvm::Error error = planner::Pin::parse(text).moveInto(parsed.emplace_back(text, planner::Pin()).second))
+        return error;
+    // A pin of activations places those that the other pins do not recompute.
+    std::ranges::stable_partition(parsed,
+                                  [](const auto &each) { return each.second.kind != planner::Pin::Kind::Activations; });
+    for (const auto &[text, pin] : parsed) {
+      if (pin.tier() != planner::kDevice && !llvm::is_contained(tiers, pin.tier()))
+        return llvm::createStringError("the pin '" + text + "' needs " +
+                                       (pin.tier() == planner::kHost ? "'host'" : "a folder") +
+                                       " among the places to offload to");
+      if (pin.kind == planner::Pin::Kind::Weights && pin.tier() != planner::kDevice &&
+          fsdp::findDeclaration<fsdp::MeshOp>(getOperation()).getResident())
+        return llvm::createStringError("the pin '" + text +
+                                       "' offloads weights, which this strategy keeps whole on the device");
+      // Evaluation may well leave out a module that training calls.
+      if (!pin.apply(step.graph, space) && !step.function.getEvaluation())
+        return llvm::createStringError("the pattern of the pin '" + text + "' matches no module");
+    }
     return llvm::Error::success();
   }
 
@@ -74,21 +121,27 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
     llvm::Expected<int64_t> budget = planner::parseBytes(memoryBudget, "the memory budget");
     if (!budget)
       return budget.takeError();
-    const planner::Footprint &footprint = step.graph.footprint;
     planner::Search search(step.graph, setting.machine, space);
-    const int64_t minArena = search.smallest().arenaBytes;
-    int64_t allowedArena = *budget - footprint.besideArena();
-    if (allowedArena < minArena)
-      return refuse(*budget, step.graph, search.smallest());
+    const planner::Found &smallest = search.smallest();
+    const int64_t unmovable = step.graph.footprint.besideArena() - search.movableBytes();
+    int64_t allowed = *budget - unmovable;
+    if (allowed < smallest.bytes)
+      return refuse(*budget, unmovable + smallest.bytes, step.graph, space, smallest.plan);
+    const auto footprintOf = [&](const planner::Plan &plan) {
+      return planner::Offloaded(step.graph, planner::Scheduler(step.graph).run(plan)).footprint;
+    };
     if (arenaBytes > 0)
-      allowedArena = std::clamp<int64_t>(arenaBytes, minArena, allowedArena);
+      allowed = std::clamp<int64_t>(arenaBytes + footprintOf(smallest.plan).besideArena() - unmovable, smallest.bytes,
+                                    allowed);
+    const planner::Plan plan = search.fastestWithin(allowed).plan;
 
     if (auto earlier = fsdp::findDeclaration<fsdp::BudgetOp>(getOperation()))
       earlier.erase();
     OpBuilder builder(fsdp::findDeclaration<fsdp::MeshOp>(getOperation()));
+    const planner::Footprint footprint = footprintOf(plan);
     fsdp::BudgetOp::create(builder, getOperation().getLoc(), *budget, footprint.fixed(), footprint.workspace,
-                           footprint.besideArena() + minArena, !step.graph.updatesEarly);
-    return search.fastestWithin(allowedArena).plan;
+                           unmovable + smallest.bytes, !step.graph.updatesEarly);
+    return plan;
   }
 };
 

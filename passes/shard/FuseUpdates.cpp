@@ -14,15 +14,6 @@ namespace fsdpc {
 
 namespace {
 
-ModuleOp findOrCreateKernels(ModuleOp program) {
-  if (ModuleOp kernels = findKernels(program))
-    return kernels;
-  auto builder = OpBuilder::atBlockEnd(program.getBody());
-  auto kernels = ModuleOp::create(builder, builder.getUnknownLoc());
-  kernels->setAttr(kKernelsAttribute, builder.getUnitAttr());
-  return kernels;
-}
-
 void replaceByMap(fsdp::RuleOp rule, const ElementwiseRule &work, StringAttr kernel) {
   auto builder = OpBuilder::atBlockEnd(rule.getBody());
   SmallVector<StringRef> reads;
@@ -47,7 +38,7 @@ struct FuseUpdatesPass : impl::FuseUpdatesBase<FuseUpdatesPass> {
     for (auto rule : module.getOps<fsdp::RuleOp>()) {
       if (const std::optional<ElementwiseRule> work = ElementwiseRule::of(rule, program)) {
         if (!kernels)
-          kernels.emplace(findOrCreateKernels(module));
+          kernels.emplace(findOrAddKernels(module));
         replaceByMap(rule, *work, work->writeKernel(program, targetsCuda(module), *kernels));
       }
     }

@@ -3,6 +3,7 @@
 // The checks of `--fsdp-verify-schedule`. Each assumes that those above it have passed.
 
 #include "passes/analysis/Layout.h"
+#include "passes/analysis/Spaces.h"
 #include "llvm/ADT/MapVector.h"
 
 namespace fsdpc {
@@ -42,6 +43,10 @@ mlir::LogicalResult verifyOverwrites(fsdp::FuncOp function);
 mlir::LogicalResult verifyPlacement(fsdp::FuncOp function);
 /// Checks that the arena of each invoked function lies above the caller's buffers. It adds to `arenaBytes`.
 mlir::LogicalResult verifyFrames(fsdp::FuncOp function, llvm::StringMap<int64_t> &arenaBytes);
+
+// VerifySpaces.cpp
+/// Checks that only copies reach what is off the device, and that they read nothing there that they have not filled.
+mlir::LogicalResult verifySpaces(fsdp::FuncOp function, const Spaces &spaces);
 
 // VerifyResults.cpp
 /// Checks that functions can write their results in place, and that a separate forward and backward fit each other.

@@ -9,20 +9,9 @@
 using namespace mlir;
 
 namespace fsdpc {
+namespace {
 
-LogicalResult verifyPlacement(fsdp::FuncOp function) {
-  if (!function.getArenaBytesAttr())
-    return function.emitOpError("has no arena; run --fsdp-plan-memory first");
-  const int64_t arenaBytes = function.getArenaBytesAttr().getInt();
-  const SmallVector<Buffer, 0> buffers = findBuffers(function);
-  const auto module = function->getParentOfType<ModuleOp>();
-  if (auto budget = fsdp::findDeclaration<fsdp::BudgetOp>(module)) {
-    const int64_t available = budget.getBytesAttr().getInt() - budget.getFixedBytesAttr().getInt();
-    if (arenaBytes + budget.getWorkspaceBytesAttr().getInt() > available)
-      return function.emitOpError("has an arena of ")
-             << arenaBytes << " bytes, but the budget leaves " << available - budget.getWorkspaceBytesAttr().getInt();
-  }
-  const int64_t keptBytes = function.getName() == "tables" ? findKeptBytes(module) : 0;
+LogicalResult verifyDisjoint(ArrayRef<Buffer> buffers, int64_t keptBytes, int64_t arenaBytes) {
   // By offset. Live buffers are disjoint, so a new one can only meet its two neighbours.
   std::map<int64_t, const Buffer *> live;
   std::multimap<int64_t, int64_t> offsetsByLastUse;
@@ -51,6 +40,27 @@ LogicalResult verifyPlacement(fsdp::FuncOp function) {
     offsetsByLastUse.emplace(buffer.last, offset);
   }
   return success();
+}
+
+} // namespace
+
+LogicalResult verifyPlacement(fsdp::FuncOp function) {
+  if (!function.getArenaBytesAttr())
+    return function.emitOpError("has no arena; run --fsdp-plan-memory first");
+  const int64_t arenaBytes = function.getArenaBytesAttr().getInt();
+  const auto module = function->getParentOfType<ModuleOp>();
+  if (auto budget = fsdp::findDeclaration<fsdp::BudgetOp>(module)) {
+    const int64_t available = budget.getBytesAttr().getInt() - budget.getFixedBytesAttr().getInt();
+    if (arenaBytes + budget.getWorkspaceBytesAttr().getInt() > available)
+      return function.emitOpError("has an arena of ")
+             << arenaBytes << " bytes, but the budget leaves " << available - budget.getWorkspaceBytesAttr().getInt();
+  }
+  const int64_t keptBytes = function.getName() == "tables" ? findKeptBytes(module) : 0;
+  if (!function.getOps<fsdp::ScratchOp>().empty())
+    for (const fsdp::Space space : {fsdp::Space::Host, fsdp::Space::Disk})
+      if (failed(verifyDisjoint(findBuffers(function, space), 0, findSpilledBytes(module, space))))
+        return failure();
+  return verifyDisjoint(findBuffers(function), keptBytes, arenaBytes);
 }
 
 LogicalResult verifyFrames(fsdp::FuncOp function, llvm::StringMap<int64_t> &arenaBytes) {

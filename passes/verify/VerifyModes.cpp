@@ -79,6 +79,7 @@ private:
       weights.erase(buffer.getOperation());
       return;
     }
+    ownPlaces.erase(buffer.getOperation());
     *findSum(buffer->getResult(0)) = {buffer.getSegmentAttr(), {Term{microBatch}}};
     opened.try_emplace(buffer.getSegmentAttr(), buffer);
   }
@@ -116,8 +117,17 @@ private:
     return success();
   }
 
-  /// The contents of a gradient buffer or of a gradient shard. It is null for any other tensor.
+  /// The gradient buffer of which a tensor is this rank's own place, or null.
+  fsdp::GradientBufferOp findPlaceOwner(Value tensor) const {
+    auto view = tensor.getDefiningOp<fsdp::ShardViewOp>();
+    return view && isOverShards(view.getAxes()) ? view.getSource().getDefiningOp<fsdp::GradientBufferOp>() : nullptr;
+  }
+
+  /// The contents of a gradient buffer, of the rank's own place in one, or of a gradient shard. It is null for any
+  /// other tensor.
   Sum *findSum(Value tensor) {
+    if (auto owner = findPlaceOwner(tensor))
+      return &ownPlaces.try_emplace(owner, Sum{owner.getSegmentAttr()}).first->second;
     if (auto buffer = tensor.getDefiningOp<fsdp::GradientBufferOp>())
       return &sums.try_emplace(buffer.getOperation(), Sum{buffer.getSegmentAttr()}).first->second;
     const std::optional<fsdp::Stored> stored = findStored(tensor);
@@ -148,6 +158,10 @@ private:
         return failure();
       *from = {from->segment, {}, op};
     }
+    // A sum that has taken in the shard's earlier terms replaces them.
+    if (findPlaceOwner(source) && !isIn(op.getAddingModes()) &&
+        llvm::all_of(to->terms, [&](const Term &term) { return from->has(term.microBatch); }))
+      to->terms.clear();
     return store(op, terms, *to);
   }
 
@@ -197,6 +211,7 @@ private:
   DenseMap<Operation *, Filled> weights;
   /// By a buffer's op, or by the name of a shard's segment. No entry moves when another is added.
   std::map<const void *, Sum> sums;
+  std::map<Operation *, Sum> ownPlaces;
   /// The first buffer of each segment that has a gradient.
   llvm::MapVector<Attribute, fsdp::SegmentBuffer> opened;
 };

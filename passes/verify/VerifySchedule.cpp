@@ -17,14 +17,15 @@ LogicalResult verifySchedule(ModuleOp module) {
     return failure();
   const fsdp::MeshOp mesh = layout.getMesh();
   const bool needsFunctions = hasRulesWithoutKernel(module);
+  const Spaces spaces(module);
   Reductions reduced;
   llvm::StringMap<int64_t> arenaBytes;
   for (auto function : module.getOps<fsdp::FuncOp>())
     if (failed(verifyUniform(function)) || failed(verifyWaits(function, layout)) || failed(verifyReshards(function)) ||
         failed(verifyGradients(function, reduced)) || failed(verifyResidentWeights(function, mesh)) ||
         failed(verifyEarlyUpdates(function, mesh, needsFunctions)) || failed(verifyModes(function, mesh)) ||
-        failed(verifyOverwrites(function)) || failed(verifyPlacement(function)) ||
-        failed(verifyFrames(function, arenaBytes)))
+        failed(verifySpaces(function, spaces)) || failed(verifyOverwrites(function)) ||
+        failed(verifyPlacement(function)) || failed(verifyFrames(function, arenaBytes)))
       return failure();
   return success(succeeded(verifyApplied(module, reduced)) && succeeded(verifyResults(module)) &&
                  succeeded(verifyUpdate(module, layout)));

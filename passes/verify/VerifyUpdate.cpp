@@ -65,11 +65,21 @@ LogicalResult verifyScale(fsdp::OptimizerStepOp step, fsdp::MeshOp mesh) {
   return success();
 }
 
-bool writesArgument(fsdp::FuncOp function, unsigned number) {
-  return llvm::any_of(getConsumers(function.getBody()->getArgument(number)), [](OpOperand *use) {
-    auto call = dyn_cast<compute::CallOp>(use->getOwner());
-    return call ? use->getOperandNumber() >= call.getInputs().size()
-                : isa<fsdp::StoreOp>(use->getOwner()) && use->getOperandNumber() == 1;
+/// The tensor of which `operand` is a copy by the time of `user`, or null.
+Value findStagedFrom(Value operand, Operation *user) {
+  for (Operation *other : operand.getUsers())
+    if (auto copy = dyn_cast<fsdp::CopyOp>(other); copy && copy->isBeforeInBlock(user))
+      for (auto [source, target] : llvm::zip_equal(copy.getSources(), copy.getTargets()))
+        if (target == operand)
+          return source;
+  return nullptr;
+}
+
+bool isCopiedBack(Value operand, Value stored, Operation *user) {
+  return llvm::any_of(operand.getUsers(), [&](Operation *other) {
+    auto copy = dyn_cast<fsdp::CopyOp>(other);
+    return copy && user->isBeforeInBlock(copy) &&
+           llvm::is_contained(llvm::zip_equal(copy.getSources(), copy.getTargets()), std::tuple(operand, stored));
   });
 }
 
@@ -88,7 +98,8 @@ public:
   LogicalResult follow(fsdp::InvokeOp invoke) {
     fsdp::FuncOp callee = functions.lookup(invoke.getCallee());
     for (auto [number, tensor] : llvm::enumerate(invoke.getTensors())) {
-      auto read = getStorage(tensor).getDefiningOp<fsdp::ReadOp>();
+      const Value staged = findStagedFrom(tensor, invoke);
+      auto read = getStorage(staged ? staged : tensor).getDefiningOp<fsdp::ReadOp>();
       if (!read)
         continue;
       if (!invoke.getApplication())
@@ -96,7 +107,7 @@ public:
       const Key key{*invoke.getApplication(), read.getSlot(), read.getTensor()};
       if (counts.contains(key))
         return invoke.emitOpError("uses ") << read.getTensorAttr() << " after its rule has written it";
-      if (writesArgument(callee, number))
+      if (writesArgument(callee, number) && (!staged || isCopiedBack(tensor, staged, invoke)))
         ++counts[key];
     }
     return success(llvm::all_of(callee.getOps<fsdp::InvokeOp>(), [&](auto inner) { return succeeded(follow(inner)); }));

@@ -7,13 +7,18 @@ using namespace fsdpc;
 fsdpc_status fsdpc_trainer_save(fsdpc_trainer *trainer, const char *run_folder, const char *groups,
                                 const fsdpc_tensors *blobs, int64_t keep, int64_t wait) {
   return settled(trainer, [&] {
-    SaveRequest request{
-        .runFolder = run_folder, .groups = parseGroups(groups), .keep = keep, .inBackground = wait == 0};
+    SaveRequest request{.runFolder = run_folder,
+                        .groups = parseGroups(groups),
+                        .keep = keep,
+                        .inBackground = wait == 0,
+                        .omitsFrozen = trainer->omitsFrozen};
     for (const BatchTensor &blob : toBatch(*blobs))
       request.blobs[blob.key].assign(static_cast<const char *>(blob.data), elementsIn(blob.shape));
     trainer->saver.save(*trainer, std::move(request));
   });
 }
+
+void fsdpc_trainer_omit_frozen(fsdpc_trainer *trainer, int64_t omits) { trainer->omitsFrozen = omits != 0; }
 
 fsdpc_status fsdpc_trainer_finish_save(fsdpc_trainer *trainer) {
   return guarded([&] { trainer->saver.finish(trainer->communicator()); });

@@ -8,10 +8,13 @@
 #include "runtime/checkpoint/Saver.h"
 #include "runtime/exec/Trainer.h"
 
+#include <ATen/ops/from_blob.h>
+
 struct fsdpc_trainer : fsdpc::Trainer {
   using Trainer::Trainer;
 
   int ranksOnHost = 1;
+  bool omitsFrozen = false;
   fsdpc::Saver saver;
   std::optional<fsdpc::FoundCheckpoint> found;
 };

@@ -3,6 +3,7 @@
 #include "runtime/api/Handle.h"
 #include "runtime/checkpoint/Weights.h"
 #include "runtime/device/cpu/HostMemory.h"
+#include "runtime/state/Quantization.h"
 
 using namespace fsdpc;
 
@@ -10,15 +11,15 @@ namespace {
 
 /// The caller's memory for each parameter and buffer that it names, by the tensor's first name.
 std::map<std::string, std::byte *> matchWeights(const State &state, const fsdpc_tensors &weights) {
-  std::map<std::string, const TensorInfo *> known;
+  std::map<std::string, TensorInfo> known;
   for (const ParameterInfo &parameter : state.parameters())
-    known[parameter.name()] = &parameter;
+    known[parameter.name()] = parameter.dequantized();
   for (const State::Buffer &buffer : state.buffers())
-    known[buffer.info.name()] = &buffer.info;
+    known[buffer.info.name()] = buffer.info;
   std::map<std::string, std::byte *> matched;
   for (const BatchTensor &tensor : toBatch(weights)) {
     const auto found = known.find(tensor.key);
-    if (found == known.end() || nameOf(found->second->dtype) != tensor.dtype || found->second->shape != tensor.shape)
+    if (found == known.end() || nameOf(found->second.dtype) != tensor.dtype || found->second.shape != tensor.shape)
       throw Error("the model has no ", tensor.dtype, " tensor '", tensor.key, "' of shape ", formatShape(tensor.shape));
     matched[tensor.key] = static_cast<std::byte *>(tensor.data);
   }
@@ -127,7 +128,11 @@ fsdpc_status fsdpc_trainer_get_weights(fsdpc_trainer *trainer, const fsdpc_tenso
     std::map<std::string, std::byte *> targets;
     runTogether(trainer->communicator(), "state_dict", [&] { targets = matchWeights(trainer->state(), *weights); });
     trainer->gatherWeights([&](const TensorInfo &info, std::span<const std::byte> bytes) {
-      if (std::byte *place = placeIn(targets, info.name(), info.bytes()))
+      const TensorInfo whole = info.dequantized();
+      std::byte *place = placeIn(targets, info.name(), whole.bytes());
+      if (place != nullptr && info.quantized)
+        dequantize(*info.quantized, bytes, 0, whole.elements(), place);
+      else if (place != nullptr)
         std::ranges::copy(bytes, place);
     });
   });

@@ -74,6 +74,7 @@ int64_t fsdpc_trainer_size(fsdpc_trainer *trainer) { return trainer->communicato
 
 int64_t fsdpc_trainer_device_index(fsdpc_trainer *trainer) { return trainer->device().torchDevice().index(); }
 
+int64_t fsdpc_trainer_ranks_on_host(fsdpc_trainer *trainer) { return trainer->ranksOnHost; }
 int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer) { return threadsPerRank(trainer->ranksOnHost); }
 
 fsdpc_status fsdpc_trainer_agree(fsdpc_trainer *trainer, const char *call, const char *error, int64_t fact_count,

@@ -50,7 +50,9 @@ void describe(const CheckpointIndex &index) {
     for (const SavedState &state : parameter.states)
       keys += (keys.empty() ? "" : ", ") + printable(state.key);
     const std::string updates = parameter.updates > 0 ? concat(parameter.updates, " updates, ") : "";
-    row(parameter, updates + (keys.empty() ? "no optimizer state" : concat("state (", keys, ")")));
+    const std::string form =
+        concat(parameter.quantized ? parameter.quantized->format + ", " : "", parameter.isOmitted ? "left out, " : "");
+    row(parameter.dequantized(), form + updates + (keys.empty() ? "no optimizer state" : concat("state (", keys, ")")));
   }
   for (const SavedBuffer &buffer : index.buffers)
     row(buffer, "buffer");

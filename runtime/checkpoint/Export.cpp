@@ -3,6 +3,7 @@
 #include "runtime/checkpoint/Digest.h"
 #include "runtime/checkpoint/RunFolder.h"
 #include "runtime/checkpoint/WeightFiles.h"
+#include "runtime/state/Quantization.h"
 #include "runtime/support/Json.h"
 
 namespace fs = std::filesystem;
@@ -16,7 +17,13 @@ constexpr const char *kWeightsName = "model.safetensors";
 constexpr const char *kRecordName = ".fsdpc-export";
 
 std::vector<TensorInfo> tensorsOf(const CheckpointIndex &index) {
-  std::vector<TensorInfo> tensors(index.parameters.begin(), index.parameters.end());
+  std::vector<TensorInfo> tensors;
+  for (const SavedParameter &parameter : index.parameters) {
+    if (parameter.isOmitted)
+      throw Error("the checkpoint holds only what was trained, and not '", printable(parameter.name()),
+                  "'; load it into a trainer that has the frozen weights");
+    tensors.push_back(parameter.dequantized());
+  }
   std::ranges::copy_if(index.buffers, std::back_inserter(tensors), &SavedBuffer::isInStateDict);
   return tensors;
 }
@@ -25,10 +32,13 @@ std::vector<TensorInfo> tensorsOf(const CheckpointIndex &index) {
 void readTensor(const CheckpointReader &checkpoint, size_t number, const TensorInfo &tensor,
                 std::vector<std::byte> &bytes) {
   const bool isBuffer = number >= checkpoint.index().parameters.size();
-  bytes.resize(tensor.bytes());
+  const TensorInfo &stored = isBuffer ? tensor : checkpoint.index().parameters[number];
+  bytes.resize(stored.bytes());
   checkpoint.read({isBuffer ? concat(kBufferPrefix, tensor.name()) : keyOfWeights(tensor), 0, std::ssize(bytes),
                    isBuffer ? std::optional<size_t>(0) : std::nullopt},
                   bytes.data());
+  if (std::vector<std::byte> values; valuesOf(stored, bytes, values).data() != bytes.data())
+    bytes = std::move(values);
 }
 
 std::string digestOfFile(const fs::path &path) {

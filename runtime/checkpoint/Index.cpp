@@ -124,10 +124,24 @@ static void from_json(const json &entry, SavedState &state) {
 static void to_json(json &entry, const SavedParameter &parameter) {
   (entry = describe(parameter))["updates"] = parameter.updates;
   entry["states"] = parameter.states;
+  if (const std::optional<Quantized> &form = parameter.quantized)
+    entry["quantized"] = {{"format", form->format}, {"dtype", nameOf(form->dtype)}, {"shape", form->shape}};
+  if (parameter.isOmitted)
+    entry["omitted"] = true;
 }
 
 static void from_json(const json &entry, SavedParameter &parameter) {
-  parameter = {readTensor(entry, entry.at("names")), readCount(entry.at("updates")), entry.at("states")};
+  parameter = {readTensor(entry, entry.at("names")), readCount(entry.at("updates")), entry.at("states"),
+               entry.value("omitted", false)};
+  if (!entry.contains("quantized"))
+    return;
+  const TensorInfo values = readTensor(entry.at("quantized"), parameter.names);
+  const std::string format = entry.at("quantized").at("format");
+  if (std::ranges::count(kQuantizedFormats, format) == 0 || values.shape.empty() || values.elements() == 0 ||
+      (values.dtype != Dtype::Float && !isNarrow(values.dtype)) ||
+      QuantizedLayout(format, values.shape).bytes != parameter.bytes())
+    throw Error("'", parameter.name(), "' is no weight in the format ", entry.at("quantized").dump());
+  parameter.quantized = {format, values.dtype, values.shape};
 }
 
 static void to_json(json &entry, const SavedBuffer &buffer) {
@@ -177,7 +191,9 @@ std::string checksumOf(std::span<const std::byte> bytes) {
 }
 
 std::vector<TensorInfo> SavedParameter::storedTensors() const {
-  std::vector<TensorInfo> tensors = {{{keyOfWeights(*this)}, dtype, shape}};
+  std::vector<TensorInfo> tensors;
+  if (!isOmitted)
+    tensors.push_back({{keyOfWeights(*this)}, dtype, shape});
   for (const SavedState &state : states)
     if (!state.value)
       tensors.push_back({{keyOfState(state.key, *this)}, state.dtype, state.shape});

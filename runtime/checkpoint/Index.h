@@ -60,6 +60,8 @@ struct SavedState {
 struct SavedParameter : TensorInfo {
   int64_t updates = 0;
   std::vector<SavedState> states;
+  /// Whether its weights have been left out, because they never changed.
+  bool isOmitted = false;
 
   /// Its weights and its device state, each named by the key of its pieces.
   std::vector<TensorInfo> storedTensors() const;

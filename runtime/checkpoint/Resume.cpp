@@ -27,10 +27,24 @@ void checkTensor(const TensorInfo &info, bool isRequired, std::map<std::string, 
   const auto entry = saved.extract(info.name());
   if (!entry && isRequired)
     problems.push_back(concat("'", info.name(), "' is missing"));
-  if (entry && (entry.mapped()->dtype != info.dtype || entry.mapped()->shape != info.shape))
+  const auto formatOf = [](const TensorInfo &tensor) {
+    return tensor.quantized ? concat("quantised to ", tensor.quantized->format, " from ",
+                                     nameOf(tensor.quantized->dtype), " ", formatShape(tensor.quantized->shape))
+                            : "not quantised";
+  };
+  if (entry && entry.mapped()->quantized != info.quantized)
+    problems.push_back(
+        concat("'", info.name(), "' is ", formatOf(*entry.mapped()), ", but the model's is ", formatOf(info)));
+  else if (entry && (entry.mapped()->dtype != info.dtype || entry.mapped()->shape != info.shape))
     problems.push_back(concat("'", info.name(), "' is ", nameOf(entry.mapped()->dtype), " ",
                               formatShape(entry.mapped()->shape), ", but the model's is ", nameOf(info.dtype), " ",
                               formatShape(info.shape)));
+}
+
+/// A weight that a checkpoint leaves out may be held in another dtype.
+bool isSameWeight(const TensorInfo &saved, const TensorInfo &own) {
+  const auto formatOf = [](const TensorInfo &tensor) { return tensor.quantized ? tensor.quantized->format : ""; };
+  return saved.dequantized().shape == own.dequantized().shape && formatOf(saved) == formatOf(own);
 }
 
 void checkGroups(const std::vector<SavedGroup> &saved, const std::vector<SavedGroup> &own,
@@ -95,8 +109,17 @@ void checkFits(const CheckpointReader &checkpoint, const State &state, const std
   std::vector<std::string> problems;
   auto parameters = byName(checkpoint.index().parameters);
   auto buffers = byName(checkpoint.index().buffers);
-  for (const ParameterInfo &info : state.parameters())
-    checkTensor(info, info.isSaved(), parameters, problems);
+  for (size_t number = 0; number < state.parameters().size(); ++number) {
+    const ParameterInfo &info = state.parameters()[number];
+    if (const auto saved = parameters.find(info.name());
+        saved != parameters.end() && saved->second->isOmitted && state.updates[number] > 0)
+      problems.push_back(
+          concat("it leaves out '", info.name(), "', which was frozen, but this trainer has changed it"));
+    else if (saved != parameters.end() && saved->second->isOmitted && isSameWeight(*saved->second, info))
+      parameters.erase(saved);
+    else
+      checkTensor(info, info.isSaved(), parameters, problems);
+  }
   for (const State::Buffer &buffer : state.buffers())
     checkTensor(buffer.info, buffer.info.isInStateDict(), buffers, problems);
   const auto listExtras = [&](const auto &rest) {
@@ -115,9 +138,10 @@ void checkFits(const CheckpointReader &checkpoint, const State &state, const std
 /// Calls `visit(range, target)` for the weights and buffers that this rank reads.
 template <typename Visit> void forEachRange(Trainer &trainer, const CheckpointIndex &index, Visit visit) {
   const State &state = trainer.state();
+  const auto parameters = byName(index.parameters);
   for (size_t number = 0; number < state.parameters().size(); ++number) {
     const ParameterInfo &info = state.parameters()[number];
-    if (!info.isSaved())
+    if (!info.isSaved() || parameters.at(info.name())->isOmitted)
       continue;
     const Part part = state.held(Store::Weights, number);
     visit(Range{keyOfWeights(info), bytesOf(info.dtype, part.firstElement), std::ssize(part.bytes)}, part.bytes.data());
@@ -141,12 +165,14 @@ Range rangeOf(const State &state, size_t parameter, const SavedState &saved, std
           bytesOf(saved.dtype, split.countIn(state.shardIndex()))};
 }
 
-void readInto(Device &device, std::byte *target, const CheckpointReader &checkpoint, const Range &range) {
-  constexpr int64_t kChunkBytes = 64 << 20;
-  for (int64_t first = 0; first < range.bytes; first += kChunkBytes) {
-    const Range chunk{range.key, range.firstByte + first, std::min(kChunkBytes, range.bytes - first), range.rank};
-    device.write({target + first, static_cast<size_t>(chunk.bytes)},
-                 [&](std::byte *host) { checkpoint.read(chunk, host); });
+void readInto(const State &state, std::byte *target, const CheckpointReader &checkpoint, const Range &range) {
+  // A chunk that starts inside a block of the file costs a second read of that block. But what is offloaded passes
+  // through the host's memory, of which a budget leaves little.
+  const int64_t chunkBytes = state.isAnyOffloaded() ? kChecksumBlockBytes : 16 * kChecksumBlockBytes;
+  for (int64_t first = 0; first < range.bytes; first += chunkBytes) {
+    const Range chunk{range.key, range.firstByte + first, std::min(chunkBytes, range.bytes - first), range.rank};
+    state.offload().write({target + first, static_cast<size_t>(chunk.bytes)},
+                          [&](std::byte *host) { checkpoint.read(chunk, host); });
   }
 }
 
@@ -256,11 +282,11 @@ void restore(Trainer &trainer, const CheckpointReader &checkpoint) {
         state.updates[number] = parameters.at(info.name())->updates;
     forEachState(state, index, [&](size_t parameter, const SavedState &saved, std::optional<size_t> declared) {
       if (!saved.value)
-        readInto(trainer.device(), state.declared().partOf(*declared).bytes.data(), checkpoint,
+        readInto(state, state.declared().partOf(*declared).bytes.data(), checkpoint,
                  rangeOf(state, parameter, saved, declared));
     });
     forEachRange(trainer, index,
-                 [&](const Range &range, std::byte *target) { readInto(trainer.device(), target, checkpoint, range); });
+                 [&](const Range &range, std::byte *target) { readInto(state, target, checkpoint, range); });
     // Only a buffer that steps change is saved by every rank, or outside the state dict. It stays such a one.
     for (State::Buffer &buffer : state.buffers())
       buffer.info.written |= (buffer.info.valueOffset || index.files.size() > 1) &&

@@ -64,7 +64,7 @@ public:
     index_.lineage = decisions.lineage;
     index_.groups = request_.groups;
     index_.attachments = trainer.manifest().attachments;
-    listParameters(state);
+    listParameters(state, trainer.manifest());
     listBuffers(state);
     for (const auto &[name, bytes] : request_.blobs)
       outgoing_.push_back(
@@ -72,7 +72,9 @@ public:
     std::vector<TensorInfo> tensors(outgoing_.size());
     std::ranges::transform(outgoing_, tensors.begin(), &Outgoing::info);
     layout_ = SafetensorsLayout(std::move(tensors));
-    if (request_.inBackground || !trainer.device().isHost())
+    if (state.isAnyOffloaded())
+      offload_ = &state.offload();
+    else if (request_.inBackground || !trainer.device().isHost())
       copyInto(snapshot, trainer.device());
   }
 
@@ -89,12 +91,18 @@ public:
       output.file().writeAt(0, header);
     SavedFile file{layout_.fileBytes, std::ssize(header), checksumOf(header), {}};
     Nonfinite &nonfinite = file.nonfinite.emplace();
+    std::vector<std::byte> fetched;
     for (const Outgoing &each : outgoing_) {
       SavedPiece piece{each.firstByte, std::ssize(each.bytes), layout_.places.at(each.info.name()).offsetBytes, {}};
-      if (image_.empty())
-        output.file().writeAt(piece.fileOffset, each.bytes);
       for (int64_t start = 0; start < piece.bytes; start += kChecksumBlockBytes) {
-        const std::span block = each.bytes.subspan(start, std::min(kChecksumBlockBytes, piece.bytes - start));
+        std::span block = each.bytes.subspan(start, std::min(kChecksumBlockBytes, piece.bytes - start));
+        if (offload_ != nullptr && each.isOnDevice) {
+          fetched.resize(block.size());
+          offload_->read(block, fetched.data());
+          block = fetched;
+        }
+        if (image_.empty())
+          output.file().writeAt(piece.fileOffset + start, block);
         piece.checksums.push_back(checksumOf(block));
         nonfinite.scan(each.info.name(), each.info.dtype, block);
       }
@@ -179,14 +187,15 @@ private:
   }
 
   /// The first replica writes the shards, and rank 0 what all ranks hold whole.
-  void listParameters(const State &state) {
+  void listParameters(const State &state, const Manifest &manifest) {
     const bool isInFirstReplica = state.replica().first == 0;
     for (size_t number = 0; number < state.parameters().size(); ++number) {
       const ParameterInfo &parameter = state.parameters()[number];
       if (!parameter.isSaved())
         continue;
-      index_.parameters.push_back({parameter, state.updates[number], {}});
-      if (isInFirstReplica)
+      const bool isOmitted = request_.omitsFrozen && state.updates[number] == 0 && !manifest.parameters[number].trained;
+      index_.parameters.push_back({parameter, state.updates[number], {}, isOmitted});
+      if (isInFirstReplica && !isOmitted)
         listPart(keyOfWeights(parameter), parameter.dtype, parameter.shape, state.owned(Store::Weights, number));
       for (const auto &[key, declared] : state.declared().of(number)) {
         const auto &[info, isPresent, value] = state.declared()[declared];
@@ -246,6 +255,8 @@ private:
   SafetensorsLayout layout_ = SafetensorsLayout(std::vector<TensorInfo>());
   std::span<const std::byte> image_;
   Event copied_;
+  /// If any state is offloaded, all is fetched through this, a block at a time.
+  Offload *offload_ = nullptr;
   bool isPublisher_ = false;
 };
 
@@ -284,7 +295,7 @@ void Saver::save(Trainer &trainer, SaveRequest request) {
               [&] { draft = std::make_unique<Draft>(trainer, std::move(request), decisions, snapshot_); });
 
   draft_ = std::move(draft);
-  writer_ = std::jthread([this, inBackground] {
+  const auto write = [this, inBackground] {
     error_ = errorOf([&] {
       draft_->write();
       draft_->publishIfComplete();
@@ -294,11 +305,13 @@ void Saver::save(Trainer &trainer, SaveRequest request) {
     // The process may end before anything asks.
     if (inBackground && !error_.empty())
       std::cerr << concat("fsdpc: a save in the background failed: ", error_, "\n");
-  });
+  };
+  if (writesInPlace)
+    write();
+  else
+    writer_ = std::jthread(write);
   if (!inBackground)
     finish(communicator);
-  else if (writesInPlace)
-    writer_.join();
 }
 
 void Saver::finish(Communicator &communicator) {

@@ -21,6 +21,8 @@ struct SaveRequest {
   InputDigests inputs = {};
   /// This rank's own, by name.
   std::map<std::string, std::string> blobs = {};
+  /// Leaves out the weights that the present program does not train, and that no step has changed.
+  bool omitsFrozen = false;
 };
 
 /// Writes checkpoints. Each rank writes what it owns into a draft, and the last to finish publishes

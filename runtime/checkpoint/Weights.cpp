@@ -1,6 +1,8 @@
 #include "runtime/checkpoint/Weights.h"
 
+#include "runtime/checkpoint/Prequantized.h"
 #include "runtime/checkpoint/WeightNames.h"
+#include "runtime/state/Quantization.h"
 #include "runtime/support/Error.h"
 
 #include <ATen/ops/empty.h>
@@ -17,6 +19,7 @@ namespace {
 struct Source {
   const WeightFiles::Tensor *tensor;
   int64_t firstElement;
+  std::optional<Prequantized> prequantized = std::nullopt;
 };
 
 /// A tensor of the model, and the part of it to fill.
@@ -33,25 +36,51 @@ bool canConvert(std::optional<Dtype> from, Dtype to) {
   return from == to || (from && c10::isFloatingType(*from) && c10::isFloatingType(to));
 }
 
-void read(const Source &source, const Wanted &wanted, Device &device) {
+/// Fills a flat tensor, which stands for the model's elements from `first` on, as far as the source has them.
+void readValues(const Source &source, int64_t first, const at::Tensor &values) {
   const SafetensorsReader::Entry &entry = source.tensor->entry;
-  const Dtype ours = wanted.info->dtype;
-  const Dtype theirs = entry.dtype.value_or(ours);
-  const int64_t begin = std::max(wanted.part.firstElement, source.firstElement);
-  const int64_t end =
-      std::min(wanted.part.firstElement + wanted.part.elements, source.firstElement + elementsIn(entry.shape));
-  constexpr int64_t kChunkElements = 1 << 20;
-  for (int64_t first = begin; first < end; first += kChunkElements) {
-    const int64_t count = std::min(kChunkElements, end - first);
-    const std::span place =
-        wanted.part.bytes.subspan(bytesOf(ours, first - wanted.part.firstElement), bytesOf(ours, count));
-    device.write(place, [&](std::byte *host) {
-      const at::Tensor target = at::from_blob(host, {count}, ours);
-      const at::Tensor scratch = theirs == ours ? target : at::empty({count}, theirs);
-      source.tensor->file->readAt(entry.offsetBytes + bytesOf(theirs, first - source.firstElement), bytesOf(scratch));
-      target.copy_(scratch);
+  const int64_t begin = std::max(first, source.firstElement);
+  const int64_t count = std::min(first + values.numel(), source.firstElement + elementsIn(entry.shape)) - begin;
+  if (count <= 0)
+    return;
+  const at::Tensor target = values.narrow(0, begin - first, count);
+  const Dtype theirs = entry.dtype.value_or(values.scalar_type());
+  const at::Tensor scratch = theirs == values.scalar_type() ? target : at::empty({count}, theirs);
+  source.tensor->file->readAt(entry.offsetBytes + bytesOf(theirs, begin - source.firstElement), bytesOf(scratch));
+  target.copy_(scratch);
+}
+
+/// Each rank that holds any of a quantised weight quantises all of it, since its scales depend on one another.
+std::vector<std::byte> readQuantized(const Wanted &wanted, const Quantized &form) {
+  return quantize(form, wanted.info->name(), [&](int64_t first, std::span<float> piece) {
+    const at::Tensor values = at::empty({std::ssize(piece)}, form.dtype);
+    for (const Source &source : wanted.sources)
+      readValues(source, first, values);
+    at::from_blob(piece.data(), values.sizes(), at::kFloat).copy_(values);
+  });
+}
+
+void read(const Wanted &wanted, Offload &offload) {
+  if (wanted.sources.empty() || wanted.part.elements == 0)
+    return;
+  const TensorInfo &info = *wanted.info;
+  const std::optional<Prequantized> &stored = wanted.sources.front().prequantized;
+  std::vector<std::byte> quantized;
+  if (stored || info.quantized)
+    quantized = stored ? stored->read() : readQuantized(wanted, *info.quantized);
+  forEachPiece(wanted.part.bytes, [&](int64_t offset, std::span<std::byte> piece) {
+    const int64_t first = wanted.part.firstElement + (offset / bytesOf(info.dtype));
+    const int64_t count = std::ssize(piece) / bytesOf(info.dtype);
+    offload.write(piece, [&](std::byte *host) {
+      if (info.quantized)
+        std::copy_n(quantized.begin() + first, count, host);
+      else if (stored)
+        dequantize({stored->form().format, info.dtype, info.shape}, quantized, first, count, host);
+      else
+        for (const Source &source : wanted.sources)
+          readValues(source, first, at::from_blob(host, {count}, info.dtype));
     });
-  }
+  });
 }
 
 /// Whether two tensors of one dtype and shape differ in the elements of `part`.
@@ -76,7 +105,7 @@ bool differ(const WeightFiles::Tensor &one, const WeightFiles::Tensor &other, co
 class Matcher {
 public:
   Matcher(State &state, const Manifest &manifest, const WeightsRequest &request)
-      : device_(state.device()), manifest_(manifest), request_(request) {
+      : offload_(state.offload()), manifest_(manifest), request_(request) {
     const auto want = [&](const TensorInfo &info, Part part, bool isRequired) {
       if (info.frozenModel == request.frozenModel)
         wanted_.push_back({&info, part, isRequired});
@@ -109,6 +138,10 @@ public:
     std::set<std::string> known;
     for (const std::string &name : spellings)
       known.insert(names.find(name));
+    for (const Wanted &each : wanted_)
+      if (each.path == files_.size() && each.sources.front().prequantized)
+        known.insert(each.sources.front().prequantized->keys().begin(),
+                     each.sources.front().prequantized->keys().end());
     for (const auto &[key, tensor] : files.tensors())
       if (!known.contains(key) && !names.isForeign(key) && !otherModels_.contains(key.substr(0, key.find('/') + 1)))
         outcome_.unused.push_back(key);
@@ -133,8 +166,7 @@ public:
                   request_.frozenModel.empty() ? "" : " '" + request_.frozenModel + "'", ":", formatList(problems_));
     }
     for (const Wanted &each : wanted_)
-      for (const Source &source : each.sources)
-        read(source, each, device_);
+      read(each, offload_);
     outcome_.digest = sampleDigest();
     return outcome_;
   }
@@ -197,10 +229,30 @@ private:
                                ", but the model's is ", safetensorsNameOf(info.dtype), " ", shape));
   }
 
+  /// Takes a weight that bitsandbytes has quantised: as it is, or for a plain tensor by its values.
+  bool findPrequantized(Wanted &wanted, const WeightFiles &files, const std::string &key) {
+    std::optional<Prequantized> stored = Prequantized::find(files, key);
+    if (!stored)
+      return false;
+    const TensorInfo info = wanted.info->dequantized();
+    const Quantized &form = stored->form();
+    if (form.shape != info.shape ||
+        !(info.dtype == Dtype::Float || info.dtype == Dtype::Double || isNarrow(info.dtype)))
+      problems_.push_back(concat("'", key, "' is a quantised ", formatShape(form.shape), ", but the model's is ",
+                                 safetensorsNameOf(info.dtype), " ", formatShape(info.shape)));
+    else if (const auto &own = wanted.info->quantized; own && own->format != form.format)
+      problems_.push_back(concat("'", key, "' is quantised already, to ", form.format,
+                                 "; ask for that format, and not for ", own->format));
+    wanted.sources = {{&files.tensors().at(key), 0, std::move(stored)}};
+    return true;
+  }
+
   bool findWhole(Wanted &wanted, const WeightFiles &files, const WeightNames &names) {
-    const TensorInfo &info = *wanted.info;
+    const TensorInfo info = wanted.info->dequantized();
     for (const std::string &name : info.names) {
       const auto stored = files.tensors().find(names.find(name));
+      if (stored != files.tensors().end() && findPrequantized(wanted, files, stored->first))
+        return true;
       if (stored == files.tensors().end() ||
           (stored->second.entry.shape != info.shape && request_.reshaped.contains(info.name())))
         continue;
@@ -209,7 +261,8 @@ private:
         refuse(stored->first, entry, info, formatShape(info.shape));
       for (const std::string &tied : info.names)
         if (const auto other = files.tensors().find(names.find(tied));
-            other != files.tensors().end() && other != stored && differ(stored->second, other->second, wanted.part))
+            other != files.tensors().end() && other != stored &&
+            differ(stored->second, other->second, wanted.info->quantized ? Part{0, info.elements(), {}} : wanted.part))
           problems_.push_back(concat("'", stored->first, "' and '", other->first,
                                      "' have different values, but the model ties them; build it untied, or keep one "
                                      "of them in the files"));
@@ -220,10 +273,12 @@ private:
   }
 
   bool findParts(Wanted &wanted, const WeightFiles &files, const WeightNames &names) {
-    const TensorInfo &info = *wanted.info;
+    const TensorInfo info = wanted.info->dequantized();
     const auto parts = partsOf(info);
     if (parts.empty() || std::ranges::any_of(parts, [&](const auto &part) { return names.find(part.first).empty(); }))
       return false;
+    if (parts.size() == 1 && findPrequantized(wanted, files, names.find(parts.front().first)))
+      return true;
     std::vector<Source> sources;
     for (size_t number = 0; number < parts.size(); ++number) {
       const auto &[key, tensor] = *files.tensors().find(names.find(parts[number].first));
@@ -239,7 +294,7 @@ private:
     return true;
   }
 
-  Device &device_;
+  Offload &offload_;
   const Manifest &manifest_;
   const WeightsRequest &request_;
   std::vector<Wanted> wanted_;
@@ -269,7 +324,9 @@ std::optional<uint64_t> weightsDigestTerm(Trainer &trainer, const WeightsRequest
 
 std::vector<TensorInfo> savedTensorsOf(const State &state) {
   std::vector<TensorInfo> tensors;
-  std::ranges::copy_if(state.parameters(), std::back_inserter(tensors), &TensorInfo::isSaved);
+  for (const ParameterInfo &parameter : state.parameters())
+    if (parameter.isSaved())
+      tensors.push_back(parameter.dequantized());
   for (const State::Buffer &buffer : state.buffers())
     if (buffer.info.isInStateDict())
       tensors.push_back(buffer.info);
@@ -283,8 +340,8 @@ void saveWeights(Trainer &trainer, const std::filesystem::path &path) {
       writer.emplace(path, savedTensorsOf(trainer.state()));
   });
   trainer.gatherWeights([&](const TensorInfo &info, std::span<const std::byte> bytes) {
-    if (writer)
-      writer->write(info.name(), bytes);
+    if (std::vector<std::byte> converted; writer)
+      writer->write(info.name(), valuesOf(info, bytes, converted));
   });
   runTogether(trainer.communicator(), "saving the weights", [&] {
     if (writer)

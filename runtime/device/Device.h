@@ -101,6 +101,8 @@ public:
   virtual void upload(Stream &stream, std::byte *target, std::span<const std::byte> source) = 0;
   /// Queues a copy, which the host may read after it has synchronised. Unless the target is pinned, this may wait.
   virtual void download(Stream &stream, std::byte *target, std::span<const std::byte> source) = 0;
+  /// Queues a copy between the device's memory and pinned pages, or within either.
+  virtual void copyBytes(Stream &stream, std::byte *target, std::span<const std::byte> source) = 0;
   /// Pins whole pages for as long as the result lives. It is null where copies need no pinning.
   virtual std::shared_ptr<void> pin(std::span<std::byte> /*pages*/) { return nullptr; }
   /// Has `fill` write host memory that becomes the contents of `target`.
@@ -125,9 +127,9 @@ public:
 
   /// For work on any stream. Runs each range's kernel on its gradient times `*scale` and, unless `squares` is null,
   /// writes the sum of the squares of all scaled gradients there. If `skip` is not null and `*skip` is not 0, no range
-  /// changes and the sum is 0. All three numbers are in device memory.
-  virtual void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip,
-                      double *squares) = 0;
+  /// changes and the sum is 0. With `adds`, it adds to `*squares`. All three numbers are in device memory.
+  virtual void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares,
+                      bool adds) = 0;
 
   virtual bool canRecord() const { return false; }
   /// Records what `queue` queues, and runs none of it. That may make up to `seededCalls` calls of `runSeeded`,

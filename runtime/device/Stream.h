@@ -24,6 +24,9 @@ public:
   /// Queues what `work` does to the device's memory. On the CPU that is the function itself, which
   /// may run later or be recorded, so it must own what it captures. On a GPU it is what the function launches.
   virtual void run(std::function<void()> work) = 0;
+  /// Queues a function that the host's processor runs in its turn. It must own what it captures, must not throw, and
+  /// must not use the device.
+  virtual void runOnHost(std::function<void()> work) { run(std::move(work)); }
   virtual Event record() = 0;
   /// Holds this stream's later work until `event` has passed.
   virtual void wait(const Event &event) = 0;

@@ -70,8 +70,9 @@ int64_t EagerCollectives::gather(std::span<const Whole> wholes) {
     for (const Staged &staged : bucket) {
       const int64_t shardBytes = std::ssize(staged.place) / state.mesh().shards;
       const std::span own = staged.place.subspan(state.shardIndex() * shardBytes, shardBytes);
-      device.copyOn(stream, device.wrap(own, staged.dtype),
-                    device.wrap(state.shard(Store::Weights, staged.segment), state.segments()[staged.segment].dtype));
+      const Move move{{state.shard(Store::Weights, staged.segment), state.segments()[staged.segment].dtype},
+                      {own, staged.dtype}};
+      state.offload().copy(stream, {&move, 1}, /*adds=*/false);
       transfers.push_back({own.data(), staged.place.data(), shardBytes, staged.dtype});
     }
     ++trainer_.counters_.allGathers;
@@ -91,6 +92,11 @@ int64_t EagerCollectives::reduce(std::span<const Whole> wholes) {
   return start(FSDPC_STREAM_REDUCE, wholes, [&](Stream &stream, std::span<const Staged> bucket) {
     const bool adds = std::ranges::any_of(bucket, [](const Staged &staged) { return staged.whole.adds; });
     std::vector<Transfer> transfers;
+    std::vector<Move> earlier;
+    std::vector<Move> sums;
+    // An offloaded shard's sum is completed in the rank's own place in the staging buffer.
+    const bool isOffloaded = std::ranges::any_of(
+        bucket, [&](const Staged &staged) { return state.places()[staged.segment].gradient != Space::Device; });
     for (const Staged &staged : bucket) {
       const std::span shard = state.shard(Store::Gradients, staged.segment);
       // The replicas are summed afterwards, so only the first of them may bring the earlier sum along.
@@ -103,14 +109,22 @@ int64_t EagerCollectives::reduce(std::span<const Whole> wholes) {
                                   staged.whole.dtype));
       if (const std::span rest = staged.place.subspan(hasValues ? staged.used.size() : 0); !rest.empty())
         queueZeros(device, stream, rest);
-      transfers.push_back({shard.data(), staged.place.data(), std::ssize(shard), staged.dtype});
+      const std::span own = isOffloaded ? staged.place.subspan(state.shardIndex() * shard.size(), shard.size()) : shard;
+      transfers.push_back({own.data(), staged.place.data(), std::ssize(shard), staged.dtype});
+      if (isOffloaded) {
+        earlier.push_back({{shard, staged.dtype}, {own, staged.dtype}});
+        sums.push_back({{own, staged.dtype}, {shard, staged.dtype}});
+      }
     }
     ++trainer_.counters_.reduceScatters;
-    communicator.reduceScatter(stream, state.replica(), transfers, adds);
+    communicator.reduceScatter(stream, state.replica(), transfers, adds && !isOffloaded);
+    if (adds)
+      state.offload().copy(stream, earlier, /*adds=*/true);
     if (state.mesh().ranks > state.mesh().shards) {
       ++trainer_.counters_.allReduces;
       communicator.allReduceInPlace(stream, state.holdersOf(state.shardIndex()), std::move(transfers));
     }
+    state.offload().copy(stream, sums, /*adds=*/false);
   });
 }
 

@@ -83,21 +83,26 @@ void EarlyUpdate::reduceAndApply(Stream &stream, ProcessGroup group, std::span<c
     const std::byte *shard =
         std::exchange(transfer.shard, transfer.whole + (group.indexOf(state_.rank()) * transfer.shardBytes));
     double *squares = squares_.data_ptr<double>() + segments[number];
-    if (isOnePass)
+    const auto summed = [&] {
+      return rangesIn(all, shard, {transfer.shard, static_cast<size_t>(transfer.shardBytes)});
+    };
+    if (state_.places()[segments[number]] != Places())
+      afterwards.emplace_back(
+          [=, this, &stream, ranges = summed()] { state_.offload().update(stream, ranges, scale, skip, squares); });
+    else if (isOnePass)
       transfer.takeSums = [=, this](int64_t offsetBytes, std::span<const std::byte> sums) {
         double ofChunk = 0;
-        device_.update(rangesIn(all, shard + offsetBytes, sums), scale, skip, &ofChunk);
+        device_.update(rangesIn(all, shard + offsetBytes, sums), scale, skip, &ofChunk, /*adds=*/false);
         *squares += ofChunk;
       };
     else
-      afterwards.emplace_back(
-          [=, this, ranges = rangesIn(all, shard, {transfer.shard, static_cast<size_t>(transfer.shardBytes)})] {
-            device_.update(ranges, scale, skip, squares);
-          });
+      afterwards.emplace_back([=, this, &stream, ranges = summed()] {
+        stream.run([=, this] { device_.update(ranges, scale, skip, squares, /*adds=*/false); });
+      });
   }
   communicator_.reduceScatter(stream, group, std::move(bucket), /*accumulate=*/false);
-  for (std::function<void()> &apply : afterwards)
-    stream.run(std::move(apply));
+  for (const std::function<void()> &queue : afterwards)
+    queue();
 }
 
 void EarlyUpdate::finish(double *squares) {

@@ -23,9 +23,13 @@ LoadedCode loadFor(const State &state, const Program &program) {
 /// Whether the arena holds what an earlier micro-batch has kept.
 bool continuesStep(fsdpc_mode mode) { return mode == FSDPC_MODE_MIDDLE || mode == FSDPC_MODE_LAST; }
 
-bool involvesHost(const SiteInfo &site) {
-  const bool isCustom = !site.op.starts_with("aten.") && !site.op.starts_with("fsdpc.");
-  return isCustom || !site.binds.empty() || site.op == kCheckOperator;
+bool involvesHost(const Manifest &manifest) {
+  const auto needsHost = [](const SiteInfo &site) {
+    const bool isCustom = !site.op.starts_with("aten.") && !site.op.starts_with("fsdpc.");
+    return isCustom || !site.binds.empty() || site.op == kCheckOperator;
+  };
+  return std::ranges::any_of(manifest.sites, needsHost) || manifest.offloading.uses(Space::Disk) ||
+         std::ranges::any_of(manifest.offloading.places, &Places::updatesOnHost);
 }
 
 } // namespace
@@ -47,9 +51,8 @@ std::string_view StepPlan::update() const {
 Executor::Executor(std::shared_ptr<const Program> program, State &state, Communicator &communicator, Counters &counters)
     : program_(std::move(program)), state_(state), device_(state.device()), communicator_(communicator),
       counters_(counters), generated_(loadFor(state, *program_)), optimizer_(*program_, state, generated_.updates),
-      early_(state, communicator, optimizer_), involvesHost_(std::ranges::any_of(manifest().sites, involvesHost)),
-      tables_(manifest(), device_), hostReports_(device_, (manifest().reports.size() + 1) * sizeof(double)),
-      inputs_(manifest().inputs.size()) {
+      early_(state, communicator, optimizer_), involvesHost_(involvesHost(manifest())), tables_(manifest(), device_),
+      hostReports_(device_, (manifest().reports.size() + 1) * sizeof(double)), inputs_(manifest().inputs.size()) {
   sites_.reserve(manifest().sites.size());
   for (const SiteInfo &site : manifest().sites)
     sites_.emplace_back(site, manifest(), device_, generated_.calls);
@@ -91,9 +94,9 @@ void Executor::checkBudget(int64_t microBatches, const Guard &guard) const {
 }
 
 void Executor::provideGradients() {
-  if (!hasGradients_)
+  if (gradientsProvidedIn_ != state_.arrangement())
     runTogether(communicator_, "allocating the gradients", [&] { optimizer_.provideGradients(); });
-  hasGradients_ = true;
+  gradientsProvidedIn_ = state_.arrangement();
 }
 
 StepPlan Executor::planStep(int64_t microBatches, const Guard &guard) {
@@ -107,7 +110,7 @@ uint64_t Executor::patternOf(std::span<const BoundBatch> batches, const Guard &g
   if (involvesHost_ || batches.empty() ||
       std::ranges::any_of(batches, [&](const BoundBatch &each) { return each.dims != batches[0].dims; }))
     return 0;
-  uint64_t pattern = mix({std::hash<std::string>()(manifest().hash), guard.isOn() ? 1U : 0U});
+  uint64_t pattern = mix({std::hash<std::string>()(manifest().hash), guard.isOn() ? 1U : 0U, state_.arrangement()});
   for (const int64_t dim : batches[0].dims)
     pattern = mix({pattern, static_cast<uint64_t>(dim)});
   for (const at::Tensor &buffer : buffers_)

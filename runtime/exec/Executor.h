@@ -23,17 +23,6 @@ using StatePlaces = std::function<std::byte *(size_t)>;
 /// A step's numbers, by name.
 using Reports = std::map<std::string, double>;
 
-/// A row-major tensor in device memory.
-struct FlatTensor {
-  std::span<std::byte> bytes;
-  Dtype dtype;
-};
-/// One pair of a bucket.
-struct Move {
-  FlatTensor source;
-  FlatTensor target;
-};
-
 /// Which of a program's modes and functions make up one step.
 struct StepPlan {
   int64_t microBatches = 1;
@@ -106,7 +95,8 @@ public:
   void *readBuffer(int64_t buffer) const { return buffers_[buffer].data_ptr(); }
   void *resident(int64_t segment, int64_t slot) const;
   void *readShard(int64_t segment, int64_t slot) const;
-  void *readPart(int64_t parameter, int64_t slot) const;
+  std::span<std::byte> readPart(int64_t parameter, int64_t slot) const;
+  void *arenaIn(Space space) const { return state_.offload().arenaIn(space).data(); }
   bool applies(int64_t application, int64_t rank) const;
   const int64_t *bindPart(const Split &split);
   void *table(int64_t number) const { return tables_.place(number); }
@@ -190,8 +180,10 @@ private:
   LoadedCode generated_;
   Optimizer optimizer_;
   EarlyUpdate early_;
-  bool hasGradients_ = false;
-  /// Whether a call waits for the device or may do so, which no recording can.
+  /// The arrangement of the state in which the gradient shards have been provided, or 0.
+  uint64_t gradientsProvidedIn_ = 0;
+  /// Whether a call waits for the device or may do so, or the host has work among the device's. No recording can hold
+  /// that.
   bool involvesHost_;
   Tables tables_;
   Profile *profile_ = nullptr;

@@ -86,10 +86,10 @@ void *Executor::resident(int64_t segment, int64_t slot) const { return state_.re
 
 void *Executor::readShard(int64_t segment, int64_t slot) const { return state_.shard(storeOf(slot), segment).data(); }
 
-void *Executor::readPart(int64_t parameter, int64_t slot) const {
+std::span<std::byte> Executor::readPart(int64_t parameter, int64_t slot) const {
   if (slot >= 0)
-    return state_.declared().partOf(optimizer_.states()[slot]).bytes.data();
-  return state_.owned(storeOf(slot), parameter).bytes.data();
+    return state_.declared().partOf(optimizer_.states()[slot]).bytes;
+  return state_.owned(storeOf(slot), parameter).bytes;
 }
 
 bool Executor::applies(int64_t application, int64_t rank) const {
@@ -192,13 +192,7 @@ int64_t Executor::allReduceInPlace(fsdpc_stream stream, ProcessGroup group, std:
 }
 
 int64_t Executor::copy(fsdpc_stream stream, const char *label, std::span<const Move> bucket, bool adds) {
-  return start(stream, label, [&](Stream &on) {
-    for (const auto &[source, target] : bucket) {
-      const at::Tensor from = device_.wrap(source.bytes, source.dtype);
-      const at::Tensor to = device_.wrap(target.bytes, target.dtype);
-      adds ? device_.addOn(on, to, from) : device_.copyOn(on, to, from);
-    }
-  });
+  return start(stream, label, [&](Stream &on) { state_.offload().copy(on, bucket, adds); });
 }
 
 int64_t Executor::allReduce(fsdpc_stream stream, ProcessGroup group, Reduction reduction,
@@ -259,7 +253,8 @@ int64_t Executor::scatter(fsdpc_stream stream, std::span<const int64_t> entries,
 }
 
 bool Executor::gathersToCaller(size_t state) const {
-  return device_.isHost() && state_.mesh().shards > 1 && !state_.declared()[state].info.split.isWhole();
+  return device_.isHost() && state_.mesh().shards > 1 && !state_.declared()[state].info.split.isWhole() &&
+         !state_.declared().isOffloaded(state);
 }
 
 int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes) {
@@ -270,6 +265,11 @@ int64_t Executor::stateGather(fsdpc_stream stream, std::span<const int64_t> entr
       if (!state_.declared()[state].isPresent)
         continue;
       std::byte *whole = gathersToCaller(state) ? (*places_)(state) : static_cast<std::byte *>(wholes[entry]);
+      if (const Part own = state_.declared().partOf(state); state_.declared().isOffloaded(state)) {
+        const Dtype dtype = state_.declared()[state].info.dtype;
+        const Move move{{own.bytes, dtype}, {{whole + bytesOf(dtype, own.firstElement), own.bytes.size()}, dtype}};
+        state_.offload().copy(device_.stream(stream), {&move, 1}, /*adds=*/false);
+      }
       std::ranges::copy(state_.declared().piecesOf(state, whole), std::back_inserter(pieces));
     }
     return pieces;
@@ -327,7 +327,9 @@ void Executor::emit(int64_t parameter, int64_t slot, const void *value) {
     if (!state_.declared()[state].isPresent || gathersToCaller(state))
       return;
     if (std::byte *place = (*places_)(state))
-      at::from_blob(place, info.shape, info.dtype).copy_(device_.wrap(value, info.shape, info.dtype));
+      state_.offload().read(
+          {static_cast<const std::byte *>(value), static_cast<size_t>(bytesOf(info.dtype, elementsIn(info.shape)))},
+          place);
   });
 }
 

@@ -1,5 +1,6 @@
 #include "runtime/exec/Optimizer.h"
 
+#include "runtime/device/cpu/CpuDevice.h"
 #include "runtime/support/Error.h"
 
 #include <ATen/ops/zeros.h>
@@ -10,12 +11,16 @@ namespace fsdpc {
 
 int64_t plannedBytes(const Manifest &manifest) {
   int64_t weights = 0;
-  for (const SegmentInfo &segment : manifest.segments)
-    weights +=
-        bytesOf(segment.dtype, segment.elements) + (segment.isRounded ? bytesOf(Dtype::BFloat16, segment.elements) : 0);
+  const auto placesOf = [&](size_t parameter) {
+    return manifest.offloading.places[manifest.parameters[parameter].segment];
+  };
+  for (size_t number = 0; const SegmentInfo &segment : manifest.segments)
+    if (manifest.offloading.places[number++].weights == Space::Device)
+      weights += bytesOf(segment.dtype, segment.elements) +
+                 (segment.isRounded ? bytesOf(Dtype::BFloat16, segment.elements) : 0);
   int64_t sharded = 0;
   for (const ParameterInfo &info : manifest.parameters)
-    if (info.trained && !manifest.updatesEarly)
+    if (info.trained && !manifest.updatesEarly && manifest.offloading.places[info.segment].gradient == Space::Device)
       sharded += bytesOf(gradientDtypeOf(info.dtype), info.elements());
   std::set<std::pair<size_t, std::string_view>> touched;
   for (const RuleInfo &rule : manifest.rules)
@@ -24,7 +29,7 @@ int64_t plannedBytes(const Manifest &manifest) {
         touched.emplace(members[ref.member], ref.key);
   int64_t whole = 0;
   for (const StateInfo &info : manifest.states)
-    if (touched.contains({info.parameter, info.key}))
+    if (touched.contains({info.parameter, info.key}) && placesOf(info.parameter).state == Space::Device)
       (info.split.isWhole() ? whole : sharded) += bytesOf(info.dtype, info.split.elements);
   return manifest.arenaBytes + whole + (weights / (manifest.mesh.resident ? 1 : manifest.mesh.shards)) +
          (sharded / manifest.mesh.shards);
@@ -33,7 +38,12 @@ int64_t plannedBytes(const Manifest &manifest) {
 Optimizer::Optimizer(const Program &program, State &state, const std::map<std::string, UpdateKernel> &kernels)
     : manifest_(program.manifest()), state_(state), device_(state.device()), kernels_(kernels), rules_(program, state),
       table_(at::zeros({std::ssize(rules_.numbers())}, at::TensorOptions(Dtype::Double).device(device_.torchDevice()))),
-      ranges_(manifest_.segments.size()) {}
+      ranges_(manifest_.segments.size()) {
+  for (const auto &[name, function] : program.hostUpdates()) {
+    checkProcessor(manifest_.cpuArch);
+    hostKernels_[&kernels.at(name)] = {reinterpret_cast<fsdpc_update_kernel *>(function)};
+  }
+}
 
 bool Optimizer::mayFail() const {
   return std::ranges::any_of(manifest_.rules, [](const RuleInfo &rule) {
@@ -67,7 +77,7 @@ std::set<size_t> Optimizer::findUnused(Communicator &communicator) const {
 void Optimizer::prepare(Communicator &communicator, const StepSettings &settings) {
   rules_.evaluate(settings, findUnused(communicator));
   state_.declared().provide(communicator, rules_.touched());
-  if (listedFor_ != rules_.applies())
+  if (listedFor_ != std::pair(rules_.applies(), state_.arrangement()))
     listRanges();
   state_.settings.setAll(settings.groups);
 }
@@ -120,28 +130,58 @@ void Optimizer::listRanges() {
     if (const ParameterInfo &info = manifest_.parameters[number]; info.trained && info.elements() > 0)
       if (const UpdateRange range = rangeOf(number, applicationOf[number]); range.elements > 0)
         ranges_[info.segment].push_back(range);
-  listedFor_ = rules_.applies();
+  listedFor_ = {rules_.applies(), state_.arrangement()};
 }
 
-std::vector<UpdateRange> Optimizer::rangesIn(std::span<const int64_t> segments) const {
+std::vector<UpdateRange> Optimizer::rangesIn(std::span<const int64_t> segments, bool applies) const {
   std::vector<UpdateRange> ranges;
   for (const int64_t segment : segments)
     ranges.insert(ranges.end(), ranges_[segment].begin(), ranges_[segment].end());
-  return ranges;
-}
-
-void Optimizer::gradientSquares(std::span<const int64_t> segments, const double *scale, double *squares) {
-  std::vector<UpdateRange> ranges = rangesIn(segments);
-  for (UpdateRange &range : ranges) {
+  for (UpdateRange &range : applies ? std::span<UpdateRange>() : ranges) {
     range.kernel = nullptr;
     range.tensorCount = 1;
   }
-  device_.computeStream().run(
-      [=, this, ranges = std::move(ranges)] { device_.update(ranges, scale, nullptr, squares); });
+  return ranges;
+}
+
+void Optimizer::runOnHost(std::span<const int64_t> segments, bool applies, const double *scale, const double *skip,
+                          double *squares) {
+  // The host may have evaluated the next step's rules by the time that this one's kernels run.
+  const auto numbers = std::make_shared<std::vector<double>>(rules_.numbers().begin(), rules_.numbers().end());
+  std::vector<UpdateRange> ranges = rangesIn(segments, applies);
+  for (UpdateRange &range : ranges) {
+    if (range.kernel != nullptr) {
+      range.kernel = &hostKernels_.at(range.kernel);
+      range.numbers = numbers->data() + (range.numbers - guard());
+    }
+  }
+  state_.offload().updateOnHost(device_.computeStream(), ranges, numbers, scale, skip, squares);
+}
+
+void Optimizer::run(std::span<const int64_t> segments, bool applies, const double *scale, const double *skip,
+                    double *squares) {
+  Stream &stream = device_.computeStream();
+  if (!state_.isAnyOffloaded()) {
+    stream.run([=, this, ranges = rangesIn(segments, applies)] {
+      device_.update(ranges, scale, skip, squares, /*adds=*/false);
+    });
+    return;
+  }
+  std::array<std::vector<int64_t>, 2> byProcessor;
+  for (const int64_t segment : segments)
+    byProcessor[state_.places()[segment].updatesOnHost && manifest_.target != "cpu" ? 1 : 0].push_back(segment);
+  stream.run([sum = device_.wrap(squares, {}, Dtype::Double)] { sum.zero_(); });
+  state_.offload().update(stream, rangesIn(byProcessor[0], applies), scale, skip, squares);
+  if (!byProcessor[1].empty())
+    runOnHost(byProcessor[1], applies, scale, skip, squares);
+}
+
+void Optimizer::gradientSquares(std::span<const int64_t> segments, const double *scale, double *squares) {
+  run(segments, /*applies=*/false, scale, nullptr, squares);
 }
 
 void Optimizer::step(std::span<const int64_t> segments, const double *scale, const double *skip, double *squares) {
-  device_.computeStream().run([=, this, ranges = rangesIn(segments)] { device_.update(ranges, scale, skip, squares); });
+  run(segments, /*applies=*/true, scale, skip, squares);
 }
 
 } // namespace fsdpc

@@ -50,12 +50,19 @@ private:
   /// Collective. The parameters that no rank has used.
   std::set<size_t> findUnused(Communicator &communicator) const;
   void listRanges();
-  std::vector<UpdateRange> rangesIn(std::span<const int64_t> segments) const;
+  std::vector<UpdateRange> rangesIn(std::span<const int64_t> segments, bool applies) const;
+  /// Without `applies`, it only sums the squares.
+  void run(std::span<const int64_t> segments, bool applies, const double *scale, const double *skip, double *squares);
+  /// The same for segments that the host updates, adding to `*squares`.
+  void runOnHost(std::span<const int64_t> segments, bool applies, const double *scale, const double *skip,
+                 double *squares);
 
   const Manifest &manifest_;
   State &state_;
   Device &device_;
   const std::map<std::string, UpdateKernel> &kernels_;
+  /// The CPU's form of each of `kernels_`, if a GPU's host updates.
+  std::map<const UpdateKernel *, UpdateKernel> hostKernels_;
   Rules rules_;
   /// A digit for each parameter.
   std::string uses_;
@@ -63,11 +70,12 @@ private:
   at::Tensor table_;
   /// By segment, for the applications that applied when they were listed.
   std::vector<std::vector<UpdateRange>> ranges_;
-  std::optional<std::vector<bool>> listedFor_;
+  /// With the state's arrangement at that time.
+  std::optional<std::pair<std::vector<bool>, uint64_t>> listedFor_;
 };
 
-/// The least that a rank holds while it trains with a program: shards, the state of the rules that always apply, the
-/// arena and perhaps gradients.
+/// The least that a rank's device holds while it trains with a program: shards, the state of the rules that always
+/// apply, the arena and perhaps gradients.
 int64_t plannedBytes(const Manifest &manifest);
 
 } // namespace fsdpc

@@ -41,7 +41,15 @@ void *fsdpc_read_shard(fsdpc_context *context, int64_t segment, int64_t slot) {
 }
 
 void *fsdpc_read_part(fsdpc_context *context, int64_t parameter, int64_t slot) {
-  return executor(context).readPart(parameter, slot);
+  return executor(context).readPart(parameter, slot).data();
+}
+
+int64_t fsdpc_part_bytes(fsdpc_context *context, int64_t parameter, int64_t slot) {
+  return std::ssize(executor(context).readPart(parameter, slot));
+}
+
+void *fsdpc_arena_in(fsdpc_context *context, int64_t space) {
+  return executor(context).arenaIn(static_cast<fsdpc::Space>(space));
 }
 
 const double *fsdpc_guard(fsdpc_context *context) { return executor(context).optimizer().guard(); }

@@ -65,11 +65,15 @@ Executor &Trainer::load(const std::shared_ptr<const Program> &program) {
   if (!executors_.contains(manifest.hash))
     checkFits(manifest);
   if (!state_) {
-    state_ = std::make_unique<State>(*program, *device_, communicator_->rank());
+    state_ = std::make_unique<State>(*program, *device_, communicator_->rank(), offloadFolder_);
     state_->seed = firstSeed_;
   }
-  if (!executors_.contains(manifest.hash))
-    executors_.emplace(manifest.hash, std::make_unique<Executor>(program, *state_, *communicator_, counters_));
+  if (!executors_.contains(manifest.hash)) {
+    auto executor = std::make_unique<Executor>(program, *state_, *communicator_, counters_);
+    if (!manifest.isEvaluation && !manifest.isCall())
+      state_->reserveDiskFor(manifest);
+    executors_.emplace(manifest.hash, std::move(executor));
+  }
   return *executors_.at(manifest.hash);
 }
 
@@ -88,6 +92,7 @@ Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::func
         [&] {
           if (executor == nullptr)
             throw Error("the trainer has no program for ", intent.call, " yet");
+          state_->offload().check();
           const Manifest &manifest = executor->manifest();
           intent.facts.push_back({"the program, perhaps because of an option of the compiler or a loop over a set",
                                   manifest.protocol.empty() ? manifest.hash : manifest.protocol});
@@ -110,9 +115,35 @@ void Trainer::registerState() {
   communicator_->registerMemory(state_->words());
 }
 
-void Trainer::reallocate(std::unique_ptr<Memory> &memory, int64_t bytes, const std::string &purpose) {
+void Trainer::drainStreams() {
   for (const fsdpc_stream kind : {FSDPC_STREAM_COMPUTE, FSDPC_STREAM_GATHER, FSDPC_STREAM_REDUCE})
     device_->stream(kind).drain();
+}
+
+void Trainer::arrangeState() {
+  const Manifest &planned = manifest();
+  // The ranks have one program, or one protocol. With the second, only some may need another arena off the device.
+  const bool isDue = !state_->isArrangedFor(planned);
+  if (planned.protocol.empty() || !planned.offloading.folder
+          ? !isDue
+          : agree(*communicator_, {.call = "moving the state", .count = isDue ? 1 : 0}).count == 0)
+    return;
+  runTogether(*communicator_, "moving the state", [&] { state_->checkMovable(planned); });
+  drainStreams();
+  // The last program's arena may take the room that this one has planned for the state.
+  replays_->forget();
+  if (arena_)
+    communicator_->unregisterMemory(*arena_);
+  arena_.reset();
+  try {
+    runTogether(*communicator_, "moving the state", [&] { state_->arrangeFor(planned); });
+  } catch (const AgreedError &reason) {
+    tear("while its state was moved, so the job must resume from a checkpoint", reason);
+  }
+}
+
+void Trainer::reallocate(std::unique_ptr<Memory> &memory, int64_t bytes, const std::string &purpose) {
+  drainStreams();
   if (memory) {
     replays_->forget();
     communicator_->unregisterMemory(*memory);
@@ -126,6 +157,11 @@ void Trainer::reallocate(std::unique_ptr<Memory> &memory, int64_t bytes, const s
 
 void Trainer::prepareMemory(Executor &executor) {
   registerState();
+  if (&executor == executor_)
+    arrangeState();
+  for (size_t segment = 0; const Places &expected : executor.manifest().offloading.places)
+    if (state_->places()[segment++].weights != Space::Device && expected.weights == Space::Device)
+      throw AgreedError("the program expects weights on the device that are offloaded; compile it with --offload-to");
   state_->declared().place(*communicator_, executor.optimizer().states());
   int64_t bytes = arenaBytesFor(executor);
   // Programs that differ from rank to rank must still replace the arena together.
@@ -150,6 +186,8 @@ int64_t Trainer::arenaBytesFor(const Executor &executor) const {
 
 bool Trainer::hasRoomToCopyState() {
   const std::optional<Budget> &budget = manifest().budget;
+  if (state_->isAnyOffloaded())
+    return false;
   return !budget || !device_->isHost() ||
          (2 * budget->fixedBytes) + budget->workspaceBytes + arenaBytes_ <= budget->bytes;
 }
@@ -194,10 +232,15 @@ void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, int64_t 
     const uint64_t seed = seedOf(number);
     attempt([&] { executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, plan.modeOf(number), seed, replays); });
   }
+  // What a disk has lost is the cause of any other error.
+  if (const std::string ofDisk = errorOf([&] { state_->offload().check(); }); !ofDisk.empty())
+    error = ofDisk;
   try {
     agree(*communicator_, {.call = "the update", .error = error});
   } catch (const AgreedError &reason) {
     backup.restore();
+    if (agree(*communicator_, {.call = "a failed disk", .count = state_->offload().hasFailed() ? 1 : 0}).count != 0)
+      tear("with its offloaded state, so the job must resume from a checkpoint", reason);
     if (agree(*communicator_, {.call = "a failed step", .count = plan.isEarly && executor.isTorn() ? 1 : 0}).count == 0)
       throw;
     tear("after its update had begun, so the job must resume from a checkpoint "
@@ -212,13 +255,15 @@ void Trainer::tear(const std::string &how, const AgreedError &reason) {
 }
 
 void Trainer::runUpdate(Executor &executor, const StepPlan &plan, Replays *replays) {
-  if (!executor.optimizer().mayFail()) {
+  if (!executor.optimizer().mayFail() && !executor.manifest().offloading.uses(Space::Disk)) {
     executor.runUpdate(*arena_, plan, replays);
   } else {
     // A rank that fails goes on with the collectives, so the others may have taken in what it did not compute.
     try {
-      agree(*communicator_,
-            {.call = "the end of the update", .error = errorOf([&] { executor.runUpdate(*arena_, plan, replays); })});
+      agree(*communicator_, {.call = "the end of the update", .error = errorOf([&] {
+                                                                executor.runUpdate(*arena_, plan, replays);
+                                                                state_->offload().check();
+                                                              })});
     } catch (const AgreedError &reason) {
       tear("inside the optimizer's update, so the job must resume from a checkpoint", reason);
     }
@@ -318,6 +363,12 @@ const Reports &Trainer::settle() {
     return reports_;
   device_->computeStream().synchronize(pending_->end);
   communicator_->check();
+  // The host of a GPU learns only now what the disk has done in that step.
+  if (const std::string error = torn_.empty() ? errorOf([&] { state_->offload().check(); }) : ""; !error.empty()) {
+    torn_ = concat("step ", pending_->step,
+                   " failed with its offloaded state, so the job must resume from a checkpoint: ", error);
+    throw CommunicationError(torn_);
+  }
   const Pending ended = *std::exchange(pending_, std::nullopt);
   reports_ = lastToReport_->reports();
   if (lastToReport_->manifest().isEvaluation || reports_.at("skipped") != 0)
@@ -338,7 +389,10 @@ const Reports &Trainer::reportsOf(int64_t step) { return pending_ && pending_->s
 void Trainer::gatherWeights(const TensorSink &sink) {
   agreeOn({.call = "state_dict"}, [] {});
   prepareMemory(*executor_);
-  std::string error = errorOf([&] { executor_->runGatherWeights(*arena_, sink); });
+  std::string error = errorOf([&] {
+    executor_->runGatherWeights(*arena_, sink);
+    state_->offload().check();
+  });
   for (const State::Buffer &buffer : state_->buffers()) {
     if (!buffer.info.isInStateDict())
       continue;
@@ -352,8 +406,11 @@ void Trainer::gatherWeights(const TensorSink &sink) {
 void Trainer::gatherOptimizerState(const StatePlaces &places) {
   agreeOn({.call = "optimizer_state_dict"}, [] {});
   prepareMemory(*executor_);
-  agree(*communicator_, {.call = "the end of optimizer_state_dict",
-                         .error = errorOf([&] { executor_->runGatherOptimizerState(*arena_, places); })});
+  agree(*communicator_, {.call = "the end of optimizer_state_dict", .error = errorOf([&] {
+                                                                      executor_->runGatherOptimizerState(*arena_,
+                                                                                                         places);
+                                                                      state_->offload().check();
+                                                                    })});
   const DeclaredState &declared = state_->declared();
   std::vector<bool> isInProgram(declared.size());
   for (const size_t state : executor_->optimizer().states())
@@ -367,8 +424,11 @@ void Trainer::gatherOptimizerState(const StatePlaces &places) {
 void Trainer::gatherUndeclared(size_t state, const StatePlaces &places) {
   const StateInfo &info = state_->declared()[state].info;
   const int senders = info.split.isWhole() ? 1 : state_->mesh().shards;
-  const std::vector<std::string> parts =
-      communicator_->exchange(state_->rank() < senders ? device_->read(state_->declared().partOf(state).bytes) : "");
+  const std::span stored = state_->declared().partOf(state).bytes;
+  std::string own(state_->rank() < senders ? stored.size() : 0, '\0');
+  runTogether(*communicator_, "optimizer_state_dict",
+              [&] { state_->offload().read(stored.first(own.size()), reinterpret_cast<std::byte *>(own.data())); });
+  const std::vector<std::string> parts = communicator_->exchange(own);
   std::byte *place = places(state);
   for (int shard = 0; place != nullptr && shard < senders; ++shard)
     std::ranges::copy(std::as_bytes(std::span(parts[shard])), place + bytesOf(info.dtype, info.split.firstIn(shard)));
@@ -376,6 +436,7 @@ void Trainer::gatherUndeclared(size_t state, const StatePlaces &places) {
 
 void Trainer::replaceOptimizerState(const std::map<size_t, double> &present) {
   DeclaredState &declared = state_->declared();
+  arrangeState();
   // The program's state is placed first, so that it all lies in one range of addresses.
   declared.place(*communicator_, executor().optimizer().states());
   const auto numbers = std::views::keys(present);

@@ -26,6 +26,8 @@ public:
   State &state();
   const Manifest &manifest();
 
+  /// Replaces the folder that the programs were compiled to offload to. It must come before the first program.
+  void offloadTo(std::filesystem::path folder) { offloadFolder_ = std::move(folder); }
   /// Makes `program` the one that trains from now on or, if it is for that, evaluates. The first one
   /// lays out the state. No other rank is involved.
   void use(const std::shared_ptr<const Program> &program);
@@ -55,7 +57,7 @@ public:
   /// Of steps that have been settled: that a loss or a gradient was not finite.
   std::vector<std::string> takeWarnings() { return std::exchange(warnings_, {}); }
 
-  /// Hands `sink` every whole parameter, holding only a few buckets at a time, and then rank 0's
+  /// Hands `sink` every whole parameter as it is stored, holding only a few buckets at a time, and then rank 0's
   /// copy of each buffer that is part of the state dict.
   void gatherWeights(const TensorSink &sink);
   /// Fills `places` with the whole of all device state that is present.
@@ -69,7 +71,8 @@ public:
   /// Null if none was started.
   std::unique_ptr<Profile> endProfile() { return std::move(profile_); }
 
-  /// Whether the memory budget, if there is one, lets the host hold a second copy of the state.
+  /// Whether the host may hold a second copy of the state. A budget may leave no room for one, and offloading never
+  /// does.
   bool hasRoomToCopyState();
 
   const Counters &counters() const { return counters_; }
@@ -100,6 +103,9 @@ private:
   int64_t arenaBytesFor(const Executor &executor) const;
   /// Collective. Call it only once all ranks are known to run the same program.
   void prepareMemory(Executor &executor);
+  /// Collective. Moves the state to the places of the program that trains.
+  void arrangeState();
+  void drainStreams();
   /// That of this rank's micro-batch of this number, in the present step.
   uint64_t seedOf(int64_t microBatch) const;
   /// Collective. Renews stale rounded weights, and sums what the loss counts over this rank's `count` micro-batches and
@@ -120,6 +126,7 @@ private:
   std::unique_ptr<Device> device_;
   std::shared_ptr<Communicator> communicator_;
   uint64_t firstSeed_;
+  std::filesystem::path offloadFolder_;
   Counters counters_;
   std::unique_ptr<State> state_;
   /// By the program's hash.

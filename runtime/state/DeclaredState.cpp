@@ -33,8 +33,10 @@ void commitAll(Memory &memory, std::vector<std::span<std::byte>> ranges) {
 
 } // namespace
 
-DeclaredState::DeclaredState(const std::vector<ParameterInfo> &parameters, Device &device, int shards, int shardIndex)
-    : parameters_(parameters), device_(device), shards_(shards), shardIndex_(shardIndex), numbers_(parameters.size()) {}
+DeclaredState::DeclaredState(const std::vector<ParameterInfo> &parameters, const std::vector<Places> &places,
+                             Device &device, Offload &offload, int shards, int shardIndex)
+    : parameters_(parameters), places_(places), device_(device), offload_(offload), shards_(shards),
+      shardIndex_(shardIndex), numbers_(parameters.size()) {}
 
 size_t DeclaredState::declare(const StateInfo &info) {
   const auto [known, isNew] = numbers_.at(info.parameter).try_emplace(info.key, entries_.size());
@@ -70,7 +72,7 @@ void DeclaredState::place(Communicator &communicator, std::span<const size_t> nu
   lacking.erase(std::ranges::unique(lacking).begin(), lacking.end());
 
   std::vector<int64_t> usedBytes(shards_);
-  std::vector<Home> homes(lacking.size());
+  std::vector<Placed> homes(lacking.size());
   for (size_t index = 0; index < lacking.size(); ++index) {
     const StateInfo &info = entries_[lacking[index]].info;
     for (int shard = 0; shard < shards_; ++shard) {
@@ -84,8 +86,16 @@ void DeclaredState::place(Communicator &communicator, std::span<const size_t> nu
     }
   }
   std::unique_ptr<Memory> memory;
-  runTogether(communicator, "placing the optimizer's state",
-              [&] { memory = device_.reserve(std::max(std::ranges::max(usedBytes), kPartAlignmentBytes)); });
+  runTogether(communicator, "placing the optimizer's state", [&] {
+    memory = device_.reserve(std::max(std::ranges::max(usedBytes), kPartAlignmentBytes));
+    for (size_t index = 0; index < lacking.size(); ++index) {
+      const StateInfo &info = entries_[lacking[index]].info;
+      Placed &home = homes[index];
+      const int64_t bytes = bytesOf(info.dtype, info.split.countIn(shardIndex_));
+      home.own = Home(*memory, bytes > 0 ? home.offsetsBytes[shardIndex_ - home.firstShard] : 0, bytes);
+      home.own.moveTo(offload_, places_[parameters_[info.parameter].segment].state, /*keepsContents=*/false);
+    }
+  });
   communicator.registerMemory(*memories_.emplace_back(std::move(memory)));
   for (size_t index = 0; index < lacking.size(); ++index) {
     homes[index].memory = memories_.back().get();
@@ -101,7 +111,7 @@ void DeclaredState::provide(Communicator &communicator, std::span<const size_t> 
   runTogether(communicator, "allocating the optimizer's state", [&] {
     std::map<Memory *, std::vector<std::span<std::byte>>> ranges;
     for (const size_t number : numbers)
-      if (isLacking(number) && partOf(number).elements > 0)
+      if (isLacking(number) && partOf(number).elements > 0 && !isOffloaded(number))
         ranges[homes_[number].memory].push_back(partOf(number).bytes);
     for (auto &[memory, parts] : ranges)
       commitAll(*memory, std::move(parts));
@@ -113,7 +123,7 @@ void DeclaredState::provide(Communicator &communicator, std::span<const size_t> 
 
 Part DeclaredState::partIn(int shard, size_t number) const {
   const StateInfo &info = entries_[number].info;
-  const Home &home = homes_[number];
+  const Placed &home = homes_[number];
   if (home.memory == nullptr)
     throw Error(describe(number), " has no memory on the device");
   const int64_t count = info.split.countIn(shard);
@@ -121,16 +131,27 @@ Part DeclaredState::partIn(int shard, size_t number) const {
   return {info.split.firstIn(shard), count, home.memory->bytes().subspan(offset, bytesOf(info.dtype, count))};
 }
 
-Part DeclaredState::partOf(size_t number) const { return partIn(shardIndex_, number); }
+Part DeclaredState::partOf(size_t number) const {
+  Part part = partIn(shardIndex_, number);
+  part.bytes = homes_[number].own.bytes();
+  return part;
+}
+
+void DeclaredState::move(size_t segment, Space space) {
+  for (size_t number = 0; number < entries_.size(); ++number)
+    if (Placed &home = homes_[number];
+        home.memory != nullptr && parameters_[entries_[number].info.parameter].segment == segment)
+      home.own.moveTo(offload_, space, home.isProvided);
+}
 
 std::vector<Piece> DeclaredState::piecesOf(size_t number, std::byte *whole) const {
   const StateInfo &info = entries_[number].info;
   std::vector<Piece> pieces;
   for (int shard = 0; shard < (info.split.isWhole() ? 1 : shards_); ++shard)
-    if (const Part part = partIn(shard, number); part.elements > 0)
-      pieces.push_back({shard, part.bytes.data(),
-                        whole != nullptr ? whole + bytesOf(info.dtype, part.firstElement) : nullptr,
-                        std::ssize(part.bytes)});
+    if (const Part part = partIn(shard, number); part.elements > 0) {
+      std::byte *place = whole != nullptr ? whole + bytesOf(info.dtype, part.firstElement) : nullptr;
+      pieces.push_back({shard, isOffloaded(number) ? place : part.bytes.data(), place, std::ssize(part.bytes)});
+    }
   return pieces;
 }
 
@@ -142,7 +163,11 @@ void DeclaredState::makePresent(size_t number, double value) {
 
 void DeclaredState::clear(size_t number) {
   Entry &entry = entries_[number];
-  if (entry.isPresent && !entry.info.onHost)
+  if (entry.isPresent && !entry.info.onHost && isOffloaded(number))
+    forEachPiece(partOf(number).bytes, [&](int64_t /*offset*/, std::span<std::byte> piece) {
+      offload_.write(piece, [&](std::byte *host) { std::fill_n(host, piece.size(), std::byte{0}); });
+    });
+  else if (entry.isPresent && !entry.info.onHost)
     std::ignore = device_.wrap(partOf(number).bytes).zero_();
   entry.isPresent = false;
   entry.value = 0;

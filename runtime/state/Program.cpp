@@ -1,5 +1,6 @@
 #include "runtime/state/Program.h"
 
+#include "fsdpc/update_abi.h"
 #include "runtime/support/Error.h"
 
 #include <dlfcn.h>
@@ -37,6 +38,15 @@ const FunctionInfo &Program::signatureOf(std::string_view name) const {
 
 fsdpc_function &Program::function(std::string_view name) const {
   return *descriptor_.functions[&signatureOf(name) - manifest_.functions.data()];
+}
+
+std::map<std::string, void *> Program::hostUpdates() const {
+  std::map<std::string, void *> functions;
+  for (const auto *next = static_cast<void *const *>(descriptor_.host_updates);
+       const std::string &name : manifest_.kernels)
+    if (next != nullptr && name.starts_with(FSDPC_UPDATE_PREFIX))
+      functions[name] = *next++;
+  return functions;
 }
 
 std::vector<int64_t> Program::evaluateSizes(std::span<const int64_t> dims, int64_t firstElement,

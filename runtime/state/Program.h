@@ -21,6 +21,8 @@ public:
   const FunctionInfo &signatureOf(std::string_view name) const;
   fsdpc_rule &rule(size_t number) const { return *descriptor_.rules[number]; }
   const void *kernels() const { return descriptor_.kernels; }
+  /// The CPU's form of the update kernels of a program for CUDA, by their names. Empty unless the host updates.
+  std::map<std::string, void *> hostUpdates() const;
   /// The table of sizes for a batch with these dimensions, and for a part with these elements.
   std::vector<int64_t> evaluateSizes(std::span<const int64_t> dims, int64_t firstElement = 0,
                                      int64_t elements = 0) const;

@@ -3,6 +3,7 @@
 #include "runtime/support/Error.h"
 
 #include <ATen/ops/aminmax.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -15,20 +16,53 @@ at::Tensor makeBuffer(const Program &program, const BufferInfo &info, const Devi
   return tensor.to(device.torchDevice());
 }
 
-State::State(const Program &program, Device &device, int rank)
+int64_t offloadedBytes(const Manifest &manifest, Space space, int shardIndex) {
+  const std::vector<Places> &places = manifest.offloading.places;
+  const auto ifThere = [&](Space place, Dtype dtype, int64_t elements) {
+    return place == space ? alignedToPage(std::max<int64_t>(bytesOf(dtype, elements), 1)) : 0;
+  };
+  int64_t bytes = manifest.offloading.arenaBytesIn(space);
+  for (size_t number = 0; number < places.size(); ++number) {
+    const SegmentInfo &segment = manifest.segments[number];
+    const int64_t elements = segment.elements / manifest.mesh.shards;
+    bytes += ifThere(places[number].weights, segment.dtype, elements) +
+             ifThere(places[number].gradient, gradientDtypeOf(segment.dtype), elements);
+  }
+  for (const StateInfo &state : manifest.states)
+    if (!state.onHost)
+      bytes += ifThere(places[manifest.parameters[state.parameter].segment].state, state.dtype,
+                       state.split.countIn(shardIndex));
+  return bytes;
+}
+
+State::State(const Program &program, Device &device, int rank, const std::filesystem::path &offloadFolder)
     : updates(program.manifest().parameters.size()), device_(device), rank_(rank), mesh_(program.manifest().mesh),
       segments_(program.manifest().segments), parameters_(program.manifest().parameters),
-      hasGradients_(segments_.size()), declared_(parameters_, device, mesh_.shards, shardIndex()) {
+      offload_(device,
+               offloadFolder.empty() ? program.manifest().offloading.folder.value_or("") : offloadFolder.string()),
+      places_(program.manifest().offloading.places), hasGradients_(segments_.size()),
+      declared_(parameters_, places_, device, offload_, mesh_.shards, shardIndex()) {
+  reserveDiskFor(program.manifest());
+  // Memory that is allocated as a whole cannot be given back in parts.
+  const bool mayMove = program.manifest().offloading.folder || isAnyOffloaded();
   for (const Store store : kStores) {
     const auto index = static_cast<size_t>(store);
-    int64_t bytes = 0;
-    for (size_t segment = 0; segment < segments_.size(); ++segment) {
-      offsetsBytes_[index].push_back(bytes);
-      bytes += shardBytes(store, segment) * (isWhole(store) ? mesh_.shards : 1);
-      bytes = alignedForPart(bytes);
-    }
-    const bool isCommitted = store == Store::Weights || (store == Store::Rounded && bytes > 0);
+    const auto storedBytes = [&](size_t segment) {
+      return shardBytes(store, segment) * (isWhole(store) ? mesh_.shards : 1);
+    };
+    std::vector<int64_t> offsets = {0};
+    for (size_t segment = 0; segment < segments_.size(); ++segment)
+      offsets.push_back(alignedForPart(offsets.back() + storedBytes(segment)));
+    const int64_t bytes = offsets.back();
+    const bool isCommitted = (store == Store::Weights && !mayMove) || (store == Store::Rounded && bytes > 0);
     stores_[index] = isCommitted ? device.allocate(bytes) : device.reserve(std::max(bytes, kPartAlignmentBytes));
+    for (size_t segment = 0; segment < segments_.size(); ++segment)
+      homes_[index].emplace_back(*stores_[index], offsets[segment], storedBytes(segment));
+  }
+  for (size_t segment = 0; mayMove && segment < segments_.size(); ++segment) {
+    homeOf(Store::Gradients, segment).moveTo(offload_, places_[segment].gradient, /*keepsContents=*/false);
+    homeOf(Store::Weights, segment).moveTo(offload_, places_[segment].weights, /*keepsContents=*/false);
+    homeOf(Store::Weights, segment).commit();
   }
   words_ = device.allocate(kPartAlignmentBytes);
   for (const BufferInfo &info : program.manifest().buffers)
@@ -45,6 +79,56 @@ void State::checkLayout(const Manifest &other) const {
     throw Error("the program lays out its parameters differently from the one that training began with");
 }
 
+void State::reserveDiskFor(const Manifest &manifest) {
+  offload_.reserveDisk(offloadedBytes(manifest, Space::Disk, shardIndex()));
+}
+
+bool State::isArrangedFor(const Manifest &manifest) const {
+  return manifest.offloading.places == places_ &&
+         std::ranges::all_of(std::array{Space::Host, Space::Disk}, [&](Space space) {
+           return std::ssize(offload_.arenaIn(space)) == manifest.offloading.arenaBytesIn(space);
+         });
+}
+
+void State::checkMovable(const Manifest &manifest) const {
+  for (size_t segment = 0; areWeightsLent_ && segment < segments_.size(); ++segment)
+    if (manifest.offloading.places[segment].weights != places_[segment].weights)
+      throw Error(
+          "the new plan moves the weights of '", segments_[segment].name,
+          "', but views of the shards are alive; drop what sharded_state_dict returned, and call it again later");
+}
+
+void State::arrangeFor(const Manifest &manifest) {
+  ++arrangement_;
+  reserveDiskFor(manifest);
+  for (const Space space : {Space::Host, Space::Disk})
+    offload_.resizeArena(space, 0);
+  // What leaves the device goes first, and makes room for what comes.
+  for (const bool isLeaving : {true, false}) {
+    const auto isDue = [&](Space from, Space to) { return from != to && (to != Space::Device) == isLeaving; };
+    for (size_t segment = 0; segment < segments_.size(); ++segment) {
+      const Places &wanted = manifest.offloading.places[segment];
+      Places &present = places_[segment];
+      if (isDue(present.weights, wanted.weights)) {
+        homeOf(Store::Weights, segment).moveTo(offload_, wanted.weights, /*keepsContents=*/true);
+        present.weights = wanted.weights;
+      }
+      if (isDue(present.gradient, wanted.gradient)) {
+        homeOf(Store::Gradients, segment).moveTo(offload_, wanted.gradient, /*keepsContents=*/false);
+        present.gradient = wanted.gradient;
+        hasGradients_[segment] = false;
+      }
+      if (isDue(present.state, wanted.state)) {
+        declared_.move(segment, wanted.state);
+        present.state = wanted.state;
+      }
+      present.updatesOnHost = wanted.updatesOnHost;
+    }
+  }
+  for (const Space space : {Space::Host, Space::Disk})
+    offload_.resizeArena(space, manifest.offloading.arenaBytesIn(space));
+}
+
 int64_t State::shardBytes(Store store, size_t segment) const {
   if (store == Store::Rounded && !segments_[segment].isRounded)
     return 0;
@@ -52,9 +136,8 @@ int64_t State::shardBytes(Store store, size_t segment) const {
 }
 
 std::span<std::byte> State::shard(Store store, size_t segment) const {
-  const int64_t start = offsetsBytes_[static_cast<size_t>(store)][segment];
-  return memory(store).bytes().subspan(start + (isWhole(store) ? shardIndex() * shardBytes(store, segment) : 0),
-                                       shardBytes(store, segment));
+  const int64_t bytes = shardBytes(store, segment);
+  return homes_[static_cast<size_t>(store)][segment].bytes().subspan(isWhole(store) ? shardIndex() * bytes : 0, bytes);
 }
 
 std::byte *State::resident(Store store, size_t segment) const {
@@ -107,9 +190,8 @@ Part State::held(Store store, size_t parameter) const {
 }
 
 void State::provideGradients(size_t segment) {
-  constexpr auto kIndex = static_cast<size_t>(Store::Gradients);
   if (!hasGradients_[segment])
-    stores_[kIndex]->commit(offsetsBytes_[kIndex][segment], shardBytes(Store::Gradients, segment));
+    homeOf(Store::Gradients, segment).commit();
   hasGradients_[segment] = true;
 }
 
@@ -131,8 +213,19 @@ std::string State::findNonfinite() const {
     const Dtype real = c10::toRealValueType(dtype);
     if (part.elements == 0 || !c10::isFloatingType(real))
       return true;
-    const auto [low, high] = extremesOf(device_.wrap(part.bytes, real));
-    return std::isfinite(low) && std::isfinite(high);
+    const auto areFinite = [&](const at::Tensor &values) {
+      const auto [low, high] = extremesOf(values);
+      return std::isfinite(low) && std::isfinite(high);
+    };
+    if (offload_.spaceOf(part.bytes.data()) == Space::Device)
+      return areFinite(device_.wrap(part.bytes, real));
+    bool isAllFinite = true;
+    forEachPiece(part.bytes, [&](int64_t /*offset*/, std::span<const std::byte> piece) {
+      const at::Tensor values = at::empty({std::ssize(piece) / bytesOf(real)}, real);
+      offload_.read(piece, bytesOf(values).data());
+      isAllFinite &= areFinite(values);
+    });
+    return isAllFinite;
   };
   for (size_t number = 0; number < parameters_.size(); ++number) {
     if (updates[number] > 0 && !isFinite(owned(Store::Weights, number), parameters_[number].dtype))

@@ -24,16 +24,31 @@ struct StepChanges {
   std::vector<AssignedSetting> settings;
 };
 
-/// All that outlives a step and a program: shards, declared state, settings and buffers. No tensor in it ever moves.
+/// All that outlives a step and a program: shards, declared state, settings and buffers. A tensor in it moves only
+/// where a program that trains has chosen another space for it.
 class State {
 public:
-  /// Takes the layout, and the values that it holds for buffers, from the first program.
-  State(const Program &program, Device &device, int rank);
+  /// Takes the layout, and the values that it holds for buffers, and the places of the state, from the first program.
+  /// `offloadFolder` replaces the program's, unless it is empty.
+  State(const Program &program, Device &device, int rank, const std::filesystem::path &offloadFolder);
   State(const State &) = delete;
   State &operator=(const State &) = delete;
 
   /// Throws unless a later program has the same layout.
   void checkLayout(const Manifest &other) const;
+  /// Makes sure that the disk has room for all that a program keeps there.
+  void reserveDiskFor(const Manifest &manifest);
+  bool isArrangedFor(const Manifest &manifest) const;
+  /// Throws if `arrangeFor` would move weights that are lent.
+  void checkMovable(const Manifest &manifest) const;
+  /// Moves the state to a program's places. It involves no other rank, and no work may be in flight.
+  void arrangeFor(const Manifest &manifest);
+  /// It changes whenever something has moved.
+  uint64_t arrangement() const { return arrangement_; }
+  const std::vector<Places> &places() const { return places_; }
+  bool isAnyOffloaded() const { return Offloading{places_, 0, 0, {}}.isAny(); }
+  Offload &offload() const { return offload_; }
+
   const Memory &memory(Store store) const { return *stores_[static_cast<size_t>(store)]; }
 
   /// Memory for a few float64 that the runtime itself sums over the ranks.
@@ -100,15 +115,19 @@ public:
 private:
   bool isWhole(Store store) const { return (store == Store::Weights || store == Store::Rounded) && mesh_.resident; }
   int64_t shardBytes(Store store, size_t segment) const;
+  Home &homeOf(Store store, size_t segment) { return homes_[static_cast<size_t>(store)][segment]; }
 
   Device &device_;
   int rank_;
   Mesh mesh_;
   std::vector<SegmentInfo> segments_;
   std::vector<ParameterInfo> parameters_;
-  /// For each store, where each segment starts in it.
-  std::array<std::vector<int64_t>, kStores.size()> offsetsBytes_;
+  mutable Offload offload_;
+  std::vector<Places> places_;
+  uint64_t arrangement_ = 1;
   std::array<std::unique_ptr<Memory>, kStores.size()> stores_;
+  /// By store and segment.
+  std::array<std::vector<Home>, kStores.size()> homes_;
   std::unique_ptr<Memory> words_;
   std::vector<bool> hasGradients_;
   DeclaredState declared_;
@@ -117,6 +136,9 @@ private:
   mutable bool mayBeWritten_ = true;
   bool areWeightsLent_ = false;
 };
+
+/// What a rank with this shard keeps in a space, with each part on pages of its own.
+int64_t offloadedBytes(const Manifest &manifest, Space space, int shardIndex);
 
 /// A buffer on the device, with the value that the program holds for it, or zeros.
 at::Tensor makeBuffer(const Program &program, const BufferInfo &info, const Device &device);

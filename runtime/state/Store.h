@@ -30,7 +30,7 @@ inline int64_t alignedForPart(int64_t bytes) {
   return (bytes + kPartAlignmentBytes - 1) / kPartAlignmentBytes * kPartAlignmentBytes;
 }
 
-/// Some consecutive elements of a flattened tensor, perhaps none, and the device memory that holds them.
+/// Some consecutive elements of a flattened tensor, perhaps none, and the memory that holds them, in any space.
 struct Part {
   int64_t firstElement = 0;
   int64_t elements = 0;

@@ -193,6 +193,11 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
                  "For each rank (default: OMP_NUM_THREADS, or the cores divided among the ranks)")
       ->check(within(1, 4097, "from 1 to 4096"))
       ->group(running);
+  if (const std::string folder = manifest.offloading.folder.value_or(""); !folder.empty())
+    addPath("--offload-to", options.offloadFolder,
+            concat("The folder for what does not fit (default: ", printable(folder), ")").c_str())
+        ->type_name("DIR")
+        ->group(running);
   app.add_option("--log-every", options.logEvery, "Steps between lines of progress off a terminal (default: 1)")
       ->check(count)
       ->group(running);

@@ -21,6 +21,8 @@ struct Options {
   std::filesystem::path saveWeights;
   std::filesystem::path checkpointFolder;
   std::filesystem::path trace;
+  /// Empty for the one that the program was compiled for.
+  std::filesystem::path offloadFolder;
   bool showsProfile = false;
   int64_t steps = 0;
   /// 0 saves only at the end, and keeps all.

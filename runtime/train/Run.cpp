@@ -48,9 +48,12 @@ public:
 
   void start() {
     runTogether(communicator_, "starting", [&] {
+      trainer_.offloadTo(options_.offloadFolder);
       // Each is loaded now, so that none can fail in the middle of the run.
       for (const auto &program : programs_)
         trainer_.use(program);
+      // Until the first step, the state stays in the places of the first.
+      trainer_.use(programs_.front());
       if (isLeader_ && !options_.checkpointFolder.empty())
         saver_.claim(options_.checkpointFolder);
       if (isLeader_)
@@ -224,7 +227,15 @@ private:
                         "; --steps is the total");
     if (!index.freezeSchedule.empty() && index.freezeSchedule != scheduleOf(programs_))
       warn("the checkpoint was trained under another freeze schedule; this executable's holds from here on");
+    if (std::ranges::any_of(index.parameters, &SavedParameter::isOmitted))
+      runTogether(communicator_, "starting", [&] {
+        if (options_.weights.empty())
+          throw Error(checkpoint.folder().string(), " holds only what was trained, so --weights is required");
+        loadWeights(trainer_, weightsRequestFor(options_, ""));
+      });
     groups_.resume(index.groups);
+    // The state goes straight to the places that have room for it.
+    useProgramAfter(index.step);
     restore(trainer_, checkpoint);
     saver_.continueFrom(*found);
     recipe_ = index.recipe.value_or(recipe_);
@@ -295,7 +306,7 @@ private:
   void announce() {
     int64_t parameters = 0;
     for (const ParameterInfo &parameter : trainer_.state().parameters())
-      parameters += parameter.isSaved() ? parameter.elements() : 0;
+      parameters += parameter.isSaved() ? parameter.dequantized().elements() : 0;
     const Device &device = trainer_.device();
     std::cout << "training " << parameters << " parameters on " << communicator_.size() << " rank(s) of "
               << (device.torchDevice().is_cpu() ? concat(at::get_num_threads(), " thread(s)") : device.name()) << "; "
@@ -303,11 +314,15 @@ private:
               << std::flush;
   }
 
+  void useProgramAfter(int64_t step) {
+    const auto isDue = [&](const auto &program) { return program->manifest().firstStep <= step + 1; };
+    trainer_.use(*std::prev(std::ranges::partition_point(programs_, isDue)));
+  }
+
   Queued step() {
     Stream &stream = trainer_.device().computeStream();
     const std::function<double()> start = stream.stamp();
-    const auto isDue = [&](const auto &program) { return program->manifest().firstStep <= trainer_.state().step + 1; };
-    trainer_.use(*std::prev(std::ranges::partition_point(programs_, isDue)));
+    useProgramAfter(trainer_.state().step);
     std::vector<Batch> batches;
     const std::string refusal = errorOf([&] { batches = loader_->batchesAt(data_.position); });
     const StepSettings settings{groups_.forStep(recipe_.schedule.factorAfter(trainer_.state().step, options_.steps)),

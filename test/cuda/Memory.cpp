@@ -28,6 +28,8 @@ struct Block {
   std::shared_ptr<void> token = std::make_shared<char>();
   /// For pinned memory: the copies that have been queued.
   VectorClock copies = {};
+  /// Work on the streams writes such pages too, so their contents may change after a copy has been queued.
+  bool isRegistered = false;
 };
 
 struct Allocation {
@@ -169,7 +171,11 @@ cudaError_t copyPinned(void *target, const void *source, size_t bytes, cudaStrea
   if (captureStatusOf(stream) != cudaStreamCaptureStatusNone)
     return launch(stream, std::move(work));
   const bool isUpload = typeOf(source) == cudaMemoryTypeHost;
-  if (isUpload)
+  const auto isRegistered = [&] {
+    const std::scoped_lock lock(space().mutex);
+    return find(source)->second.isRegistered;
+  };
+  if (isUpload && !isRegistered())
     work.step = [copy = work.step, source, given = std::string(static_cast<const char *>(source), bytes)] {
       require(isReachable(source, given.size()) && std::memcmp(source, given.data(), given.size()) == 0, "pinned-copy",
               "pinned memory changes before the copy out of it has run");
@@ -240,7 +246,7 @@ cudaError_t cudaHostRegister(void *start, size_t bytes, unsigned /*flags*/) {
   const std::scoped_lock lock(space().mutex);
   if (find(start) != nullptr)
     return report(cudaErrorHostMemoryAlreadyRegistered);
-  space().blocks[static_cast<std::byte *>(start)] = {bytes, cudaMemoryTypeHost};
+  space().blocks[static_cast<std::byte *>(start)] = {.bytes = bytes, .type = cudaMemoryTypeHost, .isRegistered = true};
   return cudaSuccess;
 }
 

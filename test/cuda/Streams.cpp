@@ -197,6 +197,13 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) {
   return cudaSuccess;
 }
 
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void *argument) {
+  return launch(stream, {"a function of the host", [=] {
+                           function(argument);
+                           return true;
+                         }});
+}
+
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return finishOrAsk(stream, /*waits=*/false); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return isPlanted("skip:cudaStreamSynchronize") ? cudaSuccess : finishOrAsk(stream, /*waits=*/true);

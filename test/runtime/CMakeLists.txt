@@ -13,6 +13,7 @@ add_executable(fsdpc-runtime-tests
   JobTest.cpp
   KernelsTest.cpp
   MatmulsTest.cpp
+  OffloadTest.cpp
   PartsTest.cpp
   RulesTest.cpp
   SafetensorsTest.cpp

@@ -14,6 +14,11 @@ const std::vector<ParameterInfo> &twoParameters() {
   return kParameters;
 }
 
+const std::vector<Places> &onTheDevice() {
+  static const std::vector<Places> kPlaces(1);
+  return kPlaces;
+}
+
 StateInfo floatState(const char *key, size_t parameter, Split split) {
   return {key, parameter, Dtype::Float, {split.elements}, false, false, split};
 }
@@ -32,7 +37,8 @@ bool takesMemory(const Part &part) {
 
 TEST(DeclaredState, IsGatheredWhateverEachRankHasDeclaredBefore) {
   onRanks(Link::SharedMemory, 3, [](Rank &self) {
-    DeclaredState state(twoParameters(), self.device(), self.size, self.rank);
+    Offload offload(self.device(), "");
+    DeclaredState state(twoParameters(), onTheDevice(), self.device(), offload, self.size, self.rank);
     // A program that only this rank has used, and that the ranks never agreed on.
     if (self.rank == 1)
       state.declare(floatState("stray", 1, {50, 20, 0}));
@@ -69,7 +75,8 @@ TEST(DeclaredState, IsGatheredWhateverEachRankHasDeclaredBefore) {
 TEST(DeclaredState, LiesDenselyAndTakesMemoryOnlyOnceProvided) {
   onRanks(Link::SharedMemory, 2, [](Rank &self) {
     constexpr int64_t kElements = 1 << 21;
-    DeclaredState state(twoParameters(), self.device(), self.size, self.rank);
+    Offload offload(self.device(), "");
+    DeclaredState state(twoParameters(), onTheDevice(), self.device(), offload, self.size, self.rank);
     // Each parameter is all on one rank.
     std::vector<size_t> numbers;
     for (const char *key : {"unused", "used"})
@@ -92,7 +99,8 @@ TEST(DeclaredState, LiesDenselyAndTakesMemoryOnlyOnceProvided) {
 
 TEST(DeclaredState, MustBeDeclaredAlikeByLaterPrograms) {
   onRanks(Link::SharedMemory, 1, [](Rank &self) {
-    DeclaredState state(twoParameters(), self.device(), 1, 0);
+    Offload offload(self.device(), "");
+    DeclaredState state(twoParameters(), onTheDevice(), self.device(), offload, 1, 0);
     state.declare(floatState("mean", 1, {4, 4, 0}));
     EXPECT_THAT([&] { state.declare(floatState("mean", 1, {5, 5, 0})); }, failsWith("'mean' of 'b' as float32 [5]"));
   });

@@ -23,6 +23,7 @@ void tickingRule(const double *inputs, double *outputs) { outputs[0] = inputs[0]
 Manifest twoGroups() {
   Manifest manifest;
   manifest.segments = {{"root", Dtype::Float, 7}};
+  manifest.offloading.places.resize(1);
   manifest.parameters = {{{{"a"}, Dtype::Float, {3}}, 0, 0, 0, true}, {{{"b"}, Dtype::Float, {4}}, 0, 3, 1, true}};
   manifest.settings.groups = {{"own", {{"rate", 1.0}}}, {"own", {{"rate", 4.0}, {"ticks", 10.0}}}};
   for (const size_t number : {0, 1}) {
@@ -72,11 +73,11 @@ protected:
 
   const std::string text = printJson(twoGroups());
   const std::array<fsdpc_rule *, 2> functions = {countingRule, tickingRule};
-  const fsdpc_program descriptor = {FSDPC_ABI_VERSION, text.c_str(), nullptr, nullptr,
-                                    nullptr,           nullptr,      nullptr, functions.data()};
+  const fsdpc_program descriptor = {FSDPC_ABI_VERSION, text.c_str(), nullptr,          nullptr, nullptr,
+                                    nullptr,           nullptr,      functions.data(), nullptr};
   const Program program{descriptor};
   CpuDevice device{"aten"};
-  State state{program, device, 0};
+  State state{program, device, 0, ""};
   Rules rules{program, state};
 };
 

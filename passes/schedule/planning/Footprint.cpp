@@ -1,9 +1,12 @@
 #include "passes/Passes.h"
+#include "passes/analysis/Aliases.h"
 #include "passes/analysis/Layout.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/analysis/Spaces.h"
 #include "passes/analysis/Trained.h"
 #include "passes/schedule/planning/CallCosts.h"
 #include "passes/schedule/planning/Step.h"
+#include "schema/Spaces.h"
 
 using namespace mlir;
 
@@ -20,6 +23,8 @@ constexpr int64_t kCallBytes = 8 << 10;
 constexpr int64_t kMinWorkspaceBytes = 256 << 10;
 /// Of an element of a rounded copy.
 constexpr int64_t kRoundedBytes = 2;
+/// Each stream has a staging buffer for the disk.
+constexpr int64_t kStreams = 3;
 
 class FootprintFinder {
 public:
@@ -37,7 +42,9 @@ public:
     auto guard = fsdp::findDeclaration<fsdp::GuardOp>(module);
     const bool isGuarded = guard && (guard.getMaxGradNorm() || guard.getSkipNonfinite());
     graph.updatesEarly = graph.firstUpdate >= 0 && graph.microBatches == 1 && !isGuarded;
+    readsGradientsTwice = isGuarded || graph.firstUpdate < 0;
     addState();
+    addInvocations();
     addBuffers();
     llvm::StringMap<int64_t> arenaBytes;
     for (auto function : module.getOps<fsdp::FuncOp>()) {
@@ -51,11 +58,19 @@ public:
       if (function != step.function)
         arena = std::max(arena, arenaBytes[function.getName()] = placeBuffers(findBuffers(function)).arenaBytes +
                                                                  findCalleeBytes(function, arenaBytes));
+      if (!function.getOps<fsdp::OptimizerStepOp>().empty())
+        footprint.updateArena = std::max(footprint.updateArena, arenaBytes[function.getName()]);
     }
+    // A function that has been staged holds its copies already.
+    module.walk([&](fsdp::ScratchOp scratch) {
+      footprint.updateArena -= scratch.getExclusive() ? fsdp::countBytes(scratch.getType()) : 0;
+    });
     footprint.workspace = setting.workspaceBytes.value_or(footprint.workspace + backupBytes + kMinWorkspaceBytes);
     const int64_t calls = llvm::count_if(graph.calls, [](const planner::Call &call) { return !call.isRepeat; });
     footprint.runtime = setting.machine.runtimeBytes +
                         (setting.machine.isGpu ? 0 : (setting.machine.threads * kThreadBytes) + (calls * kCallBytes));
+    if (!setting.machine.isGpu && llvm::is_contained(setting.tiers, planner::kDisk))
+      footprint.runtime += kStreams * schema::kCpuStagingBytes;
   }
 
 private:
@@ -86,6 +101,8 @@ private:
       int64_t ofFullestRank = 0;
       int64_t widest = 0;
       bool hasGradients = false;
+      const planner::Footprint before = footprint;
+      auto &[weights, gradient, state] = segment.movable;
       for (auto name : op.getParameters().getAsRange<FlatSymbolRefAttr>()) {
         auto parameter = symbols.lookup<fsdp::ParameterOp>(name.getAttr());
         if (!trained.contains(parameter) && !parameter->hasAttr(kHasStateAttribute))
@@ -95,15 +112,43 @@ private:
         ofFullestRank += std::min(elements, shard) * bytes;
         widest = std::max(widest, bytes);
         hasGradients = true;
-        if (trained.contains(parameter))
-          segment.updateBytes += elements * ((2 * (bytes + segment.elementBytes)) + roundedBytes +
-                                             (segment.gradientBytes / std::max<int64_t>(segment.elements, 1)));
+        if (!trained.contains(parameter))
+          continue;
+        weights.readBytes = weights.writtenBytes += elements * segment.elementBytes / graph.shards;
+        state.readBytes = state.writtenBytes += elements * bytes / graph.shards;
+        segment.updateBytes += elements * ((2 * (bytes + segment.elementBytes)) + roundedBytes +
+                                           (segment.gradientBytes / std::max<int64_t>(segment.elements, 1)));
       }
       footprint.weights += planner::aligned((isResident ? segment.elements : shard) * segment.elementBytes);
       footprint.rounded += planner::aligned((isResident ? segment.elements : shard) * roundedBytes);
       footprint.optimizer += std::min(ofFullestRank, shard * widest);
       footprint.gradients += hasGradients && !graph.updatesEarly ? segment.gradientBytes / graph.shards : 0;
+      weights.bytes = isResident || op.getRounded() ? 0 : footprint.weights - before.weights;
+      state.bytes = footprint.optimizer - before.optimizer;
+      gradient.bytes = footprint.gradients - before.gradients;
+      gradient.readBytes = segment.updateBytes > 0 ? gradient.bytes * (readsGradientsTwice ? 2 : 1) : 0;
     }
+  }
+
+  void addInvocations() {
+    const Spaces spaces(module);
+    DenseMap<Operation *, int> numbers;
+    for (auto [number, segment] : llvm::enumerate(step.segments))
+      numbers[segment] = static_cast<int>(number);
+    module.walk([&](fsdp::InvokeOp invoke) {
+      std::vector<planner::StoredOperand> operands;
+      for (const Value tensor : invoke.getTensors()) {
+        const std::optional<fsdp::Stored> stored = findStored(tensor);
+        if (!stored || stored->slot == fsdp::Slot::Rounded)
+          continue;
+        const planner::Store ofParameter = stored->slot == fsdp::Slot::Weights ? planner::kWeights : planner::kGradient;
+        operands.push_back({numbers.lookup(spaces.segmentOf(*stored)),
+                            stored->slot == fsdp::Slot::State ? planner::kOptimizerState : ofParameter,
+                            fsdp::countBytes(tensor.getType())});
+      }
+      if (!operands.empty())
+        graph.invocations.push_back(std::move(operands));
+    });
   }
 
   void addBuffers() {
@@ -170,7 +215,7 @@ private:
     for (Operation &op : *function.getBody()) {
       if (auto invoke = dyn_cast<fsdp::InvokeOp>(op)) {
         addWork(invoke, invoke.getRank() ? byOwner[invoke.getRankAttr().getInt()] : shared);
-      } else if (auto asynchronous = dyn_cast<fsdp::Asynchronous>(op)) {
+      } else if (auto asynchronous = dyn_cast<fsdp::Asynchronous>(op); asynchronous && !isa<fsdp::CopyOp>(op)) {
         endPhase();
         addAsynchronous(asynchronous);
         // Each whole tensor goes to one owner, or comes from one, and the owners work at the same time.
@@ -210,6 +255,8 @@ private:
   DenseMap<Attribute, SmallVector<fsdp::StateOp>> states;
   llvm::StringMap<fsdp::FuncOp> functions;
   int64_t backupBytes = 0;
+  /// Whether a step may take the gradient's norm before it updates.
+  bool readsGradientsTwice = false;
 };
 
 } // namespace

@@ -2,6 +2,7 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/SegmentBuckets.h"
+#include "passes/analysis/Spaces.h"
 #include "passes/schedule/planning/Step.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -20,10 +21,23 @@ std::optional<SegmentBucket> findBucket(Operation *op) {
   return asynchronous ? matchBucket(asynchronous) : std::nullopt;
 }
 
+/// The copy of an activation to another tier or back that an op is, or null.
+fsdp::CopyOp findMove(Operation *op) {
+  auto copy = dyn_cast_if_present<fsdp::CopyOp>(op);
+  if (!copy || copy.getSources().size() != 1 || copy.getAfter() || copy.getWhen())
+    return nullptr;
+  const Value source = copy.getSources()[0];
+  const Value target = copy.getTargets()[0];
+  const bool isMove = findSpill(source) ? source.getDefiningOp<fsdp::ScratchOp>() != nullptr
+                                        : findSpill(target) && source.getDefiningOp<compute::CallOp>();
+  return isMove && target.getDefiningOp<fsdp::ScratchOp>() ? copy : nullptr;
+}
+
 /// Whether an op only names memory. Such an op is not in the graph, and the writer makes it where it is needed.
 bool isAddress(Operation *op) {
   auto buffer = dyn_cast<fsdp::SegmentBuffer>(op);
-  return isView(op) || isa<fsdp::Address, fsdp::WeightBufferOp>(op) || (buffer && buffer.getKept());
+  return isView(op) || isa<fsdp::Address, fsdp::WeightBufferOp>(op) || (buffer && buffer.getKept()) ||
+         (isa<fsdp::ScratchOp>(op) && llvm::any_of(op->getUsers(), findMove));
 }
 
 /// Whether an op is known to touch no shard, and to race for no communicator, so that collectives may run beside it.
@@ -41,6 +55,7 @@ public:
     const SymbolTable symbols(module);
     for (auto segment : module.getOps<fsdp::SegmentOp>())
       addSegment(segment, symbols);
+    graph.isGpu = targetsCuda(module);
     if (auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module)) {
       graph.ranks = mesh.getRanks();
       graph.shards = mesh.getShards();
@@ -57,6 +72,8 @@ public:
     }
     graph.backwardStart = graph.backwardStart < 0 ? static_cast<int>(graph.calls.size()) : graph.backwardStart;
     schedule.isRecomputed.resize(graph.tensorBytes.size());
+    for (const planner::Segment &segment : graph.segments)
+      schedule.places.push_back(segment.declared);
     return llvm::Error::success();
   }
 
@@ -75,6 +92,8 @@ private:
     };
     if (!isView(op) && llvm::any_of(op->getOperands(), isUngathered) && !findBucket(op))
       return "cannot be scheduled: it takes an accumulator, or a weight buffer that no bucket has filled";
+    if (auto move = findMove(op); move && findSpill(move.getSources()[0]) && !step.moved.contains(move.getSources()[0]))
+      return "cannot be scheduled: it reads a buffer that no copy has filled";
     // The graph has one version of each segment's weights.
     if (isa<fsdp::OptimizerStepOp>(op) && !step.gathered.empty())
       return "cannot be scheduled after an all-gather; give the update a function of its own";
@@ -95,6 +114,10 @@ private:
       addBucket(cast<fsdp::Asynchronous>(op), *started);
     else if (auto wait = dyn_cast<fsdp::WaitOp>(op); wait && findBucket(wait.getPending().getDefiningOp()))
       addWait(getAwaited(wait).front());
+    else if (auto move = findMove(op))
+      addMove(move);
+    else if (wait && findMove(wait.getPending().getDefiningOp()))
+      schedule.steps.push_back({Kind::Wait, numbers.lookup(wait.getPending().getDefiningOp())});
     else if (auto reshard = dyn_cast<fsdp::ReshardOp>(op))
       schedule.steps.push_back({Kind::Reshard, members.lookup(reshard.getGathered())});
     else
@@ -108,6 +131,9 @@ private:
     planner::Segment &segment = graph.segments.emplace_back(op.getSymName().str(), op.getType().getNumElements(),
                                                             op.getType().getElementBytes(), staticBytesOf(op.getType()),
                                                             staticBytesOf(fsdp::getGradientType(op.getType())));
+    segment.declared = {{static_cast<planner::Tier>(op.getWeightsIn()), static_cast<planner::Tier>(op.getGradientIn()),
+                         static_cast<planner::Tier>(op.getStateIn())},
+                        op.getUpdatesOnHost()};
     for (auto [name, offset] : llvm::zip_equal(op.getParameters(), op.getParameterOffsets())) {
       auto parameter = symbols.lookup<fsdp::ParameterOp>(cast<FlatSymbolRefAttr>(name).getAttr());
       const SmallVector<int64_t> shape = parameter.getType().getShape();
@@ -177,6 +203,11 @@ private:
       call.makes.push_back(step.tensors[result] = static_cast<int>(graph.tensorBytes.size()));
       graph.tensorBytes.push_back(bounds.getMaxBytes(compute::typeOf(result)).value_or(0));
     }
+    for (const Value destination : callOp ? ValueRange(callOp.getDestinations()) : ValueRange())
+      if (const auto found = step.tensors.find(getStorage(destination)); found != step.tensors.end())
+        if (bounds.getMaxBytes(compute::typeOf(destination)) != graph.tensorBytes[found->second])
+          graph.immovable.push_back(found->second);
+    call.isOperator = callOp != nullptr;
     call.isRepeatable = callOp && !callOp.getBindsAttr() && call.gradients.empty();
     call.isRepeat = op->hasAttr(kRepeatAttribute);
     schedule.steps.push_back({Kind::Call, numbers[op] = static_cast<int>(graph.calls.size())});
@@ -199,6 +230,25 @@ private:
                                     static_cast<int>(bucket.buffers.size())});
     for (const Value buffer : bucket.buffers)
       schedule.members.push_back(segmentOf(buffer));
+  }
+
+  /// What comes back is the graph's same tensor, from the same writer.
+  void addMove(fsdp::CopyOp copy) {
+    const Value source = copy.getSources()[0];
+    const Value target = copy.getTargets()[0];
+    auto spill = findSpill(source);
+    const Value original = spill ? step.moved.at(source) : source;
+    const int tensor = step.tensors.lookup(getStorage(original));
+    const int writer = numbers.lookup(original.getDefiningOp());
+    step.moved[target] = original;
+    step.tensors[target] = tensor;
+    numbers[target.getDefiningOp()] = writer;
+    step.streams = Streams::Overlapped;
+    schedule.steps.push_back({Kind::Start, numbers[copy] = static_cast<int>(schedule.collectives.size())});
+    schedule.collectives.push_back(
+        {.isGather = spill != nullptr,
+         .tensor = tensor,
+         .tier = static_cast<planner::Tier>((spill ? spill : findSpill(target)).getSpace())});
   }
 
   void addWait(fsdp::Asynchronous first) {

@@ -1,6 +1,7 @@
 #include "passes/schedule/planning/Step.h"
 
 #include "passes/Passes.h"
+#include "passes/analysis/Spaces.h"
 #include "passes/schedule/planning/CallCosts.h"
 #include "planner/Sizes.h"
 
@@ -9,7 +10,7 @@ using namespace mlir;
 namespace fsdpc {
 
 llvm::Expected<Setting> Setting::parse(StringRef machine, bool isGpu, int64_t microBatches, int64_t threads,
-                                       StringRef workspace) {
+                                       StringRef workspace, ArrayRef<std::string> offloadTo) {
   constexpr int64_t kMaxCount = 1 << 20;
   if (microBatches < 1 || microBatches > kMaxCount)
     return llvm::createStringError("the number of micro-batches must be from 1 to " + Twine(kMaxCount) + ", not " +
@@ -27,6 +28,11 @@ llvm::Expected<Setting> Setting::parse(StringRef machine, bool isGpu, int64_t mi
   if (!workspace.empty())
     if (llvm::Error error = planner::parseBytes(workspace, "the workspace").moveInto(setting.workspaceBytes))
       return error;
+  llvm::Expected<OffloadTargets> targets = OffloadTargets::parse(offloadTo);
+  if (!targets)
+    return targets.takeError();
+  for (const fsdp::Space space : targets->spaces)
+    setting.tiers.push_back(static_cast<planner::Tier>(space));
   return setting;
 }
 

@@ -15,10 +15,11 @@ struct Setting {
   int64_t microBatches = 1;
   /// If it is set, this size replaces the estimate of the workspace.
   std::optional<int64_t> workspaceBytes;
+  std::vector<planner::Tier> tiers = {};
 
   /// Checks and converts the options of `--fsdp-plan-schedule`.
   static llvm::Expected<Setting> parse(llvm::StringRef machine, bool isGpu, int64_t microBatches, int64_t threads,
-                                       llvm::StringRef workspace);
+                                       llvm::StringRef workspace, llvm::ArrayRef<std::string> offloadTo);
 };
 
 /// Where a function's all-gathers and reduce-scatters run: on the compute stream, which they block, or on their own.
@@ -52,6 +53,8 @@ struct Step {
   /// The graph's segment for each weight buffer, and for each gradient buffer.
   llvm::DenseMap<mlir::Value, int> gathered;
   llvm::DenseMap<mlir::Value, int> gradientBuffers;
+  /// For each buffer that holds an activation on its way to another tier and back: the value that was copied out.
+  llvm::DenseMap<mlir::Value, mlir::Value> moved;
 };
 
 /// Reads and visits each function that needs a schedule. It reports a function that cannot be read, and fails.

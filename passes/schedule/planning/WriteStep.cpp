@@ -18,12 +18,13 @@ public:
       : step(step), schedule(schedule), streams(streams), builder(OpBuilder::atBlockEnd(step.function.getBody())),
         mesh(fsdp::findDeclaration<fsdp::MeshOp>(step.function->getParentOfType<ModuleOp>())),
         loc(step.function.getLoc()), wholes(step.segments.size()), buffers(step.segments.size()),
-        pending(schedule.collectives.size()), members(schedule.members.size()) {}
+        pending(schedule.collectives.size()), members(schedule.members.size()), copied(schedule.collectives.size()) {}
 
   void run() {
     const SmallVector<Operation *> old = llvm::to_vector(llvm::make_pointer_range(*step.function.getBody()));
     owesBackward = llvm::any_of(old, llvm::IsaPred<fsdp::BackwardOp>);
     owesPermit = step.graph.firstUpdate >= 0;
+    declarePlaces();
     for (const auto [kind, index] : schedule.steps) {
       // The reshards after forward's last call still belong to forward.
       if (callCount == step.graph.backwardStart && kind != Kind::Reshard)
@@ -34,6 +35,8 @@ public:
         buffers[index] =
             fsdp::GradientBufferOp::create(builder, loc, fsdp::getGradientType(step.segments[index].getType()),
                                            step.segments[index].getSymName(), false, nullptr);
+      else if (kind == Kind::Start && schedule.collectives[index].isMove())
+        pending[index] = move(index);
       else if (kind == Kind::Start)
         pending[index] = start(schedule.collectives[index]);
       else if (kind == Kind::Wait)
@@ -47,6 +50,15 @@ public:
   }
 
 private:
+  void declarePlaces() {
+    for (auto [segment, places] : llvm::zip_equal(step.segments, schedule.places)) {
+      segment.setWeightsIn(static_cast<fsdp::Space>(places.tiers[planner::kWeights]));
+      segment.setGradientIn(static_cast<fsdp::Space>(places.tiers[planner::kGradient]));
+      segment.setStateIn(static_cast<fsdp::Space>(places.tiers[planner::kOptimizerState]));
+      segment.setUpdatesOnHost(places.updatesOnHost);
+    }
+  }
+
   void markBackward() {
     if (std::exchange(owesBackward, false))
       fsdp::BackwardOp::create(builder, loc);
@@ -57,6 +69,8 @@ private:
   Value present(Value old) {
     if (isa<BlockArgument>(old))
       return old;
+    if (const Value original = step.moved.lookup(old))
+      return present(original);
     if (const Value result = results.lookup(old))
       return result;
     if (step.gathered.contains(old))
@@ -88,6 +102,9 @@ private:
     for (auto [before, after] : llvm::zip_equal(old->getResults(), copy->getResults()))
       if (!isRepeat || schedule.isRecomputed[step.tensors.at(getStorage(before))] != 0)
         results[before] = after;
+    for (const Value result : isRepeat ? ValueRange() : ValueRange(old->getResults()))
+      if (const auto tensor = step.tensors.find(getStorage(result)); tensor != step.tensors.end())
+        latest[tensor->second] = result;
     loc = old->getLoc();
     ++callCount;
   }
@@ -113,9 +130,23 @@ private:
     return createBucketReduction(builder, loc, mesh, segments, sent, options, step.graph.firstUpdate >= 0);
   }
 
+  Value move(int number) {
+    const planner::Schedule::Collective &copy = schedule.collectives[number];
+    const Value source = copy.isGather ? spills.at(copy.tensor) : present(latest.at(copy.tensor));
+    copied[number] = fsdp::ScratchOp::create(builder, loc, source.getType(), nullptr,
+                                             copy.isGather ? fsdp::Space::Device : static_cast<fsdp::Space>(copy.tier));
+    spills.try_emplace(copy.tensor, copied[number]);
+    return fsdp::CopyOp::create(builder, loc, fsdp::PendingType::get(builder.getContext(), {}), source, copied[number],
+                                nullptr, nullptr, nullptr, copy.isGather ? fsdp::Stream::Gather : fsdp::Stream::Reduce)
+        .getPending();
+  }
+
   void wait(int number) {
     fsdp::WaitOp::create(builder, loc, pending[number]);
-    if (const planner::Schedule::Collective &collective = schedule.collectives[number]; collective.isGather)
+    const planner::Schedule::Collective &collective = schedule.collectives[number];
+    if (collective.isMove() && collective.isGather)
+      results[latest.at(collective.tensor)] = copied[number];
+    else if (collective.isGather)
       for (int member = collective.firstMember; const int segment : schedule.segmentsOf(collective))
         wholes[segment] = members[member++];
   }
@@ -136,6 +167,11 @@ private:
   /// The pending value of each of the schedule's collectives, and the buffer of each member of a gather.
   std::vector<Value> pending;
   std::vector<Value> members;
+  /// The target of each collective that is a move.
+  std::vector<Value> copied;
+  /// By tensor: the old body's result that has written it last, and its copy in another tier.
+  DenseMap<int, Value> latest;
+  DenseMap<int, Value> spills;
   DenseMap<Value, Value> results;
   DenseMap<std::pair<Value, Value>, Value> copies;
 };

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from .._model.inventory import Inventory
+from .._model.linear_layers import linear_weights
 from ..errors import CaptureError
 from .batches import Flat, key_of
 from .data.findings import Findings, Retrace
@@ -72,6 +73,8 @@ class Capture:
             self.host = None if is_export else HostFunctions(sum(e.tensor.numel() for e in inventory.parameters))
         self._loss_fn, self._leftovers, self._set_flags = loss_fn, Leftovers(), SetFlags()
         self._starts_frozen = self._frozen(self.optimizer.group_of())
+        # An export may get its frozen parameters from the compiler.
+        self._linear = frozenset(n for n in linear_weights(inventory) if is_export or n in self._starts_frozen)
         self._exact: frozenset[str] | None = None
         self.update = UpdateTracer(self.optimizer, inventory, is_export)
         self._aligned = self.update.current().aligned
@@ -232,7 +235,7 @@ class Capture:
     def _training(self, groups: Sequence[Settings], guard: Guard) -> Training:
         group_of = self.optimizer.group_of()
         frozen, exact = self._frozen(group_of), self._exact or frozenset()
-        return Training(groups, guard, group_of, frozen, self._starts_frozen, exact, self._aligned)
+        return Training(groups, guard, group_of, frozen, self._starts_frozen, exact, self._aligned, linear=self._linear)
 
     def _frozen(self, group_of: Mapping[str, int]) -> frozenset[str]:
         parameters = self.inventory.parameters

@@ -38,6 +38,8 @@ class Training:
     # The optimizers' state and rules.
     update: Sequence[str] = ()
     with_state: frozenset[str] = frozenset()
+    # The weights that a quantised format applies to by default, if they start frozen.
+    linear: frozenset[str] = frozenset()
 
 
 class ModuleText:
@@ -165,7 +167,9 @@ class ProgramWriter:
         line += " frozen" if entry.name in training.frozen else ""
         line += " starts_frozen" if entry.name in training.starts_frozen else ""
         line += f" aligned {training.aligned[entry.name]}" if entry.name in training.aligned else ""
-        return line + (" {fsdp.has_state}" if entry.name in training.with_state else "")
+        marks = {"fsdp.has_state": training.with_state, "fsdp.linear": training.linear}
+        own = ", ".join(mark for mark, names in marks.items() if entry.name in names)
+        return f"{line} {{{own}}}" if own else line
 
     def _buffers(self) -> Iterator[str]:
         stored = {entry.name for entry in self._inventory.stored()}

@@ -14,6 +14,10 @@ from ..errors import CompileError
 from .cache import cache_entry, is_sealed, seal
 
 
+class BudgetError(CompileError):
+    """No plan fits the memory budget."""
+
+
 def _processor() -> str:
     with Path("/proc/cpuinfo").open() as lines:
         return next((line for line in lines if line.startswith("flags")), "")
@@ -56,5 +60,6 @@ def run_compiler(arguments: Sequence[str]) -> str:
     """Returns what it prints."""
     result = run_program([str(install.compiler()), *install.linking_flags(), *arguments])
     if result.returncode != 0:
-        raise CompileError(result.stderr.strip() or f"fsdp-compile ended with status {result.returncode}")
+        kind = BudgetError if "cannot be met; the smallest that can is" in result.stderr else CompileError
+        raise kind(result.stderr.strip() or f"fsdp-compile ended with status {result.returncode}")
     return result.stdout

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 
 from .._capture.settings import check_precision
+from .._support.files import PathLike
 from .planning import Pins, Planning
 
 # test_compile_options.py holds these choices to those of `fsdp-compile --help`.
 STRATEGIES = ("full_shard", "shard_grad_op", "shard_optimizer", "hybrid_shard", "no_shard")
 LAYOUTS = ("flat", "per_param")
+QUANTIZED_FORMATS = ("nf4", "nf4-single", "int8")
+
+# "host", a folder, or a list of both.
+OffloadTo = PathLike | Sequence[PathLike]
+# A format, or a module pattern -> its format, or None for none.
+QuantizeFrozen = str | Mapping[str, str | None]
 
 # The fields that are passed as the flag of the same name, unless they are None.
 _FLAGS = ("world_size", "target", "strategy", "shard_size", "layout", "bucket_bytes")
@@ -32,11 +40,15 @@ class CompileOptions:
     memory_budget: int | str | None
     micro_batches: int
     pins: Pins | None
+    offload_to: OffloadTo | None = None
+    quantize_frozen: QuantizeFrozen | None = None
 
     def __post_init__(self) -> None:
         self._check_sharding()
         check_precision(self.precision)
         self._check_planning()
+        self._offload_places()
+        self._quantizing()
 
     def _check_sharding(self) -> None:
         for name, value, choices in (("strategy", self.strategy, STRATEGIES), ("layout", self.layout, LAYOUTS)):
@@ -57,6 +69,43 @@ class CompileOptions:
         if not isinstance(pins, Mapping) or not all(isinstance(each, Mapping) for each in pins.values()):
             raise TypeError("pins must map module patterns to choices, as in {'layers.*': {'recompute': 'all'}}")
 
+    def _offload_places(self) -> tuple[bool, PathLike | None]:
+        """Whether the host is one, and the folder."""
+        given: object = [] if self.offload_to is None else self.offload_to
+        places = list(given) if isinstance(given, list | tuple) else [given]
+        if not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in places):
+            raise TypeError(f"offload_to must be 'host', a folder, or a list of both, not {given!r}")
+        folders = [each for each in places if each != "host"]
+        if len(folders) > 1:
+            raise ValueError(f"offload_to can have one folder, not {len(folders)}")
+        if folders and folders[0] == "cpu":
+            raise ValueError("offload_to takes 'host' for the CPU's memory; for a folder named cpu, write './cpu'")
+        return "host" in places, next(iter(folders), None)
+
+    @property
+    def offload_folder(self) -> PathLike | None:
+        return self._offload_places()[1]
+
+    def _offloading(self) -> list[str]:
+        """The runtime gets each rank's own folder, so that all compile the same program."""
+        to_host, folder = self._offload_places()
+        return ["--offload-to=host"] * to_host + ["--offload-to=."] * (folder is not None)
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self._offloading())
+
+    def _quantizing(self) -> list[str]:
+        given: object = {} if self.quantize_frozen is None else self.quantize_frozen
+        formats = given.values() if isinstance(given, Mapping) else [given]
+        if not all(each is None or each in QUANTIZED_FORMATS for each in formats):
+            raise ValueError(
+                f"quantize_frozen must be one of {', '.join(QUANTIZED_FORMATS)}, or map module patterns to those or to "
+                f"None, not {given!r}"
+            )
+        values = [f"{key}={each or 'none'}" for key, each in given.items()] if isinstance(given, Mapping) else [given]
+        return [f"--quantize-frozen={value}" for value in values]
+
     def planning(self) -> Planning:
         """The options that only a plan takes."""
         budget = self.memory_budget
@@ -68,7 +117,8 @@ class CompileOptions:
     def flags(self) -> list[str]:
         """The flags of every program. There is none for the precision, since only one precision is traced."""
         values = {name.replace("_", "-"): getattr(self, name) for name in _FLAGS}
-        return [*(f"--{flag}={value}" for flag, value in values.items() if value is not None), *self.compiler_flags]
+        own = (f"--{flag}={value}" for flag, value in values.items() if value is not None)
+        return [*own, *self._offloading(), *self._quantizing(), *self.compiler_flags]
 
     def call_flags(self) -> list[str]:
         """Those of a module call on the same state. It has no plan, and no backward to keep weights for."""
@@ -86,4 +136,6 @@ class CompileOptions:
             "compiler_flags": list(self.compiler_flags),
             "memory_budget": planning.budget,
             "pins": planning.pins,
+            "offload_to": ["a folder" if each.endswith(".") else "host" for each in self._offloading()],
+            "quantize_frozen": [each.partition("=")[2] for each in self._quantizing()],
         }

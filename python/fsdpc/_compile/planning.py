@@ -16,7 +16,7 @@ from .compiler import CachedText
 # A module pattern -> its choices.
 Pins = Mapping[str, Mapping[str, str | int]]
 
-BUILT_IN_MACHINES = ("cpu", "a100", "h100")
+BUILT_IN_MACHINES = ("cpu", "a100", "h100", "rtx4090")
 
 
 def local_machine_file() -> Path:

@@ -85,8 +85,8 @@ class Programs:
             self._sources[library] = zlib.compress(source.encode(), level=1)
         return Variation(library, state.guards(), state.expressions)
 
-    def follow_model(self, evaluation: bool = False) -> Variation:
-        """Selects or compiles the program for the model's flags and the Python state. No other rank is involved."""
+    def find(self, evaluation: bool = False) -> Variation:
+        """Finds or compiles the program for the model's flags and the Python state. No other rank is involved."""
         inventory, in_use = self._capture.inventory, self._in_use.get(evaluation)
         try:
             inventory.refresh_buffers()
@@ -101,8 +101,13 @@ class Programs:
             compile = functools.partial(self._compile, self._capture, self._options, evaluation)
             found = self._variations.make(found, compile)
             self._variations.add(key, found)
+        return found
+
+    def follow_model(self, evaluation: bool = False) -> Variation:
+        """The same, and has the runtime use it."""
+        found = self.find(evaluation)
         self._inputs = found.inputs()
-        if in_use != found.library:
+        if self._in_use.get(evaluation) != found.library:
             self._native.use(found.library)
             self._in_use[evaluation] = found.library
         self._revision = self._revision if evaluation else self._capture.update.revision
@@ -227,7 +232,8 @@ class Programs:
             self._with_state |= self._capture.trained()
 
     def plan(self) -> Plan:
-        source = CachedText("model.mlir", zlib.decompress(self._sources[self._in_use[False]]).decode())
+        library = self._in_use.get(False) or self.find().library
+        source = CachedText("model.mlir", zlib.decompress(self._sources[library]).decode())
         return Plan(source, self._options.for_plan(), self._options.machine)
 
     def is_planned_for(self, micro_batches: int) -> bool:

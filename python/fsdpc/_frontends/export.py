@@ -22,7 +22,6 @@ from .._capture.settings import Guard, check_precision
 from .._model.inventory import Entry, Inventory
 from .._native.runtime import Part
 from .._state.meta.initialise import Init, Initialiser, check_init, fresh_adapters, listed
-from .._state.meta.pager import overlap
 from .._support.files import replacing
 from ..errors import CaptureError, StateError
 
@@ -136,9 +135,8 @@ def _values_of(inventory: Inventory, init: Init | None, seed: int, folder: Path)
     }
 
     def gather(name: str, first: int, block: Tensor) -> None:
-        own, place = overlap(homes[name], first, block)
         block.fill_(float("nan") if block.is_floating_point() else 0)
-        place.copy_(own)
+        homes[name].read_into(first, block)
 
     if left := Initialiser(inventory, homes, gather, seed).fill({entry.name for entry in lacking}, init):
         raise CaptureError(

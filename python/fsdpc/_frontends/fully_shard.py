@@ -94,10 +94,12 @@ def _add_state_dict_hooks(module: nn.Module, unit: Unit) -> None:
     def before_load(own: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         """A whole tensor is taken as well as a DTensor."""
         unit.session.reshard(unit)
+        if unit.offloads:
+            torch.cuda.current_stream(unit.device).synchronize()
         for key, parameter in own._parameters.items():
             given = state.get(prefix + key)
             if isinstance(parameter, DTensor) and isinstance(given, Tensor) and not isinstance(given, DTensor):
-                state[prefix + key] = split(given, unit.mesh, unit.device)
+                state[prefix + key] = split(given, unit.mesh, unit.shard_device)
 
     unit.hooks += (
         module.register_state_dict_pre_hook(before_save),
@@ -128,7 +130,8 @@ def fully_shard(
             gathers again.
         shard_placement_fn: It is accepted, but parameters are always split along dimension 0.
         mp_policy: FSDP2's. Gradients are reduced in at least float32, whatever `reduce_dtype` is.
-        offload_policy: On a GPU, only the default is supported.
+        offload_policy: With `CPUOffloadPolicy` on a GPU, the shards and their gradients lie in pinned memory of the
+            host, where the optimizer then runs.
         ignored_params: These are neither sharded, moved nor reduced.
         dp_mesh_dims: It is not supported.
         compile: If false, the module and all in it run in PyTorch, without a warning.
@@ -140,8 +143,9 @@ def fully_shard(
     device = torch.device("cpu") if mesh.device_type == "cpu" else torch.device("cuda", torch.cuda.current_device())
     if dp_mesh_dims is not None:
         raise NotImplementedError("dp_mesh_dims is not supported; pass the data-parallel dimensions as the mesh")
-    if isinstance(offload_policy, CPUOffloadPolicy) and device.type != "cpu":
-        raise NotImplementedError("CPUOffloadPolicy is not supported; leave offload_policy out")
+    offloads = isinstance(offload_policy, CPUOffloadPolicy) and device.type != "cpu"
+    if offloads and mesh.ndim == 2 and mesh.shape[1] == 1:
+        raise NotImplementedError("CPUOffloadPolicy needs a 1-D mesh, or one that shards over more than one rank")
     if not isinstance(reshard_after_forward, int | None):
         raise ValueError(
             f"reshard_after_forward must be a truth value, a number or None, not {reshard_after_forward!r}"
@@ -168,13 +172,14 @@ def fully_shard(
         reshards,
         compile,
         checked,
+        offloads,
     )
     unit.session = session
     session.add(unit)
     for owner, key in held.keys() - found.keys():
         vars(owner).setdefault(IGNORED, set()).add(key)
     for (owner, key), parameter in found.items():
-        setattr(owner, key, _shard_of(parameter, mesh, device))
+        setattr(owner, key, _shard_of(parameter, mesh, unit.shard_device))
     for owner in dict.fromkeys(owner for owner, _ in found):
         _add_state_dict_hooks(owner, unit)
     for each in own:

@@ -7,7 +7,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from .._capture.program import Capture
 from .._capture.settings import Guard
 from .._compile.batch_forms import BatchForms
 from .._compile.options import STRATEGIES as STRATEGIES
-from .._compile.options import CompileOptions
+from .._compile.options import CompileOptions, OffloadTo, QuantizeFrozen
 from .._compile.plan import Plan
 from .._compile.planning import Pins, shared_machine
 from .._compile.programs import Options, Programs
@@ -107,10 +107,14 @@ class Trainer:
         skip_nonfinite: Skips, on all ranks, a step whose loss or gradient is not finite.
         max_shapes: Key -> the largest shape, for dimensions that vary besides the first.
         memory_budget: For each rank: bytes, or a size such as "6GiB". The step is the fastest that fits.
-        machine: What the planner takes the machine to be: "cpu", "a100", "h100", "local" or a file, as rank 0
-            has it. By default, what `fsdpc calibrate` has measured, or else a built-in one.
+        machine: What the planner takes the machine to be: "cpu", "a100", "h100", "rtx4090", "local" or a file, as
+            rank 0 has it. By default, what `fsdpc calibrate` has measured, or else a built-in one.
         micro_batches: How many a step is planned for. One that has more plans anew.
         pins: Module pattern -> choices that the planner must keep, as in `{"layers.*": {"recompute": "all"}}`.
+        offload_to: "host", a folder on a disk, or a list of both. The planner moves there what the budget has no room
+            for. Without a budget or pins, it plans for the memory that the machine has to spare.
+        quantize_frozen: "nf4", "nf4-single" or "int8", for the linear layers that start frozen, apart from the output
+            head. Or module pattern -> the format of all frozen matrices in those modules, or None.
         frozen: Further models that `loss_fn` calls, by name. They are sharded too, and never saved.
         weights: Safetensors to start from: a file, an index or a folder. Or a mapping of such, for
             "model" and for frozen models. They must hold the whole model, apart from its adapters.
@@ -149,6 +153,8 @@ class Trainer:
         machine: PathLike | None = None,
         micro_batches: int = 1,
         pins: Pins | None = None,
+        offload_to: OffloadTo | None = None,
+        quantize_frozen: QuantizeFrozen | None = None,
         frozen: Mapping[str, nn.Module] | None = None,
         weights: WeightFiles | None = None,
         new_weights: Sequence[str] = (),
@@ -186,8 +192,12 @@ class Trainer:
                 memory_budget=memory_budget,
                 micro_batches=micro_batches,
                 pins=pins,
+                offload_to=offload_to,
+                quantize_frozen=quantize_frozen,
             )
-            flags, planning = compiling.flags(), compiling.planning()
+            flags = compiling.flags()
+            if compiling.offload_folder is not None:
+                self._native.call("offload_to", os.path.abspath(os.fsencode(compiling.offload_folder)))
             self._guard = Guard.checked(max_grad_norm, skip_nonfinite)
             inventory = Inventory(model, frozen)
             files, flat = files_by_model(weights, inventory), Flat.of(example_batch, "the example batch")
@@ -213,6 +223,11 @@ class Trainer:
             raise CaptureError(str(error)) from None
         # A step that clips or may be skipped keeps its gradients, and the plan has to know.
         plan_flags = [] if self._guard == Guard() else ["--disable=update-early"]
+        if compiling.offloads and not compiling.planning().changes_program:
+            compiling = replace(compiling, memory_budget=self._native.spare_bytes())
+        if compiling.offloads and chosen.type != "cpu" and not any("--host-memory" in each for each in flags):
+            plan_flags += [f"--host-memory={self._native.spare_bytes(of_host=True)}"]
+        planning = compiling.planning()
         is_planned = planning.changes_program
         plan_flags += [
             f"--rank-threads={max(self._native.exchange_json(self._threads)) if is_planned else self._threads}"
@@ -226,6 +241,9 @@ class Trainer:
             self._programs = Programs(
                 self._native, forms, capture, Options(flags, plan_flags, described, planning, precision)
             )
+            self._programs.find()
+        self._before_allocating()
+        with self._native.together("Trainer()", CaptureError):
             self._programs.follow_model()
 
         is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
@@ -243,6 +261,9 @@ class Trainer:
             release(entry.tensor, self.device)
         self._optimizer.hand_over()
         return_freed_memory()
+
+    def _before_allocating(self) -> None:
+        """A subclass may look at the `plan` here, and raise on all ranks."""
 
     @property
     def rank(self) -> int:
@@ -403,7 +424,9 @@ class Trainer:
         unless every rank keeps the weights whole. With "per_param", it is a DTensor, for which the
         first call starts a process group if there is none.
 
-        While any is alive, each step in a bf16 precision rounds the weights anew, in case they were written.
+        A quantised parameter appears as a vector of its bytes, and an offloaded one on the CPU. While any view is
+        alive, no new plan may move weights, and each step in a bf16 precision rounds them anew, in case they were
+        written.
         """
         return self._weights.live_views()
 
@@ -436,7 +459,15 @@ class Trainer:
         self._optimizer_state.load(state)
         self._optimizer.mark_loaded(has_state=bool(state["state"]))
 
-    def save(self, run_dir: PathLike, extra: Any = None, keep: int | None = None, wait: bool = True) -> None:
+    def save(
+        self,
+        run_dir: PathLike,
+        extra: Any = None,
+        keep: int | None = None,
+        wait: bool = True,
+        *,
+        trainable_only: bool = False,
+    ) -> None:
         """Writes a checkpoint of this step into `run_dir`. It appears whole or not at all.
 
         Args:
@@ -445,8 +476,10 @@ class Trainer:
             keep: Deletes all but the last so many checkpoints. None deletes nothing.
             wait: If false, it returns once it has copied the state, and writes in the background.
                 A failure is then raised by the next `save`, `load` or `wait_for_save`.
+            trainable_only: Leaves out the frozen weights that no step has changed. A trainer that loads the checkpoint
+                keeps its own, and so must have started from the same.
         """
-        self._checkpoints.save(run_dir, extra, keep, wait)
+        self._checkpoints.save(run_dir, extra, keep, wait, trainable_only)
 
     def stop_signals(self, *loaders: DataLoader[Any]) -> contextlib.AbstractContextManager[StopSignals]:
         """Holds back SIGTERM and Ctrl-C, so that the loop in the block can finish its step and save.

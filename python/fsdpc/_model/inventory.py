@@ -89,6 +89,11 @@ def _check_plain(entry: Entry) -> None:
     tensor = entry.tensor
     if isinstance(tensor, ReleasedParameter):
         raise CaptureError(f"'{entry.name}' already belongs to a Trainer; build the model anew")
+    if type(tensor).__module__.startswith("bitsandbytes."):
+        raise CaptureError(
+            f"'{entry.name}' belongs to a layer of bitsandbytes. Build the model on meta with from_config, and pass "
+            'weights= with quantize_frozen="nf4" or "int8"; the files may be quantised already'
+        )
     if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
         raise CaptureError(
             f"'{entry.name}' is a {type(tensor).__name__} with layout {tensor.layout}; "

@@ -90,6 +90,12 @@ class fsdpc_part(Structure):
     )
 
 
+class Space(IntEnum):
+    DEVICE = 0
+    HOST = 1
+    DISK = 2
+
+
 class State(IntEnum):
     WEIGHTS = 0
 
@@ -146,11 +152,19 @@ FUNCTIONS: dict[str, list[Any]] = {
     "fsdpc_trainer_size": [c_int64, c_void_p],
     "fsdpc_trainer_device_index": [c_int64, c_void_p],
     "fsdpc_trainer_threads": [c_int64, c_void_p],
+    "fsdpc_trainer_ranks_on_host": [c_int64, c_void_p],
     "fsdpc_trainer_agree": [c_int, c_void_p, c_char_p, c_char_p, c_int64, POINTER(fsdpc_fact)],
     "fsdpc_trainer_refuse": [c_int, c_void_p, c_char_p, c_char_p, c_int],
     "fsdpc_trainer_exchange": [c_int, c_void_p, c_void_p, c_int64, fsdpc_blob_fn],
     "fsdpc_trainer_use": [c_int, c_void_p, c_char_p],
     "fsdpc_trainer_follow_rank_zero": [c_int, c_void_p, POINTER(fsdpc_tensors)],
+    "fsdpc_trainer_offload_to": [None, c_void_p, c_char_p],
+    "fsdpc_trainer_space_of": [c_int64, c_void_p, c_void_p],
+    "fsdpc_trainer_read": [c_int, c_void_p, c_void_p, c_void_p, c_int64],
+    "fsdpc_trainer_write": [c_int, c_void_p, c_void_p, c_void_p, c_int64],
+    "fsdpc_trainer_quantized_bytes": [c_int, c_void_p, c_int64, POINTER(c_int64)],
+    "fsdpc_trainer_quantize": [c_int, c_void_p, c_int64, c_void_p, c_void_p],
+    "fsdpc_trainer_dequantize": [c_int, c_void_p, c_int64, c_void_p, c_void_p],
     "fsdpc_trainer_part": [c_int, c_void_p, c_int64, c_int64, POINTER(fsdpc_part)],
     "fsdpc_trainer_return_parts": [c_int, c_void_p],
     "fsdpc_trainer_load_weights": [c_int, c_void_p, c_char_p, c_char_p, fsdpc_blob_fn],
@@ -185,6 +199,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "fsdpc_trainer_start_profile": [c_int, c_void_p],
     "fsdpc_trainer_end_profile": [c_int, c_void_p, fsdpc_blob_fn],
     "fsdpc_trainer_save": [c_int, c_void_p, c_char_p, c_char_p, POINTER(fsdpc_tensors), c_int64, c_int64],
+    "fsdpc_trainer_omit_frozen": [None, c_void_p, c_int64],
     "fsdpc_trainer_finish_save": [c_int, c_void_p],
     "fsdpc_trainer_find_checkpoint": [c_int, c_void_p, c_char_p, c_int64, c_char_p, fsdpc_blob_fn],
     "fsdpc_trainer_restore": [c_int, c_void_p],

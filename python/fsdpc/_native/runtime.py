@@ -17,9 +17,11 @@ from typing import Any
 import torch
 
 from .._support.device import DeviceRequest, tensor_over
+from .._support.memory import spare_bytes, spare_host_bytes
 from ..errors import CaptureError, DeviceError, Error, StateError, StepError
 from .bindings import ErrorCode as ErrorCode
 from .bindings import (
+    Space,
     State,
     fsdpc_blob_fn,
     fsdpc_device,
@@ -41,14 +43,7 @@ from .library import (
     is_known_to_all_ranks,
     library,
 )
-
-
-@dataclass(frozen=True)
-class Part:
-    """What a rank holds of a flattened parameter or of its state. `view` is the training storage itself."""
-
-    view: torch.Tensor
-    first_element: int
+from .parts import Part as Part
 
 
 @dataclass(frozen=True)
@@ -183,6 +178,7 @@ class NativeTrainer:
         check(self.call("follow_rank_zero", describe(tensors)), CaptureError)
 
     def use(self, library: Path) -> None:
+        self._return_parts()
         check(self.call("use", os.fsencode(library)))
 
     def part(self, parameter: int, dtype: torch.dtype, key: str | None = None) -> Part:
@@ -192,8 +188,27 @@ class NativeTrainer:
         if key is None:
             self._has_lent = True
             self._loans.add(owner)
+        return self._part_of(part, dtype, owner)
+
+    def device_of(self, address: int | None) -> torch.device:
+        """That of a tensor over this address in the state."""
+        return self.device if self.call("space_of", address) == Space.DEVICE else torch.device("cpu")
+
+    def _part_of(self, part: fsdpc_part, dtype: torch.dtype, owner: object) -> Part:
         with torch.inference_mode(False):
-            return Part(tensor_over(part.data, part.elements, dtype, self.device, owner), part.first_element)
+            view = tensor_over(part.data, part.elements, dtype, self.device_of(part.data), owner)
+        return Part(view, part.first_element, self if self.call("space_of", part.data) == Space.DISK else None)
+
+    def quantized_bytes(self, parameter: int) -> int:
+        """The size of the whole parameter if it is quantised, and otherwise 0."""
+        size = c_int64()
+        check(self.call("quantized_bytes", parameter, ctypes.byref(size)))
+        return size.value
+
+    def spare_bytes(self, of_host: bool = False) -> int:
+        """Collective. The least memory that any rank has to spare, on its device or on its host."""
+        ranks = self.call("ranks_on_host")
+        return int(min(self.exchange_json(spare_host_bytes(ranks) if of_host else spare_bytes(self.device, ranks))))
 
     def optimizer_states(self) -> list[StateInfo]:
         """All state that programs have declared so far, as the last step has left it."""
@@ -286,8 +301,7 @@ class NativeTrainer:
         """`dtype` is the parameter's, but at least float32."""
         part = fsdpc_part()
         check(self.call("gradient_part", parameter, part))
-        with torch.inference_mode(False):
-            return Part(tensor_over(part.data, part.elements, dtype, self.device, self), part.first_element)
+        return self._part_of(part, dtype, self)
 
     def clear_gradients(self) -> None:
         self.call("clear_gradients")
@@ -317,7 +331,10 @@ class NativeTrainer:
             raise
         results.update(self._collect("end_profile"))
 
-    def save(self, folder: bytes, groups: str, blobs: NamedTensors, keep: int, wait: bool) -> None:
+    def save(
+        self, folder: bytes, groups: str, blobs: NamedTensors, keep: int, wait: bool, omits_frozen: bool = False
+    ) -> None:
+        self.call("omit_frozen", omits_frozen)
         check(self.call("save", folder, encode_settings(groups), describe(blobs), keep, wait))
 
     def finish_save(self) -> None:

@@ -34,7 +34,7 @@ class Shard:
         self.number, self.name, self.reduction = number, name, reduction
         # It is a DTensor that passes for an `nn.Parameter`.
         self.parameter: Any = parameter
-        self.dtype = parameter.dtype
+        self.dtype, self.device = parameter.dtype, parameter._local_tensor.device
         self.shape = tuple(parameter.shape) or (parameter.device_mesh.shape[-1],)
         self._weights: Tensor | None = None
         self._sum: Tensor | None = None
@@ -50,8 +50,9 @@ class Shard:
         local = self.parameter._local_tensor
         if self._weights is not None and (local.data_ptr() == self._weights.data_ptr() or not local.numel()):
             return
-        self._weights = calls.trainer.part(self.number, self.dtype).view
-        home = calls.trainer.part(self.number, self.dtype).view.view(local.shape)
+        # A part without elements does not tell where it lies.
+        self._weights, flat = (calls.trainer.part(self.number, self.dtype).view.to(self.device) for _ in range(2))
+        home = flat.view(local.shape)
         with torch.no_grad():
             home.copy_(local)
         if local.numel() and local.is_contiguous() and local.untyped_storage().nbytes() == local.nbytes:
@@ -63,7 +64,7 @@ class Shard:
     def _over_gradient(self, calls: NativeCalls, dtype: torch.dtype) -> Tensor:
         address = calls.gradient_address(self.number) if self._sum is None else self._sum.data_ptr()
         elements = self.parameter._local_tensor.numel()
-        return tensor_over(address, elements, dtype, calls.trainer.device, calls.trainer)
+        return tensor_over(address, elements, dtype, self.device, calls.trainer)
 
     def open_sum(self, calls: NativeCalls) -> bool:
         """Prepares the gradient shard for a reduction, and returns whether that has to add to it."""
@@ -122,6 +123,9 @@ class Shard:
 def show_gradients(shards: Iterable[Shard], calls: NativeCalls) -> list[Shard]:
     """Turns the sums that are due into means in `.grad`, and returns their shards."""
     due = [shard for shard in shards if shard.is_due()]
+    # The host is about to read what the GPU has sent it.
+    if any(shard.device != calls.trainer.device for shard in due):
+        torch.cuda.current_stream(calls.trainer.device).synchronize()
     if divided := [shard for shard in due if shard.reduction.divisor != 1]:
         sums: Any = [shard._sum for shard in divided]
         torch._foreach_div_(sums, [shard.reduction.divisor for shard in divided])

@@ -114,10 +114,11 @@ class Tree:
                         f"the parameter '{name}' was removed, or replaced by one that is not sharded; change the model "
                         "before fully_shard, and load weights with load_state_dict"
                     )
-                if tensor._local_tensor.device != unit.device:
+                if (found_on := tensor._local_tensor.device) != (device := unit.shard_device):
+                    owner = "CPUOffloadPolicy keeps it" if unit.offloads else "the mesh"
                     raise CaptureError(
-                        f"the parameter '{name}' is on {tensor._local_tensor.device}, but the mesh on {unit.device}; "
-                        f"call model.to_empty(device='{unit.device}') for a model on meta, and initialise or load it"
+                        f"the parameter '{name}' is on {found_on}, but {owner} on {device}; "
+                        f"call model.to_empty(device='{device}') for a model on meta, and initialise or load it"
                     )
                 if id(tensor) not in by_id:
                     name += "'" * sum(each.name.rstrip("'") == name for each in by_id.values())
@@ -144,7 +145,7 @@ class Tree:
             tensor = module._parameters.get(key)
             if tensor is not shard.parameter and self._leaves.get(id(tensor)) is not shard:
                 return False
-            if shard.parameter.dtype != shard.dtype or shard.parameter._local_tensor.device != self.root.device:
+            if shard.parameter.dtype != shard.dtype or shard.parameter._local_tensor.device != shard.device:
                 return False
         return True
 
@@ -197,5 +198,6 @@ class Tree:
                 line
                 + " exact" * (name in exact and len(shard.shape) > 1)
                 + " frozen" * (not shard.dtype.is_floating_point)
+                + " {fsdp.offloaded}" * (shard.device != self.root.device)
             )
         return Declarations(lines, precision)

@@ -65,6 +65,8 @@ class Unit:
     reshards_after_forward: bool | None
     compiles: bool
     options: Options
+    # Whether its shards and their gradients lie in the host's memory, and not on the GPU.
+    offloads: bool = False
     parent: Unit | None = None
     # The `Tree` that it is part of, from the first call on.
     tree: Any = None
@@ -75,6 +77,10 @@ class Unit:
     hooks: list[RemovableHandle] = field(default_factory=list)
     # The `Session` of its mesh.
     session: Any = field(default=None, repr=False)
+
+    @property
+    def shard_device(self) -> torch.device:
+        return torch.device("cpu") if self.offloads else self.device
 
     def ancestors(self) -> list[Unit]:
         return [] if self.parent is None else [self.parent, *self.parent.ancestors()]

@@ -9,12 +9,15 @@ import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 
 from .._capture.program import Capture
 from .._native.runtime import NativeTrainer
+from .._support.device import raw_bytes
 from .._support.files import PathLike
 from ..errors import StateError
 from .weights import Weights, refuse
@@ -63,6 +66,12 @@ def _encode(value: object, what: str) -> torch.Tensor:
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
+def peek_at_extra(checkpoint: Path) -> Any:
+    """Rank 0's `extra` in one step's folder, of which nothing is checked."""
+    with safetensors.safe_open(checkpoint / "rank-00000.safetensors", "pt") as file:
+        return _decode(raw_bytes(file.get_tensor("blob/extra")), "the checkpoint's extra")
+
+
 class Checkpoints:
     """`follow_update` is as for `OptimizerState`."""
 
@@ -77,7 +86,7 @@ class Checkpoints:
         pairs = zip(self._tracer.current().settings(), self._optimizer.members(), strict=True)
         return json.dumps([{**settings, "params": names} for settings, names in pairs])
 
-    def save(self, run_dir: PathLike, extra: Any, keep: int | None, wait: bool) -> None:
+    def save(self, run_dir: PathLike, extra: Any, keep: int | None, wait: bool, trainable_only: bool) -> None:
         with self._native.together("save"):
             if keep is not None and (not isinstance(keep, int) or keep < 1):
                 raise ValueError(f"keep must be None or at least 1, not {keep!r}")
@@ -90,7 +99,7 @@ class Checkpoints:
                 blobs[_EXTRA_STATE + key] = _encode(value, f"the extra state '{key}'")
             if digests := self._weights.unstored.digests:
                 blobs["unstored_buffers"] = _encode(digests, "the digests of the buffers")
-        self._native.save(folder, groups, blobs, keep or 0, wait)
+        self._native.save(folder, groups, blobs, keep or 0, wait, trainable_only)
 
     def load(self, run_dir: PathLike, step: int | None, missing_ok: bool) -> Checkpoint:
         with self._native.together("load"):

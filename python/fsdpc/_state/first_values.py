@@ -18,7 +18,7 @@ from .load_hooks import check_load_hooks
 from .meta.initialise import Init, Initialiser, listed, refuse_adapter
 from .unstored_buffers import UnstoredBuffers, digest_of, emptied_tensors
 from .weight_files import Exemptions, StoredKeys, dropped, extra_state_keys, left_out, unexplained
-from .weights import Parts, fill, set_extra_state
+from .weights import Parts, fill, set_extra_state, stored_part
 
 # The trained model's, or those of "model" and of frozen models by name.
 WeightFiles = PathLike | Mapping[str, PathLike]
@@ -61,9 +61,10 @@ class FirstValues:
         self._entries = inventory.parameters + inventory.buffers
         # The model gets the new ones only once all is well.
         self._buffers = {e.name: _home_of(e.tensor, native.device) for e in inventory.buffers}
-        self._homes = {e.name: native.part(n, e.tensor.dtype) for n, e in enumerate(inventory.parameters)}
-        self._homes.update({name: Part(tensor.detach().view(-1), 0) for name, tensor in self._buffers.items()})
-        self._parts = Parts(native, inventory, is_split, self._homes.__getitem__)
+        self._stored = {e.name: stored_part(native, n, e) for n, e in enumerate(inventory.parameters)}
+        self._stored.update({name: Part(tensor.detach().view(-1), 0) for name, tensor in self._buffers.items()})
+        self._parts = Parts(native, inventory, is_split, self._stored.__getitem__)
+        self._homes = {name: self._parts.home_of(name) for name in self._stored}
         self._extra_state: dict[str, object] = {}
 
     def fill(self, files: Mapping[str, bytes], init: Init | None, seed: int, exemptions: Exemptions) -> UnstoredBuffers:
@@ -73,12 +74,12 @@ class FirstValues:
         emptied = set(native.exchange_json(emptied_tensors(inventory))[0])
 
         bases = {name for start in inventory.adapters for name in start.bases} - on_meta if files else set()
-        before = {name: digest_of(self._homes[name].view) for name in bases}
+        before = {name: self._digest_of(name) for name in bases}
         loaded: set[str] = set()
         for model, path in files.items():
             loaded |= self._load(model, path, on_meta, init, exemptions)
         changed = on_meta.union(
-            *native.exchange_json([name for name in bases if digest_of(self._homes[name].view) != before[name]])
+            *native.exchange_json([name for name in bases if self._digest_of(name) != before[name]])
         )
 
         lacking = on_meta - loaded
@@ -106,6 +107,10 @@ class FirstValues:
             elif digest_of(old) != digest_of(new):
                 old.data.copy_(new)
         return unstored
+
+    def _digest_of(self, name: str) -> object:
+        part = self._stored[name]
+        return digest_of(part.read(part.first_element, len(part.view))[1])
 
     def _follow_rank_zero(self) -> set[str]:
         """As in DDP, all ranks start from rank 0's values. Returns the names of the tensors that have none there."""

@@ -15,7 +15,6 @@ from .._native.runtime import Part
 from .._support.device import raw_bytes
 from ..errors import StateError
 from .meta.initialise import Initialiser, listed
-from .meta.pager import overlap
 
 # It lets a table pass that has been through bfloat16.
 _RELATIVE_TOLERANCE = 2.0**-7
@@ -125,9 +124,8 @@ class UnstoredBuffers:
         homes = {name: Part(tensor.view(-1), 0) for name, tensor in tensors.items()}
 
         def gather(name: str, first: int, block: Tensor) -> None:
-            own, place = overlap(homes[name], first, block)
             block.fill_(float("nan") if block.is_floating_point() else 0)
-            place.copy_(own)
+            homes[name].read_into(first, block)
 
         try:
             left = Initialiser(self._inventory, homes, gather, seed).fill(set(names), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from .._model.shared_memory import View, following
 from .._native.runtime import NativeTrainer, Part
 from .._support.device import raw_bytes
 from ..errors import CaptureError, StateError
-from .meta.pager import BLOCK_ELEMENTS, overlap
-from .placement import Placement, is_dtensor
+from .meta.pager import BLOCK_ELEMENTS, Home
+from .placement import Placement, is_dtensor, whole_of
+from .quantized import QuantizedWeight
 from .unstored_buffers import UnstoredBuffers
 
 
@@ -46,8 +48,16 @@ def value_problem(value: object) -> str | None:
     return "has no dense values" if value.is_meta or value.layout != torch.strided else None
 
 
-def fill(part: Part, whole: Tensor) -> None:
-    part.view.copy_(whole.detach().reshape(-1)[part.first_element :][: len(part.view)])
+def fill(home: Home, whole: Tensor) -> None:
+    if isinstance(home, QuantizedWeight):
+        home.assign(whole)
+    else:
+        home.write(0, whole.detach().reshape(-1))
+
+
+def stored_part(native: NativeTrainer, number: int, entry: Entry) -> Part:
+    """That of a quantised parameter is one of its bytes."""
+    return native.part(number, torch.uint8 if native.quantized_bytes(number) else entry.tensor.dtype)
 
 
 def set_extra_state(inventory: Inventory, state: Mapping[str, object]) -> None:
@@ -68,29 +78,44 @@ class Parts:
         self._inventory = inventory
         self._part_of = part_of
         self._split = {entry.name for entry in inventory.parameters} if is_split and native.size > 1 else set()
+        self._quantized = {
+            entry.name: QuantizedWeight(native, number, entry, functools.partial(self._gather_stored, entry.name, 0))
+            for number, entry in enumerate(inventory.parameters)
+            if native.quantized_bytes(number)
+        }
+
+    def home_of(self, name: str) -> Home:
+        """Where this rank writes the tensor's values."""
+        return self._quantized.get(name) or self._part_of(name)
 
     def gather(self, name: str, first: int, values: Tensor) -> None:
         """Fills `values` with the tensor's elements from `first` on."""
-        part = self._part_of(name)
-        own, place = overlap(part, first, values)
+        if name in self._quantized:
+            values.copy_(self._quantized[name].values()[first:][: len(values)])
+        else:
+            self._gather_stored(name, first, values)
+
+    def _gather_stored(self, name: str, first: int, values: Tensor) -> None:
         if name not in self._split:
-            place.copy_(own)
+            self._part_of(name).read_into(first, values)
             return
         self._native.agree("Trainer()", {"what init reads": f"'{name}' from element {first}"}, CaptureError)
-        start = max(part.first_element, first).to_bytes(8, "little")
-        for message in self._native.exchange(start + raw_bytes(own)):
+        start, own = self._part_of(name).read(first, len(values))
+        for message in self._native.exchange(start.to_bytes(8, "little") + raw_bytes(own)):
             if data := bytearray(message[8:]):
                 sent = Part(torch.frombuffer(data, dtype=values.dtype), int.from_bytes(message[:8], "little"))
-                source, place = overlap(sent, first, values)
-                place.copy_(source)
+                sent.read_into(first, values)
 
     def follow(self, loaded: Collection[str]) -> None:
         """Passes what has been loaded on to the tensors that shared its memory in rank 0's model."""
         pairs = [(View(*one), View(*other)) for one, other in self._native.exchange_json(self._inventory.overlaps)[0]]
-        for name, whole in following(pairs, loaded, self._whole).items():
-            fill(self._part_of(name), whole)
+        for name, whole in following(pairs, loaded, self.whole).items():
+            fill(self.home_of(name), whole)
 
-    def _whole(self, name: str) -> Tensor:
+    def whole(self, name: str) -> Tensor:
+        """A flat copy on the CPU."""
+        if name in self._quantized:
+            return self._quantized[name].values()
         tensor = next(e.tensor for e in self._inventory.parameters + self._inventory.buffers if e.name == name)
         whole = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
         for first in range(0, len(whole), BLOCK_ELEMENTS):
@@ -134,8 +159,21 @@ class Weights:
     def _part(self, entry: Entry) -> Part:
         """It is not kept: the runtime distrusts its rounded weights for as long as a part is alive."""
         if entry.name in self._parameter_numbers:
-            return self._native.part(self._parameter_numbers[entry.name], entry.tensor.dtype)
+            return stored_part(self._native, self._parameter_numbers[entry.name], entry)
         return Part(entry.tensor.detach().view(-1), 0)
+
+    def _stored_shape(self, entry: Entry) -> torch.Size:
+        """A quantised parameter is stored as a vector of bytes."""
+        number = self._parameter_numbers.get(entry.name)
+        size = 0 if number is None else self._native.quantized_bytes(number)
+        return torch.Size([size]) if size else entry.tensor.shape
+
+    def _is_to_be_quantized(self, entry: Entry, value: Tensor) -> bool:
+        return self._stored_shape(entry) != entry.tensor.shape and value.dtype != torch.uint8
+
+    def parts(self) -> Parts:
+        entries = {entry.name: entry for entry in self._inventory.parameters + self._inventory.buffers}
+        return Parts(self._native, self._inventory, self._placement.is_split, lambda name: self._part(entries[name]))
 
     def gather(self, rank0_only: bool, trainable_only: bool) -> dict[str, Any]:
         with self._native.together("state_dict"):
@@ -152,7 +190,7 @@ class Weights:
         self.share_buffers()
         views = {}
         for key, entry in self._entries().items():
-            part, shape = self._part(entry).view, entry.tensor.shape
+            part, shape = self._part(entry).view, self._stored_shape(entry)
             is_parameter = entry.name in self._parameter_numbers
             if is_parameter and self._placement.is_per_param:
                 views[key] = self._placement.as_dtensor(part, shape)
@@ -162,7 +200,7 @@ class Weights:
 
     def layout(self) -> dict[str, Shard]:
         self.share_buffers()
-        parts = {key: (entry.tensor.shape, self._part(entry)) for key, entry in self._entries().items()}
+        parts = {key: (self._stored_shape(entry), self._part(entry)) for key, entry in self._entries().items()}
         return {key: Shard(shape, part.first_element, len(part.view)) for key, (shape, part) in parts.items()}
 
     def load(self, state: Mapping[str, Any], strict: bool) -> IncompatibleKeys:
@@ -180,13 +218,25 @@ class Weights:
                 problems += [f"{key!r} is not in the model" for key in unexpected]
             refuse("the state dict", problems)
             repairs = self.unstored.before_load(None)
-        self._native.require_same("the keys of the state dict to load", [(k, is_dtensor(state[k])) for k in given])
+        kinds = [(key, is_dtensor(state[key]), self._is_to_be_quantized(e, state[key])) for key, e in given.items()]
+        self._native.require_same("the keys of the state dict to load", kinds)
+        parts = self.parts()
         for key, entry in given.items():
+            if self._is_to_be_quantized(entry, state[key]):
+                self._load_quantized(parts, entry, whole_of(state[key]))
+                continue
             value, part = self._placement.part_or_whole_of(state[key]), self._part(entry)
             # With as many elements as the part, it is that part, or the part is the whole.
-            fill(Part(part.view, 0) if value.numel() == len(part.view) else part, value)
+            part.write(part.first_element if value.numel() == len(part.view) else 0, value.detach().reshape(-1))
         self.finish_load("load_state_dict", {entry.name for entry in given.values()}, repairs, state)
         return IncompatibleKeys(missing, unexpected)
+
+    def _load_quantized(self, parts: Parts, entry: Entry, value: Tensor) -> None:
+        """The weight's own values, as `state_dict` gives them, would change a little if they were quantised again."""
+        present = parts.whole(entry.name)
+        with self._native.together("load_state_dict"):
+            if not torch.equal(present, value.detach().to(present).reshape(-1)):
+                fill(parts.home_of(entry.name), value)
 
     def extra_state_problems(self, state: Collection[str]) -> list[str]:
         own = self._inventory.extra_state
@@ -202,9 +252,7 @@ class Weights:
         As in PyTorch, a module gets its extra state after its tensors, so that it can compute from them.
         """
         inventory = self._inventory
-        entries = {entry.name: entry for entry in inventory.parameters + inventory.buffers}
-        parts = Parts(self._native, inventory, self._placement.is_split, lambda name: self._part(entries[name]))
-        parts.follow({entry.name for entry in inventory.saved()} if loaded is None else loaded)
+        self.parts().follow({entry.name for entry in inventory.saved()} if loaded is None else loaded)
         with self._native.together(call):
             self.unstored.repair({entry.name: entry.tensor for entry in inventory.buffers}, repairs)
             set_extra_state(inventory, extra)
@@ -212,10 +260,13 @@ class Weights:
     def _problem(self, entry: Entry, value: Tensor) -> str | None:
         if problem := value_problem(value):
             return problem
-        shape = entry.tensor.shape
-        if is_dtensor(value):
+        if self._is_to_be_quantized(entry, value):
+            fits = value.shape == (shape := entry.tensor.shape)
+        elif is_dtensor(value):
+            shape = self._stored_shape(entry)
             fits = value.shape in (shape, shape or (1,))
         else:
+            shape = self._stored_shape(entry)
             is_flat_part = self._placement.is_split and not self._placement.is_per_param
             fits = value.shape == shape or (
                 is_flat_part and entry.name in self._parameter_numbers and value.shape == self._part(entry).view.shape

@@ -65,6 +65,12 @@ void runInPieces(Stream &stream, const at::Tensor &target, const at::Tensor &sou
 
 } // namespace
 
+void checkProcessor(std::string_view cpuArch) {
+  if (const char *lack = findLackFor(cpuArch))
+    throw Error("the program was compiled for ", cpuArch, ", but this processor has no ", lack,
+                "; compile it here, or with a lower --cpu-arch");
+}
+
 CpuDevice::CpuDevice(std::string_view gemm) : gemm_(gemmNamed(gemm)) {}
 
 Stream &CpuDevice::stream(fsdpc_stream kind) {
@@ -89,6 +95,10 @@ void CpuDevice::upload(Stream &stream, std::byte *target, std::span<const std::b
 }
 
 void CpuDevice::download(Stream &stream, std::byte *target, std::span<const std::byte> source) {
+  stream.run([target, source] { std::ranges::copy(source, target); });
+}
+
+void CpuDevice::copyBytes(Stream &stream, std::byte *target, std::span<const std::byte> source) {
   stream.run([target, source] { std::ranges::copy(source, target); });
 }
 
@@ -133,9 +143,7 @@ Kernel CpuDevice::findKernel(std::string_view op) {
 }
 
 LoadedCode CpuDevice::load(const GeneratedCode &code) {
-  if (const char *lack = findLackFor(code.cpuArch))
-    throw Error("the program was compiled for ", code.cpuArch, ", but this processor has no ", lack,
-                "; compile it here, or with a lower --cpu-arch");
+  checkProcessor(code.cpuArch);
   LoadedCode loaded;
   for (size_t number = 0; number < code.names.size(); ++number) {
     const std::string &name = code.names[number];
@@ -156,8 +164,10 @@ void CpuDevice::runSeeded(uint64_t randomKey, const std::function<void()> &call)
   call();
 }
 
-void CpuDevice::update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares) {
-  const double sum = skip != nullptr && *skip != 0 ? 0 : cpu::update(ranges, *scale);
+void CpuDevice::update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares,
+                       bool adds) {
+  const double before = adds ? *squares : 0;
+  const double sum = skip != nullptr && *skip != 0 ? before : cpu::update(ranges, *scale, before);
   if (squares != nullptr)
     *squares = sum;
 }

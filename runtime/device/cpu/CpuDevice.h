@@ -7,6 +7,9 @@
 
 namespace fsdpc {
 
+/// Throws if this processor lacks the level of x86-64 that generated kernels were compiled for.
+void checkProcessor(std::string_view cpuArch);
+
 class CpuDevice : public Device {
 public:
   /// `gemm` is "onednn"; "aten", for the library that PyTorch was built with; or "auto", for oneDNN if this build has
@@ -27,12 +30,14 @@ public:
   void upload(Stream &stream, std::byte *target, std::span<const std::byte> source) override;
   void download(Stream &stream, std::byte *target, std::span<const std::byte> source) override;
 
+  void copyBytes(Stream &stream, std::byte *target, std::span<const std::byte> source) override;
   void copyOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override;
   void addOn(Stream &stream, const at::Tensor &target, const at::Tensor &source) override;
   Kernel findKernel(std::string_view op) override;
   LoadedCode load(const GeneratedCode &code) override;
   void runSeeded(uint64_t randomKey, const std::function<void()> &call) override;
-  void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares) override;
+  void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares,
+              bool adds) override;
 
 private:
   cpu::Gemm gemm_;

@@ -10,6 +10,7 @@
 
 #include <fstream>
 #include <memory>
+#include <optional>
 
 namespace fsdpc {
 namespace {
@@ -17,6 +18,15 @@ namespace {
 // MADV_POPULATE_WRITE and MADV_COLLAPSE, which older headers lack. They only save time, and need Linux 5.14 and 6.1.
 constexpr int kPopulateAdvice = 23;
 constexpr int kCollapseAdvice = 25;
+
+std::optional<int64_t> findSize(const char *path, std::string_view label) {
+  std::ifstream lines(path);
+  int64_t kibibytes = 0;
+  for (std::string word; lines >> word;)
+    if (word == label && lines >> kibibytes)
+      return kibibytes << 10;
+  return std::nullopt;
+}
 
 File createAnonymousFile(int64_t bytes) {
   File file(::memfd_create("fsdpc", MFD_CLOEXEC), "shared memory");
@@ -34,15 +44,10 @@ int64_t machineBytes() {
                                   : INT64_MAX;
 }
 
-int64_t peakResidentBytes() {
-  // getrusage would include the peak of the process that started this one.
-  std::ifstream status("/proc/self/status");
-  int64_t kibibytes = 0;
-  for (std::string word; status >> word;)
-    if (word == "VmHWM:" && status >> kibibytes)
-      break;
-  return kibibytes << 10;
-}
+int64_t availableBytes() { return findSize("/proc/meminfo", "MemAvailable:").value_or(machineBytes()); }
+
+// getrusage would include the peak of the process that started this one.
+int64_t peakResidentBytes() { return findSize("/proc/self/status", "VmHWM:").value_or(0); }
 
 HostMemory::HostMemory(int64_t bytes) : HostMemory(createAnonymousFile(bytes)) {}
 
@@ -69,6 +74,10 @@ void HostMemory::commit(int64_t offset, int64_t size) {
   while (::fallocate(file_.descriptor(), 0, offset, size) != 0)
     if (errno != EINTR)
       throwSystemError("cannot allocate ", size >> 20, " MiB");
+}
+
+void HostMemory::release(int64_t offset, int64_t size) {
+  std::ignore = ::fallocate(file_.descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size);
 }
 
 void prefault(std::span<std::byte> memory) {

@@ -16,6 +16,7 @@ public:
 
   std::span<std::byte> bytes() const override { return mapping_.bytes(); }
   void commit(int64_t offset, int64_t size) override;
+  void release(int64_t offset, int64_t size) override;
   int descriptor() const override { return file_.descriptor(); }
 
 private:
@@ -26,6 +27,8 @@ private:
 
 /// With swap.
 int64_t machineBytes();
+/// What the system could give now, without swapping.
+int64_t availableBytes();
 /// The most memory that this process has had resident.
 int64_t peakResidentBytes();
 

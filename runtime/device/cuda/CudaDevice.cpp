@@ -108,6 +108,10 @@ public:
             "copy to the host");
   }
 
+  void copyBytes(Stream &stream, std::byte *target, std::span<const std::byte> source) override {
+    check(cudaMemcpyAsync(target, source.data(), source.size(), cudaMemcpyDefault, handleOf(stream)), "copy a tensor");
+  }
+
   std::shared_ptr<void> pin(std::span<std::byte> pages) override {
     const c10::cuda::CUDAGuard current(index_);
     check(cudaHostRegister(pages.data(), pages.size(), cudaHostRegisterPortable), "pin host memory");
@@ -141,8 +145,13 @@ public:
     call();
   }
 
-  void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares) override {
-    kernels_.update(ranges, scale, skip, squares);
+  void update(std::span<const UpdateRange> ranges, const double *scale, const double *skip, double *squares,
+              bool adds) override {
+    if (!adds)
+      return kernels_.update(ranges, scale, skip, squares);
+    const at::Tensor own = at::empty({}, at::TensorOptions(at::kDouble).device(torchDevice()));
+    kernels_.update(ranges, scale, skip, static_cast<double *>(own.data_ptr()));
+    wrap(squares, {}, at::kDouble).add_(own);
   }
 
   bool canRecord() const override { return true; }

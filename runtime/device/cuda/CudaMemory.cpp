@@ -44,18 +44,18 @@ CudaMemory::CudaMemory(CudaStream &stream, MemoryCount &count, int64_t bytes, bo
     if (isWhole)
       commit(0, static_cast<int64_t>(size_));
   } catch (...) {
-    release();
+    unmapAll();
     throw;
   }
 }
 
-CudaMemory::~CudaMemory() { release(); }
+CudaMemory::~CudaMemory() { unmapAll(); }
 
 std::span<std::byte> CudaMemory::bytes() const {
   return {reinterpret_cast<std::byte *>(start_), size_}; // NOLINT(performance-no-int-to-ptr)
 }
 
-void CudaMemory::release() noexcept {
+void CudaMemory::unmapAll() noexcept {
   try {
     const c10::cuda::CUDAGuard current(stream_.torchStream().device());
     // Unmapping is documented as synchronous only "for most use cases", and the caller may have work on views of this.
@@ -77,10 +77,28 @@ void CudaMemory::commit(int64_t offset, int64_t size) {
   const auto end = isMapped_.begin() + static_cast<int64_t>((offset + size + granuleBytes_ - 1) / granuleBytes_);
   for (auto first = std::find(isMapped_.begin() + static_cast<int64_t>(offset / granuleBytes_), end, false);
        first != end; first = std::find(first, end, false)) {
-    const auto last = std::find(first, end, true);
+    // The first and the last granule may hold a neighbour's bytes too. In mappings of their own, they do not keep the
+    // others from being released.
+    const bool isEdge = first + 1 == end || std::cmp_less((first - isMapped_.begin()) * granuleBytes_, offset);
+    const auto last = isWhole_ ? end : std::find(first, isEdge ? first + 1 : end - 1, true);
     map((first - isMapped_.begin()) * granuleBytes_, (last - first) * granuleBytes_);
     std::fill(first, last, true);
   }
+}
+
+void CudaMemory::release(int64_t offset, int64_t size) {
+  const c10::cuda::CUDAGuard current(stream_.torchStream().device());
+  check(cudaDeviceSynchronize(), "finish its work");
+  std::erase_if(mappings_, [&](const Mapping &mapping) {
+    if (std::cmp_less(mapping.offset, offset) || std::cmp_greater(mapping.offset + mapping.size, offset + size))
+      return false;
+    checkDriver(DRIVER(cuMemUnmap)(start_ + mapping.offset, mapping.size), "unmap memory");
+    checkDriver(DRIVER(cuMemRelease)(mapping.handle), "free memory");
+    count_.bytes -= static_cast<int64_t>(mapping.size);
+    std::fill_n(isMapped_.begin() + static_cast<int64_t>(mapping.offset / granuleBytes_), mapping.size / granuleBytes_,
+                false);
+    return true;
+  });
 }
 
 void CudaMemory::map(size_t offset, size_t size) {

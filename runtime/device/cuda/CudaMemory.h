@@ -25,12 +25,13 @@ public:
 
   std::span<std::byte> bytes() const override;
   void commit(int64_t offset, int64_t size) override;
+  void release(int64_t offset, int64_t size) override;
   bool isRegistrable() const override { return isWhole_; }
 
 private:
   void map(size_t offset, size_t size);
   CUmemGenericAllocationHandle create(size_t size);
-  void release() noexcept;
+  void unmapAll() noexcept;
 
   CudaStream &stream_;
   MemoryCount &count_;

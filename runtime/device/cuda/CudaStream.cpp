@@ -40,6 +40,17 @@ void CudaStream::run(std::function<void()> work) {
   }
 }
 
+void CudaStream::runOnHost(std::function<void()> work) {
+  using Work = std::function<void()>;
+  if (capture_.isOpen)
+    throw Error("work of the host cannot be part of a graph");
+  auto owned = std::make_unique<Work>(std::move(work));
+  const auto runOnce = [](void *given) { (*std::unique_ptr<Work>(static_cast<Work *>(given)))(); };
+  const c10::cuda::CUDAGuard current(stream_.device());
+  check(cudaLaunchHostFunc(stream_, runOnce, owned.get()), "queue work of the host");
+  std::ignore = owned.release();
+}
+
 Event CudaStream::record() {
   const c10::cuda::CUDAGuard current(stream_.device());
   // A stream that could not join a broken capture would give an event that lies outside it.

@@ -31,6 +31,7 @@ public:
   const c10::cuda::CUDAStream &torchStream() const { return stream_; }
 
   void run(std::function<void()> work) override;
+  void runOnHost(std::function<void()> work) override;
   Event record() override;
   void wait(const Event &event) override;
   void synchronize(const Event &event) override;

@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 /* Rises when a program built for an older runtime could no longer run. */
-#define FSDPC_ABI_VERSION 5
+#define FSDPC_ABI_VERSION 6
 
 typedef struct fsdpc_context fsdpc_context;
 
@@ -79,6 +79,9 @@ typedef struct fsdpc_program {
   const void *kernels;
   /* In the order of the manifest's "rules". Null if there are none. */
   fsdpc_rule *const *rules;
+  /* For CUDA, if the host updates any segment: a pointer to the CPU's form of each update among the manifest's
+   * "kernels". Otherwise null. */
+  const void *host_updates;
 } fsdpc_program;
 
 /* Inputs, buffers, parameters, segments, states, applications, accumulators and reports are numbered as in the
@@ -90,6 +93,11 @@ void *fsdpc_read_buffer(fsdpc_context *context, int64_t buffer);
 void *fsdpc_resident(fsdpc_context *context, int64_t segment, int64_t slot);
 void *fsdpc_read_shard(fsdpc_context *context, int64_t segment, int64_t slot);
 void *fsdpc_read_part(fsdpc_context *context, int64_t parameter, int64_t slot);
+/* The size of that part. */
+int64_t fsdpc_part_bytes(fsdpc_context *context, int64_t parameter, int64_t slot);
+/* The arena in the host's memory, for a `space` of 1, or that on the disk, for 2. Only copies may take its addresses.
+ */
+void *fsdpc_arena_in(fsdpc_context *context, int64_t space);
 void *fsdpc_table(fsdpc_context *context, int64_t table);
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
 void *fsdpc_read_counts(fsdpc_context *context);

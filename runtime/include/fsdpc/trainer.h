@@ -68,6 +68,7 @@ int64_t fsdpc_trainer_size(fsdpc_trainer *trainer);
 int64_t fsdpc_trainer_device_index(fsdpc_trainer *trainer);
 /* This rank's share of the host's cores. */
 int64_t fsdpc_trainer_threads(fsdpc_trainer *trainer);
+int64_t fsdpc_trainer_ranks_on_host(fsdpc_trainer *trainer);
 
 typedef struct fsdpc_fact {
   const char *description;
@@ -112,7 +113,8 @@ typedef struct fsdpc_tensors {
 fsdpc_status fsdpc_trainer_follow_rank_zero(fsdpc_trainer *trainer, const fsdpc_tensors *tensors);
 
 /* What this rank holds of a flattened parameter or of its state. The memory is the training storage itself, on
- * the device, and stays where it is for the trainer's life. */
+ * the device unless it is offloaded. It stays where it is, unless a later program offloads otherwise. The part of a
+ * quantised weight is one of its bytes. */
 typedef struct fsdpc_part {
   void *data;
   int64_t first_element;
@@ -120,6 +122,23 @@ typedef struct fsdpc_part {
   /* How often the parameter has been updated. */
   int64_t steps;
 } fsdpc_part;
+
+enum fsdpc_space { FSDPC_SPACE_DEVICE = 0, FSDPC_SPACE_HOST = 1, FSDPC_SPACE_DISK = 2 };
+
+/* Replaces the folder that the programs were compiled to offload to. It must come before the first program. */
+void fsdpc_trainer_offload_to(fsdpc_trainer *trainer, const char *folder);
+/* The `fsdpc_space` of an address in a part. The host can reach what is offloaded, but on the disk only through the
+ * page cache. */
+int64_t fsdpc_trainer_space_of(fsdpc_trainer *trainer, const void *address);
+/* These two copy between the host's memory and a part in any space, past the page cache. */
+fsdpc_status fsdpc_trainer_read(fsdpc_trainer *trainer, const void *stored, void *host, int64_t bytes);
+fsdpc_status fsdpc_trainer_write(fsdpc_trainer *trainer, void *stored, const void *host, int64_t bytes);
+
+/* The bytes of a whole parameter if it is quantised, and otherwise 0. */
+fsdpc_status fsdpc_trainer_quantized_bytes(fsdpc_trainer *trainer, int64_t parameter, int64_t *bytes);
+/* These two convert between the values of such a parameter, in its dtype, and its bytes. All are on the host. */
+fsdpc_status fsdpc_trainer_quantize(fsdpc_trainer *trainer, int64_t parameter, const void *values, void *bytes);
+fsdpc_status fsdpc_trainer_dequantize(fsdpc_trainer *trainer, int64_t parameter, const void *bytes, void *values);
 
 enum fsdpc_state { FSDPC_STATE_WEIGHTS = 0 };
 
@@ -293,6 +312,9 @@ fsdpc_status fsdpc_trainer_end_profile(fsdpc_trainer *trainer, fsdpc_blob_fn *re
  * a copy of the state. */
 fsdpc_status fsdpc_trainer_save(fsdpc_trainer *trainer, const char *run_folder, const char *groups,
                                 const fsdpc_tensors *blobs, int64_t keep, int64_t wait);
+/* From now on, saves leave out the weights that are frozen and that no step has changed; or, with 0, no more. A load
+ * leaves those as the trainer has them. */
+void fsdpc_trainer_omit_frozen(fsdpc_trainer *trainer, int64_t omits);
 /* Collective. Waits for a save in the background, and reports its failure. */
 fsdpc_status fsdpc_trainer_finish_save(fsdpc_trainer *trainer);
 

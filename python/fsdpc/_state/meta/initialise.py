@@ -12,9 +12,8 @@ from ..._capture.sandbox import Sandbox
 from ..._model.adapters import Start
 from ..._model.hugging_face import is_pretrained_model
 from ..._model.inventory import Entry, Inventory
-from ..._native.runtime import Part
 from ...errors import CaptureError
-from .pager import Gather, Paged, Pager, RawAccess
+from .pager import Gather, Home, Paged, Pager, RawAccess
 
 # True stands for each module's own.
 Init = Callable[[Any], object] | Literal[True]
@@ -69,7 +68,7 @@ def refuse_adapter(start: Start, why: str) -> CaptureError:
 class Initialiser:
     """`homes` has this process's part of every tensor, and `gather` fetches any elements of one."""
 
-    def __init__(self, inventory: Inventory, homes: Mapping[str, Part], gather: Gather, seed: int) -> None:
+    def __init__(self, inventory: Inventory, homes: Mapping[str, Home], gather: Gather, seed: int) -> None:
         self._inventory = inventory
         self._homes = homes
         self._gather = gather

@@ -26,6 +26,7 @@ from ..._capture.recorder import storage_key
 from ..._native.runtime import Part
 from ..._support.device import raw_bytes
 from ...errors import CaptureError
+from ..quantized import QuantizedWeight
 
 aten = torch.ops.aten
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -44,6 +45,7 @@ _RAW_ACCESS = frozenset(
 
 # Takes a name, the first element wanted, and a tensor for it and those that follow.
 Gather = Callable[[str, int, Tensor], None]
+Home = Part | QuantizedWeight
 
 
 @dataclass(eq=False)
@@ -52,7 +54,7 @@ class Paged:
 
     name: str
     shape: torch.Size
-    home: Part
+    home: Home
     is_open: bool
     # Blocks that have been put away; those of them with an element still unset; and those with newer values here.
     stored: set[int] = field(default_factory=set)
@@ -60,7 +62,7 @@ class Paged:
     dirty: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        dtype, elements = self.home.view.dtype, self.shape.numel()
+        dtype, elements = self.home.dtype, self.shape.numel()
         self.memory = mmap.mmap(-1, max(elements, 1) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         # A huge page would reach into the next block, which would then seem to have been touched.
         with contextlib.suppress(OSError):
@@ -92,13 +94,6 @@ def _reports_pages() -> bool:
         return not _has_pages(ctypes.addressof(ctypes.c_char.from_buffer(untouched)), mmap.PAGESIZE)
 
 
-def overlap(part: Part, first: int, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The same elements in a part, and in `values`, which starts at element `first`."""
-    start = max(part.first_element, first)
-    count = max(min(part.first_element + len(part.view), first + len(values)) - start, 0)
-    return part.view[start - part.first_element :][:count], values[start - first :][:count]
-
-
 class Pager(TorchDispatchMode):
     def __init__(self, tensors: Sequence[Paged], gather: Gather) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -108,6 +103,8 @@ class Pager(TorchDispatchMode):
         self._resident: dict[tuple[Paged, int], int] = {}
         # The blocks whose memory has been handed out. They stay until `end_call`.
         self._pinned: set[tuple[Paged, int]] = set()
+        # The quantised homes that hold values in full precision, in the order of their writes.
+        self._uncommitted: dict[QuantizedWeight, None] = {}
         self._reports_pages = _reports_pages()
         # Of a sample of each tensor's values, for ranks to compare.
         self.digests: dict[str, int] = {}
@@ -142,11 +139,20 @@ class Pager(TorchDispatchMode):
         with _disable_current_modes():
             for paged, number in [key for key in self._resident if not key[0].is_open and key[1] in key[0].dirty]:
                 self._put_away(paged, number)
+            for paged, number in [key for key in self._resident if isinstance(key[0].home, QuantizedWeight)]:
+                self._put_away(paged, number)
             self._make_room(())
+            self._commit()
+
+    def _commit(self) -> None:
+        for home in self._uncommitted:
+            home.commit()
+        self._uncommitted.clear()
 
     def flush(self) -> None:
         for key in list(self._resident):
             self._put_away(*key)
+        self._commit()
         for paged in self._by_storage.values():
             for number in paged.blocks:
                 self._check_untouched(paged, number)
@@ -207,8 +213,9 @@ class Pager(TorchDispatchMode):
         if paged.is_open and (
             number in paged.dirty or number in paged.stored or block.is_floating_point() or block.any()
         ):
-            home, values = overlap(paged.home, number * BLOCK_ELEMENTS, block)
-            home.copy_(values)
+            paged.home.write(number * BLOCK_ELEMENTS, block)
+            if isinstance(paged.home, QuantizedWeight):
+                self._uncommitted[paged.home] = None
             paged.stored.add(number)
             (paged.unset.add if block.isnan().any() else paged.unset.discard)(number)
             sample = raw_bytes(block[:: -(-len(block) // 64)])

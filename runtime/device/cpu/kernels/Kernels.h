@@ -36,7 +36,10 @@ bool embeddingBackward(const KernelCall &call);
 /// Runs a kernel for float32 on tensors of 16 bits, through temporaries. Each result is rounded once.
 bool inFloat(const Kernel &kernel, const KernelCall &call);
 
+/// Squares are summed by chunk, and the chunks in order, so the number of threads changes nothing.
+inline constexpr int64_t kUpdateChunkElements = 1 << 14;
 /// Runs the ranges' kernels on all threads, and returns the sum of the squares of the scaled gradients.
-double update(std::span<const UpdateRange> ranges, double scale);
+/// The sum of the squares starts at `sum`.
+double update(std::span<const UpdateRange> ranges, double scale, double sum = 0);
 
 } // namespace fsdpc::cpu

@@ -8,9 +8,6 @@
 namespace fsdpc::cpu {
 namespace {
 
-// Squares are summed by chunk, and the chunks in order, so the number of threads changes nothing.
-constexpr int64_t kChunkElements = 1 << 14;
-
 template <typename Real> [[gnu::always_inline]] inline Real sumSquaresAs(const UpdateRange &chunk, Real scale) {
   const auto *gradients = static_cast<const Real *>(chunk.tensors[0]);
   const int64_t count = chunk.elements;
@@ -28,16 +25,15 @@ FSDPC_VECTORISED double sumSquares(const UpdateRange &chunk, double scale) {
 
 } // namespace
 
-double update(std::span<const UpdateRange> ranges, double scale) {
-  double sum = 0;
+double update(std::span<const UpdateRange> ranges, double scale, double sum) {
   std::vector<double> partial;
   for (const UpdateRange &range : ranges) {
     auto *kernel = range.kernel != nullptr ? std::any_cast<fsdpc_update_kernel *>(range.kernel->function) : nullptr;
-    partial.resize((range.elements + kChunkElements - 1) / kChunkElements);
+    partial.resize((range.elements + kUpdateChunkElements - 1) / kUpdateChunkElements);
     at::parallel_for(0, std::ssize(partial), 2, [&](int64_t begin, int64_t end) {
       for (int64_t number = begin; number < end; ++number) {
-        const int64_t first = number * kChunkElements;
-        const UpdateRange chunk = range.slice(first, std::min(kChunkElements, range.elements - first));
+        const int64_t first = number * kUpdateChunkElements;
+        const UpdateRange chunk = range.slice(first, std::min(kUpdateChunkElements, range.elements - first));
         partial[number] = kernel != nullptr ? kernel(chunk.tensors.data(), chunk.numbers, scale, chunk.elements)
                                             : sumSquares(chunk, scale);
       }

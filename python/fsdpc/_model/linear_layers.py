@@ -1,0 +1,36 @@
+"""Finds the weights that a quantised format applies to by default."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from .inventory import Inventory
+
+
+def _is_linear(module: nn.Module) -> bool:
+    # GPT-2 and its relatives have the second, which is a linear layer with its weight transposed.
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def _heads_of(model: nn.Module, layers: list[nn.Module]) -> list[Any]:
+    """The output embeddings of a Hugging Face model and, of any model, the last linear layer."""
+    owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
+    return [*filter(None, (owner.get_output_embeddings() for owner in owners)), *layers[-1:]]
+
+
+def linear_weights(inventory: Inventory) -> set[str]:
+    """The names of the linear layers' weights, but for output heads, adapters, and what is tied to anything else."""
+    names = {id(entry.tensor): entry.name for entry in inventory.parameters}
+    adapters = {name for start in inventory.adapters for name in start.tensors}
+    found: set[str] = set()
+    exempt = adapters | inventory.sharing_memory()
+    for model in inventory.models.values():
+        weights = {each: names.get(id(each._parameters.get("weight"))) for each in model.modules() if _is_linear(each)}
+        layers = {layer: name for layer, name in weights.items() if name is not None and name not in adapters}
+        found.update(layers.values())
+        tied = (each for module in model.modules() if module not in layers for each in module.parameters(False))
+        in_heads = (each for head in _heads_of(model, list(layers)) for each in head.parameters())
+        exempt.update(names.get(id(each), "") for each in (*tied, *in_heads))
+    return found - exempt
