@@ -223,3 +223,25 @@ fsdp.mesh [replica = 1, shard = 3]
 fsdp.parameter @w : bf16[16] frozen
 // expected-error @below {{keeps a rounded copy, so it must be f32}}
 fsdp.segment @s : bf16[16] holds [@w] at [0] rounded
+
+// -----
+
+// expected-error @below {{must stand for a tensor of real numbers, in one of the formats nf4, nf4-single, int8}}
+fsdp.parameter @w : ui8[128] quantized "int4" from f32[4, 4] frozen
+
+// -----
+
+// expected-error @below {{is quantised, so its type must be ui8[128]}}
+fsdp.parameter @w : ui8[16] quantized "int8" from f32[4, 4] frozen
+
+// -----
+
+fsdp.parameter @w : f32[16] group 0
+// expected-error @below {{keeps a rounded copy, so its weights must be on the device}}
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1 rounded weights_in host
+
+// -----
+
+fsdp.parameter @w : f32[16] group 0
+// expected-error @below {{is updated on the host, so none of its state may be on the device}}
+fsdp.segment @s : f32[16] holds [@w] at [0] shards 1 weights_in host state_in disk updates_on_host

@@ -53,11 +53,12 @@ def loss_of(model, ids, step):
     return loss + logits.float().square().mean() if step == 2 else loss
 
 
-def train(rank, size, place):
+def train(rank, size, place, offloads=False):
     if place.target == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     mesh = init_device_mesh(place.target, (size,), backend_override={0: "gloo"})
     options = {"mesh": mesh, "share_gpus": place.shares_gpus, "stress": place.target == "cpu"}
+    options["offload_policy"] = fsdpc.CPUOffloadPolicy() if offloads else fsdpc.OffloadPolicy()
     for kind, tolerance in ((WithLoss, 1e-5), (Skipping, 1e-5), (Autocasting, 2**-6)):
         torch.manual_seed(0)
         model = kind()
@@ -72,7 +73,7 @@ def train(rank, size, place):
                 for other in range(size):
                     (loss_of(oracle, ids_of(step, other, length=5 + other), step) / size).backward()
                 for own, expected in zip(model.parameters(), oracle.parameters(), strict=True):
-                    assert own.to_local().device.type == place.target
+                    assert own.to_local().device.type == ("cpu" if offloads else place.target)
                     assert (own.grad is None) == (expected.grad is None)
                     if own.grad is not None:
                         limit = tolerance * float(expected.grad.abs().max())
@@ -90,3 +91,10 @@ def train(rank, size, place):
 def test_compiled_calls_and_the_fallback(where, size, tmp_path):
     PLACES[where].require(size)
     run_in_group(size, tmp_path, train, PLACES[where], variables=PLACES[where].variables)
+
+
+@pytest.mark.parametrize(("where", "size"), [("cuda", 1), ("cuda-shared", 3), ("standin", 1), ("standin", 3)])
+@pytest.mark.soak(but="cuda")
+def test_shards_and_gradients_in_the_hosts_memory(where, size, tmp_path):
+    PLACES[where].require(size)
+    run_in_group(size, tmp_path, train, PLACES[where], True, variables=PLACES[where].variables)

@@ -22,7 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn import functional as F
 
 import fsdpc
-from fsdpc._cli import finetune, tuning
+from fsdpc._cli import finetune, tuning, tuning_setup
 from fsdpc._cli.batch_form import BatchForm, find_batch_form
 from fsdpc._cli.long_work import long_work
 from fsdpc._cli.samples import Samples, write_samples
@@ -252,7 +252,7 @@ def test_a_run_of_version_2_resumes_on_another_day_but_not_with_other_data_or_an
     with pytest.raises(fsdpc.Error, match="finetuned holds a run with another hidden_act in"):
         finetune_here("other", "--data", "data.jsonl", "--steps", 3)
     Path("finetuned/chat_template.jinja").write_text("edited")
-    with mock.patch.object(tuning, "Trainer", wraps=tuning.Trainer) as trainer:
+    with mock.patch.object(tuning_setup, "_CheckedTrainer", wraps=tuning_setup._CheckedTrainer) as trainer:
         output = finetune_here("model", "--data", "data.jsonl", "--steps", 3)
     assert "resuming after step 2: 3 steps on 1 rank(s); 3 of" in output
     assert "new order" not in output

@@ -90,7 +90,7 @@ def test_pins_hold_against_the_planner(exported):
         (["--memory-budget="], "is not a size"),
         (["--workspace=-1"], "the workspace '-1' is not a size"),
         (["--micro-batches=0"], "micro-batches must be from 1"),
-        (["--machine=h200"], "the machine 'h200' is not cpu, a100, h100 or local"),
+        (["--machine=h200"], "the machine 'h200' is not cpu, a100, h100, rtx4090 or local"),
         (["--machine=h100", "--target=cpu"], "the machine 'h100' is not one for the target cpu"),
         (["--pin=*:recompute=yes"], "recompute must be one of none, all"),
         (["--pin=decoder.*:recompute=all"], "matches no module"),
@@ -139,14 +139,17 @@ def test_a_meta_model_is_planned_for_a_cluster(tmp_path):
     assert sum(s["elements"] - s["padding_elements"] for s in segments) == sum(p.numel() for p in model.parameters())
 
 
-def test_version_1_of_a_machine_opens(exported):
-    sample = ROOT / "test" / "formats" / "machine-v1.json"
-    assert plan_of(exported("mlp"), 2, f"--machine={sample}")["machine"] == json.loads(sample.read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_a_machine_opens(version, exported):
+    sample, built_in = ROOT / "test" / "formats" / f"machine-v{version}.json", plan_of(exported("mlp"), 2)["machine"]
+    # Version 1 gets its tiers from the built-in machine.
+    expected = {key: built_in[key] for key in ("host", "disk")} | json.loads(sample.read_text()) | {"version": 2}
+    assert plan_of(exported("mlp"), 2, f"--machine={sample}")["machine"] == expected
 
 
-def calibrate_with_a_small_probe(_rank, _size):
+def calibrate_with_a_small_probe(_rank, _size, folder):
     probe.SIZES["cpu"] = probe.Sizes(128, 64, 3)
-    sys.argv = ["fsdpc", "calibrate"]
+    sys.argv = ["fsdpc", "calibrate", f"--offload-to={folder}"]
     assert main.main() == 0
 
 
@@ -156,9 +159,9 @@ def test_calibration_becomes_the_default_machine(is_small, exported, tmp_path, m
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path / "a folder"))
         variables = dict(os.environ)
         if is_small:
-            run_ranks(2, calibrate_with_a_small_probe)
+            run_ranks(2, calibrate_with_a_small_probe, tmp_path)
         else:
-            succeed(sys.executable, "-m", "fsdpc", "calibrate", "--ranks=2")
+            succeed(sys.executable, "-m", "fsdpc", "calibrate", "--ranks=2", "--offload-to", tmp_path)
             assert run(sys.executable, "-m", "fsdpc", "calibrate", "--ranks=0").returncode == 2
     command = BIN / "fsdp-compile", exported("mlp") / "model.mlir", "--plan-only", "--json=-"
     local, built_in = (
@@ -166,5 +169,5 @@ def test_calibration_becomes_the_default_machine(is_small, exported, tmp_path, m
         plan_of(exported("mlp"), 1)["machine"],
     )
     assert (local["name"], local["ranks_per_host"]) == ("local", 2)
-    assert all(local[key] != built_in[key] for key in ("product_flops", "attention_flops", "inside_host"))
+    assert all(local[key] != built_in[key] for key in ("product_flops", "attention_flops", "inside_host", "disk"))
     assert local["between_hosts"] == built_in["between_hosts"]

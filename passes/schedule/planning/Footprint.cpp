@@ -16,15 +16,16 @@ namespace {
 using planner::Ending;
 using planner::Work;
 
-/// On the CPU, beside the machine's figure: the matrix library's packed operands, and what is held for each call.
+/// On the CPU, beside the machine's figure: the matrix library's packed operands, and what is held for each call,
+/// most of which Python's tracing leaves behind.
 constexpr int64_t kThreadBytes = 3 << 20;
-constexpr int64_t kCallBytes = 8 << 10;
+constexpr int64_t kCallBytes = 64 << 10;
 /// For scalars and indices, which no estimate counts.
 constexpr int64_t kMinWorkspaceBytes = 256 << 10;
 /// Of an element of a rounded copy.
 constexpr int64_t kRoundedBytes = 2;
-/// Each stream has a staging buffer for the disk.
-constexpr int64_t kStreams = 3;
+/// Each of three streams has a staging buffer for the disk, and a save or a load holds as much again.
+constexpr int64_t kStagingBuffers = 4;
 
 class FootprintFinder {
 public:
@@ -70,7 +71,7 @@ public:
     footprint.runtime = setting.machine.runtimeBytes +
                         (setting.machine.isGpu ? 0 : (setting.machine.threads * kThreadBytes) + (calls * kCallBytes));
     if (!setting.machine.isGpu && llvm::is_contained(setting.tiers, planner::kDisk))
-      footprint.runtime += kStreams * schema::kCpuStagingBytes;
+      footprint.runtime += kStagingBuffers * schema::kCpuStagingBytes;
   }
 
 private:

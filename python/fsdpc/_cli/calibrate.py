@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import contextlib
 import json
 import os
 import socket
@@ -20,10 +19,10 @@ from .._compile.planning import local_machine_file
 from .._support.files import replacing
 from . import ranks
 from .arguments import positive
-from .probe import Probe, Timings
+from .calibrate_tiers import measure_disk, measure_host
+from .probe import Probe, Timings, profile_steps
 
 NAME = "calibrate"
-STEPS = 5
 FITTING_ROUNDS = 5
 
 Machine = dict[str, Any]
@@ -35,6 +34,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example: fsdpc calibrate --ranks 2. Under a launcher, it measures the links between its hosts."
     parser.add_argument("--ranks", type=positive, help="as many as will train (default: each GPU, or 2)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--offload-to", type=Path, metavar="DIR", help="measure the disk of this folder too")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the machine 'local'")
     parser.set_defaults(run=run)
 
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
         if serial.trainer.rank == 0:
             output.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=output.parent).close()
-    machine = _measure(serial, options.device)
+    machine = _measure(serial, options.device, options.offload_to)
     if serial.trainer.rank == 0:
         with replacing(output) as partial:
             partial.write_text(json.dumps(machine, indent=2) + "\n")
@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _measure(serial: Probe, device: str) -> Machine:
+def _measure(serial: Probe, device: str, folder: Path | None) -> Machine:
     trainer = serial.trainer
     machine = _starting_point(serial, device)
     size, on_host = trainer.world_size, machine["ranks_per_host"]
@@ -64,12 +64,17 @@ def _measure(serial: Probe, device: str) -> Machine:
         machine[name] for name, is_used in (("inside_host", on_host > 1), ("between_hosts", size > on_host)) if is_used
     ]
 
-    (timings,) = _profile([serial])
+    if folder is not None:
+        machine["disk"] = measure_disk(device, folder, on_host)
+    if device == "cuda":
+        machine["host"] |= measure_host(on_host)
+
+    (timings,) = profile_steps([serial])
     machine["call_seconds"] = timings.shortest()
     if links:
         links[-1]["hop_seconds"] = timings.shortest("all-reduce") / (size - 1)
         links[-1]["compute_share"] = _compute_share(
-            *_profile([serial, Probe(device, "fp32", overlaps=True)], samples=1)
+            *profile_steps([serial, Probe(device, "fp32", overlaps=True)], samples=1)
         )
     rates = {
         "streaming": [(machine, "stream_bytes_per_second")],
@@ -80,7 +85,7 @@ def _measure(serial: Probe, device: str) -> Machine:
     _fit(machine, rates, trainer.plan(), timings)
     narrow = Probe(device, "bf16", overlaps=False)
     rates = {kind: [(machine[f"{kind}_flops"], "bf16")] for kind in ("product", "attention")}
-    _fit(machine, rates, narrow.trainer.plan(), *_profile([narrow]))
+    _fit(machine, rates, narrow.trainer.plan(), *profile_steps([narrow]))
     return dict(json.loads(json.dumps(machine), parse_float=lambda text: float(f"{float(text):.3g}")))
 
 
@@ -89,23 +94,11 @@ def _starting_point(probe: Probe, device: str) -> Machine:
     trainer = probe.trainer
     hosts = trainer._native.exchange_json(socket.gethostname())
     on_host = trainer._native.exchange_json(ranks.local_size() or hosts.count(hosts[0]))[0]
-    if device == "cuda":
-        memory = torch.cuda.get_device_properties(trainer.device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // on_host
+    of_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = torch.cuda.get_device_properties(trainer.device).total_memory if device == "cuda" else of_host // on_host
     known = {"name": "local", "memory": memory, "ranks_per_host": on_host, "threads": trainer._threads}
-    return {**trainer.plan().data["machine"], **known}
-
-
-def _profile(probes: Sequence[Probe], samples: int | None = None) -> list[Timings]:
-    """The probes take turns, so that a slow spell of the machine falls on all."""
-    with contextlib.ExitStack() as stack:
-        for probe in probes:
-            probe.step(samples)
-        profiles = [stack.enter_context(probe.trainer.profile()) for probe in probes]
-        for probe in list(probes) * STEPS:
-            probe.step(samples)
-    return [Timings(profile) for profile in profiles]
+    built_in = trainer.plan().data["machine"]
+    return {**built_in, **known, "host": built_in["host"] | {"memory": of_host}}
 
 
 def _compute_share(serial: Timings, overlapping: Timings) -> float:

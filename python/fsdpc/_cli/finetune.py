@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from .._compile.options import QUANTIZED_FORMATS
 from .._frontends.trainer import STRATEGIES
 from ..errors import Error
 from . import ranks
@@ -39,19 +40,27 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--global-batch", type=positive, metavar="N", help="samples in a step (default: 8, or a batch for each rank)")
     add("--batch", type=positive, default=1, metavar="N", help="samples that a rank takes at once (default: 1)")
     add("--optimizer", choices=("adamw", "adamw8bit"), help="the latter has a quarter of the state (default: adamw)")
-    add("--lr", type=above_zero, metavar="X", help="the peak rate (default: 5e-5)")
+    add("--lr", type=above_zero, metavar="X", help="the peak rate (default: 5e-5, or 2e-4 with --lora)")
     add("--warmup-steps", type=whole, metavar="N", help="before the cosine fall (default: 5%% of the steps)")
     add("--weight-decay", type=amount, metavar="X", help="for matrices (default: 0)")
     add("--max-grad-norm", type=amount, metavar="X", help="0 does not clip (default: 1)")
     add("--validation-share", type=share, default=0.05, metavar="X", help="held out, up to 64 samples (default: 0.05)")
     add("--seed", type=whole, default=0, metavar="N", help="of shuffling and dropout (default: 0)")
 
+    add = parser.add_argument_group("adapters").add_argument
+    add("--lora", type=positive, metavar="RANK", help="train only a LoRA adapter, and write that")
+    add("--lora-alpha", type=above_zero, metavar="X", help="the adapter is scaled by X / RANK (default: 2 * RANK)")
+    add("--lora-targets", metavar="NAMES", help="layers, as in q_proj,v_proj (default: all linear ones but the head)")
+    add("--quantize-frozen", choices=QUANTIZED_FORMATS, help="hold the base's linear layers in this format")
+    add("--merge", action="store_true", help="also write the base with the adapter added, into DIR/merged")
+
     add = parser.add_argument_group("running").add_argument
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     add("--ranks", type=positive, metavar="N", help="without a launcher (default: each GPU, or 2)")
     add("--precision", choices=("fp32", "bf16", "bf16-params"), help="default: bf16 on a GPU, and fp32 on the CPU")
     add("--strategy", choices=[name for name in STRATEGIES if name != "hybrid_shard"], default="full_shard")
-    add("--memory-budget", metavar="SIZE", help="for each rank, such as 6GiB")
+    add("--memory-budget", metavar="SIZE", help="for each rank, such as 6GiB (default: what the machine has to spare)")
+    add("--offload-to", action="append", metavar="host|DIR", help="a place for what does not fit; may be repeated")
     add("--checkpoint-every", type=positive, metavar="N", help="steps (default: 100)")
     add("--checkpoint-keep", type=positive, metavar="N", help="default: 2")
     add("--timeout", type=above_zero, default=1800, metavar="SECONDS", help="for a silent rank (default: %(default)s)")
@@ -61,6 +70,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not Path(options.data).exists() and not is_hub_name(options.data):
         raise Error(f"{options.data} is not a file or a folder. A data set on the Hugging Face hub is OWNER/NAME")
+    for flag in ("--lora-alpha", "--lora-targets", "--quantize-frozen", "--merge"):
+        if not options.lora and vars(options)[flag[2:].replace("-", "_")] not in (None, False):
+            raise Error(f"{flag} needs --lora, since without that all weights are trained")
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     options.precision = options.precision or ("bf16" if options.device == "cuda" else "fp32")
     if not ranks.is_launched():

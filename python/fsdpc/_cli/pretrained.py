@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
 import torch
 import transformers
 import xxhash
@@ -60,12 +61,27 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def build_on_meta(folder: Path) -> Any:
+def quantized_layers(folder: Path) -> dict[str, str]:
+    """The format of each layer whose weight bitsandbytes has quantised, by its name in the files."""
+    keys: set[str] = set()
+    for path in weights_files(folder):
+        with explaining(f"cannot read {path}"), safetensors.safe_open(path, "pt") as file:
+            keys.update(file.keys())
+    layers = {key.removesuffix(".SCB"): "int8" for key in keys if key.endswith(".SCB")}
+    for layer in (key.removesuffix(".weight.absmax") for key in keys if key.endswith(".weight.absmax")):
+        layers[layer] = "nf4" if f"{layer}.weight.nested_absmax" in keys else "nf4-single"
+    return dict(sorted(layers.items()))
+
+
+def build_on_meta(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     transformers.logging.set_verbosity_error()
     with explaining(f"{folder} is not a causal language model that transformers knows"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # What is written of such a model holds plain values.
+        if quantized_layers(folder):
+            vars(config).pop("quantization_config", None)
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
         if (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     # An encoder would see the very tokens that it is to predict.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import statistics
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from .._compile.planning import Pins
 from .._frontends.profile import Profile
 from .._frontends.trainer import Trainer
 
+STEPS = 5
 LAYERS = 3
 HEAD_WIDTH = 64
 VOCABULARY = 4096
@@ -54,15 +56,17 @@ def _loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
 
 
 class Probe:
-    """It keeps its gradients, so that a reduction and an update are timed apart."""
+    """It keeps its gradients, so that a reduction and an update are timed apart. `choices` are pinned."""
 
-    def __init__(self, device: str, precision: str, overlaps: bool) -> None:
+    def __init__(
+        self, device: str, precision: str, overlaps: bool, offload_to: str | Path | None = None, **choices: str
+    ) -> None:
         sizes = SIZES[device]
         blocks = (_Block(sizes.width) for _ in range(LAYERS))
         model = nn.Sequential(nn.Embedding(VOCABULARY, sizes.width), *blocks, nn.Linear(sizes.width, VOCABULARY, False))
         self._tokens = torch.randint(VOCABULARY, (sizes.samples, sizes.length))
         turns = 1 if overlaps else 0
-        pins: Pins = {"*": {"bucket": "new", "prefetch": turns, "lag": turns}}
+        pins: Pins = {"*": {"bucket": "new", "prefetch": turns, "lag": turns, **choices}}
         self.trainer = Trainer(
             model,
             torch.optim.AdamW(model.parameters(), lr=1e-5),
@@ -72,6 +76,7 @@ class Probe:
             device=device,
             machine="cpu" if device == "cpu" else "h100",
             pins=pins,
+            offload_to=offload_to,
             compiler_flags=["--disable=update-early"],
         )
         self.step()
@@ -118,3 +123,14 @@ class Timings:
             for by_rank in by_step.values()
             for lengths in by_rank.values()
         )
+
+
+def profile_steps(probes: Sequence[Probe], samples: int | None = None) -> list[Timings]:
+    """The probes take turns, so that a slow spell of the machine falls on all."""
+    with contextlib.ExitStack() as stack:
+        for probe in probes:
+            probe.step(samples)
+        profiles = [stack.enter_context(probe.trainer.profile()) for probe in probes]
+        for probe in list(probes) * STEPS:
+            probe.step(samples)
+    return [Timings(profile) for profile in profiles]

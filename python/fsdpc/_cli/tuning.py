@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import datetime
 import gc
+import json
 import math
 import signal
 import sys
@@ -19,26 +20,26 @@ from typing import Any
 import torch
 
 from .._frontends.signals import SIGNAL_STATUS
-from .._frontends.trainer import Trainer
 from .._native.runtime import NativeTrainer
 from .._support.device import DeviceRequest
 from ..errors import CaptureError, Error
-from ..optim import AdamW8bit
 from .batch_form import BatchForm, find_batch_form, packed_loss
 from .long_work import long_work
+from .lora import ALL_LINEAR, Lora, Merger, write_adapter
 from .migration import version_1_fingerprint
 from .pretrained import build_on_meta, changed_settings, find_model, fingerprint, load_tokenizer
 from .progress import Progress, say
 from .samples import Batch, held_out_count
 from .tuning_data import TuningData
 from .tuning_folder import TuningFolder
+from .tuning_setup import OPTIMIZERS, Setup, Starter
 
 # Of what a checkpoint's `extra` holds. docs/formats.md describes it.
 STATE_VERSION = 2
 _DEFAULT_LENGTH = 512
 _DEFAULT_GLOBAL_BATCH = 8
 _WARMUP_SHARE = 0.05
-_OPTIMIZERS = {"adamw": torch.optim.AdamW, "adamw8bit": AdamW8bit}
+_LORA_RATE = 2e-4
 # The flags that a run remembers, with their defaults.
 _DEFAULT_RECIPE = {
     "epochs": 1.0,
@@ -72,6 +73,14 @@ def _choose_length(asked: int | None, config: Any) -> int:
     return length
 
 
+def _choose_lora(options: argparse.Namespace) -> Lora | None:
+    if not options.lora:
+        return None
+    names = ALL_LINEAR if options.lora_targets is None else options.lora_targets
+    targets = ",".join(sorted({name.strip() for name in names.split(",")}))
+    return Lora(options.lora, options.lora_alpha or 2 * options.lora, targets)
+
+
 def rate_factor(steps_done: int, warmup_steps: int, last_step: int) -> float:
     if steps_done < warmup_steps:
         return (steps_done + 1) / (warmup_steps + 1)
@@ -82,7 +91,14 @@ class _Tuning:
     def __init__(self, options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         self._options, self._folder = options, TuningFolder(options.output)
         self._job = NativeTrainer(DeviceRequest(torch.device("cpu"), "auto", False, False, False), options.timeout, 0)
-        self._is_leader = self._job.rank == 0
+        self._is_leader, lora = self._job.rank == 0, _choose_lora(options)
+        # These decide which tensors a checkpoint has.
+        adapter = {
+            "--lora": lora and lora.rank,
+            "--lora-alpha": lora and lora.alpha,
+            "--lora-targets": lora and lora.targets,
+            "--quantize-frozen": options.quantize_frozen,
+        }
         with long_work(self._job, "finetune"):
             if options.ranks not in (None, self._job.size):
                 raise Error(f"--ranks is {options.ranks}, but the launcher started {self._job.size}")
@@ -93,11 +109,23 @@ class _Tuning:
             if self._is_leader:
                 stack.enter_context(self._folder.claim(source))
                 saved_optimizer = self._folder.optimizer()
-                if saved_optimizer in _OPTIMIZERS and options.optimizer not in (None, saved_optimizer):
+                if saved_optimizer in OPTIMIZERS and options.optimizer not in (None, saved_optimizer):
                     raise self._refusal(f"--optimizer {saved_optimizer}")
+                self._check_flags(adapter, self._folder.identity() or adapter)
+                if lora:
+                    self._folder.check_results(options.merge)
                 found = asdict(find_batch_form(model.config, self._length))
         name = options.optimizer or self._job.exchange_json(saved_optimizer)[0]
-        self._optimizer_class = _OPTIMIZERS.get(name, torch.optim.AdamW)
+        self._setup = Setup(
+            options.batch,
+            self._length,
+            name if name in OPTIMIZERS else "adamw",
+            options.strategy,
+            lora,
+            options.quantize_frozen,
+            tuple(options.offload_to or ()),
+            options.memory_budget,
+        )
         self._started = datetime.datetime.now()
         self._data = TuningData(options, self._job, model, self._tokenizer, stack)
         self._data.prepare(self._length, BatchForm(**self._job.exchange_json(found)[0]), self._started)
@@ -109,18 +137,20 @@ class _Tuning:
             "--length": self._length,
             "--seed": options.seed,
             "--validation-share": options.validation_share,
+            **adapter,
         }
-        self._position, self._recipe = 0, self._recipe_after(_DEFAULT_RECIPE)
+        self._position = 0
+        self._recipe = self._recipe_after(_DEFAULT_RECIPE | ({"lr": _LORA_RATE} if lora else {}))
         self._global_batch = options.global_batch or max(_DEFAULT_GLOBAL_BATCH, options.batch * self._job.size)
         try:
-            self._start_trainer(model, source)
+            self._start_trainer()
         except CaptureError:
             if not self._data.form.packs:
                 raise
             # A model may branch on its positions, which is harmless only while they are not an input.
             padded = replace(self._data.form, why_padded="the model cannot be compiled for packed examples")
             self._data.prepare(self._length, padded, self._started)
-            self._start_trainer(build_on_meta(source), source)
+            self._start_trainer()
             self._say(self._data.report[-1])
 
     def _recipe_after(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,23 +159,19 @@ class _Tuning:
         # --epochs replaces a remembered --steps.
         return recipe | {"steps": None} if given["epochs"] else recipe
 
-    def _start_trainer(self, model: Any, weights: Path) -> None:
-        options, self._config = self._options, model.config
-        groups = [{"params": [p for p in model.parameters() if (p.dim() > 1) == is_matrix]} for is_matrix in (1, 0)]
-        self._optimizer = self._optimizer_class(groups, self._recipe["lr"])
-        self._trainer = Trainer(
-            model,
-            self._optimizer,
-            self._data.samples.batch([0] * options.batch),
+    def _start_trainer(self) -> None:
+        options = {name: vars(self._options)[name] for name in ("precision", "seed", "device", "timeout")}
+        self._starter = Starter(
+            self._source,
+            lambda samples: self._data.samples.batch([0] * samples),
             packed_loss if self._data.form.packs else None,
-            weights=weights,
-            max_grad_norm=self._recipe["max_grad_norm"] or None,
-            micro_batches=math.ceil(self._global_batch / (options.batch * self._job.size)),
-            **{
-                name: vars(options)[name]
-                for name in ("strategy", "precision", "memory_budget", "seed", "device", "timeout")
-            },
+            self._recipe["lr"],
+            self._global_batch / self._job.size,
+            options | {"max_grad_norm": self._recipe["max_grad_norm"] or None},
+            self._say,
         )
+        started = self._starter.start(self._setup)
+        self._trainer, self._model, self._optimizer = started.trainer, started.model, started.optimizer
 
     def resume(self) -> None:
         options = self._options
@@ -173,18 +199,25 @@ class _Tuning:
     def _refusal(self, what: str) -> Error:
         return Error(f"{self._options.output} holds a run with {what}; choose another --output")
 
+    def _check_flags(self, present: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        for name, value in present.items():
+            if (was := saved.get(name)) != value:
+                raise self._refusal(
+                    "another model" if name == "model" else f"no {name}" if was is None else f"{name} {was}"
+                )
+
     def _check_flags_and_model(self, state: Mapping[str, Any]) -> None:
-        old = {"model": version_1_fingerprint(self._source)} if state["version"] == 1 else {}
-        for name, value in (self._identity | old).items():
-            was = state["identity"][name]
-            # Version 1 cut up examples that are now left out unless the samples grow.
-            may_differ = state["version"] == 1 and name == "--length" and value > was
-            if was != value and not may_differ:
-                raise self._refusal("another model" if name == "model" else f"{name} {was}")
+        identity = dict(self._identity)
+        if state["version"] == 1:
+            # It cut up examples that are now left out unless the samples grow.
+            length = min(self._length, state["identity"]["--length"])
+            identity |= {"model": version_1_fingerprint(self._source), "--length": length}
+        self._check_flags(identity, state["identity"])
         changed = None
         with self._job.together("finetune"):
             if self._is_leader:
-                changed = changed_settings(self._config, self._folder.configuration(self._trainer.completed_steps))
+                saved = state.get("config") or self._folder.configuration(self._trainer.completed_steps)
+                changed = changed_settings(self._model.config, saved)
         if changed := self._job.exchange_json(changed)[0]:
             raise self._refusal(f"another {', '.join(changed)} in the model's config.json")
 
@@ -192,9 +225,9 @@ class _Tuning:
         built_with, self._recipe = self._recipe, self._recipe_after(saved)
         if self._recipe["max_grad_norm"] != built_with["max_grad_norm"]:
             # A trainer's clipping is fixed, and the run's own is known only once a trainer has loaded it.
-            del self._trainer, self._optimizer
+            del self._trainer, self._optimizer, self._model
             gc.collect()
-            self._start_trainer(build_on_meta(self._source), self._source)
+            self._start_trainer()
             self._trainer.load(self._folder.checkpoints, step)
 
     def _recipe_of_version_1(self) -> dict[str, Any]:
@@ -266,12 +299,37 @@ class _Tuning:
         trainer.wait_for_save()
 
     def finish(self) -> None:
+        options, has_adapter = self._options, self._setup.lora is not None
+        trained = self._trainer.state_dict(rank0_only=True, trainable_only=True) if has_adapter else {}
         with long_work(self._job, "finetune"):
             if self._progress:
                 self._progress.close()
-                for path in self._folder.write_model(self._last_step, self._tokenizer):
-                    say(f"{path} differs from that of {self._options.model}, and is kept as it is")
-        self._say(f"the trained model is in {self._folder.path}")
+                if has_adapter:
+                    base = str(self._source.absolute()) if Path(options.model).is_dir() else options.model
+                    with self._folder.new_adapter() as (folder, marks):
+                        write_adapter(self._model, trained, base, folder, marks)
+                else:
+                    self._folder.write_model(self._last_step)
+                for path in self._folder.write_tokenizer(self._tokenizer):
+                    say(f"{path} differs from that of {options.model}, and is kept as it is")
+        self._say(f"the trained {'adapter' if has_adapter else 'model'} is in {self._folder.path}")
+        if options.merge:
+            self._merge(trained)
+
+    def _merge(self, trained: Mapping[str, torch.Tensor]) -> None:
+        merger, read = Merger(self._starter.model(self._setup)), self._trainer._weights.parts().whole
+        unread = iter(merger.names())
+        with self._job.together("finetune"):
+            try:
+                if self._is_leader:
+                    with self._folder.new_merged_model() as (folder, marks):
+                        merger.write(trained, lambda _: read(next(unread)), folder, marks)
+                        self._tokenizer.save_pretrained(folder)
+            finally:
+                # The other ranks send their parts, even if this one can no longer write them.
+                for name in unread:
+                    read(name)
+        self._say(f"the merged model is in {self._folder.merged}")
 
     def _own(self, numbers: Sequence[int]) -> list[Batch]:
         return self._data.samples.deal(numbers, self._options.batch, self._job.rank, self._job.size)
@@ -311,7 +369,10 @@ class _Tuning:
             "recipe": self._recipe,
             "started": self._started.isoformat(),
         }
-        self._trainer.save(self._folder.checkpoints, {"finetune": state}, self._recipe["checkpoint_keep"], wait=False)
+        keep, omits_base = self._recipe["checkpoint_keep"], self._setup.lora is not None
+        if omits_base:
+            state["config"] = json.loads(self._model.config.to_json_string())
+        self._trainer.save(self._folder.checkpoints, {"finetune": state}, keep, wait=False, trainable_only=omits_base)
 
     def _say(self, line: str) -> None:
         if self._is_leader:

@@ -5,23 +5,45 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
+import os
 import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import safetensors
+
+from .._state.checkpoints import peek_at_extra
 from .._support import install
 from .._support.children import ending_with_parent, run_program
 from ..errors import Error
+from .explaining import explaining
+from .lora import ADAPTER_FILE
 
-_MODEL_FILES = ("model*.safetensors", "*config.json", "tokenizer*", "chat_template*")
+_MODEL_FILES = ("model*.safetensors", ADAPTER_FILE, "*config.json", "tokenizer*", "chat_template*")
+# The metadata of the weights files that a run with an adapter writes, by which it knows those that it may replace.
+_MARKS = {"format": "pt", "writer": "fsdpc finetune"}
+
+
+def _is_own(path: Path) -> bool:
+    with contextlib.suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
+        return bool(file.metadata() == _MARKS)
+    return False
+
+
+def _sync(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 class TuningFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
+        # Beside an adapter, `from_pretrained` would add that to the merged weights again.
+        self.merged = path / "merged"
         # It holds data while that is unpacked and tokenized, and goes when the job ends or the next one starts.
         self.scratch = path / ".fsdpc-scratch"
         # Made anew at each start, and removed as soon as all ranks have opened it.
@@ -62,14 +84,58 @@ class TuningFolder:
                 return str(json.loads(manifest.read_bytes())["groups"][0].get("algorithm", "adamw"))
         return None
 
-    def write_model(self, step: int, tokenizer: Any) -> list[str]:
-        """From the checkpoint, tensor by tensor, so that no rank ever holds the whole model.
+    def identity(self) -> dict[str, Any] | None:
+        """That of the latest checkpoint in which it can be read, before a trainer has checked any."""
+        for folder in sorted(self.checkpoints.glob("step-*"), reverse=True):
+            with contextlib.suppress(Exception):
+                return dict(peek_at_extra(folder)["finetune"]["identity"])
+        return None
 
-        Returns the tokenizer's files that were there with other contents. They may be the user's edits, and stay.
-        """
+    def check_results(self, merges: bool) -> None:
+        """Refuses to replace an adapter or a merged model from elsewhere."""
+        adapter, weights = self.path / ADAPTER_FILE, list(self.merged.glob("*.safetensors"))
+        if adapter.exists() and not _is_own(adapter):
+            raise Error(f"{adapter} is not from fsdpc finetune, and the result would overwrite it; move it away")
+        if merges and self.merged.exists() and not (weights and all(map(_is_own, weights))):
+            raise Error(f"{self.merged} is not from fsdpc finetune, and the result would overwrite it; move it away")
+
+    @contextlib.contextmanager
+    def _new_files(self, what: str) -> Iterator[Path]:
+        folder = self.scratch / what
+        with explaining(f"the {what} was not written, but the same command writes it from the checkpoint"):
+            folder.mkdir()
+            yield folder
+            _sync(folder)
+
+    @contextlib.contextmanager
+    def new_adapter(self) -> Iterator[tuple[Path, dict[str, str]]]:
+        """Yields a folder to write into, and the metadata for the weights. Each file appears whole or not at all."""
+        with self._new_files("adapter") as folder:
+            yield folder, _MARKS
+        self.check_results(merges=False)
+        for file in sorted(folder.iterdir()):
+            file.replace(self.path / file.name)
+
+    @contextlib.contextmanager
+    def new_merged_model(self) -> Iterator[tuple[Path, dict[str, str]]]:
+        """The same for a folder that appears as a whole. It takes over what the user has added to an earlier one."""
+        with self._new_files("merged model") as folder:
+            yield folder, _MARKS
+        self.check_results(merges=True)
+        if self.merged.exists():
+            is_weights = shutil.ignore_patterns("model*.safetensors", "model.safetensors.index.json")
+            shutil.copytree(self.merged, folder, symlinks=True, ignore=is_weights, dirs_exist_ok=True)
+            self.merged.rename(self.scratch / "replaced")
+        folder.rename(self.merged)
+
+    def write_model(self, step: int) -> None:
+        """From the checkpoint, tensor by tensor, so that no rank ever holds the whole model."""
         if failure := self._export(step):
             command = shlex.join(["fsdp-ckpt", "export", str(self.checkpoints), "-o"])
             raise Error(f"the model was not written, but `{command} DIR` gets it from the checkpoint: {failure}")
+
+    def write_tokenizer(self, tokenizer: Any) -> list[str]:
+        """Returns its files that were there with other contents. They may be the user's edits, and stay."""
         saved, kept = self.scratch / "tokenizer", []
         tokenizer.save_pretrained(saved)
         for file in sorted(filter(Path.is_file, saved.rglob("*"))):
