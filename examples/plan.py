@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--samples", type=int, default=2, help="in a rank's micro-batch (default: 2)")
     parser.add_argument("--length", type=int, default=8192, help="tokens in a sample (default: 8192)")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only an adapter, on a base in bf16")
     options = parser.parse_args()
 
     config = LlamaConfig(
@@ -34,8 +35,12 @@ def main() -> None:
     )
     with torch.device("meta"):
         model = LlamaForCausalLM(config).train()
+        if options.lora:
+            import peft
+
+            model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=options.lora, target_modules="all-linear"))
     tokens = torch.zeros(options.samples, options.length, dtype=torch.long)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=3e-4)
     batch = {"input_ids": tokens, "labels": tokens}
     fsdpc.export(model, optimizer, batch, options.folder, precision="bf16", max_grad_norm=1.0)
     print(

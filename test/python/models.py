@@ -88,6 +88,25 @@ class Gated(nn.Module):
         return self.layers(x) * self.gate(x).sigmoid()
 
 
+class FrozenWeights(nn.Module):
+    """Its outputs are its frozen weights, as the generated kernels give them."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        shapes = (64, 64), (3, 5), (53, 40), (300, 257), (1024, 1024), (7, 2)
+        self.layers = nn.ParameterList(torch.randn(shape).mul(torch.rand(shape[0], 1)).to(dtype) for shape in shapes)
+        self.layers.requires_grad_(False)
+        self.layers[0][5:7], self.layers[2][0, 0] = 0, 1e4
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return [weight * x[0].to(weight.dtype) for weight in self.layers]
+
+    @staticmethod
+    def loss(model, batch):
+        return (model.scale * model.layers[0].sum() * batch["x"]).mean()
+
+
 def predict_tokens(model, batch):
     return F.cross_entropy(model(batch["input_ids"])[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 

@@ -10,112 +10,24 @@ import torch
 import fsdpc
 from models import (
     BATCH,
-    LENGTH,
-    Attender,
     Case,
     assert_identical,
     assert_same_curve,
-    assert_same_optimizer_state,
     assert_same_weights,
     dealt,
     numbers,
-    optimizer_state_of,
     oracle_on_ranks,
     predict_tokens,
     tokens,
 )
 from own_optimizers import PYTORCHS, USERS
-from places import PLACES
 from plans import plan_of, smallest_budget
 from programs import succeed
 from ranks import run_ranks
 from runs import assert_same_run, run_executable, train
 from scenarios import muon
+from test_device_offloading import ATTENDER, STEPS, all_in, steps_for
 from zoo import ZOO
-
-STEPS = 3
-ATTENDER = Case(lambda: Attender(layers=3), tokens, predict_tokens)
-STORES = "weights", "gradients", "optimizer", "activations"
-# Each store is in each space for some module.
-MIXED = {
-    "layers.0": {"weights": "disk", "gradients": "host", "activations": "disk"},
-    "layers.1": {"weights": "host", "optimizer": "disk", "activations": "host"},
-    "layers.2": {"gradients": "disk", "optimizer": "host"},
-    "head": {"weights": "disk", "gradients": "disk", "optimizer": "disk"},
-}
-
-
-def all_in(space, *left_out):
-    return {"*": {store: space for store in STORES if store not in left_out}}
-
-
-def ragged_steps(size):
-    """Ranks have other numbers of micro-batches, or none, and each of those has another length."""
-    torch.manual_seed(2)
-    counts = [(3, 1, 2, 1), (1, 1, 1, 1), (2, 0, 3, 1)]
-    return [[[tokens(BATCH, LENGTH - each) for each in range(count)] for count in step[:size]] for step in counts]
-
-
-def steps_for(size, options):
-    return ragged_steps(size) if "max_shapes" in options else dealt(ATTENDER.data(STEPS * size * BATCH), STEPS, size)
-
-
-RAGGED = {"max_shapes": dict.fromkeys(("input_ids", "labels"), (BATCH, LENGTH)), "micro_batches": 3}
-RUNS = {
-    "early-1": (1, "stress", {"pins": all_in("disk")}),
-    "early-3": (3, "stress", {"pins": MIXED, "layout": "per_param"}),
-    "clipped-1": (1, "stress", {"pins": MIXED, "max_grad_norm": 0.1}),
-    "clipped-2": (2, "stress", {"pins": all_in("disk"), "max_grad_norm": 0.1, "bucket_bytes": None}),
-    "ragged-3": (3, "stress", {"pins": MIXED, "max_grad_norm": 0.1, **RAGGED}),
-    "hybrid-4": (4, "stress", {"pins": all_in("disk"), "strategy": "hybrid_shard", "shard_size": 2, **RAGGED}),
-    "zero2-2": (2, "stress", {"pins": all_in("disk"), "strategy": "shard_grad_op"}),
-    "zero1-3": (3, "stress", {"pins": all_in("disk", "weights"), "strategy": "shard_optimizer", **RAGGED}),
-    "ddp-2": (2, "stress", {"pins": all_in("disk", "weights"), "strategy": "no_shard"}),
-    **{
-        f"{where}-{name}": (size, where, options)
-        for where in ("standin", "cuda")
-        for name, (size, options) in {
-            "early-1": (1, {"pins": MIXED}),
-            "replayed-2": (2, {"pins": all_in("host"), "max_grad_norm": 0.1}),
-            "host-update-1": (1, {"pins": {"*": all_in("host")["*"] | {"update": "host"}}, "max_grad_norm": 0.1}),
-            "ragged-3": (
-                3,
-                {"pins": MIXED | {"head": MIXED["head"] | {"update": "host"}}, "max_grad_norm": 0.1, **RAGGED},
-            ),
-        }.items()
-    },
-}
-
-
-def train_offloaded(rank, size, folder, options):
-    steps = steps_for(size, options)
-    trainer, curve = train(rank, ATTENDER, steps[:-1], offload_to=["host", folder], **options)
-    trainer.save(folder / "run", wait=False)
-    last = numbers(trainer.step(steps[-1][rank]))
-    state = trainer.state_dict(), trainer.optimizer_state_dict()["state"]
-    trainer.load(folder / "run")
-    assert numbers(trainer.step(steps[-1][rank])) == last
-    assert_identical((trainer.state_dict(), trainer.optimizer_state_dict()["state"]), state)
-    return [*curve, last], *state, trainer.evaluate(ATTENDER.data(BATCH)).loss.item(), trainer.plan().data["offloaded"]
-
-
-@pytest.mark.parametrize("name", RUNS)
-@pytest.mark.soak(but="^(early-1|ragged-3|standin-ragged-3|cuda-.*)$")
-def test_offloaded_steps_match_pytorch(name, tmp_path):
-    size, where, options = RUNS[name]
-    place = PLACES[where]
-    place.require(size)
-    model, optimizer = ATTENDER.build()
-    expected = oracle_on_ranks(ATTENDER, model, optimizer, steps_for(size, options), options.get("max_grad_norm"))
-    results = run_ranks(size, train_offloaded, tmp_path, options | place.options, variables=place.variables)
-    curve, weights, state, held_out, offloaded = results[-1]
-    assert_same_curve(curve, expected)
-    assert_same_weights(weights, model.state_dict())
-    assert_same_optimizer_state(state, optimizer_state_of(model, optimizer))
-    assert held_out == pytest.approx(predict_tokens(model, ATTENDER.data(BATCH)).item(), rel=2e-5)
-    assert all(offloaded["host"][part] + offloaded["disk"][part] for part in ("optimizer state", "activations"))
-    assert [path.name for path in tmp_path.iterdir()] == ["run"]
-
 
 OPTIMIZERS = {
     "muon": muon,

@@ -10,6 +10,7 @@ from torch import nn
 import fsdpc
 from models import (
     BATCH,
+    FrozenWeights,
     assert_identical,
     dealt,
     llama,
@@ -46,36 +47,20 @@ def dequantized(model, form):
     return model
 
 
-class Weights(nn.Module):
-    """Its outputs are its frozen weights, as the generated kernels give them."""
-
-    def __init__(self, dtype):
-        super().__init__()
-        shapes = (64, 64), (3, 5), (53, 40), (300, 257), (1024, 1024), (7, 2)
-        self.layers = nn.ParameterList(torch.randn(shape).mul(torch.rand(shape[0], 1)).to(dtype) for shape in shapes)
-        self.layers.requires_grad_(False)
-        self.layers[0][5:7], self.layers[2][0, 0] = 0, 1e4
-        self.scale = nn.Parameter(torch.ones(()))
-
-    def forward(self, x):
-        return [weight * x[0].to(weight.dtype) for weight in self.layers]
-
-
 def read_values(_rank, _size, form, dtype, options):
     torch.manual_seed(0)
-    model, batch = Weights(dtype), {"x": torch.ones(1)}
+    model, batch = FrozenWeights(dtype), {"x": torch.ones(1)}
     given = copy.deepcopy(list(model.layers))
-    loss = lambda model, batch: (model.scale * model.layers[0].sum() * batch["x"]).mean()  # noqa: E731
     optimizer = torch.optim.SGD([model.scale])
-    trainer = fsdpc.Trainer(model, optimizer, batch, loss, quantize_frozen={"layers": form}, **options)
+    trainer = fsdpc.Trainer(model, optimizer, batch, model.loss, quantize_frozen={"layers": form}, **options)
     stored = [tensor for key, tensor in trainer.state_dict().items() if key != "scale"]
     return given, stored, [tensor.cpu() for tensor in trainer.predict(batch)]
 
 
-@pytest.mark.parametrize(("size", "where"), [(1, "stress"), (3, "stress"), (1, "standin"), (1, "cuda")])
+@pytest.mark.parametrize(("size", "where"), [(1, "stress"), (3, "stress"), (1, "standin")])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("form", ["nf4", "nf4-single", "int8"])
-@pytest.mark.soak(but="nf4-torch.bfloat16-3|int8-torch.float32-1-stress|cuda")
+@pytest.mark.soak(but="nf4-torch.bfloat16-3|int8-torch.float32-1-stress")
 def test_the_values_are_those_of_bitsandbytes(form, dtype, size, where):
     place = PLACES[where]
     place.require(size)

@@ -149,16 +149,16 @@ class Stages:
         return self._pytest(watcher, "test/python/test_device_executables.py")
 
     def trainers(self, watcher: Watcher) -> Outcome:
-        return self._pytest(watcher, "test/python/test_device_trainers.py")
+        return self._pytest(watcher, "test/python/test_device_trainers.py", "test/python/test_device_offloading.py")
 
     def scripts(self, watcher: Watcher) -> Outcome:
         return self._pytest(watcher, "test/python/test_device_scripts.py")
 
-    def _pytest(self, watcher: Watcher, file: str) -> Outcome:
+    def _pytest(self, watcher: Watcher, *files: str) -> Outcome:
         pytest = sys.executable, "-m", "pytest", "-p", "no:cacheprovider"
         chosen = " and ".join(f"({each})" for each in (_TESTS[self._options.target][1], self._options.k) if each)
         names = [
-            line for line in _listing(watcher, *pytest, "--collect-only", "-q", "-k", chosen, file) if "::" in line
+            line for line in _listing(watcher, *pytest, "--collect-only", "-q", "-k", chosen, *files) if "::" in line
         ]
         return _tested(watcher, watcher.run_tests(names, lambda rest: (*pytest, "-v", "-rfEs", "--tb=short", *rest)))
 
