@@ -31,7 +31,9 @@ AMPLE_BYTES = 1 << 40
 # Between the smallest budget and what an ample one is used for.
 BUDGET_SHARES = (0.5, 0.15, 0.04, 0)
 # Width, inner width, layers and vocabulary.
-MODELS = {"91M": (512, 1408, 28, 8192), "1B": (2048, 8192, 16, 32000)}
+MODELS = {"91M": (512, 1408, 28, 8192), "310M": (1024, 2816, 28, 4096), "1B": (2048, 8192, 16, 32000)}
+# By model: ranks, and their budget in MiB.
+FITS = {"310M": ((1, 1024), (2, 560)), "1B": ((1, 3072), (2, 1900))}
 # Of fp32 weights and AdamW's two averages.
 STATE_BYTES_PER_WEIGHT = 12
 PEERS = {
@@ -132,12 +134,12 @@ def measure(job: Job, reference: Run | None = None) -> Run:
     return run
 
 
-def fit(folder: str) -> None:
+def fit(folder: str, models: list[str]) -> None:
     print("| Model | Ranks | Weights and state of a rank (MiB) | Budget (MiB) | Memory (MiB) | Step (s) | Losses |")
     print("|---|--:|--:|--:|--:|--:|---|")
-    for model, ranks, budget in (("91M", 1, 340), ("1B", 1, 3072), ("1B", 2, 1900)):
+    for model, (ranks, budget) in ((model, each) for model in models for each in FITS[model]):
         job = Job(model, ranks, SEQUENCE_LENGTH, clips=True, steps=2)
-        # The 1B model's reference keeps its gradients on the disk, since with those it would take 18 GiB.
+        # The 1B model takes 18 GiB, so even its reference offloads a little.
         ample = replace(job, budget=(15 << 30) // ranks, folder=folder) if model == "1B" else job
         run = measure(replace(job, budget=budget * MIB, folder=folder), measure(ample))
         sizes = f"{run.state_bytes // MIB} | {budget} | {run.peak_bytes // MIB}"
@@ -151,9 +153,10 @@ def measure_deepspeed_rank(rank: int, job: Job, stores: tuple[str, ...]) -> Run:
     idle, run = memory_bytes("VmRSS"), Run()
     with tempfile.TemporaryDirectory(dir=job.folder) as folder, contextlib.redirect_stdout(sys.stderr):
         on_disk = {"device": "nvme", "nvme_path": folder}
-        # The buffers are as small as this model allows. The defaults would take more memory than all of its state.
+        # The default buffers would take more memory than all of the model's state. Pipelined reads and writes, more
+        # threads for them, and larger groups all gave a slower step.
         offloading = {
-            "optimizer": on_disk | {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16},
+            "optimizer": on_disk,
             "param": on_disk | {"max_in_cpu": 0, "buffer_size": 4_300_000, "buffer_count": 16},
         }
         stage_3 = {"stage": 3, "sub_group_size": 4_000_000, "reduce_bucket_size": 4_300_000}
@@ -161,7 +164,6 @@ def measure_deepspeed_rank(rank: int, job: Job, stores: tuple[str, ...]) -> Run:
             "train_micro_batch_size_per_gpu": job.tokens // SEQUENCE_LENGTH,
             "gradient_clipping": float(job.clips),
             "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}},
-            "aio": {"intra_op_parallelism": 2, "queue_depth": 32, "overlap_events": True},
             "zero_optimization": stage_3
             | {"stage3_prefetch_bucket_size": 3_000_000, "stage3_max_reuse_distance": 0}
             | {f"offload_{store}": offloading[store] for store in stores},
@@ -247,10 +249,11 @@ def main() -> None:
     add = parser.add_argument
     add("what", choices=("fit", "curve"), help="large models in small budgets, or step time against the budget")
     add("--folder", default=".", help="on the disk to offload to (default: this one)")
+    add("--models", nargs="+", choices=FITS, default=list(FITS), help="that are to fit (default: all)")
     add("--ranks", type=int, default=1, help="for the curve (default: 1)")
     add("--tokens", type=int, default=512, help=f"of each rank, in samples of {SEQUENCE_LENGTH} (default: 512)")
     add("--clipping", nargs="+", choices=("off", "on"), default=["off", "on"], help="a curve for each")
-    add("--steps", type=int, default=4, help="timed steps in each round (default: 4)")
+    add("--steps", type=int, default=3, help="timed steps in each round (default: 3)")
     add("--rounds", type=int, default=2, help="turns that each budget gets (default: 2)")
     add("--plot", type=Path, help="write the picture here")
     options = parser.parse_args()
@@ -259,7 +262,7 @@ def main() -> None:
 
     print(describe_machine())
     if options.what == "fit":
-        fit(options.folder)
+        fit(options.folder, options.models)
         return
     print("FSDP2's CPUOffloadPolicy", on_ranks(1, with_fsdp2_offloading)[0])
     curves = {}

@@ -57,7 +57,7 @@ def steps_for(size, options):
     return ragged_steps(size) if "max_shapes" in options else dealt(ATTENDER.data(STEPS * size * BATCH), STEPS, size)
 
 
-RAGGED = {"max_shapes": dict.fromkeys(("input_ids", "labels"), (BATCH, LENGTH)), "micro_batches": 3}
+RAGGED = {"max_shapes": dict.fromkeys(("input_ids", "labels"), (BATCH, LENGTH))}
 RUNS = {
     "stress-early-1": (1, "stress", {"pins": all_in("disk")}),
     "stress-early-3": (3, "stress", {"pins": MIXED, "layout": "per_param"}),
@@ -111,6 +111,8 @@ def test_offloaded_steps_match_pytorch(name, tmp_path):
     assert_same_optimizer_state(state, optimizer_state_of(model, optimizer))
     assert held_out == pytest.approx(predict_tokens(model, ATTENDER.data(BATCH)).item(), rel=2e-5)
     assert all(offloaded["host"][part] + offloaded["disk"][part] for part in ("optimizer state", "activations"))
+    has_shards = "max_shapes" in options or "max_grad_norm" in options
+    assert any(tier["gradient shards"] for tier in offloaded.values()) == has_shards
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 

@@ -106,6 +106,36 @@ def test_a_base_that_comes_quantised_stays_as_it_is(tmp_path):
         finetune_here(*flags, "-o", tmp_path / "other", "--lora", 2, "--quantize-frozen", "int8")
 
 
+def write_mixtral(folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=301, num_hidden_layers=1, num_local_experts=3, **sizes)
+    for each in (transformers.MixtralForCausalLM(config), make_tokenizer()):
+        each.save_pretrained(folder)
+
+
+@pytest.mark.soak
+def test_experts_are_quantised_and_merge(tmp_path):
+    flags, examples = start(tmp_path, write_mixtral)
+    flags = *flags, "--lora", 2, "--quantize-frozen", "nf4"
+    finetune_here(*flags, "--steps", 2, "--merge")
+    manifest = json.loads((tmp_path / "out/checkpoints/step-00000002/manifest.json").read_text())
+    assert sum(len(each["quantized"]["shape"]) == 3 for each in manifest["parameters"] if "quantized" in each) == 2
+    merged = loss_alone(load(tmp_path / "out" / "merged"), examples).item()
+    assert merged == pytest.approx(next_loss(tmp_path, flags), rel=2e-6)
+
+
+@pytest.mark.soak
+def test_a_run_goes_on_in_another_precision_and_on_other_ranks(tmp_path):
+    flags, examples = start(tmp_path)
+    flags = *flags, "--lora", 2, "--quantize-frozen", "int8"
+    finetune_here(*flags, "--steps", 2)
+    more = "--precision", "bf16", "--ranks", 2, "--offload-to", tmp_path, "--merge"
+    assert "resuming after step 2" in succeed(*FINETUNE, *flags, "--steps", 3, *more).stdout
+    merged = loss_alone(load(tmp_path / "out" / "merged"), examples).item()
+    assert merged == pytest.approx(next_loss(tmp_path, flags), rel=2**-8)
+
+
 def write_wide_model(folder):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
     for each in (transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=301, **sizes)), make_tokenizer()):
@@ -122,8 +152,7 @@ def test_a_job_that_does_not_fit_names_flags_with_which_it_runs(tmp_path, monkey
     assert {"  --offload-to DIR", "  --lora 16 --quantize-frozen nf4"} <= set(remedies)
     for number, remedy in enumerate(remedies):
         finetune_here(*flags, *remedy.replace("DIR", str(tmp_path)).split(), "-o", tmp_path / str(number))
-    with pytest.raises(fsdpc.Error, match="No flag makes it fit"):
-        finetune_here(*flags, "--memory-budget", "1MiB", "--lora", 1)
+    assert "No flag makes it fit" in fail(*FINETUNE, *flags, "--memory-budget", "1MiB", "--lora", 1, "--ranks", 2)
 
 
 def test_flags_that_do_nothing_or_match_nothing_are_refused(tmp_path):

@@ -12,6 +12,7 @@ import fsdpc
 from bounds import ROUNDING, with_bf16_params
 from models import (
     Case,
+    assert_identical,
     assert_same_curve,
     assert_same_optimizer_state,
     assert_same_weights,
@@ -21,6 +22,7 @@ from models import (
     oracle_step,
     points,
     rows,
+    squared_error,
 )
 from programs import BIN, ROOT, compile_executable, fail, read_curve, succeed
 from runs import run_executable
@@ -221,3 +223,20 @@ def test_a_model_of_version_4_and_a_checkpoint_of_version_2_open(tmp_path):
     assert_same_curve([numbers(trainer.step(step[0])) for step in steps[2:]], curve[2:])
     assert_same_weights(trainer.state_dict(), in_fp32(model.state_dict()))
     assert_same_curve(run_executable(tmp_path, sample_data(), 3, 4, "--checkpoint-dir", run)[0], curve[2:])
+
+
+def start_quantized_sample():
+    """Its frozen weights are those of the sample "whole" only once it has loaded that."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(7, 7).requires_grad_(False) for _ in range(3)), nn.Linear(7, 1))
+    formats = {"0": "nf4", "1": "nf4-single", "2": "int8"}
+    optimizer = torch.optim.SGD(model[3].parameters(), lr=0.1)
+    return fsdpc.Trainer(model, optimizer, points(2), squared_error, quantize_frozen=formats)
+
+
+def test_quantised_and_omitted_weights_of_version_2_open():
+    folder, trainer = FORMATS / "checkpoint-v2-quantized", start_quantized_sample()
+    trainer.load_state_dict({key: tensor + 1 for key, tensor in trainer.state_dict().items()})
+    for name, step in (("whole", 1), ("trained", 2)):
+        assert trainer.load(folder / name).step == step
+        assert_identical(trainer.state_dict(), load_file(folder / f"{name}.safetensors"))

@@ -62,7 +62,10 @@ class _CheckedTrainer(Trainer):
         spare = self._native.spare_bytes()
         with self._native.together("finetune"):
             memory = self.plan().data["memory"] if self.rank == 0 else None
-        if self._native.exchange_json(memory)[0]["peak_bytes"] > spare:
+        memory = self._native.exchange_json(memory)[0]
+        # Without a budget, a save in the background copies the state.
+        copied = memory["parts"]["weights"] + memory["parts"]["optimizer state"] if self.device.type == "cpu" else 0
+        if memory["peak_bytes"] + copied > spare:
             raise _TooLargeError(spare)
 
 

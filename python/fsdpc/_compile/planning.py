@@ -34,6 +34,11 @@ class Planning:
     def changes_program(self) -> bool:
         return self.budget is not None or bool(self.pins)
 
+    @property
+    def counts_state(self) -> bool:
+        """Whether a program must know of all state that steps will hold, to fit it or to place it."""
+        return self.budget is not None or any(pin.endswith(("=host", "=disk")) for pin in self.pins)
+
     def flags(self) -> list[str]:
         budget = [] if self.budget is None else [f"--memory-budget={self.budget}"]
         return [*budget, *(f"--pin={pin}" for pin in self.pins), f"--micro-batches={self.micro_batches}"]

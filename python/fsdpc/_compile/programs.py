@@ -63,14 +63,14 @@ class Programs:
         # By whether it evaluates.
         self._in_use: dict[bool, Path] = {}
         self._inputs: dict[str, tuple[str, float]] = {}
-        # Under a budget: the parameters that any program so far trains. They keep their optimizer state.
+        # If a plan counts the state: the parameters that any program so far trains. They keep their optimizer state.
         self._with_state: frozenset[str] = frozenset()
         # The trace of the optimizers' step that the program that trains was made from.
         self._revision = -1
 
     def _key(self, capture: Capture, evaluation: bool) -> tuple[object, ...]:
         flags = *capture.flags(Variant(self._options.precision, evaluation)), capture.identity
-        if self._options.planning.budget is None:
+        if not self._options.planning.counts_state:
             return flags
         return *flags, self._in_use[False] if evaluation else self._with_state - capture.trained()
 
@@ -228,7 +228,7 @@ class Programs:
         return any(has_inputs)
 
     def note_step(self) -> None:
-        if self._options.planning.budget is not None:
+        if self._options.planning.counts_state:
             self._with_state |= self._capture.trained()
 
     def plan(self) -> Plan:
@@ -237,7 +237,7 @@ class Programs:
         return Plan(source, self._options.for_plan(), self._options.machine)
 
     def is_planned_for(self, micro_batches: int) -> bool:
-        return self._options.planning.budget is None or micro_batches <= self._options.planning.micro_batches
+        return not self._options.planning.counts_state or micro_batches <= self._options.planning.micro_batches
 
     def plan_for(self, micro_batches: int) -> None:
         """Collective, after a refusal. Plans for the most micro-batches that any rank has."""

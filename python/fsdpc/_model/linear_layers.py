@@ -14,6 +14,15 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
+def _other_matrices(module: nn.Module) -> list[nn.Parameter]:
+    """Those of linear maps that are no modules: attention's projections, and stacks of experts' weights."""
+    own = list(module.parameters(recurse=False))
+    if isinstance(module, nn.MultiheadAttention):
+        return [each for each in own if each.dim() == 2]
+    is_convolution = isinstance(module, nn.Conv1d | nn.ConvTranspose1d)
+    return [each for each in own if each.dim() == 3 and min(each.shape) > 1 and not is_convolution]
+
+
 def _heads_of(model: nn.Module, layers: list[nn.Module]) -> list[Any]:
     """The output embeddings of a Hugging Face model and, of any model, the last linear layer."""
     owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
@@ -30,7 +39,10 @@ def linear_weights(inventory: Inventory) -> set[str]:
         weights = {each: names.get(id(each._parameters.get("weight"))) for each in model.modules() if _is_linear(each)}
         layers = {layer: name for layer, name in weights.items() if name is not None and name not in adapters}
         found.update(layers.values())
-        tied = (each for module in model.modules() if module not in layers for each in module.parameters(False))
+        others = {id(each) for module in model.modules() for each in _other_matrices(module)}
+        found.update(names[key] for key in others if key in names)
+        beside = (each for module in model.modules() if module not in layers for each in module.parameters(False))
+        tied = (each for each in beside if id(each) not in others)
         in_heads = (each for head in _heads_of(model, list(layers)) for each in head.parameters())
         exempt.update(names.get(id(each), "") for each in (*tied, *in_heads))
     return found - exempt
