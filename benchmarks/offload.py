@@ -31,9 +31,9 @@ AMPLE_BYTES = 1 << 40
 # Between the smallest budget and what an ample one is used for.
 BUDGET_SHARES = (0.5, 0.15, 0.04, 0)
 # Width, inner width, layers and vocabulary.
-MODELS = {"91M": (512, 1408, 28, 8192), "310M": (1024, 2816, 28, 4096), "1B": (2048, 8192, 16, 32000)}
+MODELS = {"91M": (512, 1408, 28, 8192), "324M": (1024, 2816, 28, 4096), "1B": (2048, 8192, 16, 32000)}
 # By model: ranks, and their budget in MiB.
-FITS = {"310M": ((1, 1024), (2, 560)), "1B": ((1, 3072), (2, 1900))}
+FITS = {"324M": ((1, 1024), (2, 560)), "1B": ((1, 3072), (2, 1900))}
 # Of fp32 weights and AdamW's two averages.
 STATE_BYTES_PER_WEIGHT = 12
 PEERS = {

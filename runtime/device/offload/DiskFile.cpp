@@ -7,6 +7,7 @@
 #include <asio/thread_pool.hpp>
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -18,6 +19,7 @@ namespace {
 
 /// As many requests as this are with the disk at once.
 constexpr size_t kWorkerThreads = 8;
+constexpr sched_param kNoPriority = {};
 
 struct statfs fileSystemOf(const File &file) {
   struct statfs system = {};
@@ -49,7 +51,11 @@ struct DiskFile::Workers {
   template <typename Work> std::future<void> start(Work work) {
     std::packaged_task<void()> task(std::move(work));
     std::future<void> done = task.get_future();
-    asio::post(pool, [task = std::move(task)]() mutable { task(); });
+    asio::post(pool, [task = std::move(task)]() mutable {
+      // A worker that wakes must not preempt the thread that computes.
+      [[maybe_unused]] thread_local const int status = ::sched_setscheduler(0, SCHED_BATCH, &kNoPriority);
+      task();
+    });
     return done;
   }
 };

@@ -15,13 +15,6 @@ using schema::kPageBytes;
 
 int64_t pageStartOf(int64_t offset) { return offset / kPageBytes * kPageBytes; }
 
-struct Range {
-  int64_t fileOffset;
-  std::span<std::byte> bytes;
-  bool reads;
-  bool writes;
-};
-
 struct alignas(kPageBytes) Page {
   std::array<std::byte, kPageBytes> bytes;
 };
@@ -40,6 +33,13 @@ std::string DiskFailure::message() const {
 
 /// What the stream's own thread does between the chunks' work.
 struct DiskPass::Progress {
+  struct Range {
+    int64_t fileOffset;
+    std::span<std::byte> bytes;
+    bool reads;
+    bool writes;
+  };
+
   static constexpr size_t kReadsAhead = 2;
   static constexpr size_t kMaxPartialPages = 64;
 
@@ -144,7 +144,7 @@ std::byte *DiskPass::stage(int64_t fileOffset, int64_t bytes, bool reads, bool w
   const int64_t start = usedBytes_ + (fileOffset % kPageBytes);
   usedBytes_ = alignedToPage(start + bytes);
   return progress_->chunks.back()
-      .emplace_back(Range{fileOffset, progress_->staging.subspan(slot + start, bytes), reads, writes})
+      .emplace_back(Progress::Range{fileOffset, progress_->staging.subspan(slot + start, bytes), reads, writes})
       .bytes.data();
 }
 

@@ -38,8 +38,7 @@ bool inFloat(const Kernel &kernel, const KernelCall &call);
 
 /// Squares are summed by chunk, and the chunks in order, so the number of threads changes nothing.
 inline constexpr int64_t kUpdateChunkElements = 1 << 14;
-/// Runs the ranges' kernels on all threads, and returns the sum of the squares of the scaled gradients.
-/// The sum of the squares starts at `sum`.
+/// Runs the ranges' kernels on all threads, and returns `sum` plus the squares of the scaled gradients.
 double update(std::span<const UpdateRange> ranges, double scale, double sum = 0);
 
 } // namespace fsdpc::cpu
