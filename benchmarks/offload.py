@@ -137,7 +137,7 @@ def measure(job: Job, reference: Run | None = None) -> Run:
 def fit(folder: str, models: list[str]) -> None:
     print("| Model | Ranks | Weights and state of a rank (MiB) | Budget (MiB) | Memory (MiB) | Step (s) | Losses |")
     print("|---|--:|--:|--:|--:|--:|---|")
-    for model, (ranks, budget) in ((model, each) for model in models for each in FITS[model]):
+    for model, (ranks, budget) in ((name, each) for name in models for each in FITS[name]):
         job = Job(model, ranks, SEQUENCE_LENGTH, clips=True, steps=2)
         # The 1B model takes 18 GiB, so even its reference offloads a little.
         ample = replace(job, budget=(15 << 30) // ranks, folder=folder) if model == "1B" else job

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from .._model.linear_layers import is_linear
 from .explaining import explaining
 
 ALL_LINEAR = "all-linear"
@@ -34,7 +35,11 @@ class Lora:
         """The base becomes frozen. The adapter is on meta, as the base is."""
         import peft  # Here, because it takes seconds.
 
-        targets = self.targets if self.targets == ALL_LINEAR else self.targets.split(",")
+        targets = self.targets.split(",")
+        if self.targets == ALL_LINEAR:
+            # PEFT's own choice includes routers and stacks of experts, whose adapters cannot be captured.
+            head = model.get_output_embeddings()
+            targets = [name for name, module in model.named_modules() if is_linear(module) and module is not head]
         config = peft.LoraConfig(r=self.rank, lora_alpha=self.alpha, target_modules=targets, task_type="CAUSAL_LM")
         # PEFT warns when it sets `fan_in_fan_out` for a model that needs it.
         with explaining(f"cannot add LoRA to {self.targets}"), warnings.catch_warnings(action="ignore"):
@@ -42,8 +47,7 @@ class Lora:
                 wrapped = peft.get_peft_model(model, config)
             # It passes over a name that matches nothing, as long as another one matches.
             found = [f".{name}" for name, _ in wrapped.named_modules() if name.endswith(".base_layer")]
-            found += [f".{name}.base_layer" for name in wrapped.base_model.targeted_parameter_names]
-            for target in [] if self.targets == ALL_LINEAR else targets:
+            for target in targets:
                 if not any(name.endswith(f".{target}.base_layer") for name in found):
                     raise ValueError(f"the model has no layer named {target!r}")
         return wrapped
@@ -65,11 +69,10 @@ class Merger:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._layers: dict[tuple[Any, str], list[Any]] = {}
+        self._layers: dict[tuple[Any, str], Any] = {}
         for layer in model.modules():
             if hasattr(type(layer), "get_delta_weight"):
-                target = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
-                self._layers.setdefault(target, []).append(layer)
+                self._layers[layer.get_base_layer(), "weight"] = layer
         added = {id(each) for each in model.parameters() if each.requires_grad}
         self._aliases: dict[int, list[str]] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
@@ -85,14 +88,14 @@ class Merger:
         for names in self._aliases.values():
             base = read(names[0]).view(state[names[0]].shape)
             places = (name.rpartition(".") for name in names)
-            layers = [self._layers.get((self._model.get_submodule(path), key), []) for path, _, key in places]
+            layers = [self._layers.get((self._model.get_submodule(path), key)) for path, _, key in places]
             # An adapter on one of the names of a tied tensor parts them.
             if len(names) > 1 and any(layers):
                 self._model.config.tie_word_embeddings = False
             for name, own in zip(names if any(layers) else names[:1], layers, strict=False):
-                merged = sum((layer.get_delta_weight("default").detach() for layer in own), base.float())
+                merged = base.float() + own.get_delta_weight("default").detach() if own else base.clone()
                 key = name.removeprefix(PREFIX).replace(".base_layer", "")
-                yield key, merged.to(base.dtype).contiguous() if own else base.clone()
+                yield key, merged.to(base.dtype).contiguous()
 
     def write(
         self, trained: Mapping[str, Tensor], read: Callable[[str], Tensor], folder: Path, marks: dict[str, str]

@@ -6,6 +6,7 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .._capture.settings import check_precision
 from .._support.files import PathLike
@@ -72,7 +73,7 @@ class CompileOptions:
     def _offload_places(self) -> tuple[bool, PathLike | None]:
         """Whether the host is one, and the folder."""
         given: object = [] if self.offload_to is None else self.offload_to
-        places = list(given) if isinstance(given, list | tuple) else [given]
+        places: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in places):
             raise TypeError(f"offload_to must be 'host', a folder, or a list of both, not {given!r}")
         folders = [each for each in places if each != "host"]

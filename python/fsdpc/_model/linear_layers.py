@@ -9,7 +9,7 @@ from torch import nn
 from .inventory import Inventory
 
 
-def _is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
     # GPT-2 and its relatives have the second, which is a linear layer with its weight transposed.
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
@@ -36,7 +36,7 @@ def linear_weights(inventory: Inventory) -> set[str]:
     found: set[str] = set()
     exempt = adapters | inventory.sharing_memory()
     for model in inventory.models.values():
-        weights = {each: names.get(id(each._parameters.get("weight"))) for each in model.modules() if _is_linear(each)}
+        weights = {each: names.get(id(each._parameters.get("weight"))) for each in model.modules() if is_linear(each)}
         layers = {layer: name for layer, name in weights.items() if name is not None and name not in adapters}
         found.update(layers.values())
         others = {id(each) for module in model.modules() for each in _other_matrices(module)}
