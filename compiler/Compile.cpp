@@ -4,7 +4,6 @@
 #include "compiler/ModelText.h"
 #include "passes/schedule/planning/Step.h"
 #include "planner/Sizes.h"
-#include "runtime/include/fsdpc/update_abi.h"
 
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/FileSystem.h"
@@ -12,6 +11,8 @@
 #include "llvm/Support/SourceMgr.h"
 
 #include <set>
+
+#include <fsdpc/update_abi.h>
 
 using namespace mlir;
 

@@ -136,8 +136,8 @@ LogicalResult verifyCopy(Transfer op) {
     return failure();
   for (auto [source, target] : llvm::zip_equal(op.getSources(), op.getTargets()))
     if (source.getType() != target.getType() &&
-        !(isDense(source) && isDense(target) &&
-          compute::typeOf(source).getNumElements() == compute::typeOf(target).getNumElements()))
+        (!isDense(source) || !isDense(target) ||
+         compute::typeOf(source).getNumElements() != compute::typeOf(target).getNumElements()))
       return op.emitOpError("copies ") << source.getType() << " to " << target.getType();
   return success();
 }

@@ -1,8 +1,9 @@
 #include "fsdpc/program_abi.h"
-#include "fsdpc/update_abi.h"
 #include "passes/Passes.h"
 #include "passes/lower/FunctionLowering.h"
 #include "passes/lower/LowerRules.h"
+
+#include <fsdpc/update_abi.h>
 
 using namespace mlir;
 

@@ -14,7 +14,7 @@ namespace fsdpc {
 namespace {
 
 std::string adviceFor(const planner::Graph &graph, ArrayRef<planner::Tier> tiers) {
-  const std::string smaller = "More ranks shrink the state, and smaller batches the activations";
+  std::string smaller = "More ranks shrink the state, and smaller batches the activations";
   if (llvm::is_contained(tiers, planner::kDisk))
     return smaller;
   return smaller + ". Offloading to " + (graph.isGpu && tiers.empty() ? "the host or " : "") +
@@ -46,7 +46,9 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
     };
     if (failed(forEachStep(getOperation(), applyDefaults))) {
       signalPassFailure();
-    } else if (llvm::Error error = isConstrained ? planMicroBatch() : llvm::Error::success()) {
+      return;
+    }
+    if (llvm::Error error = isConstrained ? planMicroBatch() : llvm::Error::success()) {
       emitError(refusalLocation(&getContext()), llvm::toString(std::move(error)));
       signalPassFailure();
     } else if (isConstrained && !offloadTo.empty() && failed(forEachStep(getOperation(), applyDefaults))) {

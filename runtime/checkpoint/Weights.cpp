@@ -237,7 +237,7 @@ private:
     const TensorInfo info = wanted.info->dequantized();
     const Quantized &form = stored->form();
     if (form.shape != info.shape ||
-        !(info.dtype == Dtype::Float || info.dtype == Dtype::Double || isNarrow(info.dtype)))
+        (info.dtype != Dtype::Float && info.dtype != Dtype::Double && !isNarrow(info.dtype)))
       problems_.push_back(concat("'", key, "' is a quantised ", formatShape(form.shape), ", but the model's is ",
                                  safetensorsNameOf(info.dtype), " ", formatShape(info.shape)));
     else if (const auto &own = wanted.info->quantized; own && own->format != form.format)

@@ -28,7 +28,7 @@ struct Block {
   std::shared_ptr<void> token = std::make_shared<char>();
   /// For pinned memory: the copies that have been queued.
   VectorClock copies = {};
-  /// Work on the streams writes such pages too, so their contents may change after a copy has been queued.
+  /// Work on the streams writes such pages too, so what is still queued may change them before a later copy runs.
   bool isRegistered = false;
 };
 
@@ -175,7 +175,11 @@ cudaError_t copyPinned(void *target, const void *source, size_t bytes, cudaStrea
     const std::scoped_lock lock(space().mutex);
     return find(source)->second.isRegistered;
   };
-  if (isUpload && !isRegistered())
+  const auto followsWork = [] {
+    const Lock lock = lockGpu();
+    return !knownToHost().covers(allSubmitted());
+  };
+  if (isUpload && (!isRegistered() || !followsWork()))
     work.step = [copy = work.step, source, given = std::string(static_cast<const char *>(source), bytes)] {
       require(isReachable(source, given.size()) && std::memcmp(source, given.data(), given.size()) == 0, "pinned-copy",
               "pinned memory changes before the copy out of it has run");

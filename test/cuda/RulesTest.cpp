@@ -301,6 +301,7 @@ constexpr Case kCudaCases[] = {
      }},
     {"pinned-copy", "an input is copied from memory that the caller reuses", 1,
      [](OnGpu &self, bool isFaulty) {
+       cudaDeviceSynchronize();
        plant("hold");
        const HostPages pages(*self.device, OnGpu::kBytes);
        if (isFaulty)

@@ -18,6 +18,7 @@ PORTABLE_CALLS = """
     cudaDeviceSynchronize cudaDriverGetVersion cudaEventCreateWithFlags cudaEventDestroy cudaEventElapsedTime
     cudaEventQuery cudaEventRecord cudaEventSynchronize cudaGetDeviceCount cudaGetDriverEntryPointByVersion
     cudaGetErrorString cudaGetLastError cudaGraphDestroy cudaHostRegister cudaHostUnregister cudaMemGetInfo
+    cudaLaunchHostFunc
     cudaMemcpyAsync cudaMemsetAsync cudaRuntimeGetVersion cudaSetDevice cudaStreamBeginCapture cudaStreamEndCapture
     cudaStreamIsCapturing cudaStreamQuery cudaStreamSynchronize cudaStreamWaitEvent cudaThreadExchangeStreamCaptureMode
 """

@@ -65,7 +65,7 @@ def train_with_images(rank, size, name):
     return [numbers(trainer.step(step[rank])) for step in steps], trainer.state_dict()
 
 
-@pytest.mark.parametrize(("name", "size"), combinations(VISION_LANGUAGE, [1, 2, 3], quick=[("llava", 2), ("qwen", 2)]))
+@pytest.mark.parametrize(("name", "size"), combinations(VISION_LANGUAGE, [1, 2, 3], quick=[("llava", 2)]))
 def test_the_number_of_images_varies_and_a_rank_may_have_none(name, size):
     (model, optimizer), curve = VISION_LANGUAGE[name].build(), []
     for step in batches_with_images(name, size):

@@ -73,7 +73,7 @@ class Variations:
                     f"{label} keeps changing, and the step is traced again each time, which is slow; "
                     "a number that only takes part in arithmetic, a buffer or a key of the batch would not cost that",
                     RuntimeWarning,
-                    stacklevel=6,
+                    stacklevel=7,
                 )
         return variation
 

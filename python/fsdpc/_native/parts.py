@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .library import check
-
-if TYPE_CHECKING:
-    from .runtime import NativeTrainer
 
 # What is written to the disk is converted in pieces of this size.
 _PIECE_ELEMENTS = 1 << 20
@@ -21,12 +18,12 @@ _PIECE_ELEMENTS = 1 << 20
 class Part:
     """What a rank holds of a flattened parameter or of its state. `view` is the training storage itself.
 
-    If that is on the disk, `disk` is its trainer. The methods then go past the page cache, which the view cannot.
+    If that is on the disk, `disk` calls its trainer, and the methods go past the page cache, which the view cannot.
     """
 
     view: Tensor
     first_element: int
-    disk: NativeTrainer | None = None
+    disk: Callable[..., int] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -43,7 +40,7 @@ class Part:
         if self.disk is None:
             return start, stored
         values = torch.empty_like(stored)
-        check(self.disk.call("read", stored.data_ptr(), values.data_ptr(), values.nbytes))
+        check(self.disk("read", stored.data_ptr(), values.data_ptr(), values.nbytes))
         return start, values
 
     def read_into(self, first: int, values: Tensor) -> None:
@@ -60,4 +57,4 @@ class Part:
             return
         for place, piece in zip(stored.split(_PIECE_ELEMENTS), given.split(_PIECE_ELEMENTS), strict=True):
             converted = torch.empty_like(place).copy_(piece)
-            check(self.disk.call("write", place.data_ptr(), converted.data_ptr(), converted.nbytes))
+            check(self.disk("write", place.data_ptr(), converted.data_ptr(), converted.nbytes))

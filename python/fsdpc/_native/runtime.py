@@ -197,7 +197,7 @@ class NativeTrainer:
     def _part_of(self, part: fsdpc_part, dtype: torch.dtype, owner: object) -> Part:
         with torch.inference_mode(False):
             view = tensor_over(part.data, part.elements, dtype, self.device_of(part.data), owner)
-        return Part(view, part.first_element, self if self.call("space_of", part.data) == Space.DISK else None)
+        return Part(view, part.first_element, self.call if self.call("space_of", part.data) == Space.DISK else None)
 
     def quantized_bytes(self, parameter: int) -> int:
         """The size of the whole parameter if it is quantised, and otherwise 0."""

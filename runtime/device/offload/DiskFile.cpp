@@ -63,7 +63,8 @@ struct DiskFile::Workers {
 DiskFile::DiskFile(const std::filesystem::path &folder) : folder_(folder) {
   createFolder(folder);
   file_ = createNameless(folder);
-  if (const auto type = fileSystemOf(file_).f_type; type == TMPFS_MAGIC || type == RAMFS_MAGIC)
+  if (const auto type = fileSystemOf(file_).f_type;
+      std::cmp_equal(type, TMPFS_MAGIC) || std::cmp_equal(type, RAMFS_MAGIC))
     throw Error("cannot offload to ", folder.string(), ": it lies in memory; choose a folder on a disk");
   if (::fcntl(file_.descriptor(), F_SETFL, O_DIRECT) != 0)
     throw Error("cannot offload to ", folder.string(), ": its file system has no direct I/O; choose a local disk");

@@ -34,8 +34,8 @@ Offload::Block::Block(Offload &owner, Space space, int64_t bytes) : owner_(owner
 
 Offload::Block::~Block() {
   owner_.blocks_.erase(bytes_.data());
-  if (std::exchange(mapping_, nullptr))
-    owner_.file().free(fileOffset_, std::max<int64_t>(std::ssize(bytes_), 1));
+  if (std::exchange(mapping_, nullptr) && owner_.file_)
+    owner_.file_->free(fileOffset_, std::max<int64_t>(std::ssize(bytes_), 1));
 }
 
 DiskFile &Offload::file() {
@@ -52,7 +52,7 @@ void Offload::reserveDisk(int64_t bytes) {
 const Offload::Block *Offload::findBlock(const void *address) const {
   const auto after = blocks_.upper_bound(static_cast<const std::byte *>(address));
   const Block *block = after != blocks_.begin() ? std::prev(after)->second : nullptr;
-  return block != nullptr && std::less<const void *>()(address, std::to_address(block->bytes_.end())) ? block : nullptr;
+  return block != nullptr && std::less<>()(address, std::to_address(block->bytes_.end())) ? block : nullptr;
 }
 
 Space Offload::spaceOf(const void *address) const {
