@@ -190,14 +190,12 @@ class NativeTrainer:
             self._loans.add(owner)
         return self._part_of(part, dtype, owner)
 
-    def device_of(self, address: int | None) -> torch.device:
-        """That of a tensor over this address in the state."""
-        return self.device if self.call("space_of", address) == Space.DEVICE else torch.device("cpu")
-
     def _part_of(self, part: fsdpc_part, dtype: torch.dtype, owner: object) -> Part:
+        space = self.call("space_of", part.data)
+        device = self.device if space == Space.DEVICE else torch.device("cpu")
         with torch.inference_mode(False):
-            view = tensor_over(part.data, part.elements, dtype, self.device_of(part.data), owner)
-        return Part(view, part.first_element, self.call if self.call("space_of", part.data) == Space.DISK else None)
+            view = tensor_over(part.data, part.elements, dtype, device, owner)
+        return Part(view, part.first_element, self.call if space == Space.DISK else None)
 
     def quantized_bytes(self, parameter: int) -> int:
         """The size of the whole parameter if it is quantised, and otherwise 0."""
