@@ -1,4 +1,5 @@
 #include "compiler/Pipeline.h"
+#include "passes/analysis/MeshShape.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -8,11 +9,12 @@ namespace fsdpc {
 namespace {
 
 /// Returns the names of all optimisations, including those that it leaves out.
-SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions &options) {
+SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions &options, const MeshShape &mesh) {
   const Strategy strategy = options.strategy;
   // These three choices are all that a strategy is.
-  const int64_t shardSize = strategy == Strategy::NoShard ? 1 : options.shardSize;
-  const bool resident = strategy == Strategy::ShardOptimizer || shardSize == 1;
+  const bool isReplicated = strategy == Strategy::NoShard || options.shardSize == 1;
+  const int64_t shardSize = isReplicated ? mesh.ranks() : options.shardSize;
+  const bool resident = strategy == Strategy::ShardOptimizer || isReplicated;
   const bool reshardAfterForward = strategy != Strategy::ShardGradOp;
 
   const bool hasBudget = !options.memoryBudget.empty();
@@ -40,6 +42,27 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   // Before the loss and the sums are fused, which then write f32 gradients directly.
   optimise(createWidenGradients());
   optimise(createFuseLoss());
+  // After the loss and attention have become single calls, and before any kernel hides the calls that have rules.
+  if (mesh.ranks() > 1) {
+    // DTensors are split by rows over all ranks, and a quantised parameter has no rows.
+    passes.addPass(createDeclareMesh({.worldSize = options.worldSize,
+                                      .shardSize = shardSize,
+                                      .mesh = options.mesh,
+                                      .resident = resident,
+                                      .slabs = options.layout == ParameterLayout::Flat,
+                                      .frozenSlabs = options.quantizeFrozen.empty()}));
+    passes.addPass(createRepeatKeys());
+    // The sequence is split first, so that the ranks along `tensor` split their part of it again.
+    for (auto [axis, ranks] : {std::pair("context", mesh.context), {"tensor", mesh.tensor}}) {
+      if (ranks == 1)
+        continue;
+      passes.addPass(createPropagateShardings(
+          {.axis = axis, .splitAttention = options.splitAttention, .machine = isPlanned ? options.machine : ""}));
+      passes.addPass(createPartition({.axis = axis}));
+    }
+    passes.addPass(createSpreadExperts());
+  }
+  optimise(createChunkMatmuls({.chunkBytes = options.chunkBytes}), mesh.tensor > 1);
   optimise(createFoldProducts());
   optimise(createHoistTables());
   if (!isOff("fuse-kernels"))
@@ -53,6 +76,8 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   // After the optimisations, for which a weight is a tensor in memory, and before the layout, which takes its bytes.
   if (!options.quantizeFrozen.empty())
     passes.addPass(createQuantizeFrozen({.quantizeFrozen = options.quantizeFrozen}));
+  if (mesh.ranks() > 1)
+    passes.addPass(createStartShuffles());
   passes.addPass(createInsertGuardedUpdate());
   passes.addPass(createLayoutSegments({.perParam = options.layout == ParameterLayout::PerParam}));
   passes.addPass(createPadSegments({.worldSize = options.worldSize, .shardSize = shardSize, .resident = resident}));
@@ -103,7 +128,7 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
 
 SmallVector<std::string> listOptimisations() {
   OpPassManager passes;
-  return addPasses(passes, {});
+  return addPasses(passes, {}, {});
 }
 
 llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
@@ -117,7 +142,12 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   if (options.splitBackward && options.strategy == Strategy::ShardGradOp)
     return llvm::createStringError("a separate backward gathers its weights again, so it cannot keep them from forward "
                                    "as shard_grad_op does; use full_shard or shard_optimizer");
-  const SmallVector<std::string> optimisations = addPasses(passes, options);
+  if (options.mesh == "auto")
+    return llvm::createStringError("a pipeline needs the sizes of its mesh; fsdp-compile chooses them");
+  llvm::Expected<MeshShape> mesh = MeshShape::parse(options.mesh);
+  if (!mesh)
+    return mesh.takeError();
+  const SmallVector<std::string> optimisations = addPasses(passes, options, *mesh);
   for (const std::string &name : options.disabled)
     if (!llvm::is_contained(optimisations, name))
       return llvm::createStringError("there is no optimisation '" + name + "' to disable; there are " +

@@ -33,7 +33,7 @@ def Pipeline : Pass<"fsdp-pipeline", "::mlir::ModuleOp"> {
     WorldSizeOption, StrategyOption, ShardSizeOption, LayoutOption, PrecisionOption, TargetOption, CudaArchOption,
     EvaluationOption, SplitBackwardOption, BucketBytesOption, PrefetchOption, FuseStateGathersOption, DisableOption,
     MemoryBudgetOption, MachineOption, MicroBatchesOption, ThreadsOption, WorkspaceOption, PinsOption, ArenaBytesOption,
-    OffloadToOption, HostMemoryOption, QuantizeFrozenOption
+    OffloadToOption, HostMemoryOption, QuantizeFrozenOption, MeshOption, SplitAttentionOption, ChunkBytesOption
   ];
 }
 

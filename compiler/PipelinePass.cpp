@@ -41,7 +41,10 @@ public:
             .arenaBytes = arenaBytes,
             .offloadTo = llvm::to_vector(offloadTo),
             .hostMemory = hostMemory,
-            .quantizeFrozen = llvm::to_vector(quantizeFrozen)};
+            .quantizeFrozen = llvm::to_vector(quantizeFrozen),
+            .mesh = mesh,
+            .splitAttention = splitAttention,
+            .chunkBytes = chunkBytes};
   }
 
   LogicalResult initializeOptions(StringRef text, function_ref<LogicalResult(const Twine &)> reportError) override {

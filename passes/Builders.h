@@ -11,9 +11,9 @@ using compute::createCast;
 
 /// Sums a tensor of f64 over the axes, or takes its maximum.
 inline fsdp::WaitOp createAllReduce(mlir::OpBuilder &builder, mlir::Location loc, mlir::Value value,
-                                    llvm::ArrayRef<llvm::StringRef> axes, bool takesMaximum = false) {
+                                    mlir::ArrayAttr axes, bool takesMaximum = false) {
   auto reduce = fsdp::AllReduceOp::create(builder, loc, builder.getType<fsdp::PendingType>(value.getType()), value,
-                                          builder.getStrArrayAttr(axes), takesMaximum, fsdp::Stream::Compute, nullptr);
+                                          axes, takesMaximum, fsdp::Stream::Compute, nullptr);
   return fsdp::WaitOp::create(builder, loc, reduce.getPending());
 }
 

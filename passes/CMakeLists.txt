@@ -12,9 +12,11 @@ add_library(fsdpc_passes STATIC
   analysis/Liveness.cpp
   analysis/MaskFactors.cpp
   analysis/Masks.cpp
+  analysis/MeshShape.cpp
   analysis/Polynomial.cpp
   analysis/Rules.cpp
   analysis/SegmentBuckets.cpp
+  analysis/Serving.cpp
   analysis/Spaces.cpp
   analysis/Trained.cpp
   kernels/Dequantize.cpp
@@ -53,6 +55,23 @@ add_library(fsdpc_passes STATIC
   optimize/SplitBackward.cpp
   optimize/StoreInPlace.cpp
   optimize/WidenGradients.cpp
+  partition/ChunkMatmuls.cpp
+  partition/Cuts.cpp
+  partition/DeclareMesh.cpp
+  partition/Emitter.cpp
+  partition/FunctionLoops.cpp
+  partition/KeyPassing.cpp
+  partition/Loops.cpp
+  partition/Partition.cpp
+  partition/Parts.cpp
+  partition/PropagateShardings.cpp
+  partition/Regions.cpp
+  partition/RepeatKeys.cpp
+  partition/Resharder.cpp
+  partition/SpreadExperts.cpp
+  partition/StartShuffles.cpp
+  partition/Tokens.cpp
+  partition/Vocabulary.cpp
   schedule/BucketCollectives.cpp
   schedule/FuseStateGathers.cpp
   schedule/PlaceReshards.cpp

@@ -30,6 +30,13 @@ def WorldSizeOption : NumberOption<"worldSize", "world-size", "int64_t", "1", "T
 def ShardSizeOption : Option<"shardSize", "shard-size", "int64_t", "0",
     "The ranks that share one replica, as in hybrid_shard (default: all)">;
 
+def MeshOption : TextOption<"mesh", "mesh", "AXIS=N,...|auto",
+    "The ranks along the axes tensor, context and expert; the remaining ones are data-parallel">;
+def SplitAttentionOption : TextOption<"splitAttention", "split-attention", "auto|heads|keys",
+    "Whether attention on a split sequence exchanges heads or passes keys round (default: the faster)", "auto">;
+def ChunkBytesOption : Option<"chunkBytes", "overlap-bytes", "int64_t", "0",
+    "The minimum size of a collective's chunk that overlaps a matmul (default: 16 MiB on CUDA, and no chunks on the CPU)">;
+def AxisOption : TextOption<"axis", "axis", "context|tensor", "The axis of the mesh">;
 def ReshardAfterForwardOption : NumberOption<"reshardAfterForward", "reshard-after-forward", "bool", "true",
     "Allow a reshard between forward and backward">;
 def BucketBytesOption : Option<"bucketBytes", "bucket-bytes", "int64_t", "kDefaultBucketBytes",

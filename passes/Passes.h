@@ -38,6 +38,8 @@ using compute::kKernelCallee;
 inline constexpr llvm::StringLiteral kRepeatAttribute = "fsdp.repeat";
 /// Capture marks with it the call that yields the gradient from which backward starts.
 inline constexpr llvm::StringLiteral kSeedAttribute = "fsdp.seed";
+/// Of a random call that is split over ranks: a size that is added to its key, so that each draws numbers of its own.
+inline constexpr llvm::StringLiteral kRandomOffsetAttribute = "fsdp.random_offset";
 /// Marks a parameter that has optimizer state from another program, whether or not this one trains it.
 inline constexpr llvm::StringLiteral kHasStateAttribute = "fsdp.has_state";
 

@@ -1,28 +1,12 @@
 #include "planner/Costs.h"
 
+#include <cmath>
+
 namespace fsdpc::planner {
-
-Costs::Costs(const Graph &graph, const Machine &machine) : graph(graph), machine(machine) {
-  callSeconds.reserve(graph.calls.size());
-  for (const Call &call : graph.calls)
-    callSeconds.push_back(secondsOf(call.work));
-}
-
-double Costs::secondsOf(const Work &work) const {
-  if (work.bytes == 0)
-    return 0;
-  if (work.kind == Work::Kind::Update)
-    return machine.callSeconds + updateSeconds(work.bytes);
-  const Flops &rates = work.kind == Work::Kind::Attention ? machine.attention : machine.matmul;
-  const double arithmetic = work.flops / (work.isNarrow ? rates.narrow : rates.wide);
-  const double traffic = streamSeconds(work.bytes);
-  // A GPU loads while it multiplies. A CPU packs its operands first.
-  return machine.callSeconds + streamSeconds(work.extraBytes) +
-         (machine.isGpu ? std::max(arithmetic, traffic) : arithmetic + traffic);
-}
+namespace {
 
 // A collective is a ring. Each member sends all but its own part, and a host's members share its links to other hosts.
-TransferCost Costs::transfer(bool isGather, double bytes, int64_t members, int64_t stride) const {
+TransferCost costOfRing(const Machine &machine, bool isGather, double bytes, int64_t members, int64_t stride) {
   const int64_t onHost = std::clamp<int64_t>(machine.ranksPerHost / stride, 1, members);
   const int64_t crossings = members > onHost ? std::min((members + onHost - 1) / onHost, members - 1) : 0;
   const auto rateOf = [&](const Link &link) {
@@ -38,9 +22,66 @@ TransferCost Costs::transfer(bool isGather, double bytes, int64_t members, int64
           (isBetweenSlower ? machine.betweenHosts : machine.insideHost).computeShare};
 }
 
+/// The share of a GPU's rate that a matmul of this shape reaches. Its result is cut into tiles, which the processors
+/// take in waves, so the last tile of a row and the last wave are partly idle. Each tile also fills and drains a
+/// pipeline.
+double efficiencyOf(const Work::Shape &shape, const Tiles &tiles) {
+  if (shape.count == 0 || tiles.processors == 0 || shape.rows * shape.columns * shape.depth == 0)
+    return 1;
+  const auto filled = [&](double rows, double columns) {
+    const double count = shape.count * std::ceil(shape.rows / rows) * std::ceil(shape.columns / columns);
+    return shape.count * shape.rows * shape.columns /
+           (std::ceil(count / tiles.processors) * tiles.processors * rows * columns);
+  };
+  // A library also has smaller tiles, which load more for each flop.
+  constexpr double kSmallTileShare = 0.8;
+  const double best = std::max({filled(tiles.rows, tiles.columns), filled(tiles.columns, tiles.rows),
+                                kSmallTileShare * filled(tiles.rows / 2, tiles.columns / 2)});
+  return best * shape.depth / (shape.depth + tiles.idleDepth);
+}
+
+} // namespace
+
+TransferCost costOfShuffle(const Machine &machine, const Shuffle &shuffle) {
+  if (!shuffle.isAllToAll)
+    return costOfRing(machine, /*isGather=*/true, shuffle.bytes, shuffle.members, shuffle.stride);
+  // Each rank sends every other its part directly, and those on other hosts over its own link.
+  const int64_t onHost = std::clamp<int64_t>(machine.ranksPerHost / shuffle.stride, 1, shuffle.members);
+  const double part = shuffle.bytes / static_cast<double>(shuffle.members);
+  const double inside = part * static_cast<double>(onHost - 1) / machine.insideHost.gatherBytesPerSecond;
+  const double between =
+      part * static_cast<double>(shuffle.members - onHost) / machine.betweenHosts.gatherBytesPerSecond;
+  const Link &link = between > 0 ? machine.betweenHosts : machine.insideHost;
+  return {link.hopSeconds, std::max(inside, between), link.computeShare};
+}
+
+Costs::Costs(const Graph &graph, const Machine &machine) : graph(graph), machine(machine) {
+  callSeconds.reserve(graph.calls.size());
+  for (const Call &call : graph.calls)
+    callSeconds.push_back(secondsOf(call.work));
+}
+
+double Costs::secondsOf(const Work &work) const {
+  if (work.bytes == 0)
+    return 0;
+  if (work.kind == Work::Kind::Update)
+    return machine.callSeconds + updateSeconds(work.bytes);
+  const Flops &rates = work.kind == Work::Kind::Attention ? machine.attention : machine.matmul;
+  const double arithmetic = work.flops / (work.isNarrow ? rates.narrow : rates.wide) / machine.clockShare() /
+                            efficiencyOf(work.shape, machine.tiles);
+  const double traffic = streamSeconds(work.bytes);
+  // A GPU loads while it multiplies. A CPU packs its operands first.
+  return machine.callSeconds + streamSeconds(work.extraBytes) +
+         (machine.isGpu ? std::max(arithmetic, traffic) : arithmetic + traffic);
+}
+
+TransferCost Costs::transfer(bool isGather, double bytes, int64_t slabs) const {
+  return costOfRing(machine, isGather, bytes, graph.shards / slabs, slabs);
+}
+
 TransferCost Costs::sumOfReplicas(double shardBytes) const {
-  const TransferCost scatter = transfer(false, shardBytes, graph.ranks / graph.shards, graph.shards);
-  const TransferCost gather = transfer(true, shardBytes, graph.ranks / graph.shards, graph.shards);
+  const TransferCost scatter = costOfRing(machine, false, shardBytes, graph.ranks / graph.shards, graph.shards);
+  const TransferCost gather = costOfRing(machine, true, shardBytes, graph.ranks / graph.shards, graph.shards);
   return {scatter.latencySeconds + gather.latencySeconds, scatter.linkSeconds + gather.linkSeconds,
           scatter.computeShare};
 }
@@ -60,7 +101,7 @@ TransferCost Costs::copy(Tier tier, double readBytes, double writtenBytes) const
 double Costs::offloadedUpdateSeconds(const Segment &segment, const Places &places) const {
   if (places == Places())
     return 0;
-  const double bytes = static_cast<double>(segment.updateBytes) / static_cast<double>(graph.shards);
+  const double bytes = static_cast<double>(segment.updateBytes) / static_cast<double>(graph.shardsOf(segment));
   double copying = 0;
   for (const Tier tier : {kHost, kDisk}) {
     int64_t read = 0;
@@ -79,7 +120,7 @@ double Costs::offloadedUpdateSeconds(const Segment &segment, const Places &place
 
 double Costs::secondsOf(const Ending &ending) const {
   const auto alone = [&](bool isGather, int64_t members, int64_t stride) {
-    const TransferCost cost = transfer(isGather, ending.work.bytes, members, stride);
+    const TransferCost cost = costOfRing(machine, isGather, ending.work.bytes, members, stride);
     return cost.latencySeconds + cost.linkSeconds;
   };
   switch (ending.kind) {

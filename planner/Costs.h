@@ -13,6 +13,8 @@ struct TransferCost {
   double computeShare = 0;
 };
 
+TransferCost costOfShuffle(const Machine &machine, const Shuffle &shuffle);
+
 /// The cost model, for one graph on one machine.
 class Costs {
 public:
@@ -24,8 +26,10 @@ public:
   /// The time for memory that a collective copies, adds or updates on its own rank.
   double streamSeconds(double bytes) const { return bytes / machine.streamBytesPerSecond; }
   double updateSeconds(double bytes) const { return bytes / machine.updateBytesPerSecond; }
-  /// The cost of a collective among the ranks of a replica. The bytes are those of the whole segments.
-  TransferCost transfer(bool isGather, double bytes) const { return transfer(isGather, bytes, graph.shards, 1); }
+  /// The cost of a collective among the ranks of a replica that have the same slab. The bytes are those of the whole
+  /// segments.
+  TransferCost transfer(bool isGather, double bytes, int64_t slabs = 1) const;
+  TransferCost shuffle(int number) const { return costOfShuffle(machine, graph.shuffles[number]); }
   /// The cost of an all-reduce among the ranks that hold the same shard.
   TransferCost sumOfReplicas(double shardBytes) const;
 
@@ -37,9 +41,6 @@ public:
   int64_t ranksOnHost() const { return std::min(graph.ranks, machine.ranksPerHost); }
 
 private:
-  /// The cost of a collective among `members` ranks that are `stride` apart.
-  TransferCost transfer(bool isGather, double bytes, int64_t members, int64_t stride) const;
-
   const Graph &graph;
   const Machine &machine;
   std::vector<double> callSeconds;

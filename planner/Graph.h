@@ -37,6 +37,24 @@ struct Work {
   bool isNarrow = false;
   /// The traffic of further passes over memory, which no arithmetic hides.
   double extraBytes = 0;
+  /// A matmul is `count` products of a result of this size, each a sum of so many terms. All are 0 for other work.
+  struct Shape {
+    double rows = 0;
+    double columns = 0;
+    double depth = 0;
+    double count = 0;
+  };
+  Shape shape = {};
+};
+
+/// A collective on activations, among `members` ranks that are `stride` apart.
+struct Shuffle {
+  /// The size of a rank's result.
+  double bytes = 0;
+  int64_t members = 1;
+  int64_t stride = 1;
+  /// Whether each rank gets other data, and not all the same.
+  bool isAllToAll = false;
 };
 
 /// Something that a function does on the compute stream.
@@ -68,6 +86,11 @@ struct Call {
   bool isRepeat = false;
   /// Whether no collective may be in flight during the call, which may touch the shards or a communicator.
   bool isBarrier = false;
+  /// The number of the shuffle that the call starts, and of that which it waits for; or -1.
+  int startsShuffle = -1;
+  int awaitsShuffle = -1;
+
+  bool shuffles() const { return startsShuffle >= 0 || awaitsShuffle >= 0; }
 };
 
 struct Segment {
@@ -97,6 +120,10 @@ struct Segment {
   std::array<Movable, kStores> movable = {};
   /// The places that the program declares so far.
   Places declared = {};
+  /// The sizes above are of one slab.
+  int64_t slabs = 1;
+  /// Only segments with equal numbers here can share a bucket.
+  int slabAxis = 0;
 };
 
 /// A part of the function that ends a step. The parts run one after another.
@@ -141,6 +168,7 @@ struct Graph {
   std::vector<Call> calls;
   std::vector<int64_t> tensorBytes;
   std::vector<Segment> segments;
+  std::vector<Shuffle> shuffles;
   /// The first call of backward, or the number of calls.
   int backwardStart = 0;
   /// The call before which no reduction may start, if reductions may apply the update. Otherwise it is -1.
@@ -157,9 +185,12 @@ struct Graph {
 
   int64_t ranks = 1;
   int64_t shards = 1;
+  /// A rank runs so many micro-batches in a step, each together with the other ranks of its pool.
   int64_t microBatches = 1;
+  int64_t poolSize = 1;
   Footprint footprint;
 
+  int64_t shardsOf(const Segment &segment) const { return shards / segment.slabs; }
   bool hasReplicas() const { return ranks > shards; }
 };
 

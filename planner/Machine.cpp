@@ -83,6 +83,8 @@ public:
     return 0;
   }
 
+  bool has(StringRef key) const { return object != nullptr && object->get(key) != nullptr; }
+
   void refuseOthers() {
     if (object != nullptr)
       for (const auto &[key, value] : *object)
@@ -135,6 +137,19 @@ Disk readDisk(Fields fields) {
                   fields.number("latency_seconds", 0, 100), fields.number("compute_share", 0, 1)};
   fields.refuseOthers();
   return disk;
+}
+
+Tiles readTiles(Fields fields) {
+  const Tiles tiles{fields.rate("rows"), fields.rate("columns"), fields.rate("processors"),
+                    fields.number("idle_depth", 0, 1e6)};
+  fields.refuseOthers();
+  return tiles;
+}
+
+Power readPower(Fields fields) {
+  const Power power{fields.rate("limit_watts"), fields.rate("demand_watts")};
+  fields.refuseOthers();
+  return power;
 }
 
 /// Version 1 described no tiers, so it gets those of the target's default machine.
@@ -202,6 +217,8 @@ Expected<Machine> Machine::parse(StringRef text, StringRef source) {
                   .betweenHosts = readLink(fields.child("between_hosts")),
                   .host = readHost(fields.child("host")),
                   .disk = readDisk(fields.child("disk")),
+                  .tiles = fields.has("tiles") ? readTiles(fields.child("tiles")) : Tiles(),
+                  .power = fields.has("power") ? readPower(fields.child("power")) : Power(),
                   .description = *root};
   fields.refuseOthers();
   if (!problem.empty())

@@ -3,6 +3,8 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/JSON.h"
 
+#include <cmath>
+
 namespace fsdpc::planner {
 
 /// The newest version of the description's format. Every older one is read too.
@@ -40,6 +42,22 @@ struct Flops {
   double narrow = 1;
 };
 
+/// How a GPU's matmuls divide their work. Without processors, every shape has the same rate.
+struct Tiles {
+  double rows = 1;
+  double columns = 1;
+  double processors = 0;
+  /// A tile takes as long as if its sum had so many more terms.
+  double idleDepth = 0;
+};
+
+/// A GPU that would draw more than its limit lowers its clock.
+struct Power {
+  double limitWatts = 1;
+  /// What it would draw for matmuls at their full rate.
+  double demandWatts = 1;
+};
+
 /// What the cost model knows of a cluster. docs/planning.md describes each field.
 struct Machine {
   std::string name;
@@ -57,6 +75,8 @@ struct Machine {
   Link betweenHosts;
   HostMemory host;
   Disk disk;
+  Tiles tiles;
+  Power power;
   /// The JSON from which the machine was read.
   llvm::json::Value description = nullptr;
 
@@ -66,6 +86,9 @@ struct Machine {
   /// target, and otherwise for a built-in one.
   static llvm::Expected<Machine> load(llvm::StringRef name, bool isGpuByDefault);
 
+  /// The share of the full clock that the power limit leaves. The voltage falls with the clock, so power goes with
+  /// about its square.
+  double clockShare() const { return std::min(1.0, std::sqrt(power.limitWatts / power.demandWatts)); }
   /// Scales a CPU's compute to another number of threads. A count of 0 changes nothing.
   void useThreads(int64_t count);
 };

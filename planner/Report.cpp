@@ -61,7 +61,8 @@ json::Array describeSpans(const Summary &summary, MicroBatch microBatch, const T
       continue;
     }
     const Call &call = graph.calls[step.index];
-    json::Object entry = span("compute", kindOf(call.work), call.name, call.module, interval);
+    json::Object entry =
+        span("compute", call.shuffles() ? "wait" : kindOf(call.work), call.name, call.module, interval);
     const char *pass = step.index < graph.backwardStart ? "forward" : "backward";
     entry["pass"] = step.kind == Kind::Repeat || call.isRepeat ? "repeat" : pass;
     spans.push_back(std::move(entry));

@@ -169,6 +169,10 @@ int Scheduler::nextBarrier(int position) const {
   return found == barriers.end() ? static_cast<int>(order.size()) : *found;
 }
 
+bool Scheduler::hasGroupOfLast(int segment) const {
+  return graph.segments[schedule.members.back()].slabAxis == graph.segments[segment].slabAxis;
+}
+
 void Scheduler::addMember(int segment, bool isGather, bool isOnce, bool joins) {
   if (!joins)
     schedule.collectives.push_back({isGather, isOnce, static_cast<int>(schedule.members.size()), 0});
@@ -196,7 +200,8 @@ void Scheduler::formGathers(const Plan &plan) {
     const bool isOnce = plan.of(segment, kResidency) == kForTheStep;
     const bool joins = plan.of(segment, isBackward ? kJoinsInBackward : kJoinsInForward) != 0 &&
                        !schedule.collectives.empty() && wasBackward == isBackward &&
-                       schedule.collectives.back().isOnce == isOnce && span.first <= nextBarrier(needed);
+                       schedule.collectives.back().isOnce == isOnce && hasGroupOfLast(segment) &&
+                       span.first <= nextBarrier(needed);
     const int member = static_cast<int>(schedule.members.size());
     addMember(segment, /*isGather=*/true, isOnce, joins);
     const int gather = static_cast<int>(schedule.collectives.size()) - 1;
@@ -256,7 +261,7 @@ void Scheduler::formReductions(const Plan &plan) {
     const auto isOffloaded = [&](int each) { return schedule.places[each].tiers[kGradient] != kDevice; };
     const bool isOnce = plan.of(segment, kReducesOnce) != 0 && !isOffloaded(segment);
     const bool joins = plan.of(segment, kJoinsReduction) != 0 && !boundaries.empty() &&
-                       schedule.collectives.back().isOnce == isOnce &&
+                       schedule.collectives.back().isOnce == isOnce && hasGroupOfLast(segment) &&
                        isOffloaded(schedule.members.back()) == isOffloaded(segment) &&
                        ready.position <= nextBarrier(boundaries.back().place.position);
     addMember(segment, /*isGather=*/false, isOnce, joins);

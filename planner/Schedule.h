@@ -102,6 +102,8 @@ private:
   void formReductions(const Plan &plan);
   void placeReductions(const Plan &plan);
   void placeMoves(std::span<const uint8_t> fates);
+  /// Whether a segment is sharded over the same ranks as the last member of a bucket.
+  bool hasGroupOfLast(int segment) const;
   void addMember(int segment, bool isGather, bool isOnce, bool joins);
   /// The position that lies `halves` half buckets after the first boundary, within the calls.
   int positionAt(int halves) const;

@@ -18,12 +18,14 @@ void Simulator::reset(const Schedule &schedule) {
     queue.tasks.clear();
     queue.next = 0;
   }
-  tasksLeft.assign(schedule.collectives.size(), 0);
+  tasksLeft.assign(schedule.collectives.size() + graph.shuffles.size(), 0);
 }
 
 void Simulator::add(const Schedule &schedule, const Task &task) {
   if (task.seconds > 0) {
-    queues[schedule.collectives[task.collective].isGather ? 0 : 1].tasks.push_back(task);
+    queues[task.collective >= std::ssize(schedule.collectives) || schedule.collectives[task.collective].isGather ? 0
+                                                                                                                 : 1]
+        .tasks.push_back(task);
     ++tasksLeft[task.collective];
   }
 }
@@ -81,10 +83,11 @@ void Simulator::start(const Schedule &schedule, int number, MicroBatch microBatc
     add(transfer.latencySeconds, 0);
     add(transfer.linkSeconds, transfer.computeShare, Resource::Link);
   };
-  const auto shards = static_cast<double>(graph.shards);
+  const Segment &first = graph.segments[schedule.segmentsOf(collective).front()];
+  const auto shards = static_cast<double>(graph.shardsOf(first));
   if (collective.isGather)
     addCopies(schedule, number, microBatch);
-  send(costs.transfer(collective.isGather, bytes));
+  send(costs.transfer(collective.isGather, bytes, first.slabs));
   if (!collective.isGather && graph.updatesEarly)
     add(costs.updateSeconds(updateBytes / shards), 1);
   else
@@ -115,7 +118,7 @@ double Simulator::advance(double computeSeconds) {
     Task *task = tasks[stream];
     if (task == nullptr)
       continue;
-    if (timeline != nullptr) {
+    if (timeline != nullptr && task->collective < std::ssize(timeline->collectives)) {
       Interval &interval = timeline->collectives[task->collective];
       interval = {interval.end == 0 ? now : interval.begin, now + seconds};
     }
@@ -137,7 +140,23 @@ void Simulator::compute(double seconds) {
 void Simulator::take(const Schedule &schedule, Schedule::Step step, MicroBatch microBatch) {
   if (step.kind == Kind::Start)
     start(schedule, step.index, microBatch);
-  while (step.kind == Kind::Wait && tasksLeft[step.index] > 0)
+  int awaited = step.kind == Kind::Wait ? step.index : -1;
+  if (step.kind == Kind::Call || step.kind == Kind::Repeat) {
+    const Call &call = graph.calls[step.index];
+    const auto first = static_cast<int>(schedule.collectives.size());
+    awaited = call.awaitsShuffle >= 0 ? first + call.awaitsShuffle : -1;
+    if (call.startsShuffle >= 0) {
+      const TransferCost cost = costs.shuffle(call.startsShuffle);
+      const Shuffle &shuffle = graph.shuffles[call.startsShuffle];
+      add(schedule, {first + call.startsShuffle, cost.latencySeconds, 0, Resource::None});
+      add(schedule, {first + call.startsShuffle, cost.linkSeconds, cost.computeShare, Resource::Link});
+      add(schedule, {first + call.startsShuffle,
+                     costs.streamSeconds(2 * shuffle.bytes / static_cast<double>(shuffle.members)), 1, Resource::None});
+      if (timeline != nullptr)
+        timeline->communicationSeconds += cost.latencySeconds + cost.linkSeconds;
+    }
+  }
+  while (awaited >= 0 && tasksLeft[awaited] > 0)
     advance(HUGE_VAL);
 }
 
@@ -145,9 +164,9 @@ double Simulator::stepSeconds(const Schedule &schedule) {
   stops.clear();
   double pending = 0;
   for (const Schedule::Step step : schedule.steps) {
-    if (step.kind == Kind::Call || step.kind == Kind::Repeat)
-      pending += costs.secondsOfCall(step.index);
-    else if (step.kind == Kind::Start || step.kind == Kind::Wait)
+    const bool isCall = step.kind == Kind::Call || step.kind == Kind::Repeat;
+    pending += isCall ? costs.secondsOfCall(step.index) : 0;
+    if (isCall ? graph.calls[step.index].shuffles() : step.kind == Kind::Start || step.kind == Kind::Wait)
       stops.push_back({std::exchange(pending, 0), step});
   }
   double total = 0;

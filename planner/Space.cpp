@@ -49,7 +49,8 @@ public:
       if (graph.microBatches > 1 && (forward.has(segment) || backward.has(segment)))
         residencies.push_back(kForTheStep);
       add(segment, kResidency, residencies);
-      add(segment, kReducesOnce, {0, 1}, gradients.has(segment) && graph.microBatches > 1 && graph.shards > 1);
+      add(segment, kReducesOnce, {0, 1},
+          gradients.has(segment) && graph.microBatches > 1 && graph.shardsOf(graph.segments[segment]) > 1);
       add(segment, kLeadInForward, {0, 1, 2, 4, 8}, forward.has(segment) && forward.first[segment] > 0);
       add(segment, kLeadInBackward, {0, 1, 2, 4, 8}, isRegathered);
       add(segment, kLag, {0, 1, 2, 4, 8}, gradients.has(segment) && segment != gradients.order.back());

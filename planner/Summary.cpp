@@ -78,7 +78,8 @@ void addTimes(Summary &summary) {
       (isCall(step) && (step.kind == Kind::Repeat || graph.calls[step.index].isRepeat) ? repeats : compute) +=
           count * alone;
       double &stalled = step.kind == Kind::Wait && movesOffloaded(schedule, step.index) ? copying : waiting;
-      (isCall(step) ? lost : stalled) += count * std::max(interval.end - interval.begin - alone, 0.0);
+      (isCall(step) && !graph.calls[step.index].shuffles() ? lost : stalled) +=
+          count * std::max(interval.end - interval.begin - alone, 0.0);
     }
     summary.communicationSeconds += count * timeline.communicationSeconds;
   }

@@ -47,7 +47,9 @@ struct Summary {
   std::vector<Choices> choices;
 
   double tokensPerSecond() const {
-    return stepSeconds > 0 ? static_cast<double>(tokensPerMicroBatch * graph.microBatches) / stepSeconds : 0;
+    return stepSeconds > 0 ? static_cast<double>(tokensPerMicroBatch * graph.microBatches) /
+                                 static_cast<double>(graph.poolSize) / stepSeconds
+                           : 0;
   }
 };
 

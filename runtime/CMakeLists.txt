@@ -44,6 +44,7 @@ add_library(fsdpc_core STATIC
   exec/Dealing.cpp
   exec/Exchange.cpp
   exec/Facts.cpp
+  exec/Shuffles.cpp
   state/Dequantize.cpp
   state/Manifest.cpp
   state/Program.cpp
@@ -105,6 +106,7 @@ add_library(fsdpc_runtime SHARED
   exec/Optimizer.cpp
   exec/Profile.cpp
   exec/ProgramAbi.cpp
+  exec/RankPool.cpp
   exec/Replays.cpp
   exec/Rules.cpp
   exec/SplitStep.cpp

@@ -2,6 +2,7 @@
 
 // What the compiler says about a program. The runtime follows it, and decides nothing.
 
+#include "schema/Mesh.h"
 #include "schema/Quantized.h"
 #include "schema/Rules.h"
 #include "schema/Settings.h"
@@ -41,7 +42,13 @@ struct DimInfo {
   bool isComputed = false;
   /// A batch's size is a multiple of this.
   int64_t step = 1;
-  FSDPC_FIELDS(low, high, reason, isComputed, step)
+  /// Whether it follows from the rank and the earlier dimensions. If it is the rank's index along an axis of the mesh,
+  /// `rankStride` is that axis's stride.
+  bool isDerived = false;
+  int64_t rankStride = 0;
+  FSDPC_FIELDS(low, high, reason, isComputed, step, isDerived, rankStride)
+
+  bool isOfBatch() const { return !isComputed && !isDerived; }
 };
 
 /// How a token file fills a batch key.
@@ -107,20 +114,11 @@ struct SegmentInfo {
   int64_t elements = 0;
   /// Whether it is stored a second time, as bfloat16.
   bool isRounded = false;
-  FSDPC_FIELDS(name, dtype, elements, isRounded)
+  /// The axis whose ranks each have a slab of its parameters. `elements` covers all slabs, and offsets count in one.
+  std::optional<Axis> slabAxis = std::nullopt;
+  FSDPC_FIELDS(name, dtype, elements, isRounded, slabAxis)
 
   bool operator==(const SegmentInfo &) const = default;
-};
-
-/// How the ranks share the state. Each run of `shards` ranks holds one replica of it.
-struct Mesh {
-  int ranks = 1;
-  int shards = 1;
-  /// Whether every rank keeps the weights whole.
-  bool resident = false;
-  FSDPC_FIELDS(ranks, shards, resident)
-
-  bool operator==(const Mesh &) const = default;
 };
 
 struct TensorType {
@@ -151,7 +149,11 @@ struct SiteInfo {
   std::vector<int64_t> binds = {};
   /// It runs only where this size is above 0.
   std::optional<Size> condition = std::nullopt;
-  FSDPC_FIELDS(op, arguments, inputs, results, randomKey, origin, binds, condition)
+  /// It is added to `randomKey`, where the ranks that share a micro-batch must each draw numbers of their own.
+  std::optional<Size> randomOffset = std::nullopt;
+  /// Whether it works on other ranks' tokens, and so runs on a rank that has no micro-batch too.
+  bool servesOthers = false;
+  FSDPC_FIELDS(op, arguments, inputs, results, randomKey, origin, binds, condition, randomOffset, servesOthers)
 };
 
 /// An argument or a result of a function. The caller provides its memory.
@@ -215,7 +217,7 @@ struct Manifest {
   /// Whether it is a module call, with "call_forward" and perhaps "call_backward".
   bool isCall() const { return std::ranges::find(functions, "call_forward", &FunctionInfo::name) != functions.end(); }
 
-  bool hasComputedDims() const { return !dims.empty() && dims.back().isComputed; }
+  bool hasComputedDims() const { return std::ranges::any_of(dims, &DimInfo::isComputed); }
   bool maySkipParameters() const {
     return std::ranges::any_of(parameters, [](const ParameterInfo &each) { return each.usedIf.has_value(); });
   }

@@ -20,14 +20,24 @@ struct Split {
   int64_t shardElements = 0;
   /// How far into shard 0 the tensor's first element lies.
   int64_t offsetElements = 0;
-  FSDPC_FIELDS(elements, shardElements, offsetElements)
+  /// Unless `slabElements` is 0, the tensor is first cut into slabs of that size, one for each of `slabs` ranks that
+  /// lie `slabStride` apart. The fields above then split each slab over the replica's other ranks.
+  int64_t slabElements = 0;
+  int64_t slabStride = 1;
+  int64_t slabs = 1;
+  FSDPC_FIELDS(elements, shardElements, offsetElements, slabElements, slabStride, slabs)
 
   bool isWhole() const { return shardElements == 0; }
   /// The first element of a shard's part, and how many it has.
-  int64_t firstIn(int64_t shard) const {
-    return isWhole() ? 0 : std::clamp<int64_t>((shard * shardElements) - offsetElements, 0, elements);
+  int64_t firstIn(int64_t shard) const { return isWhole() ? 0 : edgeOf(shard, 0); }
+  int64_t countIn(int64_t shard) const { return isWhole() ? elements : edgeOf(shard, 1) - edgeOf(shard, 0); }
+  /// Where a shard's part starts or, for a `side` of 1, ends.
+  int64_t edgeOf(int64_t shard, int64_t side) const {
+    const int64_t inSlab = (shard / (slabStride * slabs) * slabStride) + (shard % slabStride) + side;
+    const int64_t edge =
+        std::clamp<int64_t>((inSlab * shardElements) - offsetElements, 0, slabElements > 0 ? slabElements : elements);
+    return std::min((shard / slabStride % slabs * slabElements) + edge, elements);
   }
-  int64_t countIn(int64_t shard) const { return isWhole() ? elements : firstIn(shard + 1) - firstIn(shard); }
   bool operator==(const Split &) const = default;
 };
 

@@ -37,13 +37,26 @@ std::optional<int64_t> apply(AffineExprKind kind, int64_t a, int64_t b) {
 Bounds::Bounds(ModuleOp module) {
   for (auto dim : module.getOps<DimOp>()) {
     dims.push_back({dim.getLowAttr().getInt(), dim.getHighAttr().getInt()});
-    ++(dim.getComputed() ? computedCount : firstComputed);
+    computed.push_back(dim.getComputed());
+    derived.push_back(dim.isDerived());
   }
+}
+
+Bounds Bounds::typicalOf(ModuleOp module) {
+  Bounds bounds(module);
+  for (auto [range, dim] : llvm::zip_equal(bounds.dims, module.getOps<DimOp>()))
+    if (const IntegerAttr typical = dim.getTypicalAttr())
+      range.high = std::clamp(typical.getInt(), range.low, range.high);
+  return bounds;
+}
+
+bool Bounds::dependsOn(AffineExpr size, const llvm::BitVector &some) {
+  return llvm::any_of(some.set_bits(), [&](unsigned dim) { return size.isFunctionOfSymbol(dim); });
 }
 
 SmallVector<unsigned> Bounds::findComputedIn(Operation *op) const {
   SmallVector<unsigned> found;
-  if (computedCount == 0)
+  if (computed.none())
     return found;
   const auto addDims = [&](AffineExpr size) {
     size.walk([&](AffineExpr part) {

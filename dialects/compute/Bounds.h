@@ -4,6 +4,8 @@
 
 #include <optional>
 
+#include "llvm/ADT/BitVector.h"
+
 namespace fsdpc::compute {
 
 /// What a module's `compute.dim` ops say about its sizes.
@@ -19,6 +21,8 @@ public:
 
   /// The same bounds, with every dimension held at its largest size.
   Bounds atLargestBatch() const;
+  /// The bounds of a module, with each dimension that has a typical size ending there.
+  static Bounds typicalOf(mlir::ModuleOp module);
 
   struct Interval {
     int64_t low = 0;
@@ -26,16 +30,21 @@ public:
   };
   /// The computed dimensions in an op's types and attributes, apart from those that it binds.
   llvm::SmallVector<unsigned> findComputedIn(mlir::Operation *op) const;
-  bool isComputed(size_t dim) const { return dim >= firstComputed && dim < firstComputed + computedCount; }
+  bool isComputed(size_t dim) const { return dim < computed.size() && computed[dim]; }
+  /// Whether a size depends on a dimension that is computed, or on one that is derived.
+  bool isComputed(mlir::AffineExpr size) const { return dependsOn(size, computed); }
+  bool isDerived(mlir::AffineExpr size) const { return dependsOn(size, derived); }
 
   size_t countDims() const { return dims.size(); }
   void addDim(Interval range) { dims.push_back(range); }
   std::optional<Interval> getInterval(mlir::AffineExpr size) const;
 
 private:
+  static bool dependsOn(mlir::AffineExpr size, const llvm::BitVector &some);
+
   llvm::SmallVector<Interval> dims;
-  size_t firstComputed = 0;
-  size_t computedCount = 0;
+  llvm::BitVector computed;
+  llvm::BitVector derived;
 };
 
 } // namespace fsdpc::compute

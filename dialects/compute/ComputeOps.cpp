@@ -174,8 +174,18 @@ LogicalResult DimOp::verify() {
   const uint64_t next = previous ? previous.getNumber() + 1 : 0;
   if (getNumber() != next)
     return emitOpError("declares s") << getNumber() << " where s" << next << " comes next";
-  if (previous && previous.getComputed() && !getComputed())
+  if (previous && (previous.getComputed() || previous.isDerived()) && !getComputed() && !isDerived())
     return emitOpError("is a dimension of the batch, and must come before the computed ones");
+  if (int{getComputed()} + int{getAxis().has_value()} + int{getOne().has_value()} > 1 || !getOne() != !getOther())
+    return emitOpError("can only be one of computed, an index and a minimum of two sizes");
+  for (const SizeAttr size : {getOneAttr(), getOtherAttr()})
+    if (size && size.getExpr()
+                    .walk([&](AffineExpr part) {
+                      auto dim = dyn_cast<AffineSymbolExpr>(part);
+                      return dim && dim.getPosition() >= getNumber() ? WalkResult::interrupt() : WalkResult::advance();
+                    })
+                    .wasInterrupted())
+      return emitOpError("is a minimum of sizes that come after it");
   const int64_t low = getLowAttr().getInt();
   const int64_t high = getHighAttr().getInt();
   if ((low < 0 && !getComputed()) || low > high)

@@ -11,7 +11,7 @@ def Compute_DimOp : Compute_Op<"dim", [HasParent<"::mlir::ModuleOp">]> {
   let description = [{
     The batch's shapes give a dimension its size, unless it is `computed`. Then the
     call that `binds` it does, from the data. Memory is planned for the upper bound.
-    `because` tells the user of a batch below the lower bound why it is refused.
+    The cost model takes the size after `typically` in its place. `because` tells the user of a batch below the lower bound why it is refused.
 
     ```mlir
     compute.dim s0 from 1 to 8
@@ -21,16 +21,28 @@ def Compute_DimOp : Compute_Op<"dim", [HasParent<"::mlir::ModuleOp">]> {
 
     With `step`, a batch's size must be a multiple of that.
 
+    A *derived* dimension follows from the rank and from earlier ones. It is the rank's
+    `index` along an axis of the mesh, or the minimum of two sizes. So one program serves
+    ranks whose parts of a tensor differ in size.
+
+    ```mlir
+    compute.dim s3 from 0 to 3 index "tensor"
+    compute.dim s4 from 0 to 13 min(s3 * 4, 13)
+    ```
+
     Constraints: dimensions are numbered from 0 in order, those of the batch first.
     low <= high, and only a computed one may be negative. Both are multiples of the step, which a
-    computed one does not have.
+    computed one does not have. A dimension has one kind, and a minimum uses only earlier dimensions.
   }];
   let arguments = (ins I64Attr:$number, I64Attr:$low, I64Attr:$high, OptionalAttr<I64Attr>:$step, UnitAttr:$computed,
-                       OptionalAttr<StrAttr>:$reason);
+                       OptionalAttr<StrAttr>:$reason, OptionalAttr<StrAttr>:$axis, OptionalAttr<Compute_SizeAttr>:$one,
+                       OptionalAttr<Compute_SizeAttr>:$other, OptionalAttr<I64Attr>:$typical);
   let assemblyFormat = [{
     custom<DimName>($number) `from` $low `to` $high (`step` $step^)? (`computed` $computed^)?
-    (`because` $reason^)? attr-dict
+    (`typically` $typical^)? (`because` $reason^)? (`index` $axis^)?
+    (`min` `(` custom<SizeAttr>($one)^ `,` custom<SizeAttr>($other) `)`)? attr-dict
   }];
+  let extraClassDeclaration = "bool isDerived() { return getAxisAttr() || getOneAttr(); }";
   let hasVerifier = 1;
 }
 

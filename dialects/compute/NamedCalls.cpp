@@ -113,6 +113,16 @@ LinearCrossEntropyOp createLinearCrossEntropy(OpBuilder &builder, Location loc,
                                                 results));
 }
 
+std::array<Value, 3> LinearCrossEntropyOp::getEachGradient() {
+  std::array<Value, 3> gradients;
+  auto next = getGradients().begin();
+  for (auto [gradient, isWanted] :
+       llvm::zip_equal(gradients, cast<ArrayAttr>(argument("output_mask")).getAsValueRange<BoolAttr>()))
+    if (isWanted && next != getGradients().end())
+      gradient = *next++;
+  return gradients;
+}
+
 std::array<bool, 3> LayerNormBackwardOp::getOutputMask() {
   std::array<bool, 3> mask{};
   llvm::copy(cast<ArrayAttr>(argument("output_mask")).getAsValueRange<BoolAttr>(), mask.begin());

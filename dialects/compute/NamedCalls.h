@@ -76,6 +76,20 @@ MatmulOp createWideMatmul(mlir::OpBuilder &builder, mlir::Location loc, mlir::Va
 MatmulOp createAddMatmul(mlir::OpBuilder &builder, mlir::Location loc, mlir::Value addend, mlir::Value lhs,
                          mlir::Value rhs);
 
+/// A matmul for each group of rows with a matrix of its own or, if both operands are matrices, for each group of the
+/// indices that are summed.
+class GroupedMatmulOp : public CallOf<NamedCall, Kind::GroupedMatmul> {
+public:
+  using CallOf::CallOf;
+  mlir::Value getLhs() { return tensor("lhs"); }
+  mlir::Value getRhs() { return tensor("rhs"); }
+  /// Where each group ends, or null.
+  mlir::Value getEnds() { return tensor("ends"); }
+  /// Whether the call is one of those two forms, and adds no bias.
+  bool isOfRows() { return getEnds() && getInputs().size() == 3 && typeOf(getLhs()).getSizes().size() == 2; }
+  bool sumsRows() { return typeOf(getRhs()).getSizes().size() == 2; }
+};
+
 /// A convolution, or its backward.
 class ConvolutionOp : public CallOf<NamedCall, Kind::Convolution, Kind::ConvolutionBackward> {
 public:
@@ -143,6 +157,8 @@ public:
   bool hasDropout() { return realOf(argument("dropout")) != 0; }
   bool isCausal() { return isTrue("causal"); }
   bool isBackward() { return has("gradient"); }
+  /// The operand of this name in the signature, or null.
+  mlir::OpOperand *findOperand(llvm::StringRef name) { return has(name) ? operand(name) : nullptr; }
 
   Visibility getVisibility();
 
@@ -214,6 +230,11 @@ public:
   using CallOf::CallOf;
   mlir::Value getInput() { return tensor("input"); }
   mlir::Value getWeight() { return tensor("weight"); }
+  mlir::Value getBias() { return tensor("bias"); }
+  mlir::Value getLabels() { return tensor("labels"); }
+  mlir::Attribute getIgnoredLabel() { return argument("ignored_label"); }
+  /// The gradients of the input, the weight and the bias. One is null if it was not asked for.
+  std::array<mlir::Value, 3> getEachGradient();
   mlir::Value getLoss() { return getResult(0); }
   /// The scratch buffer for one chunk's logits.
   mlir::Value getChunk() { return getResult(1); }

@@ -4,6 +4,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
+#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 
@@ -49,7 +50,11 @@ constexpr Row kRows[] = {
     {"aten.convolution_backward.*", CannotFail, Kind::ConvolutionBackward,
      "Tensor gradient, Tensor input, Tensor weight"},
 
-    {"aten.embedding", LooksUp},
+    {"aten._grouped_mm", 0, Kind::GroupedMatmul, "Tensor lhs, Tensor rhs, Tensor? ends -> 1"},
+    {"fsdpc.shuffle", 0, Kind::Shuffle,
+     "Tensor input, any axis, int joined, bool folds_joined, int? split, bool folds_split, bool idle_sends_zeros -> 1"},
+    {"fsdpc.dispatch", 0, Kind::Dispatch, "Tensor<2> input, Tensor<2> ends, int route, bool goes_back -> 1"},
+    {"aten.embedding", LooksUp, Kind::Embedding, "Tensor table, Tensor indices -> 1"},
     {"aten.gather", LooksUp},
     {"aten.index_select", LooksUp},
     {"aten.index.Tensor", LooksUp, Kind::Index, "any input, list indices -> 1"},
@@ -146,6 +151,21 @@ constexpr Row kRows[] = {
     {"aten.slice_backward", CannotFail},
 };
 // clang-format on
+
+/// These are pointwise too, with or without the underscore of an operator that works in place.
+constexpr StringLiteral kPointwise = "abs add addcdiv addcmul atan2 bitwise_and bitwise_not bitwise_or bitwise_xor "
+                                     "ceil clamp clamp_max clamp_min copy cos "
+                                     "cosh div elu elu_backward empty_like eq erf erfc exp exp2 expm1 fill floor "
+                                     "floor_divide fmod ge gelu gelu_backward gt "
+                                     "hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh "
+                                     "hardtanh_backward isinf isnan le leaky_relu "
+                                     "leaky_relu_backward lerp log log10 log1p log2 logical_and logical_not logical_or "
+                                     "logical_xor lt masked_fill maximum "
+                                     "minimum mish mish_backward mul nan_to_num native_dropout native_dropout_backward "
+                                     "ne neg pow reciprocal relu remainder "
+                                     "round rsqrt rsub sgn sigmoid sigmoid_backward sign silu silu_backward sin sinh "
+                                     "softplus softplus_backward sqrt sub "
+                                     "tan tanh tanh_backward threshold threshold_backward trunc xlogy zero";
 
 struct ArgumentType {
   StringRef name;
@@ -250,6 +270,11 @@ Kind kindOf(Operation *op) {
 }
 
 bool hasProperty(CallOp call, Property property) {
+  static const llvm::StringSet<> pointwise(llvm::from_range, llvm::split(kPointwise, ' '));
+  if (StringRef name = withoutOverload(call.getCallee()).rtrim('_');
+      property == Pointwise &&
+      (kindOf(call) == Kind::Where || (name.consume_front("aten.") && pointwise.contains(name))))
+    return true;
   const Operator *found = findOperator(call.getCallee());
   return found != nullptr && (found->properties & property) != 0;
 }

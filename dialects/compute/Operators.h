@@ -32,6 +32,10 @@ enum class Kind : uint8_t {
   CudaAttention,
   CudaAttentionBackward,
 
+  GroupedMatmul,
+  Embedding,
+  Shuffle,
+  Dispatch,
   Softmax,
   SoftmaxBackward,
   LogSoftmax,

@@ -2,6 +2,7 @@
 
 #include "dialects/compute/Bounds.h"
 #include "mlir/IR/SymbolTable.h"
+#include "schema/Mesh.h"
 
 #include "dialects/fsdp/FsdpDialect.h.inc"
 #include "dialects/fsdp/FsdpEnums.h.inc"
@@ -29,11 +30,27 @@ inline constexpr Modes kAllModes = Modes::Early | Modes::Only | Modes::First | M
 /// The mesh's axes.
 inline constexpr llvm::StringLiteral kReplicaAxis = "replica";
 inline constexpr llvm::StringLiteral kShardAxis = "shard";
+inline constexpr llvm::StringLiteral kExpertAxis = "expert";
+inline constexpr llvm::StringLiteral kContextAxis = "context";
+inline constexpr llvm::StringLiteral kTensorAxis = "tensor";
+/// Empty for a name that is none of those.
+std::optional<schema::Axis> axisNamed(llvm::StringRef name);
 
-/// The ranks along some axes: `size` of them, whose numbers lie `stride` apart.
+/// A split is a size and an offset or, for a tensor in slabs, those and a slab's elements, its axis's stride and the
+/// number of slabs. `schema::Split` has their meaning.
+inline constexpr size_t kFlatSplit = 2;
+inline constexpr size_t kSlabSplit = 5;
+inline bool isSplit(llvm::ArrayRef<int64_t> split) {
+  return (split.size() == kFlatSplit || (split.size() == kSlabSplit && split[3] > 0 && split[4] > 0)) &&
+         *llvm::min_element(split) >= 0;
+}
+
+/// The ranks along some axes: `size` of them. The last of those axes has the `stride`.
 struct ProcessGroup {
   int64_t stride = 1;
   int64_t size = 1;
+  /// The axes, as a set of `schema::bitOf`.
+  int64_t axes = 0;
 };
 
 /// The collectives of one communicator must come in the same order on all ranks. Those of two may run at once.

@@ -251,6 +251,85 @@ def Fsdp_ExchangeOp : Fsdp_Op<"exchange", [Fsdp_Asynchronous]> {
   let hasVerifier = 1;
 }
 
+// A collective on activations. It runs on the stream of the gathers, and yields one tensor.
+class Fsdp_ActivationCollective<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_Asynchronous]> {
+  let results = (outs Res<Fsdp_Pending, "", [MemWrite]>:$pending);
+  code common = [{
+    Stream getStream() { return Stream::Gather; }
+    Communicator getCommunicator() { return Communicator::Gathers; }
+    int64_t getMovedBytes() { return countBytes(getPending().getType().getTypes()); }
+    compute::TensorType getResultType() { return ::llvm::cast<compute::TensorType>(getPending().getType().getTypes()[0]); }
+  }];
+  let hasVerifier = 1;
+}
+
+def Fsdp_ShuffleOp : Fsdp_ActivationCollective<"shuffle"> {
+  let summary = "Starts to join one dimension from the ranks' parts, and perhaps to split another";
+  let description = [{
+    ```mlir
+    // An all-gather, an all-to-all, and the first half of a reduce-scatter.
+    %0 = fsdp.shuffle %x over "tensor" joins 1 : f32[s0, 4, 8] -> <f32[s0, 8, 8]>
+    %1 = fsdp.shuffle %q over "context" joins 1 folded splits 0 : f32[4, 8, 6] -> <f32[2, 16, 6]>
+    %2 = fsdp.shuffle %y over "tensor" joins 0 splits 1 : f32[1, 8] -> <f32[2, 4]>
+    ```
+
+    A dimension is cut into a chunk for each rank, all of one size apart from the last, which are
+    smaller or empty. `folded` cuts it into twice as many. The first rank's part is then the first chunk
+    and the last, and so on, which balances causal attention.
+
+    Sizes may depend on the batch along the axes of a pool, whose ranks all have the same one.
+    With `idle_zeros`, a rank that has no micro-batch sends zeros.
+
+    Constraints: the tensors are row-major, of one dtype, and equal in the other dimensions. No size
+    is computed, and over `expert` all are the same for every batch.
+  }];
+  let arguments = (ins
+    Arg<Compute_Tensor, "", [MemRead]>:$value, StrAttr:$axis, I64Attr:$joined, UnitAttr:$foldsJoined,
+    OptionalAttr<I64Attr>:$split, UnitAttr:$foldsSplit, UnitAttr:$idleSendsZeros,
+    OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let assemblyFormat = [{
+    $value `over` $axis `joins` $joined (`folded` $foldsJoined^)? (`splits` $split^)? (`into_folded` $foldsSplit^)?
+    (`idle_zeros` $idleSendsZeros^)? (`at` $offsets^)? attr-dict `:` type($value) `->` type($pending)
+  }];
+  let extraClassDeclaration = common # [{
+    /// The sizes with the joined dimension and the split one both whole.
+    ::llvm::SmallVector<::mlir::AffineExpr> getWholeSizes() {
+      auto sizes = ::llvm::to_vector(getValue().getType().getSizes());
+      sizes[getJoined()] = getResultType().getSizes()[getJoined()];
+      return sizes;
+    }
+    std::string getLabel() { return ("shuffle over " + getAxis()).str(); }
+  }];
+}
+
+def Fsdp_DispatchOp : Fsdp_ActivationCollective<"dispatch"> {
+  let summary = "Starts to send rows to the ranks of their experts, or back";
+  let description = [{
+    ```mlir
+    %0 = fsdp.dispatch %rows by %ends route 5 : f32[s0 * 2, 8], i32[2, 4] -> <f32[s5, 8]>
+    %1 = fsdp.dispatch back %results by %ends route 5 : f32[s5, 8], i32[2, 4] -> <f32[s0 * 2, 8]>
+    ```
+
+    A rank's own rows are sorted by expert, and its row of `ends` says where each expert's end. It
+    receives the rows of its experts, sorted by expert and then by rank. None is dropped. The
+    route is the computed dimension that counts those. The host waits for `ends` once for each route.
+
+    Constraints: the mesh has the axis `expert`, and `ends` an i32 for each of its ranks and each expert.
+    Both tensors are row-major matrices with equal rows of constant size. The experts' side has the route's rows.
+  }];
+  let arguments = (ins
+    UnitAttr:$goesBack, Arg<Compute_Tensor, "", [MemRead]>:$value, Arg<Compute_DenseTensor, "", [MemRead]>:$ends,
+    I64Attr:$route, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+  let assemblyFormat = [{
+    (`back` $goesBack^)? $value `by` $ends `route` $route (`at` $offsets^)? attr-dict
+    `:` type($value) `,` type($ends) `->` type($pending)
+  }];
+  let extraClassDeclaration = common # [{
+    /// The type of the rank's own rows.
+    compute::TensorType getOwnType() { return getGoesBack() ? getResultType() : getValue().getType(); }
+  }];
+}
+
 def Fsdp_WaitOp : Fsdp_Op<"wait"> {
   let summary = "Holds the compute stream until a collective or a copy has finished";
   let description = [{

@@ -154,6 +154,13 @@ bool ParameterOp::isRoundedIn(Precision precision) {
          (precision == Precision::Bf16Params || (precision == Precision::Bf16 && isAutocast));
 }
 
+compute::TensorType ParameterOp::getSlabType() {
+  SmallVector<int64_t> shape = getType().getShape();
+  if (getSlabsAttr() && !shape.empty())
+    shape[0] = llvm::divideCeilSigned(shape[0], getSlabsAttr().getInt());
+  return compute::TensorType::get(getType().getElementType(), shape);
+}
+
 LogicalResult InputOp::verify() {
   if (!getType().isRowMajor() ||
       !llvm::all_of(getType().getSizes(), llvm::IsaPred<AffineConstantExpr, AffineSymbolExpr>))
@@ -164,12 +171,21 @@ LogicalResult InputOp::verify() {
   if (failed(verifyBounded(*this, getType(), bounds)))
     return failure();
   for (const AffineExpr size : getType().getSizes())
-    if (auto dim = dyn_cast<AffineSymbolExpr>(size); dim && bounds.isComputed(dim.getPosition()))
+    if (auto dim = dyn_cast<AffineSymbolExpr>(size);
+        dim && (bounds.isComputed(dim.getPosition()) || bounds.isDerived(dim)))
       return emitOpError("has the size s") << dim.getPosition() << ", which is computed";
   return verifyUnique(*this, [](InputOp input) { return input.getKey(); });
 }
 
 LogicalResult ParameterOp::verify() {
+  if (getSlabs() || getSlabAxis()) {
+    auto mesh = findDeclaration<MeshOp>((*this)->getParentOfType<ModuleOp>());
+    if (!mesh || mesh.getResident() || !getSlabs() || getType().getSizes().empty() || getQuantized() ||
+        (getSlabAxis() != kTensorAxis && getSlabAxis() != kExpertAxis) ||
+        mesh.getSize(*getSlabAxis()) != getSlabsAttr().getInt())
+      return emitOpError("needs a dimension to cut, and a slab for each rank along the axis tensor or expert of a mesh "
+                         "that is not resident");
+  }
   if (const std::optional<StringRef> format = getQuantized()) {
     const compute::TensorType values = getDequantizedType().value_or(getType());
     if (!llvm::is_contained(schema::kQuantizedFormats, std::string_view(*format)) || values.getSizes().empty() ||
@@ -260,25 +276,53 @@ LogicalResult AttachmentOp::verify() {
   return verifyUnique(*this, [](AttachmentOp attachment) { return attachment.getName(); });
 }
 
+std::optional<schema::Axis> axisNamed(StringRef name) {
+  const auto *found = llvm::find(schema::kAxisNames, name);
+  return found == schema::kAxisNames.end() ? std::nullopt
+                                           : std::optional(schema::kAxes[found - schema::kAxisNames.begin()]);
+}
+
+int64_t MeshOp::getSize(StringRef axis) {
+  for (auto [name, size] : llvm::zip(getAxes().getAsValueRange<StringAttr>(), getSizes()))
+    if (name == axis)
+      return std::max<int64_t>(size, 1);
+  return 1;
+}
+
+ArrayAttr MeshOp::getStateAxes(StringAttr slabAxis) {
+  return ArrayAttr::get(getContext(), llvm::filter_to_vector(getAxes().getValue().drop_front(),
+                                                             [&](Attribute axis) { return axis != slabAxis; }));
+}
+
 std::optional<ProcessGroup> MeshOp::getGroup(ArrayAttr axes) {
-  const ArrayRef<Attribute> all = getAxes().getValue();
-  const auto *first = std::ranges::search(all, axes.getValue()).begin();
-  if (axes.empty() || first == all.end() || getSizes().size() != all.size())
+  ArrayRef<Attribute> wanted = axes.getValue();
+  if (wanted.empty() || getSizes().size() != getAxes().size())
     return std::nullopt;
-  // The limits only keep the arithmetic defined for a mesh that does not verify.
-  const auto ranksAlong = [](ArrayRef<int64_t> sizes) {
-    int64_t ranks = 1;
-    for (const int64_t size : sizes)
+  ProcessGroup group;
+  for (auto [name, size] : llvm::zip_equal(getAxes().getAsRange<StringAttr>(), getSizes())) {
+    // The limits only keep the arithmetic defined for a mesh that does not verify.
+    const auto widen = [&](int64_t &ranks) {
       ranks = std::min(ranks * std::clamp<int64_t>(size, 1, kMaxRanks + 1), kMaxRanks + 1);
-    return ranks;
-  };
-  const ArrayRef<int64_t> sizes = getSizes().drop_front(first - all.begin());
-  return ProcessGroup{ranksAlong(sizes.drop_front(axes.size())), ranksAlong(sizes.take_front(axes.size()))};
+    };
+    if (wanted.empty()) {
+      widen(group.stride);
+    } else if (wanted.front() == name) {
+      wanted = wanted.drop_front();
+      widen(group.size);
+      group.axes |= schema::bitOf(axisNamed(name).value_or(schema::Axis::Replica));
+    } else if (group.axes != 0 && name != kExpertAxis) {
+      return std::nullopt;
+    }
+  }
+  return wanted.empty() ? std::optional(group) : std::nullopt;
 }
 
 LogicalResult MeshOp::verify() {
-  if (getAxes() != Builder(getContext()).getStrArrayAttr({kReplicaAxis, kShardAxis}) || getSizes().size() != 2)
-    return emitOpError("must have the axes ") << kReplicaAxis << " and " << kShardAxis << ", in this order";
+  const auto axes = llvm::map_to_vector(getAxes().getAsValueRange<StringAttr>(), axisNamed);
+  if (axes.size() < 2 || axes[0] != schema::Axis::Replica || axes[1] != schema::Axis::Shard ||
+      getSizes().size() != axes.size() || std::ranges::adjacent_find(axes, std::greater_equal()) != axes.end())
+    return emitOpError("must have the axes ")
+           << kReplicaAxis << " and " << kShardAxis << ", in this order, and then any of expert, context and tensor";
   if (*llvm::min_element(getSizes()) < 1 || getRanks() > kMaxRanks)
     return emitOpError("needs at least one rank along each axis, and at most ") << kMaxRanks << " in all";
   return verifyUnique(*this, [](MeshOp) { return 0; });
@@ -322,9 +366,11 @@ LogicalResult SegmentOp::verifySymbolUses(SymbolTableCollection &symbols) {
       return emitOpError("holds ") << name << ", which is not a parameter";
     if (parameter.getType().getElementType() != getType().getElementType())
       return emitOpError("cannot hold ") << name << ", which is " << parameter.getType().getElementType();
+    if (parameter.getSlabAxis() != getSlabAxis())
+      return emitOpError("cannot hold ") << name << ", which has other slabs";
     if (offset < end)
       return emitOpError("puts ") << name << " at " << offset << ", but the elements before " << end << " are taken";
-    end = offset + parameter.getType().getNumElements();
+    end = offset + parameter.getSlabType().getNumElements();
     if (end > getType().getNumElements())
       return emitOpError("has ") << getType().getNumElements() << " elements, but " << name << " ends at " << end;
   }
@@ -368,8 +414,10 @@ LogicalResult verifyInsideBounds(Block &body, const compute::Bounds &bounds) {
       if (auto tensor = dyn_cast<compute::TensorType>(type); tensor && failed(verifyBounded(&op, tensor, bounds)))
         return failure();
     // Computed dimensions need not be largest together. Capture checks their relations at run time.
-    if (auto view = dyn_cast<compute::ViewOp>(op);
-        view && bounds.findComputedIn(view).empty() && failed(verifyInsideSource(view, largest)))
+    // Nor are the start and the size of a rank's part.
+    if (auto view = dyn_cast<compute::ViewOp>(op); view && bounds.findComputedIn(view).empty() &&
+                                                   !bounds.isDerived(view.getOffsetElements()) &&
+                                                   failed(verifyInsideSource(view, largest)))
       return failure();
     if (isa<compute::CallOp, compute::ViewOp, GradientOp>(op) && failed(verifySizeArguments(&op, bounds)))
       return failure();

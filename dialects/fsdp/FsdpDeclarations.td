@@ -78,7 +78,14 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
     fsdp.parameter @w : ui8[3392] quantized "nf4" from f32[64, 64] frozen starts_frozen
     ```
 
-    Constraints: a quantised parameter has the bytes of its format. A parameter that is not frozen holds real numbers and has a
+    A parameter `in_slabs` is cut along dimension 0 into so many equal slabs, of which the last are
+    padded. The ranks along that axis each store, gather and reduce one slab alone.
+
+    ```mlir
+    fsdp.parameter @w : f32[101, 48] in_slabs 2 over "tensor" group 0    // a slab is f32[51, 48]
+    ```
+
+    Constraints: slabs need a dimension, and match the mesh's axis. A quantised parameter has the bytes of its format. A parameter that is not frozen holds real numbers and has a
     group, and the optimizer has that group. One of a frozen model has none.
     The size of its blocks is a power of two, and divides its own.
   }];
@@ -94,16 +101,20 @@ def Fsdp_ParameterOp : Fsdp_Declaration<"parameter", [Symbol]> {
     UnitAttr:$startsFrozen,
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$aligned,
     OptionalAttr<StrAttr>:$quantized,
-    OptionalAttr<TypeAttrOf<Compute_DenseTensor>>:$dequantizedType);
+    OptionalAttr<TypeAttrOf<Compute_DenseTensor>>:$dequantizedType,
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$slabs,
+    OptionalAttr<StrAttr>:$slabAxis);
   let assemblyFormat = [{
     $sym_name `:` custom<Tensor>($type) (`quantized` $quantized^ `from` custom<Tensor>($dequantizedType))?
-    (`also` $aliases^)? (`of` $frozenModel^)? (`in` $block^)?
+    (`in_slabs` $slabs^ `over` $slabAxis)? (`also` $aliases^)? (`of` $frozenModel^)? (`in` $block^)?
     (`exact` $exact^)? (`group` $group^)? (`frozen` $frozen^)? (`starts_frozen` $startsFrozen^)?
     (`aligned` $aligned^)? attr-dict
   }];
   let extraClassDeclaration = [{
     /// Whether it is stored as f32, and a step in this precision reads only its rounding to bf16.
     bool isRoundedIn(Precision precision);
+    /// The type of one slab, or of the parameter if it has none.
+    compute::TensorType getSlabType();
   }];
 }
 
@@ -211,20 +222,34 @@ def Fsdp_MeshOp : Fsdp_Declaration<"mesh"> {
     fsdp.mesh [replica = 4, shard = 1] resident    // no_shard
     ```
 
+    Three more axes may follow, which share a replica's state too. The ranks along `context` and
+    `tensor` pool their micro-batches, and run each of them together. Those along `expert` each
+    have their own, and hold different experts.
+
+    ```mlir
+    fsdp.mesh [replica = 1, shard = 32, context = 2, tensor = 8]
+    ```
+
     A collective `over` some axes joins the ranks that differ only along them. Those
     are its process group.
 
-    Constraints: a module has at most one mesh. Its axes are `replica` and `shard`,
-    and it has from 1 to 2^20 ranks.
+    Constraints: a module has at most one mesh. Its axes are `replica` and `shard`, and then any of
+    `expert`, `context` and `tensor`, in this order. It has from 1 to 2^20 ranks.
   }];
   let arguments = (ins StrArrayAttr:$axes, DenseI64ArrayAttr:$sizes, UnitAttr:$resident);
   let assemblyFormat = "custom<MeshAxes>($axes, $sizes) (`resident` $resident^)? attr-dict";
   let extraClassDeclaration = [{
     static constexpr int64_t kMaxRanks = int64_t{1} << 20;
-    /// Empty unless the mesh has these axes, next to each other and in this order.
+    /// Empty unless the mesh has these axes in this order, and they skip no other than `expert`.
     std::optional<ProcessGroup> getGroup(::mlir::ArrayAttr axes);
     int64_t getRanks() { return getGroup(getAxes()).value_or(ProcessGroup()).size; }
-    int64_t getShards() { return getSizes().empty() ? 1 : getSizes().back(); }
+    /// 1 for an axis that the mesh lacks.
+    int64_t getSize(::llvm::StringRef axis);
+    int64_t getShards() { return getRanks() / getSize(kReplicaAxis); }
+    /// The axes that share a replica's state, apart from that of its slabs, which may be null.
+    ::mlir::ArrayAttr getStateAxes(::mlir::StringAttr slabAxis = nullptr);
+    /// How many ranks run a micro-batch together.
+    int64_t getPoolSize() { return getSize(kContextAxis) * getSize(kTensorAxis); }
     bool hasReplicas() { return getRanks() > getShards(); }
     /// Whether a rank updates only a part of the weights that it keeps whole.
     bool needsRefresh() { return getResident() && getShards() > 1; }
@@ -260,7 +285,8 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
   let description = [{
     Offsets count elements. Once padded, a segment splits into `shards` equal
     parts, and a rank stores one of them. `by_rows` keeps each row of its one
-    parameter on one rank.
+    parameter on one rank. A segment `over` an axis holds one slab of each of its parameters, which
+    differs from rank to rank along that axis, and is sharded over the other axes.
 
     A `rounded` segment is stored a second time, as bf16. Whatever changes its
     weights renews that copy, and every read of the segment as bf16 is of the copy.
@@ -276,7 +302,7 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
     streamed. With `updates_on_host`, the host's processor runs those kernels.
 
     Constraints: a segment is one-dimensional and divides by its shards. Its
-    parameters have its dtype, lie inside it in order and do not overlap. A
+    parameters have its dtype and its axis, lie inside it in order and do not overlap. A
     segment `by_rows` holds one parameter, from its start. A `rounded` one is f32,
     with its weights on the device. One that the host updates has nothing on the device.
   }];
@@ -291,10 +317,11 @@ def Fsdp_SegmentOp : Fsdp_Declaration<"segment", [
     InSpace:$weightsIn,
     InSpace:$gradientIn,
     InSpace:$stateIn,
-    UnitAttr:$updatesOnHost);
+    UnitAttr:$updatesOnHost,
+    OptionalAttr<StrAttr>:$slabAxis);
   let assemblyFormat = [{
     $sym_name `:` custom<Tensor>($type) `holds` $parameters `at` $parameterOffsets
-    (`by_rows` $byRows^)? (`shards` $shards^)? (`rounded` $rounded^)? (`weights_in` $weightsIn^)?
+    (`over` $slabAxis^)? (`by_rows` $byRows^)? (`shards` $shards^)? (`rounded` $rounded^)? (`weights_in` $weightsIn^)?
     (`gradient_in` $gradientIn^)? (`state_in` $stateIn^)? (`updates_on_host` $updatesOnHost^)? attr-dict
   }];
   let extraClassDeclaration = "Space getSpaceOf(Slot slot);";

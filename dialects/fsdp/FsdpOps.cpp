@@ -33,7 +33,11 @@ LogicalResult verifyTypeOf(Operation *user, FlatSymbolRefAttr name, Type type, S
   auto declaration = resolve<DeclarationT>(user, name, symbols);
   if (!declaration)
     return failure();
-  const compute::TensorType stored = declaration.getType();
+  compute::TensorType stored = declaration.getType();
+  if constexpr (std::is_same_v<DeclarationT, ParameterOp>)
+    if (!isa<EmitOp>(user) &&
+        (isa<ParameterViewOp>(user) || cast<compute::TensorType>(type).getSizes() != stored.getSizes()))
+      stored = declaration.getSlabType();
   const compute::TensorType expected = form == Form::Gradient ? getGradientType(stored) : stored;
   const bool mayRound = (form == Form::StoredOrRounded && stored.getElementType().isF32()) ||
                         (form == Form::StoredOrCast && isa<FloatType>(stored.getElementType()));

@@ -19,7 +19,7 @@ def Fsdp_ReadBatchOp : Fsdp_Op<"read_batch", [Pure, Fsdp_Address]> {
 
 def Fsdp_ReadParameterOp : Fsdp_Op<"read_parameter", [Pure, UsesSymbols]> {
   let summary = "Yields a whole parameter, before sharding";
-  let description = [{ Constraints: the type is the parameter's, or bf16 for one of real numbers. }];
+  let description = [{ Constraints: the type is the parameter's or its slab's, or that in bf16 for real numbers. }];
   let arguments = (ins FlatSymbolRefAttr:$parameter);
   let results = (outs Compute_DenseTensor:$result);
   let assemblyFormat = "$parameter attr-dict `:` type($result)";
@@ -69,7 +69,7 @@ def Fsdp_GradientOp : Fsdp_Op<"gradient", [Local, UsesSymbols]> {
     tensor is zeros elsewhere. The update leaves out a parameter that no micro-batch of any
     rank has used, as PyTorch does with one whose gradient is None.
 
-    Constraints: the shape is the parameter's, and so is the dtype, but at least f32.
+    Constraints: the shape is the parameter's or its slab's, and so is the dtype, but at least f32.
   }];
   let arguments = (ins Compute_Tensor:$value, FlatSymbolRefAttr:$parameter, OptionalAttr<Compute_SizeAttr>:$condition);
   let assemblyFormat = "$value `of` $parameter (`if` custom<SizeAttr>($condition)^)? attr-dict `:` type($value)";

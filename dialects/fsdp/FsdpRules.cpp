@@ -176,7 +176,7 @@ LogicalResult StateOp::verify() {
     return emitOpError("must be named after its parameter and its key");
   if ((getOnHost() || getNumber()) && (!getType().getSizes().empty() || getSplit()))
     return emitOpError("is one number, so it has no dimensions and no split");
-  if (const auto split = getSplit(); split && (split->size() != 2 || (*split)[0] < 1 || (*split)[1] < 0))
+  if (const auto split = getSplit(); split && (!isSplit(*split) || (*split)[0] < 1))
     return emitOpError("needs a split of a size above 0 and an offset of at least 0");
   if (!compute::Bounds().getMaxBytes(getType()))
     return emitOpError("is too large");

@@ -17,7 +17,9 @@ def Fsdp_StateOp : Fsdp_Declaration<"state", [Symbol, UsesSymbols]> {
     `number` is a Python number in state dicts, and any other state a tensor.
 
     With `split [size, offset]`, shard `i` holds the flat elements from
-    `i * size - offset` on, up to `size` of them. Without it, each rank holds all.
+    `i * size - offset` on, up to `size` of them. Without it, each rank holds all. For a parameter in
+    slabs, three more numbers give a slab's elements, the stride of its axis, and the number of slabs.
+    The first two then split each slab over the other axes.
 
     Constraints: the parameter is in an optimizer group. State on the host and
     numbers have no dimensions, and no split. A split has a size above 0 and an

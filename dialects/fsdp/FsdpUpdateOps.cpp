@@ -23,7 +23,8 @@ LogicalResult verifyInvocation(InvokeOp invoke, FuncOp callee, const compute::Bo
   }
   const std::optional<ArrayRef<int64_t>> part = invoke.getPart();
   if (part.has_value() != callee.getMaxPart().has_value() ||
-      (part && ((*part)[1] < 1 || std::min((*part)[0], (*part)[1]) > callee.getMaxPartAttr().getInt())))
+      (part && (part->empty() || !isSplit(part->drop_front()) || (*part)[1] < 1 ||
+                std::min((*part)[0], (*part)[1]) > callee.getMaxPartAttr().getInt())))
     return invoke.emitOpError("must pass a split whose parts fit, to a function for parts and to no other");
   if (invoke.getRank() && !invoke.getApplication())
     return invoke.emitOpError("names a rank, but no application");
@@ -34,15 +35,16 @@ template <typename OpT> LogicalResult verifyOwnerCollective(OpT op) {
   auto mesh = findDeclaration<MeshOp>(op->template getParentOfType<ModuleOp>());
   const size_t count = op.getParts().size();
   if (!mesh || op.getWholes().size() != count || op.getApplications().size() != count ||
-      op.getRanks().size() != count || op.getSplits().size() != 2 * count)
+      op.getRanks().size() != count ||
+      (op.getSplits().size() != kFlatSplit * count && op.getSplits().size() != kSlabSplit * count))
     return op.emitOpError("needs a mesh, and a whole, an application, a rank and a split for each part");
   for (size_t entry = 0; entry < count; ++entry) {
     const compute::TensorType part = compute::typeOf(op.getParts()[entry]);
     const compute::TensorType whole = compute::typeOf(op.getWholes()[entry]);
-    const int64_t size = op.getSplits()[2 * entry];
+    const int64_t size = op.getSplitOf(entry)[0];
     if (const int64_t rank = op.getRanks()[entry]; rank < 0 || rank >= mesh.getRanks())
       return op.emitOpError("names rank ") << rank << ", but the mesh has " << mesh.getRanks();
-    if (part.getElementType() != whole.getElementType() || size < 0 || op.getSplits()[(2 * entry) + 1] < 0 ||
+    if (part.getElementType() != whole.getElementType() || !isSplit(op.getSplitOf(entry)) ||
         part.getNumElements() < std::min(size > 0 ? size : INT64_MAX, whole.getNumElements()))
       return op.emitOpError("has ") << part << " for parts of " << size << " elements of " << whole;
   }

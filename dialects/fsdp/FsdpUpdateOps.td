@@ -122,7 +122,7 @@ def Fsdp_InvokeOp : Fsdp_Op<"invoke", [Overwrites]> {
     Variadic<Compute_Tensor>:$tensors,
     OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$application,
     OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$rank,
-    OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<3>]>>:$part,
+    OptionalAttr<DenseI64ArrayAttr>:$part,
     OptionalAttr<I64Attr>:$arenaOffset);
   let assemblyFormat = [{
     $callee `(` $tensors `)` (`for` $application^)? (`on` $rank^)? (`part` $part^)? (`at` $arenaOffset^)? attr-dict
@@ -154,6 +154,10 @@ class Fsdp_OwnerCollective<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_Asynchrono
   let extraClassDeclaration = [{
     Communicator getCommunicator() { return Communicator::Gathers; }
     int64_t getMovedBytes() { return countBytes(getWholes().getTypes()); }
+    ::llvm::ArrayRef<int64_t> getSplitOf(size_t entry) {
+      const size_t width = getSplits().size() / getParts().size();
+      return getSplits().slice(entry * width, width);
+    }
   }];
   let hasVerifier = 1;
 }

@@ -21,6 +21,18 @@ LogicalResult verifyPart(Operation *user, compute::TensorType part, compute::Ten
   return success();
 }
 
+/// Reports an op that does not yield one tensor of its operand's dtype and rank, both row-major.
+bool yieldsOneLike(Operation *op, compute::TensorType own) {
+  const ArrayRef<Type> types = cast<PendingType>(op->getResult(0).getType()).getTypes();
+  const auto result = types.size() == 1 ? dyn_cast<compute::TensorType>(types[0]) : nullptr;
+  const bool isLike = result && result.isRowMajor() && own.isRowMajor() &&
+                      result.getElementType() == own.getElementType() &&
+                      result.getSizes().size() == own.getSizes().size();
+  if (!isLike)
+    op->emitOpError("must take a row-major tensor, and yield one of the same dtype and rank");
+  return isLike;
+}
+
 LogicalResult verifyPairs(Transfer op) {
   if (op.getSources().empty() || op.getSources().size() != op.getTargets().size())
     return op.emitOpError("has ") << op.getSources().size() << " sources and " << op.getTargets().size() << " targets";
@@ -182,6 +194,37 @@ LogicalResult ExchangeOp::verify() {
   if (getKind() == ExchangeKind::AllGather)
     return verifyPart(*this, own, result, ranks);
   return getKind() == ExchangeKind::ReduceScatter ? verifyPart(*this, result, own, ranks) : success();
+}
+
+LogicalResult ShuffleOp::verify() {
+  const compute::TensorType own = getValue().getType();
+  if (!yieldsOneLike(*this, own))
+    return failure();
+  const compute::TensorType result = getResultType();
+  const size_t rank = own.getSizes().size();
+  if (getJoined() >= rank || (getSplit() && (*getSplit() >= rank || getSplit() == getJoined())))
+    return emitOpError("must join one of the ") << rank << " dimensions, and may split another";
+  if (getAxis() != kExpertAxis && getAxis() != kContextAxis && getAxis() != kTensorAxis)
+    return emitOpError("must be over expert, context or tensor");
+  for (auto [dim, one, other] : llvm::enumerate(own.getSizes(), result.getSizes()))
+    if (one != other && dim != getJoined() && dim != getSplit())
+      return emitOpError("changes dimension ") << dim << ", which it neither joins nor splits";
+  return success(resolveGroupSize(*this, ArrayAttr::get(getContext(), getAxisAttr())) != 0);
+}
+
+LogicalResult DispatchOp::verify() {
+  const int64_t ranks = resolveGroupSize(*this, Builder(getContext()).getStrArrayAttr({kExpertAxis}));
+  if (ranks == 0 || !yieldsOneLike(*this, getValue().getType()))
+    return failure();
+  const compute::TensorType ends = getEnds().getType();
+  if (!ends.getElementType().isInteger(32) || ends.getSizes().size() != 2 || ends.getShape()[0] != ranks)
+    return emitOpError("needs an i32 for each of ") << ranks << " ranks and each expert, not " << ends;
+  const ArrayRef<AffineExpr> own = getOwnType().getSizes();
+  const ArrayRef<AffineExpr> served = (getGoesBack() ? getValue().getType() : getResultType()).getSizes();
+  if (own.size() != 2 || own[1] != served[1] || !isa<AffineConstantExpr>(own[1]) ||
+      served[0] != getAffineSymbolExpr(getRoute(), getContext()))
+    return emitOpError("must move rows of one constant size, of which the experts have s") << getRoute();
+  return success();
 }
 
 LogicalResult WaitOp::verify() {

@@ -8,6 +8,9 @@ Layout::Layout(ModuleOp module) : module(module), mesh(fsdp::findDeclaration<fsd
   for (auto segment : module.getOps<fsdp::SegmentOp>())
     for (auto [name, offset] : llvm::zip_equal(segment.getParameters(), segment.getParameterOffsets()))
       places.try_emplace(cast<FlatSymbolRefAttr>(name).getAttr(), Place{segment, offset});
+  for (auto parameter : module.getOps<fsdp::ParameterOp>())
+    if (const auto place = places.find(parameter.getSymNameAttr()); place != places.end() && parameter.getSlabs())
+      place->second.slabElements = parameter.getSlabType().getNumElements();
 }
 
 Layout::Split Layout::splitOf(FlatSymbolRefAttr parameter, int64_t elements) const {
@@ -15,7 +18,21 @@ Layout::Split Layout::splitOf(FlatSymbolRefAttr parameter, int64_t elements) con
   const int64_t shards = getMesh().getShards();
   if (shards == 1)
     return {elements, elements, 0};
-  return {elements, place.segment.getType().getNumElements() / shards, place.offsetElements};
+  Split split{elements, fsdp::getShardType(place.segment, fsdp::Slot::Weights).getNumElements(), place.offsetElements};
+  if (const StringAttr axis = place.segment.getSlabAxisAttr()) {
+    split.slabElements = place.slabElements;
+    split.slabStride =
+        getMesh().getGroup(ArrayAttr::get(axis.getContext(), axis)).value_or(fsdp::ProcessGroup()).stride;
+    split.slabs = getMesh().getSize(axis);
+  }
+  return split;
+}
+
+SmallVector<int64_t> Layout::Split::listed(int64_t times, bool inFull) const {
+  SmallVector<int64_t> numbers = {size * times, offset * times};
+  if (inFull || slabElements > 0)
+    numbers.append({slabElements * times, slabStride, slabs});
+  return numbers;
 }
 
 Layout::Split Layout::splitEvenly(int64_t elements) const {
@@ -25,7 +42,7 @@ Layout::Split Layout::splitEvenly(int64_t elements) const {
 int64_t Layout::blockElementsOf(fsdp::ParameterOp parameter) const {
   const auto block = static_cast<int64_t>(parameter.getAligned().value_or(1));
   const Split split = splitOf(FlatSymbolRefAttr::get(parameter), parameter.getType().getNumElements());
-  return split.size % block == 0 && split.offset % block == 0 ? block : 1;
+  return split.size % block == 0 && split.offset % block == 0 && split.slabElements % block == 0 ? block : 1;
 }
 
 int64_t Layout::maxReplicatedElements(fsdp::ParameterOp parameter) {
@@ -52,7 +69,7 @@ DenseI64ArrayAttr Layout::splitOf(fsdp::StateOp state, fsdp::ParameterOp paramet
   const Split split = share == Share::Even ? splitEvenly(elements)
                                            : splitOf(state.getParameterAttr(), parameter.getType().getNumElements())
                                                  .inBlocksOf(share == Share::Blocks ? blockElementsOf(parameter) : 1);
-  return DenseI64ArrayAttr::get(state.getContext(), {split.size, split.offset});
+  return DenseI64ArrayAttr::get(state.getContext(), split.listed());
 }
 
 LogicalResult Layout::verifyComplete() const {
@@ -64,7 +81,8 @@ LogicalResult Layout::verifyComplete() const {
   if (!mesh)
     return emitError(program.getLoc(), "the program has no mesh; run --fsdp-pad-segments first");
   for (auto segment : program.getOps<fsdp::SegmentOp>()) {
-    if (!segment.getShards() || segment.getShardsAttr().getInt() != mesh.getShards())
+    if (!segment.getShards() ||
+        segment.getShardsAttr().getInt() * mesh.getSize(segment.getSlabAxis().value_or("")) != mesh.getShards())
       return segment.emitOpError("is not padded for the mesh; run --fsdp-pad-segments first");
     for (auto name : segment.getParameters().getAsRange<FlatSymbolRefAttr>())
       if (lookup(name).segment != segment)

@@ -10,6 +10,7 @@ public:
   struct Place {
     fsdp::SegmentOp segment;
     int64_t offsetElements = 0;
+    int64_t slabElements = 0;
   };
 
   explicit Layout(mlir::ModuleOp module);
@@ -29,9 +30,18 @@ public:
     int64_t elements = 0;
     int64_t size = 0;
     int64_t offset = 0;
+    /// For a tensor in slabs, as in `schema::Split`.
+    int64_t slabElements = 0;
+    int64_t slabStride = 1;
+    int64_t slabs = 1;
 
     int64_t maxPart() const { return std::min(elements, size); }
-    Split inBlocksOf(int64_t block) const { return {elements / block, size / block, offset / block}; }
+    Split inBlocksOf(int64_t block) const {
+      return {elements / block, size / block, offset / block, slabElements / block, slabStride, slabs};
+    }
+    /// As ops list it, with so many elements for each of its own. `inFull` adds the numbers of slabs even if it has
+    /// none.
+    llvm::SmallVector<int64_t> listed(int64_t times = 1, bool inFull = false) const;
   };
   /// These need a mesh. The first is that of a parameter with so many elements.
   Split splitOf(mlir::FlatSymbolRefAttr parameter, int64_t elements) const;

@@ -12,9 +12,10 @@ using fsdp::Modes;
 /// Builds collectives and copies on one stream, each after the one before.
 class ChainBuilder {
 public:
-  ChainBuilder(OpBuilder &builder, Location loc, fsdp::Stream stream)
+  /// The segments of a bucket all have the slabs of the `first`.
+  ChainBuilder(OpBuilder &builder, Location loc, fsdp::MeshOp mesh, fsdp::SegmentOp first, fsdp::Stream stream)
       : builder(builder), loc(loc), stream(stream), type(fsdp::PendingType::get(builder.getContext(), {})),
-        shardAxis(builder.getStrArrayAttr({fsdp::kShardAxis})) {}
+        shardAxes(mesh.getStateAxes(first.getSlabAxisAttr())) {}
 
   Value read(fsdp::SegmentOp segment, fsdp::Slot slot) {
     return fsdp::ReadOp::create(builder, loc, fsdp::getShardType(segment, slot), slot, segment.getSymName())
@@ -22,7 +23,7 @@ public:
   }
 
   Value ownPlace(Value whole, Type shard) {
-    return fsdp::ShardViewOp::create(builder, loc, shard, whole, shardAxis).getResult();
+    return fsdp::ShardViewOp::create(builder, loc, shard, whole, shardAxes).getResult();
   }
 
   void copy(ValueRange sources, ValueRange targets, Modes when, Modes adding = Modes::None) {
@@ -32,13 +33,13 @@ public:
   }
 
   void allGather(ValueRange sources, ValueRange targets, Modes when) {
-    pending = fsdp::AllGatherOp::create(builder, loc, type, sources, targets, shardAxis, unless(fsdp::kAllModes, when),
+    pending = fsdp::AllGatherOp::create(builder, loc, type, sources, targets, shardAxes, unless(fsdp::kAllModes, when),
                                         pending, stream);
   }
 
   void reduceScatter(ValueRange sources, ValueRange targets, Modes when, Modes adding, bool updates) {
     pending =
-        fsdp::ReduceScatterOp::create(builder, loc, type, sources, targets, shardAxis, unless(Modes::None, adding),
+        fsdp::ReduceScatterOp::create(builder, loc, type, sources, targets, shardAxes, unless(Modes::None, adding),
                                       updates, unless(fsdp::kAllModes, when), pending, stream);
   }
 
@@ -60,7 +61,7 @@ private:
   Location loc;
   fsdp::Stream stream;
   Type type;
-  ArrayAttr shardAxis;
+  ArrayAttr shardAxes;
 };
 
 /// Whether a tensor is a segment's stored state, or lies in a buffer for one.
@@ -76,9 +77,9 @@ bool areKept(ValueRange buffers) {
 
 } // namespace
 
-GatheredBucket createBucketGather(OpBuilder &builder, Location loc, ArrayRef<fsdp::SegmentOp> segments, TypeRange types,
-                                  BucketOptions options) {
-  ChainBuilder chain(builder, loc, options.stream);
+GatheredBucket createBucketGather(OpBuilder &builder, Location loc, fsdp::MeshOp mesh,
+                                  ArrayRef<fsdp::SegmentOp> segments, TypeRange types, BucketOptions options) {
+  ChainBuilder chain(builder, loc, mesh, segments.front(), options.stream);
   SmallVector<Value> sent;
   SmallVector<Value> buffers;
   SmallVector<Value> stored;
@@ -102,7 +103,7 @@ GatheredBucket createBucketGather(OpBuilder &builder, Location loc, ArrayRef<fsd
 
 Value createBucketReduction(OpBuilder &builder, Location loc, fsdp::MeshOp mesh, ArrayRef<fsdp::SegmentOp> segments,
                             ValueRange buffers, BucketOptions options, bool updates) {
-  ChainBuilder chain(builder, loc, options.stream);
+  ChainBuilder chain(builder, loc, mesh, segments.front(), options.stream);
   SmallVector<Value> shards;
   SmallVector<Value> accumulators;
   for (auto [segment, buffer] : llvm::zip_equal(segments, buffers)) {
@@ -138,8 +139,8 @@ Value createBucketReduction(OpBuilder &builder, Location loc, fsdp::MeshOp mesh,
   return chain.pending;
 }
 
-Value createResidentRefresh(OpBuilder &builder, Location loc, ArrayRef<fsdp::SegmentOp> segments) {
-  ChainBuilder chain(builder, loc, fsdp::Stream::Compute);
+Value createResidentRefresh(OpBuilder &builder, Location loc, fsdp::MeshOp mesh, ArrayRef<fsdp::SegmentOp> segments) {
+  ChainBuilder chain(builder, loc, mesh, segments.front(), fsdp::Stream::Compute);
   SmallVector<Value> shards;
   SmallVector<Value> wholes;
   SmallVector<Value> unrounded;

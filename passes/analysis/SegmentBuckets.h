@@ -21,7 +21,7 @@ struct GatheredBucket {
 /// Provides a weight buffer of each type, and starts to fill it. A segment that is gathered as bf16 sends its rounded
 /// copy. If it has none, or its weights are offloaded, the rank first copies its shard into its own place in the
 /// buffer.
-GatheredBucket createBucketGather(mlir::OpBuilder &builder, mlir::Location loc,
+GatheredBucket createBucketGather(mlir::OpBuilder &builder, mlir::Location loc, fsdp::MeshOp mesh,
                                   llvm::ArrayRef<fsdp::SegmentOp> segments, mlir::TypeRange types,
                                   BucketOptions options = {});
 
@@ -35,7 +35,7 @@ mlir::Value createBucketReduction(mlir::OpBuilder &builder, mlir::Location loc, 
                                   BucketOptions options = {}, bool updates = false);
 
 /// Starts to bring the other ranks' shards into resident weights, and to renew their rounded copies.
-mlir::Value createResidentRefresh(mlir::OpBuilder &builder, mlir::Location loc,
+mlir::Value createResidentRefresh(mlir::OpBuilder &builder, mlir::Location loc, fsdp::MeshOp mesh,
                                   llvm::ArrayRef<fsdp::SegmentOp> segments);
 
 /// What `createBucketGather` or `createBucketReduction` was asked for.

@@ -43,6 +43,8 @@ private:
   mlir::Value storeSymbols(llvm::ArrayRef<mlir::Attribute> symbols);
   mlir::Value numberOf(mlir::FlatSymbolRefAttr symbol) { return builder.integer(manifest.numberOf(symbol)); }
   mlir::Value countOf(size_t count) { return builder.integer(static_cast<int64_t>(count)); }
+  /// The six numbers of a `schema::Split`, from those that an op lists.
+  static llvm::SmallVector<int64_t> splitInFull(int64_t elements, llvm::ArrayRef<int64_t> split);
   void alias(mlir::Value view, mlir::Value source, mlir::AffineExpr offsetElements);
   /// Has the runtime's `getter` give the tensor's address.
   void fetch(mlir::Value tensor, llvm::StringRef getter, mlir::ValueRange numbers);
@@ -87,11 +89,13 @@ private:
   mlir::Value startUpdate(fsdp::ReduceScatterOp op);
   mlir::Value startAllReduce(fsdp::AllReduceOp op);
   mlir::Value startExchange(fsdp::ExchangeOp op);
+  mlir::Value startShuffle(fsdp::ShuffleOp op);
+  mlir::Value startDispatch(fsdp::DispatchOp op);
   mlir::Value startStateGather(fsdp::StateGatherOp op);
   template <typename OpT> mlir::Value startOwnerCollective(OpT op);
 
   // LowerCollectives.cpp: the rest.
-  /// A process group's stride and size.
+  /// A process group, as the set of its axes.
   llvm::SmallVector<mlir::Value> groupOver(mlir::ArrayAttr axes);
   /// A bucket's count, entries and tensors, as fsdpc/program_abi.h describes them.
   llvm::SmallVector<mlir::Value> storeBucket(fsdp::Transfer op, llvm::ArrayRef<int64_t> moreEntries = {});
@@ -119,6 +123,7 @@ private:
   List addressList;
   List numberList;
   int64_t lossAccumulator = 0;
+  llvm::DenseSet<mlir::Operation *> serving;
   llvm::DenseMap<mlir::Value, Address> addresses;
   /// By pending value.
   llvm::DenseMap<mlir::Value, mlir::Value> tickets;

@@ -33,7 +33,7 @@ std::string calleeOf(Operation *op) { return ("fsdpc_" + op->getName().stripDial
 
 SmallVector<Value> FunctionLowering::groupOver(ArrayAttr axes) {
   const fsdp::ProcessGroup group = *layout.getMesh().getGroup(axes);
-  return {builder.integer(group.stride), builder.integer(group.size)};
+  return {builder.integer(group.axes)};
 }
 
 Value FunctionLowering::start(fsdp::Asynchronous op, StringRef callee, ArrayRef<Value> rest) {
@@ -108,9 +108,8 @@ template <typename OpT> Value FunctionLowering::startOwnerCollective(OpT op) {
   SmallVector<int64_t> entries;
   SmallVector<Address> tensors;
   for (auto [index, part, whole] : llvm::enumerate(op.getParts(), op.getWholes())) {
-    entries.append({op.getApplications()[index], op.getRanks()[index], compute::typeOf(whole).getElementBytes(),
-                    compute::typeOf(whole).getNumElements(), op.getSplits()[2 * index],
-                    op.getSplits()[(2 * index) + 1]});
+    entries.append({op.getApplications()[index], op.getRanks()[index], compute::typeOf(whole).getElementBytes()});
+    entries.append(splitInFull(compute::typeOf(whole).getNumElements(), op.getSplitOf(index)));
     tensors.append(addressesOf({part, whole}));
   }
   return start(op, calleeOf(op), {countOf(op.getParts().size()), storeNumbers(entries), storeAddresses(tensors)});
@@ -132,6 +131,34 @@ Value FunctionLowering::startExchange(fsdp::ExchangeOp op) {
                 builder.integer(static_cast<int64_t>(Manifest::dtypeOf(own.getElementType()))),
                 builder.integer(fsdp::countBytes(own)), pointerTo(op.getValue()), materialize(planned(op, 1)),
                 materialize(planned(op, 0))});
+}
+
+Value FunctionLowering::startShuffle(fsdp::ShuffleOp op) {
+  const SmallVector<AffineExpr> whole = op.getWholeSizes();
+  SmallVector<int64_t> entries = {op.getValue().getType().getElementBytes(),
+                                  op.getJoinedAttr().getInt(),
+                                  op.getFoldsJoined() ? 1 : 0,
+                                  op.getSplitAttr() ? op.getSplitAttr().getInt() : -1,
+                                  op.getFoldsSplit() ? 1 : 0,
+                                  op.getIdleSendsZeros() ? 1 : 0,
+                                  std::ssize(whole)};
+  const Value numbers = storeNumbers(entries);
+  for (auto [dim, size] : llvm::enumerate(whole))
+    LLVM::StoreOp::create(builder, builder.evaluate(size, sizes), entryOf(numberList, entries.size() + dim));
+  return start(op, calleeOf(op),
+               {groupOver(builder.getArrayAttr(op.getAxisAttr()))[0], numbers, pointerTo(op.getValue()),
+                materialize(planned(op, 0))});
+}
+
+Value FunctionLowering::startDispatch(fsdp::DispatchOp op) {
+  const compute::TensorType own = op.getOwnType();
+  const int64_t rowBytes = cast<AffineConstantExpr>(own.getSizes()[1]).getValue() * own.getElementBytes();
+  const int64_t maxBytes = op->getParentOfType<fsdp::FuncOp>().getBounds().getMaxBytes(own).value_or(0);
+  const Value numbers =
+      storeNumbers({op.getGoesBack() ? 1 : 0, op.getRouteAttr().getInt(), op.getEnds().getType().getShape()[1],
+                    rowBytes, maxBytes / std::max<int64_t>(rowBytes, 1)});
+  return start(op, calleeOf(op),
+               {numbers, pointerTo(op.getEnds()), pointerTo(op.getValue()), materialize(planned(op, 0))});
 }
 
 Value FunctionLowering::startStateGather(fsdp::StateGatherOp op) {
@@ -158,6 +185,8 @@ LogicalResult FunctionLowering::lowerAsynchronous(fsdp::Asynchronous op) {
         .Case([&](fsdp::Transfer each) { return startTransfer(each, {}); })
         .Case([&](fsdp::AllReduceOp each) { return startAllReduce(each); })
         .Case([&](fsdp::ExchangeOp each) { return startExchange(each); })
+        .Case([&](fsdp::ShuffleOp each) { return startShuffle(each); })
+        .Case([&](fsdp::DispatchOp each) { return startDispatch(each); })
         .Case([&](fsdp::StateGatherOp each) { return startStateGather(each); })
         .Case<fsdp::GatherOp, fsdp::ScatterOp>([&](auto each) { return startOwnerCollective(each); })
         .Default([&](Operation *) {
@@ -197,7 +226,7 @@ void FunctionLowering::lower(fsdp::ReshardOp op) {
 
 void FunctionLowering::lower(fsdp::ShardViewOp op) {
   const SmallVector<Value> group = groupOver(op.getAxes());
-  const Value index = builder.callRuntime("fsdpc_index_in_group", {context, group[0], group[1]}, builder.getI64Type());
+  const Value index = builder.callRuntime("fsdpc_index_in_group", {context, group[0]}, builder.getI64Type());
   const Value bytes = LLVM::MulOp::create(builder, index, builder.integer(fsdp::countBytes(op.getType())));
   addresses[op] = {builder.addBytes(pointerTo(op.getSource()), bytes), builder.getAffineConstantExpr(0)};
 }

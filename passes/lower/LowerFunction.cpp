@@ -1,5 +1,6 @@
 #include "passes/analysis/Aliases.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/analysis/Serving.h"
 #include "passes/lower/FunctionLowering.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -21,6 +22,9 @@ FailureOr<LLVM::LLVMFuncOp> FunctionLowering::run(fsdp::FuncOp function) {
   llvm::append_range(given, llvm::map_range(function.getReturned(), getStorage));
   for (auto [number, tensor] : llvm::enumerate(given))
     addresses[tensor] = {lowered.getArgument(4), builder.getAffineConstantExpr(0), static_cast<int64_t>(number)};
+  // A rank without a call has no saved tensors, so the runtime has all ranks run a module call or none.
+  if (function.getName() == "micro_batch")
+    serving = findServingCalls(function);
   addressList = createList(pointer);
   numberList = createList(builder.getI64Type());
 
@@ -99,6 +103,11 @@ Value FunctionLowering::storeSymbols(ArrayRef<Attribute> symbols) {
       llvm::map_to_vector(symbols, [&](Attribute name) { return manifest.numberOf(cast<FlatSymbolRefAttr>(name)); }));
 }
 
+SmallVector<int64_t> FunctionLowering::splitInFull(int64_t elements, ArrayRef<int64_t> split) {
+  const schema::Split full = Manifest::splitOf(elements, split);
+  return {full.elements, full.shardElements, full.offsetElements, full.slabElements, full.slabStride, full.slabs};
+}
+
 void FunctionLowering::alias(Value view, Value source, AffineExpr offsetElements) {
   const Address start = addresses.lookup(source);
   addresses[view] = {start.base, start.offsetBytes + offsetElements * compute::typeOf(view).getElementBytes(),
@@ -154,7 +163,8 @@ void FunctionLowering::lower(compute::CallOp op) {
     // A result of the function has its address already.
     tensors.push_back(addresses.try_emplace(result, own).first->second);
   }
-  builder.callRuntime("fsdpc_call", {context, builder.integer(manifest.addSite(op)), storeAddresses(tensors)});
+  builder.callRuntime("fsdpc_call",
+                      {context, builder.integer(manifest.addSite(op, serving.contains(op))), storeAddresses(tensors)});
 }
 
 void FunctionLowering::lower(fsdp::ReadBatchOp op) {
@@ -215,7 +225,7 @@ void FunctionLowering::lower(fsdp::InvokeOp op) {
   Value table = sizes;
   if (const DenseI64ArrayAttr part = op.getPartAttr()) {
     table = builder.callRuntime("fsdpc_bind_part",
-                                {context, builder.integer(part[0]), builder.integer(part[1]), builder.integer(part[2])},
+                                {context, storeNumbers(splitInFull(part[0], part.asArrayRef().drop_front()))},
                                 builder.pointerType());
     skipIfZero(table, end);
   }

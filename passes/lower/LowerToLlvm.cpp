@@ -14,10 +14,17 @@ namespace fsdpc {
 
 namespace {
 
-LLVM::LLVMFuncOp buildEvaluateSizes(LlvmBuilder &builder, ArrayRef<AffineExpr> sizes) {
+LLVM::LLVMFuncOp buildEvaluateSizes(LlvmBuilder &builder, ModuleOp source, ArrayRef<AffineExpr> sizes) {
   auto function = builder.beginFunction("evaluate_sizes", {builder.pointerType(), builder.pointerType()});
+  const Value dims = function.getArgument(0);
+  for (auto dim : source.getOps<compute::DimOp>())
+    if (dim.getOneAttr())
+      LLVM::StoreOp::create(builder,
+                            LLVM::SMinOp::create(builder, builder.evaluate(dim.getOneAttr().getExpr(), dims),
+                                                 builder.evaluate(dim.getOtherAttr().getExpr(), dims)),
+                            builder.entry(dims, dim.getNumberAttr().getInt()));
   for (auto [index, size] : llvm::enumerate(sizes))
-    LLVM::StoreOp::create(builder, builder.evaluate(size, function.getArgument(0)),
+    LLVM::StoreOp::create(builder, builder.evaluate(size, dims),
                           builder.entry(function.getArgument(1), static_cast<int64_t>(index)));
   LLVM::ReturnOp::create(builder, ValueRange());
   return function;
@@ -61,7 +68,7 @@ LLVM::GlobalOp declareHostUpdates(LlvmBuilder &builder, const Manifest &manifest
 /// Defines the `fsdpc_program` through which the runtime finds everything else.
 void buildDescriptor(LlvmBuilder &builder, Manifest &manifest, ArrayRef<LLVM::LLVMFuncOp> functions,
                      ArrayRef<LLVM::LLVMFuncOp> rules, unsigned number, bool hasNext, ModuleOp source) {
-  auto evaluateSizes = buildEvaluateSizes(builder, manifest.getSizes());
+  auto evaluateSizes = buildEvaluateSizes(builder, source, manifest.getSizes());
   const Type pointer = builder.pointerType();
   const auto addressOf = [&](auto symbol) -> Value { return LLVM::AddressOfOp::create(builder, symbol); };
 

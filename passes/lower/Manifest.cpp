@@ -111,14 +111,26 @@ schema::Dtype Manifest::dtypeOf(Type elementType) {
   return schema::findDtype(&schema::DtypeInfo::name, compute::getDtypeName(elementType))->dtype;
 }
 
+schema::Split Manifest::splitOf(int64_t elements, ArrayRef<int64_t> split) {
+  if (split.size() == fsdp::kSlabSplit)
+    return {elements, split[0], split[1], split[2], split[3], split[4]};
+  return split.empty() ? schema::Split{elements} : schema::Split{elements, split[0], split[1]};
+}
+
 Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
+  auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module);
+  const auto sizeOf = [&](StringRef axis) { return static_cast<int>(mesh.getSize(axis)); };
+  root.mesh = {static_cast<int>(mesh.getRanks()), static_cast<int>(mesh.getShards()), mesh.getResident(),
+               sizeOf(fsdp::kExpertAxis),         sizeOf(fsdp::kContextAxis),         sizeOf(fsdp::kTensorAxis)};
   root.hash = hashOf(module);
   root.protocol = protocolOf(module);
   root.firstStep = firstStep;
   for (auto dim : module.getOps<compute::DimOp>()) {
     addSize(getAffineSymbolExpr(dim.getNumber(), module.getContext()));
     root.dims.push_back({dim.getLowAttr().getInt(), dim.getHighAttr().getInt(), dim.getReason().value_or("").str(),
-                         dim.getComputed(), optionalInteger(dim.getStepAttr()).value_or(1)});
+                         dim.getComputed(), optionalInteger(dim.getStepAttr()).value_or(1), dim.isDerived()});
+    if (const std::optional<schema::Axis> axis = fsdp::axisNamed(dim.getAxis().value_or("")))
+      root.dims.back().rankStride = root.mesh.strideOf(*axis);
   }
   for (auto input : module.getOps<fsdp::InputOp>()) {
     inputNumbers[input.getKeyAttr()] = std::ssize(root.inputs);
@@ -134,8 +146,6 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
   }
   for (auto attachment : module.getOps<fsdp::AttachmentOp>())
     root.attachments[attachment.getName().str()] = attachment.getContents();
-  auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module);
-  root.mesh = {static_cast<int>(mesh.getRanks()), static_cast<int>(mesh.getShards()), mesh.getResident()};
   root.settings = describeSettings(module);
   for (auto source : module.getOps<fsdp::SourceOp>())
     for (auto [key, start] : llvm::zip_equal(source.getKeys().getAsValueRange<StringAttr>(), source.getStarts()))
@@ -197,8 +207,10 @@ void Manifest::describeStorage(ModuleOp module) {
   for (auto segment : module.getOps<fsdp::SegmentOp>()) {
     symbolNumbers[segment.getSymNameAttr()] = std::ssize(root.segments);
     segmentNames.insert(segment.getSymNameAttr());
+    const std::optional<schema::Axis> slabAxis = fsdp::axisNamed(segment.getSlabAxis().value_or(""));
     root.segments.push_back({segment.getSymName().str(), dtypeOf(segment.getType().getElementType()),
-                             segment.getType().getNumElements(), segment.getRounded()});
+                             segment.getType().getNumElements() * (slabAxis ? root.mesh.sizeOf(*slabAxis) : 1),
+                             segment.getRounded(), slabAxis});
     root.offloading.places.push_back({static_cast<schema::Space>(segment.getWeightsIn()),
                                       static_cast<schema::Space>(segment.getGradientIn()),
                                       static_cast<schema::Space>(segment.getStateIn()), segment.getUpdatesOnHost()});
@@ -228,15 +240,11 @@ void Manifest::describeStorage(ModuleOp module) {
     symbolNumbers[state.getSymNameAttr()] = std::ssize(root.states);
     stateNames.insert(state.getSymNameAttr());
     const SmallVector<int64_t> shape = state.getType().getShape();
-    const DenseI64ArrayAttr split = state.getSplitAttr();
-    root.states.push_back(
-        {state.getKey().str(),
-         static_cast<size_t>(numberOf(state.getParameterAttr())),
-         dtypeOf(state.getType().getElementType()),
-         schema::Shape(shape.begin(), shape.end()),
-         state.getOnHost(),
-         state.getNumber(),
-         {state.getOnHost() ? 0 : state.getType().getNumElements(), split ? split[0] : 0, split ? split[1] : 0}});
+    root.states.push_back({state.getKey().str(), static_cast<size_t>(numberOf(state.getParameterAttr())),
+                           dtypeOf(state.getType().getElementType()), schema::Shape(shape.begin(), shape.end()),
+                           state.getOnHost(), state.getNumber(),
+                           splitOf(state.getOnHost() ? 0 : state.getType().getNumElements(),
+                                   state.getSplit().value_or(ArrayRef<int64_t>()))});
   }
 
   DenseSet<StringAttr> written;
@@ -284,11 +292,12 @@ int64_t Manifest::addReport(StringRef name) {
   return number;
 }
 
-int64_t Manifest::addSite(compute::CallOp call) {
+int64_t Manifest::addSite(compute::CallOp call, bool servesOthers) {
   root.sites.push_back({call.getCallee().str(), encodeArguments(call.getArguments()),
                         encodeTypes(call.getInputs().getTypes()), encodeTypes(call.getResultTypes()),
                         optionalInteger(call.getRandomKeyAttr()), describe(call.getLoc()),
-                        call.getBinds().value_or(ArrayRef<int64_t>()).vec(), encodeCondition(call.getConditionAttr())});
+                        call.getBinds().value_or(ArrayRef<int64_t>()).vec(), encodeCondition(call.getConditionAttr()),
+                        encodeCondition(call->getAttrOfType<compute::SizeAttr>(kRandomOffsetAttribute)), servesOthers});
   return std::ssize(root.sites) - 1;
 }
 

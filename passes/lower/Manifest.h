@@ -18,10 +18,12 @@ public:
   /// The `fsdpc_slot` of weights, of a gradient or of a rounded copy.
   static int64_t numberOf(fsdp::Slot slot);
   static schema::Dtype dtypeOf(mlir::Type elementType);
+  /// `split` is as ops list it, or empty for a tensor that is whole.
+  static schema::Split splitOf(int64_t elements, llvm::ArrayRef<int64_t> split);
   int64_t numberOfInput(mlir::StringAttr key) const { return inputNumbers.lookup(key); }
 
   /// These return the number of what they add.
-  int64_t addSite(compute::CallOp call);
+  int64_t addSite(compute::CallOp call, bool servesOthers);
   int64_t addSize(mlir::AffineExpr size);
   int64_t addReport(llvm::StringRef name);
   int64_t addAccumulator() { return root.accumulatorCount++; }

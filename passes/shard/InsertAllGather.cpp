@@ -43,7 +43,7 @@ void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> read
     whole = fsdp::ResidentOp::create(builder, loc, type, isRounded ? fsdp::Slot::Rounded : fsdp::Slot::Weights,
                                      segment.getSymName());
   } else {
-    const GatheredBucket gathered = createBucketGather(builder, loc, segment, type);
+    const GatheredBucket gathered = createBucketGather(builder, loc, mesh, segment, type);
     fsdp::WaitOp::create(builder, loc, gathered.pending);
     whole = gathered.buffers.front();
   }

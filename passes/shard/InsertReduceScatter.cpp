@@ -80,14 +80,12 @@ void reduceSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::GradientOp> gradients
 }
 
 /// Makes every use of `local` see its sum over the axes.
-void sumOver(ArrayRef<StringRef> axes, Value local) {
+void sumOver(ArrayAttr axes, Value local) {
   OpBuilder builder(local.getContext());
   builder.setInsertionPointAfterValue(local);
   auto wait = createAllReduce(builder, local.getLoc(), local, axes);
   local.replaceAllUsesExcept(wait.getResult(0), wait.getPending().getDefiningOp());
 }
-
-void sumOverRanks(Value local) { sumOver({fsdp::kReplicaAxis, fsdp::kShardAxis}, local); }
 
 void shardStep(fsdp::OptimizerStepOp step, ArrayRef<fsdp::SegmentOp> segments, fsdp::MeshOp mesh) {
   OpBuilder builder(step.getContext());
@@ -102,21 +100,21 @@ void shardStep(fsdp::OptimizerStepOp step, ArrayRef<fsdp::SegmentOp> segments, f
   }
   // Each replica has the whole norm, so a rank that is a replica by itself has nothing to add.
   if (mesh.getShards() > 1 || !mesh.hasReplicas())
-    sumOver({fsdp::kShardAxis}, reader->getResult(0));
+    sumOver(mesh.getStateAxes(), reader->getResult(0));
   if (!mesh.needsRefresh() || segments.empty())
     return;
   Operation *lastWriter = step;
   for (auto invoke : step->getBlock()->getOps<fsdp::InvokeOp>())
     lastWriter = invoke;
   builder.setInsertionPointAfter(lastWriter);
-  fsdp::WaitOp::create(builder, step.getLoc(), createResidentRefresh(builder, step.getLoc(), segments));
+  fsdp::WaitOp::create(builder, step.getLoc(), createResidentRefresh(builder, step.getLoc(), mesh, segments));
 }
 
 void shardUpdate(fsdp::FuncOp function, ArrayRef<fsdp::SegmentOp> reducedSegments, fsdp::MeshOp mesh) {
   for (auto totals : function.getOps<fsdp::TotalsOp>()) {
     if (!totals.getLocal()) {
       totals.setLocal(true);
-      sumOverRanks(totals);
+      sumOver(mesh.getAxes(), totals);
     }
   }
   for (auto step : function.getOps<fsdp::OptimizerStepOp>())
@@ -124,7 +122,7 @@ void shardUpdate(fsdp::FuncOp function, ArrayRef<fsdp::SegmentOp> reducedSegment
       shardStep(step, reducedSegments, mesh);
 }
 
-void insertSumOfCounts(fsdp::FuncOp count) {
+void insertSumOfCounts(fsdp::FuncOp count, fsdp::MeshOp mesh) {
   const auto writes = count.getOps<fsdp::WriteCountsOp>();
   if (writes.empty() || fsdp::findFunction(count->getParentOfType<ModuleOp>(), "sum_counts", count.getVariant()))
     return;
@@ -139,7 +137,7 @@ void insertSumOfCounts(fsdp::FuncOp count) {
   // The other ranks can read the arena, but not the place where the counts are stored.
   const Value own = compute::CallOp::create(builder, loc, "aten.clone", stored, type).getResult(0);
   fsdp::WriteCountsOp::create(builder, loc, own);
-  sumOverRanks(own);
+  sumOver(mesh.getAxes(), own);
 }
 
 struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatterPass> {
@@ -172,7 +170,7 @@ struct InsertReduceScatterPass : impl::InsertReduceScatterBase<InsertReduceScatt
       shardUpdate(function, inOrder, layout.getMesh());
     for (auto function : llvm::to_vector(module.getOps<fsdp::FuncOp>()))
       if (function.getName() == "count")
-        insertSumOfCounts(function);
+        insertSumOfCounts(function, layout.getMesh());
   }
 };
 

@@ -13,8 +13,10 @@ namespace fsdpc {
 
 namespace {
 
-/// Where blocks are gathered as bf16, the parameters that must stay exact cannot lie in them.
-StringAttr blockOf(fsdp::ParameterOp parameter, fsdp::Precision precision) {
+/// Where blocks are gathered as bf16 or in slabs, the parameters that must stay exact or whole cannot lie in them.
+StringAttr blockOf(fsdp::ParameterOp parameter, fsdp::Precision precision, bool hasSlabMatrices) {
+  if (hasSlabMatrices && parameter.getType().getSizes().size() < 2)
+    return StringAttr::get(parameter.getContext(), "vectors");
   if (precision != fsdp::Precision::Bf16 || !parameter.getType().getElementType().isF32() ||
       parameter.isRoundedIn(precision))
     return parameter.getBlockAttr();
@@ -22,16 +24,17 @@ StringAttr blockOf(fsdp::ParameterOp parameter, fsdp::Precision precision) {
                          parameter.getExact() ? parameter.getBlock().value_or("root") + ".exact" : Twine("vectors"));
 }
 
-std::string nameFor(fsdp::ParameterOp first, fsdp::Precision precision) {
-  const StringAttr block = blockOf(first, precision);
+std::string nameFor(fsdp::ParameterOp first, StringAttr block) {
   std::string name = (block ? block.getValue() : first.getFrozenModel().value_or("root")).str();
   if (const Type dtype = first.getType().getElementType(); !dtype.isF32())
     name += "." + compute::getDtypeName(dtype).str();
+  if (first.getSlabAxis() == fsdp::kExpertAxis)
+    name += ".experts";
   return first.getStartsFrozen() ? name + ".frozen" : name;
 }
 
 fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> parameters, bool perParam,
-                     fsdp::Precision precision) {
+                     StringAttr block) {
   const compute::TensorType firstType = parameters.front().getType();
   SmallVector<Attribute> names;
   SmallVector<int64_t> offsets;
@@ -41,13 +44,14 @@ fsdp::SegmentOp pack(OpBuilder &builder, MutableArrayRef<fsdp::ParameterOp> para
     const uint64_t granule =
         std::lcm(kAlignmentBytes / firstType.getElementBytes(), parameter.getAligned().value_or(1));
     offsets.push_back(static_cast<int64_t>(llvm::alignTo(end, granule)));
-    end = offsets.back() + parameter.getType().getNumElements();
+    end = offsets.back() + parameter.getSlabType().getNumElements();
   }
   const std::string name =
-      perParam ? (parameters.front().getSymName() + ".rows").str() : nameFor(parameters.front(), precision);
+      perParam ? (parameters.front().getSymName() + ".rows").str() : nameFor(parameters.front(), block);
   return fsdp::SegmentOp::create(builder, parameters.front().getLoc(), name,
                                  compute::TensorType::get(firstType.getElementType(), {end}),
-                                 builder.getArrayAttr(names), offsets, perParam, nullptr, false);
+                                 builder.getArrayAttr(names), offsets, perParam, nullptr, false, fsdp::Space::Device,
+                                 fsdp::Space::Device, fsdp::Space::Device, false, parameters.front().getSlabAxisAttr());
 }
 
 struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
@@ -57,12 +61,16 @@ struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
     ModuleOp module = getOperation();
     const Layout layout(module);
     const fsdp::Precision precision = fsdp::getDefaultPrecision(module);
-    using Key = std::tuple<Attribute, Attribute, Type, int>;
+    const bool hasSlabMatrices = llvm::any_of(module.getOps<fsdp::ParameterOp>(), [](fsdp::ParameterOp each) {
+      return each.getSlabAxis() == fsdp::kTensorAxis;
+    });
+    using Key = std::tuple<StringAttr, Attribute, Type, int, Attribute>;
     llvm::MapVector<Key, SmallVector<fsdp::ParameterOp>> members;
     for (auto parameter : module.getOps<fsdp::ParameterOp>())
       if (!layout.lookup(parameter.getSymNameAttr()).segment)
-        members[{perParam ? parameter.getSymNameAttr() : blockOf(parameter, precision), parameter.getFrozenModelAttr(),
-                 parameter.getType().getElementType(), parameter.getStartsFrozen()}]
+        members[{perParam ? parameter.getSymNameAttr() : blockOf(parameter, precision, hasSlabMatrices),
+                 parameter.getFrozenModelAttr(), parameter.getType().getElementType(), parameter.getStartsFrozen(),
+                 parameter.getSlabAxisAttr()}]
             .push_back(parameter);
 
     SymbolTable symbols(module);
@@ -70,7 +78,7 @@ struct LayoutSegmentsPass : impl::LayoutSegmentsBase<LayoutSegmentsPass> {
     auto firstFunction = fsdp::findDeclaration<fsdp::FuncOp>(module);
     // Inserting renames a segment whose name a parameter has.
     for (auto &[key, parameters] : members)
-      symbols.insert(pack(detached, parameters, perParam, precision),
+      symbols.insert(pack(detached, parameters, perParam, std::get<0>(key)),
                      firstFunction ? firstFunction->getIterator() : module.end());
   }
 };

@@ -39,10 +39,11 @@ struct PadSegmentsPass : impl::PadSegmentsBase<PadSegmentsPass> {
       if (segment.getShards())
         continue;
       const compute::TensorType type = segment.getType();
-      const auto padded =
-          static_cast<int64_t>(llvm::alignTo(type.getNumElements(), shards * granuleOf(segment, symbols)));
+      const int64_t own =
+          shards / fsdp::findDeclaration<fsdp::MeshOp>(getOperation()).getSize(segment.getSlabAxis().value_or(""));
+      const auto padded = static_cast<int64_t>(llvm::alignTo(type.getNumElements(), own * granuleOf(segment, symbols)));
       segment.setType(compute::TensorType::get(type.getElementType(), {padded}));
-      segment.setShards(shards);
+      segment.setShards(own);
     }
   }
 

@@ -83,8 +83,7 @@ LogicalResult verifyResidentWeights(fsdp::FuncOp function, fsdp::MeshOp mesh) {
         if (!whole || findStored(source) != fsdp::Stored{fsdp::Slot::Weights, whole.getSegmentAttr()})
           continue;
         const ArrayAttr axes = transfer.getAxes();
-        if (axes ? axes.size() == 1 && cast<StringAttr>(axes[0]) == fsdp::kShardAxis
-                 : renewed.contains({whole.getSegmentAttr(), fsdp::Slot::Weights}))
+        if (axes ? axes == mesh.getStateAxes() : renewed.contains({whole.getSegmentAttr(), fsdp::Slot::Weights}))
           renewed.insert({whole.getSegmentAttr(), whole.getSlot()});
       }
     }

@@ -37,8 +37,10 @@ enum class Filled : uint8_t { Nothing, OwnPlace, Whole };
 /// Follows one step.
 class StepSimulator {
 public:
-  StepSimulator(fsdp::MeshOp mesh, ArrayRef<Modes> modes)
-      : mesh(mesh), modes(modes), shardAxis(StringAttr::get(mesh.getContext(), fsdp::kShardAxis)) {}
+  StepSimulator(fsdp::MeshOp mesh, ArrayRef<Modes> modes) : mesh(mesh), modes(modes) {
+    for (auto segment : mesh->getParentOfType<ModuleOp>().getOps<fsdp::SegmentOp>())
+      slabAxes[FlatSymbolRefAttr::get(segment)] = segment.getSlabAxisAttr();
+  }
 
   /// `ops` are those of the function that provide, fill or read a segment's buffers or shards.
   LogicalResult run(ArrayRef<Operation *> ops) {
@@ -92,11 +94,14 @@ private:
     return success();
   }
 
-  bool isOverShards(ArrayAttr axes) const { return axes && axes.size() == 1 && axes[0] == shardAxis; }
+  bool isOverShards(ArrayAttr axes, Value whole) const {
+    return axes == fsdp::MeshOp(mesh).getStateAxes(slabAxes.lookup(fsdp::getSegmentOf(whole)));
+  }
 
   bool isOwnPlace(Value tensor) const {
     auto view = tensor.getDefiningOp<fsdp::ShardViewOp>();
-    return view && isOverShards(view.getAxes()) && view.getSource().getDefiningOp<fsdp::WeightBufferOp>();
+    return view && isOverShards(view.getAxes(), view.getSource()) &&
+           view.getSource().getDefiningOp<fsdp::WeightBufferOp>();
   }
 
   LogicalResult moveWeights(fsdp::Transfer op, Value source, Value target) {
@@ -109,7 +114,7 @@ private:
     const bool isShard = stored ? stored->isWeights() && stored->tensor == buffer.getSegmentAttr() &&
                                       source.getDefiningOp<fsdp::ReadOp>()
                                 : isOwnPlace(source) && getStorage(source) == buffer.getResult();
-    const bool isGather = op.getCommunicator() == fsdp::Communicator::Gathers && isOverShards(op.getAxes());
+    const bool isGather = op.getCommunicator() == fsdp::Communicator::Gathers && isOverShards(op.getAxes(), buffer);
     if (!isShard || isIn(op.getAddingModes()) ||
         (isGather ? target != buffer.getResult() : op.getAxes() || !isOwnPlace(target)))
       return reject(op) << "fills a buffer of " << buffer.getSegmentAttr() << " with other than its shards, in order";
@@ -120,7 +125,9 @@ private:
   /// The gradient buffer of which a tensor is this rank's own place, or null.
   fsdp::GradientBufferOp findPlaceOwner(Value tensor) const {
     auto view = tensor.getDefiningOp<fsdp::ShardViewOp>();
-    return view && isOverShards(view.getAxes()) ? view.getSource().getDefiningOp<fsdp::GradientBufferOp>() : nullptr;
+    return view && isOverShards(view.getAxes(), view.getSource())
+               ? view.getSource().getDefiningOp<fsdp::GradientBufferOp>()
+               : nullptr;
   }
 
   /// The contents of a gradient buffer, of the rank's own place in one, or of a gradient shard. It is null for any
@@ -168,6 +175,8 @@ private:
   LogicalResult sumOverAxes(fsdp::Transfer op, const Sum &to, MutableArrayRef<Term> terms) {
     for (Term &term : terms) {
       for (const Attribute axis : op.getAxes()) {
+        if (axis == slabAxes.lookup(to.segment))
+          return reject(op) << "sums the different slabs of " << to.segment;
         if (llvm::is_contained(term.axes, axis))
           return reject(op) << "sums a gradient of " << to.segment << " over " << axis << " a second time";
         term.axes.push_back(axis);
@@ -198,7 +207,7 @@ private:
     for (const Term &term : shard.terms) {
       microBatch = term.microBatch;
       for (auto [axis, size] : llvm::zip_equal(mesh.getAxes(), mesh.getSizes()))
-        if (size > 1 && !llvm::is_contained(term.axes, axis))
+        if (size > 1 && axis != slabAxes.lookup(shard.segment) && !llvm::is_contained(term.axes, axis))
           return reject(buffer) << "holds a gradient of " << shard.segment << " that is never summed over " << axis;
     }
     return success();
@@ -206,7 +215,8 @@ private:
 
   fsdp::MeshOp mesh;
   ArrayRef<Modes> modes;
-  Attribute shardAxis;
+  /// By segment.
+  DenseMap<Attribute, StringAttr> slabAxes;
   size_t microBatch = 0;
   DenseMap<Operation *, Filled> weights;
   /// By a buffer's op, or by the name of a shard's segment. No entry moves when another is added.

@@ -13,6 +13,23 @@ bool isCollective(Operation *op) {
   return asynchronous && asynchronous.getCommunicator() != fsdp::Communicator::None;
 }
 
+/// Whether the ranks of a collective know each other's sizes, whatever their batches and their data are.
+bool areSizesAgreed(Operation *op, const compute::Bounds &bounds) {
+  // A dispatch goes by counts that the ranks have exchanged.
+  if (isa<fsdp::DispatchOp>(op))
+    return true;
+  auto shuffle = dyn_cast<fsdp::ShuffleOp>(op);
+  if (!shuffle)
+    return llvm::all_of(op->getOperandTypes(), [](Type type) {
+      auto tensor = dyn_cast<compute::TensorType>(type);
+      return !tensor || tensor.isStatic();
+    });
+  // The ranks of a pool have one batch, but one that has failed computes no sizes.
+  return llvm::all_of(shuffle.getWholeSizes(), [&](AffineExpr size) {
+    return shuffle.getAxis() == fsdp::kExpertAxis ? isa<AffineConstantExpr>(size) : !bounds.isComputed(size);
+  });
+}
+
 /// Memory that an op touches: one slot of a segment, or else the storage of a value.
 struct Access {
   std::optional<fsdp::Stored> stored;
@@ -81,15 +98,12 @@ LogicalResult verifyBeside(Operation *op, ArrayRef<Access> accesses, InFlight &i
 // Ranks differ only in their data. So they issue the same collectives, unless data decides whether one runs or how
 // large it is.
 LogicalResult verifyUniform(fsdp::FuncOp function) {
-  const auto dependsOnBatch = [](Type type) {
-    auto tensor = dyn_cast<compute::TensorType>(type);
-    return tensor && !tensor.isStatic();
-  };
+  const compute::Bounds bounds = function.getBounds();
   const WalkResult result = function.getBody()->walk([&](Operation *op) -> WalkResult {
     if (isa<fsdp::Asynchronous, fsdp::WaitOp>(op) && op->getParentOp() != function)
       return withNote(op->emitOpError("is under control flow, so the order of collectives could differ between ranks"),
                       op->getParentOp(), "ranks may take different paths here");
-    if (isCollective(op) && llvm::any_of(op->getOperandTypes(), dependsOnBatch))
+    if (isCollective(op) && !areSizesAgreed(op, bounds))
       return LogicalResult(op->emitOpError("has a size that depends on the batch, so it could differ between ranks"));
     if (isa<fsdp::Asynchronous>(op) && !getWait(op))
       return LogicalResult(op->emitOpError("must be waited for exactly once"));

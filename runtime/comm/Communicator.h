@@ -5,6 +5,7 @@
 #include "runtime/support/Dtype.h"
 
 #include <array>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,9 +30,15 @@ struct ProcessGroup {
   int stride = 1;
   int size = 1;
 
-  int member(int index) const { return first + (index * stride); }
-  int indexOf(int rank) const { return (rank - first) / stride; }
-  bool contains(int rank) const { return rank >= first && (rank - first) % stride == 0 && indexOf(rank) < size; }
+  /// If the group skips an axis of the mesh, it consists of runs of so many members, which start `runStride` apart.
+  int runSize = std::numeric_limits<int>::max();
+  int runStride = std::numeric_limits<int>::max();
+
+  int member(int index) const { return first + (index / runSize * runStride) + (index % runSize * stride); }
+  int indexOf(int rank) const { return ((rank - first) / runStride * runSize) + ((rank - first) % runStride / stride); }
+  bool contains(int rank) const { return rank >= first && indexOf(rank) < size && member(indexOf(rank)) == rank; }
+  /// What the process groups of one collective have in common.
+  std::array<int, 4> shape() const { return {stride, size, runSize, runStride}; }
 };
 
 /// Bytes that one rank holds and others of its process group want.
@@ -56,7 +63,7 @@ enum class Reduction : uint8_t { Sum, Maximum };
 enum class Collective : uint8_t { None, AllGather, Broadcast, ReduceScatter, AllReduce };
 
 constexpr const char *describe(Collective kind) {
-  constexpr std::array kNames = {"a collective", "an all-gather", "a gather of state", "a reduce-scatter",
+  constexpr std::array kNames = {"a collective", "an all-gather", "an uneven gather", "a reduce-scatter",
                                  "an all-reduce"};
   return kNames.at(static_cast<size_t>(kind));
 }
@@ -87,6 +94,10 @@ public:
   virtual void allGather(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket) = 0;
   /// An uneven gather, and ordered with the gathers.
   virtual void broadcast(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) = 0;
+  /// The same where all sources and targets lie in one registered memory, and each piece's audience has a target.
+  virtual void shuffle(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) {
+    broadcast(stream, group, std::move(bucket));
+  }
   /// With `accumulate`, it adds the sum to the shard. It may change the wholes, and a shard may lie at its own place in
   /// one.
   virtual void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) = 0;

@@ -38,10 +38,13 @@ public:
   }
 
 private:
-  bool isWithinHosts(ProcessGroup group) const { return group.stride == 1 && commonDivisor_ % group.size == 0; }
+  bool isWithinHosts(ProcessGroup group) const {
+    return group.runSize > group.size && commonDivisor_ % (group.stride * group.size) == 0;
+  }
   Communicator &route(ProcessGroup group) const { return isWithinHosts(group) ? *host_ : *network_; }
   ProcessGroup renumbered(ProcessGroup group) const {
-    return isWithinHosts(group) ? ProcessGroup{group.first - (rank() - host_->rank()), 1, group.size} : group;
+    return isWithinHosts(group) ? ProcessGroup{group.first - (rank() - host_->rank()), group.stride, group.size}
+                                : group;
   }
 
   std::unique_ptr<Communicator> host_;

@@ -112,6 +112,8 @@ CallSite::Operands CallSite::operandsFor(std::span<const int64_t> sizes) const {
   };
   const std::vector<at::Tensor> inputs = wrap(info_.inputs);
   Operands operands{{}, wrap(info_.results)};
+  operands.randomKey = static_cast<uint64_t>(info_.randomKey.value_or(0)) +
+                       static_cast<uint64_t>(info_.randomOffset.value_or(Size()).in(sizes));
   operands.hasEmptyInput = std::ranges::any_of(inputs, isEmpty);
   operands.isSkipped = (info_.condition && info_.condition->in(sizes) <= 0) ||
                        (info_.op.starts_with("aten.") && info_.op.ends_with("_backward") && isEmpty(inputs.at(0)));
@@ -154,9 +156,9 @@ std::shared_ptr<const CallSite::Operands> CallSite::bind(void *const *addresses,
   return operands_;
 }
 
-void CallSite::runSeeded(const std::function<void()> &call) {
+void CallSite::runSeeded(const Operands &operands, const std::function<void()> &call) {
   if (info_.randomKey)
-    device_.runSeeded(static_cast<uint64_t>(*info_.randomKey), call);
+    device_.runSeeded(operands.randomKey, call);
   else
     call();
 }
@@ -174,13 +176,13 @@ void CallSite::run(const Operands &operands) {
   try {
     if (operands.isSkipped)
       return skip(operands);
-    const auto key = static_cast<uint64_t>(info_.randomKey.value_or(0));
+    const uint64_t key = operands.randomKey;
     const bool isForAten = operands.hasEmptyInput && info_.op.starts_with("aten.");
     if (kernel_ && !isForAten && kernel_({operands.arguments, operands.results, device_.seedOf(key), key}))
       return;
     if (!aten_)
       throw Error("the device has no kernel for these arguments");
-    runSeeded([&] { aten_->call(operands.arguments, operands.results); });
+    runSeeded(operands, [&] { aten_->call(operands.arguments, operands.results); });
   } catch (const std::exception &error) {
     fail(error);
   }
@@ -190,7 +192,7 @@ std::vector<at::Tensor> CallSite::runAllocating(const Operands &operands) {
   std::vector<at::Tensor> yielded;
   try {
     if (aten_ && !operands.isSkipped)
-      runSeeded([&] { yielded = aten_->callAllocating(operands.arguments); });
+      runSeeded(operands, [&] { yielded = aten_->callAllocating(operands.arguments); });
   } catch (const std::exception &error) {
     fail(error);
   }

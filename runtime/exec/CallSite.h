@@ -23,6 +23,7 @@ public:
     /// Whether the call's condition does not hold, or it is a derivative of nothing.
     bool isSkipped = false;
     bool hasEmptyInput = false;
+    uint64_t randomKey = 0;
   };
   /// `addresses` holds the inputs, then the results. `sizesVersion` changes whenever `sizes` does.
   std::shared_ptr<const Operands> bind(void *const *addresses, std::span<const int64_t> sizes, uint64_t sizesVersion);
@@ -42,7 +43,7 @@ private:
   Operands operandsFor(std::span<const int64_t> sizes) const;
   int64_t sizeIn(std::span<const at::Tensor> yielded, int64_t dim) const;
   void skip(const Operands &operands) const;
-  void runSeeded(const std::function<void()> &call);
+  void runSeeded(const Operands &operands, const std::function<void()> &call);
   [[noreturn]] void fail(const std::exception &error) const;
 
   const SiteInfo &info_;

@@ -72,7 +72,7 @@ Executor::Executor(std::shared_ptr<const Program> program, State &state, Communi
   reports_ = at::zeros({std::ssize(manifest().reports)}, doubles);
   for (const DimInfo &dim : manifest().dims)
     dims_.push_back(dim.high);
-  batchSizes_.values = program_->evaluateSizes(dims_);
+  batchSizes_.values = program_->evaluateSizes(dims_, rank());
   for (const InputInfo &input : device_.isHost() || manifest().isCall() ? std::vector<InputInfo>() : manifest().inputs)
     stagedInputs_.push_back(at::empty(evaluate(input.sizes, batchSizes_.values), doubles.dtype(input.dtype)));
 }
@@ -122,9 +122,18 @@ void Executor::setDims(const std::vector<int64_t> &dims) {
   if (dims != dims_) {
     dims_ = dims;
     // The table stays where it is, since a running function has its address.
-    std::ranges::copy(program_->evaluateSizes(dims_), batchSizes_.values.begin());
+    std::ranges::copy(program_->evaluateSizes(dims_, rank()), batchSizes_.values.begin());
     batchSizes_.version = ++lastSizesVersion_;
   }
+}
+
+void Executor::idle() {
+  isIdle_ = true;
+  if (state_.mesh().poolSize() == 1)
+    return;
+  std::vector<int64_t> smallest(dims_.size());
+  std::ranges::transform(manifest().dims, smallest.begin(), &DimInfo::low);
+  setDims(smallest);
 }
 
 void Executor::stage(const BoundBatch &batch) {
@@ -164,7 +173,8 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc
     failure = std::current_exception();
     early_.noteFailure();
   }
-  isIdle_ = batch == nullptr;
+  if (batch == nullptr)
+    idle();
   device_.setSeed(seed);
   run("micro_batch", arena, mode, replays, isEarly ? optimizer_.variant() : 0);
   if (failure)
@@ -192,7 +202,8 @@ void Executor::runForward(const Memory &arena, const BoundBatch *batch, uint64_t
       stage(*batch);
       tables_.refresh(dims_, buffers_, [&] { run("tables", arena); });
     });
-  isIdle_ = batch == nullptr;
+  if (batch == nullptr)
+    idle();
   tensors_ = results;
   device_.setSeed(seed);
   run(manifest().isCall() ? "call_forward" : "forward", arena);
@@ -210,7 +221,8 @@ void Executor::runBackward(const Memory &arena, const std::vector<int64_t> *dims
       if (manifest().parameters[number].trained)
         std::ignore = device_.wrap(state_.owned(Store::Gradients, number).bytes).zero_();
   });
-  isIdle_ = dims == nullptr;
+  if (dims == nullptr)
+    idle();
   tensors_ = arguments;
   device_.setSeed(seed);
   run(manifest().isCall() ? "call_backward" : "backward", arena, adds ? FSDPC_MODE_LAST : FSDPC_MODE_ONLY);
@@ -288,6 +300,7 @@ void Executor::queue(std::string_view function, const Memory &arena, fsdpc_mode 
   code(reinterpret_cast<fsdpc_context *>(this), reinterpret_cast<char *>(arena.bytes().data()),
        batchSizes_.values.data(), mode, tensors_.data());
   tickets_.clear();
+  routes_.clear();
   if (failure_)
     std::rethrow_exception(std::exchange(failure_, nullptr));
 }

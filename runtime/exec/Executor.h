@@ -7,6 +7,7 @@
 #include "runtime/exec/Exchange.h"
 #include "runtime/exec/Profile.h"
 #include "runtime/exec/Replays.h"
+#include "runtime/exec/Shuffles.h"
 #include "runtime/exec/Tables.h"
 
 #include <map>
@@ -107,8 +108,7 @@ public:
   void writeBuffer(int64_t buffer, const void *value);
   void call(int64_t site, void *const *tensors);
   int rank() const { return state_.rank(); }
-  /// The process group of this shape to which this rank belongs.
-  ProcessGroup groupOf(int64_t stride, int64_t size) const;
+  ProcessGroup groupOver(int64_t axes) const { return state_.groupOver(axes); }
   int64_t allGather(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket);
   int64_t reduceScatter(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket, bool adds);
   int64_t reduceAndUpdate(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket,
@@ -118,8 +118,10 @@ public:
   int64_t allReduce(fsdpc_stream stream, ProcessGroup group, Reduction reduction, std::span<const double> values,
                     double *results);
   int64_t exchange(fsdpc_stream stream, std::span<const std::byte> value, const Exchange &exchange);
+  int64_t shuffle(fsdpc_stream stream, ProcessGroup group, const Shuffle &shuffle, bool idleSendsZeros);
+  int64_t dispatch(fsdpc_stream stream, int64_t route, const int32_t *ends, const Dispatch &dispatch);
   int64_t stateGather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *wholes);
-  static constexpr int64_t kNumbersPerDealtTensor = 6;
+  static constexpr int64_t kNumbersPerDealtTensor = 9;
   int64_t gather(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors);
   int64_t scatter(fsdpc_stream stream, std::span<const int64_t> entries, void *const *tensors);
   void wait(int64_t ticket);
@@ -145,6 +147,8 @@ private:
   /// Modes in which a function queues the same work share this name, and so a recording.
   std::string recordingOf(std::string_view function, fsdpc_mode mode) const;
   void setDims(const std::vector<int64_t> &dims);
+  /// For a function that has no batch to run on. The ranks of a pool must still shuffle tensors of the same sizes.
+  void idle();
   /// Runs a call that computes dimensions, and brings the table of sizes up to date.
   void bindDims(CallSite &callee, void *const *tensors);
   /// Before the first micro-batch of a step.
@@ -209,6 +213,8 @@ private:
   const StatePlaces *places_ = nullptr;
   /// With each collective's name.
   std::vector<std::pair<Event, const char *>> tickets_;
+  /// The host's copy of each route's `ends`.
+  std::map<int64_t, std::vector<int32_t>> routes_;
   std::exception_ptr failure_;
 };
 

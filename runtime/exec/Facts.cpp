@@ -44,6 +44,8 @@ std::vector<Fact> factsOf(const Program &program) {
   std::vector<Fact> facts = {
       {"the precision", manifest.precision},
       {"the strategy", concat(manifest.mesh.shards, " shard(s)", manifest.mesh.resident ? " and whole weights" : "")}};
+  facts.push_back({"the mesh", concat("expert=", manifest.mesh.expert, ",context=", manifest.mesh.context,
+                                      ",tensor=", manifest.mesh.tensor)});
   facts.push_back({"the memory budget", manifest.budget ? concat(manifest.budget->bytes, " bytes") : "none"});
   for (const ParameterInfo &parameter : manifest.parameters)
     facts.push_back({concat("the parameter '", parameter.name(), "'"), describe(parameter)});

@@ -25,10 +25,10 @@ int64_t extentBytes(const TensorType &type, std::span<const int64_t> table) {
   return elementsIn(sizes) == 0 ? 0 : bytesOf(type.dtype, last + 1);
 }
 
-/// The batch's dimensions, and then each computed one at its upper bound.
+/// The batch's dimensions, and then each other one at its upper bound.
 std::vector<int64_t> withComputedDims(const Manifest &manifest, std::vector<int64_t> dims) {
   for (const DimInfo &dim : manifest.dims)
-    if (dim.isComputed)
+    if (!dim.isOfBatch())
       dims.push_back(dim.high);
   return dims;
 }
@@ -63,7 +63,7 @@ std::vector<int64_t> ModuleCalls::sizesOf(const Call &call) const {
   const std::vector<int64_t> dims = withComputedDims(executor->manifest(), call.dims);
   if (!std::ranges::equal(dims, executor->manifest().dims, isWithin))
     throw Error("the program does not take the dimensions ", formatShape(call.dims));
-  return executor->program().evaluateSizes(dims);
+  return executor->program().evaluateSizes(dims, trainer_.state().rank());
 }
 
 std::vector<int64_t> ModuleCalls::savedOffsets(const Call &call) const {
@@ -72,20 +72,62 @@ std::vector<int64_t> ModuleCalls::savedOffsets(const Call &call) const {
   const Manifest &manifest = program.manifest();
   std::vector<int64_t> offsets = {alignedForSaving(static_cast<int64_t>(bytesOfSavedDims(manifest)))};
   for (const ValueInfo &saved : savedOf(program)) {
-    const int64_t bytes = manifest.hasComputedDims() ? saved.bytes : extentBytes(manifest.types[saved.type], sizes);
+    // The rank does not know the other turns' sizes yet.
+    const bool isUnknown = manifest.hasComputedDims() || manifest.mesh.poolSize() > 1;
+    const int64_t bytes = isUnknown ? saved.bytes : extentBytes(manifest.types[saved.type], sizes);
     offsets.push_back(alignedForSaving(offsets.back() + bytes));
   }
   return offsets;
 }
 
-int64_t ModuleCalls::savedBytes(const Call &call) const { return savedOffsets(call).back(); }
+int64_t ModuleCalls::savedBytes(const Call &call) const {
+  return savedOffsets(call).back() * trainer_.state().mesh().poolSize();
+}
 
-void ModuleCalls::appendSaved(const Call &call, std::vector<void *> &addresses) const {
+void ModuleCalls::checkSaved(const Call &call) const {
+  // A call without a backward has nothing to keep, not even the dimensions that it computes.
+  if (const int64_t needed = savedBytes(call);
+      (!call.saved.empty() || !savedOf(find(call.program)->program()).empty()) && std::ssize(call.saved) < needed)
+    throw Error("the saved tensors take ", needed, " bytes, but there are only ", call.saved.size());
+}
+
+std::span<std::byte> ModuleCalls::appendSaved(const Call &call, int64_t turn, std::vector<void *> &addresses) const {
+  if (call.saved.empty())
+    return {};
   const std::vector<int64_t> offsets = savedOffsets(call);
-  if (std::ssize(call.saved) < offsets.back())
-    throw Error("the saved tensors take ", offsets.back(), " bytes, but there are only ", call.saved.size());
+  const std::span ofTurn = call.saved.subspan(turn * offsets.back());
   for (const int64_t offset : std::span(offsets).first(offsets.size() - 1))
-    addresses.push_back(call.saved.data() + offset);
+    addresses.push_back(ofTurn.data() + offset);
+  return ofTurn.first(bytesOfSavedDims(find(call.program)->manifest()));
+}
+
+void ModuleCalls::runTurns(const Call &call, const std::string &name, const std::optional<BoundBatch> &own,
+                           std::span<const ValueInfo> results, const std::vector<void *> &ownResults,
+                           const std::function<void(const Turn &)> &run) {
+  const RankPool pool = trainer_.pool();
+  const RankPool::Turns turns = pool.takeTurns(own ? 1 : 0, 1, {});
+  std::vector<at::Tensor> scratch;
+  std::vector<void *> discarded;
+  if (const Mesh &mesh = trainer_.state().mesh(); mesh.poolSize() * mesh.expert > 1)
+    runTogether(trainer_.communicator(), name, [&] {
+      if (!own && (turns.taken > 0 || mesh.expert > 1))
+        throw Error("the ranks along the axes tensor, context and expert work together, so all of them must run ", name,
+                    ", and this one does not; give them the same path through the model, or use no such axis");
+      Device &device = trainer_.device();
+      for (const ValueInfo &result : results.first(mesh.poolSize() > 1 ? results.size() : 0)) {
+        device.runProgram([&] { scratch.push_back(device.temporary(device.computeStream(), result.bytes)); });
+        discarded.push_back(scratch.back().data_ptr());
+      }
+    });
+  std::string error;
+  for (int64_t turn = 0; const std::optional<int64_t> number : turns.own) {
+    const std::optional<RankPool::Work> work =
+        pool.share(number ? std::optional(RankPool::Work{*own, call.seed}) : std::nullopt, trainer_.pooled_.get());
+    const std::string latest = errorOf([&] { run({turn, work ? &*work : nullptr, number ? ownResults : discarded}); });
+    error = error.empty() ? latest : error;
+    ++turn;
+  }
+  agree(trainer_.communicator(), {.call = "the end of " + name, .error = error});
 }
 
 void ModuleCalls::append(const Call &call, std::span<const ValueInfo> expected, const Batch &tensors,
@@ -107,49 +149,70 @@ void ModuleCalls::append(const Call &call, std::span<const ValueInfo> expected, 
 void ModuleCalls::forward(const Call &call, const Batch &inputs, const Batch &outputs) {
   Executor *executor = find(call.program);
   std::optional<BoundBatch> bound;
-  std::vector<void *> addresses;
+  std::span<const ValueInfo> results;
+  std::vector<void *> ownResults;
   trainer_.agreeOn(executor, {.call = "a module's forward"}, [&](Intent & /*own*/) {
-    const std::span results(executor->program().signatureOf("call_forward").results);
-    if (call.isIdle) {
-      addresses.resize(results.size());
+    results = executor->program().signatureOf("call_forward").results;
+    results = results.first(results.size() - savedOf(executor->program()).size());
+    if (call.isIdle)
       return;
-    }
     bound = bindBatch(executor->manifest(), inputs, trainer_.device());
     if (bound->dims != withComputedDims(executor->manifest(), call.dims))
       throw Error("the inputs have the dimensions ", formatShape(bound->dims), ", not ", formatShape(call.dims));
-    append(call, results.first(results.size() - savedOf(executor->program()).size()), outputs, addresses);
-    appendSaved(call, addresses);
+    append(call, results, outputs, ownResults);
+    checkSaved(call);
   });
   trainer_.prepareMemory(*executor);
   trainer_.prepareForward(*executor, 0, nullptr);
-  runTogether(trainer_.communicator(), "the end of a module's forward", [&] {
-    executor->runForward(*trainer_.arena_, bound ? &*bound : nullptr, call.seed, addresses);
-    if (Device &device = trainer_.device(); bound && executor->manifest().hasComputedDims())
-      device.upload(device.computeStream(), call.saved.data(), std::as_bytes(std::span(executor->dims())));
+  runTurns(call, "a module's forward", bound, results, ownResults, [&](const Turn &turn) {
+    std::vector<void *> addresses = turn.results;
+    const std::span savedDims =
+        turn.work != nullptr ? appendSaved(call, turn.number, addresses) : std::span<std::byte>();
+    addresses.resize(results.size() + savedOf(executor->program()).size());
+    executor->runForward(*trainer_.arena_, turn.work != nullptr ? &turn.work->batch : nullptr,
+                         turn.work != nullptr ? turn.work->seed : 0, addresses);
+    if (Device &device = trainer_.device(); !savedDims.empty())
+      device.upload(device.computeStream(), savedDims.data(), std::as_bytes(std::span(executor->dims())));
   });
 }
 
 void ModuleCalls::backward(const Call &call, bool adds, const Batch &ofOutputs, const Batch &ofInputs) {
   Executor *executor = find(call.program);
-  std::vector<void *> addresses;
+  const FunctionInfo *function = nullptr;
+  std::optional<BoundBatch> gradients;
+  std::vector<void *> ownResults;
   trainer_.agreeOn(executor, {.call = "a module's backward"}, [&](Intent & /*own*/) {
-    const FunctionInfo &function = executor->program().signatureOf("call_backward");
-    if (call.isIdle) {
-      addresses.resize(function.arguments.size() + function.results.size());
+    function = &executor->program().signatureOf("call_backward");
+    if (call.isIdle)
       return;
-    }
-    const size_t gradients = function.arguments.size() - savedOf(executor->program()).size();
-    append(call, std::span(function.arguments).first(gradients), ofOutputs, addresses);
-    appendSaved(call, addresses);
-    append(call, function.results, ofInputs, addresses);
+    const auto expected =
+        std::span(function->arguments).first(function->arguments.size() - savedOf(executor->program()).size());
+    std::vector<void *> addresses;
+    append(call, expected, ofOutputs, addresses);
+    gradients = {{}, withComputedDims(executor->manifest(), call.dims)};
+    for (size_t number = 0; number < expected.size(); ++number)
+      gradients->inputs.emplace_back(
+          static_cast<std::byte *>(addresses[number]),
+          bytesOf(executor->manifest().types[expected[number].type].dtype, elementsIn(ofOutputs[number].shape)));
+    checkSaved(call);
+    append(call, function->results, ofInputs, ownResults);
   });
   trainer_.prepareMemory(*executor);
   executor->provideGradients();
-  runTogether(trainer_.communicator(), "the end of a module's backward", [&] {
-    std::vector<int64_t> dims = withComputedDims(executor->manifest(), call.dims);
-    if (const size_t bytes = bytesOfSavedDims(executor->manifest()); bytes > 0 && !call.isIdle)
-      std::memcpy(dims.data(), trainer_.device().read(call.saved.first(bytes)).data(), bytes);
-    executor->runBackward(*trainer_.arena_, call.isIdle ? nullptr : &dims, adds, call.seed, addresses);
+  runTurns(call, "a module's backward", gradients, function->results, ownResults, [&](const Turn &turn) {
+    std::vector<void *> addresses;
+    std::vector<int64_t> dims;
+    if (turn.work != nullptr) {
+      dims = turn.work->batch.dims;
+      std::ranges::transform(turn.work->batch.inputs, std::back_inserter(addresses), &std::span<std::byte>::data);
+      if (const std::span savedDims = appendSaved(call, turn.number, addresses); !savedDims.empty())
+        std::memcpy(dims.data(), trainer_.device().read(savedDims).data(), savedDims.size());
+      addresses.resize(function->arguments.size());
+      addresses.insert(addresses.end(), turn.results.begin(), turn.results.end());
+    }
+    addresses.resize(function->arguments.size() + function->results.size());
+    executor->runBackward(*trainer_.arena_, turn.work != nullptr ? &dims : nullptr, adds || turn.number > 0,
+                          turn.work != nullptr ? turn.work->seed : 0, addresses);
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/exec/Executor.h"
+#include "runtime/exec/RankPool.h"
 
 namespace fsdpc {
 
@@ -35,7 +36,22 @@ private:
   std::vector<int64_t> sizesOf(const Call &call) const;
   /// Where each saved tensor starts, and then where the last ends.
   std::vector<int64_t> savedOffsets(const Call &call) const;
-  void appendSaved(const Call &call, std::vector<void *> &addresses) const;
+  void checkSaved(const Call &call) const;
+  /// Returns where the turn's dimensions are saved, if they are.
+  std::span<std::byte> appendSaved(const Call &call, int64_t turn, std::vector<void *> &addresses) const;
+
+  /// One rank's call, on which its pool works.
+  struct Turn {
+    int64_t number;
+    /// Null if the pool is idle.
+    const RankPool::Work *work;
+    /// The caller's tensors if the call is this rank's, and otherwise scratch buffers.
+    const std::vector<void *> &results;
+  };
+  /// Collective. Calls `run` for each turn, even after one has thrown.
+  void runTurns(const Call &call, const std::string &name, const std::optional<BoundBatch> &own,
+                std::span<const ValueInfo> results, const std::vector<void *> &ownResults,
+                const std::function<void(const Turn &)> &run);
   void append(const Call &call, std::span<const ValueInfo> expected, const Batch &tensors,
               std::vector<void *> &addresses) const;
 

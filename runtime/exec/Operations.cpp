@@ -6,6 +6,10 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include <c10/util/ScopeExit.h>
+
+#include <cstring>
+
 namespace fsdpc {
 namespace {
 
@@ -104,7 +108,7 @@ const int64_t *Executor::bindPart(const Split &split) {
     return nullptr;
   const auto [entry, isNew] = partSizes_.try_emplace({first, count});
   if (isNew)
-    entry->second = {program_->evaluateSizes(dims_, first, count), ++lastSizesVersion_};
+    entry->second = {program_->evaluateSizes(dims_, rank(), first, count), ++lastSizesVersion_};
   sizes_ = &entry->second;
   return sizes_->values.data();
 }
@@ -121,6 +125,8 @@ void Executor::writeCounts(const double *counts) {
 
 void Executor::call(int64_t site, void *const *tensors) {
   CallSite &callee = sites_[site];
+  const auto restore = c10::make_scope_exit([this, wasIdle = isIdle_] { isIdle_ = wasIdle; });
+  isIdle_ &= !manifest().sites[site].servesOthers;
   compute([&] {
     if (callee.binds())
       return timed(FSDPC_STREAM_COMPUTE, callee.name(), callee.origin(), [&] { bindDims(callee, tensors); });
@@ -151,11 +157,6 @@ void Executor::allowUpdates(int64_t accumulator) {
 
 void Executor::appliedSquares(double *squares) {
   compute([&] { early_.finish(squares); });
-}
-
-ProcessGroup Executor::groupOf(int64_t stride, int64_t size) const {
-  const int64_t first = rank() - (rank() / stride % size * stride);
-  return {static_cast<int>(first), static_cast<int>(stride), static_cast<int>(size)};
 }
 
 int64_t Executor::allGather(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket) {
@@ -211,6 +212,29 @@ int64_t Executor::exchange(fsdpc_stream stream, std::span<const std::byte> value
   return start(stream, "a collective of the model", [&](Stream &on) { exchange.issue(communicator_, on); });
 }
 
+int64_t Executor::shuffle(fsdpc_stream stream, ProcessGroup group, const Shuffle &shuffle, bool idleSendsZeros) {
+  ++counters_.shuffles;
+  if (idleSendsZeros && (isIdle_ || failure_))
+    communicate(
+        [&] { device_.computeStream().run([sent = device_.wrap(shuffle.sentBy(group, rank()))] { sent.zero_(); }); });
+  return start(stream, "shuffle",
+               [&](Stream &on) { communicator_.shuffle(on, group, shuffle.piecesFor(group, rank())); });
+}
+
+int64_t Executor::dispatch(fsdpc_stream stream, int64_t route, const int32_t *ends, const Dispatch &dispatch) {
+  ++counters_.shuffles;
+  const ProcessGroup group = groupOver(bitOf(Axis::Expert));
+  return start(stream, dispatch.goesBack ? "return of tokens" : "dispatch of tokens", [&](Stream &on) {
+    std::vector<int32_t> &known = routes_[route];
+    if (known.empty()) {
+      const std::string bytes = device_.read(std::as_bytes(std::span(ends, group.size * dispatch.experts)));
+      known.resize(group.size * dispatch.experts);
+      std::memcpy(known.data(), bytes.data(), bytes.size());
+    }
+    communicator_.shuffle(on, group, dispatch.piecesFor(group, rank(), known));
+  });
+}
+
 void Executor::discard(std::span<std::byte> bytes) {
   communicate([&] { device_.poison(bytes); });
 }
@@ -236,7 +260,7 @@ std::vector<DealtTensor> Executor::dealtTensors(std::span<const int64_t> entries
     if (optimizer_.applies(entries[0]))
       dealt.push_back({static_cast<int>(entries[1]),
                        entries[2],
-                       {entries[3], entries[4], entries[5]},
+                       {entries[3], entries[4], entries[5], entries[6], entries[7], entries[8]},
                        static_cast<std::byte *>(tensors[0]),
                        static_cast<std::byte *>(tensors[1])});
   return dealt;

@@ -62,9 +62,8 @@ int64_t fsdpc_applies(fsdpc_context *context, int64_t application, int64_t rank)
   return executor(context).applies(application, rank) ? 1 : 0;
 }
 
-const int64_t *fsdpc_bind_part(fsdpc_context *context, int64_t elements, int64_t shard_elements,
-                               int64_t offset_elements) {
-  return executor(context).bindPart({elements, shard_elements, offset_elements});
+const int64_t *fsdpc_bind_part(fsdpc_context *context, const int64_t *split) {
+  return executor(context).bindPart({split[0], split[1], split[2], split[3], split[4], split[5]});
 }
 
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value) {
@@ -77,32 +76,32 @@ void fsdpc_write_counts(fsdpc_context *context, const double *counts) { executor
 
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors) { executor(context).call(site, tensors); }
 
-int64_t fsdpc_index_in_group(fsdpc_context *context, int64_t stride, int64_t size) {
-  return executor(context).groupOf(stride, size).indexOf(executor(context).rank());
+int64_t fsdpc_index_in_group(fsdpc_context *context, int64_t axes) {
+  return executor(context).groupOver(axes).indexOf(executor(context).rank());
 }
 
-int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
-                         const int64_t *entries, void *const *tensors) {
-  return executor(context).allGather(streamOf(stream), executor(context).groupOf(stride, size),
+int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t axes, int64_t count, const int64_t *entries,
+                         void *const *tensors) {
+  return executor(context).allGather(streamOf(stream), executor(context).groupOver(axes),
                                      bucketOf(count, entries, tensors));
 }
 
-int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t adds,
-                             int64_t count, const int64_t *entries, void *const *tensors) {
-  return executor(context).reduceScatter(streamOf(stream), executor(context).groupOf(stride, size),
+int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t axes, int64_t adds, int64_t count,
+                             const int64_t *entries, void *const *tensors) {
+  return executor(context).reduceScatter(streamOf(stream), executor(context).groupOver(axes),
                                          bucketOf(count, entries, tensors), adds != 0);
 }
 
-int64_t fsdpc_reduce_and_update(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+int64_t fsdpc_reduce_and_update(fsdpc_context *context, int64_t stream, int64_t axes, int64_t count,
                                 const int64_t *entries, void *const *tensors) {
-  return executor(context).reduceAndUpdate(streamOf(stream), executor(context).groupOf(stride, size),
+  return executor(context).reduceAndUpdate(streamOf(stream), executor(context).groupOver(axes),
                                            bucketOf(count, entries, tensors),
                                            listOf(entries + (kNumbersPerPair * count), count));
 }
 
-int64_t fsdpc_all_reduce_in_place(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+int64_t fsdpc_all_reduce_in_place(fsdpc_context *context, int64_t stream, int64_t axes, int64_t count,
                                   const int64_t *entries, void *const *tensors) {
-  return executor(context).allReduceInPlace(streamOf(stream), executor(context).groupOf(stride, size),
+  return executor(context).allReduceInPlace(streamOf(stream), executor(context).groupOver(axes),
                                             bucketOf(count, entries, tensors));
 }
 
@@ -111,10 +110,10 @@ int64_t fsdpc_copy(fsdpc_context *context, int64_t stream, const char *label, in
   return executor(context).copy(streamOf(stream), label, bucketOf(count, entries, tensors), adds != 0);
 }
 
-int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t takes_maximum,
-                         int64_t count, double *values, double *results) {
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t axes, int64_t takes_maximum, int64_t count,
+                         double *values, double *results) {
   const auto reduction = takes_maximum != 0 ? fsdpc::Reduction::Maximum : fsdpc::Reduction::Sum;
-  return executor(context).allReduce(streamOf(stream), executor(context).groupOf(stride, size), reduction,
+  return executor(context).allReduce(streamOf(stream), executor(context).groupOver(axes), reduction,
                                      listOf(values, count), results);
 }
 
@@ -124,6 +123,28 @@ int64_t fsdpc_exchange(fsdpc_context *context, int64_t stream, int64_t kind, int
                                     {static_cast<fsdpc_exchange_kind>(kind), static_cast<int>(root),
                                      static_cast<fsdpc::Dtype>(dtype), listOf(static_cast<std::byte *>(staging), bytes),
                                      static_cast<std::byte *>(result)});
+}
+
+int64_t fsdpc_shuffle(fsdpc_context *context, int64_t stream, int64_t axes, const int64_t *entries, void *source,
+                      void *target) {
+  const fsdpc::Shuffle shuffle{.elementBytes = entries[0],
+                               .wholeShape = {entries + 7, entries + 7 + entries[6]},
+                               .joined = {entries[1], entries[2] != 0},
+                               .split = {entries[3], entries[4] != 0},
+                               .source = static_cast<std::byte *>(source),
+                               .target = static_cast<std::byte *>(target)};
+  return executor(context).shuffle(streamOf(stream), executor(context).groupOver(axes), shuffle, entries[5] != 0);
+}
+
+int64_t fsdpc_dispatch(fsdpc_context *context, int64_t stream, const int64_t *entries, const void *ends, void *source,
+                       void *target) {
+  const fsdpc::Dispatch dispatch{.goesBack = entries[0] != 0,
+                                 .experts = entries[2],
+                                 .rowBytes = entries[3],
+                                 .maxRows = entries[4],
+                                 .source = static_cast<std::byte *>(source),
+                                 .target = static_cast<std::byte *>(target)};
+  return executor(context).dispatch(streamOf(stream), entries[1], static_cast<const int32_t *>(ends), dispatch);
 }
 
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,

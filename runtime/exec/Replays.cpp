@@ -47,6 +47,7 @@ void Replays::run(const std::string &name, uint64_t variant, const std::function
   counters_.allGathers += issued.allGathers;
   counters_.reduceScatters += issued.reduceScatters;
   counters_.allReduces += issued.allReduces;
+  counters_.shuffles += issued.shuffles;
   recording->replay();
 }
 

@@ -14,6 +14,7 @@ struct Counters {
   int64_t allGathers = 0;
   int64_t reduceScatters = 0;
   int64_t allReduces = 0;
+  int64_t shuffles = 0;
   int64_t replayedSteps = 0;
 };
 

@@ -33,7 +33,7 @@ void SplitStep::allocate(Forward &forward) const {
 
   std::vector<int64_t> largest(manifest.dims.size());
   std::ranges::transform(manifest.dims, largest.begin(), &DimInfo::high);
-  const std::vector<int64_t> sizes = program.evaluateSizes(forward.dims.value_or(largest));
+  const std::vector<int64_t> sizes = program.evaluateSizes(forward.dims.value_or(largest), trainer_.state().rank());
   for (size_t number = 1; const ValueInfo &result : program.signatureOf("forward").results) {
     void *data = forward.tensors[number++];
     if (result.name.empty())

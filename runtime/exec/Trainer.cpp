@@ -107,9 +107,12 @@ Agreed Trainer::agreeOn(const Executor *executor, Intent intent, const std::func
 void Trainer::registerState() {
   if (std::exchange(isStateRegistered_, true))
     return;
-  for (const ProcessGroup group :
-       {ProcessGroup{0, 1, communicator_->size()}, state_->replica(), state_->holdersOf(state_->shardIndex())})
-    communicator_->prepare(group);
+  for (const int64_t axes : {bitOf(Axis::Replica) | kStateAxes, kStateAxes, bitOf(Axis::Replica), kPoolAxes,
+                             bitOf(Axis::Expert), bitOf(Axis::Context), bitOf(Axis::Tensor)})
+    communicator_->prepare(state_->groupOver(axes));
+  for (const SegmentInfo &segment : state_->segments())
+    if (segment.slabAxis)
+      communicator_->prepare(state_->groupOver(kStateAxes & ~bitOf(*segment.slabAxis)));
   for (const Store store : kStores)
     communicator_->registerMemory(state_->memory(store));
   communicator_->registerMemory(state_->words());
@@ -171,6 +174,10 @@ void Trainer::prepareMemory(Executor &executor) {
     reallocate(arena_, bytes, "the arena");
     arenaBytes_ = bytes;
   }
+  if (state_->mesh().poolSize() > 1)
+    if (const int64_t needed = RankPool::bytesFor(executor.program());
+        !pooled_ || std::ssize(pooled_->bytes()) < needed)
+      reallocate(pooled_, needed, "the pooled micro-batch");
   const std::optional<Budget> budget = budgetOf(executor);
   device_->limitWorkspace(budget ? budget->bytes - budget->fixedBytes - bytes : INT64_MAX);
 }
@@ -214,7 +221,7 @@ void Trainer::prepareForward(Executor &executor, int64_t count, const std::funct
   executor.runSumCounts(*arena_);
 }
 
-void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, int64_t count,
+void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, const RankPool::Turns &turns, int64_t count,
                               const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup,
                               Replays *replays) {
   prepareForward(executor, count, batchAt);
@@ -225,12 +232,14 @@ void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, int64_t 
     const std::string latest = errorOf(work);
     error = error.empty() ? latest : error;
   };
-  for (int64_t number = 0; number < plan.microBatches; ++number) {
-    std::optional<BoundBatch> batch;
-    if (number < count && (error.empty() || (replays != nullptr && replays->isReplaying())))
-      attempt([&] { batch = batchAt(number); });
-    const uint64_t seed = seedOf(number);
-    attempt([&] { executor.runMicroBatch(*arena_, batch ? &*batch : nullptr, plan.modeOf(number), seed, replays); });
+  for (int64_t turn = 0; const std::optional<int64_t> number : turns.own) {
+    std::optional<RankPool::Work> work;
+    if (number && (error.empty() || (replays != nullptr && replays->isReplaying())))
+      attempt([&] { work = {batchAt(*number), seedOf(*number)}; });
+    work = pool().share(std::move(work), pooled_.get());
+    const fsdpc_mode mode = plan.modeOf(turn++);
+    attempt(
+        [&] { executor.runMicroBatch(*arena_, work ? &work->batch : nullptr, mode, work ? work->seed : 0, replays); });
   }
   // What a disk has lost is the cause of any other error.
   if (const std::string ofDisk = errorOf([&] { state_->offload().check(); }); !ofDisk.empty())
@@ -276,7 +285,7 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   std::vector<BoundBatch> bound;
   std::unique_ptr<BufferBackup> backup;
   const Intent intent{.call = "step", .error = refusal, .facts = factsOf(settings), .count = std::ssize(batches)};
-  const auto [microBatches, pattern] = agreeOn(executor_, intent, [&](Intent &own) {
+  auto [microBatches, pattern] = agreeOn(executor_, intent, [&](Intent &own) {
     if (manifest().isSplit())
       throw Error("the program has a separate forward and backward, and no fused step; compile it without "
                   "--split-backward");
@@ -288,6 +297,13 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   });
   if (microBatches == 0)
     throw AgreedError("no rank has a batch for this step");
+  const RankPool::Turns turns = pool().takeTurns(std::ssize(bound), microBatches, bound);
+  microBatches = std::ssize(turns.own);
+  if (state_->mesh().poolSize() > 1) {
+    const BoundBatch typical{{}, turns.dims.value_or(std::vector<int64_t>())};
+    const uint64_t own = turns.dims && !profile_ ? executor_->patternOf({&typical, 1}, settings.guard) : 0;
+    pattern = agree(*communicator_, {.call = "the turns of a step", .count = microBatches, .pattern = own}).pattern;
+  }
   checkDivisible(manifest(), microBatches);
   executor_->checkBudget(microBatches, settings.guard);
   prepareMemory(*executor_);
@@ -307,7 +323,7 @@ void Trainer::step(std::span<const Batch> batches, const StepSettings &settings,
   replays_->beginStep(pattern, manifest().hash);
   split_.clearGradients();
   runMicroBatches(
-      *executor_, plan, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
+      *executor_, plan, turns, std::ssize(bound), [&](int64_t number) { return bound[number]; }, *backup, &*replays_);
   settle();
   try {
     if (runsRulesLate)
@@ -346,8 +362,9 @@ void Trainer::evaluate(int64_t count, const std::function<Batch(int64_t)> &batch
   checkDivisible(evaluator_->manifest(), microBatches);
   prepareMemory(*evaluator_);
   const auto boundAt = [&](int64_t number) { return bindBatch(evaluator_->manifest(), batchAt(number), *device_); };
-  const StepPlan plan{microBatches};
-  runMicroBatches(*evaluator_, plan, count, boundAt, *backup, nullptr);
+  const RankPool::Turns turns = pool().takeTurns(count, microBatches, {});
+  const StepPlan plan{std::ssize(turns.own)};
+  runMicroBatches(*evaluator_, plan, turns, count, boundAt, *backup, nullptr);
   settle();
   runUpdate(*evaluator_, plan, nullptr);
 }

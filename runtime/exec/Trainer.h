@@ -4,6 +4,7 @@
 #include "runtime/comm/Backend.h"
 #include "runtime/exec/EagerCollectives.h"
 #include "runtime/exec/ModuleCalls.h"
+#include "runtime/exec/RankPool.h"
 #include "runtime/exec/SplitStep.h"
 #include "runtime/support/Error.h"
 
@@ -106,14 +107,15 @@ private:
   /// Collective. Moves the state to the places of the program that trains.
   void arrangeState();
   void drainStreams();
+  RankPool pool() { return {*state_, *communicator_}; }
   /// That of this rank's micro-batch of this number, in the present step.
   uint64_t seedOf(int64_t microBatch) const;
   /// Collective. Renews stale rounded weights, and sums what the loss counts over this rank's `count` micro-batches and
   /// those of the other ranks.
   void prepareForward(Executor &executor, int64_t count, const std::function<BoundBatch(int64_t)> &batchAt);
-  /// Collective. Runs the plan's micro-batches, of which this rank has the first `count`. If any rank
+  /// Collective. Runs the plan's micro-batches, of which this rank brings `count`. If any rank
   /// fails, all put their buffers back and throw.
-  void runMicroBatches(Executor &executor, const StepPlan &plan, int64_t count,
+  void runMicroBatches(Executor &executor, const StepPlan &plan, const RankPool::Turns &turns, int64_t count,
                        const std::function<BoundBatch(int64_t)> &batchAt, const BufferBackup &backup, Replays *replays);
   void runUpdate(Executor &executor, const StepPlan &plan, Replays *replays);
   /// Collective. Runs the update that the optimizer has prepared, and counts the step.
@@ -135,6 +137,8 @@ private:
   Executor *evaluator_ = nullptr;
   std::unique_ptr<Memory> arena_;
   int64_t arenaBytes_ = 0;
+  /// Where the micro-batch of the pool's present turn lies, unless a rank is a pool by itself.
+  std::unique_ptr<Memory> pooled_;
   bool isStateRegistered_ = false;
   std::optional<Replays> replays_;
   std::unique_ptr<Profile> profile_;

@@ -81,7 +81,7 @@ void DeclaredState::place(Communicator &communicator, std::span<const size_t> nu
         continue;
       if (homes[index].offsetsBytes.empty())
         homes[index].firstShard = shard;
-      homes[index].offsetsBytes.push_back(usedBytes[shard]);
+      homes[index].offsetsBytes.resize(shard - homes[index].firstShard + 1, usedBytes[shard]);
       usedBytes[shard] += alignedForPart(bytes);
     }
   }

@@ -49,9 +49,12 @@ std::map<std::string, void *> Program::hostUpdates() const {
   return functions;
 }
 
-std::vector<int64_t> Program::evaluateSizes(std::span<const int64_t> dims, int64_t firstElement,
+std::vector<int64_t> Program::evaluateSizes(std::span<const int64_t> dims, int rank, int64_t firstElement,
                                             int64_t elements) const {
   std::vector<int64_t> allDims(dims.begin(), dims.end());
+  for (size_t number = 0; number < allDims.size(); ++number)
+    if (const DimInfo &dim = manifest_.dims[number]; dim.rankStride > 0)
+      allDims[number] = rank / dim.rankStride % (dim.high + 1);
   allDims.insert(allDims.end(), {firstElement, elements});
   std::vector<int64_t> sizes(manifest_.sizeCount);
   descriptor_.evaluate_sizes(allDims.data(), sizes.data());

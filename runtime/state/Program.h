@@ -24,7 +24,7 @@ public:
   /// The CPU's form of the update kernels of a program for CUDA, by their names. Empty unless the host updates.
   std::map<std::string, void *> hostUpdates() const;
   /// The table of sizes for a batch with these dimensions, and for a part with these elements.
-  std::vector<int64_t> evaluateSizes(std::span<const int64_t> dims, int64_t firstElement = 0,
+  std::vector<int64_t> evaluateSizes(std::span<const int64_t> dims, int rank, int64_t firstElement = 0,
                                      int64_t elements = 0) const;
   /// The bytes that the program holds for a buffer; empty if they come from the weights.
   std::span<const std::byte> valueOf(const BufferInfo &buffer) const;

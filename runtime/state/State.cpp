@@ -7,6 +7,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <ranges>
 
 namespace fsdpc {
 
@@ -163,9 +164,35 @@ void State::roundAll() {
   mayBeWritten_ = false;
 }
 
+ProcessGroup State::groupOver(int64_t axes) const {
+  ProcessGroup group{rank_, 1, 1};
+  for (const Axis axis : kAxes | std::views::reverse) {
+    const int size = mesh_.sizeOf(axis);
+    const int stride = mesh_.strideOf(axis);
+    if ((axes & bitOf(axis)) == 0 || size == 1)
+      continue;
+    if (group.size == 1) {
+      group.stride = stride;
+    } else if (group.runSize > group.size && stride != group.stride * group.size) {
+      group.runSize = group.size;
+      group.runStride = stride;
+    }
+    group.first -= rank_ / stride % size * stride;
+    group.size *= size;
+  }
+  return group;
+}
+
 Split State::splitOf(size_t parameter) const {
   const ParameterInfo &info = parameters_[parameter];
-  return {info.elements(), segments_[info.segment].elements / mesh_.shards, info.offsetElements};
+  const SegmentInfo &segment = segments_[info.segment];
+  Split split{info.elements(), segment.elements / mesh_.shards, info.offsetElements};
+  if (segment.slabAxis) {
+    split.slabs = mesh_.sizeOf(*segment.slabAxis);
+    split.slabStride = mesh_.strideOf(*segment.slabAxis);
+    split.slabElements = (info.shape[0] + split.slabs - 1) / split.slabs * (info.elements() / info.shape[0]);
+  }
+  return split;
 }
 
 Part State::owned(Store store, size_t parameter) const {
@@ -173,7 +200,8 @@ Part State::owned(Store store, size_t parameter) const {
   const Split split = splitOf(parameter);
   const int64_t first = split.firstIn(shardIndex());
   const int64_t count = split.countIn(shardIndex());
-  const int64_t inShard = count > 0 ? split.offsetElements + first - (shardIndex() * split.shardElements) : 0;
+  const int64_t inSlab = split.slabElements > 0 ? first % split.slabElements : first;
+  const int64_t inShard = count > 0 ? (split.offsetElements + inSlab) % split.shardElements : 0;
   const Dtype dtype = dtypeIn(store, info.dtype);
   return {first, count, shard(store, info.segment).subspan(bytesOf(dtype, inShard), bytesOf(dtype, count))};
 }

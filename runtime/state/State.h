@@ -58,6 +58,8 @@ public:
   const Mesh &mesh() const { return mesh_; }
   /// The ranks that hold one replica with this one.
   ProcessGroup replica() const { return {rank_ - shardIndex(), 1, mesh_.shards}; }
+  /// The ranks that differ from this one only along a set of axes, which may skip one of the mesh's.
+  ProcessGroup groupOver(int64_t axes) const;
   int rank() const { return rank_; }
   int shardIndex() const { return rank_ % mesh_.shards; }
 

@@ -27,10 +27,12 @@ public:
     const auto interval = dim >= 0 && dim < std::ssize(sizes) ? bounds.getInterval(sizes[dim]) : std::nullopt;
     return interval ? static_cast<double>(interval->high) : 1;
   }
-  /// Empty if `size` is null or has no bound.
-  std::optional<double> largest(AffineExpr size) const {
+  /// Empty if `size` is null or has no bound. It is the largest or, if it differs between the ranks, their mean.
+  std::optional<double> typical(AffineExpr size) const {
     const auto interval = size ? bounds.getInterval(size) : std::nullopt;
-    return interval ? std::optional(static_cast<double>(interval->high)) : std::nullopt;
+    if (!interval)
+      return std::nullopt;
+    return static_cast<double>(interval->high + (bounds.isDerived(size) ? interval->low : interval->high)) / 2;
   }
   double elements(Value tensor, int64_t firstDim = 0) const {
     double count = 1;
@@ -75,8 +77,8 @@ double visibleShare(compute::AnyAttentionOp attention, Sized &sized) {
     return triangle(columns - side) - triangle(columns - side - rows) - triangle(-side) + triangle(-side - rows);
   };
   const compute::Visibility visibility = attention.getVisibility();
-  const double after = std::min(sized.largest(visibility.after).value_or(keys), visibility.isCausal ? 0 : keys);
-  const double before = sized.largest(visibility.before).value_or(queries);
+  const double after = std::min(sized.typical(visibility.after).value_or(keys), visibility.isCausal ? 0 : keys);
+  const double before = sized.typical(visibility.before).value_or(queries);
   const double hidden = beyond(after, queries, keys) + beyond(before + 1, keys, queries);
   return std::max(0.0, 1 - (hidden / std::max(1.0, queries * keys)));
 }
@@ -196,8 +198,21 @@ Work workOf(compute::CallOp call, const compute::Bounds &bounds, bool isGpu) {
   if (call.getNumResults() == 0)
     return {Work::Kind::Streaming, bytes};
   if (auto matmul = dyn_cast<compute::MatmulOp>(*call))
-    return {Work::Kind::Matmul, bytes, 2 * sized.elements(call.getResult(0)) * sized.size(matmul.getRhs(), -2),
-            sized.isNarrow()};
+    return {Work::Kind::Matmul,
+            bytes,
+            2 * sized.elements(call.getResult(0)) * sized.size(matmul.getRhs(), -2),
+            sized.isNarrow(),
+            0,
+            {sized.size(matmul.getLhs(), -2), sized.size(matmul.getRhs(), -1), sized.size(matmul.getRhs(), -2),
+             sized.size(matmul.getRhs(), -3)}};
+  if (auto grouped = dyn_cast<compute::GroupedMatmulOp>(*call); grouped && grouped.isOfRows()) {
+    const double groups = std::max(sized.size(grouped.getEnds(), 0), 1.0);
+    Work::Shape shape{sized.size(grouped.getLhs(), 0), sized.size(grouped.getRhs(), -1),
+                      sized.size(grouped.getLhs(), 1), groups};
+    (grouped.sumsRows() ? shape.depth : shape.rows) /= groups;
+    return {Work::Kind::Matmul, bytes, 2 * shape.rows * shape.columns * shape.depth * groups,
+            sized.isNarrow(),   0,     shape};
+  }
   if (auto loss = dyn_cast<compute::LinearCrossEntropyOp>(*call))
     return lossWork(loss, sized, isGpu);
   if (auto attention = dyn_cast<compute::AnyAttentionOp>(*call))
@@ -210,6 +225,18 @@ Work workOf(compute::CallOp call, const compute::Bounds &bounds, bool isGpu) {
   if (auto rows = dyn_cast<compute::ScatterRowsOp>(*call); rows && rows.getAddend())
     return {Work::Kind::Streaming, 3 * sized.bytes(rows.getGradient())};
   return {Work::Kind::Streaming, compute::hasProperty(call, compute::LooksUp) ? 2 * results : bytes};
+}
+
+planner::Shuffle describeShuffle(fsdp::Asynchronous op, const compute::Bounds &bounds) {
+  auto shuffle = dyn_cast<fsdp::ShuffleOp>(op.getOperation());
+  Builder builder(op.getContext());
+  const fsdp::ProcessGroup group =
+      fsdp::findDeclaration<fsdp::MeshOp>(op->getParentOfType<ModuleOp>())
+          .getGroup(builder.getStrArrayAttr({shuffle ? shuffle.getAxis() : StringRef(fsdp::kExpertAxis)}))
+          .value_or(fsdp::ProcessGroup());
+  const auto result = cast<compute::TensorType>(cast<fsdp::PendingType>(op->getResult(0).getType()).getTypes()[0]);
+  return {static_cast<double>(bounds.getMaxBytes(result).value_or(0)), group.size, group.stride,
+          !shuffle || shuffle.getSplit().has_value()};
 }
 
 int64_t workspaceOf(compute::CallOp call, const compute::Bounds &bounds, const planner::Machine &machine) {

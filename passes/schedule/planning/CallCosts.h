@@ -2,7 +2,7 @@
 
 // What a call costs at the largest batch, by what the runtime's kernels and ATen's do.
 
-#include "dialects/compute/Bounds.h"
+#include "dialects/fsdp/Fsdp.h"
 #include "planner/Graph.h"
 #include "planner/Machine.h"
 
@@ -12,5 +12,8 @@ planner::Work workOf(compute::CallOp call, const compute::Bounds &bounds, bool i
 
 /// An upper estimate of the temporaries that a call holds at once, outside the arena.
 int64_t workspaceOf(compute::CallOp call, const compute::Bounds &bounds, const planner::Machine &machine);
+
+/// `op` is an `fsdp.shuffle` or an `fsdp.dispatch`.
+planner::Shuffle describeShuffle(fsdp::Asynchronous op, const compute::Bounds &bounds);
 
 } // namespace fsdpc

@@ -97,7 +97,7 @@ private:
     trained.insert_range(findTrained(module));
     const bool isResident = fsdp::findDeclaration<fsdp::MeshOp>(module).getResident();
     for (auto [op, segment] : llvm::zip_equal(step.segments, graph.segments)) {
-      const int64_t shard = segment.elements / graph.shards;
+      const int64_t shard = segment.elements / graph.shardsOf(segment);
       const int64_t roundedBytes = op.getRounded() ? kRoundedBytes : 0;
       int64_t ofFullestRank = 0;
       int64_t widest = 0;
@@ -108,22 +108,22 @@ private:
         auto parameter = symbols.lookup<fsdp::ParameterOp>(name.getAttr());
         if (!trained.contains(parameter) && !parameter->hasAttr(kHasStateAttribute))
           continue;
-        const int64_t elements = parameter.getType().getNumElements();
+        const int64_t elements = parameter.getSlabType().getNumElements();
         const int64_t bytes = addStateOf(parameter);
         ofFullestRank += std::min(elements, shard) * bytes;
         widest = std::max(widest, bytes);
         hasGradients = true;
         if (!trained.contains(parameter))
           continue;
-        weights.readBytes = weights.writtenBytes += elements * segment.elementBytes / graph.shards;
-        state.readBytes = state.writtenBytes += elements * bytes / graph.shards;
+        weights.readBytes = weights.writtenBytes += elements * segment.elementBytes / graph.shardsOf(segment);
+        state.readBytes = state.writtenBytes += elements * bytes / graph.shardsOf(segment);
         segment.updateBytes += elements * ((2 * (bytes + segment.elementBytes)) + roundedBytes +
                                            (segment.gradientBytes / std::max<int64_t>(segment.elements, 1)));
       }
       footprint.weights += planner::aligned((isResident ? segment.elements : shard) * segment.elementBytes);
       footprint.rounded += planner::aligned((isResident ? segment.elements : shard) * roundedBytes);
       footprint.optimizer += std::min(ofFullestRank, shard * widest);
-      footprint.gradients += hasGradients && !graph.updatesEarly ? segment.gradientBytes / graph.shards : 0;
+      footprint.gradients += hasGradients && !graph.updatesEarly ? segment.gradientBytes / graph.shardsOf(segment) : 0;
       weights.bytes = isResident || op.getRounded() ? 0 : footprint.weights - before.weights;
       state.bytes = footprint.optimizer - before.optimizer;
       gradient.bytes = footprint.gradients - before.gradients;
@@ -167,27 +167,26 @@ private:
       backupBytes += 3 * std::max<int64_t>(bytesOf(write.getValue().getType()), 256);
   }
 
-  /// The sum of one size over the segments that an op names.
+  /// A rank's share of one size, over the segments that an op names.
   double bytesIn(fsdp::ShardUser op, int64_t planner::Segment::*bytesOf) const {
     const ArrayAttr names = op.getSegmentsAttr();
     const DenseSet<Attribute> named = names ? DenseSet<Attribute>(names.begin(), names.end()) : DenseSet<Attribute>();
     int64_t bytes = 0;
     for (auto [declaration, segment] : llvm::zip_equal(step.segments, graph.segments))
-      bytes += named.contains(FlatSymbolRefAttr::get(declaration)) ? segment.*bytesOf : 0;
+      bytes += named.contains(FlatSymbolRefAttr::get(declaration)) ? segment.*bytesOf / graph.shardsOf(segment) : 0;
     return static_cast<double>(bytes);
   }
 
   void addEnding(Operation *op) {
-    const auto shards = static_cast<double>(graph.shards);
     const auto add = [&](const char *name, double bytes, Work::Kind work) {
       graph.endings.push_back({Ending::Kind::Compute, name, {work, bytes}});
     };
     if (auto asynchronous = dyn_cast<fsdp::Asynchronous>(op))
       addAsynchronous(asynchronous);
     else if (auto measure = dyn_cast<fsdp::GradientSquaresOp>(op))
-      add("gradient norm", bytesIn(measure, &planner::Segment::gradientBytes) / shards, Work::Kind::Streaming);
+      add("gradient norm", bytesIn(measure, &planner::Segment::gradientBytes), Work::Kind::Streaming);
     else if (auto update = dyn_cast<fsdp::OptimizerStepOp>(op); update && !graph.updatesEarly)
-      add("update", bytesIn(update, &planner::Segment::updateBytes) / shards, Work::Kind::Update);
+      add("update", bytesIn(update, &planner::Segment::updateBytes), Work::Kind::Update);
     else if (auto invoke = dyn_cast<fsdp::InvokeOp>(op))
       addRules(functions.lookup(invoke.getCallee()));
   }

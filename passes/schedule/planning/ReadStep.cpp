@@ -42,8 +42,8 @@ bool isAddress(Operation *op) {
 
 /// Whether an op is known to touch no shard, and to race for no communicator, so that collectives may run beside it.
 bool mayOverlap(Operation *op) {
-  if (auto wait = dyn_cast<fsdp::WaitOp>(op);
-      isa_and_present<fsdp::ExchangeOp>(wait ? wait.getPending().getDefiningOp() : op))
+  if (auto wait = dyn_cast<fsdp::WaitOp>(op); isa_and_present<fsdp::ExchangeOp, fsdp::ShuffleOp, fsdp::DispatchOp>(
+          wait ? wait.getPending().getDefiningOp() : op))
     return true;
   const auto isShard = [](Value operand) { return findStored(operand) && !fsdp::getSegmentOf(getStorage(operand)); };
   return (op->hasTrait<trait::Local>() || isMemoryEffectFree(op)) && llvm::none_of(op->getOperands(), isShard);
@@ -59,6 +59,7 @@ public:
     if (auto mesh = fsdp::findDeclaration<fsdp::MeshOp>(module)) {
       graph.ranks = mesh.getRanks();
       graph.shards = mesh.getShards();
+      graph.poolSize = mesh.getPoolSize();
     }
   }
 
@@ -134,11 +135,15 @@ private:
     segment.declared = {{static_cast<planner::Tier>(op.getWeightsIn()), static_cast<planner::Tier>(op.getGradientIn()),
                          static_cast<planner::Tier>(op.getStateIn())},
                         op.getUpdatesOnHost()};
+    segment.slabAxis = static_cast<int>(fsdp::axisNamed(op.getSlabAxis().value_or("")).value_or(schema::Axis::Replica));
     for (auto [name, offset] : llvm::zip_equal(op.getParameters(), op.getParameterOffsets())) {
       auto parameter = symbols.lookup<fsdp::ParameterOp>(cast<FlatSymbolRefAttr>(name).getAttr());
       const SmallVector<int64_t> shape = parameter.getType().getShape();
-      segment.parameters.push_back(
-          {{parameter.getSymName().str()}, {shape.begin(), shape.end()}, offset, parameter.getType().getNumElements()});
+      segment.parameters.push_back({{parameter.getSymName().str()},
+                                    {shape.begin(), shape.end()},
+                                    offset,
+                                    parameter.getSlabType().getNumElements()});
+      segment.slabs = static_cast<int64_t>(parameter.getSlabs().value_or(1));
       if (const ArrayAttr aliases = parameter.getAliasesAttr())
         for (const StringRef alias : aliases.getAsValueRange<StringAttr>())
           segment.parameters.back().names.push_back(alias.str());
@@ -197,8 +202,9 @@ private:
     }
     call.isBarrier = !mayOverlap(op);
     hasWrittenState |= call.isBarrier || op->hasTrait<trait::Overwrites>();
+    const bool shuffles = addShuffle(op, call);
     for (const Value result : op->getResults()) {
-      if (!isa<compute::TensorType>(result.getType()) || getStorage(result) != result)
+      if (shuffles || !isa<compute::TensorType>(result.getType()) || getStorage(result) != result)
         continue;
       call.makes.push_back(step.tensors[result] = static_cast<int>(graph.tensorBytes.size()));
       graph.tensorBytes.push_back(bounds.getMaxBytes(compute::typeOf(result)).value_or(0));
@@ -208,11 +214,32 @@ private:
         if (bounds.getMaxBytes(compute::typeOf(destination)) != graph.tensorBytes[found->second])
           graph.immovable.push_back(found->second);
     call.isOperator = callOp != nullptr;
-    call.isRepeatable = callOp && !callOp.getBindsAttr() && call.gradients.empty();
+    call.isRepeatable = shuffles || (callOp && !callOp.getBindsAttr() && call.gradients.empty());
     call.isRepeat = op->hasAttr(kRepeatAttribute);
     schedule.steps.push_back({Kind::Call, numbers[op] = static_cast<int>(graph.calls.size())});
     graph.calls.push_back(std::move(call));
     step.calls.push_back(op);
+  }
+
+  /// A shuffle's result takes memory from its start, and its wait is the last to write it. So backward can repeat the
+  /// two as it does any other calls.
+  bool addShuffle(Operation *op, planner::Call &call) {
+    auto wait = dyn_cast<fsdp::WaitOp>(op);
+    Operation *start = wait ? wait.getPending().getDefiningOp() : op;
+    if (!isa_and_present<fsdp::ShuffleOp, fsdp::DispatchOp>(start))
+      return false;
+    const Value pending = start->getResult(0);
+    call.name = (wait ? "waiting for: " : "") + cast<fsdp::Asynchronous>(start).getLabel();
+    if (wait) {
+      step.tensors[wait.getResult(0)] = step.tensors.lookup(pending);
+      call.awaitsShuffle = graph.calls[numbers.lookup(start)].startsShuffle;
+      return true;
+    }
+    call.makes.push_back(step.tensors[pending] = static_cast<int>(graph.tensorBytes.size()));
+    graph.tensorBytes.push_back(bounds.getMaxBytes(compute::typeOf(getWait(op).getResult(0))).value_or(0));
+    call.startsShuffle = static_cast<int>(graph.shuffles.size());
+    graph.shuffles.emplace_back();
+    return true;
   }
 
   void addGradientBuffer(Value buffer) {

@@ -50,11 +50,14 @@ llvm::Expected<Step> Step::read(ModuleOp module, const Setting &setting) {
   llvm::Expected<Step> step = readMicroBatch(module);
   if (!step)
     return step;
-  const compute::Bounds bounds(module);
-  for (auto [op, call] : llvm::zip_equal(step->calls, step->graph.calls))
+  const auto bounds = compute::Bounds::typicalOf(module);
+  for (auto [op, call] : llvm::zip_equal(step->calls, step->graph.calls)) {
     if (auto callOp = dyn_cast<compute::CallOp>(op))
       call.work = workOf(callOp, bounds, setting.machine.isGpu);
-  step->graph.microBatches = step->function.getEvaluation() ? 1 : setting.microBatches;
+    if (call.startsShuffle >= 0)
+      step->graph.shuffles[call.startsShuffle] = describeShuffle(cast<fsdp::Asynchronous>(op), bounds);
+  }
+  step->graph.microBatches = (step->function.getEvaluation() ? 1 : setting.microBatches) * step->graph.poolSize;
   addFootprint(*step, setting);
   return step;
 }

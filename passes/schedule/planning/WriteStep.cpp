@@ -121,7 +121,7 @@ private:
     const fsdp::Stream own = collective.isGather ? fsdp::Stream::Gather : fsdp::Stream::Reduce;
     const BucketOptions options{streams == Streams::Serial ? fsdp::Stream::Compute : own, collective.isOnce};
     if (collective.isGather) {
-      const GatheredBucket gathered = createBucketGather(builder, loc, segments, types, options);
+      const GatheredBucket gathered = createBucketGather(builder, loc, mesh, segments, types, options);
       llvm::copy(gathered.buffers, members.begin() + collective.firstMember);
       return gathered.pending;
     }

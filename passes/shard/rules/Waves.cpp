@@ -121,7 +121,7 @@ private:
 
   void allReduce(Value packed, int phase, bool isSum) {
     if (packed && layout.getMesh().getShards() > 1)
-      packed = createAllReduce(builder, builder.getLoc(), packed, {fsdp::kShardAxis}, !isSum).getResult(0);
+      packed = createAllReduce(builder, builder.getLoc(), packed, layout.getMesh().getStateAxes(), !isSum).getResult(0);
     pack(packed, Kind::Reduced, phase, isSum);
   }
 
@@ -164,7 +164,7 @@ private:
         ranks.push_back(wave[index].owner);
         const Layout::Split split = port.domain ? splitOf(layout, *port.domain, wave[index].members) : Layout::Split();
         const int64_t perBlock = port.domain ? elementsOf(port.tensor) / port.domain->blocks() : 0;
-        splits.append({split.size * perBlock, split.offset * perBlock});
+        splits.append(split.listed(perBlock, /*inFull=*/layout.getMesh().getAxes().size() > 2));
       }
     });
     if (parts.empty())
@@ -214,7 +214,9 @@ private:
       call.setRank(application.owner);
     if (stage.placement.site == Site::Part) {
       const Layout::Split split = splitOf(layout, stage.placement.domain, application.members);
-      call.setPart(ArrayRef{split.elements, split.size, split.offset});
+      SmallVector<int64_t> part = split.listed();
+      part.insert(part.begin(), split.elements);
+      call.setPart(part);
     }
   }
 

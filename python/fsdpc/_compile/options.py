@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -22,8 +23,30 @@ OffloadTo = PathLike | Sequence[PathLike]
 # A format, or a module pattern -> its format, or None for none.
 QuantizeFrozen = str | Mapping[str, str | None]
 
+# The ranks along some of `MESH_AXES`, or "auto".
+Mesh = Mapping[str, int] | str
+MESH_AXES = ("tensor", "context", "expert")
 # The fields that are passed as the flag of the same name, unless they are None.
 _FLAGS = ("world_size", "target", "strategy", "shard_size", "layout", "bucket_bytes")
+
+
+def mesh_text(mesh: object, world_size: int) -> str:
+    """As the compiler's flag takes it. It is empty if all ranks are data-parallel."""
+    if mesh is None or mesh == "auto":
+        return "" if mesh is None else "auto"
+    if not isinstance(mesh, Mapping):
+        raise TypeError(f"mesh must be 'auto', or map axes to their ranks, as in {{'tensor': 2}}, not {mesh!r}")
+    for axis, ranks in mesh.items():
+        if axis not in MESH_AXES:
+            raise ValueError(
+                f"a mesh has the axes {', '.join(MESH_AXES)}, and not {axis!r}; the remaining ranks are data-parallel"
+            )
+        if isinstance(ranks, bool) or not isinstance(ranks, numbers.Integral) or int(ranks) < 1:
+            raise ValueError(f"the axis {axis} needs a whole number of ranks from 1, not {ranks!r}")
+    text = ",".join(f"{axis}={mesh[axis]}" for axis in MESH_AXES if mesh.get(axis, 1) > 1)
+    if world_size % math.prod(mesh.values()):
+        raise ValueError(f"the mesh {text} has {math.prod(mesh.values())} ranks, which does not divide {world_size}")
+    return text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +66,7 @@ class CompileOptions:
     pins: Pins | None
     offload_to: OffloadTo | None = None
     quantize_frozen: QuantizeFrozen | None = None
+    mesh: Mesh | None = None
 
     def __post_init__(self) -> None:
         self._check_sharding()
@@ -59,6 +83,7 @@ class CompileOptions:
             raise ValueError("hybrid_shard needs a shard_size, and no other strategy takes one")
         if self.shard_size is not None and (self.shard_size < 1 or self.world_size % self.shard_size):
             raise ValueError(f"shard_size={self.shard_size} does not divide the {self.world_size} ranks")
+        mesh_text(self.mesh, self.world_size)
 
     def _check_planning(self) -> None:
         budget: object = self.memory_budget
@@ -118,6 +143,7 @@ class CompileOptions:
     def flags(self) -> list[str]:
         """The flags of every program. There is none for the precision, since only one precision is traced."""
         values = {name.replace("_", "-"): getattr(self, name) for name in _FLAGS}
+        values["mesh"] = mesh_text(self.mesh, self.world_size) or None
         own = (f"--{flag}={value}" for flag, value in values.items() if value is not None)
         return [*own, *self._offloading(), *self._quantizing(), *self.compiler_flags]
 
@@ -137,6 +163,7 @@ class CompileOptions:
             "compiler_flags": list(self.compiler_flags),
             "memory_budget": planning.budget,
             "pins": planning.pins,
+            "mesh": mesh_text(self.mesh, self.world_size),
             "offload_to": ["a folder" if each.endswith(".") else "host" for each in self._offloading()],
             "quantize_frozen": [each.partition("=")[2] for each in self._quantizing()],
         }

@@ -22,7 +22,7 @@ from .._capture.program import Capture
 from .._capture.settings import Guard
 from .._compile.batch_forms import BatchForms
 from .._compile.options import STRATEGIES as STRATEGIES
-from .._compile.options import CompileOptions, OffloadTo, QuantizeFrozen
+from .._compile.options import CompileOptions, Mesh, OffloadTo, QuantizeFrozen
 from .._compile.plan import Plan
 from .._compile.planning import Pins, shared_machine
 from .._compile.programs import Options, Programs
@@ -99,6 +99,8 @@ class Trainer:
             `(sum, count)`, or a dict of those whose "loss" is trained.
         strategy: What is sharded; one of `STRATEGIES`.
         shard_size: For "hybrid_shard": how many consecutive ranks share one replica.
+        mesh: The ranks along the axes "tensor", "context" and "expert", as in `{"tensor": 2}`; the remaining ones are
+            data-parallel. "auto" chooses those, and with "full_shard" the replicas too. Each rank passes its own batches.
         layout: "flat" packs a block's parameters; "per_param" splits each along dimension 0.
         precision: "fp32" computes in the model's own dtypes. "bf16" gathers weights as bfloat16 and
             computes as autocast does. "bf16-params" runs the model on bfloat16 parameters and inputs, as FSDP2's
@@ -144,6 +146,7 @@ class Trainer:
         *,
         strategy: str = "full_shard",
         shard_size: int | None = None,
+        mesh: Mesh | None = None,
         layout: str = "flat",
         precision: str = "fp32",
         max_grad_norm: float | None = None,
@@ -185,6 +188,7 @@ class Trainer:
                 target=chosen.type,
                 strategy=strategy,
                 shard_size=shard_size,
+                mesh=mesh,
                 layout=layout,
                 precision=precision,
                 bucket_bytes=bucket_bytes,

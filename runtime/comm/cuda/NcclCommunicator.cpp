@@ -94,6 +94,22 @@ public:
     stream.run([temporary] {});
   }
 
+  void shuffle(Stream &stream, ProcessGroup group, std::vector<Piece> bucket) override {
+    const int own = group.indexOf(rank());
+    for (const Piece &piece : bucket)
+      if (piece.owner == own && piece.target != nullptr && piece.bytes > 0)
+        copy(stream, piece.target, piece.source, piece.bytes);
+    std::erase_if(bucket,
+                  [&](const Piece &piece) { return piece.bytes == 0 || (piece.owner != own && !piece.isFor(rank())); });
+    if (!isAlone(group))
+      session_->launch(stream, group, Collective::Broadcast, [&](ncclComm_t comm, cudaStream_t on) {
+        return callForEach(bucket, [&](const Piece &each) {
+          return pass(group, each, each.target != nullptr ? each.target : const_cast<std::byte *>(each.source), comm,
+                      on);
+        });
+      });
+  }
+
   // NCCL cannot add to its output. To accumulate, it sums in place, and we add that.
   void reduceScatter(Stream &stream, ProcessGroup group, std::vector<Transfer> bucket, bool accumulate) override {
     const auto ownPartOf = [&](const Transfer &each) { return each.whole + (group.indexOf(rank()) * each.shardBytes); };

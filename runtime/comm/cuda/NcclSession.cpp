@@ -49,7 +49,7 @@ NcclSession::NcclSession(const Rendezvous &rendezvous, Device &device)
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   Lock lock(mutex_);
-  Comm &world = comms_[{1, host_->size()}];
+  Comm &world = comms_[ProcessGroup{0, 1, host_->size()}.shape()];
   finish(lock, world, ncclCommInitRankConfig(&world.handle, host_->size(), id, host_->rank(), &config), "its start");
   world.isReady = true;
   watchdog_ = std::jthread([this](const std::stop_token &stop) { watch(stop); });
@@ -83,15 +83,15 @@ void NcclSession::end(const Comm &comm) {
 }
 
 void NcclSession::prepare(ProcessGroup group) {
-  if (comms_.contains({group.stride, group.size}))
+  if (comms_.contains(group.shape()))
     return;
   // A communicator may be split only while it has no work.
   for (const fsdpc_stream kind : {FSDPC_STREAM_GATHER, FSDPC_STREAM_REDUCE, FSDPC_STREAM_COMPUTE})
     device_.stream(kind).drain();
   Lock lock(mutex_);
   throwIfFailed(lock);
-  const Comm &world = comms_.at({1, host_->size()});
-  Comm &comm = comms_[{group.stride, group.size}];
+  const Comm &world = comms_.at(ProcessGroup{0, 1, host_->size()}.shape());
+  Comm &comm = comms_[group.shape()];
   const char *const activity = "the split into process groups";
   // It reports success while it is still at work, and then tells the parent of a failure.
   const ncclResult_t result =
@@ -129,7 +129,7 @@ void NcclSession::unregisterMemory(std::span<std::byte> memory) {
 }
 
 void NcclSession::launch(Stream &stream, ProcessGroup group, Collective kind, const Calls &calls) {
-  const auto comm = comms_.find({group.stride, group.size});
+  const auto comm = comms_.find(group.shape());
   if (comm == comms_.end())
     throw Error("a collective's process group was not prepared");
   CaptureState &capture = CudaStream::of(stream).capture();

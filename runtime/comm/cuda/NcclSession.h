@@ -69,8 +69,8 @@ private:
 
   /// Held for every NCCL call but an abort, after which there is no other.
   std::mutex mutex_;
-  /// By their process groups' stride and size.
-  std::map<std::pair<int, int>, Comm> comms_;
+  /// By their process groups' shape.
+  std::map<std::array<int, 4>, Comm> comms_;
   std::string failure_;
   Event lastGroup_;
   Backlog backlog_;

@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 /* Rises when a program built for an older runtime could no longer run. */
-#define FSDPC_ABI_VERSION 6
+#define FSDPC_ABI_VERSION 7
 
 typedef struct fsdpc_context fsdpc_context;
 
@@ -69,8 +69,8 @@ typedef struct fsdpc_program {
   /* The values of buffers, at the offsets that the manifest gives. */
   const char *constants;
   /* Computes every size that is not constant. `dims` holds the dimensions, and then the first element and the
-   * number of elements of the bound part, or two zeros. */
-  void (*evaluate_sizes)(const int64_t *dims, int64_t *sizes);
+   * number of elements of the bound part, or two zeros. It first writes the dimensions that follow from others. */
+  void (*evaluate_sizes)(int64_t *dims, int64_t *sizes);
   /* In the order of the manifest's "functions". */
   fsdpc_function *const *functions;
   /* The program that takes over at a later step of a freeze schedule, or the one that evaluates; or null. */
@@ -111,46 +111,57 @@ const double *fsdpc_numbers(fsdpc_context *context, int64_t application);
 /* Whether an application applies in this step, and `rank` is negative or this one. */
 int64_t fsdpc_applies(fsdpc_context *context, int64_t application, int64_t rank);
 /* Returns null if this rank's part of a split is empty. Otherwise it returns the table of sizes for that part, which
- * calls use until the next binding or the function's end. */
-const int64_t *fsdpc_bind_part(fsdpc_context *context, int64_t elements, int64_t shard_elements,
-                               int64_t offset_elements);
+ * calls use until the next binding or the function's end. A split is six numbers, in the order of the manifest's. */
+const int64_t *fsdpc_bind_part(fsdpc_context *context, const int64_t *split);
 
 /* `tensors` holds the addresses of the inputs, then those of the results. A call that binds dimensions rewrites the
  * function's table of sizes. */
 void fsdpc_call(fsdpc_context *context, int64_t site, void *const *tensors);
 
-/* This rank's index in its process group, which has `size` ranks whose numbers lie `stride` apart. */
-int64_t fsdpc_index_in_group(fsdpc_context *context, int64_t stride, int64_t size);
+/* This rank's index in its process group, which spans a set of `axes`. From the lowest, their bits stand for
+ * replica, shard, expert, context and tensor. */
+int64_t fsdpc_index_in_group(fsdpc_context *context, int64_t axes);
 
 /* A collective or a copy starts on its stream behind the compute so far, and returns the ticket that `fsdpc_wait`
  * takes.
  *
  * A bucket is `count` pairs of a source and a target. For each of those tensors in turn, `entries` holds its dtype, as
  * PyTorch numbers them, and its bytes, and `tensors` holds its address. Unless `adds` is 0, targets are added to. */
-int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
-                         const int64_t *entries, void *const *tensors);
-int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t adds,
-                             int64_t count, const int64_t *entries, void *const *tensors);
+int64_t fsdpc_all_gather(fsdpc_context *context, int64_t stream, int64_t axes, int64_t count, const int64_t *entries,
+                         void *const *tensors);
+int64_t fsdpc_reduce_scatter(fsdpc_context *context, int64_t stream, int64_t axes, int64_t adds, int64_t count,
+                             const int64_t *entries, void *const *tensors);
 /* A reduce-scatter that applies the update in place of writing its targets, which are gradient shards. After the
  * bucket's own numbers, `entries` holds the segment of each. It must follow `fsdpc_allow_updates`. */
-int64_t fsdpc_reduce_and_update(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+int64_t fsdpc_reduce_and_update(fsdpc_context *context, int64_t stream, int64_t axes, int64_t count,
                                 const int64_t *entries, void *const *tensors);
 /* Each source is its own target. */
-int64_t fsdpc_all_reduce_in_place(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t count,
+int64_t fsdpc_all_reduce_in_place(fsdpc_context *context, int64_t stream, int64_t axes, int64_t count,
                                   const int64_t *entries, void *const *tensors);
 /* `label` names the copy in a profile. */
 int64_t fsdpc_copy(fsdpc_context *context, int64_t stream, const char *label, int64_t adds, int64_t count,
                    const int64_t *entries, void *const *tensors);
-int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t stride, int64_t size, int64_t takes_maximum,
-                         int64_t count, double *values, double *results);
+int64_t fsdpc_all_reduce(fsdpc_context *context, int64_t stream, int64_t axes, int64_t takes_maximum, int64_t count,
+                         double *values, double *results);
 /* One `fsdpc_exchange_kind` among all ranks. `staging` has room for the `bytes` of `value`. */
 int64_t fsdpc_exchange(fsdpc_context *context, int64_t stream, int64_t kind, int64_t root, int64_t dtype, int64_t bytes,
                        void *value, void *staging, void *result);
+/* Joins one dimension of a row-major tensor from the parts of the ranks along an axis, and splits another over them.
+ * `entries` holds the bytes of an element; the joined dimension and whether its parts are folded; the same of the split
+ * one, which may be -1; whether a rank without a micro-batch sends zeros; and the number and the whole sizes of the
+ * dimensions. */
+int64_t fsdpc_shuffle(fsdpc_context *context, int64_t stream, int64_t axes, const int64_t *entries, void *source,
+                      void *target);
+/* Sends rows to the ranks of their experts, or back. `ends` has an int32 for each rank of the axis and each expert.
+ * `entries` holds whether the rows go back, the number of the route, the experts, a row's bytes and a rank's maximum
+ * rows. The host reads each route's `ends` once in a function. */
+int64_t fsdpc_dispatch(fsdpc_context *context, int64_t stream, const int64_t *entries, const void *ends, void *source,
+                       void *target);
 /* `entries` holds the number of a state for each of the `count` tensors. */
 int64_t fsdpc_state_gather(fsdpc_context *context, int64_t stream, int64_t count, const int64_t *entries,
                            void *const *wholes);
-/* Each of the `count` entries is six numbers: an application, a rank, the bytes of an element, and a split's elements,
- * shard elements and offset. `tensors` holds two addresses for each, of the part and of the whole. Entries whose
+/* Each of the `count` entries is nine numbers: an application, a rank, the bytes of an element, and a split.
+ * `tensors` holds two addresses for each, of the part and of the whole. Entries whose
  * application does not apply are left out.
  *
  * A gather brings the parts of that rank's replica to `whole` on that rank. A scatter hands out `whole` from that rank
