@@ -1,7 +1,9 @@
 #include "compiler/Compile.h"
 
+#include "compiler/ChooseMesh.h"
 #include "compiler/Emit.h"
 #include "compiler/ModelText.h"
+#include "passes/analysis/Trained.h"
 #include "passes/schedule/planning/Step.h"
 #include "planner/Sizes.h"
 
@@ -71,14 +73,58 @@ llvm::Error failedToCompile(const CompileRequest &request, const PipelineOptions
                                  formatOptions(options) + "' --fsdp-lower-to-llvm --mlir-print-ir-after-failure");
 }
 
-/// `arenaBytes` is the least of the stages so far that have a budget, or 0.
-llvm::Error scheduleStage(ModuleOp module, const CompileRequest &request, Stage stage, int64_t arenaBytes) {
+llvm::Error selectStage(ModuleOp module, const CompileRequest &request, Stage stage) {
   PassManager choices(module.getContext());
   choices.addPass(createSelectVariant({.precision = request.pipeline.precision, .evaluation = stage.evaluates}));
   choices.addPass(createFreeze({.rules = request.freezeRules, .step = stage.firstStep}));
   if (failed(choices.run(module)))
     return llvm::createStringError("the precision or the freeze schedule does not fit " + request.input);
 
+  return llvm::Error::success();
+}
+
+void loadDialects(MLIRContext &context) {
+  context.loadDialect<fsdp::FsdpDialect>();
+  // A program that has been through the pipeline holds kernels.
+  DialectRegistry ofKernels;
+  createFuseKernels()->getDependentDialects(ofKernels);
+  context.appendDialectRegistry(ofKernels);
+}
+
+/// All stages share the state, and so the mesh. That suits the stage that trains the most.
+llvm::Expected<std::vector<planner::Alternative>> resolveMesh(ModuleOp module, StringRef text, ArrayRef<Stage> stages,
+                                                              CompileRequest &request) {
+  if (request.pipeline.mesh != "auto")
+    return llvm::json::parse<std::vector<planner::Alternative>>(request.alternatives.empty() ? "[]"
+                                                                                             : request.alternatives);
+  OwningOpRef<ModuleOp> busiest;
+  Stage chosen;
+  int64_t maxElements = -1;
+  for (const Stage stage : stages) {
+    OwningOpRef<ModuleOp> program = module.clone();
+    if (llvm::Error error = selectStage(*program, request, stage))
+      return error;
+    int64_t elements = 0;
+    for (fsdp::ParameterOp parameter : findTrained(*program))
+      elements += parameter.getType().getNumElements();
+    if (elements > maxElements)
+      std::tie(busiest, chosen, maxElements) = std::tuple(std::move(program), stage, elements);
+  }
+  const auto read = [&](MLIRContext &context) {
+    loadDialects(context);
+    OwningOpRef<ModuleOp> program =
+        parseSourceString<ModuleOp>(text, ParserConfig(&context, /*verifyAfterParse=*/false));
+    llvm::cantFail(selectStage(*program, request, chosen));
+    return program;
+  };
+  request.pipeline.evaluation = chosen.evaluates;
+  return chooseMesh(*busiest, read, request.pipeline);
+}
+
+/// `arenaBytes` is the least of the stages so far that have a budget, or 0.
+llvm::Error scheduleStage(ModuleOp module, const CompileRequest &request, Stage stage, int64_t arenaBytes) {
+  if (llvm::Error error = selectStage(module, request, stage))
+    return error;
   PipelineOptions options = request.pipeline;
   options.evaluation = stage.evaluates;
   if (stage.evaluates && arenaBytes > 0)
@@ -145,9 +191,7 @@ llvm::Error checkRequest(const CompileRequest &request) {
       return error;
   if (options.memoryBudget.empty() && options.pins.empty() && options.machine.empty() && request.report.isEmpty())
     return llvm::Error::success();
-  return Setting::parse(options.machine, options.target == "cuda", options.microBatches, options.threads,
-                        options.workspace, options.offloadTo)
-      .takeError();
+  return Setting::parse(planOptionsOf(options), options.target == "cuda").takeError();
 }
 
 /// Compiles the kernels of the programs for which `isWanted` holds, each once, to an object or to PTX. The result is
@@ -206,7 +250,7 @@ llvm::Error write(ArrayRef<OwningOpRef<ModuleOp>> programs, const CompileRequest
 
 } // namespace
 
-llvm::Error compile(const CompileRequest &request) {
+llvm::Error compile(CompileRequest request) {
   const StringRef input = request.input;
   auto text = llvm::MemoryBuffer::getFile(input);
   if (!text)
@@ -219,11 +263,7 @@ llvm::Error compile(const CompileRequest &request) {
   sources.AddNewSourceBuffer(std::move(*text), llvm::SMLoc());
 
   MLIRContext context(MLIRContext::Threading::DISABLED);
-  context.loadDialect<fsdp::FsdpDialect>();
-  // A program that has been through the pipeline holds kernels.
-  DialectRegistry ofKernels;
-  createFuseKernels()->getDependentDialects(ofKernels);
-  context.appendDialectRegistry(ofKernels);
+  loadDialects(context);
   context.printOpOnDiagnostic(false);
   const SourceMgrDiagnosticHandler diagnostics(sources, &context);
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
@@ -238,13 +278,21 @@ llvm::Error compile(const CompileRequest &request) {
   llvm::Expected<std::string> cpuArch = chooseCpuArch(request.cpuArch);
   if (!cpuArch)
     return cpuArch.takeError();
+  auto alternatives = resolveMesh(*module, sources.getMemoryBuffer(1)->getBuffer(), *stages, request);
+  if (!alternatives)
+    return alternatives.takeError();
+  if (request.printsMeshes) {
+    llvm::outs() << llvm::json::Value(*alternatives) << '\n';
+    return llvm::Error::success();
+  }
+
   SmallVector<OwningOpRef<ModuleOp>> programs;
   if (request.isPlanOnly && stages->size() > 1 && stages->back().evaluates)
     stages->pop_back();
   if (llvm::Error error = scheduleStages(*module, request, *stages, programs))
     return error;
   if (!request.report.isEmpty())
-    if (llvm::Error error = reportPlan(*programs.front(), input, request.pipeline, request.report))
+    if (llvm::Error error = reportPlan(*programs.front(), input, request.pipeline, request.report, *alternatives))
       return error;
   if (request.isPlanOnly)
     return llvm::Error::success();

@@ -20,9 +20,13 @@ struct CompileRequest {
   ReportRequest report;
   /// Whether to stop before any code is emitted.
   bool isPlanOnly = false;
+  /// Whether only to print, as JSON, what the mesh "auto" compares.
+  bool printsMeshes = false;
+  /// What that has printed earlier, for the report of the winner.
+  std::string alternatives;
 };
 
 /// Diagnostics about the model go to stderr.
-llvm::Error compile(const CompileRequest &request);
+llvm::Error compile(CompileRequest request);
 
 } // namespace fsdpc

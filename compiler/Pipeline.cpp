@@ -9,13 +9,13 @@ namespace fsdpc {
 namespace {
 
 /// Returns the names of all optimisations, including those that it leaves out.
-SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions &options, const MeshShape &mesh) {
+SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions &options, const MeshShape &mesh,
+                                   Extent extent) {
   const Strategy strategy = options.strategy;
-  // These three choices are all that a strategy is.
+  // These two choices and the reshards after forward are all that a strategy is.
   const bool isReplicated = strategy == Strategy::NoShard || options.shardSize == 1;
   const int64_t shardSize = isReplicated ? mesh.ranks() : options.shardSize;
   const bool resident = strategy == Strategy::ShardOptimizer || isReplicated;
-  const bool reshardAfterForward = strategy != Strategy::ShardGradOp;
 
   const bool hasBudget = !options.memoryBudget.empty();
   const bool isPlanned = hasBudget || !options.pins.empty();
@@ -44,12 +44,12 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   optimise(createFuseLoss());
   // After the loss and attention have become single calls, and before any kernel hides the calls that have rules.
   if (mesh.ranks() > 1) {
-    // DTensors are split by rows over all ranks, and a quantised parameter has no rows.
+    // A quantised parameter has no rows.
     passes.addPass(createDeclareMesh({.worldSize = options.worldSize,
                                       .shardSize = shardSize,
                                       .mesh = options.mesh,
                                       .resident = resident,
-                                      .slabs = options.layout == ParameterLayout::Flat,
+                                      .perParam = options.layout == ParameterLayout::PerParam,
                                       .frozenSlabs = options.quantizeFrozen.empty()}));
     passes.addPass(createRepeatKeys());
     // The sequence is split first, so that the ranks along `tensor` split their part of it again.
@@ -104,19 +104,10 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   passes.addPass(createInsertStateGathers());
   if (options.fuseStateGathers)
     passes.addPass(createFuseStateGathers({.bucketBytes = options.bucketBytes}));
+  if (extent == Extent::BeforePlanning)
+    return optimisations;
   // The schedule has been serial so far. A budget counts the other functions too, so they must be complete by now.
-  passes.addPass(createPlanSchedule({.memoryBudget = options.memoryBudget,
-                                     .machine = options.machine,
-                                     .microBatches = options.microBatches,
-                                     .threads = options.threads,
-                                     .workspace = options.workspace,
-                                     .pins = options.pins,
-                                     .arenaBytes = options.arenaBytes,
-                                     .offloadTo = options.offloadTo,
-                                     .hostMemory = options.hostMemory,
-                                     .reshardAfterForward = reshardAfterForward,
-                                     .prefetch = options.prefetch,
-                                     .bucketBytes = options.bucketBytes}));
+  passes.addPass(createPlanSchedule(planOptionsOf(options)));
   passes.addPass(createStageRules());
   // Lifetimes are final only once nothing moves any more.
   passes.addPass(createPlanMemory());
@@ -126,12 +117,28 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
 
 } // namespace
 
-SmallVector<std::string> listOptimisations() {
-  OpPassManager passes;
-  return addPasses(passes, {}, {});
+PlanScheduleOptions planOptionsOf(const PipelineOptions &options) {
+  return {.memoryBudget = options.memoryBudget,
+          .machine = options.machine,
+          .microBatches = options.microBatches,
+          .busyRanks = options.busyRanks,
+          .threads = options.threads,
+          .workspace = options.workspace,
+          .pins = options.pins,
+          .arenaBytes = options.arenaBytes,
+          .offloadTo = options.offloadTo,
+          .hostMemory = options.hostMemory,
+          .reshardAfterForward = options.strategy != Strategy::ShardGradOp,
+          .prefetch = options.prefetch,
+          .bucketBytes = options.bucketBytes};
 }
 
-llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
+SmallVector<std::string> listOptimisations() {
+  OpPassManager passes;
+  return addPasses(passes, {}, {}, Extent::Whole);
+}
+
+llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options, Extent extent) {
   if ((options.strategy == Strategy::HybridShard) != (options.shardSize != 0))
     return llvm::createStringError("hybrid_shard needs a shard size, and no other strategy takes one");
   if (options.splitBackward && (!options.memoryBudget.empty() || !options.pins.empty()))
@@ -147,7 +154,7 @@ llvm::Error buildPipeline(OpPassManager &passes, const PipelineOptions &options)
   llvm::Expected<MeshShape> mesh = MeshShape::parse(options.mesh);
   if (!mesh)
     return mesh.takeError();
-  const SmallVector<std::string> optimisations = addPasses(passes, options, *mesh);
+  const SmallVector<std::string> optimisations = addPasses(passes, options, *mesh, extent);
   for (const std::string &name : options.disabled)
     if (!llvm::is_contained(optimisations, name))
       return llvm::createStringError("there is no optimisation '" + name + "' to disable; there are " +

@@ -13,8 +13,12 @@ enum class ParameterLayout : uint8_t { Flat, PerParam };
 #define GEN_PASS_DECL_PIPELINE
 #include "compiler/Pipeline.h.inc"
 
+/// Before planning, the schedule is still serial, and the planner can read the step.
+enum class Extent : uint8_t { BeforePlanning, Whole };
+
 /// Adds the passes that make a scheduled, planned and verified program of an exported model. Lowering is not included.
-llvm::Error buildPipeline(mlir::OpPassManager &passes, const PipelineOptions &options);
+llvm::Error buildPipeline(mlir::OpPassManager &passes, const PipelineOptions &options, Extent extent = Extent::Whole);
+PlanScheduleOptions planOptionsOf(const PipelineOptions &options);
 
 /// The names that `PipelineOptions::disabled` may hold.
 llvm::SmallVector<std::string> listOptimisations();

@@ -33,7 +33,8 @@ def Pipeline : Pass<"fsdp-pipeline", "::mlir::ModuleOp"> {
     WorldSizeOption, StrategyOption, ShardSizeOption, LayoutOption, PrecisionOption, TargetOption, CudaArchOption,
     EvaluationOption, SplitBackwardOption, BucketBytesOption, PrefetchOption, FuseStateGathersOption, DisableOption,
     MemoryBudgetOption, MachineOption, MicroBatchesOption, ThreadsOption, WorkspaceOption, PinsOption, ArenaBytesOption,
-    OffloadToOption, HostMemoryOption, QuantizeFrozenOption, MeshOption, SplitAttentionOption, ChunkBytesOption
+    OffloadToOption, HostMemoryOption, QuantizeFrozenOption, MeshOption, SplitAttentionOption, ChunkBytesOption,
+    BusyRanksOption
   ];
 }
 

@@ -44,7 +44,8 @@ public:
             .quantizeFrozen = llvm::to_vector(quantizeFrozen),
             .mesh = mesh,
             .splitAttention = splitAttention,
-            .chunkBytes = chunkBytes};
+            .chunkBytes = chunkBytes,
+            .busyRanks = busyRanks};
   }
 
   LogicalResult initializeOptions(StringRef text, function_ref<LogicalResult(const Twine &)> reportError) override {

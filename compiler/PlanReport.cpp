@@ -1,6 +1,7 @@
 #include "compiler/PlanReport.h"
 
 #include "dialects/compute/Bounds.h"
+#include "passes/analysis/MeshShape.h"
 #include "passes/schedule/planning/Step.h"
 #include "planner/Report.h"
 
@@ -29,9 +30,9 @@ llvm::Error writeText(StringRef path, const std::string &text) {
 
 } // namespace
 
-llvm::Error reportPlan(ModuleOp module, StringRef model, const PipelineOptions &options, const ReportRequest &request) {
-  llvm::Expected<Setting> setting = Setting::parse(options.machine, targetsCuda(module), options.microBatches,
-                                                   options.threads, options.workspace, options.offloadTo);
+llvm::Error reportPlan(ModuleOp module, StringRef model, const PipelineOptions &options, const ReportRequest &request,
+                       ArrayRef<planner::Alternative> alternatives) {
+  llvm::Expected<Setting> setting = Setting::parse(planOptionsOf(options), targetsCuda(module));
   if (!setting)
     return setting.takeError();
   llvm::Expected<Step> step = Step::read(module, *setting);
@@ -39,6 +40,8 @@ llvm::Error reportPlan(ModuleOp module, StringRef model, const PipelineOptions &
     return step.takeError();
   planner::Summary summary(step->graph, step->schedule, setting->machine);
   summary.model = model;
+  summary.mesh = llvm::cantFail(MeshShape::parse(options.mesh)).format();
+  summary.alternatives = alternatives;
   summary.precision = fsdp::nameOf(fsdp::getDefaultPrecision(module));
   summary.tokensPerMicroBatch = countTokens(module);
   if (auto budget = fsdp::findDeclaration<fsdp::BudgetOp>(module)) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compiler/Pipeline.h"
+#include "planner/Alternatives.h"
 
 namespace fsdpc {
 
@@ -17,6 +18,6 @@ struct ReportRequest {
 
 /// Simulates a scheduled program. `model` names it.
 llvm::Error reportPlan(mlir::ModuleOp module, llvm::StringRef model, const PipelineOptions &options,
-                       const ReportRequest &request);
+                       const ReportRequest &request, llvm::ArrayRef<planner::Alternative> alternatives);
 
 } // namespace fsdpc

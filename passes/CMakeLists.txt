@@ -81,6 +81,7 @@ add_library(fsdpc_passes STATIC
   schedule/StageRules.cpp
   schedule/UpdateEarly.cpp
   schedule/planning/CallCosts.cpp
+  schedule/planning/Constraints.cpp
   schedule/planning/Footprint.cpp
   schedule/planning/ReadStep.cpp
   schedule/planning/Step.cpp

@@ -50,6 +50,8 @@ def MachineOption : TextOption<"machine", "machine", "NAME|FILE",
     "Plan for cpu, a100, h100, rtx4090, a file, or local, which `fsdpc calibrate` measures">;
 def MicroBatchesOption : NumberOption<"microBatches", "micro-batches", "int64_t", "1",
     "How many micro-batches a step has on each rank">;
+def BusyRanksOption : Option<"busyRanks", "busy-ranks", "int64_t", "0",
+    "How many ranks have micro-batches, if there are more ranks than those (default: all)">;
 def ThreadsOption : Option<"threads", "threads", "int64_t", "0", "The threads of a CPU rank (default: the machine's)">;
 def WorkspaceOption : TextOption<"workspace", "workspace", "SIZE",
     "The size of operators' temporaries, in place of the estimate">;

@@ -176,8 +176,9 @@ def DeclareMesh : Fsdp_Pass<"declare-mesh"> {
   let options = [
     WorldSizeOption, ShardSizeOption, MeshOption,
     Option<"resident", "resident", "bool", "false", "Keep the weights whole on every rank">,
-    Option<"slabs", "slabs", "bool", "true", "Cut parameters into slabs">,
-    Option<"frozenSlabs", "frozen-slabs", "bool", "true", "Cut those too that start frozen">
+    Option<"perParam", "per-param", "bool", "false",
+           "Keep each parameter split by rows, and so cut slabs only along an axis that has all the shards">,
+    Option<"frozenSlabs", "frozen-slabs", "bool", "true", "Cut frozen parameters into slabs too">
   ];
 }
 
@@ -626,8 +627,9 @@ def PlanSchedule : Fsdp_Pass<"plan-schedule"> {
     The other functions get no buckets under a budget or pins, and no prefetch under a budget.
   }];
   let options = [
-    MemoryBudgetOption, MachineOption, MicroBatchesOption, ThreadsOption, WorkspaceOption, PinsOption,
-    ArenaBytesOption, OffloadToOption, HostMemoryOption, ReshardAfterForwardOption, PrefetchOption, BucketBytesOption
+    MemoryBudgetOption, MachineOption, MicroBatchesOption, BusyRanksOption, ThreadsOption, WorkspaceOption,
+    PinsOption, ArenaBytesOption, OffloadToOption, HostMemoryOption, ReshardAfterForwardOption, PrefetchOption,
+    BucketBytesOption
   ];
 }
 

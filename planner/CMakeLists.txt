@@ -6,6 +6,7 @@ foreach(file machines/cpu.json machines/a100.json machines/h100.json machines/rt
 endforeach()
 
 add_library(fsdpc_planner STATIC
+  Alternatives.cpp
   Costs.cpp
   Defaults.cpp
   Machine.cpp

@@ -120,8 +120,9 @@ struct Segment {
   std::array<Movable, kStores> movable = {};
   /// The places that the program declares so far.
   Places declared = {};
-  /// The sizes above are of one slab.
+  /// The sizes above are of one slab. The ranks that hold the same part of each lie `slabStride` apart.
   int64_t slabs = 1;
+  int64_t slabStride = 1;
   /// Only segments with equal numbers here can share a bucket.
   int slabAxis = 0;
 };
@@ -188,9 +189,12 @@ struct Graph {
   /// A rank runs so many micro-batches in a step, each together with the other ranks of its pool.
   int64_t microBatches = 1;
   int64_t poolSize = 1;
+  /// The ranks that bring micro-batches.
+  int64_t busyRanks = 1;
   Footprint footprint;
 
   int64_t shardsOf(const Segment &segment) const { return shards / segment.slabs; }
+  int64_t busyRanksInPool() const { return ((busyRanks * poolSize) + ranks - 1) / ranks; }
   bool hasReplicas() const { return ranks > shards; }
 };
 

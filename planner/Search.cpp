@@ -23,18 +23,19 @@ constexpr size_t kFewSteps = 128;
 } // namespace
 
 // NOLINTNEXTLINE(bugprone-random-generator-seed): every rank must draw the same numbers.
-Search::Search(const Graph &graph, const Machine &machine, const Space &space)
+Search::Search(const Graph &graph, const Machine &machine, const Space &space, Effort kind)
     : graph(graph), space(space), scheduler(graph), simulator(graph, machine), arena(graph) {
   for (const Segment &segment : graph.segments)
     for (const Segment::Movable &store : segment.movable)
       movable += !space.offloading.tiers.empty() || segment.declared != Places() ? store.bytes : 0;
   baseline = evaluate(space.start);
   baseline = {std::max(baseline.seconds, 1e-12), std::max<int64_t>(baseline.peakBytes, 1)};
-  findMoves();
-  findSmallest();
+  findMoves(kind);
+  if (kind == Effort::Thorough)
+    findSmallest();
 }
 
-void Search::findMoves() {
+void Search::findMoves(Effort kind) {
   std::map<std::string, std::vector<const Decision *>> families;
   for (const Decision &decision : space.decisions)
     families[decision.family].push_back(&decision);
@@ -45,13 +46,15 @@ void Search::findMoves() {
         slotsByValue[value].push_back(decision->slot);
     for (const auto &[value, slots] : slotsByValue) {
       const auto half = slots.begin() + (std::ssize(slots) / 2);
-      if (slots.size() > 1)
+      if (slots.size() > 1 || kind == Effort::Rough)
         moves.push_back({slots, value});
       if (slots.size() > 3)
         moves.insert(moves.end(), {{{slots.begin(), half}, value}, {{half, slots.end()}, value}});
     }
   }
   familyMoves = moves.size();
+  if (kind == Effort::Rough)
+    return;
   for (const Decision &decision : space.decisions)
     for (const uint8_t value : decision.options)
       moves.push_back({{decision.slot}, value});
@@ -203,6 +206,19 @@ void Search::anneal() {
         std::tie(plan, cost) = std::pair(std::move(next), tried);
     }
   }
+}
+
+Found Search::roughlyWithin(int64_t bytes) {
+  constexpr int64_t kBytesPerHole = 50;
+  limitBytes = bytes - (bytes / (kBytesPerHole + 1)) - 1;
+  Plan plan = space.start;
+  double price = kLowestPrice;
+  while (descend(plan, price, 1).peakBytes > limitBytes && price < kHighestPrice)
+    price *= price < 1 ? 4 : 64;
+  const Score score = descend(plan, kHighestPrice, 1);
+  return {plan, score.seconds,
+          score.hostExcess > 0 ? bytes + score.hostExcess : score.peakBytes + (score.peakBytes / kBytesPerHole),
+          score.offloadedBytes};
 }
 
 Found Search::fastestWithin(int64_t bytes) {

@@ -22,7 +22,12 @@ struct Found {
 /// Memory above the limit has a price, which rises until none is left: the cheapest savings are taken first.
 class Search {
 public:
-  Search(const Graph &graph, const Machine &machine, const Space &space);
+  /// A rough search moves only whole families and their halves, and can only be asked `roughlyWithin`.
+  enum class Effort : uint8_t { Rough, Thorough };
+  Search(const Graph &graph, const Machine &machine, const Space &space, Effort kind = Effort::Thorough);
+
+  /// Descends once, and guesses the holes in the arena. The result is above `bytes` if it finds nothing within them.
+  Found roughlyWithin(int64_t bytes);
 
   /// The plan with the fewest bytes that the search finds. It is the same whatever is asked afterwards.
   const Found &smallest() const { return smallestFound; }
@@ -47,7 +52,7 @@ private:
     uint8_t value = 0;
   };
 
-  void findMoves();
+  void findMoves(Effort kind);
   void findSmallest();
   Score evaluate(const Plan &plan);
   /// What the plan that was evaluated last leaves of `movable` on the device.

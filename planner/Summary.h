@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/Alternatives.h"
 #include "planner/Memory.h"
 #include "planner/Simulate.h"
 
@@ -16,6 +17,10 @@ struct Summary {
   /// The caller fills these fields. A number that is 0 is not known.
   std::string model;
   std::string precision;
+  /// As `--mesh` takes it.
+  std::string mesh;
+  /// The meshes that were compared, with this one first.
+  std::vector<Alternative> alternatives;
   int64_t tokensPerMicroBatch = 0;
   int64_t budgetBytes = 0;
   int64_t smallestBudgetBytes = 0;
@@ -46,10 +51,12 @@ struct Summary {
   };
   std::vector<Choices> choices;
 
+  /// The mean over all ranks.
   double tokensPerSecond() const {
-    return stepSeconds > 0 ? static_cast<double>(tokensPerMicroBatch * graph.microBatches) /
-                                 static_cast<double>(graph.poolSize) / stepSeconds
-                           : 0;
+    const int64_t ofBusyRank = tokensPerMicroBatch * graph.microBatches / graph.busyRanksInPool();
+    return stepSeconds > 0
+               ? static_cast<double>(ofBusyRank * graph.busyRanks) / static_cast<double>(graph.ranks) / stepSeconds
+               : 0;
   }
 };
 

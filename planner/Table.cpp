@@ -47,12 +47,30 @@ std::string formatChoices(const Summary &summary) {
   return text;
 }
 
+std::string formatAlternatives(const Summary &summary) {
+  if (summary.alternatives.size() < 2)
+    return "";
+  const auto line = [](const std::string &name, const std::string &seconds, const std::string &verdict) {
+    return formatv("{0,-42}{1,12}  {2}\n", name, seconds, printable(verdict)).str();
+  };
+  std::string text = "\n" + line("Mesh", "Estimate", "Why not");
+  for (const Alternative &each : ArrayRef(summary.alternatives).take_front(2 * kMaxRuns))
+    text += line(nameOf(each, summary.graph.ranks), each.fits() ? formatSeconds(each.seconds) : "-",
+                 &each == summary.alternatives.data() ? "(chosen)" : each.verdict);
+  if (summary.alternatives.size() > 2 * kMaxRuns)
+    text += formatv("and {0} more, which --json and --report list\n", summary.alternatives.size() - (2 * kMaxRuns));
+  return text;
+}
+
 } // namespace
 
 std::string formatTable(const Summary &summary) {
   const Graph &graph = summary.graph;
   std::string text = formatv("Plan for {0} rank(s) of the machine '{1}', with {2} micro-batch(es) in a step\n\n",
                              graph.ranks, printable(summary.machine.name), graph.microBatches);
+  if (!summary.mesh.empty())
+    text += formatv("The mesh is {0}. Each run of {1} rank(s) works on one micro-batch at a time.\n\n", summary.mesh,
+                    graph.poolSize);
   text += row("Planned memory of a rank", formatBytes(summary.peakBytes),
               summary.budgetBytes > 0 ? "of " + formatBytes(summary.budgetBytes) + "; the smallest budget is " +
                                             formatBytes(summary.smallestBudgetBytes)
@@ -79,7 +97,7 @@ std::string formatTable(const Summary &summary) {
       text += row("  " + name, formatSeconds(seconds), formatv("{0,6:P1}", seconds / summary.stepSeconds));
   text += formatv("\nA step has {0} all-gathers and {1} reduce-scatters. Each backward repeats {2} calls.\n\n",
                   summary.gathers, summary.reductions, summary.repeatedCalls);
-  return text + formatChoices(summary);
+  return text + formatChoices(summary) + formatAlternatives(summary);
 }
 
 } // namespace fsdpc::planner

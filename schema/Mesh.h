@@ -34,6 +34,8 @@ struct Mesh {
   FSDPC_FIELDS(ranks, shards, resident, expert, context, tensor)
 
   int poolSize() const { return context * tensor; }
+  /// Micro-batches are dealt to the ranks in this order, so that few of them still keep many pools busy.
+  int dealingPositionOf(int rank) const { return (rank % poolSize() * (ranks / poolSize())) + (rank / poolSize()); }
   int sizeOf(Axis axis) const {
     return std::array{ranks / shards, shards / (expert * poolSize()), expert, context, tensor}[static_cast<int>(axis)];
   }

@@ -71,6 +71,9 @@ int main(int argc, char **argv) {
   const cl::cat planned(planning);
   const fsdpc::PipelineFlags pipeline(category, planning);
   const cl::opt<bool> planOnly("plan-only", cl::desc("Print the plan, and emit no code"), planned);
+  // A trainer chooses its mesh once, for all its programs.
+  const cl::opt<bool> printsMeshes("print-meshes", cl::Hidden, planned);
+  const cl::opt<std::string> alternatives("alternatives", cl::Hidden, planned);
   const cl::opt<std::string> json("json", cl::value_desc("FILE"), cl::desc("Write the plan as JSON; - prints it"),
                                   planned);
   const cl::opt<std::string> page("report", cl::value_desc("FILE"), cl::desc("Write the plan as an HTML page"),
@@ -97,6 +100,8 @@ int main(int argc, char **argv) {
   request.pipeline = pipeline.read();
   request.report = {planOnly, json, page, trace};
   request.isPlanOnly = planOnly;
+  request.printsMeshes = printsMeshes;
+  request.alternatives = alternatives;
   llvm::Error error = overwrites ? llvm::Error::success() : fsdpc::refuseOtherFiles(request);
   if (!error)
     error = fsdpc::compile(request);

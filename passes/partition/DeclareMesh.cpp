@@ -77,7 +77,8 @@ struct DeclareMeshPass : impl::DeclareMeshBase<DeclareMeshPass> {
     auto declared = fsdp::MeshOp::create(builder, module.getLoc(), builder.getStrArrayAttr(axes), sizes, resident);
     for (auto parameter : module.getOps<fsdp::ParameterOp>()) {
       const StringRef axis = slabAxisOf(parameter, *shape);
-      if (axis.empty() || resident || !slabs || (parameter.getStartsFrozen() && !frozenSlabs))
+      if (axis.empty() || resident || (perParam && declared.getSize(axis) != shards) ||
+          (parameter.getStartsFrozen() && !frozenSlabs))
         continue;
       parameter.setSlabAxis(axis);
       parameter.setSlabs(declared.getSize(axis));

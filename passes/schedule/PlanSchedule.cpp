@@ -1,6 +1,5 @@
 #include "passes/Passes.h"
-#include "passes/schedule/planning/Step.h"
-#include "planner/Pins.h"
+#include "passes/schedule/planning/Constraints.h"
 #include "planner/Search.h"
 #include "planner/Sizes.h"
 
@@ -58,64 +57,37 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
   }
 
   llvm::Error planMicroBatch() {
+    const PlanScheduleOptions options{memoryBudget,
+                                      machine,
+                                      microBatches,
+                                      busyRanks,
+                                      threads,
+                                      workspace,
+                                      llvm::to_vector(pins),
+                                      arenaBytes,
+                                      llvm::to_vector(offloadTo),
+                                      hostMemory,
+                                      reshardAfterForward,
+                                      prefetch,
+                                      bucketBytes};
     // Only a search needs costs, and only places need sizes. Otherwise no machine is read, and so none can change the
     // program.
     std::optional<Setting> setting;
     if (!memoryBudget.empty() || !offloadTo.empty())
-      if (llvm::Error error =
-              Setting::parse(machine, targetsCuda(getOperation()), microBatches, threads, workspace, offloadTo)
-                  .moveInto(setting))
+      if (llvm::Error error = Setting::parse(options, targetsCuda(getOperation())).moveInto(setting))
         return error;
     llvm::Expected<Step> step = setting ? Step::read(getOperation(), *setting) : Step::readMicroBatch(getOperation());
     if (!step)
       return step.takeError();
 
-    planner::Offloading offloading;
-    if (setting && !step->function.getEvaluation())
-      if (llvm::Error error = offloadingFor(step->graph, *setting).moveInto(offloading))
-        return error;
-    planner::Space space(step->graph, {reshardAfterForward, prefetch, bucketBytes}, offloading);
-    if (llvm::Error error = applyPins(*step, setting ? setting->tiers : std::vector<planner::Tier>(), space))
-      return error;
+    llvm::Expected<planner::Space> space = findSpace(*step, options, setting);
+    if (!space)
+      return space.takeError();
     llvm::Expected<planner::Plan> chosen =
-        setting && !memoryBudget.empty() ? search(*step, *setting, space) : space.start;
+        setting && !memoryBudget.empty() ? search(*step, *setting, *space) : space->start;
     if (!chosen)
       return chosen.takeError();
     step->rewrite(*chosen, Streams::Overlapped);
-    return llvm::Error::success();
-  }
-
-  llvm::Expected<planner::Offloading> offloadingFor(const planner::Graph &graph, const Setting &setting) {
-    // The rest of the host's memory is for the system, the ranks' own processes and their data.
-    planner::Offloading offloading{setting.tiers, setting.machine.host.bytes / 5 * 4 /
-                                                      std::min(graph.ranks, setting.machine.ranksPerHost)};
-    if (!hostMemory.empty())
-      if (llvm::Error error = planner::parseBytes(hostMemory, "the host's memory").moveInto(offloading.hostBytes))
-        return error;
-    return offloading;
-  }
-
-  llvm::Error applyPins(Step &step, ArrayRef<planner::Tier> tiers, planner::Space &space) {
-    std::vector<std::pair<std::string, planner::Pin>> parsed;
-    for (const std::string &text : pins)
-      if (llvm::Error error = planner::Pin::parse(text).moveInto(parsed.emplace_back(text, planner::Pin()).second))
-        return error;
-    // A pin of activations places those that the other pins do not recompute.
-    std::ranges::stable_partition(parsed,
-                                  [](const auto &each) { return each.second.kind != planner::Pin::Kind::Activations; });
-    for (const auto &[text, pin] : parsed) {
-      if (pin.tier() != planner::kDevice && !llvm::is_contained(tiers, pin.tier()))
-        return llvm::createStringError("the pin '" + text + "' needs " +
-                                       (pin.tier() == planner::kHost ? "'host'" : "a folder") +
-                                       " among the places to offload to");
-      if (pin.kind == planner::Pin::Kind::Weights && pin.tier() != planner::kDevice &&
-          fsdp::findDeclaration<fsdp::MeshOp>(getOperation()).getResident())
-        return llvm::createStringError("the pin '" + text +
-                                       "' offloads weights, which this strategy keeps whole on the device");
-      // Evaluation may well leave out a module that training calls.
-      if (!pin.apply(step.graph, space) && !step.function.getEvaluation())
-        return llvm::createStringError("the pattern of the pin '" + text + "' matches no module");
-    }
     return llvm::Error::success();
   }
 

@@ -3,6 +3,7 @@
 #include "runtime/exec/Trainer.h"
 
 #include <cstring>
+#include <ranges>
 
 namespace fsdpc {
 namespace {
@@ -14,6 +15,11 @@ constexpr int64_t kSavedAlignmentBytes = 256;
 std::span<const ValueInfo> savedOf(const Program &program) {
   const std::vector<ValueInfo> &results = program.signatureOf("call_forward").results;
   return {std::ranges::find(results, "", &ValueInfo::name), results.end()};
+}
+
+std::span<const ValueInfo> outputsOf(const Program &program) {
+  const std::span results(program.signatureOf("call_forward").results);
+  return results.first(results.size() - savedOf(program).size());
 }
 
 int64_t extentBytes(const TensorType &type, std::span<const int64_t> table) {
@@ -40,6 +46,16 @@ int64_t alignedForSaving(int64_t bytes) {
 /// A forward that computes dimensions saves all of them ahead of its tensors.
 size_t bytesOfSavedDims(const Manifest &manifest) {
   return manifest.hasComputedDims() ? manifest.dims.size() * sizeof(int64_t) : 0;
+}
+
+/// The sizes of `ModuleCalls::keptForRepeats`. There are none without a pool, or if backward needs nothing of forward.
+std::vector<int64_t> bytesForRepeats(const Program &program, std::span<const int64_t> sizes) {
+  if (program.manifest().mesh.poolSize() == 1 || savedOf(program).empty())
+    return {};
+  std::vector<int64_t> bytes = {sizeof(int64_t)};
+  for (const InputInfo &input : program.manifest().inputs)
+    bytes.push_back(bytesOf(input.dtype, elementsIn(evaluate(input.sizes, sizes))));
+  return bytes;
 }
 
 } // namespace
@@ -81,7 +97,23 @@ std::vector<int64_t> ModuleCalls::savedOffsets(const Call &call) const {
 }
 
 int64_t ModuleCalls::savedBytes(const Call &call) const {
-  return savedOffsets(call).back() * trainer_.state().mesh().poolSize();
+  int64_t bytes = savedOffsets(call).back();
+  for (const int64_t kept : bytesForRepeats(find(call.program)->program(), sizesOf(call)))
+    bytes += alignedForSaving(kept);
+  return bytes;
+}
+
+std::vector<std::span<std::byte>> ModuleCalls::keptForRepeats(const Call &call) const {
+  std::vector<std::span<std::byte>> kept;
+  int64_t end = savedOffsets(call).back();
+  for (const int64_t bytes : bytesForRepeats(find(call.program)->program(), sizesOf(call)))
+    kept.push_back(call.saved.subspan(std::exchange(end, end + alignedForSaving(bytes)), bytes));
+  return kept;
+}
+
+void ModuleCalls::noteHeldTurn(const Call &call, int64_t turn) const {
+  if (const auto kept = keptForRepeats(call); !kept.empty())
+    trainer_.device().upload(trainer_.device().computeStream(), kept[0].data(), std::as_bytes(std::span(&turn, 1)));
 }
 
 void ModuleCalls::checkSaved(const Call &call) const {
@@ -91,43 +123,67 @@ void ModuleCalls::checkSaved(const Call &call) const {
     throw Error("the saved tensors take ", needed, " bytes, but there are only ", call.saved.size());
 }
 
-std::span<std::byte> ModuleCalls::appendSaved(const Call &call, int64_t turn, std::vector<void *> &addresses) const {
+std::span<std::byte> ModuleCalls::appendSaved(const Call &call, std::vector<void *> &addresses) const {
   if (call.saved.empty())
     return {};
   const std::vector<int64_t> offsets = savedOffsets(call);
-  const std::span ofTurn = call.saved.subspan(turn * offsets.back());
   for (const int64_t offset : std::span(offsets).first(offsets.size() - 1))
-    addresses.push_back(ofTurn.data() + offset);
-  return ofTurn.first(bytesOfSavedDims(find(call.program)->manifest()));
+    addresses.push_back(call.saved.data() + offset);
+  return call.saved.first(bytesOfSavedDims(find(call.program)->manifest()));
 }
 
-void ModuleCalls::runTurns(const Call &call, const std::string &name, const std::optional<BoundBatch> &own,
-                           std::span<const ValueInfo> results, const std::vector<void *> &ownResults,
-                           const std::function<void(const Turn &)> &run) {
-  const RankPool pool = trainer_.pool();
-  const RankPool::Turns turns = pool.takeTurns(own ? 1 : 0, 1, {});
-  std::vector<at::Tensor> scratch;
-  std::vector<void *> discarded;
+void ModuleCalls::addScratch(std::span<const ValueInfo> values, Results &results) const {
+  Device &device = trainer_.device();
+  for (const ValueInfo &value : values.first(trainer_.state().mesh().poolSize() > 1 ? values.size() : 0)) {
+    device.runProgram([&] { results.scratch.push_back(device.temporary(device.computeStream(), value.bytes)); });
+    results.discarded.push_back(results.scratch.back().data_ptr());
+  }
+}
+
+RankPool::Turns ModuleCalls::takeTurns(const Call &call, const std::string &name,
+                                       const std::function<void()> &prepare) {
+  const RankPool::Turns turns = trainer_.pool().takeTurns(call.isIdle ? 0 : 1, 1, {});
   if (const Mesh &mesh = trainer_.state().mesh(); mesh.poolSize() * mesh.expert > 1)
     runTogether(trainer_.communicator(), name, [&] {
-      if (!own && (turns.taken > 0 || mesh.expert > 1))
+      if (call.isIdle && (turns.taken > 0 || mesh.expert > 1))
         throw Error("the ranks along the axes tensor, context and expert work together, so all of them must run ", name,
                     ", and this one does not; give them the same path through the model, or use no such axis");
-      Device &device = trainer_.device();
-      for (const ValueInfo &result : results.first(mesh.poolSize() > 1 ? results.size() : 0)) {
-        device.runProgram([&] { scratch.push_back(device.temporary(device.computeStream(), result.bytes)); });
-        discarded.push_back(scratch.back().data_ptr());
-      }
+      prepare();
     });
-  std::string error;
-  for (int64_t turn = 0; const std::optional<int64_t> number : turns.own) {
-    const std::optional<RankPool::Work> work =
-        pool.share(number ? std::optional(RankPool::Work{*own, call.seed}) : std::nullopt, trainer_.pooled_.get());
-    const std::string latest = errorOf([&] { run({turn, work ? &*work : nullptr, number ? ownResults : discarded}); });
-    error = error.empty() ? latest : error;
-    ++turn;
-  }
-  agree(trainer_.communicator(), {.call = "the end of " + name, .error = error});
+  return turns;
+}
+
+std::string ModuleCalls::runForward(const Call &call, std::optional<BoundBatch> own, std::vector<void *> addresses) {
+  Executor &executor = *find(call.program);
+  const std::optional<RankPool::Work> work = trainer_.pool().share(
+      own ? std::optional(RankPool::Work{std::move(*own), call.seed}) : std::nullopt, trainer_.pooled_.get());
+  return errorOf([&] {
+    const std::span savedDims = work ? appendSaved(call, addresses) : std::span<std::byte>();
+    addresses.resize(executor.program().signatureOf("call_forward").results.size());
+    executor.runForward(*trainer_.arena_, work ? &work->batch : nullptr, work ? work->seed : 0, addresses);
+    if (Device &device = trainer_.device(); !savedDims.empty())
+      device.upload(device.computeStream(), savedDims.data(), std::as_bytes(std::span(executor.dims())));
+  });
+}
+
+std::string ModuleCalls::runBackward(const Call &call, bool adds, std::optional<BoundBatch> own,
+                                     std::span<void *const> results) {
+  Executor &executor = *find(call.program);
+  std::optional<RankPool::Work> work = trainer_.pool().share(
+      own ? std::optional(RankPool::Work{std::move(*own), call.seed}) : std::nullopt, trainer_.pooled_.get());
+  return errorOf([&] {
+    const FunctionInfo &function = executor.program().signatureOf("call_backward");
+    std::vector<void *> addresses;
+    if (work) {
+      std::ranges::transform(work->batch.inputs, std::back_inserter(addresses), &std::span<std::byte>::data);
+      if (const std::span savedDims = appendSaved(call, addresses); !savedDims.empty())
+        std::memcpy(work->batch.dims.data(), trainer_.device().read(savedDims).data(), savedDims.size());
+      addresses.resize(function.arguments.size());
+      addresses.insert(addresses.end(), results.begin(), results.end());
+    }
+    addresses.resize(function.arguments.size() + function.results.size());
+    executor.runBackward(*trainer_.arena_, work ? &work->batch.dims : nullptr, adds, work ? work->seed : 0, addresses);
+  });
 }
 
 void ModuleCalls::append(const Call &call, std::span<const ValueInfo> expected, const Batch &tensors,
@@ -149,39 +205,44 @@ void ModuleCalls::append(const Call &call, std::span<const ValueInfo> expected, 
 void ModuleCalls::forward(const Call &call, const Batch &inputs, const Batch &outputs) {
   Executor *executor = find(call.program);
   std::optional<BoundBatch> bound;
-  std::span<const ValueInfo> results;
-  std::vector<void *> ownResults;
+  Results results;
   trainer_.agreeOn(executor, {.call = "a module's forward"}, [&](Intent & /*own*/) {
-    results = executor->program().signatureOf("call_forward").results;
-    results = results.first(results.size() - savedOf(executor->program()).size());
+    const std::span expected = outputsOf(executor->program());
     if (call.isIdle)
       return;
     bound = bindBatch(executor->manifest(), inputs, trainer_.device());
     if (bound->dims != withComputedDims(executor->manifest(), call.dims))
       throw Error("the inputs have the dimensions ", formatShape(bound->dims), ", not ", formatShape(call.dims));
-    append(call, results, outputs, ownResults);
+    append(call, expected, outputs, results.own);
     checkSaved(call);
   });
   trainer_.prepareMemory(*executor);
   trainer_.prepareForward(*executor, 0, nullptr);
-  runTurns(call, "a module's forward", bound, results, ownResults, [&](const Turn &turn) {
-    std::vector<void *> addresses = turn.results;
-    const std::span savedDims =
-        turn.work != nullptr ? appendSaved(call, turn.number, addresses) : std::span<std::byte>();
-    addresses.resize(results.size() + savedOf(executor->program()).size());
-    executor->runForward(*trainer_.arena_, turn.work != nullptr ? &turn.work->batch : nullptr,
-                         turn.work != nullptr ? turn.work->seed : 0, addresses);
-    if (Device &device = trainer_.device(); !savedDims.empty())
-      device.upload(device.computeStream(), savedDims.data(), std::as_bytes(std::span(executor->dims())));
-  });
+  const RankPool::Turns turns =
+      takeTurns(call, "a module's forward", [&] { addScratch(outputsOf(executor->program()), results); });
+  if (bound) {
+    const std::vector<std::span<std::byte>> kept = keptForRepeats(call);
+    for (size_t input = 1; input < kept.size(); ++input)
+      trainer_.device().upload(trainer_.device().computeStream(), kept[input].data(), bound->inputs[input - 1]);
+    noteHeldTurn(call, turns.taken - 1);
+  }
+  std::string error;
+  for (const std::optional<int64_t> number : turns.own) {
+    const std::string latest =
+        runForward(call, number ? bound : std::nullopt, number ? results.own : results.discarded);
+    error = error.empty() ? latest : error;
+  }
+  agree(trainer_.communicator(), {.call = "the end of a module's forward", .error = error});
 }
 
 void ModuleCalls::backward(const Call &call, bool adds, const Batch &ofOutputs, const Batch &ofInputs) {
   Executor *executor = find(call.program);
   const FunctionInfo *function = nullptr;
-  std::optional<BoundBatch> gradients;
-  std::vector<void *> ownResults;
-  trainer_.agreeOn(executor, {.call = "a module's backward"}, [&](Intent & /*own*/) {
+  BoundBatch gradients;
+  Results results;
+  std::vector<std::span<std::byte>> kept;
+  int64_t held = -1;
+  const Agreed agreed = trainer_.agreeOn(executor, {.call = "a module's backward"}, [&](Intent &own) {
     function = &executor->program().signatureOf("call_backward");
     if (call.isIdle)
       return;
@@ -189,31 +250,43 @@ void ModuleCalls::backward(const Call &call, bool adds, const Batch &ofOutputs, 
         std::span(function->arguments).first(function->arguments.size() - savedOf(executor->program()).size());
     std::vector<void *> addresses;
     append(call, expected, ofOutputs, addresses);
-    gradients = {{}, withComputedDims(executor->manifest(), call.dims)};
+    gradients.dims = withComputedDims(executor->manifest(), call.dims);
     for (size_t number = 0; number < expected.size(); ++number)
-      gradients->inputs.emplace_back(
+      gradients.inputs.emplace_back(
           static_cast<std::byte *>(addresses[number]),
           bytesOf(executor->manifest().types[expected[number].type].dtype, elementsIn(ofOutputs[number].shape)));
     checkSaved(call);
-    append(call, function->results, ofInputs, ownResults);
+    append(call, function->results, ofInputs, results.own);
+    if (kept = keptForRepeats(call); !kept.empty())
+      std::memcpy(&held, trainer_.device().read(kept[0]).data(), sizeof(held));
+    // After an earlier backward, the last turn must be repeated too, and then by all ranks.
+    own.count = !kept.empty() && held != trainer_.state().mesh().poolSize() - 1 ? 1 : 0;
   });
   trainer_.prepareMemory(*executor);
   executor->provideGradients();
-  runTurns(call, "a module's backward", gradients, function->results, ownResults, [&](const Turn &turn) {
-    std::vector<void *> addresses;
-    std::vector<int64_t> dims;
-    if (turn.work != nullptr) {
-      dims = turn.work->batch.dims;
-      std::ranges::transform(turn.work->batch.inputs, std::back_inserter(addresses), &std::span<std::byte>::data);
-      if (const std::span savedDims = appendSaved(call, turn.number, addresses); !savedDims.empty())
-        std::memcpy(dims.data(), trainer_.device().read(savedDims).data(), savedDims.size());
-      addresses.resize(function->arguments.size());
-      addresses.insert(addresses.end(), turn.results.begin(), turn.results.end());
-    }
-    addresses.resize(function->arguments.size() + function->results.size());
-    executor->runBackward(*trainer_.arena_, turn.work != nullptr ? &dims : nullptr, adds || turn.number > 0,
-                          turn.work != nullptr ? turn.work->seed : 0, addresses);
+  Results outputs;
+  const RankPool::Turns turns = takeTurns(call, "a module's backward", [&] {
+    addScratch(function->results, results);
+    addScratch(outputsOf(executor->program()), outputs);
   });
+  const bool repeats = trainer_.state().mesh().poolSize() > 1 && !savedOf(executor->program()).empty();
+  if (!kept.empty())
+    noteHeldTurn(call, -1);
+
+  std::string error;
+  for (bool isFirst = true; const std::optional<int64_t> number : std::views::reverse(turns.own)) {
+    if (repeats && (!isFirst || agreed.count != 0)) {
+      const auto inputs =
+          number ? std::optional(BoundBatch{{kept.begin() + 1, kept.end()}, gradients.dims}) : std::nullopt;
+      const std::string latest = runForward(call, inputs, outputs.discarded);
+      error = error.empty() ? latest : error;
+    }
+    const std::string latest = runBackward(call, adds || !isFirst, number ? std::optional(gradients) : std::nullopt,
+                                           number ? results.own : results.discarded);
+    isFirst = false;
+    error = error.empty() ? latest : error;
+  }
+  agree(trainer_.communicator(), {.call = "the end of a module's backward", .error = error});
 }
 
 } // namespace fsdpc

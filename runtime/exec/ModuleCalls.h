@@ -17,6 +17,9 @@ struct Call {
 };
 
 /// Runs module calls on the caller's tensors. It keeps nothing between a forward and its backward.
+///
+/// A pool's calls are all alive between forward and backward, which would undo what splitting them saves. So the saved
+/// tensors hold one turn, and backward repeats the forward of the others from their inputs.
 class ModuleCalls {
 public:
   explicit ModuleCalls(Trainer &trainer) : trainer_(trainer) {}
@@ -37,21 +40,24 @@ private:
   /// Where each saved tensor starts, and then where the last ends.
   std::vector<int64_t> savedOffsets(const Call &call) const;
   void checkSaved(const Call &call) const;
-  /// Returns where the turn's dimensions are saved, if they are.
-  std::span<std::byte> appendSaved(const Call &call, int64_t turn, std::vector<void *> &addresses) const;
+  /// Returns where the dimensions are saved, if they are.
+  std::span<std::byte> appendSaved(const Call &call, std::vector<void *> &addresses) const;
+  /// In a pool, these follow the saved tensors: the number of the turn that those hold, and the rank's own inputs.
+  std::vector<std::span<std::byte>> keptForRepeats(const Call &call) const;
+  void noteHeldTurn(const Call &call, int64_t turn) const;
 
-  /// One rank's call, on which its pool works.
-  struct Turn {
-    int64_t number;
-    /// Null if the pool is idle.
-    const RankPool::Work *work;
-    /// The caller's tensors if the call is this rank's, and otherwise scratch buffers.
-    const std::vector<void *> &results;
+  /// A function's results. Those of another rank's turn go to scratch buffers.
+  struct Results {
+    std::vector<void *> own = {};
+    std::vector<void *> discarded = {};
+    std::vector<at::Tensor> scratch = {};
   };
-  /// Collective. Calls `run` for each turn, even after one has thrown.
-  void runTurns(const Call &call, const std::string &name, const std::optional<BoundBatch> &own,
-                std::span<const ValueInfo> results, const std::vector<void *> &ownResults,
-                const std::function<void(const Turn &)> &run);
+  void addScratch(std::span<const ValueInfo> values, Results &results) const;
+  /// Collective. `prepare` runs only on a mesh, and may throw.
+  RankPool::Turns takeTurns(const Call &call, const std::string &name, const std::function<void()> &prepare);
+  /// Collective. These run one turn, for which at most one rank of the pool brings tensors, and return the error.
+  std::string runForward(const Call &call, std::optional<BoundBatch> own, std::vector<void *> addresses);
+  std::string runBackward(const Call &call, bool adds, std::optional<BoundBatch> own, std::span<void *const> results);
   void append(const Call &call, std::span<const ValueInfo> expected, const Batch &tensors,
               std::vector<void *> &addresses) const;
 

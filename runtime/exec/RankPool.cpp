@@ -1,5 +1,7 @@
 #include "runtime/exec/RankPool.h"
 
+#include "runtime/exec/BufferBackup.h"
+
 #include <algorithm>
 #include <set>
 
@@ -16,6 +18,14 @@ std::vector<Numbers> exchangeNumbers(Communicator &communicator, const Numbers &
     std::ranges::copy(bytes, reinterpret_cast<char *>(all.back().data()));
   }
   return all;
+}
+
+std::vector<std::span<std::byte>> lentBuffersOf(const State &state) {
+  std::vector<std::span<std::byte>> lent;
+  for (const auto &[info, tensor] : state.buffers())
+    if (info.written && state.mesh().poolSize() > 1)
+      lent.emplace_back(static_cast<std::byte *>(tensor.data_ptr()), tensor.nbytes());
+  return lent;
 }
 
 } // namespace
@@ -94,7 +104,29 @@ std::optional<RankPool::Work> RankPool::share(std::optional<Work> own, const Mem
   return shared;
 }
 
-int64_t RankPool::bytesFor(const Program &program) {
+void RankPool::runWithBuffers(std::optional<Work> own, const Memory *memory,
+                              const std::function<void(const Work *)> &run) const {
+  const std::vector<std::span<std::byte>> buffers = lentBuffersOf(state_);
+  const bool isOwner = own.has_value();
+  if (isOwner)
+    own->batch.inputs.insert(own->batch.inputs.end(), buffers.begin(), buffers.end());
+  std::optional<Work> work = share(std::move(own), memory);
+  Device &device = state_.device();
+  std::optional<BufferBackup> backup;
+  if (work && !buffers.empty()) {
+    const size_t first = work->batch.inputs.size() - buffers.size();
+    if (!isOwner)
+      device.runProgram([&] { backup.emplace(state_); });
+    for (size_t number = 0; !isOwner && number < buffers.size(); ++number)
+      device.upload(device.computeStream(), buffers[number].data(), work->batch.inputs[first + number]);
+    work->batch.inputs.resize(first);
+  }
+  run(work ? &*work : nullptr);
+  if (backup)
+    backup->restore();
+}
+
+int64_t RankPool::bytesFor(const Program &program) const {
   const Manifest &manifest = program.manifest();
   int64_t inputs = 0;
   for (const InputInfo &input : manifest.inputs) {
@@ -103,6 +135,8 @@ int64_t RankPool::bytesFor(const Program &program) {
       elements *= manifest.rangeOf(size).high;
     inputs += alignedForPart(bytesOf(input.dtype, elements));
   }
+  for (const std::span<std::byte> buffer : lentBuffersOf(state_))
+    inputs += alignedForPart(std::ssize(buffer));
   // A module's backward shares the gradients of the outputs.
   int64_t outputs = 0;
   for (const FunctionInfo &function : manifest.functions)

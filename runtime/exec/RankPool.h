@@ -29,7 +29,11 @@ public:
   /// Collective. Hands what at most one rank of the pool brings to all of them. The tensors then lie in `memory`, which
   /// is registered and has `bytesFor` the program.
   std::optional<Work> share(std::optional<Work> own, const Memory *memory) const;
-  static int64_t bytesFor(const Program &program);
+  /// Likewise, and calls `run` with the work, or with null. Meanwhile the buffers that programs write hold the values
+  /// of the rank that brought it, and only that rank keeps what is written.
+  void runWithBuffers(std::optional<Work> own, const Memory *memory,
+                      const std::function<void(const Work *)> &run) const;
+  int64_t bytesFor(const Program &program) const;
 
 private:
   const State &state_;

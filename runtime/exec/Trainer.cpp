@@ -175,8 +175,7 @@ void Trainer::prepareMemory(Executor &executor) {
     arenaBytes_ = bytes;
   }
   if (state_->mesh().poolSize() > 1)
-    if (const int64_t needed = RankPool::bytesFor(executor.program());
-        !pooled_ || std::ssize(pooled_->bytes()) < needed)
+    if (const int64_t needed = pool().bytesFor(executor.program()); !pooled_ || std::ssize(pooled_->bytes()) < needed)
       reallocate(pooled_, needed, "the pooled micro-batch");
   const std::optional<Budget> budget = budgetOf(executor);
   device_->limitWorkspace(budget ? budget->bytes - budget->fixedBytes - bytes : INT64_MAX);
@@ -236,10 +235,13 @@ void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, const Ra
     std::optional<RankPool::Work> work;
     if (number && (error.empty() || (replays != nullptr && replays->isReplaying())))
       attempt([&] { work = {batchAt(*number), seedOf(*number)}; });
-    work = pool().share(std::move(work), pooled_.get());
     const fsdpc_mode mode = plan.modeOf(turn++);
-    attempt(
-        [&] { executor.runMicroBatch(*arena_, work ? &work->batch : nullptr, mode, work ? work->seed : 0, replays); });
+    pool().runWithBuffers(std::move(work), pooled_.get(), [&](const RankPool::Work *shared) {
+      attempt([&] {
+        executor.runMicroBatch(*arena_, shared != nullptr ? &shared->batch : nullptr, mode,
+                               shared != nullptr ? shared->seed : 0, replays);
+      });
+    });
   }
   // What a disk has lost is the cause of any other error.
   if (const std::string ofDisk = errorOf([&] { state_->offload().check(); }); !ofDisk.empty())

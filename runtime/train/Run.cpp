@@ -291,8 +291,8 @@ private:
     const State &state = trainer_.state();
     data_ = resumed.value_or(DataPosition{});
     data_.shuffle = options_.shuffle.value_or(data_.shuffle);
-    const Loader::Options dealing{communicator_.rank(), communicator_.size(),
-                                  options_.globalBatch.value_or(data_.globalBatch),
+    const Loader::Options dealing{trainer_.manifest().mesh.dealingPositionOf(communicator_.rank()),
+                                  communicator_.size(), options_.globalBatch.value_or(data_.globalBatch),
                                   data_.shuffle ? std::optional(state.seed) : std::nullopt};
     loader_ = std::make_unique<Loader>(Dataset::open(options_.data, trainer_.manifest(), {options_.tokenBits}),
                                        trainer_.manifest(), dealing);

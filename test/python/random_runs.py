@@ -12,6 +12,7 @@ import fsdpc
 from models import numbers, oracle_on_ranks, rows
 from programs import BIN, read_curve, run, succeed
 from random_models import draw_case
+from scribe import name_of
 
 STEPS = 4
 BATCH = 3
@@ -51,6 +52,16 @@ class Leg:
                 budget = smallest + self.spare_bytes
 
 
+def draw_mesh(draw, ranks):
+    """Half of the legs on several ranks have one."""
+    mesh, axes = {}, ("tensor", "tensor", "context", "context", "expert")
+    for factor in {2: [2], 3: [3], 4: [2, 2]}.get(ranks, []):
+        if draw.random() < 0.5:
+            axis = draw.choice(axes)
+            mesh[axis] = mesh.get(axis, 1) * factor
+    return mesh
+
+
 def draw_leg(draw, steps, trainer_share):
     ranks = draw.choices((1, 2, 3, 4), weights=(4, 7, 7, 2))[0]
     strategy = draw.choice(("full_shard", "full_shard", "shard_grad_op", "shard_optimizer", "hybrid_shard", "no_shard"))
@@ -58,6 +69,7 @@ def draw_leg(draw, steps, trainer_share):
     options = {"strategy": strategy, "layout": layout, "bucket_bytes": bucket_bytes}
     if strategy == "hybrid_shard":
         options["shard_size"] = 2 if ranks == 4 else draw.choice((1, ranks))
+    options["mesh"] = draw_mesh(draw, options.get("shard_size", ranks))
     return Leg(
         steps,
         draw.random() < trainer_share,
@@ -140,7 +152,8 @@ class RandomRun:
         return leg.within_budget(attempt)
 
     def _compiler_flags(self, leg):
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in leg.options.items()]
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in leg.options.items() if name != "mesh"]
+        flags += [f"--mesh={name_of(mesh)}"] if (mesh := leg.options["mesh"]) else []
         flags += [f"--pin=*:{choice}={value}" for choice, value in leg.pins.items()]
         for step, (before, now) in enumerate(zip([set(), *self.frozen], self.frozen, strict=False), start=1):
             flags += [f"--{'freeze' if name in now else 'unfreeze'}={name}@{step}" for name in sorted(before ^ now)]

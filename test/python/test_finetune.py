@@ -72,11 +72,12 @@ def loss_alone(model, examples):
     return F.cross_entropy(logits, torch.tensor([label for _, labels in examples for label in labels[1:]]))
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.soak(but="2")
-def test_it_trains_as_pytorch_does_on_each_chat_alone_and_tensorboard_reads_it(size, tmp_path):
+@pytest.mark.parametrize(("size", "mesh"), [(2, ""), (3, ""), (2, "auto"), (4, "tensor=2,context=2"), (6, "context=3")])
+@pytest.mark.soak(but="^2-$")
+def test_it_trains_as_pytorch_does_on_each_chat_alone_and_tensorboard_reads_it(size, mesh, tmp_path):
     source, examples = write_model(tmp_path / "model", 64), write_chats(tmp_path / "chats.json", 50)
     flags = "--ranks", size, "--steps", 3, "--global-batch", 7, "--batch", 2, "--lr", 1e-3, "--warmup-steps", 1
+    flags += ("--mesh", mesh) if mesh else ()
     output = succeed(*FINETUNE, source, "--data", tmp_path / "chats.json", *flags, "-o", tmp_path).stdout
     assert "0 of 50 example(s) are longer than 64 tokens\nstarting" in output
 

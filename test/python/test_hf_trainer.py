@@ -40,7 +40,7 @@ class StopAt(transformers.TrainerCallback):
             model.save_pretrained(os.path.join(args.output_dir, "final"))
 
 
-def train(rank, size, job, source, folder, stop, resumes):
+def train(rank, size, job, source, folder, stop, resumes, mesh=None):
     """Under DDP, and under fsdpc."""
     os.environ.update({"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)} if size > 1 else {})
     logs = []
@@ -49,7 +49,7 @@ def train(rank, size, job, source, folder, stop, resumes):
         trainer, stopping = job(source, folder / name), StopAt(stop)
         trainer.add_callback(stopping)
         if name == "fsdpc":
-            fsdpc.prepare(trainer)
+            fsdpc.prepare(trainer, mesh=mesh)
         with counting() as counts:
             trainer.train(resume_from_checkpoint=resumes)
         assert (stopping.was_sharded, counts["forwards"] > 0) == (name == "fsdpc",) * 2, counts.warnings
@@ -84,6 +84,13 @@ def across_a_stop(job, source, folder, sizes=(2, 2), tolerance=1e-5):
     for size, stop, resumes in zip(sizes, (2, None), (False, True), strict=True):
         logs = run_in_group(size, folder, train, job, source, folder, stop, resumes)[0]
     assert_as_under_ddp(logs, folder, ["checkpoint-2", "checkpoint-4", "final"], tolerance)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("mesh", [{"tensor": 2}, {"context": 2}, "auto"], ids=str)
+def test_a_mesh_changes_nothing_that_is_logged_or_saved(mesh, source, tmp_path):
+    logs = run_in_group(2, tmp_path, train, hf_jobs.causal, source, tmp_path, None, False, mesh)[0]
+    assert_as_under_ddp(logs, tmp_path, ["checkpoint-2", "checkpoint-4", "final"], 1e-5)
 
 
 @pytest.mark.parametrize(

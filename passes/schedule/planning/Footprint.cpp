@@ -42,7 +42,7 @@ public:
   void run() {
     auto guard = fsdp::findDeclaration<fsdp::GuardOp>(module);
     const bool isGuarded = guard && (guard.getMaxGradNorm() || guard.getSkipNonfinite());
-    graph.updatesEarly = graph.firstUpdate >= 0 && graph.microBatches == 1 && !isGuarded;
+    graph.updatesEarly = graph.firstUpdate >= 0 && graph.microBatches == 1 && graph.poolSize == 1 && !isGuarded;
     readsGradientsTwice = isGuarded || graph.firstUpdate < 0;
     addState();
     addInvocations();
@@ -156,15 +156,17 @@ private:
     const auto bytesOf = [&](compute::TensorType type) { return bounds.getMaxBytes(type).value_or(0); };
     for (auto buffer : module.getOps<fsdp::BufferOp>())
       footprint.buffers += bytesOf(buffer.getType());
+    // A pool's ranks also hold the micro-batch that they work on together.
+    const int64_t batches = (setting.machine.isGpu ? 1 : setting.microBatches) + (graph.poolSize > 1 ? 1 : 0);
     for (auto input : module.getOps<fsdp::InputOp>())
-      footprint.buffers += bytesOf(input.getType()) * (setting.machine.isGpu ? 1 : graph.microBatches);
+      footprint.buffers += bytesOf(input.getType()) * batches;
     DenseSet<uint64_t> tables;
     module.walk([&](fsdp::TableOp table) {
       footprint.buffers += tables.insert(table.getNumber()).second ? bytesOf(table.getType()) : 0;
     });
     // A step keeps a copy of each, to put back if it fails or is skipped.
     for (auto write : step.function.getOps<fsdp::WriteBufferOp>())
-      backupBytes += 3 * std::max<int64_t>(bytesOf(write.getValue().getType()), 256);
+      backupBytes += (graph.poolSize > 1 ? 5 : 3) * std::max<int64_t>(bytesOf(write.getValue().getType()), 256);
   }
 
   /// A rank's share of one size, over the segments that an op names.

@@ -136,6 +136,8 @@ private:
                          static_cast<planner::Tier>(op.getStateIn())},
                         op.getUpdatesOnHost()};
     segment.slabAxis = static_cast<int>(fsdp::axisNamed(op.getSlabAxis().value_or("")).value_or(schema::Axis::Replica));
+    if (op.getSlabAxis() == fsdp::kExpertAxis)
+      segment.slabStride = step.graph.poolSize;
     for (auto [name, offset] : llvm::zip_equal(op.getParameters(), op.getParameterOffsets())) {
       auto parameter = symbols.lookup<fsdp::ParameterOp>(cast<FlatSymbolRefAttr>(name).getAttr());
       const SmallVector<int64_t> shape = parameter.getType().getShape();

@@ -9,8 +9,8 @@ using namespace mlir;
 
 namespace fsdpc {
 
-llvm::Expected<Setting> Setting::parse(StringRef machine, bool isGpu, int64_t microBatches, int64_t threads,
-                                       StringRef workspace, ArrayRef<std::string> offloadTo) {
+llvm::Expected<Setting> Setting::parse(const PlanScheduleOptions &options, bool isGpu) {
+  const auto [microBatches, threads] = std::pair(options.microBatches, options.threads);
   constexpr int64_t kMaxCount = 1 << 20;
   if (microBatches < 1 || microBatches > kMaxCount)
     return llvm::createStringError("the number of micro-batches must be from 1 to " + Twine(kMaxCount) + ", not " +
@@ -18,17 +18,19 @@ llvm::Expected<Setting> Setting::parse(StringRef machine, bool isGpu, int64_t mi
   if (threads < 0 || threads > kMaxCount)
     return llvm::createStringError("the number of threads must be from 1 to " + Twine(kMaxCount) + ", not " +
                                    Twine(threads));
-  Setting setting{{}, microBatches, std::nullopt};
-  if (llvm::Error error = planner::Machine::load(machine, isGpu).moveInto(setting.machine))
+  if (options.busyRanks < 0)
+    return llvm::createStringError("the number of busy ranks must be from 1, not " + Twine(options.busyRanks));
+  Setting setting{{}, microBatches, std::nullopt, {}, options.busyRanks};
+  if (llvm::Error error = planner::Machine::load(options.machine, isGpu).moveInto(setting.machine))
     return error;
   if (setting.machine.isGpu != isGpu)
     return llvm::createStringError("the machine '" + setting.machine.name + "' is not one for the target " +
                                    (isGpu ? "cuda" : "cpu"));
   setting.machine.useThreads(threads);
-  if (!workspace.empty())
-    if (llvm::Error error = planner::parseBytes(workspace, "the workspace").moveInto(setting.workspaceBytes))
+  if (!options.workspace.empty())
+    if (llvm::Error error = planner::parseBytes(options.workspace, "the workspace").moveInto(setting.workspaceBytes))
       return error;
-  llvm::Expected<OffloadTargets> targets = OffloadTargets::parse(offloadTo);
+  llvm::Expected<OffloadTargets> targets = OffloadTargets::parse(options.offloadTo);
   if (!targets)
     return targets.takeError();
   for (const fsdp::Space space : targets->spaces)
@@ -57,7 +59,9 @@ llvm::Expected<Step> Step::read(ModuleOp module, const Setting &setting) {
     if (call.startsShuffle >= 0)
       step->graph.shuffles[call.startsShuffle] = describeShuffle(cast<fsdp::Asynchronous>(op), bounds);
   }
-  step->graph.microBatches = (step->function.getEvaluation() ? 1 : setting.microBatches) * step->graph.poolSize;
+  planner::Graph &graph = step->graph;
+  graph.busyRanks = setting.busyRanks > 0 ? std::min(setting.busyRanks, graph.ranks) : graph.ranks;
+  graph.microBatches = (step->function.getEvaluation() ? 1 : setting.microBatches) * graph.busyRanksInPool();
   addFootprint(*step, setting);
   return step;
 }

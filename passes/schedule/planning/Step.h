@@ -4,6 +4,7 @@
 // (WriteStep.cpp) know about buckets, through passes/analysis/SegmentBuckets.h.
 
 #include "dialects/fsdp/Fsdp.h"
+#include "passes/Passes.h"
 #include "planner/Machine.h"
 #include "planner/Schedule.h"
 
@@ -16,10 +17,11 @@ struct Setting {
   /// If it is set, this size replaces the estimate of the workspace.
   std::optional<int64_t> workspaceBytes;
   std::vector<planner::Tier> tiers = {};
+  /// The ranks that have micro-batches, spread evenly over the pools; or 0 for all.
+  int64_t busyRanks = 0;
 
   /// Checks and converts the options of `--fsdp-plan-schedule`.
-  static llvm::Expected<Setting> parse(llvm::StringRef machine, bool isGpu, int64_t microBatches, int64_t threads,
-                                       llvm::StringRef workspace, llvm::ArrayRef<std::string> offloadTo);
+  static llvm::Expected<Setting> parse(const PlanScheduleOptions &options, bool isGpu);
 };
 
 /// Where a function's all-gathers and reduce-scatters run: on the compute stream, which they block, or on their own.

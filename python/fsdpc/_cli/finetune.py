@@ -59,6 +59,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=positive, metavar="N", help="without a launcher (default: each GPU, or 2)")
     add("--precision", choices=("fp32", "bf16", "bf16-params"), help="default: bf16 on a GPU, and fp32 on the CPU")
     add("--strategy", choices=[name for name in STRATEGIES if name != "hybrid_shard"], default="full_shard")
+    add("--mesh", metavar="AXIS=N,...|auto", help="ranks along tensor, context and expert (default: all data-parallel)")
     add("--memory-budget", metavar="SIZE", help="for each rank, such as 6GiB (default: what the machine has to spare)")
     add("--offload-to", action="append", metavar="host|DIR", help="a place for what does not fit; may be repeated")
     add("--checkpoint-every", type=positive, metavar="N", help="steps (default: 100)")

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from .._compile.options import mesh_text, parse_mesh
 from .._frontends.signals import SIGNAL_STATUS
 from .._native.runtime import NativeTrainer
 from .._support.device import DeviceRequest
@@ -102,6 +103,11 @@ class _Tuning:
         with long_work(self._job, "finetune"):
             if options.ranks not in (None, self._job.size):
                 raise Error(f"--ranks is {options.ranks}, but the launcher started {self._job.size}")
+            try:
+                self._mesh = parse_mesh(options.mesh or "")
+                mesh_text(self._mesh, self._job.size)
+            except ValueError as error:
+                raise Error(f"--mesh: {error}") from None
             self._source = source = find_model(options.model)
             model, self._tokenizer = build_on_meta(source), load_tokenizer(source)
             weights_digest = fingerprint(source) if self._is_leader else None
@@ -161,6 +167,9 @@ class _Tuning:
 
     def _start_trainer(self) -> None:
         options = {name: vars(self._options)[name] for name in ("precision", "seed", "device", "timeout")}
+        options["mesh"] = self._mesh
+        busy_ranks = math.ceil(self._global_batch / self._options.batch)
+        options["compiler_flags"] = [f"--busy-ranks={busy_ranks}"] * (busy_ranks < self._job.size)
         self._starter = Starter(
             self._source,
             lambda samples: self._data.samples.batch([0] * samples),
@@ -195,6 +204,8 @@ class _Tuning:
             f"{self._job.size} rank(s); {self._global_batch} of {self._data.samples.count} samples in a step, "
             f"each of {self._length} tokens"
         )
+        if self._mesh == "auto":
+            self._say(f"the mesh is {mesh_text(self._trainer.mesh, self._job.size) or 'data-parallel'}")
 
     def _refusal(self, what: str) -> Error:
         return Error(f"{self._options.output} holds a run with {what}; choose another --output")
@@ -332,7 +343,11 @@ class _Tuning:
         self._say(f"the merged model is in {self._folder.merged}")
 
     def _own(self, numbers: Sequence[int]) -> list[Batch]:
-        return self._data.samples.deal(numbers, self._options.batch, self._job.rank, self._job.size)
+        # Each pool gets a batch before any gets its second.
+        pool_size = self._trainer.mesh["tensor"] * self._trainer.mesh["context"]
+        pool, member = divmod(self._job.rank, pool_size)
+        position = member * (self._job.size // pool_size) + pool
+        return self._data.samples.deal(numbers, self._options.batch, position, self._job.size)
 
     def _step(self) -> None:
         recipe, start, done = self._recipe, time.perf_counter(), self._trainer.completed_steps

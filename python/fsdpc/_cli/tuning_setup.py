@@ -124,8 +124,8 @@ class Starter:
         return Started(trainer, model, optimizer)
 
     def start(self, setup: Setup) -> Started:
-        # With a place to offload to, the trainer itself plans for the memory that there is.
-        is_planned = setup.memory_budget is not None or bool(setup.offload_to)
+        # With a place to offload to or a mesh to choose, the trainer itself plans for the memory that there is.
+        is_planned = setup.memory_budget is not None or bool(setup.offload_to) or self.options["mesh"] == "auto"
         try:
             return self._build(setup, Trainer if is_planned else _CheckedTrainer)
         except _TooLargeError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,21 +39,40 @@ class CachedText:
         return folder / self.name
 
 
-def compile_library(program: str, flags: Sequence[str]) -> Path:
-    """The shared library for this MLIR text and these flags."""
+def _compile(program: str, flags: Sequence[str], name: str, make: Callable[[Path, Path], None]) -> Path:
+    """The cache's file of this name, which `make(source, file)` writes if it is missing."""
     compiler = install.compiler()
     build = compiler.stat()
     installation = str(compiler), build.st_size, build.st_mtime_ns, str(install.LIBRARIES)
     # Hosts with different processors may share the folder.
-    key = hashlib.sha256(repr((installation, _processor(), flags, program)).encode())
+    key = hashlib.sha256(repr((installation, _processor(), name, flags, program)).encode())
     with cache_entry(key.hexdigest()) as folder:
-        files = source, library = folder / "model.mlir", folder / "program.so"
+        files = source, output = folder / "model.mlir", folder / name
         if not is_sealed(files):
             with replacing(source) as partial:
                 partial.write_text(program, encoding="ascii")
-            run_compiler([str(source), "--emit=library", "--overwrite", "-o", str(library), *flags])
+            make(source, output)
             seal(files)
-    return library
+    return output
+
+
+def compile_library(program: str, flags: Sequence[str]) -> Path:
+    """The shared library for this MLIR text and these flags."""
+
+    def make(source: Path, library: Path) -> None:
+        run_compiler([str(source), "--emit=library", "--overwrite", "-o", str(library), *flags])
+
+    return _compile(program, flags, "program.so", make)
+
+
+def compare_meshes(program: str, flags: Sequence[str]) -> str:
+    """What the mesh "auto" compares, as a JSON list that starts with the winner."""
+
+    def make(source: Path, output: Path) -> None:
+        with replacing(output) as partial:
+            partial.write_text(run_compiler([str(source), "--emit=library", "--overwrite", "--print-meshes", *flags]))
+
+    return _compile(program, flags, "meshes.json", make).read_text()
 
 
 def run_compiler(arguments: Sequence[str]) -> str:

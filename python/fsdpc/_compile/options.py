@@ -49,6 +49,16 @@ def mesh_text(mesh: object, world_size: int) -> str:
     return text
 
 
+def parse_mesh(text: str) -> Mesh:
+    """The inverse of `mesh_text`, which then checks the axes."""
+    if text == "auto":
+        return text
+    pairs = [[word.strip() for word in item.split("=")] for item in text.split(",") if text]
+    if not all(len(pair) == 2 and pair[1].isdecimal() for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise ValueError(f"a mesh is auto, or names each axis once, as in tensor=2,context=2; not {text!r}")
+    return {axis: int(ranks) for axis, ranks in pairs}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompileOptions:
     """The fields are `Trainer`'s keywords of the same names, and the job's `world_size` and device type."""
@@ -83,7 +93,18 @@ class CompileOptions:
             raise ValueError("hybrid_shard needs a shard_size, and no other strategy takes one")
         if self.shard_size is not None and (self.shard_size < 1 or self.world_size % self.shard_size):
             raise ValueError(f"shard_size={self.shard_size} does not divide the {self.world_size} ranks")
-        mesh_text(self.mesh, self.world_size)
+        mesh_text(self.mesh, self.shard_size if self.shard_size and self.shard_size > 1 else self.world_size)
+
+    def with_mesh(self, mesh: str, shards: int) -> CompileOptions:
+        """These options with what the mesh "auto" has chosen."""
+        chosen = dataclasses.replace(self, mesh=parse_mesh(mesh))
+        if self.strategy == "full_shard" and shards < self.world_size:
+            return dataclasses.replace(chosen, strategy="hybrid_shard", shard_size=shards)
+        return chosen
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.strategy not in ("shard_optimizer", "no_shard") and self.shard_size != 1
 
     def _check_planning(self) -> None:
         budget: object = self.memory_budget

@@ -36,8 +36,8 @@ class Plan:
         return dict(json.loads(self._describe("--json=-")))
 
     def on(self, machine: PathLike) -> Plan:
-        """The plan that the same options give on another machine of the same target."""
-        others = [flag for flag in self._flags if not flag.startswith("--machine=")]
+        """The plan that the same options and mesh give on another machine of the same target."""
+        others = [flag for flag in self._flags if not flag.startswith(("--machine=", "--alternatives="))]
         return Plan(self._source, others, os.fspath(machine))
 
     def save_report(self, path: PathLike, trace: PathLike | None = None) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import json
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,7 +23,8 @@ from .._capture.python_state.structure import check_structure
 from .._native.runtime import ErrorCode, NativeTrainer, message_of
 from ..errors import CaptureError, CompileError, StepError
 from .batch_forms import BatchForms, Outline, absence, inputs_of, other_form, shapes_with_absent, suits
-from .compiler import CachedText, compile_library
+from .compiler import CachedText, compare_meshes, compile_library
+from .options import CompileOptions
 from .plan import Plan
 from .planning import Planning, machine_flags
 from .variations import Variation, Variations
@@ -34,17 +36,31 @@ _MAX_FORMS = 16
 class Options:
     """`plan_flags` describe the step to the planner."""
 
-    flags: Sequence[str]
+    compiling: CompileOptions
     plan_flags: Sequence[str]
     machine: str | CachedText | None
     planning: Planning
-    precision: str
+    # What the mesh "auto" has compared.
+    alternatives: str = "[]"
+
+    @property
+    def precision(self) -> str:
+        return self.compiling.precision
 
     def for_plan(self) -> list[str]:
-        return [*self.flags, *self.plan_flags, *self.planning.flags()]
+        return [*self.compiling.flags(), *self.plan_flags, *self.planning.flags()]
 
     def for_program(self) -> list[str]:
-        return self.for_plan() + machine_flags(self.machine) if self.planning.changes_program else list(self.flags)
+        return (
+            self.for_plan() + machine_flags(self.machine) if self.planning.changes_program else self.compiling.flags()
+        )
+
+    def with_mesh_for(self, program: str) -> Options:
+        """All ranks come to the same choice, since they plan for the same machine and budget."""
+        alternatives = compare_meshes(program, self.for_program())
+        winner = json.loads(alternatives)[0]
+        compiling = self.compiling.with_mesh(winner["mesh"], winner["shards"])
+        return dataclasses.replace(self, compiling=compiling, alternatives=alternatives)
 
 
 class Programs:
@@ -68,6 +84,11 @@ class Programs:
         # The trace of the optimizers' step that the program that trains was made from.
         self._revision = -1
 
+    @property
+    def compiling(self) -> CompileOptions:
+        """Its mesh is a definite one from the first program on."""
+        return self._options.compiling
+
     def _key(self, capture: Capture, evaluation: bool) -> tuple[object, ...]:
         flags = *capture.flags(Variant(self._options.precision, evaluation)), capture.identity
         if not self._options.planning.counts_state:
@@ -75,12 +96,13 @@ class Programs:
         return *flags, self._in_use[False] if evaluation else self._with_state - capture.trained()
 
     def _compile(self, capture: Capture, options: Options, evaluation: bool, varying: frozenset[str]) -> Variation:
-        flags = options.for_program()
-        if evaluation and options.planning.budget is not None:
-            flags.append(f"--arena-bytes={self.plan().data['memory']['arena_bytes']}")
+        arena = self.plan().data["memory"]["arena_bytes"] if evaluation and options.planning.budget else None
         with_state = frozenset() if evaluation else self._with_state - capture.trained()
         source, state = capture.program(Variant(options.precision, evaluation), with_state, varying, self._native.size)
-        library = compile_library(source, flags)
+        # The first program decides, since all share the state.
+        if options.compiling.mesh == "auto":
+            options = self._options = options.with_mesh_for(source)
+        library = compile_library(source, options.for_program() + [f"--arena-bytes={arena}"] * (arena is not None))
         if not evaluation:
             self._sources[library] = zlib.compress(source.encode(), level=1)
         return Variation(library, state.guards(), state.expressions)
@@ -234,7 +256,8 @@ class Programs:
     def plan(self) -> Plan:
         library = self._in_use.get(False) or self.find().library
         source = CachedText("model.mlir", zlib.decompress(self._sources[library]).decode())
-        return Plan(source, self._options.for_plan(), self._options.machine)
+        flags = [*self._options.for_plan(), f"--alternatives={self._options.alternatives}"]
+        return Plan(source, flags, self._options.machine)
 
     def is_planned_for(self, micro_batches: int) -> bool:
         return not self._options.planning.counts_state or micro_batches <= self._options.planning.micro_batches

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._compile.options import Mesh, mesh_text
 from .._sharded.interception import intercept, stop_intercepting
 from .._sharded.session import session_of
 from .._sharded.shards import Reduction
@@ -65,7 +67,10 @@ def _check_parameter(name: str, parameter: Tensor, placement_fn: Callable[[Any],
     if isinstance(parameter, DTensor) and vars(parameter).get(SPLIT):
         return
     if isinstance(parameter, DTensor):
-        raise NotImplementedError(f"the parameter '{name}' is a DTensor already; tensor parallelism is not supported")
+        raise NotImplementedError(
+            f"the parameter '{name}' is a DTensor already; for tensor parallelism, pass a plain model, and "
+            "mesh={'tensor': N}"
+        )
     if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
         raise NotImplementedError(f"the parameter '{name}' is a {type(parameter).__name__}; name it in ignored_params")
     if parameter.requires_grad and parameter.is_complex():
@@ -110,7 +115,7 @@ def _add_state_dict_hooks(module: nn.Module, unit: Unit) -> None:
 def fully_shard(
     module: Modules,
     *,
-    mesh: DeviceMesh | None = None,
+    mesh: DeviceMesh | Mesh | None = None,
     reshard_after_forward: bool | int | None = None,
     shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
     mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
@@ -125,7 +130,8 @@ def fully_shard(
     Call it on the blocks and then on the root, before making the optimizer. The first call of the model compiles it.
 
     Args:
-        mesh: 1-D, or 2-D to replicate over the first dimension. By default, all ranks.
+        mesh: 1-D, or 2-D to replicate over the first dimension. By default, all ranks. For the root it may also
+            be the axes, as for `Trainer`. The parameters are then split over all ranks.
         reshard_after_forward: For a module that runs in PyTorch; a number counts as true. A compiled backward always
             gathers again.
         shard_placement_fn: It is accepted, but parameters are always split along dimension 0.
@@ -139,7 +145,8 @@ def fully_shard(
             `Trainer`.
     """
     modules, checked = _checked_modules(module), Options.checked(options)
-    mesh = _checked_mesh(mesh)
+    axes, mesh = (None, _checked_mesh(mesh)) if isinstance(mesh, DeviceMesh) else (mesh, _checked_mesh(None))
+    checked = dataclasses.replace(checked, mesh=mesh_text(axes, mesh.size()))
     device = torch.device("cpu") if mesh.device_type == "cpu" else torch.device("cuda", torch.cuda.current_device())
     if dp_mesh_dims is not None:
         raise NotImplementedError("dp_mesh_dims is not supported; pass the data-parallel dimensions as the mesh")

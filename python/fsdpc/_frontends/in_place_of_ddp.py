@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from .._compile.options import mesh_text
 from .._model.released import ReplacedParameter, release, restore
 from .._sharded.interception import intercept
 from .._sharded.mixing import shards_as_wholes
@@ -56,8 +58,10 @@ class ShardedModel:
             raise CaptureError(f"'{missing[0]}' is on meta; load the model's weights first")
         ensure_process_group(device)
         self.model = model
-        self.mesh: DeviceMesh = options.get("mesh") or init_device_mesh(device.type, (distributed.get_world_size(),))
-        if self.mesh.size() != distributed.get_world_size():
+        given, ranks = options.get("mesh"), distributed.get_world_size()
+        self.mesh: DeviceMesh = given if isinstance(given, DeviceMesh) else init_device_mesh(device.type, (ranks,))
+        axes = mesh_text(None if given is self.mesh else given, ranks)
+        if self.mesh.size() != ranks:
             raise ValueError("the mesh must have all ranks, since the framework deals its batches to all")
         self._device = device
         # Quantised weights have classes of their own, and stay whole.
@@ -74,6 +78,7 @@ class ShardedModel:
         for module in (*dict.fromkeys(_blocks_in(model, frozenset())), model):
             fully_shard(module, **{**options, "mesh": self.mesh, "ignored_params": whole})
         self.root: Unit = unit_of(model)  # type: ignore[assignment]
+        self.root.options = dataclasses.replace(self.root.options, mesh=axes)
         for unit in units_in(model):
             unit.keeps_writes = True
         # It is left open if the model stays sharded.

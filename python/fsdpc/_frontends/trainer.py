@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,8 @@ from .._capture.optimizer import Optimizers
 from .._capture.program import Capture
 from .._capture.settings import Guard
 from .._compile.batch_forms import BatchForms
+from .._compile.options import MESH_AXES, CompileOptions, Mesh, OffloadTo, QuantizeFrozen
 from .._compile.options import STRATEGIES as STRATEGIES
-from .._compile.options import CompileOptions, Mesh, OffloadTo, QuantizeFrozen
 from .._compile.plan import Plan
 from .._compile.planning import Pins, shared_machine
 from .._compile.programs import Options, Programs
@@ -100,7 +100,8 @@ class Trainer:
         strategy: What is sharded; one of `STRATEGIES`.
         shard_size: For "hybrid_shard": how many consecutive ranks share one replica.
         mesh: The ranks along the axes "tensor", "context" and "expert", as in `{"tensor": 2}`; the remaining ones are
-            data-parallel. "auto" chooses those, and with "full_shard" the replicas too. Each rank passes its own batches.
+            data-parallel. Each rank still passes its own batches. "auto" chooses the axes, and with "full_shard" the
+            replicas too, for the budget or else for the memory that the machine has to spare.
         layout: "flat" packs a block's parameters; "per_param" splits each along dimension 0.
         precision: "fp32" computes in the model's own dtypes. "bf16" gathers weights as bfloat16 and
             computes as autocast does. "bf16-params" runs the model on bfloat16 parameters and inputs, as FSDP2's
@@ -227,7 +228,8 @@ class Trainer:
             raise CaptureError(str(error)) from None
         # A step that clips or may be skipped keeps its gradients, and the plan has to know.
         plan_flags = [] if self._guard == Guard() else ["--disable=update-early"]
-        if compiling.offloads and not compiling.planning().changes_program:
+        needs_budget = mesh == "auto" or (compiling.offloads and not compiling.planning().changes_program)
+        if needs_budget and memory_budget is None:
             compiling = replace(compiling, memory_budget=self._native.spare_bytes())
         if compiling.offloads and chosen.type != "cpu" and not any("--host-memory" in each for each in flags):
             plan_flags += [f"--host-memory={self._native.spare_bytes(of_host=True)}"]
@@ -242,19 +244,16 @@ class Trainer:
         with self._native.together("Trainer()", CaptureError):
             capture = Capture(inventory, optimizer, example, loss_fn, max_shapes)
             self._optimizer, self._update = capture.optimizer, capture.update
-            self._programs = Programs(
-                self._native, forms, capture, Options(flags, plan_flags, described, planning, precision)
-            )
+            self._programs = Programs(self._native, forms, capture, Options(compiling, plan_flags, described, planning))
             self._programs.find()
+        compiling = self._programs.compiling
         self._before_allocating()
         with self._native.together("Trainer()", CaptureError):
             self._programs.follow_model()
 
-        is_split = strategy not in ("shard_optimizer", "no_shard") and shard_size != 1
+        is_split, shards = compiling.splits_weights, compiling.shard_size or self.world_size
         unstored = FirstValues(self._native, inventory, is_split).fill(files, init, seed, exemptions)
-        placement = Placement(
-            self._native, shard_size or self.world_size, is_split, layout == "per_param", chosen.type, share_gpus
-        )
+        placement = Placement(self._native, shards, is_split, layout == "per_param", chosen.type, share_gpus)
         self._weights = Weights(self._native, inventory, placement, unstored)
         self._weights.share_buffers()
         self._optimizer_state = OptimizerState(self._native, capture, self._programs.follow_update)
@@ -278,6 +277,11 @@ class Trainer:
         return self._native.size
 
     @property
+    def mesh(self) -> dict[str, int]:
+        """The ranks along "tensor", "context" and "expert", as they were given or chosen."""
+        return dict.fromkeys(MESH_AXES, 1) | dict(cast(Mapping[str, int], self._programs.compiling.mesh or {}))
+
+    @property
     def device(self) -> torch.device:
         return self._native.device
 
@@ -292,7 +296,10 @@ class Trainer:
         return self._completed_steps
 
     def counters(self) -> dict[str, int]:
-        """The collectives issued so far, a bucket counting once: all_gather, reduce_scatter and all_reduce."""
+        """The collectives issued so far, a bucket counting once: all_gather, reduce_scatter and all_reduce.
+
+        With a mesh, shuffle counts those on activations.
+        """
         return {
             name: count for name, count in self._native.counters().items() if name not in ("step", "replayed_steps")
         }

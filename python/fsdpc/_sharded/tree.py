@@ -92,6 +92,7 @@ class Tree:
             "--disable=keep-rounded",
         ]
         flags += ["--strategy=hybrid_shard", f"--shard-size={mesh.shape[-1]}"] if mesh.ndim == 2 else []
+        flags += [f"--mesh={options.mesh}"] if options.mesh else []
         bucket_bytes = (
             _CPU_BUCKET_BYTES if options.bucket_bytes is None and mesh.device_type == "cpu" else options.bucket_bytes
         )

@@ -31,6 +31,8 @@ class Options:
     bucket_bytes: int | None = None
     compiler_flags: Sequence[str] = ()
     gemm: str = "auto"
+    # The axes, as the compiler takes them.
+    mesh: str = ""
     share_gpus: bool = False
     stress: bool = False
     timeout: float = 1800
@@ -38,7 +40,7 @@ class Options:
     @staticmethod
     def checked(given: Mapping[str, Any], others: Sequence[str] = ()) -> Options:
         """`others` are the names that the caller has taken out."""
-        names = [each.name for each in dataclasses.fields(Options)]
+        names = [each.name for each in dataclasses.fields(Options) if each.name != "mesh"]
         for name in sorted(set(given) - set(names)):
             known = ", ".join([*others, *names])
             raise TypeError(f"there is no option {name!r} for a model in its script's own loop; there are {known}")
