@@ -23,9 +23,7 @@ int64_t EagerCollectives::start(fsdpc_stream kind, std::span<const Whole> wholes
     return kind == FSDPC_STREAM_GATHER ? whole.dtype : gradientDtypeOf(state.parameters()[whole.parameter].dtype);
   };
   const auto paddedBytes = [&](const Whole &whole) {
-    const SegmentInfo &segment = state.segments()[segmentOf(whole)];
-    // Here a slab is a shard.
-    return bytesOf(dtypeOf(whole), segment.elements * (segment.slabAxis ? state.mesh().shards : 1));
+    return bytesOf(dtypeOf(whole), state.segments()[segmentOf(whole)].elements);
   };
   if (state.segments().size() != state.parameters().size())
     throw Error("single parameters can be gathered and reduced only in the layout per_param");
