@@ -14,8 +14,10 @@ from pathlib import Path
 from harness import describe_machine
 
 ROOT = Path(__file__).resolve().parents[1]
-# The first is what torchtitan took for the same job, and the others leave room on a GPU of 80 GB.
-JOBS = (("8b", 8, "77GiB"), ("8b", 64, "70GiB"), ("70b", 1024, "70GiB"))
+# The budgets leave room on a GPU of 80 GB.
+JOBS = (("8b", 8, "70GiB"), ("8b", 64, "70GiB"), ("70b", 1024, "70GiB"))
+# The size, the ranks, and the length of each rank's one sequence.
+CHOICES = (("70b", 1024, 8192), ("8b", 8, 262144))
 
 
 def timed(*command: str | Path) -> str:
@@ -47,6 +49,15 @@ def main() -> None:
             memory, tokens = plan["memory"]["peak_bytes"] / 2**30, plan["simulated"]["tokens_per_second"]
             planned = f"{memory:.1f} | {plan['repeated_calls']} | {tokens:.0f}"
             print(f"| {size.upper()} | {ranks} | {budget} | {exports[size]} | {compilation} | {planned} |")
+
+        print("\n| Model | H100s | Tokens | Choice and plan | Compared | Mesh | Replicas |\n|---|--:|--:|--:|--:|---|--:|")
+        for size, ranks, length in CHOICES:
+            timed(sys.executable, ROOT / "examples" / "plan.py", size, folder / "auto", "--samples=1", f"--length={length}")
+            flags = f"--world-size={ranks}", "--machine=h100", "--mesh=auto", f"--json={folder / 'plan'}"
+            choice = timed(ROOT / "build" / "bin" / "fsdp-compile", folder / "auto" / "model.mlir", *flags, "--plan-only")
+            plan = json.loads((folder / "plan").read_text())
+            chosen = f"{len(plan['alternatives'])} | {plan['mesh'] or 'data-parallel'} | {ranks // plan['shards']}"
+            print(f"| {size.upper()} | {ranks} | {length} | {choice} | {chosen} |")
 
 
 if __name__ == "__main__":

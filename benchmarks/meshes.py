@@ -56,7 +56,7 @@ def peak_bytes(rank: int, mesh: dict[str, int], length: int) -> int:
 def measure_activations() -> None:
     print(f"| Mesh | Peak at {LONG} tokens (MiB) | At {SHORT} | Difference | Against one rank |\n|---|--:|--:|--:|--:|")
     alone = 0
-    for ranks, mesh in ((1, {}), (4, {"context": 4}), (4, {"tensor": 4}), (4, {"tensor": 2, "context": 2})):
+    for ranks, mesh in ((1, {}), (4, {"context": 4}), (4, {"tensor": 4})):
         long, short = (max(on_ranks(ranks, peak_bytes, mesh, length)) >> 20 for length in (LONG, SHORT))
         alone = alone or long - short
         print(f"| {mesh or 'one rank'} | {long} | {short} | {long - short} | {(long - short) / alone:.2f} |", flush=True)

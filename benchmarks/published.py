@@ -1,4 +1,4 @@
-"""Holds the simulator against published training runs on H100s, or fits its free figures to some of them."""
+"""Holds the simulator against published training runs on H100s, or fits its free figure to some of them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
@@ -21,7 +20,7 @@ import fsdpc
 
 ROOT = Path(__file__).resolve().parents[1]
 H100 = json.loads((ROOT / "planner" / "machines" / "h100.json").read_text())
-FIT_ROUNDS = 3
+DEMANDS_WATTS = range(660, 781, 20)
 
 FULL = ("--pin=model.layers.*:recompute=all",)
 # torchtitan keeps attention's result and every other matmul's. Here the keys and attention's projection are kept too,
@@ -99,7 +98,7 @@ RUNS = (
 
 def capped(machine: Mapping[str, Any]) -> dict[str, Any]:
     """torchtitan's H100s have 96 GB at 2.4 TB/s, and a limit of 500 W."""
-    rates = dict.fromkeys(("stream_bytes_per_second", "update_bytes_per_second"), 2.4e12)
+    rates = dict.fromkeys(("stream_bytes_per_second", "update_bytes_per_second"), 0.9 * 2.4e12)
     return {**machine, **rates, "memory": "94GiB", "power": machine["power"] | {"limit_watts": 500}}
 
 
@@ -128,29 +127,22 @@ def simulate(runs: Sequence[Run], machine: Mapping[str, Any], root: Path) -> lis
         return list(pool.map(one, runs, [export(run, root) for run in runs]))
 
 
-def with_figures(demand_watts: float, link_rate: float) -> dict[str, Any]:
-    link = H100["inside_host"] | dict.fromkeys(("gather_bytes_per_second", "reduce_bytes_per_second"), link_rate)
-    return {**H100, "power": H100["power"] | {"demand_watts": demand_watts}, "inside_host": link}
-
-
 def fit(root: Path) -> None:
-    """Gauss-Newton on logarithms, for the power that full speed would take and the rate of the links in a host."""
+    """Finds the power that matmuls would take at full speed, by least squares of the errors' logarithms."""
     runs = [run for run in RUNS if run.is_fitted]
 
-    def errors(logs: Any) -> Any:
-        return np.log(simulate(runs, with_figures(*np.exp(logs)), root)) - np.log([r.tokens_per_second for r in runs])
+    def squares(demand_watts: int) -> float:
+        tokens = simulate(runs, H100 | {"power": H100["power"] | {"demand_watts": demand_watts}}, root)
+        errors = [simulated / run.tokens_per_second - 1 for run, simulated in zip(runs, tokens, strict=True)]
+        print(f"{demand_watts} W: {', '.join(f'{error:+.1%}' for error in errors)}", flush=True)
+        return sum(math.log1p(error) ** 2 for error in errors)
 
-    logs = np.log([H100["power"]["demand_watts"], H100["inside_host"]["gather_bytes_per_second"]])
-    for _ in range(FIT_ROUNDS):
-        here = errors(logs)
-        slopes = np.stack([(errors(logs + step) - here) / 0.05 for step in 0.05 * np.eye(2)], axis=1)
-        logs -= np.linalg.lstsq(slopes, here, rcond=None)[0]
-        print(f"errors {np.expm1(here).round(3)}: {math.exp(logs[0]):.0f} W, {math.exp(logs[1]) / 1e9:.0f} GB/s")
+    print(f"the best is {min(DEMANDS_WATTS, key=squares)} W")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fit", action="store_true", help="print the figures that suit the fitted runs best")
+    parser.add_argument("--fit", action="store_true", help="print the power demand that suits the fitted runs best")
     parser.add_argument("--folder", type=Path, help="where to keep the exported models")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -3,8 +3,6 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/JSON.h"
 
-#include <cmath>
-
 namespace fsdpc::planner {
 
 /// The newest version of the description's format. Every older one is read too.
@@ -86,9 +84,8 @@ struct Machine {
   /// target, and otherwise for a built-in one.
   static llvm::Expected<Machine> load(llvm::StringRef name, bool isGpuByDefault);
 
-  /// The share of the full clock that the power limit leaves. The voltage falls with the clock, so power goes with
-  /// about its square.
-  double clockShare() const { return std::min(1.0, std::sqrt(power.limitWatts / power.demandWatts)); }
+  /// The share of the full clock that the power limit leaves. A flop is taken to cost the same energy at any clock.
+  double clockShare() const { return std::min(1.0, power.limitWatts / power.demandWatts); }
   /// Scales a CPU's compute to another number of threads. A count of 0 changes nothing.
   void useThreads(int64_t count);
 };

@@ -13,5 +13,5 @@ config.excludes = ["Inputs", "formats", "planner", "python", "runtime"]
 config.test_source_root = str(tests)
 config.test_exec_root = str(build / "lit")
 config.environment["PATH"] = os.pathsep.join([str(build / "bin"), "/usr/lib/llvm-22/bin", os.environ["PATH"]])
-config.substitutions.append(("%three_blocks", f"'{tests / 'passes' / 'Inputs' / 'three-blocks.mlir'}'"))
-config.substitutions.append(("%three_rules", f"'{tests / 'passes' / 'Inputs' / 'three-rules.mlir'}'"))
+for model in (tests / "passes" / "Inputs").glob("*.mlir"):
+    config.substitutions.append(("%" + model.stem.replace("-", "_"), f"'{model}'"))

@@ -16,6 +16,7 @@ int64_t shuffledIndex(int64_t position, int64_t count, uint64_t key);
 class Loader {
 public:
   struct Options {
+    /// The position in the order of dealing, which a mesh changes.
     int rank = 0;
     int ranks = 1;
     /// 0 gives each rank one full batch.

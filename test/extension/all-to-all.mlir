@@ -1,7 +1,7 @@
 // RUN: fsdp-opt-extended %s --fsdp-plan-schedule --fsdp-plan-memory --fsdp-verify-schedule -o %t
 // RUN: FileCheck %s < %t
 // RUN: fsdp-opt-extended %t --fsdp-lower-to-llvm | FileCheck %s --check-prefix=LOWERED
-// LOWERED: llvm.call @fsdpc_all_to_all({{.*}}) : (!llvm.ptr, i64, i64, i64, i64, !llvm.ptr, !llvm.ptr) -> i64
+// LOWERED: llvm.call @fsdpc_all_to_all({{.*}}) : (!llvm.ptr, i64, i64, i64, !llvm.ptr, !llvm.ptr) -> i64
 
 // The op's own verifier, and that of the schedule, know its rules.
 // DEFINE: %{rejects} = not fsdp-opt-extended --fsdp-plan-memory --fsdp-verify-schedule 2>&1 \

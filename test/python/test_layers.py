@@ -19,7 +19,7 @@ COMPILER = [
     "passes",
     "passes/analysis",
     "passes/kernels",
-    "passes/specialize passes/optimize passes/shard passes/schedule passes/verify passes/lower",
+    "passes/specialize passes/optimize passes/partition passes/shard passes/schedule passes/verify passes/lower",
     "compiler",
 ]
 PYTHON = [

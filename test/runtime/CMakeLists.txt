@@ -17,7 +17,8 @@ add_executable(fsdpc-runtime-tests
   PartsTest.cpp
   RulesTest.cpp
   SafetensorsTest.cpp
-  SettingsTest.cpp)
+  SettingsTest.cpp
+  ShufflesTest.cpp)
 # These fork their ranks, so they need a process that has used neither threads nor CUDA.
 add_library(fsdpc_communicator_tests OBJECT CommunicatorTest.cpp DeclaredStateTest.cpp Ranks.cpp)
 target_link_libraries(fsdpc_communicator_tests PUBLIC fsdpc_runtime GTest::gmock_main)

@@ -136,11 +136,17 @@ void standInForCudnn(torch::Library &library) {
                });
 }
 
+/// Flash attention aligns the last query with the last key.
+Tensor causalBiasForFlash(const Tensor &q, const Tensor &k, bool isCausal) {
+  const c10::impl::ExcludeDispatchKeyGuard unlent(c10::DispatchKey::DeferredInit);
+  return isCausal ? at::full({1, 1, q.size(2), k.size(2)}, -INFINITY).triu(1 + k.size(2) - q.size(2)) : Tensor();
+}
+
 void standInForFlash(torch::Library &library) {
   library.impl("_scaled_dot_product_flash_attention",
                [](const Tensor &q, const Tensor &k, const Tensor &v, double, bool isCausal, bool, Scale scale) {
                  gpu.kernels.push_back(AttentionKernel::Flash);
-                 const auto [out, logSumExp] = forward(q, k, v, {}, isCausal, scale);
+                 const auto [out, logSumExp] = forward(q, k, v, causalBiasForFlash(q, k, isCausal), false, scale);
                  const Tensor state = at::full({2}, kSeed, at::kLong);
                  state[1].fill_(kOffset);
                  return std::tuple{filled(at::empty_like(q.transpose(1, 2)).transpose(1, 2), out),
@@ -161,7 +167,9 @@ void standInForFlash(torch::Library &library) {
                  TORCH_CHECK(state.scalar_type() == at::kUInt64 && state.numel() == 2, "bad random state");
                  const Tensor words = state.view(at::kLong);
                  TORCH_CHECK(dropout == 0 || (words[0].equal(word(kSeed)) && words[1].equal(word(kOffset))));
-                 return filledLike(q, k, v, backward(grad, q, k, v, {}, out, logSumExp, isCausal, scale));
+                 return filledLike(
+                     q, k, v,
+                     backward(grad, q, k, v, causalBiasForFlash(q, k, isCausal), out, logSumExp, false, scale));
                });
 }
 
@@ -343,6 +351,19 @@ TEST(CudaAttention, GroupsAndWindowsGiveWhatTheirMaskGivesOnTheCpu) {
     const auto actual = attendOnGpu(answer, in, given.options({2, 2, queries, keys}, 0, isCausal));
     for (const size_t result : {0, 2, 3, 4})
       EXPECT_TRUE(actual[result].allclose(expected[result], 1e-4, 2e-5)) << number << ", " << result;
+  }
+}
+
+TEST(CudaAttention, ARanksPartOfTheCausalQueriesTakesOneCallOfFlashAttention) {
+  const std::vector<Tensor> in = groupedInputs(2 * kTileQueries, 6 * kTileQueries);
+  const c10::IValue none;
+  for (const int64_t first : {int64_t{0}, int64_t{7}, 4 * kTileQueries}) {
+    const Options options = {none, 0.0, false, 0.4, none, none, none, first};
+    const auto actual = attendOnGpu(at::SDPBackend::flash_attention, in, options);
+    EXPECT_EQ(gpu.kernels, std::vector(2, AttentionKernel::Flash));
+    const auto expected = attendOnCpu(in, options);
+    for (const size_t result : {0, 2, 3, 4})
+      EXPECT_TRUE(actual[result].allclose(expected[result], 1e-4, 2e-5)) << first << ", " << result;
   }
 }
 

@@ -149,7 +149,8 @@ class Stages:
         return self._pytest(watcher, "test/python/test_device_executables.py")
 
     def trainers(self, watcher: Watcher) -> Outcome:
-        return self._pytest(watcher, "test/python/test_device_trainers.py", "test/python/test_device_offloading.py")
+        files = (f"test/python/test_device_{name}.py" for name in ("trainers", "offloading", "meshes"))
+        return self._pytest(watcher, *files)
 
     def scripts(self, watcher: Watcher) -> Outcome:
         return self._pytest(watcher, "test/python/test_device_scripts.py")

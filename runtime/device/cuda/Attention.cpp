@@ -25,11 +25,18 @@ public:
         plan_(options, query_, key_, choice.tileQueries(), [&] { return choice.allowsFlash(problemWith(options)); }) {}
 
   double dropout() const { return plan_.options().dropout; }
+  std::optional<int64_t> causalKeys() const { return plan_.causalKeys(); }
   const std::vector<Tile> &tiles() const { return plan_.tiles(); }
 
   /// The only call, where there are no tiles.
   FusedAttention whole() const {
-    const AttentionProblem problem = problemWith(plan_.options());
+    AttentionProblem problem = problemWith(plan_.options());
+    if (const std::optional<int64_t> keys = plan_.causalKeys()) {
+      problem.key = key_.narrow(2, 0, *keys);
+      problem.value = value_.narrow(2, 0, *keys);
+      problem.isCausal = true;
+      return {problem, AttentionKernel::Flash};
+    }
     if (const std::optional<Sequences> &sequences = plan_.sequences())
       return {problem, *sequences, plan_.options()};
     return {problem, choice_.kernelFor(problem)};
@@ -145,6 +152,16 @@ bool attentionBackward(AttentionChoice &choice, bool isCapturing, const KernelCa
   saved.out = prepareOutput(saved.out);
   std::tie(saved.seed, saved.offset) =
       randomStateFor(fused.kernel(), planned.dropout(), arguments[6].toTensor(), isCapturing, call.seed);
+  if (const std::optional<int64_t> keys = planned.causalKeys()) {
+    const AttentionGradients gradients = fused.backward(gradient, saved);
+    call.results[0].copy_(shapedAs(call.results[0], gradients[0]));
+    for (const size_t result : {1, 2}) {
+      const at::Tensor &all = call.results[result];
+      all.narrow(2, 0, *keys).copy_(shapedAs(all, gradients[result]));
+      all.narrow(2, *keys, all.size(2) - *keys).zero_();
+    }
+    return true;
+  }
   computeInto(call.results, [&] {
     const auto [query, key, value] = fused.backward(gradient, saved);
     return std::vector{shapedAs(call.results[0], query), shapedAs(call.results[1], key),

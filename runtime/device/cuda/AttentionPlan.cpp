@@ -56,6 +56,12 @@ AttentionPlan::AttentionPlan(AttentionOptions options, const at::Tensor &query, 
   if (!hasGroups && !options_.before && !options_.after)
     return;
 
+  if (!hasGroups && !options_.mask.defined() && !options_.before && options_.after >= 0 &&
+      *options_.after + queries <= keys_ && flashTakesHeads()) {
+    causalKeys_ = *options_.after + queries;
+    return;
+  }
+
   const bool isOneTile = std::max(queries, keys_) <= tileQueries;
   const bool readsGroups = hasGroups && !options_.mask.defined() && !isOneTile;
   AttentionOptions known = options_;

@@ -35,7 +35,10 @@ public:
   const AttentionOptions &options() const { return options_; }
   /// Given if one call of variable-length flash attention does the work.
   const std::optional<Sequences> &sequences() const { return sequences_; }
-  /// Not empty if the work takes a call for each tile. With neither these nor sequences, one call takes `options`.
+  /// Given if the queries are causal and end at an inner key, as a rank's part of a sequence does. One call of flash
+  /// attention on so many keys then does the work, since that aligns the last query with the last key.
+  std::optional<int64_t> causalKeys() const { return causalKeys_; }
+  /// Not empty if the work takes a call for each tile. With none of these three, one call takes `options`.
   const std::vector<Tile> &tiles() const { return tiles_; }
   /// Options for a tile's queries and keys alone, whose mask does all the hiding.
   AttentionOptions optionsFor(const Tile &tile) const;
@@ -49,6 +52,7 @@ private:
   at::Tensor query_;
   int64_t keys_;
   std::optional<Sequences> sequences_;
+  std::optional<int64_t> causalKeys_;
   std::vector<Tile> tiles_;
 };
 

@@ -298,7 +298,7 @@ fsdpc_status fsdpc_trainer_numbers(fsdpc_trainer *trainer, fsdpc_blob_fn *receiv
 fsdpc_status fsdpc_trainer_warnings(fsdpc_trainer *trainer, fsdpc_blob_fn *receive);
 
 /* Calls `report` for "step", "replayed_steps", and for how often "all_gather", "reduce_scatter" and "all_reduce" have
- * been issued. */
+ * been issued. With the axes tensor, context or expert, "shuffle" counts the collectives on activations. */
 fsdpc_status fsdpc_trainer_counters(fsdpc_trainer *trainer, fsdpc_report_fn *report);
 
 /* Times each operator and collective of the steps in between. The end is collective: it hands out this rank's "table",

@@ -445,6 +445,18 @@ fsdp.func "f" arena 1024 {
 
 // -----
 
+// The ranks of a pool have one batch, but those along `expert` do not.
+fsdp.mesh [replica = 1, shard = 1, expert = 2]
+compute.dim s0 from 1 to 4
+fsdp.func "f" arena 1024 {
+  %x = compute.call "aten.ones"([1, size(s0)]) at [0] : () -> f32[1, s0]
+  // expected-error @below {{has a size that depends on the batch}}
+  %p = fsdp.shuffle %x over "expert" joins 0 at [64] : f32[1, s0] -> <f32[2, s0]>
+  %all = fsdp.wait %p : <f32[2, s0]>
+}
+
+// -----
+
 // Each rank's batch has its own size.
 fsdp.mesh [replica = 1, shard = 1]
 compute.dim s0 from 1 to 4
