@@ -1,4 +1,4 @@
-"""Holds the simulator against published training runs on H100s, or fits its free figure to some of them."""
+"""Holds the simulator against published training runs on H100s, or fits its free figures to some of them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ import fsdpc
 
 ROOT = Path(__file__).resolve().parents[1]
 H100 = json.loads((ROOT / "planner" / "machines" / "h100.json").read_text())
-DEMANDS_WATTS = range(660, 781, 20)
+DEMANDS_WATTS = range(700, 781, 20)
+ATTENTION_TFLOPS = range(400, 801, 100)
 
 FULL = ("--pin=model.layers.*:recompute=all",)
 # torchtitan keeps attention's result and every other matmul's. Here the keys and attention's projection are kept too,
@@ -97,7 +98,8 @@ RUNS = (
 
 
 def capped(machine: Mapping[str, Any]) -> dict[str, Any]:
-    """torchtitan's H100s have 96 GB at 2.4 TB/s, and a limit of 500 W."""
+    """torchtitan's H100s have 96 GB at 2.4 TB/s, and a limit of 500 W. It used FlashAttention-2, and not cuDNN."""
+    machine = {**machine, "attention_flops": machine["attention_flops"] | {"bf16": 300e12}}
     rates = dict.fromkeys(("stream_bytes_per_second", "update_bytes_per_second"), 0.9 * 2.4e12)
     return {**machine, **rates, "memory": "94GiB", "power": machine["power"] | {"limit_watts": 500}}
 
@@ -128,21 +130,27 @@ def simulate(runs: Sequence[Run], machine: Mapping[str, Any], root: Path) -> lis
 
 
 def fit(root: Path) -> None:
-    """Finds the power that matmuls would take at full speed, by least squares of the errors' logarithms."""
-    runs = [run for run in RUNS if run.is_fitted]
+    """Fits the power that full speed would take to torchtitan's runs, and then the rate of attention to NeMo's."""
 
-    def squares(demand_watts: int) -> float:
-        tokens = simulate(runs, H100 | {"power": H100["power"] | {"demand_watts": demand_watts}}, root)
-        errors = [simulated / run.tokens_per_second - 1 for run, simulated in zip(runs, tokens, strict=True)]
-        print(f"{demand_watts} W: {', '.join(f'{error:+.1%}' for error in errors)}", flush=True)
-        return sum(math.log1p(error) ** 2 for error in errors)
+    def best(is_capped: bool, candidates: Sequence[dict[str, Any]], machine: dict[str, Any]) -> dict[str, Any]:
+        runs = [run for run in RUNS if run.is_fitted and run.is_capped == is_capped]
 
-    print(f"the best is {min(DEMANDS_WATTS, key=squares)} W")
+        def squares(fields: dict[str, Any]) -> float:
+            tokens = simulate(runs, machine | fields, root)
+            errors = [simulated / run.tokens_per_second - 1 for run, simulated in zip(runs, tokens, strict=True)]
+            print(f"{fields}: {', '.join(f'{error:+.1%}' for error in errors)}", flush=True)
+            return sum(math.log1p(error) ** 2 for error in errors)
+
+        return min(candidates, key=squares)
+
+    power = best(True, [{"power": H100["power"] | {"demand_watts": watts}} for watts in DEMANDS_WATTS], H100)
+    rates = [{"attention_flops": H100["attention_flops"] | {"bf16": 1e12 * rate}} for rate in ATTENTION_TFLOPS]
+    print(f"the best are {power | best(False, rates, H100 | power)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fit", action="store_true", help="print the power demand that suits the fitted runs best")
+    parser.add_argument("--fit", action="store_true", help="print the figures that suit the fitted runs best")
     parser.add_argument("--folder", type=Path, help="where to keep the exported models")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

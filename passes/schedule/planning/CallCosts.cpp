@@ -224,6 +224,9 @@ Work workOf(compute::CallOp call, const compute::Bounds &bounds, bool isGpu) {
             sized.isNarrow()};
   if (auto rows = dyn_cast<compute::ScatterRowsOp>(*call); rows && rows.getAddend())
     return {Work::Kind::Streaming, 3 * sized.bytes(rows.getGradient())};
+  // These take only the type of their operand.
+  if (call.getCallee().ends_with("_like") || call.getCallee().starts_with("aten.new_"))
+    return {Work::Kind::Streaming, std::max(results, 1.0)};
   return {Work::Kind::Streaming, compute::hasProperty(call, compute::LooksUp) ? 2 * results : bytes};
 }
 
