@@ -50,11 +50,22 @@ def main() -> None:
             planned = f"{memory:.1f} | {plan['repeated_calls']} | {tokens:.0f}"
             print(f"| {size.upper()} | {ranks} | {budget} | {exports[size]} | {compilation} | {planned} |")
 
-        print("\n| Model | H100s | Tokens | Choice and plan | Compared | Mesh | Replicas |\n|---|--:|--:|--:|--:|---|--:|")
+        print(
+            "\n| Model | H100s | Tokens | Choice and plan | Compared | Mesh | Replicas |\n|---|--:|--:|--:|--:|---|--:|"
+        )
         for size, ranks, length in CHOICES:
-            timed(sys.executable, ROOT / "examples" / "plan.py", size, folder / "auto", "--samples=1", f"--length={length}")
+            timed(
+                sys.executable,
+                ROOT / "examples" / "plan.py",
+                size,
+                folder / "auto",
+                "--samples=1",
+                f"--length={length}",
+            )
             flags = f"--world-size={ranks}", "--machine=h100", "--mesh=auto", f"--json={folder / 'plan'}"
-            choice = timed(ROOT / "build" / "bin" / "fsdp-compile", folder / "auto" / "model.mlir", *flags, "--plan-only")
+            choice = timed(
+                ROOT / "build" / "bin" / "fsdp-compile", folder / "auto" / "model.mlir", *flags, "--plan-only"
+            )
             plan = json.loads((folder / "plan").read_text())
             chosen = f"{len(plan['alternatives'])} | {plan['mesh'] or 'data-parallel'} | {ranks // plan['shards']}"
             print(f"| {size.upper()} | {ranks} | {length} | {choice} | {chosen} |")

@@ -59,7 +59,9 @@ def measure_activations() -> None:
     for ranks, mesh in ((1, {}), (4, {"context": 4}), (4, {"tensor": 4})):
         long, short = (max(on_ranks(ranks, peak_bytes, mesh, length)) >> 20 for length in (LONG, SHORT))
         alone = alone or long - short
-        print(f"| {mesh or 'one rank'} | {long} | {short} | {long - short} | {(long - short) / alone:.2f} |", flush=True)
+        print(
+            f"| {mesh or 'one rank'} | {long} | {short} | {long - short} | {(long - short) / alone:.2f} |", flush=True
+        )
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,12 @@ class Job:
 
 def _sizes(hidden: int, intermediate: int, layers: int) -> dict[str, Any]:
     sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers}
-    return sizes | {"num_attention_heads": hidden // 64, "num_key_value_heads": 2, "vocab_size": 2048, "use_cache": False}
+    return sizes | {
+        "num_attention_heads": hidden // 64,
+        "num_key_value_heads": 2,
+        "vocab_size": 2048,
+        "use_cache": False,
+    }
 
 
 JOBS = {
@@ -87,8 +94,8 @@ def time_steps(job: Job, layout: str, machine: str, steps: int) -> dict[str, Any
     torch.manual_seed(0)
     model, rank = transformers.AutoModelForCausalLM.from_config(job.config).train(), distributed.get_rank()
     batch = batch_of(job.samples, job.length, job.config.vocab_size, rank)
-    options = {"memory_budget": BUDGET, "machine": machine, "compiler_flags": [f"--busy-ranks={job.busy_ranks}"]}
-    trainer = fsdpc.Trainer(model, adamw(model), batch, **options, **LAYOUTS[layout])
+    options: dict[str, Any] = {"memory_budget": BUDGET, "machine": machine, **LAYOUTS[layout]}
+    trainer = fsdpc.Trainer(model, adamw(model), batch, compiler_flags=[f"--busy-ranks={job.busy_ranks}"], **options)
     seconds = []
     for _ in range(1 + steps):
         distributed.barrier()
@@ -97,10 +104,8 @@ def time_steps(job: Job, layout: str, machine: str, steps: int) -> dict[str, Any
         seconds.append(time.perf_counter() - start)
     plan = trainer.plan().data
     chosen = plan["mesh"] or ("replicated" if plan["shards"] == 1 else "sharded")
-    return {"seconds": statistics.median(seconds[1:]), "simulated": plan["simulated"]["step_seconds"]} | {
-        "loss": loss,
-        "chosen": chosen,
-    }
+    simulated = plan["simulated"]["step_seconds"]
+    return {"seconds": statistics.median(seconds[1:]), "simulated": simulated, "loss": loss, "chosen": chosen}
 
 
 def as_rank(options: argparse.Namespace) -> dict[str, Any]:

@@ -21,7 +21,8 @@ import fsdpc
 ROOT = Path(__file__).resolve().parents[1]
 H100 = json.loads((ROOT / "planner" / "machines" / "h100.json").read_text())
 DEMANDS_WATTS = range(700, 781, 20)
-ATTENTION_TFLOPS = range(400, 801, 100)
+# Attention stays well below the rate of matmuls.
+ATTENTION_TFLOPS = range(300, 601, 100)
 
 FULL = ("--pin=model.layers.*:recompute=all",)
 # torchtitan keeps attention's result and every other matmul's. Here the keys and attention's projection are kept too,
@@ -99,7 +100,7 @@ RUNS = (
 
 def capped(machine: Mapping[str, Any]) -> dict[str, Any]:
     """torchtitan's H100s have 96 GB at 2.4 TB/s, and a limit of 500 W. It used FlashAttention-2, and not cuDNN."""
-    machine = {**machine, "attention_flops": machine["attention_flops"] | {"bf16": 300e12}}
+    machine = {**machine, "attention_flops": machine["attention_flops"] | {"bf16": 300e12}, "window_share": 1}
     rates = dict.fromkeys(("stream_bytes_per_second", "update_bytes_per_second"), 0.9 * 2.4e12)
     return {**machine, **rates, "memory": "94GiB", "power": machine["power"] | {"limit_watts": 500}}
 
@@ -156,12 +157,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = options.folder or Path(scratch)
         if options.fit:
-            return fit(root)
-        print("| Model | GPUs | Layout, recomputation | Batch × length | Published | Simulated | Error | Fitted |")
+            fit(root)
+            return
+        print("| Model | GPUs | Layout, recomputation | Batch, length | Published | Simulated | Error | Fitted |")
         print("|---|--:|---|--:|--:|--:|--:|---|")
         for run, tokens in zip(RUNS, simulate(RUNS, H100, root), strict=True):
             figures = f"{run.tokens_per_second:,.0f} | {tokens:,.0f} | {tokens / run.tokens_per_second - 1:+.1%}"
-            job = f"{run.model} | {run.gpus} | {run.layout} | {run.batch[0]} × {run.batch[1]}"
+            job = f"{run.model} | {run.gpus} | {run.layout} | {run.batch[0]}, {run.batch[1]}"
             print(f"| {job} | {figures} | {'yes' * run.is_fitted} |")
 
 

@@ -68,7 +68,7 @@ double Costs::secondsOf(const Work &work) const {
     return machine.callSeconds + updateSeconds(work.bytes);
   const Flops &rates = work.kind == Work::Kind::Attention ? machine.attention : machine.matmul;
   const double arithmetic = work.flops / (work.isNarrow ? rates.narrow : rates.wide) / machine.clockShare() /
-                            efficiencyOf(work.shape, machine.tiles);
+                            efficiencyOf(work.shape, machine.tiles) / (work.isWindowed ? machine.windowShare : 1);
   const double traffic = streamSeconds(work.bytes);
   // A GPU loads while it multiplies. A CPU packs its operands first.
   return machine.callSeconds + streamSeconds(work.extraBytes) +

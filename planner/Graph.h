@@ -45,6 +45,8 @@ struct Work {
     double count = 0;
   };
   Shape shape = {};
+  /// Whether it is attention with a window, documents or a part of the queries.
+  bool isWindowed = false;
 };
 
 /// A collective on activations, among `members` ranks that are `stride` apart.

@@ -219,6 +219,7 @@ Expected<Machine> Machine::parse(StringRef text, StringRef source) {
                   .disk = readDisk(fields.child("disk")),
                   .tiles = fields.has("tiles") ? readTiles(fields.child("tiles")) : Tiles(),
                   .power = fields.has("power") ? readPower(fields.child("power")) : Power(),
+                  .windowShare = fields.has("window_share") ? fields.number("window_share", 1e-3, 1) : 1,
                   .description = *root};
   fields.refuseOthers();
   if (!problem.empty())

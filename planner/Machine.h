@@ -75,6 +75,8 @@ struct Machine {
   Disk disk;
   Tiles tiles;
   Power power;
+  /// The share of its rate that attention keeps with a window, documents or a part of the queries.
+  double windowShare = 1;
   /// The JSON from which the machine was read.
   llvm::json::Value description = nullptr;
 

@@ -277,11 +277,18 @@ def Fsdp_ShuffleOp : Fsdp_ActivationCollective<"shuffle"> {
     smaller or empty. `folded` cuts it into twice as many. The first rank's part is then the first chunk
     and the last, and so on, which balances causal attention.
 
+    Joining and splitting dimension 0 of a matrix *regroups*. The operand's rows are the rank's chunk of each of so many sections of a
+    range, and the result's rows those of another number of sections. So a slab becomes a part of each third of a fused weight.
+
+    ```mlir
+    %3 = fsdp.shuffle %w over "tensor" joins 0 splits 0 : f32[1, 24] -> <f32[3, 8]>
+    ```
+
     Sizes may depend on the batch along the axes of a pool, whose ranks all have the same one.
     With `idle_zeros`, a rank that has no micro-batch sends zeros.
 
     Constraints: the tensors are row-major, of one dtype, and equal in the other dimensions. No size
-    is computed, and over `expert` all are the same for every batch.
+    is computed, and over `expert` all are the same for every batch. Regrouping keeps a constant number of elements.
   }];
   let arguments = (ins
     Arg<Compute_Tensor, "", [MemRead]>:$value, StrAttr:$axis, I64Attr:$joined, UnitAttr:$foldsJoined,
@@ -292,10 +299,14 @@ def Fsdp_ShuffleOp : Fsdp_ActivationCollective<"shuffle"> {
     (`idle_zeros` $idleSendsZeros^)? (`at` $offsets^)? attr-dict `:` type($value) `->` type($pending)
   }];
   let extraClassDeclaration = common # [{
-    /// The sizes with the joined dimension and the split one both whole.
+    bool regroups() { return getSplit() == getJoined(); }
+    /// The sizes with the joined dimension and the split one both whole or, if it regroups, those of both tensors.
     ::llvm::SmallVector<::mlir::AffineExpr> getWholeSizes() {
       auto sizes = ::llvm::to_vector(getValue().getType().getSizes());
-      sizes[getJoined()] = getResultType().getSizes()[getJoined()];
+      if (regroups())
+        ::llvm::append_range(sizes, getResultType().getSizes());
+      else
+        sizes[getJoined()] = getResultType().getSizes()[getJoined()];
       return sizes;
     }
     std::string getLabel() { return ("shuffle over " + getAxis()).str(); }

@@ -202,12 +202,16 @@ LogicalResult ShuffleOp::verify() {
     return failure();
   const compute::TensorType result = getResultType();
   const size_t rank = own.getSizes().size();
-  if (getJoined() >= rank || (getSplit() && (*getSplit() >= rank || getSplit() == getJoined())))
+  if (getJoined() >= rank || getSplit() >= rank)
     return emitOpError("must join one of the ") << rank << " dimensions, and may split another";
   if (getAxis() != kExpertAxis && getAxis() != kContextAxis && getAxis() != kTensorAxis)
     return emitOpError("must be over expert, context or tensor");
+  if (regroups() &&
+      (getJoined() != 0 || rank != 2 || !own.isStatic() || !result.isStatic() ||
+       own.getNumElements() != result.getNumElements() || getFoldsJoined() || getFoldsSplit() || getIdleSendsZeros()))
+    return emitOpError("can only regroup the unfolded rows of a matrix, and must keep its number of elements");
   for (auto [dim, one, other] : llvm::enumerate(own.getSizes(), result.getSizes()))
-    if (one != other && dim != getJoined() && dim != getSplit())
+    if (one != other && !regroups() && dim != getJoined() && dim != getSplit())
       return emitOpError("changes dimension ") << dim << ", which it neither joins nor splits";
   return success(resolveGroupSize(*this, ArrayAttr::get(getContext(), getAxisAttr())) != 0);
 }

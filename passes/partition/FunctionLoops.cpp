@@ -138,6 +138,9 @@ private:
     if (loop == loops.of(call).end())
       return false;
     found[call] = *loop;
+    // Such a result has only the rows' shape, and so no order.
+    if (baseNameOf(call).ends_with("_like"))
+      return true;
     for (auto [port, result] :
          llvm::zip_equal(ArrayRef(loop->ports).take_back(call.getNumResults()), call.getResults()))
       meanings[result] = port.role == Port::Role::Along ? Meaning::Rows : Meaning::None;

@@ -52,6 +52,8 @@ public:
       addAlong(*along);
     else if (llvm::is_contained({"sum", "mean", "amax", "amin", "logsumexp"}, name))
       addReduction();
+    else if (name == "stack" || name == "select_backward")
+      addStacking();
     else if (name == "constant_pad_nd")
       addPadding();
     else if (isUnread(call, 0) || isElementwise(call) || compute::hasProperty(call, compute::Pointwise))
@@ -104,6 +106,19 @@ private:
       for (auto [port, shape] : llvm::zip_equal(loop.ports, shapes))
         if (shape.size() == rank)
           port = Port::along(dim);
+    }
+  }
+
+  /// The result has one dimension more than the inputs.
+  void addStacking() {
+    const bool isStack = name == "stack";
+    const Attribute given = argumentOf(call, isStack ? 1 : 2);
+    const std::optional<size_t> added = given ? dimOf(given, result().size()) : 0;
+    for (size_t dim = 0; added && dim < shapes[0].size(); ++dim) {
+      Loop &loop = add("dim" + Twine(dim), shapes[0][dim]);
+      llvm::fill(loop.ports, Port::along(dim));
+      loop.ports.back() = Port::along(dim < *added ? dim : dim + 1);
+      loop.shapeArgument = isStack ? std::nullopt : std::optional(1);
     }
   }
 

@@ -151,9 +151,11 @@ private:
         flops / (compute::typeOf(attention.getQuery()).getElementBytes() < 4 ? rates.narrow : rates.wide);
     // The rank with the most heads sets the pace.
     const double imbalance = static_cast<double>(llvm::alignTo(heads, ranks)) / static_cast<double>(heads);
-    // A GPU's fastest kernels take causality at an offset, but no window, mask or documents beside that.
+    // Flash attention takes causality at an offset. With a window, a mask or documents beside that, a GPU works in
+    // tiles.
     const compute::Visibility seen = attention.getVisibility();
-    const double slowdown = machine.isGpu && (seen.before || seen.after || seen.queryGroups || seen.mask) ? 3 : 1;
+    const bool isTiled = machine.isGpu && (seen.before || seen.after || seen.queryGroups || seen.mask);
+    const double slowdown = isTiled ? 3 : 1 / (seen.isCausal ? machine.windowShare : 1);
     return (compute * imbalance) +
                secondsOf(8, imbalance * ((4 * queries) + (2 * keys)) / count, /*isAllToAll=*/true) <=
            (compute * slowdown) + secondsOf(6, 3 * keys, /*isAllToAll=*/false);

@@ -168,7 +168,7 @@ Value Resharder::transpose(Value own, const Polynomial &elements, const Cut &fro
   const Cut &low = joinsOuter ? to : from;
   const std::optional<Polynomial> between = high.inner.dividedBy(low.period());
   if (!between)
-    return nullptr;
+    return regroup(own, elements, from, to);
   const Polynomial outer = outerOf(elements, high);
   Sizes shape = {outer, high.extent, *between, low.extent, low.inner};
   shape[joinsOuter ? 1 : 3] = axis.sizeOf(from);
@@ -178,6 +178,15 @@ Value Resharder::transpose(Value own, const Polynomial &elements, const Cut &fro
   const Value moved = shuffle(build.dense(build.permute(part, {3, 0, 1, 2, 4})), {joinsOuter ? 2U : 0U, from},
                               DimCut{joinsOuter ? 0U : 2U, to});
   return build.dense(build.permute(moved, {1, 2, 3, 0, 4}));
+}
+
+Value Resharder::regroup(Value own, const Polynomial &elements, const Cut &from, const Cut &to) {
+  for (const Cut &cut : {from, to})
+    if (cut.isFolded || cut.extent != axis.ranks() || !elements.asConstant() || !areFew(outerOf(elements, cut)))
+      return nullptr;
+  Value result = shuffle(build.reshape(own, {outerOf(elements, from), from.inner}), {0, from}, DimCut{0, to});
+  result.setType(build.tensorType(dtypeOf(own), {outerOf(elements, to), to.inner}));
+  return result;
 }
 
 Value Resharder::slice(Value storage, const Polynomial &elements, const Cut &cut) {

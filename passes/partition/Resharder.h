@@ -58,8 +58,9 @@ private:
   // These take and give flat storage. `elements` is the size of the whole.
   mlir::Value gather(mlir::Value own, const Polynomial &elements, const Cut &cut);
   mlir::Value scatter(mlir::Value term, const Polynomial &elements, const Cut &cut);
-  /// The result is null if the cuts overlap.
+  /// The result is null if the cuts overlap, and do not both divide a few sections evenly.
   mlir::Value transpose(mlir::Value own, const Polynomial &elements, const Cut &from, const Cut &to);
+  mlir::Value regroup(mlir::Value own, const Polynomial &elements, const Cut &from, const Cut &to);
   mlir::Value slice(mlir::Value storage, const Polynomial &elements, const Cut &cut);
   mlir::Value onFirstRank(mlir::Value storage, const Polynomial &elements);
   mlir::Value amongZeros(mlir::Value own, const Polynomial &elements, const Cut &cut);

@@ -53,6 +53,24 @@ struct Box {
   }
 };
 
+/// Walks along the whole range, in steps that end wherever the holder or the receiver changes.
+std::vector<Piece> piecesToRegroup(const Shuffle &shuffle, ProcessGroup group, int rank) {
+  const int64_t sent = shuffle.wholeShape[1] * shuffle.elementBytes;
+  const int64_t received = shuffle.wholeShape[3] * shuffle.elementBytes;
+  const auto rankAt = [&](int64_t byte, int64_t chunk) { return static_cast<int>(byte / chunk % group.size); };
+  const auto placeOf = [&](int64_t byte, int64_t chunk) {
+    return (byte / chunk / group.size * chunk) + (byte % chunk);
+  };
+  std::vector<Piece> pieces;
+  for (int64_t byte = 0; byte < shuffle.wholeShape[0] * sent * group.size; byte += pieces.back().bytes) {
+    const int receiver = group.member(rankAt(byte, received));
+    pieces.push_back({rankAt(byte, sent), shuffle.source + placeOf(byte, sent),
+                      receiver == rank ? shuffle.target + placeOf(byte, received) : nullptr,
+                      std::min(sent - (byte % sent), received - (byte % received)), ProcessGroup{receiver, 1, 1}});
+  }
+  return pieces;
+}
+
 } // namespace
 
 std::span<std::byte> Shuffle::sentBy(ProcessGroup group, int rank) const {
@@ -61,6 +79,8 @@ std::span<std::byte> Shuffle::sentBy(ProcessGroup group, int rank) const {
 }
 
 std::vector<Piece> Shuffle::piecesFor(ProcessGroup group, int rank) const {
+  if (split.number == joined.number)
+    return piecesToRegroup(*this, group, rank);
   const bool splits = split.number >= 0;
   std::vector<Piece> pieces;
   for (int from = 0; from < group.size; ++from) {

@@ -16,7 +16,8 @@ struct Shuffle {
     bool isFolded = false;
   };
   int64_t elementBytes = 1;
-  /// With the joined dimension and the split one both whole.
+  /// With the joined dimension and the split one both whole. If they are the same, the shuffle regroups, and these are
+  /// the source's shape and then the target's.
   Shape wholeShape;
   Dim joined;
   Dim split;

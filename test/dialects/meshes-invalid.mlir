@@ -13,6 +13,15 @@ fsdp.mesh [replica = 1, shard = 1, expert = 2, tensor = 2]
 fsdp.func "f" {
   %x = fsdp.scratch : f32[2, 4]
   // expected-error @below {{must join one of the 2 dimensions, and may split another}}
+  %p = fsdp.shuffle %x over "tensor" joins 0 splits 2 : f32[2, 4] -> <f32[4, 4]>
+}
+
+// -----
+
+fsdp.mesh [replica = 1, shard = 1, tensor = 2]
+fsdp.func "f" {
+  %x = fsdp.scratch : f32[2, 4]
+  // expected-error @below {{can only regroup the unfolded rows of a matrix, and must keep its number of elements}}
   %p = fsdp.shuffle %x over "tensor" joins 0 splits 0 : f32[2, 4] -> <f32[4, 4]>
 }
 

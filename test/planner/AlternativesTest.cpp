@@ -32,6 +32,7 @@ TEST(Costs, AMatmulPaysForItsLastWaveAndForThePowerLimit) {
   const Graph graph;
   Machine machine = plainMachine(1);
   machine.isGpu = true;
+  machine.matmul = {1, 1};
   machine.tiles = {.rows = 2, .columns = 2, .processors = 4};
   const auto secondsPerRow = [&](double rows) {
     return Costs(graph, machine).secondsOf(Work{Work::Kind::Matmul, 0, rows, false, 0, {rows, 2, 8, 1}}) / rows;

@@ -1,10 +1,12 @@
 """The mesh "auto" follows the model, the machine and the budget, and says why the other meshes lost."""
 
+import dataclasses
 import json
 import re
 
 import pytest
 import torch
+from torch.optim import SGD
 
 import fsdpc
 from models import BATCH, VOCABULARY, dealt, oracle_on_ranks
@@ -54,7 +56,9 @@ def test_many_tokens_stay_data_parallel_and_every_factorisation_is_compared(many
     meshes = {"", "tensor=2", "context=2", "tensor=4", "context=4", "tensor=2,context=2"}
     assert {each["mesh"] for each in plan["alternatives"]} == meshes
     assert {each["shards"] for each in plan["alternatives"] if not each["mesh"]} == {1, 2, 4}
-    assert [bool(each["verdict"]) for each in plan["alternatives"]] == [False] + [True] * (len(plan["alternatives"]) - 1)
+    assert [bool(each["verdict"]) for each in plan["alternatives"]] == [False] + [True] * (
+        len(plan["alternatives"]) - 1
+    )
 
 
 def test_ranks_without_a_batch_join_a_pool(many_tokens):
@@ -77,7 +81,7 @@ def test_a_strategy_keeps_its_shards(many_tokens):
     }
 
 
-WIDE = scribe(width=256, stages=1)
+WIDE = dataclasses.replace(scribe(width=256, stages=1), make_optimizer=lambda model: SGD(model.parameters(), lr=1e-3))
 
 
 def train_with_a_choice(rank, size, machine):

@@ -220,7 +220,7 @@ def survive_a_bad_token(rank, size, mesh):
     batch = rows(WITH_EXPERTS.data(size * BATCH), rank * BATCH, BATCH)
     trainer = fsdpc.Trainer(*WITH_EXPERTS.build(), batch, WITH_EXPERTS.loss_fn, mesh=mesh)
     for key in batch:
-        with pytest.raises(fsdpc.StepError, match="outside the model.s vocabulary"):
+        with pytest.raises(fsdpc.StepError, match="outside the model's vocabulary"):
             trainer.step({**batch, key: batch[key] + VOCABULARY * (rank == 1)})
     return [numbers(trainer.step(batch))], trainer.state_dict()
 

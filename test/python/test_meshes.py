@@ -124,6 +124,27 @@ def test_no_weight_of_an_expert_is_gathered_across_its_axis(options, export):
     assert "fsdp.dispatch" in step
 
 
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+@pytest.mark.parametrize("name", [*MODELS, "experts"])
+@pytest.mark.soak(but="mixtral|scribe")
+def test_all_heavy_calls_are_split(name, axis, export):
+    passes = "select-variant", "prune-gradients", "simplify-attention", "select-target", "fuse-loss"
+    passes += f"declare-mesh=world-size=2 mesh={axis}=2", f"propagate-shardings=axis={axis}"
+    text = succeed(BIN / "fsdp-opt", export(name) / "model.mlir", *(f"--fsdp-{each}" for each in passes)).stdout
+    heavy = re.findall(r'"(?:aten\.\w*mm|fsdpc\.attention\w*|fsdpc\.linear_cross_entropy)".*s0.*', text)
+    assert len(heavy) > 20
+    assert [call for call in heavy if "fsdp.split" not in call] == []
+    assert axis == "context" or all('"heads"' in call for call in heavy if "attention" in call)
+
+
+def test_fused_projections_are_split_and_never_gathered_whole(export):
+    step, _ = scheduled(export("scribe"), "world-size=2 mesh=tensor=2")
+    assert "joins 0 splits 0" in step
+    # These are the shapes of the fused weights and of their gradients, and then those of a rank's parts.
+    assert not re.search(r"f32\[(72, 24|24, 72|68, 24|24, 68)\]", step)
+    assert {"36", "34"} <= set(re.findall(r"f32\[(\d+), 24\]", step))
+
+
 SAVING = [(4, ""), (1, ""), *((4, name_of(mesh)) for mesh in MESHES[4]), (3, "tensor=3"), (6, "context=2,expert=3")]
 
 

@@ -56,6 +56,13 @@ TEST(Shuffle, TurnsRowsIntoColumnsAndBack) {
   EXPECT_EQ(shuffled(columns, {3, 3}, {1}, {0}), rows);
 }
 
+TEST(Shuffle, RegroupsSlabsIntoPartsOfEachSectionAndBack) {
+  const Arrays slabs = {{0, 1, 2, 3, 4, 5}, {6, 7, 8, 9, 10, 11}};
+  const Arrays parts = shuffled(slabs, {1, 6, 3, 2}, {0}, {0});
+  EXPECT_THAT(parts, ElementsAre(ElementsAre(0, 1, 4, 5, 8, 9), ElementsAre(2, 3, 6, 7, 10, 11)));
+  EXPECT_EQ(shuffled(parts, {3, 2, 1, 6}, {0}, {0}), slabs);
+}
+
 /// Two ranks have three experts, and three rows each.
 Arrays dispatched(const Arrays &sources, const std::vector<int32_t> &ends, bool goesBack) {
   return carryOut(sources, [&](int rank, std::byte *source, std::byte *target) {

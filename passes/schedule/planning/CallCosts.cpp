@@ -215,8 +215,14 @@ Work workOf(compute::CallOp call, const compute::Bounds &bounds, bool isGpu) {
   }
   if (auto loss = dyn_cast<compute::LinearCrossEntropyOp>(*call))
     return lossWork(loss, sized, isGpu);
-  if (auto attention = dyn_cast<compute::AnyAttentionOp>(*call))
-    return {Work::Kind::Attention, bytes, attentionFlops(attention, sized), sized.isNarrow()};
+  if (auto attention = dyn_cast<compute::AnyAttentionOp>(*call)) {
+    const compute::Visibility seen = attention.getVisibility();
+    return {.kind = Work::Kind::Attention,
+            .bytes = bytes,
+            .flops = attentionFlops(attention, sized),
+            .isNarrow = sized.isNarrow(),
+            .isWindowed = seen.before || seen.after || seen.queryGroups};
+  }
   if (auto convolution = dyn_cast<compute::ConvolutionOp>(*call))
     return {Work::Kind::Matmul, bytes,
             2 * sized.positions(convolution) * sized.elements(convolution.getWeight()) *

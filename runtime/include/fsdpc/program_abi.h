@@ -149,7 +149,7 @@ int64_t fsdpc_exchange(fsdpc_context *context, int64_t stream, int64_t kind, int
 /* Joins one dimension of a row-major tensor from the parts of the ranks along an axis, and splits another over them.
  * `entries` holds the bytes of an element; the joined dimension and whether its parts are folded; the same of the split
  * one, which may be -1; whether a rank without a micro-batch sends zeros; and the number and the whole sizes of the
- * dimensions. */
+ * dimensions. If both dimensions are 0, it regroups, and the sizes are those of the source and then of the target. */
 int64_t fsdpc_shuffle(fsdpc_context *context, int64_t stream, int64_t axes, const int64_t *entries, void *source,
                       void *target);
 /* Sends rows to the ranks of their experts, or back. `ends` has an int32 for each rank of the axis and each expert.
