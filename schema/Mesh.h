@@ -34,6 +34,7 @@ struct Mesh {
   FSDPC_FIELDS(ranks, shards, resident, expert, context, tensor)
 
   int poolSize() const { return context * tensor; }
+  bool splitsWork() const { return poolSize() * expert > 1; }
   /// Micro-batches are dealt to the ranks in this order, so that few of them still keep many pools busy.
   int dealingPositionOf(int rank) const { return (rank % poolSize() * (ranks / poolSize())) + (rank / poolSize()); }
   int sizeOf(Axis axis) const {

@@ -36,4 +36,8 @@ Value createView(OpBuilder &builder, Value tensor, Type type) {
                                   : Value(compute::ViewOp::create(builder, tensor.getLoc(), type, tensor, nullptr));
 }
 
+bool isCollectiveCall(compute::CallOp call) {
+  return llvm::is_contained({compute::Kind::Shuffle, compute::Kind::Dispatch}, compute::kindOf(call));
+}
+
 } // namespace fsdpc

@@ -44,4 +44,7 @@ inline bool hasOneConsumer(compute::CallOp call) { return getConsumers(call.getR
 /// A view of `tensor` with this type, or `tensor` itself if it has the type already.
 mlir::Value createView(mlir::OpBuilder &builder, mlir::Value tensor, mlir::Type type);
 
+/// Whether a call stands for a collective on activations, which all ranks must issue in each micro-batch.
+bool isCollectiveCall(compute::CallOp call);
+
 } // namespace fsdpc

@@ -66,7 +66,8 @@ private:
         if (!written.contains(read.getBufferAttr()) &&
             (isWatched || symbols.lookup<fsdp::BufferOp>(read.getBuffer()).getConstant()))
           constants.insert(&op);
-      } else if ((isa<compute::ViewOp>(op) || (call && isPlain(call) && call.getNumResults() == 1)) &&
+      } else if ((isa<compute::ViewOp>(op) ||
+                  (call && isPlain(call) && call.getNumResults() == 1 && !isCollectiveCall(call))) &&
                  llvm::all_of(op.getOperands(), isConstant) && bounds.findComputedIn(&op).empty()) {
         constants.insert(&op);
       }

@@ -352,9 +352,14 @@ std::optional<Loop> findTerms(compute::CallOp call, function_ref<bool(Value)> is
   if (partials == 0 || !isPlain(call) || call.getNumResults() != 1 || !isa<FloatType>(dtypeOf(call.getResult(0))) ||
       !findDenseOrder(Strided(call.getResult(0))))
     return std::nullopt;
+  // Truth values do not add up, and a term may overflow float16 where the sum does not.
+  if (dtypeOf(call.getResult(0)).isF16() ||
+      llvm::any_of(call.getInputs(), [&](Value input) { return isPartial(input) && !isa<FloatType>(dtypeOf(input)); }))
+    return std::nullopt;
   const auto isNumber = [&](Value input) { return isPartial(input) || sizesOf(input).empty(); };
-  const bool scales = (name == "mul" || (name == "div" && isPartial(call.getInputs()[0]) && !argumentOf(call, 2))) &&
-                      partials == 1 && llvm::all_of(call.getInputs(), isNumber);
+  const bool scales =
+      (name == "mul" || (name == "div" && tensorOf(call, 0) && isPartial(tensorOf(call, 0)) && !argumentOf(call, 2))) &&
+      partials == 1 && llvm::all_of(call.getInputs(), isNumber);
   const bool adds = ((name == "add" || name == "sub") && call.getInputs().size() == 2) ||
                     llvm::is_contained({"_to_copy", "clone", "neg", "sum", "cat", "slice_backward"}, name);
   if (!scales && !adds)

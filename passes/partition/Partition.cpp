@@ -99,7 +99,7 @@ private:
     drawApart(own, resharder.parts().index(), resharder.parts().ranks());
     if (choice.loop.shapeArgument)
       compute::setArgument(own, *choice.loop.shapeArgument, build.sizes(sizesOf(own.getResult(0))));
-    if (baseNameOf(call) == "slice_backward" &&
+    if (baseNameOf(call) == "slice_backward" && ofResults[0].role == Port::Role::Along &&
         dimOf(argumentOf(call, 2), sizesOf(inputs[0]).size()) == ofResults[0].dim) {
       const Polynomial section = sizesOf(inputs[0])[ofResults[0].dim];
       const Polynomial first = Polynomial(integerOf(argumentOf(call, 3)).value_or(0))

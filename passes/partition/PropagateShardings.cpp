@@ -38,7 +38,11 @@ public:
                          Cut{shape[0], productOf(ArrayRef(shape).drop_front())}.canonical(ranks)};
       hasSlabs = true;
     }
-    for (auto call : function.getOps<compute::CallOp>()) {
+    for (Operation &op : *function.getBody()) {
+      isForward &= !isa<fsdp::BackwardOp>(op);
+      auto call = dyn_cast<compute::CallOp>(op);
+      if (!call)
+        continue;
       const std::optional<Choice> choice = choices.contains(call) ? choices.at(call) : choose(call);
       // As in the partitioned program, a sum that has been taken stays taken.
       for (auto [number, input] : llvm::enumerate(call.getInputs()))
@@ -84,6 +88,9 @@ private:
   /// A parameter's gradient is summed later anyway. Terms of an activation are best added to each other first, and
   /// otherwise summed at once, which leaves each rank less work.
   bool defersSum(compute::CallOp call) const {
+    // A term of 0 would turn an infinite result into NaN, and the rest of forward may make that finite again.
+    if (llvm::is_contained({"mul", "div"}, baseNameOf(call)) && isForward)
+      return false;
     if (!tokens.areIn(call.getResult(0)))
       return true;
     if (isa<compute::CastOp>(*call))
@@ -187,6 +194,8 @@ private:
   Tokens tokens;
   DenseSet<Value> learned;
   bool hasSlabs = false;
+  /// Whether the call at hand is in forward.
+  bool isForward = true;
   Choices choices;
   DenseMap<Value, Sharding> shardings;
 };

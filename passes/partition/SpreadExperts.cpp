@@ -19,6 +19,14 @@ bool isParameter(Value tensor) {
   return copy ? isParameter(copy.getInput()) : base.getDefiningOp<fsdp::ReadParameterOp>() != nullptr;
 }
 
+/// Whether a call has a size among its arguments, apart from one that is `excepted`. Each rank has its own sizes.
+bool takesSizes(compute::CallOp call, std::optional<size_t> excepted = std::nullopt) {
+  return llvm::any_of(llvm::enumerate(call.getArguments()), [&](const auto &each) {
+    return each.index() != excepted &&
+           Attribute(each.value()).walk([](compute::SizeAttr) { return WalkResult::interrupt(); }).wasInterrupted();
+  });
+}
+
 /// Rewrites a function for a rank that has its own micro-batch, and some of the experts. To the resharder, a tensor
 /// that is whole is then the rank's own.
 class ExpertSpreader {
@@ -192,7 +200,7 @@ private:
     };
     const SmallVector<Loop, 4> loops = findLoops(call, parts.bounds());
     const auto *loop = llvm::find_if(loops, isOverRows);
-    if (loop == loops.end() || baseNameOf(call).ends_with("_like"))
+    if (loop == loops.end() || takesSizes(call, loop->shapeArgument) || baseNameOf(call).ends_with("_like"))
       return false;
     SmallVector<Value> inputs;
     SmallVector<Type> types;
@@ -240,7 +248,8 @@ private:
       return false;
     const bool isGradient = ofAllRanks.contains(Strided(*split).base);
     const auto isConstant = [](Value input) {
-      return input.getDefiningOp<compute::CallOp>() && input.getDefiningOp()->getNumOperands() == 0;
+      auto fill = input.getDefiningOp<compute::CallOp>();
+      return fill && isPlain(fill) && fill.getNumOperands() == 0 && !takesSizes(fill);
     };
     auto sum = dyn_cast<compute::BinaryOp>(*call);
     const bool adds = isGradient && sum && sum.addsTensors() && sizesOf(sum.getLhs()) == sizesOf(sum.getRhs());

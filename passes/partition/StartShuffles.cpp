@@ -14,10 +14,6 @@ namespace {
 /// A collective starts at most so many matmuls early, since its result takes memory from then on.
 constexpr int kMatmulsAhead = 2;
 
-bool isCollectiveCall(compute::CallOp call) {
-  return llvm::is_contained({compute::Kind::Shuffle, compute::Kind::Dispatch}, compute::kindOf(call));
-}
-
 /// The earliest op before which a call could start. Collectives keep their order.
 Operation *findStart(compute::CallOp call) {
   DenseSet<Operation *> writers;
@@ -71,10 +67,12 @@ void start(compute::CallOp call, const DenseSet<Value> &returned) {
                                       number(3) != 0, cast_if_present<IntegerAttr>(argumentOf(call, 4)), number(5) != 0,
                                       number(6) != 0, nullptr);
   builder.setInsertionPoint(call);
-  Value result = fsdp::WaitOp::create(builder, pending).getResult(0);
-  if (returned.contains(call.getResult(0)))
-    result = copyOf(builder, result);
-  call.getResult(0).replaceAllUsesWith(result);
+  const Value result = fsdp::WaitOp::create(builder, pending).getResult(0);
+  // A rank that has failed makes no copy, and must still know what its dispatches send.
+  call.getResult(0).replaceUsesWithIf(result, [](OpOperand &use) {
+    return compute::kindOf(use.getOwner()) == compute::Kind::Dispatch && use.getOperandNumber() == 1;
+  });
+  call.getResult(0).replaceAllUsesWith(returned.contains(call.getResult(0)) ? copyOf(builder, result) : result);
   call.erase();
 }
 

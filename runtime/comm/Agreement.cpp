@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <map>
+#include <set>
 
 using nlohmann::json;
 
@@ -58,6 +59,16 @@ std::optional<AgreedError> findDifference(const std::vector<Intent> &intents) {
   return std::nullopt;
 }
 
+std::string listOtherErrors(const std::vector<Intent> &intents, std::string_view first) {
+  constexpr size_t kMaxErrors = 8;
+  std::set<std::string_view> seen = {"", first};
+  std::string text;
+  for (size_t rank = 0; rank < intents.size() && seen.size() <= kMaxErrors; ++rank)
+    if (seen.insert(intents[rank].error).second)
+      text += concat("\nrank ", rank, ": ", intents[rank].error);
+  return text;
+}
+
 void throwAnyDisagreement(Communicator &communicator, const Intent &intent) {
   const std::vector<Intent> intents = exchange(communicator, intent);
   const Intent &first = intents.front();
@@ -69,7 +80,8 @@ void throwAnyDisagreement(Communicator &communicator, const Intent &intent) {
   const auto failed = std::ranges::find_if(intents, [](const Intent &each) { return !each.error.empty(); });
   if (failed != intents.end()) {
     const bool isCommon = std::ranges::all_of(intents, [&](const Intent &each) { return each.error == failed->error; });
-    throw AgreedError(failed->code, isCommon ? "" : concat("rank ", failed - intents.begin(), ": "), failed->error);
+    throw AgreedError(failed->code, isCommon ? "" : concat("rank ", failed - intents.begin(), ": "), failed->error,
+                      intent.isJointWork ? listOtherErrors(intents, failed->error) : "");
   }
   if (const std::optional<AgreedError> difference = findDifference(intents)) {
     const std::optional<AgreedError> finer = findDifference(

@@ -30,6 +30,8 @@ struct Intent {
   std::function<std::vector<Fact>()> details = {};
   /// That of `error`.
   fsdpc_error_code code = FSDPC_CODE_NONE;
+  /// Whether the ranks compute on what each other sends. One's error may then follow from another's, so all are named.
+  bool isJointWork = false;
 };
 
 struct Agreed {

@@ -143,7 +143,7 @@ void ModuleCalls::addScratch(std::span<const ValueInfo> values, Results &results
 RankPool::Turns ModuleCalls::takeTurns(const Call &call, const std::string &name,
                                        const std::function<void()> &prepare) {
   const RankPool::Turns turns = trainer_.pool().takeTurns(call.isIdle ? 0 : 1, 1, {});
-  if (const Mesh &mesh = trainer_.state().mesh(); mesh.poolSize() * mesh.expert > 1)
+  if (const Mesh &mesh = trainer_.state().mesh(); mesh.splitsWork())
     runTogether(trainer_.communicator(), name, [&] {
       if (call.isIdle && (turns.taken > 0 || mesh.expert > 1))
         throw Error("the ranks along the axes tensor, context and expert work together, so all of them must run ", name,
@@ -232,7 +232,8 @@ void ModuleCalls::forward(const Call &call, const Batch &inputs, const Batch &ou
         runForward(call, number ? bound : std::nullopt, number ? results.own : results.discarded);
     error = error.empty() ? latest : error;
   }
-  agree(trainer_.communicator(), {.call = "the end of a module's forward", .error = error});
+  agree(trainer_.communicator(),
+        {.call = "the end of a module's forward", .error = error, .isJointWork = trainer_.state().mesh().splitsWork()});
 }
 
 void ModuleCalls::backward(const Call &call, bool adds, const Batch &ofOutputs, const Batch &ofInputs) {
@@ -286,7 +287,9 @@ void ModuleCalls::backward(const Call &call, bool adds, const Batch &ofOutputs, 
     isFirst = false;
     error = error.empty() ? latest : error;
   }
-  agree(trainer_.communicator(), {.call = "the end of a module's backward", .error = error});
+  agree(
+      trainer_.communicator(),
+      {.call = "the end of a module's backward", .error = error, .isJointWork = trainer_.state().mesh().splitsWork()});
 }
 
 } // namespace fsdpc

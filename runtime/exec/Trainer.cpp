@@ -247,7 +247,7 @@ void Trainer::runMicroBatches(Executor &executor, const StepPlan &plan, const Ra
   if (const std::string ofDisk = errorOf([&] { state_->offload().check(); }); !ofDisk.empty())
     error = ofDisk;
   try {
-    agree(*communicator_, {.call = "the update", .error = error});
+    agree(*communicator_, {.call = "the update", .error = error, .isJointWork = state_->mesh().splitsWork()});
   } catch (const AgreedError &reason) {
     backup.restore();
     if (agree(*communicator_, {.call = "a failed disk", .count = state_->offload().hasFailed() ? 1 : 0}).count != 0)

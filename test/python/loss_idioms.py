@@ -186,6 +186,7 @@ REFUSED = {
     "running sum": ("cumsum", weighted(lambda w: w.sum() - w.cumsum(0))),
     "shares of outputs": ("div", lambda m, b: (errors(m, b) * ((c := confident(m, b)) / c.sum()).nan_to_num()).sum()),
     "class weights in ce": ("div", lambda m, b: F.cross_entropy(m(b["x"]).mT, b["y"], weight=1 / (frequencies(b) + 1))),
+    "a number over a mean": ("div", lambda m, b: torch.div(2.0, errors(m, b).mean())),
     "scatter_add": ("scatter_add", lambda m, b: errors_by_class(m, b).sum()),
     "norms of columns": ("linalg_vector_norm", lambda m, b: ce(m, b) + m(b["x"]).softmax(-1).norm(dim=0).mean()),
     "dice": ("div", lambda m, b: ce(m, b) + dice(m, b)),

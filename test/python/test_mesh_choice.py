@@ -1,53 +1,46 @@
 """The mesh "auto" follows the model, the machine and the budget, and says why the other meshes lost."""
 
-import dataclasses
 import json
 import re
 
 import pytest
-import torch
 from torch.optim import SGD
 
 import fsdpc
-from models import BATCH, VOCABULARY, dealt, oracle_on_ranks
+from models import BATCH, Case, dealt, oracle_on_ranks, tokens
 from programs import BIN, ROOT, fail, succeed
 from ranks import run_ranks
 from runs import assert_same_run, train
-from scribe import SCRIBE, Scribe, scribe
+from scribe import scribe
+from zoo import TEXT, build
 
 CPU = json.loads((ROOT / "planner" / "machines" / "cpu.json").read_text())
 SLOW_LINK = CPU["inside_host"] | {"gather_bytes_per_second": 1e7, "reduce_bytes_per_second": 1e7}
 
 
-def export(folder, samples, length, **options):
-    with torch.device("meta"):
-        model = Scribe(stages=1, **options)
-    ids = torch.randint(VOCABULARY, (samples, length))
-    optimizer = torch.optim.AdamW(model.parameters())
-    fsdpc.export(model, optimizer, {"input_ids": ids, "labels": ids}, folder, SCRIBE.loss_fn, precision="fp32")
-    return BIN / "fsdp-compile", folder / "model.mlir", "--mesh=auto", "--plan-only"
+WIDE = Case(
+    build("LlamaForCausalLM", **TEXT | {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 1}),
+    tokens,
+    make_optimizer=lambda model: SGD(model.parameters(), lr=1e-3),
+)
 
 
 @pytest.fixture(scope="module")
 def slow_machine(tmp_path_factory):
     path = tmp_path_factory.mktemp("machine") / "slow.json"
     path.write_text(json.dumps(CPU | {"inside_host": SLOW_LINK}))
-    return f"--machine={path}"
+    return path
 
 
 @pytest.fixture(scope="module")
 def many_tokens(tmp_path_factory):
-    return export(tmp_path_factory.mktemp("many_tokens"), 512, 32, width=64)
+    case, folder = scribe(width=64, stages=1), tmp_path_factory.mktemp("many_tokens")
+    fsdpc.export(*case.build(), tokens(512, 32), folder, case.loss_fn, precision="fp32")
+    return BIN / "fsdp-compile", folder / "model.mlir", "--mesh=auto", "--plan-only"
 
 
 def plan_of(*command):
     return json.loads(succeed(*command, "--json=-").stdout)
-
-
-def test_wide_layers_on_a_slow_link_are_split(slow_machine, tmp_path):
-    plan = plan_of(*export(tmp_path, 1, 4, width=1024), "--world-size=2", slow_machine)
-    assert plan["mesh"] == "tensor=2"
-    assert {each["verdict"].split()[-1] for each in plan["alternatives"][1:]} == {"communication"}
 
 
 def test_many_tokens_stay_data_parallel_and_every_factorisation_is_compared(many_tokens):
@@ -81,18 +74,15 @@ def test_a_strategy_keeps_its_shards(many_tokens):
     }
 
 
-WIDE = dataclasses.replace(scribe(width=256, stages=1), make_optimizer=lambda model: SGD(model.parameters(), lr=1e-3))
-
-
 def train_with_a_choice(rank, size, machine):
     trainer, curve = train(rank, WIDE, dealt(WIDE.data(2 * size * BATCH), 2, size), mesh="auto", machine=machine)
     return (curve, trainer.state_dict()), trainer.mesh, str(trainer.plan())
 
 
-def test_a_trainer_trains_on_its_choice_and_reports_the_others(slow_machine):
+def test_a_trainer_splits_wide_layers_on_a_slow_link_and_reports_the_other_meshes(slow_machine):
     model, optimizer = WIDE.build()
     curve = oracle_on_ranks(WIDE, model, optimizer, dealt(WIDE.data(2 * 2 * BATCH), 2, 2))
-    run, mesh, table = run_ranks(2, train_with_a_choice, slow_machine.partition("=")[2])[1]
+    run, mesh, table = run_ranks(2, train_with_a_choice, slow_machine)[1]
     assert_same_run(run, curve, model)
     assert mesh == {"tensor": 2, "context": 1, "expert": 1}
-    assert re.search(r"^tensor=2 .*\(chosen\)\n(.*\n)*data-parallel .* longer", table, re.MULTILINE)
+    assert re.search(r"^tensor=2 .*\(chosen\)\n(.*\n)*data-parallel .* for communication", table, re.MULTILINE)

@@ -36,6 +36,20 @@ def sharded_loop(rank, size, mesh):
     return compiled, loop(model, [rank])
 
 
+def survive_a_bad_token(rank, size):
+    model = shard_blocks(fsdpc, WITH_EXPERTS.build()[0], [], mesh={"expert": size})
+    with pytest.raises((fsdpc.StepError, IndexError), match="index"):
+        model(ids_of(0, rank) + VOCABULARY * (rank == 1))
+    loss_of(model, 0, rank).backward()
+    return gradients_of(model)
+
+
+def test_a_rank_that_fails_still_serves_as_an_expert(tmp_path):
+    model = WITH_EXPERTS.build()[0]
+    (sum(loss_of(model, 0, rank) for rank in range(2)) / 2).backward()
+    assert_same_weights(run_in_group(2, tmp_path, survive_a_bad_token)[0], gradients_of(model))
+
+
 @pytest.mark.parametrize(
     ("size", "mesh"),
     [(2, {"tensor": 2}), (3, {"context": 3}), (3, {"expert": 3}), (4, {"tensor": 2, "expert": 2}), (4, {"context": 2})],

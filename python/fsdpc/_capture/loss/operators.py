@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from .. import schemas
 from ..graph import Call, Size, Value
 from ..schemas import argument_of as argument_of
 from ..schemas import is_pointwise as is_pointwise
-from ..schemas import name_of as name_of
 
 # Linear in all tensors together, apart from a condition.
 _ADDITIVE = frozenset(
@@ -28,6 +28,12 @@ _GATES = frozenset({"_softmax", "sigmoid", "topk", "sort", "argmax"})
 _LOOKUPS = frozenset({"index", "index_select", "gather", "take", "embedding"})
 _HISTOGRAMS = frozenset({"index_add", "scatter_add", "index_put", "histc"})
 _SUMMARIES = frozenset({"any", "all", "var", "std"})
+
+
+def name_of(call: Call) -> str:
+    """A number over a tensor counts as the tensor's reciprocal, as which `2 / x` is traced."""
+    name = schemas.name_of(call)
+    return "reciprocal" if name == "div" and not isinstance(call.arguments[0], Value) else name
 
 
 def elements_of(value: Value) -> Size:

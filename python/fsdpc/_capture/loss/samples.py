@@ -38,7 +38,9 @@ def as_samples(term: Term, node: Call | View) -> Term:
     is_normaliser = term.degree != 0 and not is_shift and result.type.dtype != torch.bool and not term.is_of_pairs
     samples = replace(term, kind=Kind.SAMPLES, degree=0, is_centred=is_shift and not term.feeds_layer)
     local = replace(keeping(samples, frozenset()), obstacle=None, divisors=frozenset())
-    if isinstance(node, Call) and _is_index_arithmetic(node):
+    # The ends of a grouped matmul's groups are positions in the micro-batch.
+    is_end = isinstance(node, Call) and operators.name_of(node) == "_grouped_mm" and term.kind is Kind.COUNT
+    if is_end or (isinstance(node, Call) and _is_index_arithmetic(node)):
         return local
     if term.kind is Kind.COUNT:
         is_global = not term.feeds_layer or (is_normaliser and result.type.dtype.is_floating_point)
