@@ -33,7 +33,7 @@ void reshard(Graph &graph, int64_t shards) {
 std::string verdictOn(const Alternative &loser, const Alternative &winner) {
   const auto share = [&](double seconds) { return formatv("{0:f0}%", 100 * seconds / winner.seconds).str(); };
   if (!loser.fits() && loser.peakBytes > 0)
-    return "it needs at least " + formatBytes(loser.peakBytes);
+    return "its smallest plan takes " + formatBytes(loser.peakBytes);
   if (!loser.fits())
     return "its compute alone takes " + share(loser.computeSeconds - winner.seconds) + " longer";
   if (loser.seconds < winner.seconds * (1 + kMinMeshGain))

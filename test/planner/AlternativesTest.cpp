@@ -24,7 +24,7 @@ TEST(Alternatives, EachLoserIsToldWhatCostItMost) {
                       "waits: it takes 20% longer, most of all for communication\n"
                       "repeats: it takes 30% longer, most of all for recomputation\n"
                       "slow: its compute alone takes 50% longer\n"
-                      "large: it needs at least 2.0 KiB\n"
+                      "large: its smallest plan takes 2.0 KiB\n"
                       "refused: it has no rule\n");
 }
 

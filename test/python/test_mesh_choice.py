@@ -63,7 +63,7 @@ def test_a_budget_that_only_a_mesh_meets_gets_one(many_tokens, tmp_path):
     budget = int(re.search(r"\((\d+) bytes", refusal)[1]) - (4 << 20)
     table = succeed(*many_tokens, "--world-size=4", f"--memory-budget={budget}").stdout
     assert "The mesh is" in table
-    assert re.search(r"^data-parallel +- +it needs at least", table, re.MULTILINE)
+    assert re.search(r"^data-parallel +- +its smallest plan takes", table, re.MULTILINE)
     assert "cannot be met; the smallest that can is" in fail(*many_tokens, "--world-size=4", "--memory-budget=1MiB")
 
 
