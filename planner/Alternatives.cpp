@@ -41,7 +41,7 @@ std::string verdictOn(const Alternative &loser, const Alternative &winner) {
   const double compute = loser.computeSeconds - winner.computeSeconds;
   const double repeats = loser.repeatSeconds - winner.repeatSeconds;
   const double waiting = loser.seconds - winner.seconds - compute - repeats;
-  const std::pair<double, StringRef> cause = std::max<std::pair<double, StringRef>>(
+  const auto cause = std::max<std::pair<double, StringRef>>(
       {{compute, "compute"}, {repeats, "recomputation"}, {waiting, "communication"}});
   return "it takes " + share(loser.seconds - winner.seconds) + " longer, most of all for " + cause.second.str();
 }

@@ -46,7 +46,7 @@ Tokens::Tokens(fsdp::FuncOp function, const FunctionLoops &loops, const compute:
     for (auto read : function.getOps<fsdp::ReadBatchOp>()) {
       const size_t rank = read.getType().getSizes().size();
       // A sequence is of numbers that name tokens, or of vectors.
-      if (dim == 0 ? rank > 0 : rank == (isa<FloatType>(dtypeOf(read)) ? 3 : 2))
+      if (dim == 0 ? rank > 0 : rank == (isa<FloatType>(dtypeOf(read)) ? 3U : 2U))
         seed(read, dim);
     }
     spread();

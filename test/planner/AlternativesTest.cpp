@@ -35,7 +35,7 @@ TEST(Costs, AMatmulPaysForItsLastWaveAndForThePowerLimit) {
   machine.matmul = {1, 1};
   machine.tiles = {.rows = 2, .columns = 2, .processors = 4};
   const auto secondsPerRow = [&](double rows) {
-    return Costs(graph, machine).secondsOf(Work{Work::Kind::Matmul, 0, rows, false, 0, {rows, 2, 8, 1}}) / rows;
+    return Costs(graph, machine).secondsOf(Work{Work::Kind::Matmul, 1, rows, false, 0, {rows, 2, 8, 1}}) / rows;
   };
   const double full = secondsPerRow(8);
   EXPECT_DOUBLE_EQ(secondsPerRow(16), full);
