@@ -51,7 +51,9 @@ def test_the_readme(is_full_size, tmp_path):
 
 def test_the_tutorial_goes_through_every_pass(tmp_path):
     follow(DOCS / "tutorial.md", tmp_path)
-    passes = re.findall(r'Fsdp_Pass<"([\w-]+)">', (ROOT / "passes" / "Passes.td").read_text())
+    declared = "".join(file.read_text() for file in ROOT.glob("passes/*/Passes.td"))
+    passes = re.findall(r'Fsdp_Pass<"([\w-]+)">', declared)
+    assert passes
     assert [name for name in passes if f"--fsdp-{name}" not in (DOCS / "tutorial.md").read_text()] == []
 
 
