@@ -12,7 +12,8 @@ from ._compile.plan import Plan
 from ._frontends.export import export
 from ._frontends.profile import Profile
 from ._frontends.signals import StopSignals
-from ._frontends.trainer import StepResult, Trainer
+from ._frontends.steps import StepResult
+from ._frontends.trainer import Trainer
 from ._state.checkpoints import Checkpoint
 from ._state.weights import Shard
 from .errors import CaptureError, CommunicationError, CompileError, DeviceError, Error, StateError, StepError

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader
 
-from .._capture.batches import Flat, key_of, micro_batches_of
-from .._capture.dims import MaxShapes, shapes_of
+from .._capture.batches import Flat
+from .._capture.dims import MaxShapes
 from .._capture.loss import LossFn
 from .._capture.optimizer import Optimizers
 from .._capture.program import Capture
@@ -28,7 +27,7 @@ from .._compile.planning import Pins, shared_machine
 from .._compile.programs import Options, Programs
 from .._model.inventory import Inventory
 from .._model.released import release
-from .._native.runtime import ErrorCode, NativeTrainer, message_of, return_freed_memory
+from .._native.runtime import NativeTrainer, return_freed_memory
 from .._state.checkpoints import Checkpoint, Checkpoints
 from .._state.first_values import FirstValues, WeightFiles, files_by_model
 from .._state.meta.initialise import Init, check_init
@@ -42,44 +41,7 @@ from ..errors import CaptureError, StepError
 from .prediction import PredictFn, Prediction
 from .profile import Profile
 from .signals import StopSignals, stop_signals
-
-# Tensors and other values, in any containers.
-Batch = Any
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """Over the global batch, and the same on all ranks. Every number is a 0-d tensor on the trainer's device.
-
-    `grad_norm` is taken before clipping, and is 0 for an evaluation.
-    """
-
-    loss: Tensor
-    count: Tensor
-    metrics: dict[str, Tensor]
-    grad_norm: Tensor
-    skipped: Tensor
-
-    @staticmethod
-    def _of(numbers: Mapping[str, Tensor]) -> StepResult:
-        zero = torch.zeros_like(numbers["loss"])
-        return StepResult(
-            loss=numbers["loss"].float(),
-            count=numbers["count"],
-            metrics={k.removeprefix("metrics/"): v.float() for k, v in numbers.items() if k.startswith("metrics/")},
-            grad_norm=numbers.get("grad_norm", zero).float(),
-            skipped=numbers.get("skipped", zero).bool(),
-        )
-
-
-def _dense(batch: Batch, device: torch.device) -> Flat:
-    flat = Flat.of(batch, "a batch", StepError)
-    for path, value in flat.tensors.items():
-        if not (value.is_cpu or value.device == device) or value.layout != torch.strided:
-            places = "the CPU" if device.type == "cpu" else f"the CPU or on {device}"
-            raise StepError(f"the batch's {key_of(path)!r} must be a dense tensor on {places}")
-        flat.tensors[path] = value.detach().resolve_conj().resolve_neg().contiguous()
-    return flat
+from .steps import Batch, StepResult, Steps, own_threads
 
 
 class Trainer:
@@ -203,16 +165,16 @@ class Trainer:
             flags = compiling.flags()
             if compiling.offload_folder is not None:
                 self._native.call("offload_to", os.path.abspath(os.fsencode(compiling.offload_folder)))
-            self._guard = Guard.checked(max_grad_norm, skip_nonfinite)
+            guard = Guard.checked(max_grad_norm, skip_nonfinite)
             inventory = Inventory(model, frozen)
             files, flat = files_by_model(weights, inventory), Flat.of(example_batch, "the example batch")
-            self._nesting = flat.nesting()
+            nesting = flat.nesting()
             exemptions = Exemptions.checked(new_weights, unused_weights, inventory)
             check_init(init)
             options = {
                 **compiling.facts(),
                 "seed": seed,
-                **asdict(self._guard),
+                **asdict(guard),
                 "max_shapes": {key: list(bounds) for key, bounds in sorted((max_shapes or {}).items())},
                 "frozen": list(frozen or ()),
                 "weights": f"files for {[name or 'model' for name in files]}",
@@ -227,7 +189,7 @@ class Trainer:
         except StepError as error:
             raise CaptureError(str(error)) from None
         # A step that clips or may be skipped keeps its gradients, and the plan has to know.
-        plan_flags = [] if self._guard == Guard() else ["--disable=update-early"]
+        plan_flags = [] if guard == Guard() else ["--disable=update-early"]
         needs_budget = mesh == "auto" or (compiling.offloads and not compiling.planning().changes_program)
         if needs_budget and memory_budget is None:
             compiling = replace(compiling, memory_budget=self._native.spare_bytes())
@@ -259,6 +221,9 @@ class Trainer:
         self._optimizer_state = OptimizerState(self._native, capture, self._programs.follow_update)
         self._checkpoints = Checkpoints(self._native, capture, self._programs.follow_update, self._weights)
         self._prediction = Prediction(self._native, capture, precision, compiling.call_flags())
+        self._steps = Steps(
+            self._native, capture, self._programs, self._weights, self._prediction, nesting, guard, self._threads
+        )
         self._optimizer_state.take_from_optimizer()
         for entry in inventory.parameters:
             release(entry.tensor, self.device)
@@ -329,7 +294,7 @@ class Trainer:
             self._update.run_hooks(is_pre=True, watch_model=self._programs.watch_model)
         except Exception as error:
             failure = error
-        numbers = self._run(batch, evaluation=False, hook_failure=failure)
+        numbers = self._steps.run(batch, evaluation=False, hook_failure=failure)
         self._completed_steps += 1
         self._optimizer.mark_stepped()
         self._programs.note_step()
@@ -345,7 +310,7 @@ class Trainer:
 
         The modules' own modes are left as they are. The first call compiles.
         """
-        return StepResult._of(self._run(batch, evaluation=True))
+        return StepResult._of(self._steps.run(batch, evaluation=True))
 
     def predict(self, batch: Any, fn: PredictFn | None = None) -> Any:
         """This rank's outputs in eval mode and without gradients, computed on the shards. All ranks call it.
@@ -356,7 +321,7 @@ class Trainer:
             batch: Tensors in any containers, of any shapes. A rank that has none passes None, and gets None.
             fn: `(model, batch) -> outputs`; by default `model(**batch)`. What it does not return is not computed.
         """
-        with self._own_threads():
+        with own_threads(self._threads):
             return self._prediction.predict(batch, fn)
 
     def gathered(self) -> contextlib.AbstractContextManager[None]:
@@ -365,57 +330,6 @@ class Trainer:
         All ranks enter it, and need not do the same inside. The weights are copies for reading, and no step can run.
         """
         return self._prediction.gathered()
-
-    # Memory that a call in inference mode had allocated could not be written by the next step.
-    @torch.inference_mode(False)
-    def _run(
-        self, batch: Batch | Sequence[Batch], evaluation: bool, hook_failure: Exception | None = None
-    ) -> dict[str, Tensor]:
-        flats: list[Flat] = []
-        batches: list[dict[str, Tensor]] = []
-        call, settings, failure = "evaluate" if evaluation else "step", None if evaluation else "", hook_failure
-        try:
-            given = (_dense(each, self.device) for each in micro_batches_of(batch, self._nesting))
-            flats = [flat for flat in given if not flat.has_no_samples()]
-        except Exception as error:
-            failure = failure or error
-        is_agreed = self._programs.follow_batches(flats, call, failure)
-        try:
-            if failure is not None:
-                raise failure
-            if self._prediction.is_gathered:
-                raise StepError("the model has copies of its weights inside gathered(); leave that block first")
-            if not evaluation:
-                self._optimizer.check_state()
-                settings = json.dumps({"groups": self._update.current().settings(), **asdict(self._guard)})
-                if not self._programs.is_planned_for(len(flats)):
-                    raise StepError(
-                        "the step has more micro-batches than were planned for", ErrorCode.MORE_MICRO_BATCHES
-                    )
-            self._programs.follow_model(evaluation)
-            batches = self._programs.inputs_for(flats, is_agreed)
-            self._weights.share_buffers()
-        except Exception as error:
-            # The other ranks are in this call, so the refusal has to reach them through it.
-            failure = error
-        try:
-            inputs = {} if failure else self._programs.agreed_inputs(call)
-            with self._own_threads(), self._programs.running():
-                whole = [{**each, **inputs} for each in batches]
-                code = failure.code if isinstance(failure, StepError) else ErrorCode.NONE
-                return self._native.run(whole, settings, message_of(failure) if failure else "", code)
-        except StepError as agreed:
-            if agreed.code == ErrorCode.MORE_MICRO_BATCHES:
-                self._programs.plan_for(len(flats))
-            elif agreed.code == ErrorCode.OTHER_FORM:
-                self._programs.expect_other_forms()
-            elif not (
-                self._programs.widen([shapes_of(each) for each in batches], evaluation)
-                if agreed.code == ErrorCode.TIED_DIMENSIONS
-                else self._programs.reconcile(agreed) or (agreed.code == ErrorCode.NONE and self._programs.refit())
-            ):
-                raise agreed from failure
-        return self._run(batch, evaluation, hook_failure)
 
     def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:
         """Whole tensors under the model's keys, as copies on the CPU. Tied keys share one, and buffers are rank 0's.
@@ -514,14 +428,3 @@ class Trainer:
         self._completed_steps = self._native.counters()["step"]
         self._optimizer.mark_loaded(has_state=self._completed_steps > 0)
         return checkpoint
-
-    @contextlib.contextmanager
-    def _own_threads(self) -> Iterator[None]:
-        before = torch.get_num_threads()
-        if before != self._threads:
-            torch.set_num_threads(self._threads)
-        try:
-            yield
-        finally:
-            if before != self._threads:
-                torch.set_num_threads(before)
