@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from harness import describe_machine
 
@@ -30,45 +31,46 @@ def timed(*command: str | Path) -> str:
     return f"{time.perf_counter() - start:.0f} s, {usage.ru_maxrss / 2**20:.1f} GiB"
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print(describe_machine())
+def export(size: str, folder: Path, *flags: str) -> str:
+    return timed(sys.executable, ROOT / "examples" / "plan.py", size, folder, *flags)
+
+
+def plan_for(folder: Path, ranks: int, *flags: str) -> tuple[str, Any]:
+    """What compiling the export in this folder takes, and its plan."""
+    flags = f"--world-size={ranks}", "--machine=h100", f"--json={folder / 'plan'}", *flags
+    compilation = timed(ROOT / "build" / "bin" / "fsdp-compile", folder / "model.mlir", *flags)
+    return compilation, json.loads((folder / "plan").read_text())
+
+
+def measure_budgets(root: Path) -> None:
     print(
         "| Model | H100s | Budget | Export | Compilation | Planned GiB | Repeated calls | Simulated tokens/s on each |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        sizes = dict.fromkeys(size for size, _, _ in JOBS)
-        exports = {size: timed(sys.executable, ROOT / "examples" / "plan.py", size, folder / size) for size in sizes}
-        for size, ranks, budget in JOBS:
-            flags = f"--world-size={ranks}", "--machine=h100", f"--memory-budget={budget}", f"--json={folder / 'plan'}"
-            output = "--emit=object", "-o", folder / "program.o"
-            compilation = timed(ROOT / "build" / "bin" / "fsdp-compile", folder / size / "model.mlir", *flags, *output)
-            plan = json.loads((folder / "plan").read_text())
-            memory, tokens = plan["memory"]["peak_bytes"] / 2**30, plan["simulated"]["tokens_per_second"]
-            planned = f"{memory:.1f} | {plan['repeated_calls']} | {tokens:.0f}"
-            print(f"| {size.upper()} | {ranks} | {budget} | {exports[size]} | {compilation} | {planned} |")
+    exports = {size: export(size, root / size) for size in dict.fromkeys(size for size, _, _ in JOBS)}
+    for size, ranks, budget in JOBS:
+        output = "--emit=object", "-o", str(root / "program.o")
+        compilation, plan = plan_for(root / size, ranks, f"--memory-budget={budget}", *output)
+        memory, tokens = plan["memory"]["peak_bytes"] / 2**30, plan["simulated"]["tokens_per_second"]
+        planned = f"{memory:.1f} | {plan['repeated_calls']} | {tokens:.0f}"
+        print(f"| {size.upper()} | {ranks} | {budget} | {exports[size]} | {compilation} | {planned} |")
 
-        print(
-            "\n| Model | H100s | Tokens | Choice and plan | Compared | Mesh | Replicas |\n|---|--:|--:|--:|--:|---|--:|"
-        )
-        for size, ranks, length in CHOICES:
-            timed(
-                sys.executable,
-                ROOT / "examples" / "plan.py",
-                size,
-                folder / "auto",
-                "--samples=1",
-                f"--length={length}",
-            )
-            flags = f"--world-size={ranks}", "--machine=h100", "--mesh=auto", f"--json={folder / 'plan'}"
-            choice = timed(
-                ROOT / "build" / "bin" / "fsdp-compile", folder / "auto" / "model.mlir", *flags, "--plan-only"
-            )
-            plan = json.loads((folder / "plan").read_text())
-            chosen = f"{len(plan['alternatives'])} | {plan['mesh'] or 'data-parallel'} | {ranks // plan['shards']}"
-            print(f"| {size.upper()} | {ranks} | {length} | {choice} | {chosen} |")
+
+def measure_choices(root: Path) -> None:
+    print("\n| Model | H100s | Tokens | Choice and plan | Compared | Mesh | Replicas |\n|---|--:|--:|--:|--:|---|--:|")
+    for size, ranks, length in CHOICES:
+        export(size, root / "auto", "--samples=1", f"--length={length}")
+        choice, plan = plan_for(root / "auto", ranks, "--mesh=auto", "--plan-only")
+        chosen = f"{len(plan['alternatives'])} | {plan['mesh'] or 'data-parallel'} | {ranks // plan['shards']}"
+        print(f"| {size.upper()} | {ranks} | {length} | {choice} | {chosen} |")
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(describe_machine())
+    with tempfile.TemporaryDirectory() as name:
+        measure_budgets(Path(name))
+        measure_choices(Path(name))
 
 
 if __name__ == "__main__":
