@@ -59,7 +59,7 @@ public:
       hasExperts |= isa<compute::GroupedMatmulOp>(*call);
       ++calls;
     });
-    const int64_t ranks = options.shardSize != 0 ? options.shardSize : options.worldSize;
+    const int64_t ranks = maxShards();
     for (const int64_t expert : divisorsOf(hasExperts ? ranks : 1))
       for (const int64_t context : divisorsOf(ranks / expert))
         for (const int64_t tensor : divisorsOf(ranks / expert / context))
@@ -92,6 +92,8 @@ public:
   }
 
 private:
+  int64_t maxShards() const { return options.shardSize != 0 ? options.shardSize : options.worldSize; }
+
   /// The candidate and its neighbours, as far as they have not been compiled.
   SmallVector<Candidate *> withNeighbours(const Candidate &centre) {
     return llvm::filter_to_vector(llvm::make_pointer_range(candidates), [&](const Candidate *each) {
@@ -111,7 +113,7 @@ private:
         if (llvm::Error error = compile(*candidate, limits))
           candidate->results = {{.mesh = candidate->shape.format(),
                                  .meshRanks = candidate->shape.ranks(),
-                                 .shards = options.shardSize != 0 ? options.shardSize : options.worldSize,
+                                 .shards = maxShards(),
                                  .verdict = llvm::toString(std::move(error))}};
       });
     }

@@ -83,6 +83,13 @@ inline mlir::Location refusalLocation(mlir::MLIRContext *context) {
   return mlir::NameLoc::get(mlir::StringAttr::get(context, "planner"));
 }
 
+/// Emits the error there, if it is one.
+inline mlir::LogicalResult reportRefusal(mlir::MLIRContext &context, llvm::Error error) {
+  if (error)
+    return mlir::emitError(refusalLocation(&context), llvm::toString(std::move(error)));
+  return mlir::success();
+}
+
 /// One rule of a freeze schedule, as `--fsdp-freeze` takes them.
 struct FreezeRule {
   bool freezes = true;

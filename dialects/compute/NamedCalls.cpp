@@ -113,6 +113,14 @@ LinearCrossEntropyOp createLinearCrossEntropy(OpBuilder &builder, Location loc,
                                                 results));
 }
 
+SmallVector<size_t, 2> ShuffleCallOp::getMovedDims() {
+  SmallVector<size_t, 2> dims;
+  for (const StringRef name : {"joined", "split"})
+    if (const std::optional<size_t> found = dim(name, getInput()))
+      dims.push_back(*found);
+  return dims;
+}
+
 std::array<Value, 3> LinearCrossEntropyOp::getEachGradient() {
   std::array<Value, 3> gradients;
   auto next = getGradients().begin();

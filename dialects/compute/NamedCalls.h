@@ -124,6 +124,36 @@ public:
 };
 
 //===----------------------------------------------------------------------===//
+// Collectives on activations
+//===----------------------------------------------------------------------===//
+
+/// The call that stands for an `fsdp.shuffle` until that is started.
+class ShuffleCallOp : public CallOf<NamedCall, Kind::Shuffle> {
+public:
+  using CallOf::CallOf;
+  mlir::Value getInput() { return tensor("input"); }
+  mlir::StringAttr getAxis() { return mlir::dyn_cast_if_present<mlir::StringAttr>(argument("axis")); }
+  int64_t getJoined() { return integerOf(argument("joined")).value_or(0); }
+  /// Null for an all-gather.
+  mlir::IntegerAttr getSplit() { return mlir::cast_if_present<mlir::IntegerAttr>(argument("split")); }
+  /// The dimensions that the call joins or splits.
+  llvm::SmallVector<size_t, 2> getMovedDims();
+  bool foldsJoined() { return isTrue("folds_joined"); }
+  bool foldsSplit() { return isTrue("folds_split"); }
+  bool idleSendsZeros() { return isTrue("idle_sends_zeros"); }
+};
+
+/// The same for an `fsdp.dispatch`.
+class DispatchCallOp : public CallOf<NamedCall, Kind::Dispatch> {
+public:
+  using CallOf::CallOf;
+  mlir::OpOperand &getEndsMutable() { return *operand("ends"); }
+  mlir::Value getEnds() { return tensor("ends"); }
+  int64_t getRoute() { return integerOf(argument("route")).value_or(0); }
+  bool goesBack() { return isTrue("goes_back"); }
+};
+
+//===----------------------------------------------------------------------===//
 // Attention
 //===----------------------------------------------------------------------===//
 

@@ -153,19 +153,14 @@ constexpr Row kRows[] = {
 // clang-format on
 
 /// These are pointwise too, with or without the underscore of an operator that works in place.
-constexpr StringLiteral kPointwise = "abs add addcdiv addcmul atan2 bitwise_and bitwise_not bitwise_or bitwise_xor "
-                                     "ceil clamp clamp_max clamp_min copy cos "
-                                     "cosh div elu elu_backward empty_like eq erf erfc exp exp2 expm1 fill floor "
-                                     "floor_divide fmod ge gelu gelu_backward gt "
-                                     "hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh "
-                                     "hardtanh_backward isinf isnan le leaky_relu "
-                                     "leaky_relu_backward lerp log log10 log1p log2 logical_and logical_not logical_or "
-                                     "logical_xor lt masked_fill maximum "
-                                     "minimum mish mish_backward mul nan_to_num native_dropout native_dropout_backward "
-                                     "ne neg pow reciprocal relu remainder "
-                                     "round rsqrt rsub sgn sigmoid sigmoid_backward sign silu silu_backward sin sinh "
-                                     "softplus softplus_backward sqrt sub "
-                                     "tan tanh tanh_backward threshold threshold_backward trunc xlogy zero";
+constexpr StringLiteral kPointwise =
+    "abs add addcdiv addcmul atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min copy "
+    "cos cosh div elu elu_backward empty_like eq erf erfc exp exp2 expm1 fill floor floor_divide fmod ge gelu "
+    "gelu_backward gt hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward isinf "
+    "isnan le leaky_relu leaky_relu_backward lerp log log10 log1p log2 logical_and logical_not logical_or logical_xor "
+    "lt masked_fill maximum minimum mish mish_backward mul nan_to_num native_dropout native_dropout_backward ne neg "
+    "pow reciprocal relu remainder round rsqrt rsub sgn sigmoid sigmoid_backward sign silu silu_backward sin sinh "
+    "softplus softplus_backward sqrt sub tan tanh tanh_backward threshold threshold_backward trunc xlogy zero";
 
 struct ArgumentType {
   StringRef name;

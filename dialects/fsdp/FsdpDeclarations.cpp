@@ -317,6 +317,10 @@ std::optional<ProcessGroup> MeshOp::getGroup(ArrayAttr axes) {
   return wanted.empty() ? std::optional(group) : std::nullopt;
 }
 
+ProcessGroup MeshOp::getGroupAlong(StringRef axis) {
+  return getGroup(Builder(getContext()).getStrArrayAttr({axis})).value_or(ProcessGroup());
+}
+
 LogicalResult MeshOp::verify() {
   const auto axes = llvm::map_to_vector(getAxes().getAsValueRange<StringAttr>(), axisNamed);
   if (axes.size() < 2 || axes[0] != schema::Axis::Replica || axes[1] != schema::Axis::Shard ||

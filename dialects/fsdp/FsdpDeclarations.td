@@ -242,6 +242,8 @@ def Fsdp_MeshOp : Fsdp_Declaration<"mesh"> {
     static constexpr int64_t kMaxRanks = int64_t{1} << 20;
     /// Empty unless the mesh has these axes in this order, and they skip no other than `expert`.
     std::optional<ProcessGroup> getGroup(::mlir::ArrayAttr axes);
+    /// The ranks along one axis, or a single rank if the mesh lacks it.
+    ProcessGroup getGroupAlong(::llvm::StringRef axis);
     int64_t getRanks() { return getGroup(getAxes()).value_or(ProcessGroup()).size; }
     /// 1 for an axis that the mesh lacks.
     int64_t getSize(::llvm::StringRef axis);

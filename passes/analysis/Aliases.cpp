@@ -8,16 +8,6 @@ using namespace mlir;
 namespace fsdpc {
 namespace {
 
-Value cloneViews(OpBuilder &builder, Value tensor, Value from, Value to) {
-  if (tensor == from)
-    return to;
-  Operation *view = tensor.getDefiningOp();
-  const Value source = cloneViews(builder, view->getOperand(0), from, to);
-  Operation *clone = builder.clone(*view);
-  clone->setOperand(0, source);
-  return clone->getResult(0);
-}
-
 /// The op that takes an asynchronous op's pending value, or null unless there is exactly one.
 Operation *getOnlyUser(Operation *op) { return op->hasOneUse() ? *op->user_begin() : nullptr; }
 
@@ -25,9 +15,14 @@ Operation *getOnlyUser(Operation *op) { return op->hasOneUse() ? *op->user_begin
 
 bool isView(Operation *op) { return op != nullptr && op->hasTrait<trait::View>(); }
 
+Value skipViews(Value tensor) {
+  while (isView(tensor.getDefiningOp()))
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  return tensor;
+}
+
 Value getStorage(Value tensor) {
-  if (isView(tensor.getDefiningOp()))
-    return getStorage(tensor.getDefiningOp()->getOperand(0));
+  tensor = skipViews(tensor);
   auto call = tensor.getDefiningOp<compute::CallOp>();
   const Value destination = call ? call.getDestination(cast<OpResult>(tensor).getResultNumber()) : Value();
   return destination ? getStorage(destination) : tensor;
@@ -77,6 +72,16 @@ SmallVector<Attribute> findStoredReads(Operation *op) {
   if (!isView(op) && !isa<fsdp::Asynchronous>(op))
     addOperands(op);
   return segments;
+}
+
+Value cloneViews(OpBuilder &builder, Value tensor, Value from, Value to) {
+  if (tensor == from)
+    return to;
+  Operation *view = tensor.getDefiningOp();
+  const Value source = cloneViews(builder, view->getOperand(0), from, to);
+  Operation *clone = builder.clone(*view);
+  clone->setOperand(0, source);
+  return clone->getResult(0);
 }
 
 void rebase(OpOperand &use, Value from, Value to) {

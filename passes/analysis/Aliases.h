@@ -6,11 +6,17 @@ namespace fsdpc {
 
 bool isView(mlir::Operation *op);
 
+/// The tensor that `tensor` sees through any views. The op that yields it is the last to have written it.
+mlir::Value skipViews(mlir::Value tensor);
+
 /// The tensor whose storage `tensor` lies in, through any views and destinations.
 mlir::Value getStorage(mlir::Value tensor);
 
 /// The uses of `tensor` and of its views by ops that are not views, in program order.
 llvm::SmallVector<mlir::OpOperand *> getConsumers(mlir::Value tensor);
+
+/// `to`, through copies of the views by which `tensor` sees `from`.
+mlir::Value cloneViews(mlir::OpBuilder &builder, mlir::Value tensor, mlir::Value from, mlir::Value to);
 
 /// Makes `use`, which sees `from` through some views, see `to` through the same views.
 void rebase(mlir::OpOperand &use, mlir::Value from, mlir::Value to);

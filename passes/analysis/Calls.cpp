@@ -36,8 +36,6 @@ Value createView(OpBuilder &builder, Value tensor, Type type) {
                                   : Value(compute::ViewOp::create(builder, tensor.getLoc(), type, tensor, nullptr));
 }
 
-bool isCollectiveCall(compute::CallOp call) {
-  return llvm::is_contained({compute::Kind::Shuffle, compute::Kind::Dispatch}, compute::kindOf(call));
-}
+bool isCollectiveCall(compute::CallOp call) { return isa<compute::ShuffleCallOp, compute::DispatchCallOp>(*call); }
 
 } // namespace fsdpc

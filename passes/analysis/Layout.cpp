@@ -21,8 +21,7 @@ Layout::Split Layout::splitOf(FlatSymbolRefAttr parameter, int64_t elements) con
   Split split{elements, fsdp::getShardType(place.segment, fsdp::Slot::Weights).getNumElements(), place.offsetElements};
   if (const StringAttr axis = place.segment.getSlabAxisAttr()) {
     split.slabElements = place.slabElements;
-    split.slabStride =
-        getMesh().getGroup(ArrayAttr::get(axis.getContext(), axis)).value_or(fsdp::ProcessGroup()).stride;
+    split.slabStride = getMesh().getGroupAlong(axis).stride;
     split.slabs = getMesh().getSize(axis);
   }
   return split;

@@ -8,11 +8,7 @@ namespace fsdpc {
 namespace {
 
 /// The op that has written a tensor last, or null for an argument.
-Operation *writerOf(Value tensor) {
-  while (isView(tensor.getDefiningOp()))
-    tensor = tensor.getDefiningOp()->getOperand(0);
-  return tensor.getDefiningOp();
-}
+Operation *writerOf(Value tensor) { return skipViews(tensor).getDefiningOp(); }
 
 bool bringsOthersData(Operation *op) {
   auto wait = dyn_cast_if_present<fsdp::WaitOp>(op);

@@ -135,10 +135,8 @@ struct QuantizeFrozenPass : impl::QuantizeFrozenBase<QuantizeFrozenPass> {
   }
 
   void runOnOperation() override {
-    if (llvm::Error error = quantize()) {
-      emitError(refusalLocation(&getContext()), llvm::toString(std::move(error)));
+    if (failed(reportRefusal(getContext(), quantize())))
       signalPassFailure();
-    }
   }
 };
 

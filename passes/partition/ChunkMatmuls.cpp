@@ -18,7 +18,7 @@ constexpr int64_t kGpuChunkBytes = 16 << 20;
 
 class MatmulChunker {
 public:
-  MatmulChunker(compute::CallOp shuffle, const compute::Bounds &bounds, int64_t minBytes)
+  MatmulChunker(compute::ShuffleCallOp shuffle, const compute::Bounds &bounds, int64_t minBytes)
       : shuffle(shuffle), bounds(bounds), minBytes(minBytes), build(shuffle.getLoc(), shuffle) {}
 
   /// An all-gather of rows whose only readers are matmuls, of which the first sums over its columns.
@@ -42,7 +42,7 @@ public:
           return Strided(use->get()) == Strided(uses[0]->get()) || isTransposed(use);
         }))
       return;
-    const Value own = build.reshape(shuffle.getInputs()[0], withColumns(shuffle.getInputs()[0], matrix[1]));
+    const Value own = build.reshape(shuffle.getInput(), withColumns(shuffle.getInput(), matrix[1]));
     SmallVector<Value> pieces;
     for (int64_t chunk = 0; chunk < chunks; ++chunk)
       pieces.push_back(build.reshape(shuffleChunk(build.clone(columnsOf(own, chunk))), {matrix[0], width}));
@@ -65,16 +65,16 @@ public:
 
   /// A reduce-scatter of the rows of a matmul's result.
   void chunkScatter() {
-    auto matmul = findProducer<compute::MatmulOp>(shuffle.getInputs()[0]);
+    auto matmul = findProducer<compute::MatmulOp>(shuffle.getInput());
     auto sum = findOnlyConsumer<compute::SumOp>(shuffle.getResult(0));
     if (!matmul || !(matmul.isMm() || matmul.isAddmm()) || !hasOneConsumer(matmul) || !sum || sum.getOnlyDim() != 0 ||
         sum.getInput() != shuffle.getResult(0))
       return;
     const Polynomial columns = sizesOf(matmul.getResult(0))[1];
     const Value addend = matmul.getAddend();
-    if (!chooseChunks(shuffle.getInputs()[0], columns) || (addend && sizesOf(addend) != Sizes{columns}))
+    if (!chooseChunks(shuffle.getInput(), columns) || (addend && sizesOf(addend) != Sizes{columns}))
       return;
-    Sizes shape = withColumns(shuffle.getInputs()[0], columns);
+    Sizes shape = withColumns(shuffle.getInput(), columns);
     shape.back() = width;
     SmallVector<Value> terms;
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
@@ -90,9 +90,7 @@ public:
 
 private:
   bool chooseChunks(Value whole, const Polynomial &columns) {
-    const size_t rank = sizesOf(whole).size();
-    const bool isLastUncut = llvm::none_of(
-        std::array{2, 4}, [&](int argument) { return dimOf(argumentOf(shuffle, argument), rank) == rank - 1; });
+    const bool isLastUncut = !llvm::is_contained(shuffle.getMovedDims(), sizesOf(whole).size() - 1);
     chunks = std::min(kMaxChunks, bounds.getMaxBytes(compute::typeOf(whole)).value_or(0) / minBytes);
     while (chunks > 1 && !columns.dividedBy(chunks))
       --chunks;
@@ -126,7 +124,7 @@ private:
                   : build.call("aten.mm", {lhs, rhs}, dtypeOf(lhs), shape);
   }
 
-  compute::CallOp shuffle;
+  compute::ShuffleCallOp shuffle;
   const compute::Bounds &bounds;
   int64_t minBytes;
   partition::Emitter build;
@@ -144,11 +142,9 @@ struct ChunkMatmulsPass : impl::ChunkMatmulsBase<ChunkMatmulsPass> {
       return;
     const compute::Bounds bounds(getOperation());
     for (auto function : getOperation().getOps<fsdp::FuncOp>()) {
-      for (auto call : llvm::to_vector(function.getOps<compute::CallOp>())) {
-        if (compute::kindOf(call) != compute::Kind::Shuffle)
-          continue;
+      for (auto call : llvm::to_vector(function.getOps<compute::ShuffleCallOp>())) {
         MatmulChunker chunker(call, bounds, chunkBytes > 0 ? chunkBytes : kGpuChunkBytes);
-        if (argumentOf(call, 4))
+        if (call.getSplit())
           chunker.chunkScatter();
         else
           chunker.chunkGather();

@@ -50,6 +50,10 @@ struct Sharding {
   /// Of the storage, if that is split.
   Cut cut = {};
 
+  /// That of a parameter of these sizes, which is in slabs over so many ranks.
+  static Sharding ofSlabs(llvm::ArrayRef<Polynomial> sizes, int64_t ranks) {
+    return {Kind::Split, Cut{sizes[0], productOf(sizes.drop_front())}.canonical(ranks)};
+  }
   bool operator==(const Sharding &) const = default;
 };
 

@@ -87,10 +87,8 @@ struct DeclareMeshPass : impl::DeclareMeshBase<DeclareMeshPass> {
   }
 
   void runOnOperation() override {
-    if (llvm::Error error = declare()) {
-      emitError(refusalLocation(&getContext()), llvm::toString(std::move(error)));
+    if (failed(reportRefusal(getContext(), declare())))
       signalPassFailure();
-    }
   }
 };
 

@@ -45,9 +45,8 @@ public:
       addLikelihood();
     else if (isa<compute::LayerNormOp, compute::LayerNormBackwardOp>(*call))
       addLayerNorm();
-    else if (compute::kindOf(call) == compute::Kind::Shuffle)
-      addAllBut({static_cast<size_t>(integerOf(argumentOf(call, 2)).value_or(0)),
-                 static_cast<size_t>(integerOf(argumentOf(call, 4)).value_or(-1))});
+    else if (auto shuffle = dyn_cast<compute::ShuffleCallOp>(*call))
+      addAllBut(shuffle.getMovedDims());
     else if (const std::optional<AlongOneDim> along = findDimArgument(call))
       addAlong(*along);
     else if (llvm::is_contained({"sum", "mean", "amax", "amin", "logsumexp"}, name))

@@ -24,7 +24,7 @@ public:
               const planner::Machine &machine)
       : function(function), mesh(mesh), axis(axis), ranks(mesh.getSize(axis)), attentionMethod(attention),
         machine(machine), bounds(function.getBounds()), symbols(function->getParentOp()), loops(function, bounds),
-        tokens(function, loops, bounds, ranks, axis == fsdp::kContextAxis), learned(findLearned(function)) {
+        tokens(function, loops, bounds, ranks, axis == fsdp::kContextAxis) {
     if (axis == fsdp::kTensorAxis)
       choices = findRegions(function, loops, tokens, bounds, ranks);
   }
@@ -33,9 +33,7 @@ public:
     for (auto read : function.getOps<fsdp::ReadParameterOp>()) {
       if (symbols.lookup<fsdp::ParameterOp>(read.getParameter()).getSlabAxis() != axis)
         continue;
-      const Sizes shape = sizesOf(read);
-      shardings[read] = {Sharding::Kind::Split,
-                         Cut{shape[0], productOf(ArrayRef(shape).drop_front())}.canonical(ranks)};
+      shardings[read] = Sharding::ofSlabs(sizesOf(read), ranks);
       hasSlabs = true;
     }
     for (Operation &op : *function.getBody()) {
@@ -76,7 +74,7 @@ private:
     if (std::optional<Loop> terms = findTerms(call, [&](Value input) { return isPartial(input); });
         terms && defersSum(call))
       return Choice{*terms, {}};
-    if (overTokens != nullptr && llvm::any_of(call.getInputs(), [&](Value input) { return learned.contains(input); }))
+    if (overTokens != nullptr && llvm::any_of(call.getInputs(), [&](Value input) { return tokens.isLearned(input); }))
       return *overTokens;
     for (auto [port, input] : llvm::enumerate(call.getInputs()))
       for (const Loop &loop : shardingOf(input).kind == Sharding::Kind::Split ? loops.of(call) : ArrayRef<Loop>())
@@ -145,8 +143,7 @@ private:
     const auto count = static_cast<double>(ranks);
     const double queries = bytesOf(attention.getQuery());
     const double keys = bytesOf(attention.getKey()) + bytesOf(attention.getValue());
-    const int64_t stride =
-        mesh.getGroup(Builder(mesh->getContext()).getStrArrayAttr({axis})).value_or(fsdp::ProcessGroup()).stride;
+    const int64_t stride = mesh.getGroupAlong(axis).stride;
     const auto secondsOf = [&](int shuffles, double bytes, bool isAllToAll) {
       const planner::TransferCost cost = planner::costOfShuffle(machine, {bytes / shuffles, ranks, stride, isAllToAll});
       return shuffles * (cost.latencySeconds + cost.linkSeconds);
@@ -192,7 +189,6 @@ private:
   SymbolTable symbols;
   FunctionLoops loops;
   Tokens tokens;
-  DenseSet<Value> learned;
   bool hasSlabs = false;
   /// Whether the call at hand is in forward.
   bool isForward = true;
@@ -229,10 +225,8 @@ struct PropagateShardingsPass : impl::PropagateShardingsBase<PropagateShardingsP
   }
 
   void runOnOperation() override {
-    if (llvm::Error error = propagate()) {
-      emitError(refusalLocation(&getContext()), llvm::toString(std::move(error)));
+    if (failed(reportRefusal(getContext(), propagate())))
       signalPassFailure();
-    }
   }
 };
 

@@ -34,9 +34,9 @@ SmallVector<Cut> listCuts(int64_t columns, int64_t ranks) {
 
 class RegionGrower {
 public:
-  RegionGrower(const FunctionLoops &loops, const Tokens &tokens, const DenseSet<Value> &learned, const Choices &taken,
-               const compute::Bounds &bounds, Operation *backward)
-      : loops(loops), tokens(tokens), learned(learned), taken(taken), bounds(bounds), backward(backward) {}
+  RegionGrower(const FunctionLoops &loops, const Tokens &tokens, const Choices &taken, const compute::Bounds &bounds,
+               Operation *backward)
+      : loops(loops), tokens(tokens), taken(taken), bounds(bounds), backward(backward) {}
 
   /// The result is empty if the split does not close.
   Choices grow(compute::CallOp seed, const Choice &choice) {
@@ -81,7 +81,7 @@ private:
     for (auto [port, tensor] : llvm::zip_equal(choice.loop.ports, tensorsAtPorts(call))) {
       const Strided seen(tensor);
       if (port.role != Port::Role::Along || seen.strides[port.dim] == 0 || !tokens.areIn(tensor) ||
-          !learned.contains(seen.base))
+          !tokens.isLearned(seen.base))
         continue;
       const std::optional<Cut> cut = findStorageCut(seen, port.split(choice.cut), bounds);
       if (!cut)
@@ -97,7 +97,6 @@ private:
 
   const FunctionLoops &loops;
   const Tokens &tokens;
-  const DenseSet<Value> &learned;
   const Choices &taken;
   const compute::Bounds &bounds;
   Operation *backward;
@@ -110,7 +109,6 @@ private:
 
 Choices findRegions(fsdp::FuncOp function, const FunctionLoops &loops, const Tokens &tokens,
                     const compute::Bounds &bounds, int64_t ranks) {
-  const DenseSet<Value> learned = findLearned(function);
   const auto markers = function.getOps<fsdp::BackwardOp>();
   Operation *backward = markers.empty() ? nullptr : *markers.begin();
   Choices regions;
@@ -119,11 +117,10 @@ Choices findRegions(fsdp::FuncOp function, const FunctionLoops &loops, const Tok
     if (backward != nullptr && backward->isBeforeInBlock(matmul))
       break;
     if (columns == nullptr || regions.contains(matmul) || !tokens.areIn(matmul.getResult(0)) ||
-        tokens.areIn(matmul.getRhs()) || !learned.contains(matmul.getRhs()))
+        tokens.areIn(matmul.getRhs()) || !tokens.isLearned(matmul.getRhs()))
       continue;
     for (const Cut &cut : listCuts(columns->size.asConstant().value_or(0), ranks)) {
-      const Choices region =
-          RegionGrower(loops, tokens, learned, regions, bounds, backward).grow(matmul, {*columns, cut});
+      const Choices region = RegionGrower(loops, tokens, regions, bounds, backward).grow(matmul, {*columns, cut});
       regions.insert(region.begin(), region.end());
       if (!region.empty())
         break;

@@ -232,9 +232,7 @@ void Resharder::copy(Operation *op) {
     return;
   const compute::TensorType slab = symbols.lookup<fsdp::ParameterOp>(read.getParameter()).getSlabType();
   own->getResult(0).setType(slab.withElementType(read.getType().getElementType()));
-  const Sizes shape = sizesOf(read);
-  hold(read, own->getResult(0),
-       {Sharding::Kind::Split, Cut{shape[0], productOf(ArrayRef(shape).drop_front())}.canonical(axis.ranks())});
+  hold(read, own->getResult(0), Sharding::ofSlabs(sizesOf(read), axis.ranks()));
 }
 
 compute::CallOp Resharder::copy(compute::CallOp call, ValueRange inputs, TypeRange results) {

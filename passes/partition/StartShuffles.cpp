@@ -17,11 +17,8 @@ constexpr int kMatmulsAhead = 2;
 /// The earliest op before which a call could start. Collectives keep their order.
 Operation *findStart(compute::CallOp call) {
   DenseSet<Operation *> writers;
-  for (Value input : call.getInputs()) {
-    while (isView(input.getDefiningOp()))
-      input = input.getDefiningOp()->getOperand(0);
-    writers.insert(input.getDefiningOp());
-  }
+  for (const Value input : call.getInputs())
+    writers.insert(skipViews(input).getDefiningOp());
   Operation *start = call;
   for (int matmuls = 0; start->getPrevNode() != nullptr && matmuls < kMatmulsAhead; start = start->getPrevNode()) {
     Operation *previous = start->getPrevNode();
@@ -36,12 +33,8 @@ Operation *findStart(compute::CallOp call) {
 
 /// The same tensor, through views that are made at the builder's place.
 Value viewAgain(OpBuilder &builder, Value tensor) {
-  if (!isView(tensor.getDefiningOp()))
-    return tensor;
-  const Value source = viewAgain(builder, tensor.getDefiningOp()->getOperand(0));
-  Operation *view = builder.clone(*tensor.getDefiningOp());
-  view->setOperand(0, source);
-  return view->getResult(0);
+  const Value source = skipViews(tensor);
+  return cloneViews(builder, tensor, source, source);
 }
 
 Value copyOf(OpBuilder &builder, Value tensor) {
@@ -57,20 +50,22 @@ void start(compute::CallOp call, const DenseSet<Value> &returned) {
       !isa_and_present<compute::CallOp, fsdp::WaitOp, fsdp::ReadParameterOp>(storage.getDefiningOp()))
     sent = copyOf(builder, sent);
   const auto type = builder.getType<fsdp::PendingType>(call.getResult(0).getType());
-  const auto number = [&](size_t argument) { return integerOf(argumentOf(call, argument)).value_or(0); };
   Value pending;
-  if (compute::kindOf(call) == compute::Kind::Dispatch)
-    pending = fsdp::DispatchOp::create(builder, type, number(3) != 0, sent, viewAgain(builder, call.getInputs()[1]),
-                                       number(2), nullptr);
-  else
-    pending = fsdp::ShuffleOp::create(builder, type, sent, cast<StringAttr>(argumentOf(call, 1)).getValue(), number(2),
-                                      number(3) != 0, cast_if_present<IntegerAttr>(argumentOf(call, 4)), number(5) != 0,
-                                      number(6) != 0, nullptr);
+  if (auto dispatch = dyn_cast<compute::DispatchCallOp>(*call)) {
+    pending = fsdp::DispatchOp::create(builder, type, dispatch.goesBack(), sent, viewAgain(builder, dispatch.getEnds()),
+                                       dispatch.getRoute(), nullptr);
+  } else {
+    auto shuffle = cast<compute::ShuffleCallOp>(*call);
+    pending = fsdp::ShuffleOp::create(builder, type, sent, shuffle.getAxis().getValue(), shuffle.getJoined(),
+                                      shuffle.foldsJoined(), shuffle.getSplit(), shuffle.foldsSplit(),
+                                      shuffle.idleSendsZeros(), nullptr);
+  }
   builder.setInsertionPoint(call);
   const Value result = fsdp::WaitOp::create(builder, pending).getResult(0);
   // A rank that has failed makes no copy, and must still know what its dispatches send.
   call.getResult(0).replaceUsesWithIf(result, [](OpOperand &use) {
-    return compute::kindOf(use.getOwner()) == compute::Kind::Dispatch && use.getOperandNumber() == 1;
+    auto user = dyn_cast<compute::DispatchCallOp>(use.getOwner());
+    return user && &use == &user.getEndsMutable();
   });
   call.getResult(0).replaceAllUsesWith(returned.contains(call.getResult(0)) ? copyOf(builder, result) : result);
   call.erase();
@@ -100,7 +95,7 @@ struct StartShufflesPass : impl::StartShufflesBase<StartShufflesPass> {
       DenseSet<Value> returned;
       returned.insert_range(llvm::map_range(function.getReturned(), getStorage));
       for (compute::CallOp call : calls) {
-        if (compute::kindOf(call) == compute::Kind::Shuffle && !isa_and_present<StringAttr>(argumentOf(call, 1))) {
+        if (auto shuffle = dyn_cast<compute::ShuffleCallOp>(*call); shuffle && !shuffle.getAxis()) {
           call.emitOpError("needs the name of an axis");
           signalPassFailure();
           return;

@@ -21,18 +21,18 @@ DenseSet<Value> findDependents(fsdp::FuncOp function, function_ref<bool(Value)> 
 
 bool isFromCaller(Value tensor) { return isa<fsdp::ReadBatchOp, fsdp::BackwardOp>(tensor.getDefiningOp()); }
 
-} // namespace
-
 DenseSet<Value> findLearned(fsdp::FuncOp function) {
   return findDependents(function, [](Value tensor) {
     return tensor.getDefiningOp<fsdp::ReadParameterOp>() || (isFromCaller(tensor) && isa<FloatType>(dtypeOf(tensor)));
   });
 }
 
+} // namespace
+
 Tokens::Tokens(fsdp::FuncOp function, const FunctionLoops &loops, const compute::Bounds &bounds, int64_t ranks,
                bool isFolded)
-    : function(function), loops(loops), bounds(bounds), ranks(ranks), isFolded(isFolded) {
-  const DenseSet<Value> learned = findLearned(function);
+    : function(function), loops(loops), bounds(bounds), ranks(ranks), isFolded(isFolded),
+      learned(findLearned(function)) {
   const DenseSet<Value> ofData = findDependents(function, isFromCaller);
   for (const Value tensor : learned)
     if (ofData.contains(tensor))

@@ -16,6 +16,9 @@ public:
 
   /// Whether a tensor's storage has tokens, as an activation does and a weight does not.
   bool areIn(mlir::Value tensor) const { return cuts.contains(Strided(tensor).base); }
+  /// Whether a tensor depends on a parameter, or on real numbers from the caller. The rest is bookkeeping, such as
+  /// masks, positions and shifted labels, which each rank computes whole.
+  bool isLearned(mlir::Value tensor) const { return learned.contains(tensor); }
   /// The split of a call's loop over the tokens, or null.
   const Choice *findChoice(mlir::Operation *op) const;
 
@@ -31,13 +34,10 @@ private:
   const compute::Bounds &bounds;
   int64_t ranks;
   bool isFolded;
+  llvm::DenseSet<mlir::Value> learned;
   llvm::DenseSet<mlir::Value> activations;
   llvm::DenseMap<mlir::Value, Cut> cuts;
   Choices choices;
 };
-
-/// The storage that depends on a parameter, or on real numbers from the caller. The rest is bookkeeping, such as masks,
-/// positions and shifted labels, which each rank computes whole.
-llvm::DenseSet<mlir::Value> findLearned(fsdp::FuncOp function);
 
 } // namespace fsdpc::partition

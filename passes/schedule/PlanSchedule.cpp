@@ -47,13 +47,10 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
       signalPassFailure();
       return;
     }
-    if (llvm::Error error = isConstrained ? planMicroBatch() : llvm::Error::success()) {
-      emitError(refusalLocation(&getContext()), llvm::toString(std::move(error)));
+    // After offloading, the other functions have been written again, to follow the weights to their places.
+    if (isConstrained && (failed(reportRefusal(getContext(), planMicroBatch())) ||
+                          (!offloadTo.empty() && failed(forEachStep(getOperation(), applyDefaults)))))
       signalPassFailure();
-    } else if (isConstrained && !offloadTo.empty() && failed(forEachStep(getOperation(), applyDefaults))) {
-      // The other functions have been written again, to follow the weights to their places.
-      signalPassFailure();
-    }
   }
 
   llvm::Error planMicroBatch() {

@@ -21,7 +21,7 @@ struct OffloadSegmentsPass : impl::OffloadSegmentsBase<OffloadSegmentsPass> {
       return failure();
     llvm::Expected<OffloadTargets> targets = OffloadTargets::parse(offloadTo);
     if (!targets)
-      return emitError(refusalLocation(&getContext()), llvm::toString(targets.takeError()));
+      return reportRefusal(getContext(), targets.takeError());
     if (!targets->spaces.empty())
       module->setAttr(kOffloadFolderAttribute, StringAttr::get(&getContext(), targets->folder));
 

@@ -80,9 +80,7 @@ LogicalResult verifyFrames(fsdp::FuncOp function, llvm::StringMap<int64_t> &aren
 
 LogicalResult verifyOverwrites(fsdp::FuncOp function) {
   for (auto call : function.getOps<compute::CallOp>()) {
-    for (Value old : call.getDestinations()) {
-      while (isView(old.getDefiningOp()))
-        old = old.getDefiningOp()->getOperand(0);
+    for (const Value old : llvm::map_range(call.getDestinations(), skipViews)) {
       if (Operation *last = getConsumers(old).back()->getOwner(); old.getDefiningOp<compute::CallOp>() && last != call)
         return withNote(last->emitOpError("reads a tensor that has been overwritten"), call, "overwritten here");
     }

@@ -150,7 +150,7 @@ fsdpc_status fsdpc_trainer_counters(fsdpc_trainer *trainer, fsdpc_report_fn *rep
     report("all_gather", static_cast<double>(trainer->counters().allGathers));
     report("reduce_scatter", static_cast<double>(trainer->counters().reduceScatters));
     report("all_reduce", static_cast<double>(trainer->counters().allReduces));
-    if (const Mesh &mesh = trainer->state().mesh(); mesh.expert * mesh.poolSize() > 1)
+    if (trainer->state().mesh().splitsWork())
       report("shuffle", static_cast<double>(trainer->counters().shuffles));
   });
 }

@@ -238,11 +238,8 @@ Work workOf(compute::CallOp call, const compute::Bounds &bounds, bool isGpu) {
 
 planner::Shuffle describeShuffle(fsdp::Asynchronous op, const compute::Bounds &bounds) {
   auto shuffle = dyn_cast<fsdp::ShuffleOp>(op.getOperation());
-  Builder builder(op.getContext());
-  const fsdp::ProcessGroup group =
-      fsdp::findDeclaration<fsdp::MeshOp>(op->getParentOfType<ModuleOp>())
-          .getGroup(builder.getStrArrayAttr({shuffle ? shuffle.getAxis() : StringRef(fsdp::kExpertAxis)}))
-          .value_or(fsdp::ProcessGroup());
+  const fsdp::ProcessGroup group = fsdp::findDeclaration<fsdp::MeshOp>(op->getParentOfType<ModuleOp>())
+                                       .getGroupAlong(shuffle ? shuffle.getAxis() : StringRef(fsdp::kExpertAxis));
   const auto result = cast<compute::TensorType>(cast<fsdp::PendingType>(op->getResult(0).getType()).getTypes()[0]);
   return {static_cast<double>(bounds.getMaxBytes(result).value_or(0)), group.size, group.stride,
           !shuffle || shuffle.getSplit().has_value()};

@@ -164,8 +164,7 @@ private:
 
   void addOperand(Value operand, planner::Call &call) {
     const Value storage = getStorage(operand);
-    while (isView(operand.getDefiningOp()))
-      operand = operand.getDefiningOp()->getOperand(0);
+    operand = skipViews(operand);
     if (const auto found = step.tensors.find(storage); found != step.tensors.end())
       call.reads.push_back({found->second, numbers.lookup(operand.getDefiningOp())});
     else if (step.gradientBuffers.contains(storage))
