@@ -90,22 +90,36 @@ JOBS = {
 }
 
 
-def time_steps(job: Job, layout: str, machine: str, steps: int) -> dict[str, Any]:
+def trainer_for(job: Job, layout: str, machine: str, batch: dict[str, torch.Tensor]) -> fsdpc.Trainer:
     torch.manual_seed(0)
-    model, rank = transformers.AutoModelForCausalLM.from_config(job.config).train(), distributed.get_rank()
-    batch = batch_of(job.samples, job.length, job.config.vocab_size, rank)
+    model = transformers.AutoModelForCausalLM.from_config(job.config).train()
     options: dict[str, Any] = {"memory_budget": BUDGET, "machine": machine, **LAYOUTS[layout]}
-    trainer = fsdpc.Trainer(model, adamw(model), batch, compiler_flags=[f"--busy-ranks={job.busy_ranks}"], **options)
-    seconds = []
+    return fsdpc.Trainer(model, adamw(model), batch, compiler_flags=[f"--busy-ranks={job.busy_ranks}"], **options)
+
+
+def time_steps(job: Job, layouts: list[str], machine: str, steps: int) -> dict[str, Any]:
+    """The layouts take turns at each step, so that a slow spell of the machine does not fall on one alone."""
+    rank = distributed.get_rank()
+    batch = batch_of(job.samples, job.length, job.config.vocab_size, rank)
+    trainers = {layout: trainer_for(job, layout, machine, batch) for layout in layouts}
+    seconds: dict[str, list[float]] = {layout: [] for layout in layouts}
+    losses = {}
     for _ in range(1 + steps):
-        distributed.barrier()
-        start = time.perf_counter()
-        loss = float(trainer.step([batch] * (rank < job.busy_ranks)).loss)
-        seconds.append(time.perf_counter() - start)
-    plan = trainer.plan().data
-    chosen = plan["mesh"] or ("replicated" if plan["shards"] == 1 else "sharded")
-    simulated = plan["simulated"]["step_seconds"]
-    return {"seconds": statistics.median(seconds[1:]), "simulated": simulated, "loss": loss, "chosen": chosen}
+        for layout, trainer in trainers.items():
+            distributed.barrier()
+            start = time.perf_counter()
+            losses[layout] = float(trainer.step([batch] * (rank < job.busy_ranks)).loss)
+            seconds[layout].append(time.perf_counter() - start)
+    plans = {layout: trainer.plan().data for layout, trainer in trainers.items()}
+    return {
+        layout: {
+            "seconds": statistics.median(seconds[layout][1:]),
+            "simulated": plan["simulated"]["step_seconds"],
+            "loss": losses[layout],
+            "chosen": plan["mesh"] or ("replicated" if plan["shards"] == 1 else "sharded"),
+        }
+        for layout, plan in plans.items()
+    }
 
 
 def as_rank(options: argparse.Namespace) -> dict[str, Any]:
@@ -113,7 +127,7 @@ def as_rank(options: argparse.Namespace) -> dict[str, Any]:
     distributed.init_process_group("gloo")
     job = JOBS[options.job]
     layouts = [each for each in LAYOUTS if each != "expert=2" or hasattr(job.config, "num_local_experts")]
-    results = {layout: time_steps(job, layout, options.machine, options.steps) for layout in layouts}
+    results = time_steps(job, layouts, options.machine, options.steps)
     distributed.destroy_process_group()
     return results
 
@@ -136,7 +150,7 @@ def race(link: Link, machine: Path, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("activations", "auto"), help="the latter needs root")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps of each mesh (default: 5)")
+    parser.add_argument("--steps", type=int, default=11, help="timed steps of each mesh (default: 11)")
     for name in ("--job", "--machine"):
         parser.add_argument(name, help=argparse.SUPPRESS)
     options = parser.parse_args()
