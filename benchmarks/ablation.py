@@ -1,4 +1,4 @@
-"""What each optimisation is worth when it alone is left out; and one rank of two threads beside torch.compile."""
+"""What each optimisation is worth when it alone is left out."""
 
 from __future__ import annotations
 
@@ -8,15 +8,12 @@ import statistics
 import time
 from collections.abc import Sequence
 
-import torch
-
 from harness import describe_machine, memory_bytes, on_ranks
-from learning import FP32, batch_numbers, check_learning
-from systems import Step, adamw, eager_step, with_fsdpc
+from learning import BF16, FP32, batch_numbers, check_learning
+from systems import Step, with_fsdpc
 from workloads import RANKS, WORKLOADS, Workload
 
 OPTIMISATIONS = ("fuse-kernels", "fuse-loss", "fold-products", "simplify-attention", "hoist-tables", "update-early")
-STRATEGIES = ("full_shard", "no_shard")
 WARM_UP_STEPS = 2
 
 
@@ -44,7 +41,7 @@ def leave_each_out(rank: int, name: str, steps: int) -> list[tuple[float, int]]:
     def start(system: str, *flags: str) -> tuple[Step, int]:
         gc.collect()
         before = memory_bytes("RssShmem")
-        step = with_fsdpc(workload.model(), workload.batch(0, rank), compiler_flags=flags)
+        step = with_fsdpc(workload, workload.model(), workload.batch(0, rank), compiler_flags=flags)
         losses[system] = warm_up(workload, rank, step)
         return step, memory_bytes("RssShmem") - before
 
@@ -53,26 +50,13 @@ def leave_each_out(rank: int, name: str, steps: int) -> list[tuple[float, int]]:
         without, without_bytes = start(f"fsdpc without {optimisation}", f"--disable={optimisation}")
         results.append((race(workload, rank, [whole, without], steps)[1], without_bytes - whole_bytes))
         del without
-    check_learning(losses, "fsdpc", FP32)
+    check_learning(losses, "fsdpc", BF16 if workload.bf16 else FP32)
     return results
-
-
-def race_on_two_threads(rank: int, name: str, steps: int) -> list[float]:
-    """The times of the strategies, of torch.compile and of eager PyTorch, over the first one's."""
-    torch.set_num_threads(2)
-    workload = WORKLOADS[name]
-    eager, compiled = workload.model(), workload.model()
-    compiled.compile()
-    example = workload.batch(0, rank)
-    runners = {each: with_fsdpc(workload.model(), example, threads=2, strategy=each) for each in STRATEGIES}
-    runners |= {"torch.compile": eager_step(compiled, adamw(compiled)), "eager": eager_step(eager, adamw(eager))}
-    check_learning({system: warm_up(workload, rank, step) for system, step in runners.items()}, "eager", FP32)
-    return race(workload, rank, list(runners.values()), steps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["llama-256", "llama-1024-bf16", "gpt2-256"])
     parser.add_argument("--steps", type=int, default=7, help="timed steps of each (default: 7)")
     options = parser.parse_args()
     if options.steps < 1:
@@ -87,11 +71,6 @@ def main() -> None:
             *(f"{ratio - 1:+.1%} | {round(size / 2**20):+} |" for ratio, size in cells),
             flush=True,
         )
-    print("\n| One rank, two threads | Strategy | Speed vs `torch.compile` | Speed vs eager |\n|---|---|--:|--:|")
-    for name in names:
-        *ours, compiled, eager = on_ranks(1, race_on_two_threads, name, options.steps)[0]
-        for strategy, own in zip(STRATEGIES, ours, strict=True):
-            print(f"| `{name}` | `{strategy}` | {compiled / own:.2f} | {eager / own:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

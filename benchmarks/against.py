@@ -26,7 +26,7 @@ WARM_UP_STEPS = 2
 
 
 def adamw(model: nn.Module) -> list[torch.optim.Optimizer]:
-    return [torch.optim.AdamW(model.parameters(), lr=1e-4)]
+    return [torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4)]
 
 
 def muon(model: nn.Module) -> list[torch.optim.Optimizer]:
@@ -47,7 +47,6 @@ class Setup:
 
 SETUPS = {
     **{name: Setup(name) for name in WORKLOADS},
-    "llama-1024-bf16": Setup("llama-1024", {"precision": "bf16", "max_grad_norm": 1.0}),
     "llama-256-accumulated": Setup("llama-256", micro_batches=2),
     "llama-256-shard-optimizer": Setup("llama-256", {"strategy": "shard_optimizer"}),
     "llama-256-muon": Setup("llama-256", optimizers=muon),
@@ -65,7 +64,8 @@ def serve(pipe: Connection, checkout: Path, variables: dict[str, str], name: str
     setup, rank, idle = SETUPS[name], int(variables["RANK"]), memory_bytes("VmRSS")
     workload = WORKLOADS[setup.workload]
     model = workload.model()
-    trainer = fsdpc.Trainer(model, setup.optimizers(model), workload.batch(0, rank), **setup.options)
+    options = workload.trainer_options() | setup.options
+    trainer = fsdpc.Trainer(model, setup.optimizers(model), workload.batch(0, rank), **options)
     while (number := pipe.recv()) is not None:
         batches = [workload.batch(number, rank)] * setup.micro_batches
         start = time.perf_counter()

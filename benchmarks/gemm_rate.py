@@ -1,20 +1,23 @@
-"""The best rate of fp32 matrix multiplication on one thread, from which the matmul floor follows."""
+"""The best rate of matrix multiplication on a rank's threads, from which the matmul floor follows."""
 
 from __future__ import annotations
 
 import ctypes
 import ctypes.util
+import functools
 import os
-import time
+import statistics
+import timeit
 from collections.abc import Callable
 from ctypes import c_char, c_float, c_int64, c_void_p
 from typing import Any
 
 import torch
+from torch import distributed
 
 # Rows, columns and depth of the matmuls in the workloads.
 _SHAPES = ((256, 1408, 512), (1024, 1408, 512), (256, 3072, 768), (1024, 1024, 1024))
-_REPEATS = 20
+_REPEATS = 5
 
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
 
@@ -32,17 +35,22 @@ def _onednn() -> Multiply:
     return multiply
 
 
-def _best_rate(multiply: Multiply) -> float:
-    best = 0.0
+def _aten(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    torch.mm(a, b, out=out)
+
+
+def _best_rate(multiply: Multiply, dtype: torch.dtype = torch.float32) -> float:
+    """Of the shape on which the library is fastest. A shape's time is the median of its calls."""
+    rates = []
     for m, n, k in _SHAPES:
-        a, b, out = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
-        for _ in range(_REPEATS):
-            start = time.perf_counter()
-            multiply(a, b, out)
-            best = max(best, 2 * m * n * k / (time.perf_counter() - start))
-    return best
+        a, b, out = (torch.randn(shape).to(dtype) for shape in ((m, k), (k, n), (m, n)))
+        seconds = timeit.repeat(functools.partial(multiply, a, b, out), number=1, repeat=_REPEATS)
+        rates.append(2 * m * n * k / statistics.median(seconds))
+    return max(rates)
 
 
-def gemm_rates(_rank: int) -> dict[str, float]:
-    """Library -> FLOP/s."""
-    return {"oneDNN": _best_rate(_onednn()), "ATen": _best_rate(lambda a, b, out: torch.mm(a, b, out=out))}
+def gemm_rates(_rank: int, bf16: bool) -> dict[str, float]:
+    """Library -> FLOP/s. With `bf16` the float32 rates count too: they are the best where bf16 has no instructions."""
+    distributed.barrier()
+    rates = {"oneDNN": _best_rate(_onednn()), "ATen": _best_rate(_aten)}
+    return rates | ({"ATen in bf16": _best_rate(_aten, torch.bfloat16)} if bf16 else {})

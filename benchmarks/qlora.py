@@ -6,23 +6,21 @@ import argparse
 import statistics
 import time
 
-import peft
 import torch
 from torch import distributed
 
 import fsdpc
 from harness import describe_machine, on_ranks
-from workloads import RANKS, WORKLOADS
+from workloads import RANKS, WORKLOADS, with_lora
 
 WORKLOAD = WORKLOADS["llama-1024"]
 FORMATS = (None, "nf4", "int8")
-LORA_RANK = 16
 WARM_UP_STEPS = 2
 
 
 def start(rank: int, precision: str, form: str | None) -> fsdpc.Trainer:
     base = WORKLOAD.model().to(torch.bfloat16 if precision == "bf16" else torch.float32)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
+    model = with_lora(base)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4)
     example = WORKLOAD.batch(0, rank)
     return fsdpc.Trainer(model, optimizer, example, precision=precision, max_grad_norm=1.0, quantize_frozen=form)

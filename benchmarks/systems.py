@@ -13,22 +13,23 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fsdpc
-from workloads import RANKS
+from workloads import RANKS, Workload
 
 Batch = dict[str, torch.Tensor]
 # Trains on a batch, and returns this rank's loss or the mean over the ranks.
 Step = Callable[[Batch], float]
-# Sets a model up, given an example batch.
-System = Callable[[nn.Module, Batch], Step]
+# Sets a workload's model up, given an example batch.
+System = Callable[[Workload, nn.Module, Batch], Step]
 
 
 def adamw(model: nn.Module) -> torch.optim.AdamW:
-    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    return torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=True)
 
 
-def eager_step(model: nn.Module, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None) -> Step:
+def eager_step(model: nn.Module, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None, autocast: bool = False) -> Step:
     def step(batch: Batch) -> float:
-        loss = model(**batch).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(**batch).loss
         loss.backward()
         if max_grad_norm is not None:
             nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
@@ -51,29 +52,41 @@ def shard_with_fsdp2(
     shard(model, mesh=mesh, mp_policy=policy)
 
 
-def with_fsdp2(model: nn.Module, _example: Batch, compiled: bool, bf16: bool = False) -> Step:
-    shard_with_fsdp2(model, compiled, bf16)
-    return eager_step(model, adamw(model))
+def with_fsdp2(workload: Workload, model: nn.Module, _example: Batch, compiled: bool) -> Step:
+    shard_with_fsdp2(model, compiled, workload.bf16)
+    return eager_step(model, adamw(model), workload.max_grad_norm)
 
 
-def with_ddp(model: nn.Module, _example: Batch) -> Step:
-    return eager_step(DistributedDataParallel(model, gradient_as_bucket_view=True), adamw(model))
+def with_ddp(workload: Workload, model: nn.Module, _example: Batch, compiled: bool) -> Step:
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if compiled:
+        wrapped.compile()
+    return eager_step(wrapped, adamw(model), workload.max_grad_norm, workload.bf16)
 
 
-def with_fsdpc(model: nn.Module, example: Batch, **options: Any) -> Step:
-    trainer = fsdpc.Trainer(model, adamw(model), example, **options)
+def with_torch(workload: Workload, model: nn.Module, _example: Batch, compiled: bool) -> Step:
+    if compiled:
+        model.compile()
+    return eager_step(model, adamw(model), workload.max_grad_norm, workload.bf16)
+
+
+def with_fsdpc(workload: Workload, model: nn.Module, example: Batch, **options: Any) -> Step:
+    options |= workload.trainer_options()
+    trainer = fsdpc.Trainer(model, adamw(model), example, threads=torch.get_num_threads(), **options)
     return lambda batch: float(trainer.step(batch).loss)
 
 
 SYSTEMS: dict[str, System] = {
-    "fsdpc": functools.partial(with_fsdpc, gemm="onednn"),
+    "fsdpc": with_fsdpc,
     "fsdpc-aten-gemm": functools.partial(with_fsdpc, gemm="aten"),
     "fsdp2": functools.partial(with_fsdp2, compiled=False),
     "fsdp2-compiled": functools.partial(with_fsdp2, compiled=True),
-    "ddp": with_ddp,
+    "ddp": functools.partial(with_ddp, compiled=False),
+    "ddp-compiled": functools.partial(with_ddp, compiled=True),
 }
-BF16_SYSTEMS: dict[str, System] = {
-    "fsdpc-bf16": functools.partial(with_fsdpc, precision="bf16"),
-    "fsdp2-bf16": functools.partial(with_fsdp2, compiled=False, bf16=True),
-    "fsdp2-compiled-bf16": functools.partial(with_fsdp2, compiled=True, bf16=True),
+ONE_RANK_SYSTEMS: dict[str, System] = {
+    "fsdpc": SYSTEMS["fsdpc"],
+    "fsdpc-aten-gemm": SYSTEMS["fsdpc-aten-gemm"],
+    "eager": functools.partial(with_torch, compiled=False),
+    "torch.compile": functools.partial(with_torch, compiled=True),
 }

@@ -4,29 +4,48 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts, MixtralTopKRouter
 from transformers.pytorch_utils import Conv1D
 
 RANKS = 2
 SEQUENCE_LENGTH = 256
 MIN_DOCUMENT, MAX_DOCUMENT = 32, 512
+LORA_RANK = 16
+EXPERTS, EXPERTS_PER_TOKEN = 16, 2
+_DECODER: dict[str, Any] = {
+    "vocab_size": 8192,
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "use_cache": False,
+}
 
 
 def llama() -> nn.Module:
-    config = LlamaConfig(
-        vocab_size=8192,
-        hidden_size=512,
-        intermediate_size=1408,
-        num_hidden_layers=8,
-        num_attention_heads=8,
-        num_key_value_heads=4,
-        use_cache=False,
-    )
-    model: nn.Module = LlamaForCausalLM(config)
+    model: nn.Module = LlamaForCausalLM(LlamaConfig(intermediate_size=1408, num_hidden_layers=8, **_DECODER))
     return model
+
+
+def mixtral() -> nn.Module:
+    experts: dict[str, Any] = {"num_local_experts": EXPERTS, "num_experts_per_tok": EXPERTS_PER_TOKEN}
+    model: nn.Module = MixtralForCausalLM(MixtralConfig(intermediate_size=256, num_hidden_layers=4, **experts, **_DECODER))
+    return model
+
+
+def with_lora(base: nn.Module) -> nn.Module:
+    import peft
+
+    model: nn.Module = peft.get_peft_model(base, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
+    return model
+
+
+def lora() -> nn.Module:
+    return with_lora(llama())
 
 
 def gpt2() -> nn.Module:
@@ -41,6 +60,8 @@ class Workload:
     make_model: Callable[[], nn.Module]
     vocabulary: int
     tokens_per_rank: int
+    bf16: bool = False
+    max_grad_norm: float | None = None
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -52,11 +73,18 @@ class Workload:
         ids = torch.randint(self.vocabulary, shape, generator=generator)
         return {"input_ids": ids, "labels": ids}
 
+    def trainer_options(self) -> dict[str, Any]:
+        return {"precision": "bf16" if self.bf16 else "fp32", "max_grad_norm": self.max_grad_norm}
+
     def matmul_flops(self) -> int:
-        """Of one rank's step, in the linear layers alone."""
+        """Of one rank's step, in the linear layers alone. A frozen one computes no gradient of its weight."""
         with torch.device("meta"):
-            layers = [m for m in self.make_model().modules() if isinstance(m, nn.Linear | Conv1D)]
-        return 6 * sum(int(layer.weight.numel()) for layer in layers) * self.tokens_per_rank
+            modules = list(self.make_model().modules())
+        dense = [m.weight for m in modules if isinstance(m, nn.Linear | Conv1D | MixtralTopKRouter)]
+        stacked = [weight for m in modules if isinstance(m, MixtralExperts) for weight in m.parameters()]
+        flops = sum((6 if weight.requires_grad else 4) * int(weight.numel()) for weight in dense)
+        flops += sum(6 * int(weight[0].numel()) * EXPERTS_PER_TOKEN for weight in stacked)
+        return flops * self.tokens_per_rank
 
 
 class PackedWorkload(Workload):
@@ -78,5 +106,8 @@ WORKLOADS = {
     "llama-256": Workload(llama, 8192, 256),
     "llama-1024": Workload(llama, 8192, 1024),
     "gpt2-256": Workload(gpt2, 50257, 256),
+    "llama-1024-bf16": Workload(llama, 8192, 1024, bf16=True, max_grad_norm=1.0),
+    "mixtral-1024": Workload(mixtral, 8192, 1024),
+    "lora-1024": Workload(lora, 8192, 1024, bf16=True, max_grad_norm=1.0),
     "packed-2048": PackedWorkload(llama, 8192, 2048),
 }
