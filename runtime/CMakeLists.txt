@@ -38,7 +38,8 @@ add_library(fsdpc_core STATIC
   device/AlignedMapping.cpp
   device/cpu/CpuStreams.cpp
   device/cpu/HostMemory.cpp
-  device/cpu/kernels/SmallGemm.cpp
+  device/cpu/kernels/BlockedGemm.cpp
+  device/cpu/kernels/Tiles.cpp
   device/offload/DiskFile.cpp
   device/offload/DiskPass.cpp
   exec/Dealing.cpp
@@ -87,6 +88,7 @@ add_library(fsdpc_runtime SHARED
   device/cpu/kernels/Attention.cpp
   device/cpu/kernels/Dropout.cpp
   device/cpu/kernels/Embedding.cpp
+  device/cpu/kernels/Gemm.cpp
   device/cpu/kernels/Loss.cpp
   device/cpu/kernels/Matmul.cpp
   device/cpu/kernels/Update.cpp
@@ -172,9 +174,9 @@ if(FSDPC_USE_ONEDNN AND ONEDNN_INCLUDE_DIR AND ONEDNN_LIBRARY)
   add_library(fsdpc_onednn OBJECT device/cpu/kernels/OneDnnGemm.cpp)
   target_include_directories(fsdpc_onednn SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
   target_sources(fsdpc_runtime PRIVATE $<TARGET_OBJECTS:fsdpc_onednn>)
-  set_source_files_properties(device/cpu/CpuDevice.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
+  set_source_files_properties(device/cpu/kernels/Gemm.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
 elseif(FSDPC_USE_ONEDNN)
-  message(WARNING "Building without oneDNN, so the CPU's matmuls are PyTorch's, which may be much slower")
+  message(STATUS "Building without oneDNN, so `--gemm onednn` will be refused")
 endif()
 
 if(TARGET fsdpc_cuda_toolkit)

@@ -205,7 +205,7 @@ std::variant<Options, int> Options::parse(int argc, char **argv, const Manifest 
       ->check(within(0.001, HUGE_VAL, "above 0"))
       ->group(running);
   options.device = {.target = manifest.target, .cudaArch = manifest.cudaArch};
-  app.add_option("--gemm", options.device.gemm, "The CPU's library for matmuls (default: onednn, if built with it)")
+  app.add_option("--gemm", options.device.gemm, "The CPU's library for matmuls (default: auto, which is fsdpc's own)")
       ->check(CLI::IsMember({"auto", "onednn", "aten"}))
       ->group(running);
   app.add_flag("--profile", options.showsProfile,

@@ -10,6 +10,7 @@ add_executable(fsdpc-runtime-tests
   AtenOperatorTest.cpp
   CpuDeviceTest.cpp
   DataTest.cpp
+  GemmTest.cpp
   JobTest.cpp
   KernelsTest.cpp
   MatmulsTest.cpp
@@ -29,9 +30,6 @@ foreach(tests fsdpc-runtime-tests fsdpc-communicator-tests)
     BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/../lib/torch")
 endforeach()
 
-if(TARGET fsdpc_onednn)
-  set_source_files_properties(KernelsTest.cpp PROPERTIES COMPILE_DEFINITIONS FSDPC_HAS_ONEDNN)
-endif()
 if(TARGET fsdpc_cuda)
   set_property(SOURCE Ranks.cpp APPEND PROPERTY COMPILE_DEFINITIONS FSDPC_HAS_CUDA)
   target_sources(fsdpc-runtime-tests PRIVATE CudaAttentionTest.cpp)

@@ -277,8 +277,7 @@ std::vector<Tensor> attend(const Kernel &ahead, const Kernel &back, const std::v
 }
 
 std::vector<Tensor> attendOnCpu(const std::vector<Tensor> &in, const Options &options) {
-  return attend(std::bind_front(cpu::attention, cpu::atenGemm), std::bind_front(cpu::attentionBackward, cpu::atenGemm),
-                in, options);
+  return attend(cpu::attention, cpu::attentionBackward, in, options);
 }
 
 constexpr int64_t kTileQueries = 32;

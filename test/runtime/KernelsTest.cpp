@@ -29,12 +29,6 @@ namespace {
 using Arguments = std::vector<c10::IValue>;
 using Results = std::vector<at::Tensor>;
 
-#ifdef FSDPC_HAS_ONEDNN
-constexpr Gemm kBestGemm = oneDnnGemm;
-#else
-constexpr Gemm kBestGemm = atenGemm;
-#endif
-
 class KernelsTest : public testing::Test {
 protected:
   void SetUp() override { at::manual_seed(0); }
@@ -74,6 +68,8 @@ TEST_F(KernelsTest, ExpIsAccurateAndKeepsSpecialValues) {
 }
 
 TEST_F(KernelsTest, ASignalDoesNotHarmAMatmul) {
+  if (kOneDnnGemm.multiply == nullptr)
+    GTEST_SKIP() << "this build has no oneDNN";
   struct sigaction before = {};
   struct sigaction action = {};
   // The handler overwrites whatever lies below the stack pointer.
@@ -94,7 +90,7 @@ TEST_F(KernelsTest, ASignalDoesNotHarmAMatmul) {
     });
     for (int round = 0; round < 5000; ++round) {
       const Results results = {unwritten({64, 64})};
-      ASSERT_TRUE(matmul(kBestGemm, {Arguments{a, b}, results}));
+      ASSERT_TRUE(matmul(kOneDnnGemm, {Arguments{a, b}, results}));
       ASSERT_TRUE(results[0].equal(expected));
     }
   }
@@ -102,8 +98,10 @@ TEST_F(KernelsTest, ASignalDoesNotHarmAMatmul) {
 }
 
 TEST_F(KernelsTest, MatmulsTakeAnyStrides) {
-  for (int round = 0; round < 200; ++round) {
-    const Gemm gemm = round % 2 == 0 ? kBestGemm : atenGemm;
+  for (int round = 0; round < 300; ++round) {
+    const Gemm gemm = std::array{kOwnGemm, kAtenGemm, kOneDnnGemm}.at(round % 3);
+    if (gemm.multiply == nullptr)
+      continue;
     const int64_t count = draw(1, 3);
     const at::Tensor a = matrices(count, draw(1, 9), draw(1, 9));
     const at::Tensor b = matrices(count, a.size(2), draw(1, 9));
@@ -116,28 +114,10 @@ TEST_F(KernelsTest, MatmulsTakeAnyStrides) {
   }
 }
 
-TEST_F(KernelsTest, SmallMatmulsCoverEveryTile) {
-  for (int round = 0; round < 100; ++round) {
-    const bool isTransposed = round % 2 == 0;
-    const at::Tensor stored = at::randn({draw(1, 20), draw(1, 20)});
-    const at::Tensor a = isTransposed ? stored.t() : stored;
-    const at::Tensor b = at::randn({a.size(1), draw(1, 130)});
-    const float beta = round % 3 == 0 ? 0 : 2;
-    const at::Tensor c = beta == 0 ? unwritten({a.size(0), b.size(1)}) : at::randn({a.size(0), b.size(1)});
-    const at::Tensor expected = c.addmm(a, b, beta, 0.5);
-    const auto matrixOf = [](const at::Tensor &rows) {
-      return Matrix{rows.data_ptr<float>(), rows.size(0), rows.size(1), rows.size(1)};
-    };
-    smallGemm(atenGemm, 0.5, isTransposed ? matrixOf(stored).transposed() : matrixOf(stored), matrixOf(b), beta,
-              matrixOf(c));
-    ASSERT_TRUE(c.allclose(expected, 1e-5, 1e-5));
-  }
-}
-
 TEST_F(KernelsTest, MatmulsLeaveEmptyAndDoubleToAten) {
-  EXPECT_FALSE(matmul(kBestGemm, {Arguments{at::randn({2, 0}), at::randn({0, 2})}, Results{unwritten({2, 2})}}));
+  EXPECT_FALSE(matmul(kOwnGemm, {Arguments{at::randn({2, 0}), at::randn({0, 2})}, Results{unwritten({2, 2})}}));
   const at::Tensor doubles = at::ones({2, 2}, at::kDouble);
-  EXPECT_FALSE(matmul(kBestGemm, {Arguments{doubles, doubles}, Results{doubles.clone()}}));
+  EXPECT_FALSE(matmul(kOwnGemm, {Arguments{doubles, doubles}, Results{doubles.clone()}}));
 }
 
 TEST_F(KernelsTest, AttentionAndItsGradientsMatchAutograd) {
@@ -171,14 +151,13 @@ TEST_F(KernelsTest, AttentionAndItsGradientsMatchAutograd) {
     const auto forward = [&](const at::Tensor &values, double probability) {
       const Results results = {unwritten({batch, heads, queries, values.size(3)}), unwritten({batch, heads, queries}),
                                at::ones({}, at::kLong)};
-      EXPECT_TRUE(attention(kBestGemm, {Arguments{query, key, values, mask, probability, isCausal, 0.4}, results, 42}));
+      EXPECT_TRUE(attention({Arguments{query, key, values, mask, probability, isCausal, 0.4}, results, 42}));
       return results;
     };
     const Results out = forward(value, dropout);
     const at::Tensor incoming = at::randn(out[0].sizes());
     const Results gradients = {unwritten(query.sizes()), unwritten(key.sizes()), unwritten(value.sizes())};
     ASSERT_TRUE(attentionBackward(
-        kBestGemm,
         {Arguments{incoming, query, key, value, out[0], out[1], out[2], mask, dropout, isCausal, 0.4}, gradients}));
 
     // With the identity for values, the output is the probabilities, which shows what was dropped.
@@ -201,6 +180,36 @@ TEST_F(KernelsTest, AttentionAndItsGradientsMatchAutograd) {
   }
 }
 
+TEST_F(KernelsTest, NarrowAttentionIsThatOfFloatsRounded) {
+  for (int round = 0; round < 16; ++round) {
+    SCOPED_TRACE(round);
+    const at::ScalarType narrow = round % 4 == 0 ? at::kHalf : at::kBFloat16;
+    const at::Tensor query = at::randn({2, draw(1, 100), 4, draw(1, 70)}, narrow).transpose(1, 2);
+    const at::Tensor key = at::randn({2, 2, draw(1, 100), query.size(3)}, narrow);
+    const at::Tensor value = at::randn({2, 2, key.size(2), draw(1, 70)}, narrow);
+    const at::Tensor incoming = at::randn({2, 4, query.size(2), value.size(3)}, narrow);
+    const at::Tensor bias = at::randn({key.size(2)}, narrow);
+    const auto attend = [&](at::ScalarType dtype) {
+      const auto like = [&](const at::Tensor &tensor) { return unwritten(tensor.sizes()).to(dtype); };
+      const Arguments options = {bias.to(dtype).expand({2, 4, query.size(2), key.size(2)}), 0.0, round % 2 == 1, 0.2};
+      const Results out = {like(incoming), unwritten({2, 4, query.size(2)}), at::ones({}, at::kLong)};
+      EXPECT_TRUE(attention({withOptions({query.to(dtype), key.to(dtype), value.to(dtype)}, options), out}));
+      // Backward starts from the same output in both dtypes.
+      const at::Tensor output = value.slice(2, 0, 1).repeat({1, 2, query.size(2), 1}).to(dtype);
+      const Arguments saved = {
+          incoming.to(dtype), query.to(dtype), key.to(dtype), value.to(dtype), output, out[1], out[2]};
+      Results results = {like(query), like(key), like(value)};
+      EXPECT_TRUE(attentionBackward({withOptions(saved, options), results}));
+      results.push_back(out[0]);
+      return results;
+    };
+    const Results actual = attend(narrow);
+    const Results expected = attend(at::kFloat);
+    for (size_t index = 0; index < actual.size(); ++index)
+      EXPECT_TRUE(actual[index].to(at::kFloat).allclose(expected[index], 1.0 / 256, 2e-5)) << index;
+  }
+}
+
 TEST_F(KernelsTest, GroupsAndWindowsHideWhatTheirMaskWould) {
   for (int number = 0; number < 2 * AttentionCase::kCount; ++number) {
     SCOPED_TRACE(number);
@@ -215,10 +224,10 @@ TEST_F(KernelsTest, GroupsAndWindowsHideWhatTheirMaskWould) {
     const at::Tensor incoming = at::randn(query.sizes());
     const auto attend = [&](const Arguments &options) {
       const Results out = {unwritten(query.sizes()), unwritten({batch, 2, queries}), at::ones({}, at::kLong)};
-      EXPECT_TRUE(attention(kBestGemm, {withOptions({query, key, value}, options), out, 42}));
+      EXPECT_TRUE(attention({withOptions({query, key, value}, options), out, 42}));
       Results results = {unwritten(query.sizes()), unwritten(key.sizes()), unwritten(key.sizes())};
-      EXPECT_TRUE(attentionBackward(
-          kBestGemm, {withOptions({incoming, query, key, value, out[0], out[1], out[2]}, options), results}));
+      EXPECT_TRUE(
+          attentionBackward({withOptions({incoming, query, key, value, out[0], out[1], out[2]}, options), results}));
       results.push_back(out[0]);
       return results;
     };
@@ -306,8 +315,10 @@ TEST_F(KernelsTest, NarrowMatmulsAreRoundedOnce) {
   const at::Tensor a = at::randint(-8, 9, {5, 300}).to(at::kBFloat16);
   const at::Tensor b = at::randint(-8, 9, {1, 7}).to(at::kBFloat16).expand({300, 7});
   const at::Tensor out = unwritten({5, 7}).to(at::kBFloat16);
-  ASSERT_TRUE(inFloat(std::bind_front(matmul, atenGemm), {Arguments{a, b}, Results{out}}));
-  EXPECT_TRUE(out.equal(a.to(at::kDouble).mm(b.to(at::kDouble)).to(at::kBFloat16)));
+  for (const Gemm gemm : {kOwnGemm, kAtenGemm}) {
+    ASSERT_TRUE(matmul(gemm, {Arguments{a, b}, Results{out.fill_(NAN)}}));
+    EXPECT_TRUE(out.equal(a.to(at::kDouble).mm(b.to(at::kDouble)).to(at::kBFloat16)));
+  }
 }
 
 } // namespace

@@ -23,7 +23,7 @@ protected:
   void SetUp() override { at::manual_seed(0); }
   static Kernel kernel(std::string_view op) {
     return GetParam() ? findMatmulKernel(op, multiplyWithAten, cpu::rowLoss)
-                      : findMatmulKernel(op, std::bind_front(cpu::multiplyInFloat, cpu::atenGemm), cpu::rowLoss);
+                      : findMatmulKernel(op, std::bind_front(cpu::multiplyInFloat, cpu::kOwnGemm), cpu::rowLoss);
   }
   static at::Tensor unwritten(at::IntArrayRef shape) { return at::full(shape, NAN); }
 };
@@ -87,7 +87,7 @@ TEST(WidenedMatmuls, LargeMatricesAreTakenInPartsAndRoundedOnce) {
     const at::Tensor b = at::randint(-2, 3, {columns, terms}).to(at::kBFloat16).t();
     for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat}) {
       const at::Tensor out = at::ones({rows, columns}, dtype);
-      cpu::multiplyInFloat(cpu::atenGemm, out, a, b, /*adds=*/true);
+      cpu::multiplyInFloat(cpu::kAtenGemm, out, a, b, /*adds=*/true);
       EXPECT_TRUE(out.equal(a.to(at::kFloat).mm(b.to(at::kFloat)).add(1).to(dtype))) << rows << " x " << columns;
     }
   }

@@ -15,13 +15,9 @@
 namespace fsdpc {
 namespace {
 
-/// With them, ATen's bfloat16 matmuls beat float32 ones. Without, they are many times slower.
-bool hasBFloat16Instructions() {
-#if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512bf16") != 0;
-#else
-  return false;
-#endif
+/// Without instructions for bfloat16, ATen's matmuls are many times slower than in float32. Only ATen uses AMX.
+bool leavesBFloat16ToAten(cpu::Gemm gemm) {
+  return (gemm.takesBFloat16 ? __builtin_cpu_supports("amx-bf16") : __builtin_cpu_supports("avx512bf16")) != 0;
 }
 
 const char *findLackFor(std::string_view arch) {
@@ -44,13 +40,11 @@ bool runGenerated(fsdpc_kernel *kernel, const KernelCall &call) {
 cpu::Gemm gemmNamed(std::string_view name) {
   if (name != "auto" && name != "onednn" && name != "aten")
     throw Error("the GEMM library must be 'auto', 'onednn' or 'aten', not '", name, "'");
-#ifdef FSDPC_HAS_ONEDNN
-  return name == "aten" ? cpu::atenGemm : cpu::oneDnnGemm;
-#else
-  if (name == "onednn")
+  if (name == "onednn" && cpu::kOneDnnGemm.multiply == nullptr)
     throw Error("this runtime was built without oneDNN");
-  return cpu::atenGemm;
-#endif
+  if (name == "auto")
+    return cpu::kOwnGemm;
+  return name == "aten" ? cpu::kAtenGemm : cpu::kOneDnnGemm;
 }
 
 /// In pieces that ATen does not split, or a stream's thread would start a team of its own.
@@ -112,10 +106,9 @@ void CpuDevice::addOn(Stream &stream, const at::Tensor &target, const at::Tensor
 
 Kernel CpuDevice::findKernel(std::string_view op) {
   const auto anyFloat = [](Kernel kernel) -> Kernel { return std::bind_front(cpu::inFloat, std::move(kernel)); };
-  const auto withGemm = [&](auto kernel) { return anyFloat(std::bind_front(kernel, gemm_)); };
   const auto matmulKernel = [&](auto kernel) -> Kernel {
-    return [ours = withGemm(kernel)](const KernelCall &call) {
-      return (call.results[0].scalar_type() != at::kBFloat16 || !hasBFloat16Instructions()) && ours(call);
+    return [gemm = gemm_, kernel](const KernelCall &call) {
+      return (call.results[0].scalar_type() != at::kBFloat16 || !leavesBFloat16ToAten(gemm)) && kernel(gemm, call);
     };
   };
   const std::pair<std::string_view, Kernel> kernels[] = {
@@ -123,8 +116,9 @@ Kernel CpuDevice::findKernel(std::string_view op) {
       {"aten.bmm", matmulKernel(cpu::matmul)},
       {"aten.addmm", matmulKernel(cpu::addMatmul)},
       {"aten.baddbmm", matmulKernel(cpu::addMatmul)},
-      {"fsdpc.attention", withGemm(cpu::attention)},
-      {"fsdpc.attention_backward", withGemm(cpu::attentionBackward)},
+      {"aten._grouped_mm", matmulKernel(cpu::groupedMatmul)},
+      {"fsdpc.attention", cpu::attention},
+      {"fsdpc.attention_backward", cpu::attentionBackward},
       {"aten.native_dropout", anyFloat(cpu::dropout)},
       {"aten.native_dropout_backward", anyFloat(cpu::dropoutBackward)},
       {"aten.embedding_dense_backward", anyFloat(cpu::embeddingBackward)},
@@ -133,7 +127,7 @@ Kernel CpuDevice::findKernel(std::string_view op) {
     if (name == op)
       return kernel;
   const auto multiply = [gemm = gemm_](const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds) {
-    if (a.scalar_type() == at::kBFloat16 && hasBFloat16Instructions())
+    if (a.scalar_type() == at::kBFloat16 && leavesBFloat16ToAten(gemm))
       multiplyWithAten(out, a, b, adds);
     else
       cpu::multiplyInFloat(gemm, out, a, b, adds);

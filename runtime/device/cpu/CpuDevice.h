@@ -12,8 +12,7 @@ void checkProcessor(std::string_view cpuArch);
 
 class CpuDevice : public Device {
 public:
-  /// `gemm` is "onednn"; "aten", for the library that PyTorch was built with; or "auto", for oneDNN if this build has
-  /// it.
+  /// `gemm` is "onednn"; "aten", for the library that PyTorch was built with; or "auto", for our own matmuls.
   explicit CpuDevice(std::string_view gemm = "auto");
 
   c10::Device torchDevice() const override { return c10::kCPU; }

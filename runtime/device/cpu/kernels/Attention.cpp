@@ -2,6 +2,7 @@
 // backward computes them again. Keys that no query of a block may see are skipped. Packed documents are
 // taken one at a time, so that their keys and values stay in cache too.
 
+#include "runtime/device/cpu/kernels/BlockedGemm.h"
 #include "runtime/device/cpu/kernels/Kernels.h"
 #include "runtime/device/cpu/kernels/Vector.h"
 #include "runtime/device/cpu/kernels/Visibility.h"
@@ -17,7 +18,6 @@ namespace fsdpc::cpu {
 namespace {
 
 constexpr int64_t kBlockQueries = 48;
-constexpr int64_t kLineFloats = 16;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 int64_t inWholeLines(int64_t floats) { return (floats + kLineFloats - 1) / kLineFloats * kLineFloats; }
@@ -77,22 +77,47 @@ FSDPC_VECTORISED void softmaxBackward(float *scores, float *gradients, int64_t c
   }
 }
 
+/// In scratch memory. Rows, or if `isTransposed` columns, are contiguous words and lie `leading` of them apart.
+struct Matrix {
+  float *data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t leading = 0;
+  bool isTransposed = false;
+
+  Matrix transposed() const { return {data, columns, rows, leading, !isTransposed}; }
+  /// For a matrix that is not transposed.
+  float *row(int64_t index) const { return data + (index * leading); }
+  Matrix rowRange(int64_t first, int64_t count) const { return {row(first), count, columns, leading}; }
+  Runs runs() const {
+    return {reinterpret_cast<std::byte *>(data), isTransposed ? columns : rows, isTransposed ? rows : columns, leading};
+  }
+};
+
+void multiply(const TileKernels &kernels, float alpha, Matrix a, Matrix b, float beta, const Runs &out) {
+  smallGemm(kernels, {{a.runs(), a.isTransposed}, {b.runs()}, out, out, alpha, beta});
+}
+
 /// A tensor of [batch, heads, tokens, width], one head at a time.
 class Heads {
 public:
-  explicit Heads(const at::Tensor &tensor) : tensor_(hasRows(tensor) ? tensor : tensor.contiguous()) {}
+  explicit Heads(const at::Tensor &tensor) : tensor_(hasRows(tensor) ? tensor : tensor.contiguous()) {
+    TORCH_CHECK(isBFloat16() || tensor.scalar_type() == at::kFloat, "attention cannot take ", tensor.scalar_type());
+  }
 
   static bool hasRows(const at::Tensor &tensor) {
     return (tensor.size(3) == 1 || tensor.stride(3) == 1) &&
            (tensor.size(2) == 1 || tensor.stride(2) >= tensor.size(3));
   }
   int64_t size(int64_t dim) const { return tensor_.size(dim); }
-  Matrix at(int64_t sample, int64_t head) const {
-    float *data = tensor_.data_ptr<float>() + (sample * tensor_.stride(0)) + (head * tensor_.stride(1));
-    return {data, size(2), size(3), size(2) == 1 ? size(3) : tensor_.stride(2)};
+  bool isBFloat16() const { return tensor_.scalar_type() == at::kBFloat16; }
+  Runs rows(int64_t sample, int64_t head, int64_t first, int64_t count) const {
+    const int64_t offset = (sample * tensor_.stride(0)) + (head * tensor_.stride(1)) + (first * tensor_.stride(2));
+    return {static_cast<std::byte *>(tensor_.data_ptr()) + (offset * tensor_.element_size()), count, size(3),
+            size(2) == 1 ? size(3) : tensor_.stride(2), isBFloat16()};
   }
-  Matrix keysOf(const Span &span, int64_t head) const {
-    return at(span.sample, head).rowRange(span.keys.begin, span.keys.size());
+  Runs keysOf(const Span &span, int64_t head) const {
+    return rows(span.sample, head, span.keys.begin, span.keys.size());
   }
 
 private:
@@ -115,29 +140,24 @@ public:
     return {std::exchange(next_, next_ + (rows * leadingFor(columns))), rows, columns, leadingFor(columns)};
   }
 
-  Matrix copyOf(Matrix source) { return copy(source, take(source.rows, source.columns)); }
+  Matrix copyOf(const TileKernels &kernels, const Runs &source) {
+    const Matrix target = take(source.count, kernels.wordsOf(source.length));
+    kernels.copyAlong(source, target.data, target.leading);
+    return target;
+  }
 
   /// Zeros fill each row up to a whole cache line.
-  Matrix transposeOf(Matrix source) {
-    const Matrix target = take(source.columns, source.rows);
-    for (int64_t first = 0; first < source.rows; first += kLineFloats)
-      for (int64_t column = 0; column < source.columns; ++column)
-        for (int64_t row = first; row < std::min(first + kLineFloats, source.rows); ++row)
-          target.row(column)[row] = source.row(row)[column];
+  Matrix transposeOf(const TileKernels &kernels, const Runs &source) {
+    const Matrix target = take(kernels.wordsOf(source.length), source.count);
+    kernels.transpose(source, target.data, target.leading);
     for (int64_t row = 0; row < target.rows; ++row)
       std::fill(target.row(row) + target.columns, target.row(row) + inWholeLines(target.columns), 0);
     return target;
   }
 
-  Matrix zerosLike(Matrix other) {
-    const Matrix zeros = take(other.rows, other.columns);
-    std::fill_n(zeros.data, zeros.rows * zeros.leading, 0);
-    return zeros;
-  }
-
-  static Matrix copy(Matrix source, Matrix target) {
-    for (int64_t row = 0; row < source.rows; ++row)
-      std::copy_n(source.row(row), source.columns, target.row(row));
+  Matrix zeros(int64_t rows, int64_t columns) {
+    const Matrix target = take(rows, columns);
+    std::fill_n(target.data, rows * target.leading, 0);
     return target;
   }
 
@@ -158,14 +178,10 @@ struct Block {
 
   /// Rows of scores are whole cache lines, whose last columns may belong to no key.
   KeyRange columns() const { return {keys.begin, keys.begin + inWholeLines(keys.size())}; }
-  Matrix ofQueries(const Heads &tensor) const { return tensor.at(sample, head).rowRange(first, queries); }
+  Runs ofQueries(const Heads &tensor) const { return tensor.rows(sample, head, first, queries); }
   Matrix keyRows(Matrix ofSpan) const { return ofSpan.rowRange(keys.begin - spanBegin, keys.size()); }
   Matrix keyColumns(Matrix ofSpan) const {
     return {ofSpan.data + (keys.begin - spanBegin), ofSpan.rows, columns().size(), ofSpan.leading};
-  }
-  /// A matrix for the block's scores, at the start of a scratch buffer that has a column for each key of the span.
-  Matrix scoresIn(Matrix scratch) const {
-    return {scratch.data, queries, columns().size(), Scratch::leadingFor(keys.size())};
   }
   Matrix withoutFilling(Matrix scores) const { return {scores.data, queries, keys.size(), scores.leading}; }
 };
@@ -174,21 +190,21 @@ struct Block {
 class Problem {
 public:
   /// `tensors` is (query, key, value).
-  Problem(Gemm gemm, std::span<const c10::IValue> tensors, const AttentionOptions &options, uint64_t seed)
+  Problem(std::span<const c10::IValue> tensors, const AttentionOptions &options, uint64_t seed)
       : query(tensors[0].toTensor()), key(tensors[1].toTensor()), value(tensors[2].toTensor()),
-        scale(static_cast<float>(options.scale)), gemm_(gemm), visibility_(options, query.size(2), key.size(2)),
-        dropout_(options.dropout), seed_(seed) {}
+        scale(static_cast<float>(options.scale)), dots(findTileKernels(query.isBFloat16())),
+        visibility_(options, query.size(2), key.size(2)), dropout_(options.dropout), seed_(seed) {}
 
   bool isEmpty() const {
     return query.size(0) * query.size(1) * query.size(2) * query.size(3) * key.size(2) * value.size(3) == 0;
   }
 
-  /// Calls `visit(span, head of keys, scratch)` in parallel. The scratch has room for five matrices
-  /// like keys or values, either way round, and for two of a block's scores.
+  /// Calls `visit(span, head of keys, scratch)` in parallel. The scratch has room for five matrices like keys or
+  /// values, either way round, and for a block's scores twice and its queries five times.
   template <typename Visit> void forEachSpan(Visit visit) const {
     const int64_t tokens = Scratch::leadingFor(key.size(2));
-    const int64_t threadElements =
-        tokens * ((5 * Scratch::leadingFor(std::max(key.size(3), value.size(3)))) + (2 * kBlockQueries));
+    const int64_t width = Scratch::leadingFor(std::max(key.size(3), value.size(3)));
+    const int64_t threadElements = (5 * (tokens + kBlockQueries) * width) + (2 * kBlockQueries * tokens);
     const at::Tensor scratch = at::empty({at::get_num_threads(), threadElements}, at::kFloat);
     const std::vector<Span> spans = visibility_.findSpans(key.size(0));
     at::parallel_for(0, key.size(1) * std::ssize(spans), 1, [&](int64_t begin, int64_t end) {
@@ -198,25 +214,29 @@ public:
     });
   }
 
-  /// Calls `visit(block, masked scores)` for each block of the queries that share these keys.
-  template <typename Visit> void forEachBlock(const Span &span, int64_t keyHead, Scratch &scratch, Visit visit) const {
+  /// Calls `visit(block, masked scores, scratch)` for each block of the queries that share these keys.
+  template <typename Visit> void forEachBlock(const Span &span, int64_t keyHead, Scratch scratch, Visit visit) const {
     const int64_t groupSize = query.size(1) / key.size(1);
-    const Matrix transposedKeys = scratch.transposeOf(key.keysOf(span, keyHead));
-    const Matrix blockScratch = scratch.take(kBlockQueries, span.keys.size());
+    const Matrix transposedKeys = scratch.transposeOf(dots, key.keysOf(span, keyHead));
     for (int64_t head = keyHead * groupSize; head < (keyHead + 1) * groupSize; ++head) {
       for (int64_t first = span.firstQuery; first < span.endQuery;) {
         const Block block = blockAt(span, head, first);
-        const Matrix scores = block.scoresIn(blockScratch);
-        multiply(scale, block.ofQueries(query), block.keyColumns(transposedKeys), 0, scores);
+        Scratch ofBlock = scratch;
+        const Matrix scores = dotProducts(scale, block, query, transposedKeys, ofBlock);
         for (int64_t row = 0; row < block.queries; ++row)
           visibility_.hide(span.sample, head, first + row, block.columns(), scores.row(row));
         first += block.queries;
-        visit(block, scores);
+        visit(block, scores, ofBlock);
       }
     }
   }
 
-  void multiply(float alpha, Matrix a, Matrix b, float beta, Matrix c) const { smallGemm(gemm_, alpha, a, b, beta, c); }
+  /// Of the block's rows of `tensor` with those of its keys, which `dots` has transposed.
+  Matrix dotProducts(float alpha, const Block &block, const Heads &tensor, Matrix ofSpan, Scratch &scratch) const {
+    const Matrix products = scratch.take(block.queries, block.columns().size());
+    multiply(dots, alpha, scratch.copyOf(dots, block.ofQueries(tensor)), block.keyColumns(ofSpan), 0, products.runs());
+    return products;
+  }
 
   /// The place of a query in a row-major [batch, heads, tokens].
   int64_t indexOf(const Block &block, int64_t row) const {
@@ -234,6 +254,9 @@ public:
   Heads key;
   Heads value;
   float scale;
+  /// For products of the operands with each other, and for those with scores, which are never rounded.
+  const TileKernels &dots;
+  const TileKernels &floats = findTileKernels(/*areBFloat16=*/false);
 
 private:
   Block blockAt(const Span &span, int64_t head, int64_t first) const {
@@ -247,7 +270,6 @@ private:
     return {span.sample, head, first, queries, seen, span.keys.begin};
   }
 
-  Gemm gemm_;
   Visibility visibility_;
   double dropout_;
   uint64_t seed_;
@@ -255,10 +277,12 @@ private:
 
 } // namespace
 
-bool attention(Gemm gemm, const KernelCall &call) {
+bool attention(const KernelCall &call) {
   if (call.arguments.size() < 7 || call.results.size() != 3 || !call.results[1].is_contiguous())
     return false;
-  const Problem problem(gemm, call.arguments, AttentionOptions(call.arguments.subspan(3)), call.seed);
+  if (call.results[0].scalar_type() == at::kHalf)
+    return inFloat(attention, call);
+  const Problem problem(call.arguments, AttentionOptions(call.arguments.subspan(3)), call.seed);
   *call.results[2].data_ptr<int64_t>() = static_cast<int64_t>(call.seed);
   if (problem.isEmpty()) {
     call.results[0].zero_();
@@ -267,23 +291,25 @@ bool attention(Gemm gemm, const KernelCall &call) {
   const Heads out = writable(call.results[0]);
   auto *logSumExp = call.results[1].data_ptr<float>();
   problem.forEachSpan([&](const Span &span, int64_t keyHead, Scratch scratch) {
-    const Matrix values = scratch.copyOf(problem.value.keysOf(span, keyHead));
-    problem.forEachBlock(span, keyHead, scratch, [&](const Block &block, Matrix scores) {
+    const Matrix values = scratch.copyOf(problem.floats, problem.value.keysOf(span, keyHead));
+    problem.forEachBlock(span, keyHead, scratch, [&](const Block &block, Matrix scores, Scratch /*rest*/) {
       for (int64_t row = 0; row < block.queries; ++row) {
         logSumExp[problem.indexOf(block, row)] = softmax(scores.row(row), scores.columns);
         problem.drop(block, row, scores.row(row));
       }
-      problem.multiply(1, block.withoutFilling(scores), block.keyRows(values), 0, block.ofQueries(out));
+      multiply(problem.floats, 1, block.withoutFilling(scores), block.keyRows(values), 0, block.ofQueries(out));
     });
   });
   return true;
 }
 
-bool attentionBackward(Gemm gemm, const KernelCall &call) {
+bool attentionBackward(const KernelCall &call) {
   if (call.arguments.size() < 11 || call.results.size() != 3)
     return false;
+  if (call.results[0].scalar_type() == at::kHalf)
+    return inFloat(attentionBackward, call);
   const auto seed = static_cast<uint64_t>(*call.arguments[6].toTensor().const_data_ptr<int64_t>());
-  const Problem problem(gemm, call.arguments.subspan(1), AttentionOptions(call.arguments.subspan(7)), seed);
+  const Problem problem(call.arguments.subspan(1), AttentionOptions(call.arguments.subspan(7)), seed);
   if (problem.isEmpty()) {
     for (const at::Tensor &result : call.results)
       result.zero_();
@@ -296,17 +322,17 @@ bool attentionBackward(Gemm gemm, const KernelCall &call) {
   const Heads keyGradient = writable(call.results[1]);
   const Heads valueGradient = writable(call.results[2]);
 
+  const TileKernels &floats = problem.floats;
   problem.forEachSpan([&](const Span &span, int64_t keyHead, Scratch scratch) {
-    const Matrix keys = scratch.copyOf(problem.key.keysOf(span, keyHead));
-    const Matrix transposedValues = scratch.transposeOf(problem.value.keysOf(span, keyHead));
-    const Matrix ofKeys = scratch.zerosLike(keys);
-    const Matrix ofValues = scratch.zerosLike(problem.value.keysOf(span, keyHead));
-    const Matrix blockScratch = scratch.take(kBlockQueries, keys.rows);
-    problem.forEachBlock(span, keyHead, scratch, [&](const Block &block, Matrix scores) {
-      const Matrix incoming = block.ofQueries(outGradient);
-      const Matrix outputs = block.ofQueries(out);
-      const Matrix gradients = block.scoresIn(blockScratch);
-      problem.multiply(1, incoming, block.keyColumns(transposedValues), 0, gradients);
+    const Matrix keys = scratch.copyOf(floats, problem.key.keysOf(span, keyHead));
+    const Matrix transposedValues = scratch.transposeOf(problem.dots, problem.value.keysOf(span, keyHead));
+    const Matrix ofKeys = scratch.zeros(keys.rows, keys.columns);
+    const Matrix ofValues = scratch.zeros(keys.rows, problem.value.size(3));
+    problem.forEachBlock(span, keyHead, scratch, [&](const Block &block, Matrix scores, Scratch rest) {
+      const Matrix queries = rest.copyOf(floats, block.ofQueries(problem.query));
+      const Matrix incoming = rest.copyOf(floats, block.ofQueries(outGradient));
+      const Matrix outputs = rest.copyOf(floats, block.ofQueries(out));
+      const Matrix gradients = problem.dotProducts(1, block, outGradient, transposedValues, rest);
       for (int64_t row = 0; row < block.queries; ++row) {
         problem.drop(block, row, gradients.row(row));
         // The mean of a row's gradients under its probabilities equals this much shorter sum.
@@ -315,14 +341,14 @@ bool attentionBackward(Gemm gemm, const KernelCall &call) {
                         meanGradient);
         problem.drop(block, row, scores.row(row));
       }
-      problem.multiply(1, block.withoutFilling(scores).transposed(), incoming, 1, block.keyRows(ofValues));
-      problem.multiply(problem.scale, block.withoutFilling(gradients), block.keyRows(keys), 0,
-                       block.ofQueries(queryGradient));
-      problem.multiply(problem.scale, block.withoutFilling(gradients).transposed(), block.ofQueries(problem.query), 1,
-                       block.keyRows(ofKeys));
+      multiply(floats, 1, block.withoutFilling(scores).transposed(), incoming, 1, block.keyRows(ofValues).runs());
+      multiply(floats, problem.scale, block.withoutFilling(gradients), block.keyRows(keys), 0,
+               block.ofQueries(queryGradient));
+      multiply(floats, problem.scale, block.withoutFilling(gradients).transposed(), queries, 1,
+               block.keyRows(ofKeys).runs());
     });
-    Scratch::copy(ofKeys, keyGradient.keysOf(span, keyHead));
-    Scratch::copy(ofValues, valueGradient.keysOf(span, keyHead));
+    floats.finish(ofKeys.data, ofKeys.leading, 0, {}, keyGradient.keysOf(span, keyHead));
+    floats.finish(ofValues.data, ofValues.leading, 0, {}, valueGradient.keysOf(span, keyHead));
   });
   return true;
 }

@@ -15,6 +15,8 @@ namespace fsdpc::cpu {
 bool matmul(Gemm gemm, const KernelCall &call);
 /// `addmm` and `baddbmm`.
 bool addMatmul(Gemm gemm, const KernelCall &call);
+/// `_grouped_mm`. Rows after the last group are zeros.
+bool groupedMatmul(Gemm gemm, const KernelCall &call);
 
 /// A `Multiply`, in float32 whatever the dtypes.
 void multiplyInFloat(Gemm gemm, const at::Tensor &out, const at::Tensor &a, const at::Tensor &b, bool adds);
@@ -24,9 +26,9 @@ void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored
 
 /// (query, key, value, `AttentionOptions`) -> (out, logsumexp, seed), on tensors of
 /// [batch, heads, tokens, width]. Several query heads may share a head of keys and values.
-bool attention(Gemm gemm, const KernelCall &call);
+bool attention(const KernelCall &call);
 /// (grad, query, key, value, out, logsumexp, seed, `AttentionOptions`) -> three gradients.
-bool attentionBackward(Gemm gemm, const KernelCall &call);
+bool attentionBackward(const KernelCall &call);
 
 bool dropout(const KernelCall &call);
 bool dropoutBackward(const KernelCall &call);

@@ -2,6 +2,7 @@
 #include "runtime/device/cpu/kernels/Vector.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/from_blob.h>
 
 namespace fsdpc::cpu {
 namespace {
@@ -36,25 +37,28 @@ FSDPC_VECTORISED double softmaxInPlace(float *row, int64_t count, float share) {
 
 void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
              const at::Tensor &losses) {
-  const at::Tensor rows = logits.to(at::kFloat);
   const auto labelOf = labels.accessor<int64_t, 1>();
-  const int64_t classes = rows.size(1);
-  at::parallel_for(0, rows.size(0), 1, [&](int64_t begin, int64_t end) {
+  const int64_t classes = logits.size(1);
+  const bool isFloat = logits.scalar_type() == at::kFloat;
+  at::parallel_for(0, logits.size(0), 1, [&](int64_t begin, int64_t end) {
+    // Other dtypes are widened a row at a time, which stays in the cache.
+    std::vector<float> storage(isFloat ? 0 : classes);
+    const at::Tensor widened = at::from_blob(storage.data(), {std::ssize(storage)}, at::kFloat);
     for (int64_t number = begin; number < end; ++number) {
       const int64_t label = labelOf[number];
       const bool counts = label != ignored;
       TORCH_CHECK_INDEX(!counts || (label >= 0 && label < classes), "the label ", label, " is outside the ", classes,
                         " classes");
-      float *row = rows.data_ptr<float>() + (number * rows.stride(0));
+      float *row = (isFloat ? logits[number] : widened.copy_(logits[number])).data_ptr<float>();
       const float picked = counts ? row[label] : 0;
       const double logSumExp = softmaxInPlace(row, classes, counts ? 1 : 0);
       losses.data_ptr<double>()[number] = counts ? logSumExp - picked : 0;
       if (counts)
         row[label] -= 1;
+      if (wantsGradient && !isFloat)
+        logits[number].copy_(widened);
     }
   });
-  if (wantsGradient && !rows.is_same(logits))
-    logits.copy_(rows);
 }
 
 } // namespace fsdpc::cpu

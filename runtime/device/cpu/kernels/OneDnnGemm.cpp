@@ -19,10 +19,12 @@ decltype(&dnnl_sgemm) loadSgemm() {
 
 } // namespace
 
-void oneDnnGemm(float alpha, Matrix a, Matrix b, float beta, Matrix c) {
+void multiplyWithOneDnn(const Product &product) {
   static const auto sgemm = loadSgemm();
-  const dnnl_status_t status = sgemm(a.isTransposed ? 'T' : 'N', b.isTransposed ? 'T' : 'N', c.rows, c.columns,
-                                     a.columns, alpha, a.data, a.leading, b.data, b.leading, beta, c.data, c.leading);
+  const auto &[a, b, out, addend, alpha, beta] = product;
+  const dnnl_status_t status =
+      sgemm(a.isTransposed ? 'T' : 'N', b.isTransposed ? 'T' : 'N', out.count, out.length, product.depth(), alpha,
+            a.runs.floats(), a.runs.leading, b.runs.floats(), b.runs.leading, beta, out.floats(), out.leading);
   if (status != dnnl_success)
     throw Error("oneDNN's matmul failed with status ", status);
 }

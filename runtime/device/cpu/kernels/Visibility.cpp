@@ -30,15 +30,18 @@ FSDPC_VECTORISED void addBias(float *scores, const float *bias, int64_t count) {
     scores[i] += bias[i];
 }
 
-/// The mask with contiguous keys. What is broadcast along the other dimensions stays so.
-at::Tensor withContiguousKeys(const at::Tensor &mask) {
-  if (!mask.defined() || mask.stride(3) == 1)
+/// The mask with contiguous keys, Boolean or in float32. What is broadcast along the other dimensions stays so.
+at::Tensor asRows(const at::Tensor &mask) {
+  if (!mask.defined())
+    return mask;
+  const at::ScalarType dtype = mask.scalar_type() == at::kBool ? at::kBool : at::kFloat;
+  if (mask.stride(3) == 1 && mask.scalar_type() == dtype)
     return mask;
   at::Tensor distinct = mask;
   for (int64_t dim = 0; dim < 3; ++dim)
     if (mask.stride(dim) == 0 && mask.size(dim) > 1)
       distinct = distinct.narrow(dim, 0, 1);
-  return distinct.contiguous().expand(mask.sizes());
+  return distinct.to(dtype).contiguous().expand(mask.sizes());
 }
 
 int64_t windowSide(std::optional<int64_t> side, int64_t tokens) {
@@ -50,7 +53,7 @@ int64_t windowSide(std::optional<int64_t> side, int64_t tokens) {
 Visibility::Visibility(const AttentionOptions &options, int64_t queries, int64_t keys)
     : queries_(queries), keys_(keys), before_(windowSide(options.before, queries + keys)),
       after_(std::min(windowSide(options.after, queries + keys), options.isCausal ? 0 : keys)),
-      mask_(withContiguousKeys(options.mask)) {
+      mask_(asRows(options.mask)) {
   if (!options.queryGroups.defined())
     return;
   queryGroups_ = options.queryGroups.contiguous();
