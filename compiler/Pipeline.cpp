@@ -86,7 +86,7 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   // State cannot be given back later, so a budget has none that is optional. Its plan may keep gathered weights
   // instead.
   optimise(createKeepRounded(), !hasBudget && options.offloadTo.empty());
-  passes.addPass(createInsertAllGather());
+  passes.addPass(createInsertAllGather({.mayOffload = !options.offloadTo.empty()}));
   passes.addPass(createInsertReduceScatter());
   // After the layout and the rounded copies, which decide what a rule writes and where its tensors lie.
   passes.addPass(createCompleteRules());

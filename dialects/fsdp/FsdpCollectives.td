@@ -43,8 +43,8 @@ def Fsdp_ResidentOp : Fsdp_Op<"resident", [MemoryEffects<[MemRead]>, Fsdp_Addres
     %whole = fsdp.resident rounded @h.0 : bf16[64]
     ```
 
-    Constraints: for `weights`, the mesh is resident, and the type is the segment's. For
-    `rounded`, the segment is, the mesh is resident or has one shard, and the type is bf16.
+    Constraints: the mesh is resident or has one shard. For `weights`, the type is the segment's. For
+    `rounded`, the segment is, and the type is bf16.
   }];
   let arguments = (ins Fsdp_Slot:$slot, FlatSymbolRefAttr:$segment);
   let results = (outs Compute_DenseTensor:$result);

@@ -229,8 +229,8 @@ LogicalResult ResidentOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (!isRounded && getSlot() != Slot::Weights)
     return emitOpError("reads what ") << getSegmentAttr() << " does not store whole";
   auto mesh = findDeclaration<MeshOp>((*this)->getParentOfType<ModuleOp>());
-  if (!mesh || !(isRounded ? mesh.storesWhole() : mesh.getResident()))
-    return emitOpError("needs a mesh that is resident") << (isRounded ? " or has one shard" : "");
+  if (!mesh || !mesh.storesWhole())
+    return emitOpError("needs a mesh that is resident or has one shard");
   const Type stored =
       isRounded ? segment.getType().withElementType(BFloat16Type::get(getContext())) : segment.getType();
   if (getType() != stored)

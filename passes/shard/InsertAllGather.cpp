@@ -14,7 +14,7 @@ namespace fsdpc {
 
 namespace {
 
-void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> reads, fsdp::MeshOp mesh) {
+void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> reads, fsdp::MeshOp mesh, bool mayOffload) {
   SmallVector<std::pair<fsdp::ReadParameterOp, OpOperand *>> uses;
   Operation *firstUser = nullptr;
   for (auto read : reads) {
@@ -34,7 +34,8 @@ void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> read
       segment.getType().getElementType().isF32() &&
       llvm::all_of(reads, [](fsdp::ReadParameterOp read) { return read.getType().getElementType().isBF16(); });
   const bool readsCopy = readsBf16 && segment.getRounded();
-  const bool isResident = readsCopy ? mesh.storesWhole() : mesh.getResident();
+  const bool readsStored = readsCopy || (!readsBf16 && !mayOffload && segment.getWeightsIn() == fsdp::Space::Device);
+  const bool isResident = readsStored ? mesh.storesWhole() : mesh.getResident();
   const bool isRounded = isResident ? readsCopy : readsBf16;
   const compute::TensorType type =
       isRounded ? segment.getType().withElementType(builder.getBF16Type()) : segment.getType();
@@ -59,6 +60,8 @@ void gatherSegment(fsdp::SegmentOp segment, ArrayRef<fsdp::ReadParameterOp> read
 }
 
 struct InsertAllGatherPass : impl::InsertAllGatherBase<InsertAllGatherPass> {
+  using Base::Base;
+
   void runOnOperation() override {
     const Layout layout(getOperation());
     if (failed(layout.verifyComplete())) {
@@ -70,7 +73,7 @@ struct InsertAllGatherPass : impl::InsertAllGatherBase<InsertAllGatherPass> {
       for (auto read : function.getOps<fsdp::ReadParameterOp>())
         reads[layout.lookup(read.getParameterAttr()).segment].push_back(read);
       for (auto &[segment, ofSegment] : reads)
-        gatherSegment(segment, ofSegment, layout.getMesh());
+        gatherSegment(segment, ofSegment, layout.getMesh(), mayOffload);
       eraseDeadOps(function);
     }
   }

@@ -83,12 +83,14 @@ def InsertAllGather : Fsdp_Pass<"insert-all-gather"> {
   let summary = "Gathers each segment before its first use";
   let description = [{
     Needs padded segments. Every `fsdp.read_parameter` becomes a view of the
-    gathered segment, so nothing is copied after the gather. A resident mesh
-    gathers nothing: the view is of the stored segment. A segment that is only
+    gathered segment, so nothing is copied after the gather. A segment that is only
     read as bf16 is gathered as bf16: from its stored copy if it is `rounded`, and otherwise
-    after a copy that rounds the shard into its own place. If it is `rounded` and the rank stores all of
-    it, the view is of the stored copy, and nothing is gathered either.
+    after a copy that rounds the shard into its own place.
+
+    A resident mesh gathers nothing: the view is of the stored segment, or of its rounded copy. Nor does a mesh
+    with one shard, unless the weights must be rounded first, or may lie off the device.
   }];
+  let options = [Option<"mayOffload", "may-offload", "bool", "false", "A plan may still offload any weights">];
 }
 
 def InsertReduceScatter : Fsdp_Pass<"insert-reduce-scatter"> {

@@ -72,7 +72,7 @@ void EarlyUpdate::begin(const at::Tensor &count) {
 
 void EarlyUpdate::reduceAndApply(Stream &stream, ProcessGroup group, std::span<const int64_t> segments,
                                  std::vector<Transfer> bucket) {
-  const bool isOnePass = communicator_.handsOnSums(group);
+  const bool isOnePass = communicator_.handsOnSums(group) && &stream != &device_.computeStream();
   const auto *words = reinterpret_cast<const double *>(state_.words().bytes().data());
   const double *scale = words + kScale;
   const double *skip = words + kFailures;

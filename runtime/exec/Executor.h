@@ -164,6 +164,9 @@ private:
   template <typename Work> void communicate(Work work) noexcept;
   /// Has `issue` queue a collective or a copy behind the compute so far, and returns its ticket.
   template <typename Issue> int64_t start(fsdpc_stream kind, const char *name, Issue issue) noexcept;
+  /// A lone rank on the host has nothing to wait for, and a stream's thread would take a core from its team. So that
+  /// team does the work, once `stream` has caught up.
+  bool reducesInline(fsdpc_stream stream);
   template <typename Work> void timed(fsdpc_stream kind, std::string_view name, std::string_view origin, Work work);
   ProcessGroup everyone() const { return {0, 1, communicator_.size()}; }
   /// Those entries of a gather or a scatter that apply.

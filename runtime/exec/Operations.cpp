@@ -166,12 +166,27 @@ int64_t Executor::allGather(fsdpc_stream stream, ProcessGroup group, std::span<c
   });
 }
 
+bool Executor::reducesInline(fsdpc_stream stream) {
+  if (!device_.isHost() || communicator_.size() > 1 || state_.isAnyOffloaded())
+    return false;
+  communicate([&] { device_.computeStream().wait(device_.stream(stream).record()); });
+  return true;
+}
+
 int64_t Executor::reduceScatter(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket, bool adds) {
   for (const auto &[source, target] : bucket)
     if (!adds && !liesIn(target.bytes, source.bytes))
       discard(target.bytes);
   // Where nothing is sharded, this only adds the micro-batch to the rank's own gradients.
   counters_.reduceScatters += state_.mesh().resident && group.size == 1 ? 0 : 1;
+  if (reducesInline(stream))
+    return start(FSDPC_STREAM_COMPUTE, "storing gradients", [&](Stream & /*on*/) {
+      for (const auto &[source, target] : bucket) {
+        const at::Tensor shard = device_.wrap(target.bytes, target.dtype);
+        adds ? shard.add_(device_.wrap(source.bytes, source.dtype))
+             : shard.copy_(device_.wrap(source.bytes, source.dtype));
+      }
+    });
   return start(stream, "reduce-scatter", [&](Stream &on) {
     communicator_.reduceScatter(on, group, transfersOf(bucket, &Move::target, &Move::source), adds);
   });
@@ -180,7 +195,7 @@ int64_t Executor::reduceScatter(fsdpc_stream stream, ProcessGroup group, std::sp
 int64_t Executor::reduceAndUpdate(fsdpc_stream stream, ProcessGroup group, std::span<const Move> bucket,
                                   std::span<const int64_t> segments) {
   ++counters_.reduceScatters;
-  return start(stream, "reduce-scatter and update", [&](Stream &on) {
+  return start(reducesInline(stream) ? FSDPC_STREAM_COMPUTE : stream, "reduce-scatter and update", [&](Stream &on) {
     early_.reduceAndApply(on, group, segments, transfersOf(bucket, &Move::target, &Move::source));
   });
 }

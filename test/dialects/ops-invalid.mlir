@@ -143,7 +143,7 @@ fsdp.parameter @w : f32[10] group 0
 fsdp.mesh [replica = 1, shard = 2]
 fsdp.segment @s : f32[16] holds [@w] at [0] shards 2
 fsdp.func "f" {
-  // expected-error @below {{needs a mesh that is resident}}
+  // expected-error @below {{needs a mesh that is resident or has one shard}}
   %x = fsdp.resident weights @s : f32[16]
 }
 

@@ -1,4 +1,5 @@
-// RUN: fsdp-opt %s --fsdp-layout-segments --fsdp-pad-segments --fsdp-insert-all-gather | FileCheck %s
+// RUN: fsdp-opt %s --fsdp-layout-segments --fsdp-pad-segments --fsdp-insert-all-gather=may-offload | FileCheck %s
+// RUN: fsdp-opt %s --fsdp-layout-segments --fsdp-pad-segments --fsdp-insert-all-gather | FileCheck %s --check-prefix=LONE
 // RUN: not fsdp-opt %s --fsdp-insert-all-gather 2>&1 | FileCheck %s --check-prefix=EARLY
 
 // EARLY: is in no segment; run --fsdp-layout-segments first
@@ -20,6 +21,12 @@ fsdp.parameter @idle : f32[2] in "unused" group 0
 // CHECK-NEXT: %[[T:.*]] = compute.view %[[W]] : f32[2, 3] -> f32[3, 2] strides [1, 3]
 // CHECK-NEXT: compute.call "second"(%[[T]])
 // CHECK-NEXT: }
+
+// A lone shard that stays on the device is the whole segment.
+// LONE:      compute.call "before"
+// LONE-NEXT: %[[WHOLE:.*]] = fsdp.resident weights @used : f32[32]
+// LONE-NEXT: fsdp.parameter_view @b in %[[WHOLE]]
+// LONE-NOT:  fsdp.all_gather
 fsdp.func "f" {
   %w = fsdp.read_parameter @w : f32[2, 3]
   %b = fsdp.read_parameter @b : f32[2]
