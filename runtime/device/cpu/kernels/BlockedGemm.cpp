@@ -19,8 +19,7 @@ namespace {
 
 /// In words.
 constexpr int64_t kMaxDepth = 512;
-/// A band of a transposed `a` is whole cache lines wide. Any other stays in the first-level cache.
-constexpr int64_t kTransposedBandRows = 8 * Tile::kRows;
+constexpr int64_t kMaxBandRows = 8 * Tile::kRows;
 constexpr int64_t kBandRows = 2 * Tile::kRows;
 /// The next block is fetched during this many last rows, or it would be evicted before its use.
 constexpr int64_t kFetchingRows = 256;
@@ -37,7 +36,7 @@ struct Scratch {
   static constexpr int64_t kPanelFloats = 192 << 10;
   static constexpr int64_t kSumFloats = 256 << 10;
 
-  float band[kTransposedBandRows * kMaxDepth];
+  float band[kMaxBandRows * kMaxDepth];
   float panels[kPanelFloats];
   float sums[kSumFloats];
 
@@ -50,7 +49,11 @@ struct Scratch {
   }
 };
 
-int64_t bandRowsOf(const Product &block) { return block.a.isTransposed ? kTransposedBandRows : kBandRows; }
+/// A band fits the first-level cache. That of a transposed `a` is as wide as can be, since its rows share cache lines.
+int64_t bandRowsOf(const Product &block) {
+  static const int64_t transposedRows = ::sysconf(_SC_LEVEL1_DCACHE_SIZE) >= 48 << 10 ? kMaxBandRows : kMaxBandRows / 2;
+  return block.a.isTransposed ? transposedRows : kBandRows;
+}
 
 Factor bandOf(const Product &block, int64_t row) {
   return block.a.part(row, std::min(bandRowsOf(block), block.out.count - row), 0, block.depth());
@@ -185,7 +188,7 @@ private:
       words = band.runs.floats();
       tile.aLeading = kernels_.wordsOf(band.runs.leading);
     } else {
-      tile.aLeading = band.isTransposed ? kTransposedBandRows : kMaxDepth + kLineFloats;
+      tile.aLeading = band.isTransposed ? bandRowsOf(block) : kMaxDepth + kLineFloats;
       (band.isTransposed ? kernels_.copyAcross : kernels_.copyAlong)(band.runs, scratch_.band, tile.aLeading);
     }
     for (int64_t column = 0; column < block.out.length; column += kernels_.columns) {

@@ -25,6 +25,14 @@ struct FloatArithmetic {
   }
 };
 
+/// With 16 registers, GCC would overwrite a factor instead of the sum, and then move and spill the sums.
+struct InPlaceArithmetic {
+  using Floats = VectorOf<float, 8>::Type;
+  [[gnu::target("arch=x86-64-v3")]] static void addProducts(Floats &sums, const Floats &a, const Floats &b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  }
+};
+
 struct PairArithmetic {
   using Floats = VectorOf<float, 16>::Type;
   [[gnu::target("arch=x86-64-v4")]] static void addProducts(Floats &sums, const Floats &a, const Floats &b) {
@@ -286,18 +294,18 @@ template <typename Level, typename Arithmetic> constexpr auto multipliesOf() {
   return multiplies;
 }
 
-template <typename Level>
+template <typename Level, typename Arithmetic = FloatArithmetic>
 constexpr TileKernels kFloatKernels = {
     .termsOfWord = 1,
     .lanes = Level::kLanes,
     .columns = Level::kLanes * Level::kVectors,
-    .multiplies = multipliesOf<Level, FloatArithmetic>(),
+    .multiplies = multipliesOf<Level, Arithmetic>(),
     .copyAlong = copyEither<Level::template copy<Lane::Float>, Level::template copy<Lane::BFloat16>>,
     .copyAcross = copyEither<Level::template copy<Lane::Float>, Level::template copy<Lane::BFloat16>>,
     .transpose = copyEither<Level::template transpose<Lane::Float>, Level::template transpose<Lane::BFloat16>>,
     .finish = Level::finish};
 
-constexpr std::array kLevels = {kFloatKernels<Avx512>, kFloatKernels<Avx2>, kFloatKernels<Sse2>};
+constexpr std::array kLevels = {kFloatKernels<Avx512>, kFloatKernels<Avx2, InPlaceArithmetic>, kFloatKernels<Sse2>};
 
 constexpr TileKernels kPairKernels = {.termsOfWord = 2,
                                       .lanes = Avx512::kLanes,
