@@ -35,9 +35,13 @@ def _computed_in(expr: sympy.Basic) -> frozenset[sympy.Symbol]:
     return frozenset(symbol for symbol in expr.free_symbols if symbol.name.startswith("u"))
 
 
+def is_computed(expr: sympy.Basic) -> bool:
+    return bool(_computed_in(expr))
+
+
 def computed_in(*items: object) -> set[sympy.Symbol]:
     """The symbols that stand for sizes which the step computes from its data, and not for the batch's dimensions."""
-    return set().union(*(_computed_in(item) for item in items if isinstance(item, sympy.Basic)))
+    return {symbol for item in items if isinstance(item, sympy.Basic) for symbol in _computed_in(item)}
 
 
 def to_stride(value: int | torch.SymInt) -> Size:
@@ -82,11 +86,9 @@ class TensorType:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> TensorType:
-        return TensorType(
-            tensor.dtype,
-            tuple(to_size(size) for size in tensor.shape),
-            tuple(to_stride(stride) for stride in tensor.stride()),
-        )
+        if not tensor._has_symbolic_sizes_strides:
+            return TensorType(tensor.dtype, tuple(tensor.shape), tensor.stride())
+        return TensorType(tensor.dtype, tuple(map(to_size, tensor.shape)), tuple(map(to_stride, tensor.stride())))
 
     def row_major(self) -> TensorType:
         strides = tuple(math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes)))

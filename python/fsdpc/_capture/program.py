@@ -11,6 +11,7 @@ import torch
 
 from .._model.inventory import Inventory
 from .._model.linear_layers import linear_weights
+from .._support.garbage import collector_paused
 from ..errors import CaptureError
 from .batches import Flat, key_of
 from .data.findings import Findings, Retrace
@@ -180,6 +181,8 @@ class Capture:
             dataclasses.replace(training, group_of=group_of, frozen=frozen, update=update), ranges, roles
         )
 
+    # A full collection goes over all that PyTorch has imported, and a trace would cause several.
+    @collector_paused()
     def _add(
         self,
         writer: ProgramWriter,

@@ -9,6 +9,7 @@ in-place operator just gives its storage a new value, which every alias sees.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._model.inventory import Inventory
 from ..errors import CaptureError
@@ -28,6 +29,7 @@ from .data.sizes import ComputedSizes
 from .graph import Call, Graph, Node, Origin, Read, Size, TensorType, Value, View, computed_in, to_size, to_stride
 from .origins import OriginTracker, portable_path
 from .real_kernels import as_real_kernel_yields, refuses_dtypes
+from .repeats import Repeats
 
 aten = torch.ops.aten
 
@@ -62,12 +64,21 @@ def storage_key(tensor: torch.Tensor) -> int:
     return int(outside_vmap(tensor).untyped_storage()._cdata)
 
 
-def _tensors_in(tree: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+def _tensors_in(items: object) -> list[torch.Tensor]:
+    """Of an operator's arguments or results."""
+    if isinstance(items, list | tuple):
+        return [tensor for item in items for tensor in _tensors_in(item)]
+    return [items] if isinstance(items, torch.Tensor) else []
+
+
+@functools.cache
+def _parameters_of(op: OpOverload) -> list[torch._C.Argument]:
+    """PyTorch builds the list anew at each access."""
+    return list(op._schema.arguments)
 
 
 def in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    rest = op._schema.arguments[len(args) :]
+    rest = _parameters_of(op)[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
@@ -115,6 +126,7 @@ class Recorder(TorchDispatchMode):
         # By the names that `source_of` gives.
         self.declared: dict[object, torch.Tensor] = {}
         self.producers: dict[Value, Node] = {}
+        self._repeats = Repeats(env)
         self.sizes = ComputedSizes(graph, env, self.producers, self.append)
         # These give a call's condition, hear of a write before it happens, and trace a collective.
         self.condition_of: Callable[[Call], Size | None] = lambda call: None
@@ -197,17 +209,17 @@ class Recorder(TorchDispatchMode):
     def value_of(self, tensor: torch.Tensor, origin: Origin) -> Value:
         """The present contents of `tensor`."""
         tensor = self._as_fake(tensor, origin)
-        storage = self._storages.get(storage_key(tensor))
+        storage = self._storages.get(key := storage_key(tensor))
         if storage is None:
             raise CaptureError(f"{origin}: uses a tensor that was left over from another trace")
         if storage.unreadable and torch._C._current_autograd_node() is None:
             raise CaptureError(f"{origin}: the step needs a tensor that it cannot know: {storage.unreadable}")
-        self.reads.add(storage_key(tensor))
+        self.reads.add(key)
         window = (TensorType.of(tensor), to_stride(tensor.storage_offset()) - storage.offset)
-        if window != (storage.value.type, 0) and window not in storage.views:
-            storage.views[window] = Value(window[0])
-            self._add(View(storage.value, window[1], storage.views[window], origin), [storage.views[window]])
-        value = storage.views.get(window, storage.value)
+        value = storage.value if window == (storage.value.type, 0) else storage.views.get(window)
+        if value is None:
+            value = storage.views[window] = Value(window[0])
+            self._add(View(storage.value, window[1], value, origin), [value])
         # PyTorch conjugates and negates lazily, by a flag on a view.
         for is_flagged, operator in ((tensor.is_conj(), "aten._conj_physical"), (tensor.is_neg(), "aten.neg")):
             if is_flagged:
@@ -229,6 +241,11 @@ class Recorder(TorchDispatchMode):
             names = (argument.name for argument in func._schema.arguments)
             with self:
                 return self.communicate(func, dict(zip(names, in_schema_order(func, args, kwargs), strict=True)))
+        # In backward, the function modes would be asked about each size that is read.
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(func, args, kwargs, origin)
+
+    def _dispatch(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], origin: Origin) -> Any:
         if func.overloadpacket in _REALLOCATING:
             raise CaptureError(f"{origin}: {func} changes a tensor's storage in place")
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
@@ -242,23 +259,27 @@ class Recorder(TorchDispatchMode):
         if func is aten.native_batch_norm.default and args[3] is not None and args[5]:
             # Its schema hides the update of the running statistics; this one's does not.
             func = aten._native_batch_norm_legit.default
-        args, kwargs = torch.utils._pytree.tree_map_only(
-            torch.Tensor, lambda tensor: self._as_fake(tensor, origin), (args, kwargs)
-        )
+        if not all(isinstance(each, FakeTensor) for each in _tensors_in([*args, *kwargs.values()])):
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: self._as_fake(tensor, origin), (args, kwargs))
         if refuses_dtypes(func, args):
             raise CaptureError(
                 f"{origin}: {func} gets both float32 and bfloat16, which PyTorch refuses too; cast the float32 tensor "
                 "or buffer, or train float32 parameters with precision='bf16', which casts as autocast does"
             )
         self.before_read(func)
-        result = run_on_computed_sizes(func, in_schema_order(func, args, kwargs), self.sizes, origin)
-        result = as_real_kernel_yields(func, args, kwargs) if result is None else result
+        arguments = in_schema_order(func, args, kwargs)
+
+        def infer() -> Any:
+            special = run_on_computed_sizes(func, arguments, self.sizes, origin)
+            return as_real_kernel_yields(func, args, kwargs) if special is None else special
+
+        result = self._repeats.call(func, args, kwargs, infer)
         if torch.Tag.inplace_view not in func.tags:
-            self._record(func, in_schema_order(func, args, kwargs), result, origin)
+            self._record(func, arguments, result, origin)
         return result
 
     def _record(self, op: OpOverload, arguments: list[Any], result: Any, origin: Origin) -> None:
-        schema = op._schema.arguments
+        schema = _parameters_of(op)
         written = _tensors_in([a for a, s in zip(arguments, schema, strict=True) if s.is_write])
         named = {s.name: a for a, s in zip(arguments, schema, strict=True)}
         mask = named.get("output_mask")
@@ -277,7 +298,8 @@ class Recorder(TorchDispatchMode):
             return
         if op.namespace != "aten" and len(returned) < sum(each is not None for each in tree_leaves(result)):
             raise CaptureError(f"{origin}: the operator {op} returns a number; have it return a tensor")
-        for tensor in _tensors_in(arguments):
+        operands = _tensors_in(arguments)
+        for tensor in operands if self._graph.computed else ():
             self.sizes.require_bounds(tensor, origin)
 
         # Leaving defaults out keeps an export valid when a schema gains arguments.
@@ -288,7 +310,7 @@ class Recorder(TorchDispatchMode):
         contents = [Value(TensorType.of(tensor)) for tensor in written]
         results = contents + [self._define(tensor) for tensor in fresh]
         call = Call(str(op).removesuffix(".default"), converted, results, origin)
-        call.autograd = self._origins.autograd_site(_tensors_in(arguments))
+        call.autograd = self._origins.autograd_site(operands)
         self.sizes.count_ahead(call)
         self._add_call(call)
         if op.overloadpacket in _BATCH_NORMS and self._graph.may_be_zero(count := to_size(arguments[0].numel())):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -193,6 +194,8 @@ class Step:
 
     @contextlib.contextmanager
     def _stage(self, env: Env | None, course: Course) -> Iterator[Stage]:
+        # The collector is paused, and the last trace has left cycles.
+        gc.collect(0)
         inventory, env, gradients = self.inventory, env or Env(), Gradients()
         graph, origins = Graph(emptiable=env.emptiable), OriginTracker(inventory.modules())
         recorder = WatchedRecorder(graph, origins, inventory, env)

@@ -14,6 +14,7 @@ import torch
 from torch import SymInt, Tensor, nn
 
 from ..._model.inventory import Inventory
+from ..._support.garbage import collector_paused
 from ...errors import CaptureError
 from ..data.env import Env
 from ..data.findings import Course
@@ -92,6 +93,7 @@ def _autocast_on_cpu(device_type: str) -> Iterator[None]:
         yield
 
 
+@collector_paused()
 def _capture(step: CallStep, bounds: Bounds) -> tuple[CallGraph, Symbols]:
     def forward(course: Course) -> Run:
         symbols = Symbols(bounds.dims(), bounds.hints)

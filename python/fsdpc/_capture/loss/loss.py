@@ -16,6 +16,7 @@ from ..graph import EXCHANGE, BackwardStart, Call, Graph, Origin, Size, TensorTy
 from ..growth import Growth
 from ..lookups import Frequencies
 from ..probe import Probe
+from ..python_state.watch import paused
 from ..recorder import Recorder
 from . import operators
 from .builder import Builder, float64
@@ -72,14 +73,16 @@ class Loss:
         return [*self._values.values(), *self._given_counts.values()]
 
     def _value_of(self, tensor: Tensor) -> Value:
-        return self._recorder.value_of(tensor, Origin())
+        with paused(), torch._C.DisableTorchFunction():
+            return self._recorder.value_of(tensor, Origin())
 
     def finish(
         self, probe: Probe, gradients: Gradients | None, has_hooks: bool, frequencies: Sequence[Frequencies]
     ) -> None:
         """Adds the tallies and reports to the graph and, with `gradients`, the backward pass."""
         graph = self._graph
-        terms, samples = self._analyse(probe)
+        with paused():
+            terms, samples = self._analyse(probe)
         step = Builder(
             graph.nodes, getattr(terms.producers[self._values["loss"]], "origin", Origin()), graph.may_be_zero
         )

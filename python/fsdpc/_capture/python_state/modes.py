@@ -17,6 +17,7 @@ from .watch import paused
 
 # These read no values.
 _LAYOUT = ("__get__", "__len__", "dim", "is_floating_point", "numel", "size")
+_DEVICE_OF = torch.ops.prim.device.default
 
 
 class WatchedRecorder(Recorder):
@@ -34,6 +35,9 @@ class WatchedRecorder(Recorder):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        # Autograd asks this of each tensor, and more often than it calls operators.
+        if func is _DEVICE_OF and type(args[0]) is FakeTensor:
+            return args[0].device
         with paused():
             return super().__torch_dispatch__(func, types, args, kwargs)
 
