@@ -13,15 +13,25 @@ namespace fsdpc {
 
 namespace {
 
+/// An embedding and a head lie at opposite ends of a model, so a segment of both would be live throughout. A parameter
+/// outside the blocks that fills a bucket alone thus makes a block of its module.
+StringAttr ownBlockOf(fsdp::ParameterOp parameter) {
+  const compute::TensorType type = parameter.getType();
+  if (parameter.getBlock() || type.getNumElements() * type.getElementBytes() < kDefaultBucketBytes)
+    return parameter.getBlockAttr();
+  return StringAttr::get(parameter.getContext(), parameter.getSymName().rsplit('.').first);
+}
+
 /// Where blocks are gathered as bf16 or in slabs, the parameters that must stay exact or whole cannot lie in them.
 StringAttr blockOf(fsdp::ParameterOp parameter, fsdp::Precision precision, bool hasSlabMatrices) {
   if (hasSlabMatrices && parameter.getType().getSizes().size() < 2)
     return StringAttr::get(parameter.getContext(), "vectors");
+  const StringAttr block = ownBlockOf(parameter);
   if (precision != fsdp::Precision::Bf16 || !parameter.getType().getElementType().isF32() ||
       parameter.isRoundedIn(precision))
-    return parameter.getBlockAttr();
+    return block;
   return StringAttr::get(parameter.getContext(),
-                         parameter.getExact() ? parameter.getBlock().value_or("root") + ".exact" : Twine("vectors"));
+                         parameter.getExact() ? (block ? block.getValue() : "root") + ".exact" : Twine("vectors"));
 }
 
 std::string nameFor(fsdp::ParameterOp first, StringAttr block) {

@@ -15,7 +15,8 @@ def LayoutSegments : Fsdp_Pass<"layout-segments"> {
   let description = [{
     Parameters of one block and one dtype share a segment, each at a multiple of
     64 bytes; those that start frozen, and each frozen model's, get segments of
-    their own. The layout depends on nothing that changes during training.
+    their own. Outside the blocks, a parameter of 16 MiB or more makes a block of its module,
+    so that an embedding and a head are gathered and reduced apart. The layout depends on nothing that changes during training.
     Parameters that a segment already holds stay where they are.
 
     ```mlir

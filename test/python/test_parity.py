@@ -80,10 +80,11 @@ def test_executable_matches_pytorch(name, size, flags, exported, tmp_path):
     assert_same_weights(saved, {key: weights[key] for key in saved})
 
 
-def test_atens_gemm_matches_pytorch():
+@pytest.mark.parametrize("library", ["aten", "onednn"])
+def test_a_librarys_gemm_matches_pytorch(library):
     case = CASES["llama"]
     curve, weights = oracle(case, case.data(STEPS * BATCH), STEPS, BATCH)
-    actual = train(0, 1, "llama", {"gemm": "aten"})
+    actual = train(0, 1, "llama", {"gemm": library})
     assert_same_curve(actual[0], curve)
     assert_same_weights(actual[1], weights)
 

@@ -127,7 +127,7 @@ double attentionBytes(compute::AnyAttentionOp attention, Sized &sized, const pla
   }
   // Each of the CPU's threads holds some keys and scores. ATen allocates its results, and sums in f32.
   const Value key = attention.getKey();
-  const double perThread = 4 * (sized.size(key, 2) + 32) * ((5 * (sized.size(key, 3) + 32)) + 256);
+  const double perThread = 4 * (sized.size(key, 2) + 80) * ((5 * (sized.size(key, 3) + 32)) + 96);
   return copies + visibilityBytes(attention, sized, machine.isGpu) +
          (machine.isGpu ? operands : widened + (static_cast<double>(machine.threads) * perThread));
 }
@@ -155,7 +155,7 @@ double temporaryBytes(compute::CallOp call, Sized &sized, const planner::Machine
     return 0;
   const double inputs = sized.denseBytes(call.getInputs());
   const double results = sized.denseBytes(call.getResults());
-  // The CPU's own kernels compute in f32.
+  // Some of the CPU's kernels take copies in f32. Matmuls do so only with a library, which is chosen at run time.
   const double widened = !machine.isGpu && sized.isNarrow() ? 2 * (sized.bytes(call.getInputs()) + results) : 0;
   if (auto matmul = dyn_cast<compute::MatmulOp>(*call)) {
     double copies = 0;
@@ -163,10 +163,11 @@ double temporaryBytes(compute::CallOp call, Sized &sized, const planner::Machine
       copies += isMatrix(factor) ? 0 : sized.denseBytes(factor) * (widened > 0 ? 2 : 1);
     return copies + widened + (compute::typeOf(call.getResult(0)).isRowMajor() ? 0 : results);
   }
+  // The loss widens its matrices in parts.
   if (isa<compute::LinearCrossEntropyOp>(*call))
-    return widened;
+    return std::min<double>(widened, 16 << 20);
   if (auto attention = dyn_cast<compute::AnyAttentionOp>(*call))
-    return attentionBytes(attention, sized, machine, widened);
+    return attentionBytes(attention, sized, machine, dtypeOf(attention.getQuery()).isBF16() ? 0 : widened);
   if (auto convolution = dyn_cast<compute::ConvolutionOp>(*call)) {
     // The libraries change the layout of all operands, or else unfold the input.
     const bool unfolds = !machine.isGpu && !dtypeOf(convolution.getInput()).isF32();

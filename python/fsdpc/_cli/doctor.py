@@ -121,7 +121,7 @@ def run(_: argparse.Namespace) -> int:
     checks: dict[str, Callable[[], str]] = {
         "fsdpc": lambda: f"{install.__version__}, Python {platform.python_version()}, torch {torch.__version__}",
         **{name: functools.partial(_program, name) for name in ("fsdp-compile", "fsdp-opt", "fsdp-ckpt")},
-        "oneDNN": lambda: _module("onednn", "matmuls on the CPU are PyTorch's"),
+        "oneDNN": lambda: _module("onednn", 'gemm="onednn" is refused'),
         "CUDA and NCCL": _cuda_back_end,
         "processor": _processor,
         "GPUs": _gpus,

@@ -96,7 +96,7 @@ class Trainer:
         threads: For each rank. By default OMP_NUM_THREADS, or the cores divided among the ranks.
         bucket_bytes: The most bytes of small segments that travel in one collective.
         timeout: Seconds to wait for a rank that is alive but does not answer.
-        gemm: On the CPU: "onednn", "aten" for the library that PyTorch was built with, or "auto".
+        gemm: On the CPU: "auto" for fsdpc's own matmuls, "onednn", or "aten" for the library that PyTorch has.
         compiler_flags: Further flags for `fsdp-compile`, such as "--prefetch=2".
     """
 

@@ -12,12 +12,15 @@ fsdp.parameter @base : f32[7] in "h.0" frozen starts_frozen
 fsdp.parameter @half0 : bf16[3] in "h.0" frozen starts_frozen
 fsdp.parameter @half1 : bf16[3] in "h.0" frozen starts_frozen
 fsdp.parameter @head : f32[2] group 0
+// Outside the blocks, a large parameter lies apart.
+fsdp.parameter @embed.weight : f32[4096, 1024] group 0
 
 // The first name gives way to the parameter that has it.
 // CHECK:      fsdp.segment @root_0 : f32[18] holds [@root, @head] at [0, 16]
 // CHECK-NEXT: fsdp.segment @h.0 : f32[33] holds [@w, @empty, @b, @paused] at [0, 16, 16, 32]
 // CHECK-NEXT: fsdp.segment @h.0.frozen : f32[7] holds [@base] at [0]
 // CHECK-NEXT: fsdp.segment @h.0.bfloat16.frozen : bf16[35] holds [@half0, @half1] at [0, 32]
+// CHECK-NEXT: fsdp.segment @embed : f32[4194304] holds [@embed.weight] at [0]
 // CHECK-NEXT: }
 
 // ROWS:      fsdp.segment @root.rows : f32[5] holds [@root] at [0] by_rows
