@@ -7,6 +7,7 @@ add_library(fsdpc_passes STATIC
   analysis/Aliases.cpp
   analysis/Buckets.cpp
   analysis/Calls.cpp
+  analysis/CheckedIndices.cpp
   analysis/Indexing.cpp
   analysis/Layout.cpp
   analysis/Liveness.cpp

@@ -10,6 +10,7 @@ def UpdateEarly : Fsdp_Pass<"update-early"> {
     It leaves a program alone that has replicas, resident weights or Muon, or that
     computes the gradients' divisor after the last micro-batch. So it does if backward
     calls an operator that might fail: a failed step must change no weight.
+    One that takes indices cannot, if earlier calls have shown those to be in range.
   }];
 }
 

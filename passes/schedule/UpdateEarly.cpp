@@ -1,6 +1,7 @@
 #include "dialects/compute/Operators.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
+#include "passes/analysis/CheckedIndices.h"
 #include "passes/analysis/Rules.h"
 #include "passes/kernels/Elementwise.h"
 
@@ -13,7 +14,16 @@ namespace fsdpc {
 
 namespace {
 
-bool cannotFail(compute::CallOp call) { return compute::hasProperty(call, compute::CannotFail) || isElementwise(call); }
+bool mayFailAfter(Operation *start) {
+  CheckedIndices checked;
+  for (auto call : start->getBlock()->getOps<compute::CallOp>()) {
+    if (!start->isBeforeInBlock(call))
+      checked.add(call);
+    else if (!compute::hasProperty(call, compute::CannotFail) && !isElementwise(call) && !checked.covers(call))
+      return true;
+  }
+  return false;
+}
 
 /// Adds a copy of the function `update` in which the step is already applied.
 void addEarlyUpdate(fsdp::FuncOp update) {
@@ -55,9 +65,8 @@ void allowUpdates(fsdp::FuncOp function) {
     for (const Attribute segment : findStoredReads(&op))
       lastReaders[segment] = &op;
   }
-  for (Operation *op = start->getNextNode(); op != nullptr; op = op->getNextNode())
-    if (auto call = dyn_cast<compute::CallOp>(op); call && !cannotFail(call))
-      return;
+  if (mayFailAfter(start))
+    return;
 
   OpBuilder builder(function.getContext());
   builder.setInsertionPointAfter(start);
