@@ -94,7 +94,9 @@ class _Result:
         if len(sharing) > 1 or (operands[sharing[0]].dtype != tensor.dtype if sharing else tensor.storage_offset()):
             raise _Unique
         layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-        return _Result(sharing[0], operands[sharing[0]] is tensor, *layout) if sharing else _Result(None, False, *layout)
+        return (
+            _Result(sharing[0], operands[sharing[0]] is tensor, *layout) if sharing else _Result(None, False, *layout)
+        )
 
     def make(self, operands: Sequence[FakeTensor]) -> Tensor:
         mode = operands[0].fake_mode
@@ -134,7 +136,9 @@ class Repeats:
             results = [None if each is None else _Result.of(each, operands) for each in tensors]
         except _Unique:
             return returned
-        new = [each.untyped_storage()._cdata for each, r in zip(tensors, results, strict=True) if r and r.operand is None]
+        new = [
+            each.untyped_storage()._cdata for each, r in zip(tensors, results, strict=True) if r and r.operand is None
+        ]
         if len(set(new)) == len(new):
             self._known[key] = kind, results
         return returned
