@@ -13,7 +13,7 @@ from learning import BF16, FP32, batch_numbers, check_learning
 from systems import Step, with_fsdpc
 from workloads import RANKS, WORKLOADS, Workload
 
-OPTIMISATIONS = ("fuse-kernels", "fuse-loss", "fold-products", "simplify-attention", "hoist-tables", "update-early")
+OPTIMISATIONS = ("fuse-kernels", "fuse-loss", "fold-products", "simplify-attention", "keep-rounded", "update-early")
 WARM_UP_STEPS = 2
 
 
@@ -56,7 +56,9 @@ def leave_each_out(rank: int, name: str, steps: int) -> list[tuple[float, int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["llama-256", "llama-1024-bf16", "gpt2-256"])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=["llama-256", "llama-1024-bf16", "gpt2-256"]
+    )
     parser.add_argument("--steps", type=int, default=7, help="timed steps of each (default: 7)")
     options = parser.parse_args()
     if options.steps < 1:

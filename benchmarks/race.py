@@ -73,7 +73,9 @@ def _take_step(rank: int, number: int) -> tuple[float, float, int]:
     return time.perf_counter() - start, loss, memory_bytes("VmHWM") - _Rank.idle_bytes
 
 
-def run_race(workload: Workload, systems: Mapping[str, System], steps: int, ranks: int = RANKS, threads: int = 1) -> Race:
+def run_race(
+    workload: Workload, systems: Mapping[str, System], steps: int, ranks: int = RANKS, threads: int = 1
+) -> Race:
     """Each system has processes of its own, and so have the GEMM libraries, which start each turn."""
     race = Race({name: Measurement() for name in systems})
     with ExitStack() as stack:

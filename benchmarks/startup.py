@@ -42,7 +42,9 @@ def main() -> None:
     parser.add_argument("--workload", choices=WORKLOADS, default="llama-256")
     name = parser.parse_args().workload
     rows = [(f"`{name}`", WORKLOADS[name], system) for system in ("fsdpc", "fsdp2-compiled")]
-    rows += [(f"{depth} layers", Workload(functools.partial(narrow_llama, depth), 512, 256), "fsdpc") for depth in DEPTHS]
+    rows += [
+        (f"{depth} layers", Workload(functools.partial(narrow_llama, depth), 512, 256), "fsdpc") for depth in DEPTHS
+    ]
     print(describe_machine())
     print("| Model | System | Cold cache (s) | Warm cache (s) | A later step (s) |\n|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:

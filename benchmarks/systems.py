@@ -26,7 +26,9 @@ def adamw(model: nn.Module) -> torch.optim.AdamW:
     return torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=True)
 
 
-def eager_step(model: nn.Module, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None, autocast: bool = False) -> Step:
+def eager_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None, autocast: bool = False
+) -> Step:
     def step(batch: Batch) -> float:
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = model(**batch).loss

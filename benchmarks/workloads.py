@@ -33,7 +33,9 @@ def llama() -> nn.Module:
 
 def mixtral() -> nn.Module:
     experts: dict[str, Any] = {"num_local_experts": EXPERTS, "num_experts_per_tok": EXPERTS_PER_TOKEN}
-    model: nn.Module = MixtralForCausalLM(MixtralConfig(intermediate_size=256, num_hidden_layers=4, **experts, **_DECODER))
+    model: nn.Module = MixtralForCausalLM(
+        MixtralConfig(intermediate_size=256, num_hidden_layers=4, **experts, **_DECODER)
+    )
     return model
 
 

@@ -64,7 +64,6 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   }
   optimise(createChunkMatmuls({.chunkBytes = options.chunkBytes}), mesh.tensor > 1);
   optimise(createFoldProducts());
-  optimise(createHoistTables());
   if (!isOff("fuse-kernels"))
     passes.addPass(createDecomposeRows());
   optimise(createFuseKernels({.splitAtSaved = isPlanned}));

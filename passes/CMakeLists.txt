@@ -50,7 +50,6 @@ add_library(fsdpc_passes STATIC
   optimize/FoldProducts.cpp
   optimize/FuseKernels.cpp
   optimize/FuseLoss.cpp
-  optimize/HoistTables.cpp
   optimize/QuantizeFrozen.cpp
   optimize/SimplifyAttention.cpp
   optimize/SplitBackward.cpp

@@ -146,14 +146,12 @@ struct Footprint {
   int64_t rounded = 0;
   int64_t optimizer = 0;
   int64_t gradients = 0;
-  /// The model's buffers, tables and batches.
+  /// The model's buffers and batches.
   int64_t buffers = 0;
   int64_t runtime = 0;
   int64_t workspace = 0;
-  /// The arena that the other functions need; that of `tables`, which runs between micro-batches; and that of the
-  /// functions that end a step.
+  /// The arena that the other functions need, and that of those that end a step.
   int64_t otherArena = 0;
-  int64_t tablesArena = 0;
   int64_t updateArena = 0;
 
   int64_t fixed() const { return weights + rounded + optimizer + gradients + buffers + runtime; }

@@ -107,11 +107,7 @@ std::vector<BytesByContent> Arena::liveBytesByContent() const {
   return all;
 }
 
-int64_t Arena::placedBytes() const {
-  const Placement placement = place(buffers);
-  return std::max(
-      {placement.arenaBytes, placement.keptBytes + graph.footprint.tablesArena, offloaded.footprint.otherArena});
-}
+int64_t Arena::placedBytes() const { return std::max(place(buffers).arenaBytes, offloaded.footprint.otherArena); }
 
 std::vector<std::pair<std::string, int64_t>> describePeak(const Graph &graph, const Schedule &schedule) {
   Arena arena(graph);

@@ -112,7 +112,6 @@ add_library(fsdpc_runtime SHARED
   exec/Replays.cpp
   exec/Rules.cpp
   exec/SplitStep.cpp
-  exec/Tables.cpp
   exec/Trainer.cpp
   state/DeclaredState.cpp
   state/Home.cpp

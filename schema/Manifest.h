@@ -263,9 +263,6 @@ struct Manifest {
   bool updatesEarly = false;
   /// The sets of `fsdpc_mode` that its code tests for. It does the same in two modes that no set tells apart.
   std::vector<int64_t> modeSets;
-  /// The size of each table, and the buffers that the tables are computed from.
-  std::vector<int64_t> tableBytes;
-  std::vector<size_t> tableBuffers;
   /// At the bottom of the arena: what one micro-batch leaves for the next.
   int64_t keptBytes = 0;
   std::optional<Budget> budget;
@@ -276,8 +273,8 @@ struct Manifest {
   std::string indivisible;
   FSDPC_FIELDS(hash, protocol, firstStep, isEvaluation, precision, target, cudaArch, mesh, arenaBytes, sizeCount,
                accumulatorCount, dims, inputs, parameters, buffers, segments, settings, states, rules, types, sites,
-               reports, functions, attachments, sources, kernels, cpuArch, updatesEarly, modeSets, tableBytes,
-               tableBuffers, keptBytes, budget, offloading, counts, indivisible)
+               reports, functions, attachments, sources, kernels, cpuArch, updatesEarly, modeSets, keptBytes, budget,
+               offloading, counts, indivisible)
 };
 
 } // namespace fsdpc::schema

@@ -168,17 +168,6 @@ def Fsdp_EmitOp : Fsdp_Op<"emit", [Local, UsesSymbols]> {
 // What the passes insert
 //===----------------------------------------------------------------------===//
 
-def Fsdp_TableOp : Fsdp_Op<"table", [MemoryEffects<[MemRead]>, Fsdp_Address]> {
-  let summary = "Yields storage that keeps its contents from step to step";
-  let description = [{
-    The function `tables` writes it, whenever the batch's shape or a buffer that
-    it reads has changed. Other functions only read it.
-  }];
-  let arguments = (ins I64Attr:$number);
-  let results = (outs Compute_Tensor:$result);
-  let assemblyFormat = "$number attr-dict `:` type($result)";
-}
-
 def Fsdp_ReturnOp : Fsdp_Op<"return", [HasParent<"FuncOp">]> {
   let summary = "Ends a function with its results";
   let description = [{

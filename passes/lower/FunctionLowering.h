@@ -66,7 +66,6 @@ private:
   void lower(fsdp::ReadCountsOp op);
   void lower(fsdp::WriteCountsOp op);
   void lower(fsdp::ResidentOp op);
-  void lower(fsdp::TableOp op);
   void lower(fsdp::AllowUpdatesOp op);
   void lower(fsdp::ReadOp op);
   void lower(fsdp::ReadGuardOp op);

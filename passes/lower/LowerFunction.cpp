@@ -43,11 +43,11 @@ LogicalResult FunctionLowering::dispatch(Operation *op) {
   return llvm::TypeSwitch<Operation *, LogicalResult>(op)
       .Case([&](fsdp::Asynchronous asynchronous) { return lowerAsynchronous(asynchronous); })
       .Case<compute::ViewOp, fsdp::ParameterViewOp, compute::CallOp, fsdp::ReadBatchOp, fsdp::ReadBufferOp,
-            fsdp::WriteBufferOp, fsdp::ReadCountsOp, fsdp::WriteCountsOp, fsdp::ResidentOp, fsdp::TableOp,
-            fsdp::AllowUpdatesOp, fsdp::ReadOp, fsdp::ReadGuardOp, fsdp::NumbersOp, fsdp::ScratchOp, fsdp::InvokeOp,
-            fsdp::TallyOp, fsdp::TotalsOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp, fsdp::AppliedSquaresOp,
-            fsdp::ReportOp, fsdp::EmitOp, fsdp::WeightBufferOp, fsdp::GradientBufferOp, fsdp::ShardViewOp,
-            fsdp::ReshardOp, fsdp::WaitOp>([&](auto known) {
+            fsdp::WriteBufferOp, fsdp::ReadCountsOp, fsdp::WriteCountsOp, fsdp::ResidentOp, fsdp::AllowUpdatesOp,
+            fsdp::ReadOp, fsdp::ReadGuardOp, fsdp::NumbersOp, fsdp::ScratchOp, fsdp::InvokeOp, fsdp::TallyOp,
+            fsdp::TotalsOp, fsdp::GradientSquaresOp, fsdp::OptimizerStepOp, fsdp::AppliedSquaresOp, fsdp::ReportOp,
+            fsdp::EmitOp, fsdp::WeightBufferOp, fsdp::GradientBufferOp, fsdp::ShardViewOp, fsdp::ReshardOp,
+            fsdp::WaitOp>([&](auto known) {
         lower(known);
         return success();
       })
@@ -183,10 +183,6 @@ void FunctionLowering::lower(fsdp::WriteCountsOp op) {
 
 void FunctionLowering::lower(fsdp::ResidentOp op) {
   fetch(op, "fsdpc_resident", {numberOf(op.getSegmentAttr()), builder.integer(Manifest::numberOf(op.getSlot()))});
-}
-
-void FunctionLowering::lower(fsdp::TableOp op) {
-  fetch(op, "fsdpc_table", builder.integer(static_cast<int64_t>(op.getNumber())));
 }
 
 void FunctionLowering::lower(fsdp::AllowUpdatesOp /*op*/) {

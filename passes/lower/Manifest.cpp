@@ -172,7 +172,6 @@ Manifest::Manifest(ModuleOp module, int64_t firstStep, StringRef cpuArch) {
   if (auto folder = module->getAttrOfType<StringAttr>(kOffloadFolderAttribute))
     root.offloading.folder = folder.str();
   describeStorage(module);
-  describeTables(module);
 }
 
 void Manifest::describeFunction(fsdp::FuncOp function) {
@@ -188,19 +187,6 @@ void Manifest::describeFunction(fsdp::FuncOp function) {
   for (auto end : function.getOps<fsdp::ReturnOp>())
     for (auto [name, result] : llvm::zip(end.getNames().getAsValueRange<StringAttr>(), root.functions.back().results))
       result.name = name;
-}
-
-void Manifest::describeTables(ModuleOp module) {
-  const compute::Bounds bounds(module);
-  std::vector<int64_t> &bytes = root.tableBytes;
-  module.walk([&](fsdp::TableOp table) {
-    bytes.resize(std::max<size_t>(bytes.size(), table.getNumber() + 1));
-    bytes[table.getNumber()] = std::max(bytes[table.getNumber()], bounds.getMaxBytes(table.getType()).value_or(0));
-  });
-  module.walk([&](fsdp::ReadBufferOp read) {
-    if (auto function = read->getParentOfType<fsdp::FuncOp>(); function && function.getName() == "tables")
-      root.tableBuffers.push_back(numberOf(read.getBufferAttr()));
-  });
 }
 
 void Manifest::describeStorage(ModuleOp module) {

@@ -44,7 +44,6 @@ public:
 private:
   void describeStorage(mlir::ModuleOp module);
   void describeFunction(fsdp::FuncOp function);
-  void describeTables(mlir::ModuleOp module);
   schema::Size encodeSize(mlir::AffineExpr size);
   std::vector<schema::Size> encodeSizes(llvm::ArrayRef<mlir::AffineExpr> list);
   std::optional<schema::Size> encodeCondition(compute::SizeAttr condition);

@@ -68,14 +68,6 @@ def FoldProducts : Fsdp_Pass<"fold-products"> {
   }];
 }
 
-def HoistTables : Fsdp_Pass<"hoist-tables"> {
-  let summary = "Moves what does not depend on data or weights into the function `tables`";
-  let description = [{
-    On the CPU that includes what depends on small buffers, which the runtime
-    watches for changes. On a GPU, watching them would make the host wait.
-  }];
-}
-
 def DecomposeRows : Fsdp_Pass<"decompose-rows"> {
   let summary = "Spells out softmax and layer norm along rows, and their gradients";
   let description = [{ They become elementwise calls and reductions in f32, which can be fused. }];
@@ -144,7 +136,7 @@ def SplitBackward : Fsdp_Pass<"split-backward"> {
     ```
 
     Each storage is saved once, and backward makes its views again. Backward reads
-    parameters and constants again. What it needs of the batch, the buffers, the tables and
+    parameters and constants again. What it needs of the batch, the buffers and
     the counts is copied, since another forward may change those. Forward writes the
     buffers and backward adds to the accumulators, so a forward alone does not count in the step.
 

@@ -106,7 +106,6 @@ def PlanMemory : Fsdp_Pass<"plan-memory"> {
     Buffers are sized for the largest batch. Each is placed in the lowest gap among
     those that are alive at the same time on any stream: the largest first, unless
     an order that favours long lives gives a smaller arena.
-    What is kept across micro-batches lies at the bottom, where `tables`, which may
-    run between them, places nothing.
+    What is kept across micro-batches lies at the bottom.
   }];
 }

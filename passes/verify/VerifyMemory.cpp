@@ -11,7 +11,7 @@ using namespace mlir;
 namespace fsdpc {
 namespace {
 
-LogicalResult verifyDisjoint(ArrayRef<Buffer> buffers, int64_t keptBytes, int64_t arenaBytes) {
+LogicalResult verifyDisjoint(ArrayRef<Buffer> buffers, int64_t arenaBytes) {
   // By offset. Live buffers are disjoint, so a new one can only meet its two neighbours.
   std::map<int64_t, const Buffer *> live;
   std::multimap<int64_t, int64_t> offsetsByLastUse;
@@ -25,9 +25,6 @@ LogicalResult verifyDisjoint(ArrayRef<Buffer> buffers, int64_t keptBytes, int64_
       live.erase(offsetsByLastUse.begin()->second);
     if (buffer.bytes == 0)
       continue;
-    if (offset < keptBytes)
-      return buffer.owner->emitOpError("takes bytes from ")
-             << offset << ", but those up to " << keptBytes << " are kept across micro-batches";
     if (auto after = live.lower_bound(offset + buffer.bytes); after != live.begin()) {
       const auto [otherOffset, other] = *std::prev(after);
       if (otherOffset + other->bytes > offset)
@@ -55,12 +52,11 @@ LogicalResult verifyPlacement(fsdp::FuncOp function) {
       return function.emitOpError("has an arena of ")
              << arenaBytes << " bytes, but the budget leaves " << available - budget.getWorkspaceBytesAttr().getInt();
   }
-  const int64_t keptBytes = function.getName() == "tables" ? findKeptBytes(module) : 0;
   if (!function.getOps<fsdp::ScratchOp>().empty())
     for (const fsdp::Space space : {fsdp::Space::Host, fsdp::Space::Disk})
-      if (failed(verifyDisjoint(findBuffers(function, space), 0, findSpilledBytes(module, space))))
+      if (failed(verifyDisjoint(findBuffers(function, space), findSpilledBytes(module, space))))
         return failure();
-  return verifyDisjoint(findBuffers(function), keptBytes, arenaBytes);
+  return verifyDisjoint(findBuffers(function), arenaBytes);
 }
 
 LogicalResult verifyFrames(fsdp::FuncOp function, llvm::StringMap<int64_t> &arenaBytes) {

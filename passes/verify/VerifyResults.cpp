@@ -61,7 +61,7 @@ LogicalResult verifyIndependent(fsdp::FuncOp forward, fsdp::FuncOp backward) {
   const SymbolTable symbols(backward->getParentOp());
   for (Operation &op : *backward.getBody()) {
     auto read = dyn_cast<fsdp::ReadBufferOp>(op);
-    if (isa<fsdp::ReadBatchOp, fsdp::TableOp, fsdp::ReadCountsOp, fsdp::WriteBufferOp>(op) ||
+    if (isa<fsdp::ReadBatchOp, fsdp::ReadCountsOp, fsdp::WriteBufferOp>(op) ||
         (read && !symbols.lookup<fsdp::BufferOp>(read.getBuffer()).getConstant()))
       return op.emitOpError("stands in \"backward\", but another forward may have changed its tensor");
     auto call = dyn_cast<compute::CallOp>(op);

@@ -51,7 +51,7 @@ std::string_view StepPlan::update() const {
 Executor::Executor(std::shared_ptr<const Program> program, State &state, Communicator &communicator, Counters &counters)
     : program_(std::move(program)), state_(state), device_(state.device()), communicator_(communicator),
       counters_(counters), generated_(loadFor(state, *program_)), optimizer_(*program_, state, generated_.updates),
-      early_(state, communicator, optimizer_), involvesHost_(involvesHost(manifest())), tables_(manifest(), device_),
+      early_(state, communicator, optimizer_), involvesHost_(involvesHost(manifest())),
       hostReports_(device_, (manifest().reports.size() + 1) * sizeof(double)), inputs_(manifest().inputs.size()) {
   sites_.reserve(manifest().sites.size());
   for (const SiteInfo &site : manifest().sites)
@@ -165,10 +165,8 @@ void Executor::runMicroBatch(const Memory &arena, const BoundBatch *batch, fsdpc
     }
     if (!continuesStep(mode))
       startSums();
-    if (batch != nullptr) {
+    if (batch != nullptr)
       stage(*batch);
-      tables_.refresh(dims_, buffers_, [&] { run("tables", arena, mode); });
-    }
   } catch (...) {
     failure = std::current_exception();
     early_.noteFailure();
@@ -198,10 +196,7 @@ void Executor::setUp(const std::function<void()> &work) {
 
 void Executor::runForward(const Memory &arena, const BoundBatch *batch, uint64_t seed, std::span<void *const> results) {
   if (batch != nullptr)
-    setUp([&] {
-      stage(*batch);
-      tables_.refresh(dims_, buffers_, [&] { run("tables", arena); });
-    });
+    setUp([&] { stage(*batch); });
   if (batch == nullptr)
     idle();
   tensors_ = results;

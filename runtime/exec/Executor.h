@@ -8,7 +8,6 @@
 #include "runtime/exec/Profile.h"
 #include "runtime/exec/Replays.h"
 #include "runtime/exec/Shuffles.h"
-#include "runtime/exec/Tables.h"
 
 #include <map>
 
@@ -100,7 +99,6 @@ public:
   void *arenaIn(Space space) const { return state_.offload().arenaIn(space).data(); }
   bool applies(int64_t application, int64_t rank) const;
   const int64_t *bindPart(const Split &split);
-  void *table(int64_t number) const { return tables_.place(number); }
   void *readCounts() const { return counts_.data_ptr(); }
   void writeCounts(const double *counts);
   void allowUpdates(int64_t accumulator);
@@ -192,7 +190,6 @@ private:
   /// Whether a call waits for the device or may do so, or the host has work among the device's. No recording can hold
   /// that.
   bool involvesHost_;
-  Tables tables_;
   Profile *profile_ = nullptr;
   at::Tensor totals_;
   at::Tensor counts_;

@@ -200,6 +200,4 @@ void fsdpc_emit(fsdpc_context *context, int64_t parameter, int64_t slot, void *v
   executor(context).emit(parameter, slot, value);
 }
 
-void *fsdpc_table(fsdpc_context *context, int64_t table) { return executor(context).table(table); }
-
 void fsdpc_allow_updates(fsdpc_context *context, int64_t accumulator) { executor(context).allowUpdates(accumulator); }

@@ -14,7 +14,7 @@ from fused_step import FusedStep, evaluate, tensors_of
 from ptx import Module
 
 # These passes call operators that only the runtime has.
-DISABLED = ("fuse-loss", "fold-products", "hoist-tables")
+DISABLED = ("fuse-loss", "fold-products")
 
 
 def call_aten(callee, arguments):

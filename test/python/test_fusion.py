@@ -104,7 +104,6 @@ OPTIMISATIONS = {
     "simplify-attention": None,
     "fuse-loss": "fsdpc.linear_cross_entropy",
     "fold-products": "fsdpc.add_product",
-    "hoist-tables": None,
     "fuse-kernels": "fused_silu_mul",
     "update-early": "reduce-scatter and update",
 }
@@ -119,7 +118,6 @@ def test_an_optimisation_can_be_left_out():
         assert_same_run((actual, trainer.state_dict()), curve, model)
         operators = operators_in_a_step(trainer, steps[0][0])
         assert all((sign in operators) != (name in left_out) for name, sign in OPTIMISATIONS.items() if sign)
-        assert ("aten.cos" in operators) == ("hoist-tables" in left_out)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -55,10 +55,11 @@ public:
       const compute::Bounds own = function.getBounds();
       for (auto call : function.getOps<compute::CallOp>())
         needWorkspace(workspaceOf(call, own, setting.machine));
-      int64_t &arena = function.getName() == "tables" ? footprint.tablesArena : footprint.otherArena;
-      if (function != step.function)
-        arena = std::max(arena, arenaBytes[function.getName()] = placeBuffers(findBuffers(function)).arenaBytes +
-                                                                 findCalleeBytes(function, arenaBytes));
+      if (function != step.function) {
+        const int64_t bytes = placeBuffers(findBuffers(function)).arenaBytes + findCalleeBytes(function, arenaBytes);
+        arenaBytes[function.getName()] = bytes;
+        footprint.otherArena = std::max(footprint.otherArena, bytes);
+      }
       if (!function.getOps<fsdp::OptimizerStepOp>().empty())
         footprint.updateArena = std::max(footprint.updateArena, arenaBytes[function.getName()]);
     }
@@ -160,10 +161,6 @@ private:
     const int64_t batches = (setting.machine.isGpu ? 1 : setting.microBatches) + (graph.poolSize > 1 ? 1 : 0);
     for (auto input : module.getOps<fsdp::InputOp>())
       footprint.buffers += bytesOf(input.getType()) * batches;
-    DenseSet<uint64_t> tables;
-    module.walk([&](fsdp::TableOp table) {
-      footprint.buffers += tables.insert(table.getNumber()).second ? bytesOf(table.getType()) : 0;
-    });
     // A step keeps a copy of each, to put back if it fails or is skipped.
     for (auto write : step.function.getOps<fsdp::WriteBufferOp>())
       backupBytes += (graph.poolSize > 1 ? 5 : 3) * std::max<int64_t>(bytesOf(write.getValue().getType()), 256);

@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 /* Rises when a program built for an older runtime could no longer run. */
-#define FSDPC_ABI_VERSION 7
+#define FSDPC_ABI_VERSION 8
 
 typedef struct fsdpc_context fsdpc_context;
 
@@ -24,8 +24,8 @@ enum fsdpc_stream { FSDPC_STREAM_COMPUTE = 0, FSDPC_STREAM_GATHER = 1, FSDPC_STR
 enum fsdpc_slot { FSDPC_SLOT_WEIGHTS = -1, FSDPC_SLOT_GRADIENT = -2, FSDPC_SLOT_ROUNDED = -3 };
 
 /* The place of a micro-batch in its step. A step of one micro-batch is EARLY if its reductions apply the update, and
- * otherwise ONLY. "tables" gets the mode of the micro-batch after it. "backward" gets LAST where it adds to earlier
- * gradients, and any other function ONLY. Each mode is a bit, so that a number is a set. */
+ * otherwise ONLY. "backward" gets LAST where it adds to earlier gradients, and any other function ONLY.
+ * Each mode is a bit, so that a number is a set. */
 enum fsdpc_mode {
   FSDPC_MODE_EARLY = 1,
   FSDPC_MODE_ONLY = 2,
@@ -98,7 +98,6 @@ int64_t fsdpc_part_bytes(fsdpc_context *context, int64_t parameter, int64_t slot
 /* The arena in the host's memory, for a `space` of 1, or that on the disk, for 2. Only copies may take its addresses.
  */
 void *fsdpc_arena_in(fsdpc_context *context, int64_t space);
-void *fsdpc_table(fsdpc_context *context, int64_t table);
 void fsdpc_write_buffer(fsdpc_context *context, int64_t buffer, const void *value);
 void *fsdpc_read_counts(fsdpc_context *context);
 void fsdpc_write_counts(fsdpc_context *context, const double *counts);

@@ -1,5 +1,4 @@
 // RUN: fsdp-opt %s --fsdp-fuse-kernels | FileCheck %s --check-prefix=FUSED
-// RUN: fsdp-opt %s --fsdp-hoist-tables | FileCheck %s --check-prefix=HOISTED
 // RUN: fsdp-opt %s --canonicalize --cse | FileCheck %s --check-prefix=KEPT
 
 compute.dim s0 from 1 to 8
@@ -11,9 +10,6 @@ fsdp.buffer @out : f32[]
 // FUSED:      "fsdpc.kernel"("fused_exp_gt
 // FUSED-NEXT: "aten.nonzero"(%{{.*}}) binds [s1]
 // FUSED:      "fsdpc.kernel"("fused_{{.*}}tanh{{.*}}size(s1)
-
-// What has a computed size changes with the data, though it reads none.
-// HOISTED-NOT: fsdp.table {{[0-9]}}
 
 // Neither result is used.
 // KEPT: "aten.nonzero"

@@ -18,24 +18,22 @@ fsdp.buffer @fixed : f32[] constant = "0x0000803F"
 // CHECK-NEXT: %[[AGAIN:.*]] = compute.call "aten.clone"(%[[SUM]])
 // CHECK-NEXT: %[[AGAIN2:.*]] = compute.call "aten.clone"(%[[COUNT]])
 // CHECK-NEXT: %[[OLD:.*]] = compute.call "aten.clone"(%[[MEAN]])
-// CHECK-NEXT: %[[TABLE:.*]] = fsdp.table 0
-// CHECK-NEXT: %[[ROWS:.*]] = compute.call "aten.clone"(%[[TABLE]])
 // CHECK-NEXT: %[[BATCH:.*]] = compute.call "aten.clone"(%[[X]])
 // CHECK-NEXT: fsdp.write_buffer %[[NEW]] to @mean
-// CHECK-NEXT: fsdp.return %[[SUM]], %[[COUNT]], %[[AGAIN]], %[[AGAIN2]], %[[Y]], %[[OLD]], %[[ROWS]], %[[BATCH]], %[[NEW]]
+// CHECK-NEXT: fsdp.return %[[SUM]], %[[COUNT]], %[[AGAIN]], %[[AGAIN2]], %[[Y]], %[[OLD]], %[[BATCH]], %[[NEW]]
 // CHECK-SAME: named ["loss/sum", "loss/count", "metrics/same/sum", "metrics/same/count"]
 
 // Two views of %y have one saved storage. The weight and the constant are read again.
 // CHECK-LABEL: fsdp.func "backward"
 // CHECK-SAME: (%[[K:.*]]: f64[], %[[SUM:.*]]: f64[], %[[COUNT:.*]]: f64[], %[[S2:.*]]: f64[], %[[C2:.*]]: f64[],
-// CHECK-SAME: %[[Y:.*]]: f32[s0, 4], %[[OLD:.*]]: f32[4], %[[ROWS:.*]]: f32[s0, 1], %[[BATCH:.*]]: f32[s0, 4], %[[NEW:.*]]: f32[4])
+// CHECK-SAME: %[[Y:.*]]: f32[s0, 4], %[[OLD:.*]]: f32[4], %[[BATCH:.*]]: f32[s0, 4], %[[NEW:.*]]: f32[4])
 // CHECK-NEXT: fsdp.tally "loss" sum %[[SUM]] count %[[COUNT]]
 // CHECK-NEXT: fsdp.tally "metrics/same" sum %[[S2]] count %[[C2]]
 // CHECK-NEXT: compute.call "aten.mul.Tensor"(%[[Y]], %[[K]])
 // CHECK-NEXT: compute.view %[[Y]] : f32[s0, 4] -> f32[4]
 // CHECK-NEXT: fsdp.read_buffer @fixed
 // CHECK-NEXT: fsdp.read_parameter @w
-// CHECK-NEXT: compute.call "test.backward"(%{{.*}}, %{{.*}}, %[[OLD]], %{{.*}}, %[[ROWS]], %{{.*}}) random 7
+// CHECK-NEXT: compute.call "test.backward"(%{{.*}}, %{{.*}}, %[[OLD]], %{{.*}}, %{{.*}}) random 7
 // CHECK-NEXT: compute.view %[[BATCH]]
 // CHECK-NEXT: %[[DW:.*]] = compute.call "aten.mm"
 // CHECK-NEXT: fsdp.gradient %[[DW]] of @w
@@ -56,10 +54,9 @@ fsdp.func "micro_batch" {
   fsdp.tally "loss" sum %sum count %count
   fsdp.tally "metrics/same" sum %sum count %count
   %k = fsdp.backward : f64[]
-  %table = fsdp.table 0 : f32[s0, 1]
   %dy = compute.call "aten.mul.Tensor"(%y, %k) : (f32[s0, 4], f64[]) -> f32[s0, 4]
-  %d = compute.call "test.backward"(%dy, %row, %mean, %fixed, %table, %w) random 7
-    : (f32[s0, 4], f32[4], f32[4], f32[], f32[s0, 1], f32[4, 4]) -> f32[s0, 4]
+  %d = compute.call "test.backward"(%dy, %row, %mean, %fixed, %w) random 7
+    : (f32[s0, 4], f32[4], f32[4], f32[], f32[4, 4]) -> f32[s0, 4]
   %xt = compute.view %x : f32[s0, 4] -> f32[4, s0] strides [1, 4]
   %dw = compute.call "aten.mm"(%xt, %d) : (f32[4, s0] strides [1, 4], f32[s0, 4]) -> f32[4, 4]
   fsdp.gradient %dw of @w : f32[4, 4]

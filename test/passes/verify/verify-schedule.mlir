@@ -658,23 +658,6 @@ fsdp.func "f" arena 1024 {
 
 // -----
 
-fsdp.parameter @w : f32[16] frozen
-fsdp.mesh [replica = 1, shard = 1]
-fsdp.segment @s : f32[16] holds [@w] at [0] shards 1
-fsdp.func "tables" arena 1024 {
-  // expected-error @below {{takes bytes from 0, but those up to 64 are kept across micro-batches}}
-  %x = compute.call "aten.ones"([16]) at [0] : () -> f32[16]
-}
-fsdp.func "f" arena 1024 {
-  %p.shard = fsdp.read weights @s : f32[16]
-  %whole = fsdp.weight_buffer @s kept at [0] : f32[16]
-  %p = fsdp.all_gather %p.shard to %whole over [shard] when [only, first] on gather : f32[16] -> f32[16]
-  fsdp.wait %p : <>
-  fsdp.reshard %whole : f32[16]
-}
-
-// -----
-
 // An early update rewrites the rounded copy that backward still reads.
 fsdp.parameter @w : f32[16] group 0
 fsdp.mesh [replica = 1, shard = 1]
