@@ -256,6 +256,10 @@ def test_llamas_kernels_move_16_bytes_at_a_time_and_do_not_spill(precision, tmp_
     for name, call in calls.items():
         counts = sass.count([launch_of(step, call)])
         assert counts.stack_bytes == 0, name
+        if "i64" in call.input_types:
+            # The rotary angles are made from one position for each row.
+            assert (set(counts.loaded), set(counts.stored)) == ({8, 16}, {16}), name
+            continue
         # Besides its vectors, a thread may load or store one number of its row.
         assert set(counts.loaded + counts.stored) <= {4, 16}, name
         assert counts.share_in_16_bytes() >= 0.9, name

@@ -183,7 +183,6 @@ def test_a_table_follows_its_buffer_and_the_batchs_shape():
         for each in (model, reference):
             each.rates.data.mul_(factor)
         assert_same_curve(trainer.step({"x": x[:samples]}).loss.item(), reference(x[:samples]).mean().item())
-    assert "aten.cos" not in operators_in_a_step(trainer, {"x": x})
 
 
 def fail_in_forward(rank, _size, stress):

@@ -45,4 +45,5 @@ def test_a_trainer_profiles_only_inside_the_block(tmp_path):
     assert str(profile).startswith("the mean of 1 step(s)")
     profile.save_trace(tmp_path / "trace")
     names = [span["name"] for span in spans_in(tmp_path / "trace")]
-    assert (names.count("update"), names.count("reduce-scatter")) == (1, 2)
+    assert (names.count("update"), names.count("storing gradients")) == (1, 2)
+    assert not {"all-gather", "reduce-scatter"} & set(names)

@@ -12,6 +12,7 @@ import fsdpc
 from models import points, squared_error
 from plans import plan_of
 from programs import require
+from ranks import run_ranks
 
 MARKUP = "</script><!--<img src=x onerror=document>'\"é"
 
@@ -67,16 +68,21 @@ def test_the_page_shows_the_plan(browser, exported, tmp_path):
     assert texts(browser, "#memory > text") == axis
 
 
-def test_a_measured_trace_stands_beside_the_prediction_and_names_stay_text(browser, tmp_path):
+def profile_and_report(rank, _size, folder):
     model = nn.Sequential(nn.Linear(7, 5))
     model.add_module(MARKUP, nn.Linear(5, 1))
     trainer = fsdpc.Trainer(model, torch.optim.AdamW(model.parameters()), points(4), squared_error, bucket_bytes=0)
     with trainer.profile() as profile:
         for _ in range(3):
             trainer.step(points(4))
-    profile.save_trace(tmp_path / "trace")
-    trainer.plan().save_report(tmp_path / "p.html", trace=tmp_path / "trace")
-    assert "Simulated step" in str(trainer.plan())
+    profile.save_trace(folder / f"trace{rank}")
+    if rank == 0:
+        trainer.plan().save_report(folder / "p.html", trace=folder / "trace0")
+    return str(trainer.plan())
+
+
+def test_a_measured_trace_stands_beside_the_prediction_and_names_stay_text(browser, tmp_path):
+    assert "Simulated step" in run_ranks(2, profile_and_report, tmp_path)[0]
 
     browser.get((tmp_path / "p.html").as_uri())
     assert texts(browser, "#tiles div")[1].startswith("Measured step")

@@ -44,6 +44,10 @@ def _is_ordinary(tensor: object) -> bool:
     )
 
 
+def _storage_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 def _size_key(size: int | SymInt) -> object:
     if isinstance(size, int):
         return size
@@ -90,7 +94,7 @@ class _Result:
         if not _is_ordinary(tensor) or (tensor.requires_grad and not any(tensor is each for each in operands)):
             raise _Unique
         _layout_key(tensor)
-        sharing = [number for number, each in enumerate(operands) if torch._C._is_alias_of(each, tensor)]
+        sharing = [number for number, each in enumerate(operands) if _storage_of(each) == _storage_of(tensor)]
         if len(sharing) > 1 or (operands[sharing[0]].dtype != tensor.dtype if sharing else tensor.storage_offset()):
             raise _Unique
         layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -136,9 +140,7 @@ class Repeats:
             results = [None if each is None else _Result.of(each, operands) for each in tensors]
         except _Unique:
             return returned
-        new = [
-            each.untyped_storage()._cdata for each, r in zip(tensors, results, strict=True) if r and r.operand is None
-        ]
+        new = [_storage_of(each) for each, r in zip(tensors, results, strict=True) if r and r.operand is None]
         if len(set(new)) == len(new):
             self._known[key] = kind, results
         return returned

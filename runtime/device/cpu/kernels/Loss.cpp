@@ -49,7 +49,7 @@ void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored
       const bool counts = label != ignored;
       TORCH_CHECK_INDEX(!counts || (label >= 0 && label < classes), "the label ", label, " is outside the ", classes,
                         " classes");
-      float *row = (isFloat ? logits[number] : widened.copy_(logits[number])).data_ptr<float>();
+      auto *row = (isFloat ? logits[number] : widened.copy_(logits[number])).data_ptr<float>();
       const float picked = counts ? row[label] : 0;
       const double logSumExp = softmaxInPlace(row, classes, counts ? 1 : 0);
       losses.data_ptr<double>()[number] = counts ? logSumExp - picked : 0;

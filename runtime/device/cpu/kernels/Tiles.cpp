@@ -185,7 +185,7 @@ template <int kLanes> struct Loops {
   template <size_t kBit, size_t... kLane>
   [[gnu::always_inline]] static void swapBit(Floats (&rows)[kLanes], std::index_sequence<kLane...> lanes) {
 #pragma GCC unroll 16
-    for (size_t row = 0; row < kLanes; ++row) {
+    for (size_t row = 0; row < sizeof...(kLane); ++row) {
       if ((row & kBit) != 0)
         continue;
       const Floats low = rows[row];

@@ -21,11 +21,13 @@ public:
   Lookahead(const Runs &runs, int64_t steps);
 
   [[gnu::always_inline]] void step() {
-    if ((credit_ += creditOfStep_) < 0)
+    credit_ += creditOfStep_;
+    if (credit_ < 0)
       return;
     credit_ -= kCreditOfLine;
     __builtin_prefetch(run_ + offset_, 0, 2);
-    if ((offset_ += kLineBytes) < runBytes_)
+    offset_ += kLineBytes;
+    if (offset_ < runBytes_)
       return;
     offset_ = 0;
     run_ += leadingBytes_;
