@@ -5,9 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import fsdp
 
 import fsdpc
@@ -19,20 +18,15 @@ from workloads import WORKLOADS, Workload
 
 WORKLOAD = "llama-1024"
 MAX_GRAD_NORM = 1.0
-# Whether each is in bf16, and whether its blocks branch on their data.
+# Whether each is in bf16, and whether its modules run in PyTorch.
 RACES = {"llama-1024-bf16": (True, False), "llama-1024-fp32": (False, False), "llama-1024-fallback": (False, True)}
 
 
-def _check_input(_block: nn.Module, inputs: Sequence[Tensor]) -> None:
-    if not inputs[0][0, 0].isfinite().all():
-        raise FloatingPointError("a block's input is not finite")
-
-
-def _script(workload: Workload, model: nn.Module, _example: Batch, system: str, branches: bool) -> Step:
-    for block in next(module for module in model.modules() if isinstance(module, nn.ModuleList)) if branches else ():
-        block.register_forward_pre_hook(_check_input)
-    gemm = "aten" if system == "fsdpc-aten-gemm" else "auto"
-    shard = functools.partial(fsdpc.fully_shard, gemm=gemm) if system.startswith("fsdpc") else fsdp.fully_shard
+def _script(workload: Workload, model: nn.Module, _example: Batch, system: str, falls_back: bool) -> Step:
+    own = functools.partial(
+        fsdpc.fully_shard, gemm="aten" if system == "fsdpc-aten-gemm" else "auto", compile=not falls_back
+    )
+    shard = own if system.startswith("fsdpc") else fsdp.fully_shard
     shard_with_fsdp2(model, system == "fsdp2-compiled", workload.bf16, shard)
     return eager_step(model, adamw(model), MAX_GRAD_NORM)
 
@@ -47,10 +41,10 @@ def main() -> None:
 
     print(describe_machine())
     for race in options.races:
-        bf16, branches = RACES[race]
-        names = ["fsdpc", "fsdp2"] if branches else ["fsdpc", "fsdpc-aten-gemm", "fsdp2", "fsdp2-compiled"]
+        bf16, falls_back = RACES[race]
+        names = ["fsdpc", "fsdp2"] if falls_back else ["fsdpc", "fsdpc-aten-gemm", "fsdp2", "fsdp2-compiled"]
         systems: dict[str, System] = {
-            name: functools.partial(_script, system=name, branches=branches) for name in names
+            name: functools.partial(_script, system=name, falls_back=falls_back) for name in names
         }
         workload = dataclasses.replace(WORKLOADS[WORKLOAD], bf16=bf16)
         print(report(race, workload, run_race(workload, systems, options.steps)), flush=True)
