@@ -35,10 +35,6 @@ def _computed_in(expr: sympy.Basic) -> frozenset[sympy.Symbol]:
     return frozenset(symbol for symbol in expr.free_symbols if symbol.name.startswith("u"))
 
 
-def is_computed(expr: sympy.Basic) -> bool:
-    return bool(_computed_in(expr))
-
-
 def computed_in(*items: object) -> set[sympy.Symbol]:
     """The symbols that stand for sizes which the step computes from its data, and not for the batch's dimensions."""
     return {symbol for item in items if isinstance(item, sympy.Basic) for symbol in _computed_in(item)}

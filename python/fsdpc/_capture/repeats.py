@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
 from .data.env import Env
-from .graph import is_computed
+from .graph import computed_in
 
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 _DEPEND_ON_MORE = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view)
@@ -51,7 +51,7 @@ def _storage_of(tensor: Tensor) -> int:
 def _size_key(size: int | SymInt) -> object:
     if isinstance(size, int):
         return size
-    if is_computed(size.node._expr):
+    if computed_in(size.node._expr):
         raise _Unique
     return size.node._expr
 
@@ -122,12 +122,14 @@ class Repeats:
 
     def call(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], infer: Callable[[], Any]) -> Any:
         """What `infer` gives for this call."""
+        if not _may_repeat(op):
+            return infer()
         operands: list[FakeTensor] = []
         try:
             key = op, torch.get_default_dtype(), _key((*args, *kwargs.items()), operands)
         except _Unique:
             return infer()
-        if not operands or not _may_repeat(op):
+        if not operands:
             return infer()
         if known := self._known.get(key):
             with self._env.suppress_guards():
