@@ -1,4 +1,4 @@
-"""Races fsdpc against FSDP2, eager and compiled, on a Llama. It needs no transformers.
+"""Races fsdpc against FSDP2, eager and compiled, on a GPU.
 
 All have bf16 parameters and activations, fp32 shards, and reduce gradients in fp32.
 """
@@ -12,28 +12,23 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, distributed, profiler
+from torch import Tensor, distributed, nn, profiler
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fsdpc
 from contest import ContestantError, results_of
+from gpu_workloads import WORKLOADS, Batch, Workload
 from harness import describe_machine
 from learning import BF16, batch_numbers, check_learning, mean_over_ranks
-from plain_llama import Llama, Sizes
 
-Batch = dict[str, Tensor]
 Step = Callable[[Batch], Tensor]
 
-# A model, and a rank's batch. The first has the shapes of Llama 3.2 1B.
-WORKLOADS = {
-    "1b": (Sizes(128256, 2048, 8192, 16, 32, 8), (2, 2048)),
-    "tiny": (Sizes(512, 64, 128, 2, 4, 2), (2, 32)),
-}
-OURS, PEERS = ("fsdpc", "fsdpc-no-graphs"), ("fsdp2", "fsdp2-compiled")
+TRAINERS, SCRIPTS, PEERS = ("fsdpc", "fsdpc-no-graphs"), ("fsdpc-fully_shard",), ("fsdp2", "fsdp2-compiled")
 WARM_UP_STEPS, ROUNDS, STEPS_IN_ROUND, PROFILED_STEPS = 4, 5, 4, 2
 
 
@@ -46,24 +41,19 @@ class Measurement:
     machine: str
 
 
-def batch_of(size: str, seed: int) -> Batch:
-    sizes, (samples, length) = WORKLOADS[size]
-    ids = torch.randint(sizes.vocabulary, (samples, length + 1), generator=torch.Generator().manual_seed(seed))
-    return {"input_ids": ids[:, :-1].contiguous(), "labels": ids[:, 1:].contiguous()}
+def adamw(model: nn.Module, workload: Workload, fused: bool = False) -> torch.optim.AdamW:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trained, lr=workload.learning_rate, fused=fused)
 
 
-def adamw(model: Llama, fused: bool = False) -> torch.optim.AdamW:
-    # A narrower model needs a larger learning rate, or its loss would hardly fall by more than bf16's noise.
-    return torch.optim.AdamW(model.parameters(), lr=1e-5 * 2048 / model.embedding.embedding_dim, fused=fused)
-
-
-def with_fsdpc(model: Llama, example: Batch, graphs: bool, options: argparse.Namespace) -> Step:
+def with_a_trainer(model: nn.Module, workload: Workload, graphs: bool, options: argparse.Namespace) -> Step:
     trainer = fsdpc.Trainer(
         model,
-        adamw(model),
-        example,
-        lambda m, b: m(**b),
+        adamw(model, workload),
+        workload.batch(0),
+        workload.loss,
         precision="bf16-params",
+        max_grad_norm=workload.max_grad_norm,
         cuda_graphs=graphs,
         share_gpus=options.share_gpus,
         compiler_flags=options.compiler_flag,
@@ -71,18 +61,28 @@ def with_fsdpc(model: Llama, example: Batch, graphs: bool, options: argparse.Nam
     return lambda batch: trainer.step(batch).loss
 
 
-def with_fsdp2(model: Llama, device: torch.device, compiled: bool) -> Step:
+def with_a_script(
+    model: nn.Module, workload: Workload, device: torch.device, system: str, options: argparse.Namespace
+) -> Step:
+    """One loop, under FSDP2's `fully_shard` or under ours."""
     mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    for module in (*model.blocks, model.loss) if compiled else ():
-        module.compile()
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh, mp_policy=policy)
-    optimizer = adamw(model, fused=True)
+    if system == "fsdp2-compiled":
+        workload.compile_loss(model)
+        for block in workload.blocks(model):
+            block.compile()
+    shard: Callable[..., object] = (
+        fully_shard if system in PEERS else partial(fsdpc.fully_shard, share_gpus=options.share_gpus)
+    )
+    for module in (*workload.blocks(model), model):
+        shard(module, mesh=mesh, mp_policy=policy)
+    optimizer = adamw(model, workload, fused=True)
 
     def step(batch: Batch) -> Tensor:
-        loss: Tensor = model(**{key: tensor.to(device, non_blocking=True) for key, tensor in batch.items()})
+        loss = workload.loss(model, {key: tensor.to(device, non_blocking=True) for key, tensor in batch.items()})
         loss.backward()
+        if workload.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), workload.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
@@ -96,8 +96,8 @@ def join(rank: int, ranks: int, store: str, system: str, options: argparse.Names
     if options.device == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    # fsdpc makes its own NCCL communicators, and needs only the group's store.
-    uses_nccl = device.type == "cuda" and system in PEERS
+    # A trainer makes its own NCCL communicators, and needs only the group's store.
+    uses_nccl = device.type == "cuda" and system not in TRAINERS
     if uses_nccl and options.share_gpus:
         # NCCL lets ranks share a GPU only if it takes them to be on different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_MNNVL_ENABLE="0")
@@ -132,16 +132,16 @@ def measure_rank(
     rank: int, ranks: int, store: str, system: str, options: argparse.Namespace
 ) -> Iterator[Measurement | str]:
     """Also yields the name of each phase as it begins."""
-    device, size = join(rank, ranks, store, system, options), options.size
+    device, workload = join(rank, ranks, store, system, options), WORKLOADS[options.size]
     idle = settle(device)
     torch.manual_seed(0)
     with device:
-        model = Llama(WORKLOADS[size][0])
+        model = workload.make_model().train()
     yield "set-up"
-    if system in OURS:
-        step = with_fsdpc(model, batch_of(size, 0), system == "fsdpc", options)
+    if system in TRAINERS:
+        step = with_a_trainer(model, workload, system == "fsdpc", options)
     else:
-        step = with_fsdp2(model, device, compiled=system == "fsdp2-compiled")
+        step = with_a_script(model, workload, device, system, options)
     torch.cuda.empty_cache()
 
     seconds = []
@@ -151,7 +151,7 @@ def measure_rank(
     for number, steps in enumerate(rounds):
         if number < 2:
             yield "timed steps" if number else "warm-up"
-        batches = [batch_of(size, next(numbers) * ranks + rank) for _ in range(steps)]
+        batches = [workload.batch(next(numbers) * ranks + rank) for _ in range(steps)]
         start = time.perf_counter()
         losses += map(step, batches)
         settle(device)
@@ -162,7 +162,7 @@ def measure_rank(
 
     if options.profile:
         yield "profile"
-        write_profile(step, batch_of(size, rank), device, options.profile / f"{system}-rank{rank}")
+        write_profile(step, workload.batch(rank), device, options.profile / f"{options.size}-{system}-rank{rank}")
     yield "exit"
     distributed.destroy_process_group()
 
@@ -213,7 +213,7 @@ def main() -> None:
     add("--size", choices=WORKLOADS, default="1b")
     add("--ranks", type=int, default=1, help="each needs a GPU, unless they share (default: 1)")
     add("--share-gpus", action="store_true", help="lets ranks share a GPU; the times then say little")
-    add("--systems", nargs="+", choices=OURS + PEERS, default=["fsdpc", *PEERS], help="in this order")
+    add("--systems", nargs="+", choices=TRAINERS + SCRIPTS + PEERS, default=["fsdpc", *PEERS], help="in this order")
     add(
         "--compiler-flag", action="append", default=[], metavar="FLAG", help="as in --compiler-flag=--disable=fuse-loss"
     )

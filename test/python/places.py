@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from fsdpc._support import install
 from programs import LIB, require
 
 STAND_IN = LIB / "standin" / "libcuda.so.1"
@@ -26,7 +27,7 @@ class Place:
         if self.shares_gpus and ranks == 1:
             pytest.skip("one rank has nobody to share a GPU with")
         if self.target == "cuda":
-            require(STAND_IN if self.is_stand_in else LIB / "libfsdpc_cuda.so")
+            require(STAND_IN if self.is_stand_in else install.LIBRARIES / "libfsdpc_cuda.so")
         needed = 1 if self.shares_gpus else ranks
         if self.target == "cuda" and not self.is_stand_in and torch.cuda.device_count() < needed:
             pytest.skip(f"it needs {needed} GPU(s), and this machine has {torch.cuda.device_count()}")
