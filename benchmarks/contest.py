@@ -17,6 +17,8 @@ from typing import Any, cast
 Contestant = Callable[..., Iterator[Any]]
 # Whoever runs the race may take a long silence for a hang.
 HEARTBEAT_SECONDS = 20
+# Ranks are forked from a server that has imported these, where they are installed.
+PRELOADED = ["fsdpc", "torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils", "peft"]
 
 
 class ContestantError(Exception):
@@ -31,7 +33,8 @@ def _as_rank(pipe: connection.Connection, contestant: Contestant, *arguments: An
 
 def results_of(contestant: Contestant, ranks: int, seconds: float, *arguments: Any) -> Iterator[list[Any]]:
     """Yields each result, by rank, as soon as all ranks have it. They are killed after `seconds` without one."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
     processes: dict[Any, multiprocessing.process.BaseProcess] = {}
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -206,11 +206,23 @@ def show(results: dict[str, list[Measurement]], options: argparse.Namespace) -> 
     check_learning(losses, (peers or list(results))[0], BF16)
 
 
+def run(options: argparse.Namespace) -> list[str]:
+    """Races on one workload, and returns what went wrong."""
+    results, failed = race(options)
+    faults = [f"error: {system} failed on {options.size}" for system in failed]
+    try:
+        if results:
+            show(results, options)
+    except SystemExit as mismatch:
+        faults.append(f"{mismatch}, on {options.size}")
+    return faults
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--device", choices=("cuda", "cpu"), default="cuda")
-    add("--size", choices=WORKLOADS, default="1b")
+    add("--size", nargs="+", choices=WORKLOADS, default=["1b"], help="the workloads (default: 1b)")
     add("--ranks", type=int, default=1, help="each needs a GPU, unless they share (default: 1)")
     add("--share-gpus", action="store_true", help="lets ranks share a GPU; the times then say little")
     add("--systems", nargs="+", choices=TRAINERS + SCRIPTS + PEERS, default=["fsdpc", *PEERS], help="in this order")
@@ -227,11 +239,9 @@ def main() -> None:
         options.profile.mkdir(parents=True, exist_ok=True)
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
-    results, failed = race(options)
-    if results:
-        show(results, options)
-    if failed:
-        sys.exit(f"error: {', '.join(failed)} failed")
+    faults = [fault for size in options.size for fault in run(argparse.Namespace(**vars(options) | {"size": size}))]
+    if faults:
+        sys.exit("\n".join(faults))
 
 
 if __name__ == "__main__":

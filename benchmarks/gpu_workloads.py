@@ -122,7 +122,8 @@ WORKLOADS = {
     "tiny": PlainWorkload(partial(Llama, Sizes(512, 64, 128, 2, 4, 2)), 512, (2, 32), 3.2e-4, max_grad_norm=None),
     "llama": Workload(_llama, 128256, (4, 2048)),
     "packed": PackedWorkload(_llama, 128256, (1, 8192)),
-    "lora": Workload(with_lora, 128256, (4, 2048), 1e-4),
+    # With a smaller rate, the adapters' output stays below bf16's spacing, and only systems that round less keep it.
+    "lora": Workload(with_lora, 128256, (4, 2048), 1e-3),
     "experts": Workload(partial(hugging_face, "Qwen3MoeForCausalLM", **_QWEN_MOE), 151936, (4, 2048)),
-    "gpt2": Workload(_gpt2, 50257, (16, 1024), 1e-4),
+    "gpt2": Workload(_gpt2, 50257, (16, 1024)),
 }

@@ -63,6 +63,7 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
     passes.addPass(createSpreadExperts());
   }
   optimise(createChunkMatmuls({.chunkBytes = options.chunkBytes}), mesh.tensor > 1);
+  optimise(createMoveFactors());
   optimise(createFoldProducts());
   if (!isOff("fuse-kernels"))
     passes.addPass(createDecomposeRows());
@@ -108,6 +109,7 @@ SmallVector<std::string> addPasses(OpPassManager &passes, const PipelineOptions 
   // The schedule has been serial so far. A budget counts the other functions too, so they must be complete by now.
   passes.addPass(createPlanSchedule(planOptionsOf(options)));
   passes.addPass(createStageRules());
+  optimise(createWriteShards());
   // Lifetimes are final only once nothing moves any more.
   passes.addPass(createPlanMemory());
   passes.addPass(createVerifySchedule());

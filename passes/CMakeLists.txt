@@ -50,6 +50,7 @@ add_library(fsdpc_passes STATIC
   optimize/FoldProducts.cpp
   optimize/FuseKernels.cpp
   optimize/FuseLoss.cpp
+  optimize/MoveFactors.cpp
   optimize/QuantizeFrozen.cpp
   optimize/SimplifyAttention.cpp
   optimize/SplitBackward.cpp
@@ -80,6 +81,7 @@ add_library(fsdpc_passes STATIC
   schedule/ScheduleStreams.cpp
   schedule/StageRules.cpp
   schedule/UpdateEarly.cpp
+  schedule/WriteShards.cpp
   schedule/planning/CallCosts.cpp
   schedule/planning/Constraints.cpp
   schedule/planning/Footprint.cpp

@@ -80,6 +80,7 @@ add_library(fsdpc_runtime SHARED
   device/Copies.cpp
   device/Device.cpp
   device/HostPages.cpp
+  device/LentResults.cpp
   device/Matmuls.cpp
   device/Parts.cpp
   device/cpu/CpuDevice.cpp

@@ -4,8 +4,7 @@ add_library(fsdpc_cuda_logic STATIC
   device/cuda/AttentionChoice.cpp
   device/cuda/AttentionLayout.cpp
   device/cuda/AttentionPlan.cpp
-  device/cuda/FusedAttention.cpp
-  device/cuda/LentResults.cpp)
+  device/cuda/FusedAttention.cpp)
 target_link_libraries(fsdpc_cuda_logic PUBLIC fsdpc_runtime fsdpc_cuda_headers)
 
 set(image ${CMAKE_CURRENT_BINARY_DIR}/Kernels.fatbin)

@@ -415,6 +415,17 @@ public:
   bool skipsDims() { return mlir::cast<mlir::ArrayAttr>(argument("indices")).size() != getIndices().size(); }
 };
 
+/// A tensor times a number.
+class MultiplyOp : public CallOf<NamedCall, Kind::Multiply> {
+public:
+  using CallOf::CallOf;
+  static bool classof(mlir::Operation *op) {
+    return CallOf::classof(op) && MultiplyOp(op).getInput() && op->getNumOperands() == 1;
+  }
+  mlir::Value getInput() { return tensor("lhs"); }
+  mlir::Attribute getFactor() { return argument("rhs"); }
+};
+
 /// Either side may be a number, and its tensor is then null.
 class BinaryOp : public CallOf<NamedCall, Kind::Add, Kind::Subtract, Kind::And, Kind::Or, Kind::Equal, Kind::NotEqual,
                                Kind::Less, Kind::LessOrEqual, Kind::Greater, Kind::GreaterOrEqual> {

@@ -127,7 +127,7 @@ constexpr Row kRows[] = {
 
     {"aten.add.*", CannotFail, Kind::Add, kBinary},
     {"aten.sub.*", 0, Kind::Subtract, kBinary},
-    {"aten.mul", CannotFail},
+    {"aten.mul.*", CannotFail, Kind::Multiply, kBinary},
     {"aten.div", CannotFail},
     {"aten.abs", 0, Kind::Abs, kUnary},
     {"aten.bitwise_not", 0, Kind::Not, kUnary},

@@ -70,6 +70,7 @@ enum class Kind : uint8_t {
 
   Add,
   Subtract,
+  Multiply,
   Abs,
   Not,
   And,

@@ -26,6 +26,8 @@ struct Place {
 };
 
 inline constexpr Modes kAllModes = Modes::Early | Modes::Only | Modes::First | Modes::Middle | Modes::Last;
+/// The modes in which gradient shards are overwritten.
+inline constexpr Modes kStartingModes = Modes::Only | Modes::First;
 
 /// The mesh's axes.
 inline constexpr llvm::StringLiteral kReplicaAxis = "replica";

@@ -7,10 +7,11 @@ include "dialects/fsdp/FsdpBase.td"
 // Storage for whole segments
 //===----------------------------------------------------------------------===//
 
-class Fsdp_SegmentBufferOp<string mnemonic> : Fsdp_Op<mnemonic, [Fsdp_SegmentBuffer, Allocates, UsesSymbols]> {
-  let arguments = (ins FlatSymbolRefAttr:$segment, UnitAttr:$kept, OptionalAttr<DenseI64ArrayAttr>:$offsets);
+class Fsdp_SegmentBufferOp<string mnemonic, dag flags = (ins), string flagsFormat = "">
+    : Fsdp_Op<mnemonic, [Fsdp_SegmentBuffer, Allocates, UsesSymbols]> {
+  let arguments = !con((ins FlatSymbolRefAttr:$segment, UnitAttr:$kept, OptionalAttr<DenseI64ArrayAttr>:$offsets), flags);
   let results = (outs Compute_DenseTensor:$result);
-  let assemblyFormat = "$segment (`kept` $kept^)? (`at` $offsets^)? attr-dict `:` type($result)";
+  let assemblyFormat = "$segment (`kept` $kept^)? (`at` $offsets^)?" # flagsFormat # " attr-dict `:` type($result)";
 }
 
 def Fsdp_WeightBufferOp : Fsdp_SegmentBufferOp<"weight_buffer"> {
@@ -23,7 +24,8 @@ def Fsdp_WeightBufferOp : Fsdp_SegmentBufferOp<"weight_buffer"> {
   }];
 }
 
-def Fsdp_GradientBufferOp : Fsdp_SegmentBufferOp<"gradient_buffer"> {
+def Fsdp_GradientBufferOp : Fsdp_SegmentBufferOp<"gradient_buffer", (ins UnitAttr:$in_shard),
+                                                 " (`in_shard` $in_shard^)?"> {
   let summary = "Provides the unsharded storage into which a segment's gradients are written";
   let description = [{
     Its contents start undefined, or as zeros on a rank that has no micro-batch and so
@@ -32,7 +34,10 @@ def Fsdp_GradientBufferOp : Fsdp_SegmentBufferOp<"gradient_buffer"> {
 
     A `kept` buffer is an accumulator. It has what the step's earlier micro-batches left in it.
 
-    Constraints: the segment is padded, and the type is the segment's, but at least f32.
+    A buffer that is `in_shard` is the segment's gradient shard itself in the modes `only` and `first`.
+
+    Constraints: the segment is padded, and the type is the segment's, but at least f32. In those
+    two modes, a buffer that is `in_shard` goes only to that shard, which is whole and on the device.
   }];
 }
 

@@ -26,6 +26,24 @@ fsdp::Space Spaces::of(Value tensor) const {
   return segment ? segment.getSpaceOf(stored->slot) : fsdp::Space::Device;
 }
 
+bool Spaces::mayLieInShard(fsdp::GradientBufferOp buffer) const {
+  const auto onlyCopies = [&](Operation *user) {
+    auto transfer = dyn_cast<fsdp::Transfer>(user);
+    if (!transfer)
+      return isa<fsdp::ParameterViewOp>(user);
+    if (!bitEnumContainsAny(transfer.getModes(), fsdp::kStartingModes))
+      return true;
+    const auto sources = transfer.getSources();
+    const auto source = llvm::find(sources, buffer.getResult());
+    if (!isa<fsdp::ReduceScatterOp>(user) || source == sources.end())
+      return false;
+    const Value target = transfer.getTargets()[source - sources.begin()];
+    return findStored(target) == fsdp::Stored{fsdp::Slot::Gradient, buffer.getSegmentAttr()} &&
+           target.getType() == buffer.getType() && !isOffloaded(target);
+  };
+  return !buffer.getKept() && llvm::all_of(buffer->getUsers(), onlyCopies);
+}
+
 fsdp::ScratchOp findSpill(Value tensor) {
   auto scratch = getStorage(tensor).getDefiningOp<fsdp::ScratchOp>();
   return scratch && scratch.getSpace() != fsdp::Space::Device ? scratch : nullptr;

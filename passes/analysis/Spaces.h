@@ -15,6 +15,8 @@ public:
   fsdp::SegmentOp segmentOf(const fsdp::Stored &stored) const { return segments.lookup(stored.tensor); }
   fsdp::Space of(mlir::Value tensor) const;
   bool isOffloaded(mlir::Value tensor) const { return of(tensor) != fsdp::Space::Device; }
+  /// Whether a step's first micro-batch does nothing with the buffer but copy it to its gradient shard on the device.
+  bool mayLieInShard(fsdp::GradientBufferOp buffer) const;
 
 private:
   /// By the name of a segment, a parameter or a state.

@@ -215,6 +215,14 @@ void FunctionLowering::lower(fsdp::WeightBufferOp op) {
 
 void FunctionLowering::lower(fsdp::GradientBufferOp op) {
   addresses[op] = planned(op, 0);
+  if (op.getInShard()) {
+    const Value start = onlyIn(fsdp::kStartingModes, pointerTo(op), [&] {
+      const Value slot = builder.integer(Manifest::numberOf(fsdp::Slot::Gradient));
+      return builder.callRuntime("fsdpc_read_shard", {context, numberOf(op.getSegmentAttr()), slot},
+                                 builder.pointerType());
+    });
+    addresses[op] = {start, builder.getAffineConstantExpr(0)};
+  }
   if (!op.getKept())
     callOnBytes("fsdpc_zero_if_idle", op);
 }

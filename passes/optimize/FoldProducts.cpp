@@ -49,32 +49,46 @@ LogicalResult widenMatmul(compute::CastOp cast, PatternRewriter &rewriter) {
   return success();
 }
 
-/// The later term of a sum, if it is a matmul or an embedding's gradient, adds itself to the earlier one.
+/// Whether both are matmuls, and each element of the first is the longer sum.
+bool hasLongerSums(OpResult first, OpResult second) {
+  const auto lengthOf = [](OpResult result) {
+    auto matmul = findProducer<compute::MatmulOp>(result);
+    return matmul && matmul.isMm() ? dyn_cast<AffineConstantExpr>(compute::typeOf(matmul.getLhs()).getSizes()[1])
+                                   : nullptr;
+  };
+  return lengthOf(first) && lengthOf(second) && lengthOf(first).getValue() > lengthOf(second).getValue();
+}
+
+/// One term of a sum, if it is a matmul or an embedding's gradient, adds itself to the other.
 LogicalResult foldSum(compute::BinaryOp sum, PatternRewriter &rewriter) {
   const Value result = sum.getResult(0);
+  const bool takesBf16 = dtypeOf(result).isBF16() && targetsCuda(sum->getParentOfType<ModuleOp>());
   const auto isWhole = [&](Value term) {
     const OpResult whole = findWholeResult(term);
-    return whole && dtypeOf(term).isF32() && sizesOf(term) == sizesOf(result) && getConsumers(whole).size() == 1;
+    return whole && (dtypeOf(term).isF32() || (takesBf16 && isa<compute::MatmulOp>(whole.getOwner()))) &&
+           dtypeOf(term) == dtypeOf(result) && sizesOf(term) == sizesOf(result) && getConsumers(whole).size() == 1;
   };
   if (!sum.addsTensors() || !isPlain(sum) || sum.getNumResults() != 1 || !isWhole(sum.getLhs()) ||
       !isWhole(sum.getRhs()) || !findWholeResult(result))
     return failure();
-  OpResult earlier = findWholeResult(sum.getLhs());
-  OpResult later = findWholeResult(sum.getRhs());
-  if (!earlier.getOwner()->isBeforeInBlock(later.getOwner()))
-    std::swap(earlier, later);
-  auto term = cast<compute::CallOp>(later.getOwner());
+  OpResult addend = findWholeResult(sum.getLhs());
+  OpResult adding = findWholeResult(sum.getRhs());
+  if (!addend.getOwner()->isBeforeInBlock(adding.getOwner()))
+    std::swap(addend, adding);
+  rewriter.setInsertionPointAfterValue(adding);
+  if (hasLongerSums(addend, adding))
+    std::swap(addend, adding);
+  auto term = cast<compute::CallOp>(adding.getOwner());
   auto matmul = dyn_cast<compute::MatmulOp>(*term);
   auto rows = dyn_cast<compute::ScatterRowsOp>(*term);
   if (!isPlain(term) || !(matmul ? matmul.isMm() : rows && !rows.getAddend() && !rows.scalesByFrequency()))
     return failure();
-  rewriter.setInsertionPoint(term);
-  const Value addend = createView(rewriter, earlier, later.getType());
+  const Value start = createView(rewriter, addend, adding.getType());
   const Location loc = term.getLoc();
   const Value folded =
       matmul
-          ? compute::createAddMatmul(rewriter, loc, addend, matmul.getLhs(), matmul.getRhs()).getResult(0)
-          : compute::createAddRows(rewriter, loc, addend, rows.getGradient(), rows.getIndices(), rows.getPaddingIndex())
+          ? compute::createAddMatmul(rewriter, loc, start, matmul.getLhs(), matmul.getRhs()).getResult(0)
+          : compute::createAddRows(rewriter, loc, start, rows.getGradient(), rows.getIndices(), rows.getPaddingIndex())
                 .getResult(0);
   rewriter.replaceOp(sum, createView(rewriter, folded, result.getType()));
   return success();

@@ -4,6 +4,7 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
+#include "passes/analysis/Calls.h"
 #include "passes/kernels/Kernel.h"
 
 using namespace mlir;
@@ -22,11 +23,28 @@ constexpr size_t kMaxLoads = 16;
 /// How far back a call looks for a kernel to join: in kernels, and in calls that stay as they are.
 constexpr size_t kKernelsBack = 3;
 constexpr int64_t kCallsBack = 4;
+/// On a GPU, a pass over memory costs more beside the matmuls. This reaches across those of a layer with an adapter.
+constexpr int64_t kCallsBackOnGpu = 8;
+
+/// Moves an op down to just after `place`, and with it the users that it passes.
+void sinkAfter(Operation *op, Operation *place) {
+  op->moveAfter(place);
+  for (Operation *user : llvm::to_vector(op->getUsers()))
+    if (user->isBeforeInBlock(op))
+      sinkAfter(user, op);
+}
+
+bool computesOnlyGradient(Operation *op) {
+  return isa<compute::MatmulOp>(op) && llvm::all_of(getConsumers(op->getResult(0)), [](OpOperand *use) {
+           return isa<fsdp::GradientOp>(use->getOwner());
+         });
+}
 
 class Fusion {
 public:
   Fusion(fsdp::FuncOp function, const compute::Bounds &bounds, bool isGpu, bool splitsAtSaved)
-      : function(function), facts{bounds, isGpu}, splitsAtSaved(splitsAtSaved) {}
+      : function(function), facts{bounds, isGpu}, splitsAtSaved(splitsAtSaved),
+        callsBack(isGpu ? kCallsBackOnGpu : kCallsBack) {}
 
   void run(SymbolTable &kernels) {
     chooseStored();
@@ -81,7 +99,7 @@ private:
       auto call = dyn_cast<compute::CallOp>(op);
       std::optional<Fusible> fusible = call ? Fusible::of(call, facts.bounds, facts.isGpu) : std::nullopt;
       // Nothing joins a kernel across the start of backward, nor moves ahead of a check or of its own sizes.
-      others += isa<fsdp::BackwardOp>(op) || (call && call.isFence()) ? kCallsBack + 1 : call && !fusible ? 1 : 0;
+      others += isa<fsdp::BackwardOp>(op) || (call && call.isFence()) ? callsBack + 1 : call && !fusible ? 1 : 0;
       othersBefore[&op] = others;
       if (fusible)
         facts.fusibles.try_emplace(call.getResult(0), std::move(*fusible));
@@ -134,6 +152,30 @@ private:
     return saved;
   }
 
+  /// Where only weights' gradients read a tensor that is to be recomputed, moves them behind the next kernel that reads
+  /// the same sources. The tensor can then join that kernel.
+  void delayGradients(Value tensor, ArrayRef<OpOperand *> uses) {
+    if (!llvm::all_of(uses, [](OpOperand *use) { return computesOnlyGradient(use->getOwner()); }))
+      return;
+    const auto isShared = [&](Value source) {
+      return !isSmallBeside(source, tensor) && recipes[tensor].sources.contains(source);
+    };
+    Operation *const last = uses.back()->getOwner();
+    int64_t limit = othersBefore.at(last) + callsBack;
+    Operation *place = nullptr;
+    for (Operation *op = last->getNextNode(); op != nullptr && othersBefore.lookup(op) <= limit;
+         op = op->getNextNode()) {
+      if (op->getNumResults() != 1 || !facts.stored.contains(op->getResult(0)) || !recipes.contains(op->getResult(0)))
+        continue;
+      if (place != nullptr || llvm::any_of(recipes.at(op->getResult(0)).sources, isShared)) {
+        place = op;
+        limit = othersBefore.at(op);
+      }
+    }
+    for (OpOperand *use : llvm::reverse(place != nullptr ? uses : ArrayRef<OpOperand *>()))
+      sinkAfter(use->getOwner(), place);
+  }
+
   /// Gives backward its own copy of each call whose sources it keeps anyway. Returns whether there was any.
   bool recomputeInBackward() {
     auto markers = function.getOps<fsdp::BackwardOp>();
@@ -149,9 +191,11 @@ private:
       llvm::erase_if(uses, [&](OpOperand *use) { return use->getOwner()->isBeforeInBlock(backward); });
       if (uses.empty() || uses.size() == allUses || facts.isInlined(tensor) || facts.find(tensor)->reduces() ||
           !llvm::all_of(recipes[tensor].sources, isFree) ||
-          othersBefore.at(uses.back()->getOwner()) > othersBefore.at(uses[0]->getOwner()) + (2 * kCallsBack) ||
+          othersBefore.at(uses.back()->getOwner()) > othersBefore.at(uses[0]->getOwner()) + (2 * callsBack) ||
           !llvm::all_of(uses, [](OpOperand *use) { return isa<compute::CallOp>(use->getOwner()); }))
         continue;
+      if (facts.isGpu)
+        delayGradients(tensor, uses);
       const Value again = OpBuilder(uses[0]->getOwner()).clone(*tensor.getDefiningOp())->getResult(0);
       for (OpOperand *use : uses)
         rebase(*use, tensor, again);
@@ -196,7 +240,7 @@ private:
              llvm::all_of(theirs, [&](Value input) { return elementsOf(input) < 4 * elementsOf(source); });
     };
     if (group.members.size() == kMaxMembers || llvm::any_of(alone.loads(), isBoundary) ||
-        othersBefore.at(tensor.getDefiningOp()) > othersBefore.at(start) + kCallsBack ||
+        othersBefore.at(tensor.getDefiningOp()) > othersBefore.at(start) + callsBack ||
         llvm::none_of(alone.loads(), isShared))
       return false;
     SmallVector<Value> members = group.members;
@@ -263,6 +307,7 @@ private:
   fsdp::FuncOp function;
   FusionFacts facts;
   bool splitsAtSaved;
+  int64_t callsBack;
   /// Saved tensors. One that is no mere statistic of its kernel's inputs ends that kernel.
   DenseSet<Value> boundaries;
   DenseMap<Value, Recipe> recipes;

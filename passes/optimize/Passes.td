@@ -58,13 +58,33 @@ def FuseLoss : Fsdp_Pass<"fuse-loss"> {
   ];
 }
 
+def MoveFactors : Fsdp_Pass<"move-factors"> {
+  let summary = "Moves a constant factor to a much smaller tensor of the same matmul";
+  let description = [{
+    A float32 or bf16 tensor that is multiplied by a number, as LoRA's update and its gradient are, loses that
+    factor if a matmul makes it or if only matmuls read it. Each gets the factor on a tensor that is at
+    least 8 times as small.
+
+    ```mlir
+    %y = compute.call "aten.mm"(%h, %b) : (f32[s0, 4], f32[4, 64]) -> f32[s0, 64]
+    %z = compute.call "aten.mul.Tensor"(%y, 0.5) : (f32[s0, 64]) -> f32[s0, 64]
+    // becomes
+    %half = compute.call "aten.mul.Tensor"(%h, 0.5) : (f32[s0, 4]) -> f32[s0, 4]
+    %z = compute.call "aten.mm"(%half, %b) : (f32[s0, 4], f32[4, 64]) -> f32[s0, 64]
+    ```
+  }];
+}
+
 def FoldProducts : Fsdp_Pass<"fold-products"> {
   let summary = "Lets matmuls and embedding gradients add to what is there";
   let description = [{
     The sum of a matmul, or of an embedding's gradient, and a tensor that serves
-    nothing else becomes `fsdpc.add_product` or `fsdpc.add_rows`. A matmul of 16
-    bits that is widened to be a gradient becomes `fsdpc.product`. Neighbouring
-    casts of one tensor are made once.
+    nothing else becomes `fsdpc.add_product` or `fsdpc.add_rows`. The sum is in float32 or,
+    for two matmuls on CUDA, in bf16. Of two matmuls, the one with the longer sums adds, since
+    its arithmetic hides the read.
+
+    A matmul of 16 bits that is widened to be a gradient becomes `fsdpc.product`.
+    Neighbouring casts of one tensor are made once.
   }];
 }
 
@@ -86,6 +106,9 @@ def FuseKernels : Fsdp_Pass<"fuse-kernels"> {
 
     With `split-at-saved`, forward starts a new kernel after a tensor that backward
     keeps. What follows that tensor can then be recomputed from it.
+
+    For CUDA, weights' gradients that read a recomputed tensor wait for the next kernel
+    that reads its sources, which then yields that tensor too.
 
     For CUDA, a kernel may also sum columns. It then yields a few rows of partial
     sums, which a call after it adds. Each kernel's `fsdp.tiling` says how threads

@@ -100,6 +100,14 @@ def StageRules : Fsdp_Pass<"stage-rules"> {
   }];
 }
 
+def WriteShards : Fsdp_Pass<"write-shards"> {
+  let summary = "Has a step's first gradients written straight into shards that are whole";
+  let description = [{
+    Needs a schedule. On a lone rank, and under `no_shard`, a reduce-scatter only copies. Its gradient
+    buffers are marked `in_shard`, so that nothing is left to copy in the modes `only` and `first`.
+  }];
+}
+
 def PlanMemory : Fsdp_Pass<"plan-memory"> {
   let summary = "Gives every buffer its place in one arena";
   let description = [{

@@ -42,6 +42,9 @@ LogicalResult verifySpaces(fsdp::FuncOp function, const Spaces &spaces) {
     if (auto copy = dyn_cast<fsdp::CopyOp>(op)) {
       if (failed(verifyCopy(copy, spaces, filled)))
         return failure();
+    } else if (auto buffer = dyn_cast<fsdp::GradientBufferOp>(op)) {
+      if (buffer.getInShard() && !spaces.mayLieInShard(buffer))
+        return buffer.emitOpError("lies in its shard, so a step's first micro-batch may only copy it there, whole");
     } else if (!isView(&op) && !isa<fsdp::EmitOp>(op)) {
       for (const OpOperand &use : op.getOpOperands())
         if (spaces.isOffloaded(use.get()) && !onlyNames(use))

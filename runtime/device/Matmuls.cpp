@@ -25,11 +25,23 @@ bool addRows(const KernelCall &call) {
   return true;
 }
 
+/// The classes as runs of (first, count). cuBLAS has its fast kernels only for sizes that are multiples of 8, so a GPU
+/// takes the few classes beyond such a size apart. They come first, so that the long sum over the rest is rounded once.
+c10::SmallVector<std::pair<int64_t, int64_t>, 2> runsOfClasses(const at::Tensor &weights) {
+  constexpr int64_t kAlignedClasses = 8;
+  const int64_t classes = weights.size(1);
+  const int64_t odd = classes % kAlignedClasses;
+  if (weights.is_cpu() || odd == 0 || odd == classes)
+    return {{0, classes}};
+  return {{classes - odd, odd}, {0, classes - odd}};
+}
+
 bool linearCrossEntropy(const Multiply &multiply, const RowLoss &rowLoss, const KernelCall &call) {
   const at::Tensor &input = call.arguments[0].toTensor();
   const at::Tensor &weights = call.arguments[1].toTensor();
   const at::Tensor scratch = call.results[1].narrow(1, 0, weights.size(1));
   const at::Tensor &losses = call.results[2];
+  const auto runs = runsOfClasses(weights);
   std::array<at::Tensor, 3> gradients;
   for (size_t which = 0, next = 3; which < gradients.size(); ++which)
     if (call.arguments[5].toList().get(which).toBool())
@@ -46,13 +58,19 @@ bool linearCrossEntropy(const Multiply &multiply, const RowLoss &rowLoss, const 
     const at::Tensor logits = scratch.narrow(0, 0, count);
     if (!call.arguments[2].isNone())
       logits.copy_(call.arguments[2].toTensor());
-    multiply(logits, rows, weights, /*adds=*/!call.arguments[2].isNone());
+    for (const auto &[start, width] : runs)
+      multiply(logits.narrow(1, start, width), rows, weights.narrow(1, start, width),
+               /*adds=*/!call.arguments[2].isNone());
     rowLoss(logits, call.arguments[3].toTensor().narrow(0, first, count), call.arguments[4].toInt(),
             /*wantsGradient=*/call.results.size() > 3, losses.narrow(0, first, count));
-    if (ofInput.defined())
-      multiply(ofInput.narrow(0, first, count), logits, weights.t(), /*adds=*/false);
-    if (ofWeights.defined())
-      multiply(ofWeights, logits.t(), rows, /*adds=*/first > 0);
+    for (const auto &[start, width] : runs) {
+      const at::Tensor ofLogits = logits.narrow(1, start, width);
+      if (ofInput.defined())
+        multiply(ofInput.narrow(0, first, count), ofLogits, weights.narrow(1, start, width).t(),
+                 /*adds=*/start != runs[0].first);
+      if (ofWeights.defined())
+        multiply(ofWeights.narrow(0, start, width), ofLogits.t(), rows, /*adds=*/first > 0);
+    }
     if (ofBias.defined())
       ofBias.add_(logits.sum(0, /*keepdim=*/false, at::kFloat));
   }

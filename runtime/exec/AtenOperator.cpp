@@ -1,5 +1,6 @@
 #include "runtime/exec/AtenOperator.h"
 
+#include "runtime/device/LentResults.h"
 #include "runtime/support/Error.h"
 
 #include <ATen/EmptyTensor.h>
@@ -137,9 +138,13 @@ AtenOperator::AtenOperator(const c10::OperatorHandle &functional)
     auto sources = handle ? matchArguments(schema(), handle->schema()) : std::nullopt;
     if (handle && sources) {
       out_ = OutOverload{*handle, std::move(*sources)};
-      return;
+      break;
     }
   }
+  // PyTorch's generated overloads call the functional one, and copy. Another library's operator might keep a tensor.
+  const std::vector<c10::Argument> &returns = schema().returns();
+  allocatesResult_ = (!out_ || out_->handle.hasTag(at::Tag::generated)) && schema().name().starts_with("aten::") &&
+                     returns.size() == 1 && returns[0].type()->kind() == c10::TypeKind::TensorType;
 }
 
 bool AtenOperator::runsOn(c10::DeviceType device) const {
@@ -148,6 +153,10 @@ bool AtenOperator::runsOn(c10::DeviceType device) const {
 }
 
 void AtenOperator::call(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) {
+  // On the CPU, whose temporaries come from our pool, the copy costs little beside the operator. An operator may resize
+  // a tensor of one element, which planned memory cannot follow.
+  if (allocatesResult_ && results.size() == 1 && !results[0].is_cpu() && results[0].numel() > 1)
+    return callInto(arguments, results[0]);
   // Only pointwise kernels are sure to respect the strides of a result.
   const bool fits =
       results.size() == schema().returns().size() &&
@@ -230,6 +239,14 @@ bool AtenOperator::tryOutOverload(const OutOverload &overload, std::span<const c
   return std::ranges::equal(standIns, results, [](const at::Tensor &standIn, const at::Tensor &result) {
     return standIn.const_data_ptr() == result.const_data_ptr() && standIn.sizes() == result.sizes() &&
            (standIn.strides() == result.strides() || (standIn.is_contiguous() && result.is_contiguous()));
+  });
+}
+
+void AtenOperator::callInto(std::span<const c10::IValue> arguments, const at::Tensor &result) {
+  computeInto({&result, 1}, [&] {
+    std::vector<at::Tensor> computed = callAllocating(arguments);
+    checkDtype(schema(), arguments, computed.at(0).scalar_type(), result.scalar_type());
+    return computed;
   });
 }
 

@@ -38,11 +38,14 @@ private:
   void checkDtypesOnOneElement(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) const;
   bool tryOutOverload(const OutOverload &overload, std::span<const c10::IValue> arguments,
                       std::span<const at::Tensor> results);
+  void callInto(std::span<const c10::IValue> arguments, const at::Tensor &result);
   void callAndCopy(std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);
 
   c10::OperatorHandle functional_;
   std::optional<OutOverload> out_;
   bool isPointwise_;
+  /// Whether it has one result, which no overload computes where it is told to.
+  bool allocatesResult_ = false;
   bool hasCheckedDtypes_ = false;
   std::vector<c10::IValue> stack_;
 };

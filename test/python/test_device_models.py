@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import fsdpc
-from bounds import bound_for_bf16
+from bounds import MULTIPLE, bound_for_bf16
 from drop_in import counting
+from gpu_workloads import WORKLOADS
 from masks import packed, padded
 from models import BATCH, VOCABULARY, Case, dealt, llama, oracle_on_ranks, tokens
 from places import PLACES
@@ -64,13 +65,54 @@ def test_float32_matches_pytorch(name, where, size):
     assert_same_run(run, oracle_on_ranks(CASES[name], model, optimizer, steps_of(CASES[name], size)), model)
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"), [*((name, "bf16") for name in MAIN), *((name, "bf16-params") for name in LONG)]
-)
+# On a single batch of 2, BatchNorm puts autocast's own gradient outside the bound.
+ROUNDED = [(name, "bf16", *JOBS[name == "resnet"]) for name in MAIN] + [(name, "bf16-params", *JOBS[0]) for name in LONG]
+
+
+@pytest.mark.parametrize(("name", "precision", "where", "size"), ROUNDED)
+def test_bf16_is_as_close_to_float32_as_pytorchs(name, precision, where, size):
+    run = run_on(where, size, train_case, name, PLACES[where], precision)
+    bound_for_bf16(CASES[name], steps_of(CASES[name], size), precision=precision).check(*run)
+
+
+def gradients_in_pytorch(workload, model, batch, dtype):
+    twin = copy.deepcopy(model)
+    for parameter in twin.parameters():
+        parameter.data = parameter.data.to(dtype)
+    workload.loss(twin, {key: tensor.cuda() for key, tensor in batch.items()}).backward()
+    return {name: p.grad.float() for name, p in twin.named_parameters() if p.requires_grad}
+
+
+def errors_at_full_size(_rank, _size, name):
+    """For each parameter, how far our gradient and PyTorch's in bf16 lie from that in float32."""
+    workload, rate = WORKLOADS[name], 1024
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = workload.make_model().train()
+    trained = {key: p for key, p in model.named_parameters() if p.requires_grad}
+    for parameter in trained.values():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    batch = {key: tensor[:1, :2048] for key, tensor in workload.batch(0).items()}
+    exact, rounded = (gradients_in_pytorch(workload, model, batch, dtype) for dtype in (torch.float32, torch.bfloat16))
+    theirs = {key: (rounded.pop(key) - exact[key]).norm().item() for key in trained}
+    before = {key: p.detach().clone() for key, p in trained.items()}
+    torch.cuda.empty_cache()
+    optimizer = torch.optim.SGD(trained.values(), lr=0)
+    trainer = fsdpc.Trainer(model, optimizer, batch, workload.loss, precision="bf16-params", max_grad_norm=1e9)
+    for step in range(STEPS):
+        optimizer.param_groups[0]["lr"] = rate * (step == STEPS - 1)
+        trainer.step(batch)
+    after = trainer.sharded_state_dict()
+    ours = {key: (before[key] - after[key].view_as(before[key])) / rate - exact[key] for key in trained}
+    return {key: (ours[key].norm().item(), theirs[key]) for key in trained}
+
+
+@pytest.mark.parametrize("name", ["packed", "lora", "experts", "gpt2"])
 @pytest.mark.parametrize("where", ["cuda"])
-def test_bf16_is_as_close_to_float32_as_pytorchs(where, name, precision):
-    run = run_on(where, 1, train_case, name, PLACES[where], precision)
-    bound_for_bf16(CASES[name], steps_of(CASES[name], 1), precision=precision).check(*run)
+def test_gradients_at_full_size_are_as_close_to_float32_as_pytorchs(where, name):
+    errors = run_on(where, 1, errors_at_full_size, name)
+    print(f"ours are at most {max(ours / theirs for ours, theirs in errors.values()):.2f} times as far off")
+    assert {key: pair for key, pair in errors.items() if not pair[0] <= MULTIPLE * pair[1]} == {}
 
 
 def predict_and_generate(_rank, _size, place):

@@ -1,9 +1,9 @@
 // Our use of ATen's fused CUDA attention. Stand-ins on the CPU insist on what those kernels insist on, and
 // allocate their results as those do.
 
+#include "runtime/device/LentResults.h"
 #include "runtime/device/cpu/kernels/Kernels.h"
 #include "runtime/device/cuda/Attention.h"
-#include "runtime/device/cuda/LentResults.h"
 #include "test/runtime/AttentionCases.h"
 
 #include <ATen/Context.h>

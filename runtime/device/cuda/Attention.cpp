@@ -1,8 +1,8 @@
 #include "runtime/device/cuda/Attention.h"
 
+#include "runtime/device/LentResults.h"
 #include "runtime/device/cuda/AttentionLayout.h"
 #include "runtime/device/cuda/FusedAttention.h"
-#include "runtime/device/cuda/LentResults.h"
 
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>

@@ -7,7 +7,7 @@
 #include <functional>
 #include <span>
 
-namespace fsdpc::cuda {
+namespace fsdpc {
 
 /// Runs `call`, which returns one tensor for each of `results`, and leaves their values in `results`.
 ///
@@ -15,4 +15,4 @@ namespace fsdpc::cuda {
 /// `call` returns anywhere else is copied, so the values never depend on how the operator allocates.
 void computeInto(std::span<const at::Tensor> results, const std::function<std::vector<at::Tensor>()> &call);
 
-} // namespace fsdpc::cuda
+} // namespace fsdpc

@@ -1,4 +1,4 @@
-#include "runtime/device/cuda/LentResults.h"
+#include "runtime/device/LentResults.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
@@ -8,7 +8,7 @@
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
-namespace fsdpc::cuda {
+namespace fsdpc {
 namespace {
 
 /// PyTorch keeps this key for an outside library that intercepts allocations, and registers nothing for it. Only a
@@ -130,4 +130,4 @@ void computeInto(std::span<const at::Tensor> results, const std::function<std::v
       results[number].copy_(computed[number]);
 }
 
-} // namespace fsdpc::cuda
+} // namespace fsdpc
