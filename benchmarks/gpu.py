@@ -54,6 +54,7 @@ def with_a_trainer(model: nn.Module, workload: Workload, graphs: bool, options: 
         workload.loss,
         precision="bf16-params",
         max_grad_norm=workload.max_grad_norm,
+        memory_budget=options.memory_budget,
         cuda_graphs=graphs,
         share_gpus=options.share_gpus,
         compiler_flags=options.compiler_flag,
@@ -229,6 +230,7 @@ def main() -> None:
     add(
         "--compiler-flag", action="append", default=[], metavar="FLAG", help="as in --compiler-flag=--disable=fuse-loss"
     )
+    add("--memory-budget", metavar="SIZE", help="for our trainer, as in 24GiB")
     add("--time-limit", type=float, default=60, metavar="SECONDS", help="for each phase; doubled for torch.compile")
     add("--profile", type=Path, metavar="FOLDER", help="writes each system's kernel profile there")
     options = parser.parse_args()

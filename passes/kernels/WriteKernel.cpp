@@ -92,7 +92,7 @@ private:
     return results;
   }
 
-  /// The teams' rows are few, and ATen sums them in a fixed order.
+  /// The teams' rows are few, and are summed in a fixed order.
   Value addPartialSums(Value partials, Value original) {
     const Location loc = original.getLoc();
     const auto type = compute::TensorType::get(builder.getF32Type(), {*kernel.loops.back().asConstant()});

@@ -26,6 +26,29 @@ constexpr int64_t kCallsBack = 4;
 /// On a GPU, a pass over memory costs more beside the matmuls. This reaches across those of a layer with an adapter.
 constexpr int64_t kCallsBackOnGpu = 8;
 
+/// On a GPU, a lone elementwise call of this size becomes a kernel too. ATen has wide accesses only for operands of one
+/// dtype and layout.
+constexpr int64_t kMinElementsAlone = 1 << 20;
+
+/// Takes a gradient from the float32 sum that it is, where it would be rounded to bf16 and widened again.
+void skipRoundings(fsdp::FuncOp function) {
+  const auto findCast = [](Value tensor) {
+    auto cast = findProducer<compute::CastOp>(tensor);
+    return cast && hasOneConsumer(cast) && findWholeResult(cast.getInput()) ? cast : nullptr;
+  };
+  for (auto gradient : function.getOps<fsdp::GradientOp>()) {
+    auto widening = findCast(gradient.getValue());
+    auto rounding = widening ? findCast(widening.getInput()) : nullptr;
+    if (!rounding || !dtypeOf(widening.getInput()).isBF16() ||
+        dtypeOf(rounding.getInput()) != dtypeOf(gradient.getValue()))
+      continue;
+    OpBuilder builder(gradient);
+    gradient.getValueMutable().set(
+        createView(builder, findWholeResult(rounding.getInput()), gradient.getValue().getType()));
+  }
+  eraseDeadOps(function);
+}
+
 /// Moves an op down to just after `place`, and with it the users that it passes.
 void sinkAfter(Operation *op, Operation *place) {
   op->moveAfter(place);
@@ -47,6 +70,8 @@ public:
         callsBack(isGpu ? kCallsBackOnGpu : kCallsBack) {}
 
   void run(SymbolTable &kernels) {
+    if (facts.isGpu)
+      skipRoundings(function);
     chooseStored();
     if (recomputeInBackward())
       chooseStored();
@@ -56,6 +81,9 @@ public:
     formGroups();
     writeKernels(kernels);
     eraseDeadOps(function);
+    // The sums of columns have brought casts of their own.
+    if (facts.isGpu)
+      skipRoundings(function);
   }
 
 private:
@@ -274,6 +302,11 @@ private:
     }
   }
 
+  bool isKernelAlone(Value tensor) const {
+    return duplicated.contains(tensor) || (facts.isGpu && facts.find(tensor)->kind == Fusible::Kind::Elementwise &&
+                                           elementsOf(tensor) >= kMinElementsAlone);
+  }
+
   // From the end, so that what still reads a member is known.
   void writeKernels(SymbolTable &kernels) {
     for (Group &group : llvm::reverse(groups)) {
@@ -283,7 +316,7 @@ private:
       Value obstacle;
       std::optional<Kernel> kernel =
           outputs.empty() ? std::nullopt : Kernel::build(facts, group.kernel.loops, group.members, outputs, obstacle);
-      if (!kernel || (kernel->computed.size() == 1 && !duplicated.contains(outputs[0]))) {
+      if (!kernel || (kernel->computed.size() == 1 && !isKernelAlone(outputs[0]))) {
         for (const Value output : outputs)
           unfused.insert(output.getDefiningOp());
         continue;

@@ -108,7 +108,8 @@ def FuseKernels : Fsdp_Pass<"fuse-kernels"> {
     keeps. What follows that tensor can then be recomputed from it.
 
     For CUDA, weights' gradients that read a recomputed tensor wait for the next kernel
-    that reads its sources, which then yields that tensor too.
+    that reads its sources, which then yields that tensor too. A large elementwise call
+    is a kernel even alone, and a gradient that is summed in f32 is not rounded to bf16 in between.
 
     For CUDA, a kernel may also sum columns. It then yields a few rows of partial
     sums, which a call after it adds. Each kernel's `fsdp.tiling` says how threads

@@ -13,6 +13,8 @@ import fsdpc
 from tiny_hub import TEXT
 
 STEPS, GLOBAL_BATCH = 4, 6
+# A rank that is to train on a GPU changes this.
+USE_CPU = True
 WORDS = TEXT.split()
 
 
@@ -25,7 +27,7 @@ def phrase(number, most=9):
 def arguments(kind, folder, **options):
     ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     defaults = {
-        "use_cpu": True,
+        "use_cpu": USE_CPU,
         "bf16": False,
         "max_steps": STEPS,
         "per_device_train_batch_size": GLOBAL_BATCH // ranks,

@@ -31,6 +31,7 @@ from fsdpc._native.runtime import NativeTrainer
 from fsdpc._support.device import DeviceRequest
 from jobs import Job
 from models import assert_identical
+from places import PLACES
 from programs import BIN, ROOT, fail, read_metrics, run, succeed, torchrun
 from ranks import run_ranks
 from tiny_hub import TEXT, assistant, make_tokenizer, user, write_model
@@ -70,6 +71,19 @@ def loss_alone(model, examples):
     """The mean over the labels of all the examples, each of which is run by itself."""
     logits = torch.cat([model(torch.tensor([ids])).logits[0, :-1] for ids, _ in examples])
     return F.cross_entropy(logits, torch.tensor([label for _, labels in examples for label in labels[1:]]))
+
+
+@pytest.mark.parametrize("flags", [(), ("--lora", 4, "--quantize-frozen", "nf4")], ids=["whole", "qlora"])
+@pytest.mark.parametrize("where", ["cuda"])
+def test_a_gpu_trains_as_the_cpu_does(where, flags, tmp_path):
+    PLACES[where].require(1)
+    write_chats(tmp_path / "chats.json", 50)
+    flags += "--data", tmp_path / "chats.json", "--ranks", 1, "--steps", 6, "--global-batch", 4, "--precision", "fp32"
+    source = write_model(tmp_path / "model", 64)
+    for device in ("cpu", where):
+        succeed(*FINETUNE, source, *flags, "--device", device, "-o", tmp_path / device, env=PLACES[where].environment)
+    for key in ("loss", "validation_loss"):
+        assert losses_in(tmp_path / where, key) == pytest.approx(losses_in(tmp_path / "cpu", key), rel=2e-5)
 
 
 @pytest.mark.parametrize(("size", "mesh"), [(2, ""), (3, ""), (2, "auto"), (4, "tensor=2,context=2"), (6, "context=3")])

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 import fsdpc
 import hf_jobs
 from drop_in import counting, run_in_group
+from places import PLACES
 from ranks import run_ranks
 from tiny_hub import write_model
 
@@ -115,6 +116,19 @@ def test_resuming_on_another_number_of_ranks(source, tmp_path):
 
 def test_autocast(source, tmp_path):
     across_a_stop(hf_jobs.bfloat16, source, tmp_path, tolerance=2**-9)
+
+
+def train_on_a_gpu(rank, size, job, source, folder):
+    hf_jobs.USE_CPU = False
+    return train(rank, size, job, source, folder, None, False)
+
+
+@pytest.mark.parametrize("job", ["lora", "adafactor", "bfloat16", "sft", "dpo", "dpo_with_lora", "grpo_that_generates"])
+@pytest.mark.parametrize("where", ["cuda"])
+def test_on_a_gpu(where, job, source, tmp_path):
+    PLACES[where].require(1)
+    (logs,) = run_ranks(1, train_on_a_gpu, getattr(hf_jobs, job), source, tmp_path, variables=PLACES[where].variables)
+    assert_as_under_ddp(logs, tmp_path, ["final"], 2**-9 if job == "bfloat16" else 1e-5)
 
 
 def test_one_process_without_a_launcher(source, tmp_path):

@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader
 import fsdpc
 from drop_in import Block, Net, counting, ids_of, run_in_group, token_loss
 from fsdpc.lightning import Strategy
+from places import PLACES
+from ranks import run_ranks
 
 
 class Module(lightning.LightningModule):
@@ -43,12 +46,12 @@ class Module(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
-def placement(rank, size):
+def placement(rank, size, accelerator="cpu"):
     os.environ["LOCAL_RANK"] = str(rank)
-    return {"accelerator": "cpu", "devices": size, "plugins": [LightningEnvironment()]}
+    return {"accelerator": accelerator, "devices": size, "plugins": [LightningEnvironment()]}
 
 
-def fit(rank, size, folder, epochs):
+def fit(rank, size, folder, epochs, accelerator="cpu"):
     results = []
     for name, strategy in (("ddp", "ddp"), ("fsdpc", Strategy())):
         torch.manual_seed(rank)
@@ -62,7 +65,7 @@ def fit(rank, size, folder, epochs):
             callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(folder, name, enable_version_counter=False)],
             logger=False,
             enable_progress_bar=False,
-            **placement(rank, size),
+            **placement(rank, size, accelerator),
         )
         loaders = [DataLoader(ids_of(seed, 0, samples=24), batch_size=6 // size) for seed in range(2)]
         with counting() as counts:
@@ -79,6 +82,19 @@ def test_trainer_across_a_resume_on_another_number_of_ranks(tmp_path):
     for size, epochs in ((2, 1), (3, 2)):
         for expected, actual in run_in_group(size, tmp_path, fit, tmp_path, epochs):
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+def fit_on_a_gpu(rank, size, folder, epochs):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_network_port()))
+    expected, actual = fit(rank, size, folder, epochs, "cuda")
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("where", ["cuda"])
+def test_trainer_across_a_resume_on_a_gpu(where, tmp_path):
+    PLACES[where].require(1)
+    for epochs in (1, 2):
+        run_ranks(1, fit_on_a_gpu, tmp_path, epochs, variables=PLACES[where].variables)
 
 
 class Averaging(nn.Linear):

@@ -126,6 +126,17 @@ TEST(CudaKernels, RoundingIsAtensAtAnyOffset) {
   }
 }
 
+TEST(CudaKernels, ColumnsAreSummedAtAnySize) {
+  at::manual_seed(0);
+  for (const auto &[rows, columns] : {std::pair(1, 1), {5, 8}, {127, 13}, {528, 19}}) {
+    const at::Tensor matrix = at::randn({rows, columns});
+    const at::Tensor sums = at::full({columns}, NAN);
+    interpret("fsdpc_sum_columns", (columns + kSummedColumns - 1) / kSummedColumns, kMaxBlockThreads,
+              {spanOf(matrix), spanOf(sums)}, sums.data_ptr(), matrix.data_ptr(), rows, columns);
+    EXPECT_TRUE(sums.allclose(matrix.sum(0), 1e-5, 1e-5)) << rows << " x " << columns;
+  }
+}
+
 constexpr int64_t kIgnoredLabel = -100;
 
 /// Overwrites the logits, and returns the rows' losses.

@@ -19,10 +19,11 @@ at::Tensor keysOf(const Tile &tile, const at::Tensor &heads) { return heads.narr
 class Planned {
 public:
   /// `tensors` is (query, key, value).
-  Planned(AttentionChoice &choice, std::span<const c10::IValue> tensors, const AttentionOptions &options)
+  Planned(AttentionChoice &choice, bool isCapturing, std::span<const c10::IValue> tensors,
+          const AttentionOptions &options)
       : choice_(choice), query_(prepareInput(tensors[0].toTensor())), key_(prepareInput(tensors[1].toTensor())),
-        value_(prepareInput(tensors[2].toTensor())),
-        plan_(options, query_, key_, choice.tileQueries(), [&] { return choice.allowsFlash(problemWith(options)); }) {}
+        value_(prepareInput(tensors[2].toTensor())), plan_(options, query_, key_, choice.tileQueries(), isCapturing,
+                                                           [&] { return choice.allowsFlash(problemWith(options)); }) {}
 
   double dropout() const { return plan_.options().dropout; }
   std::optional<int64_t> causalKeys() const { return plan_.causalKeys(); }
@@ -120,7 +121,7 @@ void backwardInTiles(const Planned &planned, const at::Tensor &gradient, const A
 bool attention(AttentionChoice &choice, bool isCapturing, const KernelCall &call) {
   if (zeroIfEmpty(call.arguments, call))
     return true;
-  const Planned planned(choice, call.arguments, AttentionOptions(call.arguments.subspan(3)));
+  const Planned planned(choice, isCapturing, call.arguments, AttentionOptions(call.arguments.subspan(3)));
   if (!planned.tiles().empty()) {
     forwardInTiles(planned, call.results);
     return true;
@@ -141,7 +142,7 @@ bool attentionBackward(AttentionChoice &choice, bool isCapturing, const KernelCa
   const auto &arguments = call.arguments;
   if (zeroIfEmpty(arguments.subspan(1), call))
     return true;
-  const Planned planned(choice, arguments.subspan(1), AttentionOptions(arguments.subspan(7)));
+  const Planned planned(choice, isCapturing, arguments.subspan(1), AttentionOptions(arguments.subspan(7)));
   AttentionOutputs saved{arguments[4].toTensor(), arguments[5].toTensor()};
   if (!planned.tiles().empty()) {
     backwardInTiles(planned, arguments[0].toTensor(), saved, call.results);

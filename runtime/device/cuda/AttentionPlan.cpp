@@ -1,6 +1,7 @@
 #include "runtime/device/cuda/AttentionPlan.h"
 
 #include "runtime/device/cpu/kernels/Visibility.h"
+#include "runtime/support/Error.h"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
@@ -45,7 +46,7 @@ at::Tensor withoutRepeats(at::Tensor tensor, int64_t dims) {
 }
 
 AttentionPlan::AttentionPlan(AttentionOptions options, const at::Tensor &query, const at::Tensor &key,
-                             int64_t tileQueries, const std::function<bool()> &flashTakesHeads)
+                             int64_t tileQueries, bool isCapturing, const std::function<bool()> &flashTakesHeads)
     : options_(std::move(options)), query_(query), keys_(key.size(2)) {
   const int64_t queries = query.size(2);
   if (options_.before >= queries - 1)
@@ -66,6 +67,8 @@ AttentionPlan::AttentionPlan(AttentionOptions options, const at::Tensor &query, 
   const bool readsGroups = hasGroups && !options_.mask.defined() && !isOneTile;
   AttentionOptions known = options_;
   known.mask = known.queryGroups = known.keyGroups = at::Tensor();
+  if (readsGroups && isCapturing)
+    throw Error("the host reads the lengths of packed documents");
   if (readsGroups) {
     known.queryGroups = options_.queryGroups.cpu();
     known.keyGroups = options_.keyGroups.is_set_to(options_.queryGroups) ? known.queryGroups : options_.keyGroups.cpu();

@@ -28,8 +28,9 @@ public:
   /// `query` and `key` are [batch, heads, tokens, width]. `flashTakesHeads` is asked only if the answer matters.
   ///
   /// Groups that come without a mask are read on the host, which waits for the GPU, unless one tile holds all scores.
+  /// With `isCapturing`, that throws.
   AttentionPlan(AttentionOptions options, const at::Tensor &query, const at::Tensor &key, int64_t tileQueries,
-                const std::function<bool()> &flashTakesHeads);
+                bool isCapturing, const std::function<bool()> &flashTakesHeads);
 
   /// The options, without those sides of the window that hide nothing.
   const AttentionOptions &options() const { return options_; }

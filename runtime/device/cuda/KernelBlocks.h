@@ -15,6 +15,9 @@ inline constexpr int kVectorBytes = 16;
 inline constexpr int kBlockThreads = FSDPC_UPDATE_THREADS;
 inline constexpr int64_t kRoundedPerBlock = 1 << 12;
 
+/// A block of the largest size sums so many columns, which are one sector of each row.
+inline constexpr int kSummedColumns = 8;
+
 /// The argument of the loss kernels, which take one block for each row.
 struct LossRows {
   void *logits;

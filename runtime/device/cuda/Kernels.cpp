@@ -4,6 +4,7 @@
 #include "runtime/device/cuda/UpdateLaunches.h"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -43,6 +44,24 @@ void Kernels::update(std::span<const UpdateRange> ranges, const double *scale, c
   }
   if (squares != nullptr)
     sum_({1, kBlockThreads}, stream, partials, blocks, squares);
+}
+
+bool Kernels::sumColumns(const KernelCall &call) const {
+  // Only ATen divides a column among blocks, which a taller matrix needs.
+  constexpr int64_t kMaxRows = 1 << 13;
+  const at::Tensor &matrix = call.arguments[0].toTensor();
+  const at::Tensor &sums = call.results[0];
+  const auto isDenseFloat = [](const at::Tensor &each) {
+    return each.scalar_type() == at::kFloat && each.is_contiguous();
+  };
+  if (!isDenseFloat(matrix) || !isDenseFloat(sums) || matrix.dim() != 2 || matrix.size(0) > kMaxRows ||
+      matrix.size(1) > INT32_MAX / 2 || call.arguments[1].isNone() ||
+      call.arguments[1].toIntVector() != std::vector<int64_t>{0})
+    return false;
+  sumColumns_({static_cast<unsigned>((matrix.size(1) + kSummedColumns - 1) / kSummedColumns), kMaxBlockThreads},
+              c10::cuda::getCurrentCUDAStream(), sums.data_ptr(), matrix.const_data_ptr(),
+              static_cast<int>(matrix.size(0)), static_cast<int>(matrix.size(1)));
+  return true;
 }
 
 void Kernels::rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,

@@ -250,6 +250,38 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
     target[split.single(n)] = c10::BFloat16(source[split.single(n)]);
 }
 
+extern "C" __global__ void __launch_bounds__(kMaxBlockThreads)
+    fsdpc_sum_columns(float *__restrict__ sums, const float *__restrict__ matrix, int rows, int columns) {
+  constexpr int kWarps = kMaxBlockThreads / kWarpThreads;
+  __shared__ float ofWarps[kWarps * kSummedColumns];
+  const auto sumOverWarp = [](float own) {
+#pragma unroll
+    for (int distance = kWarpThreads / 2; distance >= kSummedColumns; distance /= 2)
+      own += __shfl_xor_sync(~0U, own, distance);
+    return own;
+  };
+  const int thread = threadIdx.x;
+  const int column = (blockIdx.x * kSummedColumns) + (thread % kSummedColumns);
+  float sum = 0;
+#pragma unroll 4
+  for (int row = column < columns ? thread / kSummedColumns : rows; row < rows;
+       row += kMaxBlockThreads / kSummedColumns)
+    sum += matrix[(int64_t{row} * columns) + column];
+  sum = sumOverWarp(sum);
+  if (thread % kWarpThreads < kSummedColumns)
+    ofWarps[(thread / kWarpThreads * kSummedColumns) + (thread % kSummedColumns)] = sum;
+  __syncthreads();
+  if (thread >= kWarpThreads)
+    return;
+  sum = 0;
+#pragma unroll
+  for (int n = 0; n < kWarps * kSummedColumns; n += kWarpThreads)
+    sum += ofWarps[n + thread];
+  sum = sumOverWarp(sum);
+  if (thread < kSummedColumns && column < columns)
+    sums[column] = sum;
+}
+
 extern "C" __global__ void __launch_bounds__(kMaxBlockThreads) fsdpc_loss_f32(const LossRows rows) {
   crossEntropy<float>(rows);
 }

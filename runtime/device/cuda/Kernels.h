@@ -18,6 +18,8 @@ public:
   /// A `RowLoss`, on the current stream. A label outside the classes gets a loss of minus infinity.
   void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
                const at::Tensor &losses) const;
+  /// `aten.sum.dim_IntList` of the partial sums that generated kernels leave. It declines any other sum.
+  bool sumColumns(const KernelCall &call) const;
   AttentionChoice &attentionChoice() const { return attentionChoice_; }
 
 private:
@@ -25,6 +27,7 @@ private:
   LoadedKernel squaresOfFloat_ = library_.load("fsdpc_squares_f32");
   LoadedKernel squaresOfDouble_ = library_.load("fsdpc_squares_f64");
   LoadedKernel sum_ = library_.load("fsdpc_sum");
+  LoadedKernel sumColumns_ = library_.load("fsdpc_sum_columns");
   LoadedKernel round_ = library_.load("fsdpc_round");
   LoadedKernel lossOfFloat_ = library_.load("fsdpc_loss_f32");
   LoadedKernel lossOfBFloat16_ = library_.load("fsdpc_loss_bf16");

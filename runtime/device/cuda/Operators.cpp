@@ -31,6 +31,8 @@ Kernel findCudaKernel(std::string_view op, Device &device, const Kernels &kernel
     return seeded(device, /*dropoutArgument=*/8, [&choice, isCapturing](const KernelCall &call) {
       return attentionBackward(choice, isCapturing(), call);
     });
+  if (op == "aten.sum.dim_IntList")
+    return std::bind_front(&Kernels::sumColumns, &kernels);
   const Kernel made = findMatmulKernel(op, multiplyWithAten, std::bind_front(&Kernels::rowLoss, &kernels));
   return made ? made : findCopyKernel(op);
 }
