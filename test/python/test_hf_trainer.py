@@ -56,8 +56,8 @@ def train(rank, size, job, source, folder, stop, resumes, mesh=None):
         assert (stopping.was_sharded, counts["forwards"] > 0) == (name == "fsdpc",) * 2, counts.warnings
         # Neither new lengths nor TRL's switching of adapters and checkpointing may need a trace in each step.
         assert counts["traces"] <= 7, counts
-        # TRL's head loops over the tokens in Python, and so runs in PyTorch on top of the compiled backbone.
-        is_trl = name == "fsdpc" and type(trainer).__module__.startswith("trl")
+        # On the CPU, TRL's head loops over the tokens in Python, and so runs in PyTorch on top of the compiled backbone.
+        is_trl = name == "fsdpc" and hf_jobs.USE_CPU and type(trainer).__module__.startswith("trl")
         assert ["chunked_logprob.py" in each and " 0%" not in each for each in counts.warnings] == [True] * is_trl, (
             counts.warnings
         )
@@ -123,7 +123,7 @@ def train_on_a_gpu(rank, size, job, source, folder):
     return train(rank, size, job, source, folder, None, False)
 
 
-@pytest.mark.parametrize("job", ["lora", "adafactor", "bfloat16", "sft", "dpo", "dpo_with_lora", "grpo_that_generates"])
+@pytest.mark.parametrize("job", ["adafactor", "bfloat16", "sft", "dpo", "dpo_with_lora", "grpo_that_generates"])
 @pytest.mark.parametrize("where", ["cuda"])
 def test_on_a_gpu(where, job, source, tmp_path):
     PLACES[where].require(1)

@@ -87,7 +87,8 @@ def test_trainer_across_a_resume_on_another_number_of_ranks(tmp_path):
 def fit_on_a_gpu(rank, size, folder, epochs):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_network_port()))
     expected, actual = fit(rank, size, folder, epochs, "cuda")
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+    # DDP's checkpoint holds tensors on the GPU, and ours on the CPU.
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6, check_device=False)
 
 
 @pytest.mark.parametrize("where", ["cuda"])
