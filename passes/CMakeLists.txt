@@ -50,6 +50,7 @@ add_library(fsdpc_passes STATIC
   optimize/FoldProducts.cpp
   optimize/FuseKernels.cpp
   optimize/FuseLoss.cpp
+  optimize/Gradients.cpp
   optimize/MoveFactors.cpp
   optimize/QuantizeFrozen.cpp
   optimize/SimplifyAttention.cpp

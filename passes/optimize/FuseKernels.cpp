@@ -4,8 +4,8 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Aliases.h"
-#include "passes/analysis/Calls.h"
 #include "passes/kernels/Kernel.h"
+#include "passes/optimize/Gradients.h"
 
 using namespace mlir;
 
@@ -29,39 +29,6 @@ constexpr int64_t kCallsBackOnGpu = 8;
 /// On a GPU, a lone elementwise call of this size becomes a kernel too. ATen has wide accesses only for operands of one
 /// dtype and layout.
 constexpr int64_t kMinElementsAlone = 1 << 20;
-
-/// Takes a gradient from the float32 sum that it is, where it would be rounded to bf16 and widened again.
-void skipRoundings(fsdp::FuncOp function) {
-  const auto findCast = [](Value tensor) {
-    auto cast = findProducer<compute::CastOp>(tensor);
-    return cast && hasOneConsumer(cast) && findWholeResult(cast.getInput()) ? cast : nullptr;
-  };
-  for (auto gradient : function.getOps<fsdp::GradientOp>()) {
-    auto widening = findCast(gradient.getValue());
-    auto rounding = widening ? findCast(widening.getInput()) : nullptr;
-    if (!rounding || !dtypeOf(widening.getInput()).isBF16() ||
-        dtypeOf(rounding.getInput()) != dtypeOf(gradient.getValue()))
-      continue;
-    OpBuilder builder(gradient);
-    gradient.getValueMutable().set(
-        createView(builder, findWholeResult(rounding.getInput()), gradient.getValue().getType()));
-  }
-  eraseDeadOps(function);
-}
-
-/// Moves an op down to just after `place`, and with it the users that it passes.
-void sinkAfter(Operation *op, Operation *place) {
-  op->moveAfter(place);
-  for (Operation *user : llvm::to_vector(op->getUsers()))
-    if (user->isBeforeInBlock(op))
-      sinkAfter(user, op);
-}
-
-bool computesOnlyGradient(Operation *op) {
-  return isa<compute::MatmulOp>(op) && llvm::all_of(getConsumers(op->getResult(0)), [](OpOperand *use) {
-           return isa<fsdp::GradientOp>(use->getOwner());
-         });
-}
 
 class Fusion {
 public:

@@ -30,6 +30,7 @@ STAGES = {
     "trainers": 600,
     "scripts": 300,
     "executables": 600,
+    "models": 600,
 }
 # pytest and GoogleTest exit with 0 even if they skipped every test.
 _SOME_TEST_PASSED = re.compile(r"\b[1-9]\d* passed|\[  PASSED  \] [1-9]")
@@ -155,6 +156,9 @@ class Stages:
     def scripts(self, watcher: Watcher) -> Outcome:
         return self._pytest(watcher, "test/python/test_device_scripts.py")
 
+    def models(self, watcher: Watcher) -> Outcome:
+        return self._pytest(watcher, "test/python/test_device_models.py")
+
     def _pytest(self, watcher: Watcher, *files: str) -> Outcome:
         pytest = sys.executable, "-m", "pytest", "-p", "no:cacheprovider"
         chosen = " and ".join(f"({each})" for each in (_TESTS[self._options.target][1], self._options.k) if each)
@@ -193,7 +197,7 @@ def _parse(bundle: Path) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     add = parser.add_argument
     add("--target", choices=_TESTS, default="cuda", help="staged avoids NCCL; cpu rehearses without a GPU")
-    add("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="default: all")
+    add("--stages", nargs="+", choices=STAGES, help="default: all")
     add("--seconds", type=float, default=float("inf"), help="for the whole run; what does not fit is left out")
     add("--logs", type=Path, default=bundle / "logs", help="a folder (default: logs, in the bundle)")
     add("--source", type=Path, metavar="DIR", help="a checkout whose files replace the bundle's")
@@ -201,6 +205,7 @@ def _parse(bundle: Path) -> argparse.Namespace:
     add("-k", default="", metavar="EXPRESSION", help="narrows the Python tests, as for pytest")
     options = parser.parse_args()
     options.logs = options.logs.absolute()
+    options.stages = options.stages or [stage for stage in STAGES if stage != "models" or options.target == "cuda"]
     if options.source and not (options.source / "runtime").is_dir():
         parser.error(f"{options.source} is not a checkout of fsdpc")
     if options.target != "cpu" and not _has_gpu():
@@ -235,6 +240,9 @@ def main(bundle: Path) -> None:
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        # An image may ship its packages without bytecode, and then each process would compile all that it imports.
+        "PYTHONPYCACHEPREFIX": str(bundle / "bytecode"),
+        "PYTHONDONTWRITEBYTECODE": "",
     }
     failed: list[str] = []
     for stage in _in_order(options.stages, has_prebuilt):

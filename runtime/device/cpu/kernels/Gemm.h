@@ -19,7 +19,7 @@ extern const Gemm kAtenGemm;
 /// Its function is null in a build without oneDNN.
 extern const Gemm kOneDnnGemm;
 
-/// A library's out = alpha * a * b + beta * out. It ignores the product's addend.
+/// A library's out = alpha * a * b + beta * out. The caller has copied any addend to `out`.
 void multiplyWithOneDnn(const Product &product);
 
 } // namespace fsdpc::cpu
