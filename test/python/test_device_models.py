@@ -65,8 +65,8 @@ def test_float32_matches_pytorch(name, where, size):
     assert_same_run(run, oracle_on_ranks(CASES[name], model, optimizer, steps_of(CASES[name], size)), model)
 
 
-# On a single batch of 2, BatchNorm puts autocast's own gradient outside the bound. Mixtral's router has ties in bf16, and
-# so does that if it breaks one the other way. The experts among the long cases all get each token.
+# On a single batch of 2, BatchNorm puts autocast's own gradient outside the bound. So does a tie in Mixtral's router
+# that is broken the other way, and bf16 has several. The experts of the long cases all get each token.
 ROUNDED = [
     *((name, "bf16", *JOBS[name == "resnet"]) for name in MAIN if name != "mixtral"),
     *((name, "bf16-params", *JOBS[0]) for name in LONG),

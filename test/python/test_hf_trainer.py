@@ -56,7 +56,7 @@ def train(rank, size, job, source, folder, stop, resumes, mesh=None):
         assert (stopping.was_sharded, counts["forwards"] > 0) == (name == "fsdpc",) * 2, counts.warnings
         # Neither new lengths nor TRL's switching of adapters and checkpointing may need a trace in each step.
         assert counts["traces"] <= 7, counts
-        # On the CPU, TRL's head loops over the tokens in Python, and so runs in PyTorch on top of the compiled backbone.
+        # On the CPU, TRL's head loops over the tokens in Python, and so runs in PyTorch above the compiled backbone.
         is_trl = name == "fsdpc" and hf_jobs.USE_CPU and type(trainer).__module__.startswith("trl")
         assert ["chunked_logprob.py" in each and " 0%" not in each for each in counts.warnings] == [True] * is_trl, (
             counts.warnings
