@@ -210,6 +210,8 @@ def test_llamas_layers_give_atens_numbers_in_bf16(tmp_path):
     assert not {"aten.silu", "aten.silu_backward", "aten.mean.dim", "aten.cat", "aten.slice_backward"} & step.callees()
     actual, expected = step.run(batch), in_pytorch(model, batch, LlamaLayers.forward)
     assert actual.keys() == expected.keys()
+    # A parameter's gradient that is computed in float32 keeps the bits that ATen's last cast drops.
+    actual |= {name: actual[name].bfloat16() for name in ("norm.weight", "inputs.x")}
     for name, value in expected.items():
         # Both round in the same places, so they differ only where an f32 lies next to a tie.
         differing = (actual[name] != value).float().mean()
