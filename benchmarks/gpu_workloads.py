@@ -15,14 +15,14 @@ from plain_llama import Llama, Sizes
 Batch = dict[str, Tensor]
 
 MIN_DOCUMENT, MAX_DOCUMENT = 64, 2048
-_LLAMA_1B = {
+# The sizes of Llama 3.2 1B.
+LLAMA_1B = {
     "vocab_size": 128256,
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "num_hidden_layers": 16,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
 _QWEN_MOE = {
@@ -48,11 +48,14 @@ def hugging_face(name: str, **options: Any) -> nn.Module:
     return model
 
 
+_llama = partial(hugging_face, "LlamaForCausalLM", **LLAMA_1B, max_position_embeddings=8192)
+
+
 def with_lora() -> nn.Module:
     """The base is in bf16, as it is loaded, and the adapters are in float32."""
     import peft
 
-    base = hugging_face("LlamaForCausalLM", **_LLAMA_1B).bfloat16()
+    base = _llama().bfloat16()
     model: nn.Module = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
     return model
 
@@ -115,7 +118,6 @@ class PackedWorkload(Workload):
         return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
 
 
-_llama = partial(hugging_face, "LlamaForCausalLM", **_LLAMA_1B)
 _gpt2 = partial(hugging_face, "GPT2LMHeadModel", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
 WORKLOADS = {
     "1b": PlainWorkload(partial(Llama, Sizes(128256, 2048, 8192, 16, 32, 8)), 128256, (2, 2048), max_grad_norm=None),

@@ -10,23 +10,16 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fsdpc
+from gpu_workloads import LLAMA_1B
 from harness import describe_machine, memory_bytes, on_ranks
 
 RANKS = 4
-# The sizes of Llama 3.2 1B. Its tied table alone is nearly a rank's shard.
-SIZES = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 
 
 def blank_model() -> Any:
+    """Its tied table alone is nearly a rank's shard."""
     with torch.device("meta"):
-        return LlamaForCausalLM(LlamaConfig(**SIZES, tie_word_embeddings=True))
+        return LlamaForCausalLM(LlamaConfig(**LLAMA_1B))
 
 
 def write_files(_rank: int, folder: str) -> None:

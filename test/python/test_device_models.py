@@ -14,15 +14,15 @@ from bounds import MULTIPLE, bound_for_bf16
 from drop_in import counting
 from gpu_workloads import WORKLOADS
 from masks import packed, padded
-from models import BATCH, VOCABULARY, Case, dealt, llama, oracle_on_ranks, tokens
+from models import BATCH, VOCABULARY, Case, llama, oracle_on_ranks, tokens
 from places import PLACES
 from ranks import run_ranks
 from runs import assert_same_run, train
 from test_any_optimizer import ALL
+from test_models import STEPS, steps_of
 from tiny_hub import write_model
 from zoo import MAIN, ZOO, build
 
-STEPS = 4
 JOBS = [("cuda", 1), ("cuda-shared", 2)]
 # Heads of this width in bf16 go to cuDNN or to flash attention, and rows of this length take several tiles.
 WIDE = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 2}
@@ -40,10 +40,6 @@ LONG = {
     for make_batch in (tokens, packed, padded)
 }
 CASES = {**ZOO, **LONG, "optimizers": ALL}
-
-
-def steps_of(case, size):
-    return dealt(case.data(STEPS * size * BATCH), STEPS, size)
 
 
 def train_case(rank, size, name, place, precision):
