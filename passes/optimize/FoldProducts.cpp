@@ -56,7 +56,9 @@ bool hasLongerSums(OpResult first, OpResult second) {
     return matmul && matmul.isMm() ? dyn_cast<AffineConstantExpr>(compute::typeOf(matmul.getLhs()).getSizes()[1])
                                    : nullptr;
   };
-  return lengthOf(first) && lengthOf(second) && lengthOf(first).getValue() > lengthOf(second).getValue();
+  const AffineConstantExpr ofFirst = lengthOf(first);
+  const AffineConstantExpr ofSecond = lengthOf(second);
+  return ofFirst && ofSecond && ofFirst.getValue() > ofSecond.getValue();
 }
 
 /// One term of a sum, if it is a matmul or an embedding's gradient, adds itself to the other.

@@ -167,7 +167,9 @@ private:
         limit = othersBefore.at(op);
       }
     }
-    for (OpOperand *use : llvm::reverse(place != nullptr ? uses : ArrayRef<OpOperand *>()))
+    if (place == nullptr)
+      return;
+    for (OpOperand *use : llvm::reverse(uses))
       sinkAfter(use->getOwner(), place);
   }
 

@@ -10,22 +10,24 @@
 namespace fsdpc::cuda {
 namespace {
 
+/// Gives each lane the combination of those whose numbers differ from its own by a multiple of `kStride`.
+template <int kStride = 1, typename Value, typename Combine> __device__ Value reduceWarp(Value own, Combine combine) {
+#pragma unroll
+  for (int distance = kWarpThreads / 2; distance >= kStride; distance /= 2)
+    own = combine(own, __shfl_xor_sync(~0U, own, distance));
+  return own;
+}
+
 /// Gives every thread the combination of all threads' values, in an order that is the same at each launch.
 /// Two calls in one kernel need different types of `Combine`, since each has its own shared memory.
 template <typename Value, typename Combine> __device__ Value reduceBlock(Value value, Value neutral, Combine combine) {
   __shared__ Value ofWarps[kMaxBlockThreads / kWarpThreads];
-  const auto reduceWarp = [&](Value own) {
-#pragma unroll
-    for (int distance = kWarpThreads / 2; distance > 0; distance /= 2)
-      own = combine(own, __shfl_xor_sync(~0U, own, distance));
-    return own;
-  };
   const unsigned lane = threadIdx.x % kWarpThreads;
-  value = reduceWarp(value);
+  value = reduceWarp(value, combine);
   if (lane == 0)
     ofWarps[threadIdx.x / kWarpThreads] = value;
   __syncthreads();
-  return reduceWarp(lane < blockDim.x / kWarpThreads ? ofWarps[lane] : neutral);
+  return reduceWarp(lane < blockDim.x / kWarpThreads ? ofWarps[lane] : neutral, combine);
 }
 
 template <typename Value> __device__ Value sumOverBlock(Value value) {
@@ -254,12 +256,7 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockThreads)
     fsdpc_sum_columns(float *__restrict__ sums, const float *__restrict__ matrix, int rows, int columns) {
   constexpr int kWarps = kMaxBlockThreads / kWarpThreads;
   __shared__ float ofWarps[kWarps * kSummedColumns];
-  const auto sumOverWarp = [](float own) {
-#pragma unroll
-    for (int distance = kWarpThreads / 2; distance >= kSummedColumns; distance /= 2)
-      own += __shfl_xor_sync(~0U, own, distance);
-    return own;
-  };
+  const auto add = [](float a, float b) { return a + b; };
   const int thread = threadIdx.x;
   const int column = (blockIdx.x * kSummedColumns) + (thread % kSummedColumns);
   float sum = 0;
@@ -267,7 +264,7 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockThreads)
   for (int row = column < columns ? thread / kSummedColumns : rows; row < rows;
        row += kMaxBlockThreads / kSummedColumns)
     sum += matrix[(int64_t{row} * columns) + column];
-  sum = sumOverWarp(sum);
+  sum = reduceWarp<kSummedColumns>(sum, add);
   if (thread % kWarpThreads < kSummedColumns)
     ofWarps[(thread / kWarpThreads * kSummedColumns) + (thread % kSummedColumns)] = sum;
   __syncthreads();
@@ -277,7 +274,7 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockThreads)
 #pragma unroll
   for (int n = 0; n < kWarps * kSummedColumns; n += kWarpThreads)
     sum += ofWarps[n + thread];
-  sum = sumOverWarp(sum);
+  sum = reduceWarp<kSummedColumns>(sum, add);
   if (thread < kSummedColumns && column < columns)
     sums[column] = sum;
 }

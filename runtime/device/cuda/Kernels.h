@@ -18,7 +18,8 @@ public:
   /// A `RowLoss`, on the current stream. A label outside the classes gets a loss of minus infinity.
   void rowLoss(const at::Tensor &logits, const at::Tensor &labels, int64_t ignored, bool wantsGradient,
                const at::Tensor &losses) const;
-  /// `aten.sum.dim_IntList` of the partial sums that generated kernels leave. It declines any other sum.
+  /// `aten.sum.dim_IntList` over the rows of a short float32 matrix, such as generated kernels leave. It declines the
+  /// rest.
   bool sumColumns(const KernelCall &call) const;
   AttentionChoice &attentionChoice() const { return attentionChoice_; }
 
