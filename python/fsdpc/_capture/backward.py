@@ -40,21 +40,27 @@ class Gradients:
         self._gradients: dict[str, Tensor] = {}
         # An accumulator, and with it its hook, lives only while it is held.
         self._accumulators: list[Node] = []
-        # By the ids of the leaves.
+        # By the ids of the leaves: their names, and the dtypes that their gradients are wanted in.
         self.names: dict[int, str] = {}
+        self.dtypes: dict[int, torch.dtype] = {}
 
     def watch(self, name: str, leaf: Tensor, dtype: torch.dtype) -> None:
-        """`dtype` is the one that the gradient is wanted in."""
-        self.names[id(leaf)] = name
+        self.names[id(leaf)], self.dtypes[id(leaf)] = name, dtype
         # The accumulator's hooks run after all of the tensor's own.
         self._accumulators.append(get_gradient_edge(leaf).node)
-        self._accumulators[-1].register_prehook(functools.partial(self._collect, name, dtype))
+        self._accumulators[-1].register_prehook(functools.partial(self._collect, leaf))
 
-    def _collect(self, name: str, dtype: torch.dtype, incoming: tuple[Tensor | None]) -> None:
+    def _collect(self, leaf: Tensor, incoming: tuple[Tensor | None]) -> None:
         if incoming[0] is not None:
-            # Cast at the end of backward, it would hold back its segment's reduction until then.
-            gradient = incoming[0].to(dtype)
-            self._gradients[name] = self._gradients[name] + gradient if name in self._gradients else gradient
+            self.add(leaf, self.cast(leaf, incoming[0]))
+
+    def cast(self, leaf: Tensor, gradient: Tensor) -> Tensor:
+        """At the end of backward, this would hold back the reduction of the leaf's segment until then."""
+        return gradient.to(self.dtypes[id(leaf)])
+
+    def add(self, leaf: Tensor, gradient: Tensor) -> None:
+        name = self.names[id(leaf)]
+        self._gradients[name] = self._gradients[name] + gradient if name in self._gradients else gradient
 
     def of(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> dict[str, Tensor]:
         """By the names under which the leaves are watched."""

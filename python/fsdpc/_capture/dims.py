@@ -90,6 +90,15 @@ def possible_bounds(seen: Sequence[Shapes], max_shapes: MaxShapes, floors: Mappi
     return readings
 
 
+@dataclass(frozen=True)
+class Settled:
+    """What a trace has found out about the batch's dimensions, by their places."""
+
+    bounds: Mapping[Place, int]
+    units: Mapping[Place, int]
+    lows: dict[Place, int]
+
+
 class BatchShapes:
     """The dimensions in `bounds` vary; together, if they have one bound and one size in each of `seen`."""
 
@@ -118,8 +127,18 @@ class BatchShapes:
                 self.dims.append(Dim(label, size // unit, bound // unit, 1, "", varies, is_empty, unit))
             self._dim_at[key, axis] = number
 
+    def __repr__(self) -> str:
+        """It has all that a trace goes by."""
+        return repr((self.dims, self._dim_at, self._bounds, self._units, self._seen))
+
     def having_seen(self, more: Sequence[Shapes]) -> BatchShapes:
         return BatchShapes(self._batch, self._bounds, [*self._seen, *more], self._units)
+
+    def settled(self, lows: dict[Place, int]) -> Settled:
+        return Settled(self._bounds, self._units, lows)
+
+    def as_settled(self, settled: Settled) -> BatchShapes:
+        return BatchShapes(self._batch, settled.bounds, self._seen, settled.units)
 
     def in_multiples(self, units: Mapping[int, int]) -> BatchShapes | None:
         """With some dimensions, by their numbers, in larger units. None unless the batches so far allow one.

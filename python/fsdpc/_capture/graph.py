@@ -127,6 +127,8 @@ class AutogradSite:
     in_model: bool = False
     # In backward: the line of the hook or custom function that makes the call, if one does.
     user_line: Origin | None = None
+    # Several blocks have it, and `node` differentiates it for all of them.
+    is_repeated: bool = False
 
 
 @dataclass(eq=False)

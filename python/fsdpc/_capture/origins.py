@@ -9,11 +9,12 @@ import os
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 from .graph import AutogradSite, Origin
 
@@ -65,6 +66,9 @@ class OriginTracker:
         # By their ids, how often the modules that hold parameters have been called.
         self.layer_calls: Counter[int] = Counter()
         self._by_autograd_node: dict[int, Origin] = {}
+        # These get a module's path before its own hooks and its forward run, and after its forward.
+        self.on_enter: Callable[[str], None] = lambda path: None
+        self.on_leave: Callable[[str], None] = lambda path: None
 
     @contextlib.contextmanager
     def following_modules(self) -> Iterator[None]:
@@ -72,23 +76,38 @@ class OriginTracker:
             self._stack.append(self._paths.get(id(module), self._stack[-1]))
             self.layer_calls[id(module)] += bool(module._parameters)
             self._in_model.append(self._in_model[-1] or id(module) in self._paths)
+            self.on_enter(self._paths.get(id(module), ""))
 
-        def leave(*_: object) -> None:
+        def leave(module: nn.Module, *_: object) -> None:
+            self.on_leave(self._paths.get(id(module), ""))
             self._stack.pop()
             self._in_model.pop()
 
+        def leave_early(module: nn.Module, *_: object) -> None:
+            """Checkpointing ends a recomputation by an exception. After any other, the stack says where that was."""
+            if isinstance(sys.exception(), checkpoint._StopRecomputationError):
+                leave(module)
+
         hooks = nn.modules.module
-        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
+        with (
+            hooks.register_module_forward_pre_hook(enter),
+            hooks.register_module_forward_hook(leave),
+            hooks.register_module_forward_hook(leave_early, always_call=True),
+        ):
             yield
 
     def current(self) -> Origin:
         node = torch._C._current_autograd_node()
         if node is not None and not torch.is_grad_enabled():
             return self._by_autograd_node.get(node._sequence_nr(), Origin())
-        origin = Origin(self._stack[-1], *_first_user_line(traceback.walk_stack(sys._getframe())))
+        origin = self.in_forward()[0]
         # Autograd numbers an operator's node just before the operator runs.
         self._by_autograd_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin
+
+    def in_forward(self) -> tuple[Origin, bool]:
+        """Also whether the code runs inside one of the models."""
+        return Origin(self._stack[-1], *_first_user_line(traceback.walk_stack(sys._getframe()))), self._in_model[-1]
 
     def autograd_site(self, operands: Iterable[torch.Tensor]) -> AutogradSite:
         """Describes the operator that is being dispatched."""

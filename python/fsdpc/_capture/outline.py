@@ -36,6 +36,8 @@ _MAX_RANK = 8
 _REACH_BACKWARD = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 # Follows the forward pass in an outline, if the model's own code runs in backward.
 _BACKWARD = "backward"
+# Starts the entry that stands for all calls of a copied block.
+_COPY = "copy"
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,7 @@ def _trained(result: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(loss) if isinstance(leaf, Tensor) and leaf.requires_grad]
 
 
-def _has_saved_tensor_hooks() -> bool:
+def has_saved_tensor_hooks() -> bool:
     """Whether the model's own are active. Those of activation checkpointing only run forward again."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and not getattr(hooks[1], "__module__", "").startswith("torch.")
@@ -116,7 +118,7 @@ class Outline:
         return [*map(describe, tree_leaves(args)), *named]
 
     def add(self, func: Callable[..., object], args: Sequence[object], described: list[object], result: object) -> None:
-        self._reaches_backward |= func in _REACH_BACKWARD or _has_saved_tensor_hooks()
+        self._reaches_backward |= func in _REACH_BACKWARD or has_saved_tensor_hooks()
         tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         if getattr(func, "__name__", "") in _KEEP_VALUES and tensors and args and isinstance(args[0], Tensor):
             source, copy = self._known[id(args[0])], tensors[0]
@@ -132,6 +134,21 @@ class Outline:
             modes = [torch.is_grad_enabled(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")]
             # A result's rank is compared where the result is used.
             self.calls.append([func, modes, described, [self._describe(tensor, _MAX_RANK) for tensor in tensors]])
+
+    def add_copy(self, inputs: Sequence[tuple[Tensor, Tensor]], results: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """For a block that has made an earlier one's calls. Each pair has a tensor of that block, and this one's."""
+
+        def ordered(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[int, Tensor]]:
+            return sorted(((self._known[id(earlier)].number, own) for earlier, own in pairs), key=lambda pair: pair[0])
+
+        # What the inputs are is part of this entry too.
+        outer, self.calls = self.calls, [_COPY]
+        self.calls += [[number, self._describe(tensor, _MAX_RANK)] for number, tensor in ordered(inputs)]
+        for number, tensor in ordered(results):
+            self._number_anew(tensor)
+            self.calls.append([number, self._describe(tensor, _MAX_RANK)])
+        outer.append(self.calls)
+        self.calls = outer
 
     def watching(self, hook: Callable[[Tensor], Tensor | None]) -> Callable[[Tensor], Tensor | None]:
         """A gradient hook that does as `hook` does, and adds what that returns to the outline."""
@@ -237,6 +254,13 @@ class Outline:
 def lacks_backward(outline: Sequence[object]) -> bool:
     """Whether the model's own code runs in backward, and the outline ends before it."""
     return bool(outline) and outline[-1] is _BACKWARD
+
+
+def part_at_copy(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether two outlines first differ where one has a copied block, so that the calls may be the same."""
+    pairs = zip(one[0], other[0], strict=False)
+    first = next((pair for pair in pairs if None in differing_sizes(*pair)), ())
+    return any(isinstance(entry, list) and entry[:1] == [_COPY] for entry in first)
 
 
 def differing_sizes(one: object, other: object) -> Iterator[tuple[Any, Any] | None]:

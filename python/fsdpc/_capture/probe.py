@@ -24,7 +24,7 @@ from .growth import Comparison, FromSymbols, Growth
 Sizes = Mapping[str, Sequence[int | torch.SymInt]]
 
 
-class _NeedsComparison(CaptureError):
+class NeedsComparison(CaptureError):
     """Ends a trace that cannot go on without a second one. Traces do not nest."""
 
     def __init__(self, tables: Collection[str]) -> None:
@@ -73,7 +73,7 @@ class Probe:
 
     def from_comparison(self, graph: Graph) -> Growth:
         if not self.has_tried:
-            raise _NeedsComparison(self.tables)
+            raise NeedsComparison(self.tables)
         return Growth() if self.other is None else Comparison(graph, *self.other, self.symbols)
 
 
@@ -124,5 +124,5 @@ def run_with_probe(
     while True:
         try:
             return trace(tables)
-        except _NeedsComparison as need:
+        except NeedsComparison as need:
             tables = need.tables

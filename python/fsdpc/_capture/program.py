@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -14,26 +15,31 @@ from .._model.linear_layers import linear_weights
 from .._support.garbage import collector_paused
 from ..errors import CaptureError
 from .batches import Flat, key_of
-from .data.findings import Findings, Retrace
+from .data.findings import Findings, NeedsFullTrace, Retrace
 from .data.host import HostFunctions
 from .data.host_trials import Unsuitable
 from .dims import MaxShapes, Shapes, Symbols
 from .foreign import refuse_python_operators
 from .forms import Form
 from .graph import Graph, Variant
-from .indices import index_ranges
 from .loss import LossFn
 from .optimizer import Optimizers, OptimizerView
 from .python_state.flags import SetFlags
 from .python_state.leftovers import Leftovers
 from .python_state.tracing import PythonState
-from .rounding import used_unrounded
+from .replay.blocks import repeated_blocks
+from .replay.functions import has_foreign_parts
+from .replay.log import Mismatch
+from .replay.passes import Pass, Start
+from .replay.stored import Store, StoredTrace, key_of_trace
 from .settings import Guard
+from .step import Step
+from .summary import Summary
 from .token_roles import token_roles
 from .trace import Tracer
 from .update.settings import Settings
 from .update.tracer import UpdateTracer
-from .writer import ProgramWriter, Training
+from .writer import Functions, ProgramWriter, Training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Capture:
         self.inventory = inventory
         self.optimizer = OptimizerView(optimizer, inventory)
         self.form, self._values, self._max_shapes = example.form, example.values, max_shapes or {}
-        self._tracer = Tracer(inventory, example.batch, loss_fn, self._max_shapes, example.seen, {})
+        self._tracer = Tracer(example.batch, self._max_shapes, example.seen, {})
         # It stands for the form and the bounds in the keys of programs.
         self.identity = object()
         with torch._C.DisableTorchFunction():
@@ -77,6 +83,8 @@ class Capture:
         # An export may get its frozen parameters from the compiler.
         self._linear = frozenset(n for n in linear_weights(inventory) if is_export or n in self._starts_frozen)
         self._exact: frozenset[str] | None = None
+        # By the key of a question, how often it has been asked.
+        self._asked: Counter[str] = Counter()
         self.update = UpdateTracer(self.optimizer, inventory, is_export)
         self._aligned = self.update.current().aligned
 
@@ -104,7 +112,7 @@ class Capture:
         other.form, other._values, other.identity = example.form, example.values, object()
         example.form.read |= self.form.read & example.form.values.keys()
         bounds = {key: bounds for key, bounds in self._max_shapes.items() if key in example.batch}
-        other._tracer = Tracer(self.inventory, example.batch, self._loss_fn, bounds, example.seen, floors)
+        other._tracer = Tracer(example.batch, bounds, example.seen, floors)
         return other
 
     def first_bounds(self) -> dict[str, int]:
@@ -133,25 +141,35 @@ class Capture:
         return frozenset(group_of) - self._frozen(group_of)
 
     def program(
-        self, variant: Variant, with_state: frozenset[str], varying: Collection[str], ranks: int = 1
+        self,
+        variant: Variant,
+        with_state: frozenset[str],
+        varying: Collection[str],
+        ranks: int = 1,
+        store: Store | None = None,
     ) -> tuple[str, PythonState]:
         """For a Trainer, which supplies settings and buffers itself. Without them, the cache serves any.
 
         `with_state` names the frozen parameters that have optimizer state all the same, and `varying` the
-        Python numbers that are to be inputs.
+        Python numbers that are to be inputs. `store` keeps traces for later processes.
         """
-        writer = ProgramWriter(self.inventory, {})
-        graph, state = self._add(writer, variant, (), varying, ranks)
-        if writer.indivisible and ranks > 1:
-            raise CaptureError(f"the batch cannot be divided among {ranks} ranks: {writer.indivisible}")
+        has_hooks = any(entry.hooks for entry in self.inventory.parameters)
+        if store is None or varying or has_hooks or has_foreign_parts():
+            functions = Functions(self.inventory)
+            _, summary, state = self._add(functions, variant, (), varying, ranks)
+        else:
+            functions, summary, state = self._through(store, variant, ranks)
+        if functions.indivisible and ranks > 1:
+            raise CaptureError(f"the batch cannot be divided among {ranks} ranks: {functions.indivisible}")
         training = self._training(self.update.current().settings(is_blank=True), Guard())
-        update = () if variant.evaluation else self.update.lines(self.trained().intersection(graph.gradients))
+        update = () if variant.evaluation else self.update.lines(self.trained().intersection(summary.gradients))
         training = dataclasses.replace(training, update=update, with_state=with_state)
-        return writer.text(training, index_ranges(graph), {}), state
+        return ProgramWriter(self.inventory, functions, {}).text(training, summary.ranges, {}), state
 
     def parameter_lines(self) -> list[str]:
         """The declarations with which another program lays out the parameters as these programs do."""
-        return ProgramWriter(self.inventory, {}).parameter_lines(self._training((), Guard()))
+        writer = ProgramWriter(self.inventory, Functions(self.inventory), {})
+        return writer.parameter_lines(self._training((), Guard()))
 
     def export(
         self, variants: Sequence[Variant], guard: Guard, labels: str | None, buffer_values: Mapping[str, torch.Tensor]
@@ -160,16 +178,15 @@ class Capture:
 
         Any variant but the first is left out, with a warning, if it cannot be captured.
         """
-        writer = ProgramWriter(self.inventory, buffer_values)
+        functions = Functions(self.inventory)
         # A frozen parameter that shares memory is left out of its group, so that no schedule can unfreeze it.
         tied = self.inventory.sharing_memory()
         group_of = {name: group for name, group in self.optimizer.group_of().items() if name not in tied}
-        graph, _ = self._add(writer, variants[0], group_of)
-        ranges = index_ranges(graph)
-        roles = token_roles(self._tracer.batch, ranges, labels, graph, buffer_values)
+        graph, summary, _ = self._add(functions, variants[0], group_of)
+        roles = token_roles(self._tracer.batch, summary.ranges, labels, graph, buffer_values)
         for variant in variants[1:]:
             try:
-                self._add(writer, variant, () if variant.evaluation else group_of)
+                self._add(functions, variant, () if variant.evaluation else group_of)
             except CaptureError as error:
                 purpose = f"{'evaluation' if variant.evaluation else 'training'} in {variant.precision}"
                 warnings.warn(f"the export has no graph for {purpose}: {error}", stacklevel=3)
@@ -177,58 +194,111 @@ class Capture:
         training = self._training(self.update.current().settings(), guard)
         group_of = {name: group for name, group in group_of.items() if name not in left_out}
         frozen = training.frozen | left_out
-        return writer.text(
-            dataclasses.replace(training, group_of=group_of, frozen=frozen, update=update), ranges, roles
-        )
+        training = dataclasses.replace(training, group_of=group_of, frozen=frozen, update=update)
+        return ProgramWriter(self.inventory, functions, buffer_values).text(training, summary.ranges, roles)
 
     # A full collection goes over all that PyTorch has imported, and a trace would cause several.
     @collector_paused()
+    def _through(self, store: Store, variant: Variant, ranks: int) -> tuple[Functions, Summary, PythonState]:
+        """Takes the stored trace if the model's code still makes its calls, and else stores a new one."""
+        loss = getattr(self._loss_fn, "__qualname__", type(self._loss_fn).__name__)
+        asked = key_of_trace(self.inventory, (variant, ranks, loss, self._tracer.question()))
+        # A question comes again after the Python state has changed, and then has another answer.
+        self._asked[asked] += 1
+        key = f"{self._asked[asked]}-{asked}"
+        stored = StoredTrace.read(store, key)
+        if stored is not None and (state := self._replay(stored.passes, variant, ranks)):
+            self._tracer.settle(stored.settled)
+            self._accept(variant, stored.summary)
+            return stored.functions, stored.summary, state
+        functions, passes = Functions(self.inventory), dict[Start, Pass | None]()
+        _, summary, state = self._add(functions, variant, (), (), ranks, passes)
+        if all(passes.values()):
+            StoredTrace(list(filter(None, passes.values())), functions, summary, self._tracer.settled()).write(
+                store, key
+            )
+        return functions, summary, state
+
+    def _replay(self, passes: Sequence[Pass], variant: Variant, ranks: int) -> PythonState | None:
+        step = self._step(variant, (), Findings(self.host), ranks)
+        while step.findings.is_plain():
+            state = self._new_state(())
+            try:
+                with state.tracing():
+                    step.replay(passes)
+                return state
+            except Retrace:
+                continue
+            except (Mismatch, CaptureError):
+                break
+        return None
+
+    @collector_paused()
     def _add(
         self,
-        writer: ProgramWriter,
+        functions: Functions,
         variant: Variant,
         may_unfreeze: Collection[str],
         varying: Collection[str] = (),
         ranks: int | None = None,
-    ) -> tuple[Graph, PythonState]:
+        passes: dict[Start, Pass | None] | None = None,
+    ) -> tuple[Graph, Summary, PythonState]:
+        """`passes` gets the logs of the trace's forward passes."""
+        step = self._step(variant, may_unfreeze, Findings(self.host), ranks)
+        step = dataclasses.replace(step, blocks=repeated_blocks(self.inventory), passes=passes)
+        graph, symbols, state = self._trace(step, varying)
+        if self.host is None:
+            refuse_python_operators(graph)
+        summary = Summary.of(graph, variant)
+        self._accept(variant, summary)
+        functions.add(variant, graph, symbols)
+        return graph, summary, state
+
+    def _refuse_integers(self) -> None:
         frozen = self._frozen(self.optimizer.group_of())
         for entry in self.inventory.parameters:
             if entry.name not in frozen and not entry.tensor.is_floating_point():
                 raise CaptureError(f"'{entry.name}' is {entry.tensor.dtype}; only real numbers can be trained")
-        graph, symbols, state = self._trace(variant, may_unfreeze, varying, ranks)
-        if self.host is None:
-            refuse_python_operators(graph)
+
+    def _accept(self, variant: Variant, summary: Summary) -> None:
+        """Refuses a step that does not go together with the optimizer or with the earlier steps."""
         for update in self.update.current().traces:
             update.refuse_reading(self._leftovers)
         if not variant.evaluation:
-            self._set_flags.check(self.inventory, graph, self.optimizer.group_of())
-        self.inventory.note_changes(self.trained(), graph.buffer_updates)
-        writer.add(variant, graph, symbols)
-        if variant.precision == "bf16" and self._exact is None:
-            self._exact = used_unrounded(graph)
-        return graph, state
+            self._set_flags.check(self.inventory, summary, self.optimizer.group_of())
+        self.inventory.note_changes(self.trained(), summary.written_buffers)
+        self._exact = summary.exact if self._exact is None else self._exact
 
-    def _trace(
-        self, variant: Variant, may_unfreeze: Collection[str], varying: Collection[str], ranks: int | None
-    ) -> tuple[Graph, Symbols, PythonState]:
+    def _step(self, variant: Variant, may_unfreeze: Collection[str], findings: Findings, ranks: int | None) -> Step:
+        self._refuse_integers()
+        return Step(
+            self.inventory, self._tracer.batch, self._loss_fn, variant, may_unfreeze, self.form, findings, ranks
+        )
+
+    def _new_state(self, varying: Collection[str]) -> PythonState:
+        return PythonState(self.inventory, self._loss_fn, self._leftovers, varying, self.optimizer.groups())
+
+    def _trace(self, step: Step, varying: Collection[str]) -> tuple[Graph, Symbols, PythonState]:
         """After an error, it tries again with a function on the host, or with all of the batch's values as they are."""
-        findings, read = Findings(self.host), set(self.form.read)
+        read = set(self.form.read)
         if self.host is not None:
             self.host.example = self._values
         while True:
-            state = PythonState(self.inventory, self._loss_fn, self._leftovers, varying, self.optimizer.groups())
+            state = self._new_state(varying)
             try:
                 with state.tracing():
-                    graph, symbols = self._tracer.trace(variant, may_unfreeze, self.form, findings, ranks)
+                    graph, symbols = self._tracer.trace(step)
                 return graph, symbols, state
             except Retrace:
                 read = set(self.form.read)
+            except NeedsFullTrace as need:
+                step.findings.trace_in_full(need.block)
             except Unsuitable:
                 assert self.host is not None
-                findings = Findings(self.host)
+                step = dataclasses.replace(step, findings=Findings(self.host))
             except CaptureError as error:
                 if self.host is not None and self.host.adopt(error):
-                    findings = Findings(self.host)
+                    step = dataclasses.replace(step, findings=Findings(self.host))
                 elif self.form.values.keys() - self.form.read:
                     self.form.read |= self.form.values.keys()
                 else:

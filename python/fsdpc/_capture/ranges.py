@@ -12,9 +12,10 @@ from torch.fx.experimental import _config as shape_config
 from ..errors import CaptureError
 from .conditions import FEW
 from .data.env import Env
+from .data.findings import NeedsFullTrace
 from .dims import Point, Symbols
 from .graph import computed_in
-from .outline import differing_sizes
+from .outline import differing_sizes, part_at_copy
 
 # Traces the step at given sizes of the varying dimensions.
 OutlineAt = Callable[[Sequence[int | torch.SymInt], Env | None], list[object]]
@@ -96,6 +97,8 @@ class Narrower:
         unequal: list[Point] = []
         for pair in set(differing_sizes(*outlines)):
             if pair is None:
+                if part_at_copy(*outlines):
+                    raise NeedsFullTrace
                 return False
             one, other = sympy.S(pair[0]).xreplace(fixed), sympy.S(pair[1]).xreplace(renamed)
             unequal += symbols.failures(sympy.Eq(one, other, evaluate=False))

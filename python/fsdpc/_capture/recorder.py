@@ -12,17 +12,18 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._model.inventory import Inventory
 from ..errors import CaptureError
+from .blanks import Blanks
 from .data.env import Env
 from .data.operators import run_on_computed_sizes
 from .data.sizes import ComputedSizes
@@ -51,7 +52,6 @@ class _Storage:
     unreadable: str | None = None
     # See `Recorder.source_of`.
     source: str | torch.Tensor | None = None
-    views: dict[tuple[TensorType, Size], Value] = field(default_factory=dict)
 
 
 def outside_vmap(tensor: torch.Tensor) -> torch.Tensor:
@@ -93,23 +93,8 @@ def _guard_squeezed_sizes(tensor: torch.Tensor, dim: int | Sequence[int] | None 
 TRACE_SEED = 0x5EED_F5D9_C0DE
 
 
-def _draw_random_key(origin: Origin) -> int:
-    """Identifies a random operator.
-
-    The key comes from PyTorch's real generator, which activation checkpointing
-    rewinds. A recomputed dropout thus gets its first key again, and the same mask.
-    """
-    if torch.default_generator.initial_seed() != TRACE_SEED:
-        raise CaptureError(
-            f"{origin}: the step seeds PyTorch's generator and then draws, but a compiled step draws other numbers "
-            "each time; keep fixed noise in a buffer, or put it into the batch"
-        )
-    with unset_fake_temporarily():
-        return int(torch.randint(2**62, ()))
-
-
 class Recorder(TorchDispatchMode):
-    def __init__(self, graph: Graph, origins: OriginTracker, inventory: Inventory, env: Env) -> None:
+    def __init__(self, graph: Graph, origins: OriginTracker, inventory: Inventory, env: Env, blanks: Blanks) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._graph = graph
         self._origins = origins
@@ -122,11 +107,15 @@ class Recorder(TorchDispatchMode):
         # By the line of a branch on a size, the module in which it first ran.
         self.branch_modules: dict[str, str] = {}
         self._storages: dict[int, _Storage] = {}
+        self._views: dict[tuple[Value, TensorType, Size], Value] = {}
+        # How many operators on tensors have come, and the keys of the random ones.
+        self.dispatched = 0
+        self.random_keys: list[int] = []
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # By the names that `source_of` gives.
         self.declared: dict[object, torch.Tensor] = {}
         self.producers: dict[Value, Node] = {}
-        self._repeats = Repeats(env)
+        self._repeats = Repeats(env, blanks)
         self.sizes = ComputedSizes(graph, env, self.producers, self.append)
         # These give a call's condition, hear of a write before it happens, and trace a collective.
         self.condition_of: Callable[[Call], Size | None] = lambda call: None
@@ -145,14 +134,27 @@ class Recorder(TorchDispatchMode):
         self._storages[storage_key(tensor)].read_only = read_only
         self._storages[storage_key(tensor)].source = f"{kind} {name}"
         self.declared[f"{kind} {name}"] = tensor
-        self._add(Read(kind, name, value), [value])
+        self.add(Read(kind, name, value), [value])
         return value
 
     def tensor_of(self, value: Value) -> torch.Tensor:
         """A fake tensor that holds `value`, which has static sizes."""
         tensor = torch.empty_strided(value.type.sizes, value.type.strides, dtype=value.type.dtype)
-        self._storages[storage_key(tensor)] = _Storage(tensor.untyped_storage(), value, 0)
+        self.hold(tensor, value, 0)
         return tensor
+
+    def hold(self, tensor: torch.Tensor, contents: Value, start: Size) -> None:
+        """Gives a new storage its contents, which begin at the offset `start`."""
+        self._storages[storage_key(tensor)] = _Storage(tensor.untyped_storage(), contents, start)
+
+    def held_by(self, tensor: torch.Tensor) -> tuple[Value, Size]:
+        """The contents of a fake tensor's storage, and the offset at which they begin."""
+        storage = self._storages[storage_key(tensor)]
+        return storage.value, storage.offset
+
+    def forbid_writing(self, tensor: torch.Tensor, what: str) -> None:
+        storage = self._storages[storage_key(tensor)]
+        storage.read_only = storage.read_only or what
 
     def contents_of(self, storage: int) -> Value:
         return self._storages[storage].value
@@ -160,7 +162,6 @@ class Recorder(TorchDispatchMode):
     def replace_contents(self, storage: int, contents: Value) -> None:
         """For all tensors in the storage, and behind autograd's back."""
         self._storages[storage].value = contents
-        self._storages[storage].views.clear()
 
     def forbid_reading(self, storage: int, reason: str) -> None:
         """Backward may still read what forward has saved of it."""
@@ -175,9 +176,10 @@ class Recorder(TorchDispatchMode):
     def most_calls_of_a_layer(self) -> int:
         return max(self._origins.layer_calls.values(), default=0)
 
-    def has_read(self, real: torch.Tensor) -> bool:
-        """Whether the trace took this real tensor as a constant."""
-        return id(real) in self._constants
+    def can_be_constant(self, real: torch.Tensor) -> bool:
+        """Whether the step may read this real tensor, and nothing but its bytes and its layout would matter."""
+        is_plain = real.layout == torch.strided and not (real.is_meta or real.is_conj() or real.is_neg())
+        return is_plain and not real.requires_grad and storage_key(real) not in self._owners
 
     def source_of(self, tensor: torch.Tensor) -> str | torch.Tensor | None:
         """The name under which a fake tensor's storage was declared, or the real tensor that it is a copy of."""
@@ -185,11 +187,29 @@ class Recorder(TorchDispatchMode):
         return None if storage is None else storage.source
 
     @contextlib.contextmanager
-    def discarding(self) -> Iterator[None]:
-        """Leaves out of the graph what runs inside. The trace must end afterwards."""
-        length = len(self._graph.nodes)
-        yield
+    def discarding(self) -> Iterator[list[Node]]:
+        """Moves what runs inside from the graph into the list that it yields. No later node may use its results."""
+        length, nodes = len(self._graph.nodes), list[Node]()
+        yield nodes
+        nodes += self._graph.nodes[length:]
         del self._graph.nodes[length:]
+        for view in (node for node in nodes if isinstance(node, View)):
+            self._views.pop((view.source, view.result.type, view.offset), None)
+
+    def draw_key(self, origin: Origin) -> int:
+        """Identifies a random operator.
+
+        The key comes from PyTorch's real generator, which activation checkpointing
+        rewinds. A recomputed dropout thus gets its first key again, and the same mask.
+        """
+        if torch.default_generator.initial_seed() != TRACE_SEED:
+            raise CaptureError(
+                f"{origin}: the step seeds PyTorch's generator and then draws, but a compiled step draws other numbers "
+                "each time; keep fixed noise in a buffer, or put it into the batch"
+            )
+        with torch._C._DisableTorchDispatch():
+            self.random_keys.append(int(torch.randint(2**62, (), device="cpu")))
+        return self.random_keys[-1]
 
     def present_line(self) -> str:
         """The user's line that is running or, in backward, that is being differentiated."""
@@ -215,15 +235,20 @@ class Recorder(TorchDispatchMode):
         if storage.unreadable and torch._C._current_autograd_node() is None:
             raise CaptureError(f"{origin}: the step needs a tensor that it cannot know: {storage.unreadable}")
         self.reads.add(key)
-        window = (TensorType.of(tensor), to_stride(tensor.storage_offset()) - storage.offset)
-        value = storage.value if window == (storage.value.type, 0) else storage.views.get(window)
-        if value is None:
-            value = storage.views[window] = Value(window[0])
-            self._add(View(storage.value, window[1], value, origin), [value])
+        kind, offset = TensorType.of(tensor), to_stride(tensor.storage_offset()) - storage.offset
+        is_whole = (kind, offset) == (storage.value.type, 0)
+        value = storage.value if is_whole else self.view_of(storage.value, kind, offset, origin)
         # PyTorch conjugates and negates lazily, by a flag on a view.
         for is_flagged, operator in ((tensor.is_conj(), "aten._conj_physical"), (tensor.is_neg(), "aten.neg")):
             if is_flagged:
                 value = self.append(operator, [value], [Value(value.type.row_major())], origin).results[0]
+        return value
+
+    def view_of(self, source: Value, kind: TensorType, offset: Size, origin: Origin) -> Value:
+        value = self._views.get((source, kind, offset))
+        if value is None:
+            value = self._views[source, kind, offset] = Value(kind)
+            self.add(View(source, offset, value, origin), [value])
         return value
 
     def __torch_dispatch__(
@@ -237,6 +262,7 @@ class Recorder(TorchDispatchMode):
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         origin = self._origins.current()
+        self.dispatched += func is not aten.promote_types.default
         if func.namespace in _COLLECTIVES:
             names = (argument.name for argument in func._schema.arguments)
             with self:
@@ -318,7 +344,7 @@ class Recorder(TorchDispatchMode):
             call.condition = count * (1 if call.condition is None else call.condition)
         self.sizes.bind(call, result)
         if torch.Tag.nondeterministic_seeded in op.tags:
-            call.random_key = _draw_random_key(origin)
+            call.random_key = self.draw_key(origin)
         for tensor, value in zip(written, contents, strict=True):
             self._overwrite(tensor, value, op, origin)
 
@@ -339,7 +365,6 @@ class Recorder(TorchDispatchMode):
             self.append("aten.as_strided_scatter", [storage.value, new, *window], [whole], origin)
             new = whole
         storage.value = new
-        storage.views.clear()
 
     def _convert(self, argument: Any, op: OpOverload, origin: Origin) -> object:
         if isinstance(argument, torch.Tensor):
@@ -368,18 +393,16 @@ class Recorder(TorchDispatchMode):
 
     def _add_call(self, call: Call) -> Call:
         call.condition = self.condition_of(call)
-        self._add(call, call.results)
+        self.add(call, call.results)
         return call
 
-    def _add(self, node: Node, results: Sequence[Value]) -> None:
+    def add(self, node: Node, results: Sequence[Value]) -> None:
         self._graph.nodes.append(node)
         self.producers.update(dict.fromkeys(results, node))
 
     def _define(self, tensor: torch.Tensor) -> Value:
         value = Value(TensorType.of(tensor))
-        self._storages[storage_key(tensor)] = _Storage(
-            tensor.untyped_storage(), value, to_stride(tensor.storage_offset())
-        )
+        self.hold(tensor, value, to_stride(tensor.storage_offset()))
         return value
 
     def _as_fake(self, tensor: torch.Tensor, origin: Origin) -> torch.Tensor:

@@ -16,12 +16,12 @@ from torch import SymInt, Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
+from .blanks import META, Blanks, guarded, is_ordinary
 from .data.env import Env
 from .graph import computed_in
 
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 _DEPEND_ON_MORE = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view)
-_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 class _Unique(Exception):
@@ -33,15 +33,8 @@ def _may_repeat(op: OpOverload) -> bool:
     return op.namespace == "aten" and not any(tag in op.tags for tag in _DEPEND_ON_MORE)
 
 
-def _is_ordinary(tensor: object) -> bool:
-    """Whether its dtype and its place in a storage say all about it."""
-    return (
-        type(tensor) is FakeTensor
-        and tensor.constant is None
-        and tensor.fake_device == _CPU
-        and tensor.layout == torch.strided
-        and not (tensor.is_conj() or tensor.is_neg())
-    )
+def _is_ordinary(tensor: Any) -> bool:
+    return is_ordinary(tensor) and tensor.constant is None
 
 
 def _storage_of(tensor: Tensor) -> int:
@@ -102,21 +95,21 @@ class _Result:
             _Result(sharing[0], operands[sharing[0]] is tensor, *layout) if sharing else _Result(None, False, *layout)
         )
 
-    def make(self, operands: Sequence[FakeTensor]) -> Tensor:
+    def make(self, operands: Sequence[FakeTensor], blanks: Blanks) -> Tensor:
         mode = operands[0].fake_mode
         if self.operand is not None and self.is_operand:
             return operands[self.operand]
         with in_kernel_invocation_manager(mode), torch.no_grad():
             if self.operand is None:
-                plain = torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=_META)
+                plain = guarded(torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=META))
             else:
                 plain = torch.as_strided(operands[self.operand], self.sizes, self.strides, self.offset)
-        return FakeTensor(mode, plain, _CPU)
+        return blanks.around(plain)
 
 
 class Repeats:
-    def __init__(self, env: Env) -> None:
-        self._env = env
+    def __init__(self, env: Env, blanks: Blanks) -> None:
+        self._env, self._blanks = env, blanks
         # The type of the sequence that a call returns, or None for one tensor; and its results.
         self._known: dict[object, tuple[type | None, list[_Result | None]]] = {}
 
@@ -133,7 +126,7 @@ class Repeats:
             return infer()
         if known := self._known.get(key):
             with self._env.suppress_guards():
-                made = [each and each.make(operands) for each in known[1]]
+                made = [each and each.make(operands, self._blanks) for each in known[1]]
             return known[0](made) if known[0] else made[0]
         returned = infer()
         kind = type(returned) if type(returned) in (list, tuple) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,7 +16,7 @@ from torch._guards import SLoc, detect_fake_mode
 from torch.autograd.graph import _engine_run_backward
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map
 
 from . import recurrent
 from .attention import scaled_dot_product_attention
@@ -29,9 +30,11 @@ from .origins import is_framework
 from .outline import Outline
 from .recorder import Recorder
 from .redispatch import run_body
+from .replay.functions import Kind, classify
 from .torch_modules import traceable_modules
 
 _READ_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_LEAVES = (Tensor, int, float, torch.SymInt, torch.dtype, type(None))
 _WRITE_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
@@ -133,6 +136,8 @@ class Rewrites(TorchFunctionMode):
         super().__init__()
         self._reads, self._collectives, self._lookups = reads, collectives, lookups
         self.outline = Outline(fakes.values())
+        # It gets each call of the model's code, and a function that traces it.
+        self.follow: Callable[..., Any] = lambda func, args, kwargs, trace: trace()
         self.saw_gradient_hook = False
         # By a stand-in's id: the `requires_grad` that was last set, and the line that did.
         self.set_flags: dict[int, tuple[bool, str]] = {}
@@ -162,9 +167,11 @@ class Rewrites(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        leaves, structure = tree_flatten((args, kwargs))
-        if any(id(leaf) in self._fakes for leaf in leaves):
-            args, kwargs = tree_unflatten([self._fakes.get(id(leaf), leaf) for leaf in leaves], structure)
+        leaves = [*args, *kwargs.values()]
+        if not all(isinstance(each, _LEAVES) for each in leaves):
+            leaves = tree_leaves(leaves)
+        if not self._fakes.keys().isdisjoint(map(id, leaves)):
+            args, kwargs = tree_map(lambda leaf: self._fakes.get(id(leaf), leaf), (args, kwargs))
         if any(type(leaf) is Unread for leaf in leaves):
             args, kwargs = with_inputs(func, args, kwargs)
         if func == _READ_REQUIRES_GRAD and id(args[0]) in self._frozen:
@@ -177,6 +184,11 @@ class Rewrites(TorchFunctionMode):
             args, kwargs = (args[0], self.outline.watching(*args[1:], **kwargs)), {}
         if self._is_inside_pytorch or (not self.outline.is_in_hook and _is_pytorchs_derivative()):
             return self._call_on_cpu(func, args, kwargs)
+        if classify(func)[0] is Kind.QUERY:
+            return self._reads.call(func, args, kwargs, self._call_on_cpu)
+        return self.follow(func, args, kwargs, functools.partial(self._trace, func, args, kwargs))
+
+    def _trace(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         described = self.outline.arguments(func, args, kwargs)
         result = self._reads.call(func, args, kwargs, self._call_on_cpu)
         self.outline.add(func, args, described, result)

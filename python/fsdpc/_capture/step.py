@@ -24,9 +24,10 @@ from .._model.inventory import Inventory
 from .._model.tables import Table
 from ..errors import CaptureError
 from .backward import Gradients, gradient_dtype
+from .blanks import Blanks
 from .collectives import Collectives
 from .data.env import Env
-from .data.findings import Course, Findings
+from .data.findings import Course, Findings, NeedsFullTrace
 from .data.numbers import STAND_INS
 from .data.plans import COND_REMEDY, Run
 from .data.reads import Reads
@@ -36,7 +37,7 @@ from .input_casts import InputCasts
 from .lookups import Lookups
 from .loss import Loss, LossFn, default_loss
 from .origins import OriginTracker
-from .probe import Probe
+from .probe import NeedsComparison, Probe
 from .python_state.digests import Digests, autograd_digest
 from .python_state.inputs import with_tensors
 from .python_state.late_branches import without_output
@@ -45,6 +46,11 @@ from .python_state.numbers import fixed
 from .python_state.rehearsal import Play
 from .python_state.tracing import PythonState
 from .recorder import TRACE_SEED, Recorder, storage_key
+from .replay.blocks import Blocks
+from .replay.copies import Tools
+from .replay.follower import Follower
+from .replay.log import LogReader, LogWriter, Mismatch
+from .replay.passes import Effects, Pass, Start, whole_numbering
 from .sandbox import Sandbox
 
 Sizes = Mapping[str, Sequence[int | torch.SymInt]]
@@ -85,7 +91,7 @@ def _reported_at_source(origins: OriginTracker, last_resort: str) -> Iterator[No
 
 
 @contextlib.contextmanager
-def _tracing_conditions(env: Env) -> Iterator[None]:
+def _tracing_conditions(mode: fake_tensor.FakeTensorMode) -> Iterator[None]:
     def trust_the_hint(_mask: object, is_causal: bool | None = None, _size: object = None) -> bool:
         return is_causal is True
 
@@ -103,7 +109,7 @@ def _tracing_conditions(env: Env) -> Iterator[None]:
         mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", trust_the_hint),
     ):
         torch.default_generator.manual_seed(TRACE_SEED)
-        with enable_python_dispatcher(), fake_tensor.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True):
+        with enable_python_dispatcher(), mode:
             yield
 
 
@@ -121,6 +127,8 @@ class Stage:
     casts: InputCasts | None
     reads: Reads
     lookups: Lookups
+    collectives: Collectives
+    blanks: Blanks
 
 
 @dataclass(frozen=True)
@@ -138,39 +146,108 @@ class Step:
     form: Form | None = None
     findings: Findings = field(default_factory=Findings)
     ranks: int | None = None
+    # By their paths, the kinds of the blocks that may be copied.
+    blocks: Mapping[str, object] = field(default_factory=dict)
+    # If the passes are to be logged: by their starts, their logs, or None for one that has none.
+    passes: dict[Start, Pass | None] | None = None
 
     def run(self, shapes: Sizes, env: Env | None, probe: Probe | None) -> Graph:
         """Without a `probe`, which tells how the graph changes with the number of samples, it stops after forward."""
-        inventory, state = self.inventory, PythonState.current()
         with self._stage(env, Course(merges=probe is not None)) as stage:
-            graph, recorder, rewrites, gradients = stage.graph, stage.recorder, stage.rewrites, stage.gradients
-            storages = {entry.name: storage_key(stage.fakes[id(entry.tensor)]) for entry in inventory.parameters}
-            before = self._buffer_values(recorder)
-            batch = self._fake_batch(stage, shapes)
-            self._set_modes(stage)
-            with state.step(graph, recorder) as rewrites.inputs, self._recording(stage):
-                result = with_tensors(self._forward(batch))
-                graph.outline = rewrites.outline.of_forward(result, map(inventory.current_buffer, inventory.buffers))
-                loss = Loss(result, graph, recorder, stage.reads.forks.regions)
-                if probe is None:
-                    if not self.variant.evaluation:
-                        graph.outline += rewrites.outline.of_backward(result)
-                    return graph
-                has_hooks = rewrites.saw_gradient_hook or any(entry.hooks for entry in inventory.parameters)
-                loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks, stage.lookups.frequencies)
-                stage.lookups.mark_rows()
-                self._record_buffer_updates(graph, recorder, before)
-            stage.reads.finish([*graph.buffer_updates.values(), *graph.gradients.values(), *loss.values()])
-            graph.set_flags = self._set_flags(stage)
-            # Autograd gives no gradient to a parameter that is frozen by the time of backward.
-            for name in (name for name, (flag, _) in graph.set_flags.items() if not flag):
-                graph.gradients.pop(name, None)
-            stage.sandbox.check_parameters()
-            for entry in inventory.parameters:
-                if storage_key(stage.fakes[id(entry.tensor)]) != storages[entry.name]:
-                    raise CaptureError(f"the step assigns '{entry.name}.data'; only the optimizer may change it")
-        self._allow_rehearsal(state, shapes)
-        return graph
+            blocks = self._blocks_of(stage)
+            try:
+                self._run(stage, shapes, probe, blocks)
+            except CaptureError as error:
+                # A trace of every block either has no such error, or says where it is.
+                if blocks is not None and blocks.has_copied and not isinstance(error, NeedsComparison):
+                    raise NeedsFullTrace from None
+                raise
+        if probe is not None:
+            self._allow_rehearsal(PythonState.current(), shapes)
+        return stage.graph
+
+    def _run(self, stage: Stage, shapes: Sizes, probe: Probe | None, blocks: Blocks | None) -> None:
+        inventory, state = self.inventory, PythonState.current()
+        graph, recorder, rewrites, gradients = stage.graph, stage.recorder, stage.rewrites, stage.gradients
+        storages = {entry.name: storage_key(stage.fakes[id(entry.tensor)]) for entry in inventory.parameters}
+        before = self._buffer_values(recorder)
+        with self._logged_forward(stage, shapes, blocks) as result:
+            graph.outline = rewrites.outline.of_forward(result, map(inventory.current_buffer, inventory.buffers))
+            loss = Loss(result, graph, recorder, stage.reads.forks.regions)
+            if probe is None:
+                if not self.variant.evaluation:
+                    graph.outline += rewrites.outline.of_backward(result)
+                return
+            has_hooks = rewrites.saw_gradient_hook or any(entry.hooks for entry in inventory.parameters)
+            loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks, stage.lookups.frequencies)
+            stage.lookups.mark_rows()
+            self._record_buffer_updates(graph, recorder, before)
+        stage.reads.finish([*graph.buffer_updates.values(), *graph.gradients.values(), *loss.values()])
+        graph.set_flags = self._set_flags(stage)
+        # Autograd gives no gradient to a parameter that is frozen by the time of backward.
+        for name in (name for name, (flag, _) in graph.set_flags.items() if not flag):
+            graph.gradients.pop(name, None)
+        stage.sandbox.check_parameters()
+        for entry in inventory.parameters:
+            if storage_key(stage.fakes[id(entry.tensor)]) != storages[entry.name]:
+                raise CaptureError(f"the step assigns '{entry.name}.data'; only the optimizer may change it")
+
+    def _blocks_of(self, stage: Stage) -> Blocks | None:
+        findings, regions = self.findings, stage.reads.forks.regions
+        if not self.blocks or not findings.copies_blocks or not findings.is_plain():
+            return None
+        tools = Tools(stage.recorder, stage.gradients, stage.blanks)
+        return Blocks(
+            self.blocks,
+            stage.graph,
+            tools,
+            stage.rewrites.outline,
+            findings,
+            lambda: not regions.all and not stage.collectives.has_gathered(),
+        )
+
+    @contextlib.contextmanager
+    def _logged_forward(self, stage: Stage, shapes: Sizes, blocks: Blocks | None) -> Iterator[object]:
+        recorder, start, log = stage.recorder, Start.of(shapes, stage.recorder.sizes.env), None
+        if self.passes is not None and self.findings.is_plain():
+            log = LogWriter(whole_numbering(recorder, PythonState.current().watch.note_used), recorder, lambda _: None)
+        passes = {} if self.passes is None else self.passes
+        passes[start] = None
+        with self._followed_forward(stage, shapes, blocks, log) as result:
+            if log is not None and log.lines is not None:
+                passes[start] = Pass(start, log.lines, Effects.of(recorder))
+            yield result
+
+    @contextlib.contextmanager
+    def _followed_forward(
+        self, stage: Stage, shapes: Sizes, blocks: Blocks | None, log: LogWriter | LogReader | None
+    ) -> Iterator[object]:
+        """Yields what the loss function has returned, while the recording goes on."""
+        inventory, batch = self.inventory, self._fake_batch(stage, shapes)
+        follower = Follower(stage.graph, stage.recorder, stage.origins, blocks, log)
+        if blocks is not None or log is not None:
+            stage.rewrites.follow = follower.call
+        self._set_modes(stage)
+        with PythonState.current().step(stage.graph, stage.recorder) as stage.rewrites.inputs, self._recording(stage):
+            result = with_tensors(self._forward(batch))
+            returned = dict(result) if isinstance(result, Mapping) else result
+            follower.finish([returned, *map(inventory.current_buffer, inventory.buffers)])
+            yield result
+
+    def replay(self, passes: Sequence[Pass]) -> None:
+        """Runs the model's code against the logs of a trace's passes. It raises `Mismatch` unless it does as it did."""
+        state = PythonState.current()
+        for each in passes:
+            with self._stage(each.start.new_env(), Course(), has_backward=False) as stage:
+                shapes = {key: list(map(stage.blanks.size, shape)) for key, shape in each.start.shapes}
+                numbering = whole_numbering(stage.recorder, state.watch.note_used)
+                log = LogReader([each.lines], numbering, stage.recorder, stage.blanks)
+                with self._followed_forward(stage, shapes, None, log):
+                    if Effects.of(stage.recorder) != each.effects:
+                        raise Mismatch
+                stage.sandbox.check_parameters()
+            if each is passes[0]:
+                self._allow_rehearsal(state, shapes)
 
     def explore(self, shapes: Sizes, env: Env, course: Course) -> Run:
         """Traces forward alone, with some branches going the other way."""
@@ -193,25 +270,40 @@ class Step:
         return Run(tape.events, None, env.guards)
 
     @contextlib.contextmanager
-    def _stage(self, env: Env | None, course: Course) -> Iterator[Stage]:
+    def _stage(self, env: Env | None, course: Course, has_backward: bool = True) -> Iterator[Stage]:
         # The collector is paused, and the last trace has left cycles.
         gc.collect(0)
         inventory, env, gradients = self.inventory, env or Env(), Gradients()
         graph, origins = Graph(emptiable=env.emptiable), OriginTracker(inventory.modules())
-        recorder = WatchedRecorder(graph, origins, inventory, env)
+        mode = fake_tensor.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+        blanks = Blanks(mode, env)
+        recorder = WatchedRecorder(graph, origins, inventory, env, blanks)
         reads = Reads(graph, recorder, self.findings, course)
         collectives = Collectives(graph, recorder, reads.forks.regions, self.ranks, self._may_communicate())
         lookups = Lookups(graph, recorder, self._tables())
         PythonState.current().watch.builtins = dict.fromkeys(self.findings.namespaces, STAND_INS)
         if course.merges:
             env.guards += self.findings.guards
-        with _tracing_conditions(env):
-            fakes = self._fake_state(recorder, gradients)
+        with _tracing_conditions(mode):
+            fakes = self._fake_state(recorder, gradients if has_backward else None, blanks)
             frozen = {id(fakes[id(e.tensor)]) for e in inventory.parameters if not e.tensor.requires_grad}
             rewrites = WatchedRewrites(fakes, frozen, reads, collectives, lookups)
             casts = InputCasts(inventory) if self._casts_inputs() else None
             with Sandbox(inventory.modules(), fakes) as sandbox, PythonState.current().watch.restoring():
-                yield Stage(graph, gradients, origins, recorder, rewrites, fakes, sandbox, casts, reads, lookups)
+                yield Stage(
+                    graph,
+                    gradients,
+                    origins,
+                    recorder,
+                    rewrites,
+                    fakes,
+                    sandbox,
+                    casts,
+                    reads,
+                    lookups,
+                    collectives,
+                    blanks,
+                )
 
     def _last_resort(self) -> str:
         return "; if PyTorch can run this step, fsdpc.fully_shard can too"
@@ -310,25 +402,25 @@ class Step:
     def _buffer_values(self, recorder: Recorder) -> dict[str, Value]:
         return {e.name: recorder.value_of(self.inventory.current_buffer(e), Origin()) for e in self.inventory.buffers}
 
-    def _fake_state(self, recorder: Recorder, gradients: Gradients) -> dict[int, Tensor]:
+    def _fake_state(self, recorder: Recorder, gradients: Gradients | None, blanks: Blanks) -> dict[int, Tensor]:
         """Fake parameters and buffers, by the id of the real ones."""
         fakes: dict[int, Tensor] = {}
         for entry in self.inventory.parameters:
             is_cast = self.variant.precision == "bf16-params" and entry.tensor.is_floating_point()
-            fake = torch.empty(entry.tensor.shape, dtype=torch.bfloat16 if is_cast else entry.tensor.dtype)
+            fake = blanks.dense(entry.tensor.shape, torch.bfloat16 if is_cast else entry.tensor.dtype)
             may_unfreeze = entry.name in self.may_unfreeze and fake.is_floating_point()
             needs_gradient = (entry.tensor.requires_grad or may_unfreeze) and not entry.frozen_model
-            fake = torch.nn.Parameter(fake, requires_grad=needs_gradient)
+            fake.requires_grad_(needs_gradient)
             # Scripts and libraries mark parameters with attributes of their own.
-            vars(fake).update({**vars(entry.tensor), **vars(fake)})
-            if fake.requires_grad:
+            vars(fake).update({**vars(entry.tensor), **vars(fake), "_is_param": True})
+            if fake.requires_grad and gradients is not None:
                 for hook in entry.hooks:
                     fake.register_hook(hook)
                 gradients.watch(entry.name, fake, gradient_dtype(entry.tensor.dtype))
             recorder.declare("parameter", entry.name, fake, f"the parameter '{entry.name}'")
             fakes[id(entry.tensor)] = fake
         for entry in self.inventory.buffers:
-            fakes[id(entry.tensor)] = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype)
+            fakes[id(entry.tensor)] = blanks.dense(entry.tensor.shape, entry.tensor.dtype)
             recorder.declare("buffer", entry.name, fakes[id(entry.tensor)], None)
         return fakes
 

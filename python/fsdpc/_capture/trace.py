@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from unittest import mock
 
 from torch import SymInt, Tensor
 
-from .._model.inventory import Inventory
 from ..errors import CaptureError
 from .data.env import Env
-from .data.findings import Course, Findings
+from .data.findings import Course
 from .data.plans import Run
-from .dims import BatchShapes, MaxShapes, Place, Shapes, Symbols, possible_bounds, shapes_of
-from .forms import Form
-from .graph import Call, Graph, Origin, Size, Variant, View
-from .loss import LossFn
+from .dims import BatchShapes, MaxShapes, Place, Settled, Shapes, Symbols, possible_bounds, shapes_of
+from .graph import Call, Graph, Origin, Size, View
 from .outline import lacks_backward
 from .probe import run_with_probe
 from .ranges import Narrower, allowing_size_one, outline_again
@@ -52,20 +49,12 @@ def _origins_of_sizes(graph: Graph) -> dict[Size, Origin]:
 
 
 class Tracer:
-    """Traces one model and loss, any number of times. It keeps no values of the batch."""
+    """Traces the steps for one form of batch, any number of times. It keeps no values of the batch."""
 
     def __init__(
-        self,
-        inventory: Inventory,
-        batch: Mapping[str, Tensor],
-        loss_fn: LossFn | None,
-        max_shapes: MaxShapes,
-        seen: Sequence[Shapes],
-        floors: Mapping[str, int],
+        self, batch: Mapping[str, Tensor], max_shapes: MaxShapes, seen: Sequence[Shapes], floors: Mapping[str, int]
     ) -> None:
-        self._inventory = inventory
         self.batch = {key: value.to("meta") for key, value in batch.items()}
-        self._loss_fn = loss_fn
         examples = [shapes_of(self.batch), *seen]
         # The first trace settles on one.
         self._readings = [
@@ -82,11 +71,20 @@ class Tracer:
         other._readings, other._highest_lows = [self.shapes.having_seen(more)], self._lows
         return other
 
-    def trace(
-        self, variant: Variant, may_unfreeze: Collection[str], form: Form, findings: Findings, ranks: int | None
-    ) -> tuple[Graph, Symbols]:
-        """The parameters named in `may_unfreeze` get a gradient even if they now require none."""
-        step = Step(self._inventory, self.batch, self._loss_fn, variant, may_unfreeze, form, findings, ranks)
+    def question(self) -> object:
+        """All of its own that the next trace goes by."""
+        batch = {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in self.batch.items()}
+        return batch, self._readings, self._lows, self._highest_lows
+
+    def settled(self) -> Settled:
+        return self.shapes.settled(self._lows)
+
+    def settle(self, settled: Settled) -> None:
+        """As the trace did that has found this."""
+        self.shapes = self._readings[0].as_settled(settled)
+        self._readings, self._lows, self._highest_lows = [self.shapes], settled.lows, {}
+
+    def trace(self, step: Step) -> tuple[Graph, Symbols]:
         errors = []
         for reading in self._readings:
             self.shapes = reading

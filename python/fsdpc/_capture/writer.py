@@ -96,23 +96,21 @@ def _covering(first: Computed | None, second: Computed | None) -> Computed:
     return replace(one, low=min(one.low, other.low), high=max(one.high, other.high))
 
 
-class ProgramWriter:
-    """`buffer_values` has those of the buffers that no weights file holds; any other is written as zeros."""
+class Functions:
+    """The functions of a program's variants, and the dimensions and inputs that they share."""
 
-    def __init__(self, inventory: Inventory, buffer_values: Mapping[str, torch.Tensor]) -> None:
-        self._inventory = inventory
-        self._buffer_values = buffer_values
-        self._module = ModuleText({entry.name for entry in inventory.parameters + inventory.buffers})
-        self._functions: list[str] = []
-        self._input_types: dict[str, str] = {}
-        self._dims: list[Dim] = []
-        self._computed: list[Computed] = []
+    def __init__(self, inventory: Inventory) -> None:
+        self.module = ModuleText({entry.name for entry in inventory.parameters + inventory.buffers})
+        self.lines: list[str] = []
+        self.input_types: dict[str, str] = {}
+        self.dims: list[Dim] = []
+        self.computed: list[Computed] = []
         # Why the first variant's batch cannot be divided, if it cannot.
         self.indivisible = ""
 
     def add(self, variant: Variant, graph: Graph, symbols: Symbols) -> None:
         """The variants share their dimensions, which keep the sizes that suit all. After an error, nothing is added."""
-        step = StepWriter(graph, symbols, self._module.constants_of(graph), self._module.location)
+        step = StepWriter(graph, symbols, self.module.constants_of(graph), self.module.location)
         lines = step.lines(variant)
         for dim in symbols.dims:
             if dim.may_be_empty and dim.low > 1:
@@ -120,37 +118,44 @@ class ProgramWriter:
             if dim.low > dim.example:
                 raise CaptureError(f"{dim.label} cannot vary up to {dim.high * dim.unit}: {dim.reason}")
         indivisible = graph.indivisible or _why_counts_go_stale(graph)
-        if not self._functions:
+        if not self.lines:
             self.indivisible = indivisible
         elif indivisible and not self.indivisible:
             raise CaptureError(indivisible)
-        self._functions += lines
-        self._input_types = self._input_types or {key: step.input_type(key) for key in graph.inputs}
-        self._computed = list(itertools.starmap(_covering, itertools.zip_longest(self._computed, step.computed_dims())))
-        pairs = zip(self._dims or symbols.dims, symbols.dims, strict=True)
-        self._dims = [replace(max(pair, key=lambda dim: dim.low)) for pair in pairs]
+        self.lines += lines
+        self.input_types = self.input_types or {key: step.input_type(key) for key in graph.inputs}
+        self.computed = list(itertools.starmap(_covering, itertools.zip_longest(self.computed, step.computed_dims())))
+        pairs = zip(self.dims or symbols.dims, symbols.dims, strict=True)
+        self.dims = [replace(max(pair, key=lambda dim: dim.low)) for pair in pairs]
+
+
+class ProgramWriter:
+    """`buffer_values` has those of the buffers that no weights file holds; any other is written as zeros."""
+
+    def __init__(self, inventory: Inventory, functions: Functions, buffer_values: Mapping[str, torch.Tensor]) -> None:
+        self._inventory, self._functions, self._buffer_values = inventory, functions, buffer_values
 
     def text(self, training: Training, ranges: Mapping[str, IndexRange], roles: Mapping[str, str]) -> str:
         lines = [
-            *([f"fsdp.indivisible {quoted(self.indivisible)}"] if self.indivisible else []),
-            *dim_lines(self._dims, self._computed),
-            *(self._input(key, ranges.get(key), roles.get(key)) for key in self._input_types),
+            *([f"fsdp.indivisible {quoted(self._functions.indivisible)}"] if self._functions.indivisible else []),
+            *dim_lines(self._functions.dims, self._functions.computed),
+            *(self._input(key, ranges.get(key), roles.get(key)) for key in self._functions.input_types),
             *self.parameter_lines(training),
             *self._buffers(),
             *self._sources(),
             *_optimizer_lines(training),
             *training.update,
             *(f"fsdp.attachment {quoted(name)} = {quoted(text)}" for name, text in self._inventory.attachments.items()),
-            *self._functions,
+            *self._functions.lines,
             *function_lines('"gather_weights"', self._gather_weights_lines()),
         ]
-        return self._module.around(lines)
+        return self._functions.module.around(lines)
 
     def parameter_lines(self, training: Training) -> list[str]:
         return [self._parameter(entry, training) for entry in self._inventory.parameters]
 
     def _input(self, key: str, indices: IndexRange | None, role: str | None) -> str:
-        line = f"fsdp.input {quoted(key)} : {self._input_types[key]}"
+        line = f"fsdp.input {quoted(key)} : {self._functions.input_types[key]}"
         if indices:
             line += f" indexes {indices.limit}"
             line += f" ignoring {indices.ignored}" if indices.ignored is not None else ""
@@ -179,7 +184,7 @@ class ProgramWriter:
                 value = self._buffer_values.get(entry.name, torch.zeros_like(entry.tensor, device="cpu"))
                 line += f" = {syntax.tensor_bytes(value)}"
             yield line
-        yield from self._module.constant_lines()
+        yield from self._functions.module.constant_lines()
 
     def _sources(self) -> Iterator[str]:
         for name, parts in self._inventory.sources.items():

@@ -97,3 +97,19 @@ def is_sealed(files: Sequence[Path]) -> bool:
             return True
     warnings.warn(f"the compile cache's entry {record.parent} is damaged, and is made again", stacklevel=3)
     return False
+
+
+class Traces:
+    """The cache's entries for stored traces. Ranks that trace at once do not wait for each other."""
+
+    @staticmethod
+    def read(key: str) -> bytes | None:
+        with cache_entry(key) as folder:
+            return (folder / "trace").read_bytes() if is_sealed([folder / "trace"]) else None
+
+    @staticmethod
+    def write(key: str, data: bytes) -> None:
+        with cache_entry(key) as folder:
+            with replacing(folder / "trace") as partial:
+                partial.write_bytes(data)
+            seal([folder / "trace"])

@@ -23,6 +23,7 @@ from .._capture.python_state.structure import check_structure
 from .._native.runtime import ErrorCode, NativeTrainer, message_of
 from ..errors import CaptureError, CompileError, StepError
 from .batch_forms import BatchForms, Outline, absence, inputs_of, other_form, shapes_with_absent, suits
+from .cache import Traces
 from .compiler import CachedText, compare_meshes, compile_library
 from .options import CompileOptions
 from .plan import Plan
@@ -98,7 +99,8 @@ class Programs:
     def _compile(self, capture: Capture, options: Options, evaluation: bool, varying: frozenset[str]) -> Variation:
         arena = self.plan().data["memory"]["arena_bytes"] if evaluation and options.planning.budget else None
         with_state = frozenset() if evaluation else self._with_state - capture.trained()
-        source, state = capture.program(Variant(options.precision, evaluation), with_state, varying, self._native.size)
+        variant = Variant(options.precision, evaluation)
+        source, state = capture.program(variant, with_state, varying, self._native.size, Traces())
         # The first program decides, since all share the state.
         if options.compiling.mesh == "auto":
             options = self._options = options.with_mesh_for(source)

@@ -73,6 +73,9 @@ class Collectives:
             )
         return True
 
+    def has_gathered(self) -> bool:
+        return bool(self._gathers)
+
     def _refusal(self, cause: str) -> CaptureError:
         return CaptureError(f"{self._recorder.origin()}: a collective {cause}")
 

@@ -13,10 +13,19 @@ from .plans import Flips, Run
 from .tape import Site
 
 Traced = TypeVar("Traced")
+# Each costs another run up to it.
+_MAX_UNLIKE_BLOCKS = 4
 
 
 class Retrace(BaseException):
     """Ends a run that has found something. It is no `Exception`, which the model's code might catch."""
+
+
+class NeedsFullTrace(BaseException):
+    """Ends a run in which a copy cannot stand for this block or, without one, in which no block can be copied."""
+
+    def __init__(self, block: str | None = None) -> None:
+        self.block = block
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,17 @@ class Findings:
     is_explored: bool = False
     # The conditions that the other sides of branches place on the batch's dimensions.
     guards: list[Any] = field(default_factory=list)
+    # Whether blocks may be copied, and the paths of those that have left the logs of the earlier ones.
+    copies_blocks: bool = True
+    unlike_blocks: set[str] = field(default_factory=set)
+
+    def is_plain(self) -> bool:
+        """Whether the step's Python goes its way whatever the data are, as far as is known."""
+        return not (self.branches or self.pieces or self.loops or (self.host is not None and self.host.functions))
+
+    def trace_in_full(self, block: str | None) -> None:
+        self.unlike_blocks.update([] if block is None else [block])
+        self.copies_blocks = block is not None and len(self.unlike_blocks) <= _MAX_UNLIKE_BLOCKS
 
     def need_loop(self, *sites: Site) -> Retrace:
         for site in sites:
@@ -73,6 +93,8 @@ class Findings:
                 return whole()
             except Retrace:
                 continue
+            except NeedsFullTrace as need:
+                self.trace_in_full(need.block)
             except CaptureError:
                 if not (loose := self.loose & self.pieces.keys()):
                     raise

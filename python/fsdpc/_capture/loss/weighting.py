@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..data.findings import NeedsFullTrace
 from ..graph import Call, Node, Read, Size, Value, View
 from . import operators
 from .builder import Builder
@@ -134,6 +135,8 @@ class Weighting:
                 results[site.value] = scale
             call, result = self._source_of(site.value)
             if isinstance(call, Call) and call.autograd.node is not None:
+                if call.autograd.is_repeated:
+                    raise NeedsFullTrace
                 share.gradient_factors[call.autograd.node, call.results.index(result)] = factor
         start = len(step.nodes)
         share.rewrite.forward(self._forward, results, operands)
@@ -219,6 +222,8 @@ class Weighting:
                         f"{origin}: a statistic of the micro-batch is both a term of it and part of another"
                     )
             if isinstance(source, Call) and terms[result].has_gradient:
+                if source.autograd.is_repeated:
+                    raise NeedsFullTrace
                 # Autograd hides the node of an operator that writes into a view.
                 is_hidden = (
                     source.operator.split(".")[1].endswith("_") and source.autograd.node not in self._differentiated

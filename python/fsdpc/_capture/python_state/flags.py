@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from ..._model.inventory import Inventory
 from ...errors import CaptureError
-from ..graph import Graph
+from ..summary import Summary
 
 
 class SetFlags:
@@ -18,13 +18,13 @@ class SetFlags:
         # The parameters that some step trains without having set their flag itself.
         self._relying: set[str] = set()
 
-    def check(self, inventory: Inventory, graph: Graph, in_optimizer: Collection[str]) -> None:
+    def check(self, inventory: Inventory, summary: Summary, in_optimizer: Collection[str]) -> None:
         frozen_at, relying = dict(self._frozen_at), set(self._relying)
         for entry in (entry for entry in inventory.parameters if entry.name in in_optimizer):
-            flag, line = graph.set_flags.get(entry.name, (entry.is_trainable, ""))
+            flag, line = summary.set_flags.get(entry.name, (entry.is_trainable, ""))
             if entry.is_trainable and not flag:
                 frozen_at[entry.name] = line
-            if entry.is_trainable and not line and entry.name in graph.gradients:
+            if entry.is_trainable and not line and entry.name in summary.gradients:
                 relying.add(entry.name)
             if (flag and not entry.is_trainable) or (entry.name in relying and entry.name in frozen_at):
                 raise CaptureError(

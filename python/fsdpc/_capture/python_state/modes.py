@@ -10,6 +10,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ..outline import has_saved_tensor_hooks
 from ..recorder import Recorder, outside_vmap
 from ..rewrites import Rewrites
 from .tracing import PythonState
@@ -76,5 +77,4 @@ class WatchedRewrites(Rewrites):
 
 def _may_call_user(func: object, name: str, arguments: Sequence[object]) -> bool:
     is_foreign = not (getattr(func, "__module__", None) or "torch").startswith("torch")
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return is_foreign or has_hooks or name in ("backward", "grad") or any(map(callable, arguments))
+    return is_foreign or has_saved_tensor_hooks() or name in ("backward", "grad") or any(map(callable, arguments))
