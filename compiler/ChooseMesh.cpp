@@ -132,7 +132,7 @@ private:
     });
     OwningOpRef<ModuleOp> module = read(context);
     PassManager passes(&context);
-    // The program that is chosen is verified after each pass.
+    // The program that is chosen is verified when it is compiled.
     passes.enableVerifier(false);
     if (llvm::Error error = buildPipeline(passes, own, Extent::BeforePlanning))
       return error;

@@ -75,6 +75,7 @@ llvm::Error failedToCompile(const CompileRequest &request, const PipelineOptions
 
 llvm::Error selectStage(ModuleOp module, const CompileRequest &request, Stage stage) {
   PassManager choices(module.getContext());
+  choices.enableVerifier(false);
   choices.addPass(createSelectVariant({.precision = request.pipeline.precision, .evaluation = stage.evaluates}));
   choices.addPass(createFreeze({.rules = request.freezeRules, .step = stage.firstStep}));
   if (failed(choices.run(module)))
@@ -130,6 +131,9 @@ llvm::Error scheduleStage(ModuleOp module, const CompileRequest &request, Stage 
   if (stage.evaluates && arenaBytes > 0)
     options.arenaBytes = arenaBytes;
   PassManager passes(module.getContext());
+  // Verifying after each pass, as fsdp-opt does, would take longer than the passes. The planner and the last pass
+  // verify.
+  passes.enableVerifier(false);
   if (llvm::Error error = buildPipeline(passes, options))
     return error;
   // The planner's refusals are about the request, and say all that there is to say.

@@ -1,3 +1,4 @@
+#include "mlir/IR/Verifier.h"
 #include "passes/Passes.h"
 #include "passes/schedule/planning/Constraints.h"
 #include "planner/Search.h"
@@ -43,7 +44,7 @@ struct PlanSchedulePass : impl::PlanScheduleBase<PlanSchedulePass> {
       if (!isConstrained || step.function.getName() != "micro_batch")
         step.rewrite(planner::defaultPlan(step.graph, defaults), Streams::Overlapped);
     };
-    if (failed(forEachStep(getOperation(), applyDefaults))) {
+    if (failed(verify(getOperation())) || failed(forEachStep(getOperation(), applyDefaults))) {
       signalPassFailure();
       return;
     }

@@ -1,3 +1,4 @@
+#include "mlir/IR/Verifier.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Rules.h"
 #include "passes/verify/Checks.h"
@@ -33,7 +34,7 @@ LogicalResult verifySchedule(ModuleOp module) {
 
 struct VerifySchedulePass : impl::VerifyScheduleBase<VerifySchedulePass> {
   void runOnOperation() override {
-    if (failed(verifySchedule(getOperation())))
+    if (failed(verify(getOperation())) || failed(verifySchedule(getOperation())))
       signalPassFailure();
     markAllAnalysesPreserved();
   }

@@ -21,6 +21,7 @@ from .._capture.program import Capture
 from .._capture.python_state.holders import differing
 from .._capture.python_state.structure import check_structure
 from .._native.runtime import ErrorCode, NativeTrainer, message_of
+from .._support.garbage import collector_paused
 from ..errors import CaptureError, CompileError, StepError
 from .batch_forms import BatchForms, Outline, absence, inputs_of, other_form, shapes_with_absent, suits
 from .cache import Traces
@@ -96,6 +97,8 @@ class Programs:
             return flags
         return *flags, self._in_use[False] if evaluation else self._with_state - capture.trained()
 
+    # A full collection goes over all that PyTorch has imported, and the guards of a deep model would cause one.
+    @collector_paused()
     def _compile(self, capture: Capture, options: Options, evaluation: bool, varying: frozenset[str]) -> Variation:
         arena = self.plan().data["memory"]["arena_bytes"] if evaluation and options.planning.budget else None
         with_state = frozenset() if evaluation else self._with_state - capture.trained()
