@@ -47,7 +47,8 @@ class Gradients:
     def watch(self, name: str, leaf: Tensor, dtype: torch.dtype) -> None:
         self.names[id(leaf)], self.dtypes[id(leaf)] = name, dtype
         # The accumulator's hooks run after all of the tensor's own.
-        self._accumulators.append(get_gradient_edge(leaf).node)
+        with torch._C._DisableTorchDispatch():
+            self._accumulators.append(get_gradient_edge(leaf).node)
         self._accumulators[-1].register_prehook(functools.partial(self._collect, leaf))
 
     def _collect(self, leaf: Tensor, incoming: tuple[Tensor | None]) -> None:

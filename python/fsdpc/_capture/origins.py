@@ -42,7 +42,8 @@ def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]
 
 def _python_caller_in_backward() -> Origin | None:
     """None if autograd's engine itself calls the operator, as it does for PyTorch's own derivatives."""
-    frames = traceback.walk_stack(sys._getframe())
+    # This frame would make the list a cycle that holds a hook's arguments, whose tuple PyTorch goes on to reuse.
+    frames = traceback.walk_stack(sys._getframe(1))
     above = list(itertools.takewhile(lambda entry: entry[0].f_code.co_name != "_engine_run_backward", frames))
     is_from_python = any(frame.f_code.co_name == "__torch_function__" for frame, _ in above)
     return Origin("", *_first_user_line(above)) if is_from_python else None

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ..._model.inventory import Entry, Inventory
 from ...errors import CaptureError
 from ..backward import Gradients, gradient_dtype
+from ..blanks import Blanks
 from ..data.env import Env
 from ..data.findings import Course
 from ..graph import BackwardStart, Graph, Origin, Size, TensorType, Value, computed_in, to_size
@@ -22,7 +23,8 @@ from ..python_state.holders import Place, Table
 from ..python_state.numbers import Number, fixed
 from ..python_state.tracing import PythonState
 from ..recorder import Recorder, storage_key
-from ..step import Sizes, Stage, Step
+from ..stage import Sizes, Stage
+from ..step import Step
 from ..step_writer import is_row_major
 from .packing import Packed, pack, unpack
 
@@ -248,19 +250,19 @@ class CallStep(Step):
             stage.graph.inputs[str(number)] = stage.recorder.value_of(stage.fakes[id(entry.tensor)], Origin())
         return batch
 
-    def _fake_state(self, recorder: Recorder, gradients: Gradients) -> dict[int, Tensor]:
+    def _fake_state(self, recorder: Recorder, gradients: Gradients, blanks: Blanks) -> dict[int, Tensor]:
         fakes: dict[int, Tensor] = {}
         for number, entry in enumerate(held_inputs(self.inventory, self.sharded), len(self.batch)):
             real, is_parameter = entry.tensor, isinstance(entry.tensor, nn.Parameter)
             if type(real) not in (Tensor, nn.Parameter) or real.layout != torch.strided:
                 raise CaptureError(f"'{entry.name}' is a {type(real).__name__}, and not sharded with this module")
-            fake = torch.empty(real.shape, dtype=real.dtype)
+            fake = blanks.dense(real.shape, real.dtype)
             fake = nn.Parameter(fake, requires_grad=real.requires_grad) if is_parameter else fake
             recorder.declare("batch", str(number), fake, f"the parameter '{entry.name}'" if is_parameter else None)
             fakes[id(real)] = self._input(str(number), fake, real.requires_grad, gradients)
         for entry in self.inventory.parameters:
             if sharded := self.sharded.get(id(entry.tensor)):
-                whole = torch.empty(sharded.shape, dtype=sharded.dtype)
+                whole = blanks.dense(sharded.shape, sharded.dtype)
                 recorder.declare("parameter", sharded.name, whole, f"the parameter '{sharded.name}'")
                 fake = nn.Parameter(whole if entry.tensor.dim() == whole.dim() else whole[0], entry.is_trainable)
                 if fake.requires_grad:

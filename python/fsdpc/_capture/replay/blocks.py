@@ -109,7 +109,7 @@ class Blocks:
         try:
             return trace() if self._log is None else self._log.call(use, trace)
         except Mismatch:
-            raise NeedsFullTrace(self._open and self._open.path) from None
+            raise self._unlike() from None
 
     def note_region(self, region: Any) -> None:
         """Backward runs all of a region's code again, and would find that a copy in it has saved nothing."""
@@ -125,7 +125,7 @@ class Blocks:
     def spoil(self) -> None:
         """For what no log of the present block can hold."""
         if isinstance(self._log, LogReader):
-            raise NeedsFullTrace(self._open and self._open.path)
+            raise self._unlike()
         self._log = None
 
     def stop(self) -> None:
@@ -148,6 +148,10 @@ class Blocks:
         """After forward."""
         if self._open is not None or not self._is_plain():
             self.stop()
+
+    def _unlike(self) -> NeedsFullTrace:
+        assert self._open is not None
+        return NeedsFullTrace(self._open.path)
 
     def _describe_input(self, tensor: Any) -> object:
         block, gradients = self._open, self._tools.gradients

@@ -114,7 +114,7 @@ class Numbering:
             return item
         if kind in (tuple, list, torch.Size):
             return kind, *map(self._describe, item)
-        if kind in _SPELLED or isinstance(item, numpy.number):
+        if kind in _SPELLED or isinstance(item, numpy.number) or (kind is type and item in _SPELLED | {int}):
             return f"{kind.__name__} {item!r}"
         if kind is slice:
             return kind, *map(self._describe, (item.start, item.stop, item.step))

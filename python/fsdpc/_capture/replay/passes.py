@@ -38,7 +38,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Effects:
-    """What a pass's Python does to a program between its calls: it branches on sizes, and it may rewind the generator."""
+    """What a pass's Python does between its calls: it branches on sizes, and it may rewind the generator."""
 
     guards: list[tuple[Any, str]]
     random_keys: list[int]

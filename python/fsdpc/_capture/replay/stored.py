@@ -56,7 +56,7 @@ def _installation() -> object:
 
 
 def key_of_trace(inventory: Inventory, question: object) -> str:
-    """It covers all that a trace depends on besides the calls of the model's code. `question` has what is asked of it."""
+    """With `question`, it covers all that a trace depends on besides the calls of the model's code."""
     with torch._C.DisableTorchFunction():
         tensors = [
             (entry.name, entry.frozen_model, entry.tensor.dtype, tuple(entry.tensor.shape), entry.tensor.requires_grad)
