@@ -1,16 +1,19 @@
 """A block that makes the calls of an earlier one is copied, and the program is what tracing it would have given."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
+import fsdpc
 from fsdpc._capture.graph import Call, Variant
+from fsdpc._capture.replay.copies import Copy
 from fsdpc._capture.writer import Functions
-from models import BATCH, Case, dealt, gpt2, llama, oracle_on_ranks
-from ranks import run_ranks
+from models import BATCH, Case, assert_same_weights, dealt, gpt2, llama, oracle_on_ranks, rows, tokens
+from ranks import join_process_group, run_ranks
 from repeats import combinations
 from runs import assert_same_run, train
 from stacks import DEPTH, WIDTH, Stack, classify, in_turn, program_of, residual, samples
@@ -98,6 +101,11 @@ def counting(block, h):
     return residual(block, h)
 
 
+def keeping(block, h):
+    block.kept = -h
+    return residual(block, block.kept)
+
+
 def with_an_alias(block, h):
     block.alias = (result := residual(block, h))[:, 1:]
     return result
@@ -146,7 +154,7 @@ IDIOMS = {
     "literals": ({"inside": lambda block, h: residual(block, h) * torch.tensor([1.0, 2, 3, 4, 5])}, ALL),
     "recomputed inside": ({"inside": recomputed(dropping)}, ALL),
     "recomputed from outside": ({"inside": dropping, "around": each_recomputed}, ALL),
-    "a tensor is left behind": ({"inside": with_an_alias}, ALL),
+    "a tensor is left behind": ({"inside": keeping}, ALL),
     "a size is computed later": ({"around": lambda m, h: (h := in_turn(m, h)) + h[h > 0].sum().detach() * 0}, ALL),
     "two kinds in turn": ({"inside": lambda block, h: residual(block, h) * (block.number % 2 + 2)}, {0, 1, 3, 4}),
     "the first takes no gradient": ({"prepare": freezing("stem")}, {1, 3, 4}),
@@ -172,6 +180,7 @@ IDIOMS = {
     ),
     "a buffer is written": ({"inside": counting}, set()),
     "a result is written": ({"around": lambda model, h: in_turn(model, h).mul_(2)}, set()),
+    "an alias is left behind": ({"inside": with_an_alias}, set()),
     "an alias is written": ({"inside": with_an_alias, "around": writing_an_alias}, set()),
     "inputs that depend on each other": (
         {"inside": lambda b, h, other: residual(b, h) * other, "around": passing_two},
@@ -273,3 +282,29 @@ def test_blocks_that_share_tensors_train_as_in_pytorch(name, size, repeated):
     assert LAST in repeated[0]
     curve = oracle_on_ranks(case, model, optimizer, steps)
     assert_same_run(run_ranks(size, train_sharing, name)[0], curve, model)
+
+
+def train_in_own_loop(rank, size, store):
+    join_process_group(rank, size, store)
+    model, _ = SHARDED.build()
+    for module in (*model.model.layers, model):
+        fsdpc.fully_shard(module)
+    batch = rows(SHARDED.data(size * BATCH), rank * BATCH, BATCH)
+    with mock.patch.object(Copy, "replace", autospec=True, side_effect=Copy.replace) as replace:
+        model(**batch).loss.backward()
+    return replace.called, {name: each.grad.full_tensor() for name, each in model.named_parameters()}
+
+
+SHARDED = Case(
+    functools.partial(llama, 4, use_cache=False),
+    lambda count: dict.fromkeys(["input_ids", "labels"], tokens(count)["input_ids"]),
+)
+
+
+@pytest.mark.parametrize("size", combinations([1, 2, 3], quick=[(2,)]))
+def test_a_sharded_module_has_its_blocks_copied_too(size, tmp_path):
+    model, _ = SHARDED.build()
+    model(**SHARDED.data(size * BATCH)).loss.backward()
+    has_copied, gradients = run_ranks(size, train_in_own_loop, tmp_path / "store")[0]
+    assert has_copied
+    assert_same_weights(gradients, {name: each.grad for name, each in model.named_parameters()})

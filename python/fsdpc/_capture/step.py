@@ -44,15 +44,8 @@ class Step(Staged):
 
     def run(self, shapes: Sizes, env: Env | None, probe: Probe | None) -> Graph:
         """Without a `probe`, which tells how the graph changes with the number of samples, it stops after forward."""
-        with self._stage(env, Course(merges=probe is not None)) as stage:
-            blocks = self._blocks_of(stage)
-            try:
-                self._run(stage, shapes, probe, blocks)
-            except CaptureError as error:
-                # A trace of every block either has no such error, or says where it is.
-                if blocks is not None and blocks.has_copied and not isinstance(error, NeedsComparison):
-                    raise NeedsFullTrace from None
-                raise
+        with self._stage(env, Course(merges=probe is not None)) as stage, self._copying(stage) as blocks:
+            self._run(stage, shapes, probe, blocks)
         if probe is not None:
             self._allow_rehearsal(PythonState.current(), shapes)
         return stage.graph
@@ -83,19 +76,30 @@ class Step(Staged):
             if storage_key(stage.fakes[id(entry.tensor)]) != storages[entry.name]:
                 raise CaptureError(f"the step assigns '{entry.name}.data'; only the optimizer may change it")
 
-    def _blocks_of(self, stage: Stage) -> Blocks | None:
-        findings, regions = self.findings, stage.reads.forks.regions
-        if not self.blocks or not findings.copies_blocks or not findings.is_plain():
-            return None
+    @contextlib.contextmanager
+    def _copying(self, stage: Stage) -> Iterator[Blocks | None]:
+        def is_plain() -> bool:
+            return not stage.reads.forks.regions.all and not stage.collectives.has_gathered()
+
+        if not self.blocks or not self.findings.copies_blocks or not self.findings.is_plain():
+            yield None
+            return
         tools = Tools(stage.recorder, stage.gradients, stage.blanks)
-        return Blocks(
-            self.blocks,
-            stage.graph,
-            tools,
-            stage.rewrites.outline,
-            findings,
-            lambda: not regions.all and not stage.collectives.has_gathered(),
-        )
+        blocks = Blocks(self.blocks, stage.graph, tools, stage.rewrites.outline, self.findings, is_plain)
+        try:
+            yield blocks
+        except CaptureError as error:
+            # A trace of every block either has no such error, or says where it is.
+            if blocks.has_copied and not isinstance(error, NeedsComparison):
+                raise NeedsFullTrace from None
+            raise
+
+    @staticmethod
+    def _follow(stage: Stage, blocks: Blocks | None, log: LogWriter | LogReader | None) -> Follower:
+        follower = Follower(stage.graph, stage.recorder, stage.origins, blocks, log)
+        if blocks is not None or log is not None:
+            stage.rewrites.follow = follower.call
+        return follower
 
     @contextlib.contextmanager
     def _logged_forward(self, stage: Stage, shapes: Sizes, blocks: Blocks | None) -> Iterator[object]:
@@ -115,9 +119,7 @@ class Step(Staged):
     ) -> Iterator[object]:
         """Yields what the loss function has returned, while the recording goes on."""
         inventory, batch = self.inventory, self._fake_batch(stage, shapes)
-        follower = Follower(stage.graph, stage.recorder, stage.origins, blocks, log)
-        if blocks is not None or log is not None:
-            stage.rewrites.follow = follower.call
+        follower = self._follow(stage, blocks, log)
         self._set_modes(stage)
         with PythonState.current().step(stage.graph, stage.recorder) as stage.rewrites.inputs, self._recording(stage):
             result = with_tensors(self._forward(batch))

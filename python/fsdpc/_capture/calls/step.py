@@ -143,13 +143,13 @@ class CallStep(Step):
     def capture(self, shapes: Sizes, env: Env | None, is_whole: bool) -> CallGraph:
         """Unless `is_whole`, only the graph's outline is complete."""
         state = PythonState.current()
-        with self._stage(env, Course(merges=is_whole)) as stage:
+        with self._stage(env, Course(merges=is_whole)) as stage, self._copying(stage) as blocks:
             graph, recorder, outline = stage.graph, stage.recorder, stage.rewrites.outline
             batch = self._fake_batch(stage, shapes)
-            before = self._buffer_values(recorder)
+            before, follower = self._buffer_values(recorder), self._follow(stage, blocks, None)
             with state.step(graph, recorder) as stage.rewrites.inputs, self._recording(stage):
                 packed = self._call(batch)
-                results = self._leaves(packed)
+                follower.finish(results := self._leaves(packed))
                 if is_whole and env is not None:
                     _refuse_fixed_sizes(env, recorder)
                 graph.outline = outline.of_forward(results, map(self.inventory.current_buffer, self.inventory.buffers))

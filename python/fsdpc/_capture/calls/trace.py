@@ -27,6 +27,7 @@ from ..python_state.leftovers import Leftovers
 from ..python_state.numbers import evaluate
 from ..python_state.tracing import PythonState
 from ..ranges import Narrower, allowing_size_one, outline_again
+from ..replay.blocks import repeated_blocks
 from .bounds import Bounds, Shapes
 from .packing import Arguments
 from .selection import Selection, inner_outputs
@@ -106,13 +107,17 @@ def _capture(step: CallStep, bounds: Bounds) -> tuple[CallGraph, Symbols]:
     def outline_at(sizes: Sequence[int | SymInt], env: Env | None) -> list[object]:
         return step.capture(bounds.at(sizes), env, is_whole=False).graph.outline
 
-    @functools.cache
-    def outline() -> list[object]:
-        return outline_again(symbols, outline_at) if lacks_backward(call.graph.outline) else call.graph.outline
+    def narrowed() -> tuple[CallGraph, Symbols]:
+        @functools.cache
+        def outline() -> list[object]:
+            return outline_again(symbols, outline_at) if lacks_backward(call.graph.outline) else call.graph.outline
+
+        call, symbols = whole()
+        Narrower(symbols, outline, outline_at).run()
+        return call, symbols
 
     with allowing_size_one():
-        call, symbols = step.findings.trace(whole, forward)
-        Narrower(symbols, outline, outline_at).run()
+        call, symbols = step.findings.trace(narrowed, forward)
     call.graph.outline = []
     return call, symbols
 
@@ -132,6 +137,7 @@ class Trace:
             None,
             Variant(),
             (),
+            blocks=repeated_blocks(inventory),
             function=callee.function,
             template=arguments.template,
             kept=self._kept,

@@ -137,10 +137,13 @@ class Copy:
     def replace(self, placeholders: Mapping[int, Tensor]) -> None:
         """Turns the placeholders that have outlived the block into tensors with contents and a history."""
         results, recorder = self._template.results, self._tools.recorder
-        if any(results[number].is_constant for number in placeholders):
+        # Each gets a storage of its own, of whose values fake tensors know nothing.
+        contents = {results[number].held.contents for number in placeholders}
+        own = contents.difference(each.contents for each in self._template.inputs)
+        if len(own) < len(placeholders) or any(results[number].is_constant for number in placeholders):
             raise NeedsFullTrace(self._path)
         made = {number: self._tensor_like(results[number].held) for number in placeholders}
-        # A write would have to reach the aliases that the block has made, and what it has saved for backward.
+        # A write would have to reach what the block has saved for backward.
         for tensor in (*made.values(), *(each.tensor for each in self._inputs)):
             recorder.forbid_writing(tensor, "a tensor of a repeated block")
         self._outputs = [number for number in made if results[number].edge is not None]

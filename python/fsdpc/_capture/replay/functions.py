@@ -19,7 +19,7 @@ _LAYOUT = frozenset(
     | {"dtype", "is_floating_point", "is_complex", "element_size", "itemsize"}
     | {"device", "is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_nested", "is_sparse", "is_quantized"}
 )
-_WITHOUT_TENSORS = frozenset({"_set_grad_enabled", "finfo", "iinfo", "promote_types"})
+_WITHOUT_TENSORS = frozenset({"_assert", "_set_grad_enabled", "finfo", "iinfo", "promote_types"})
 _TENSOR_ATTRIBUTES = frozenset({"T", "mT", "data"})
 _WITHOUT_RESULT = frozenset({"__setitem__", "_assert_async"})
 _REACH_BACKWARD = frozenset({"grad_fn", "register_hook", "retain_grad", "backward", "grad"})
