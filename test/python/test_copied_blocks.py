@@ -141,6 +141,34 @@ def passing_two(model, h):
     return h
 
 
+def assigning(block, h):
+    block.seen = block.seen + 1
+    return residual(block, h)
+
+
+def rotating(model, h):
+    """The last block gets its gradient as a conjugated view, and the others do not."""
+    z = in_turn(model, torch.complex(h, h.cos()))
+    return (z.conj() * torch.complex(h, h).detach()).real
+
+
+def detaching(model, h):
+    memory = checkpoint(model.stem, h, use_reentrant=True)
+    h = torch.ones_like(h, requires_grad=True)
+    for block in model.blocks:
+        h = block(h, memory)
+    return h
+
+
+def scaling_for_a_while(model, h):
+    """Backward recomputes each block with another scale than forward had."""
+    for block in model.blocks:
+        block.scale = 0.5
+        h = checkpoint(block, h, use_reentrant=False)
+        block.scale = block.number
+    return h
+
+
 def freezing(*prefixes):
     return lambda model: [each.requires_grad_(False) for n, each in model.named_parameters() if n.startswith(prefixes)]
 
@@ -188,6 +216,17 @@ IDIOMS = {
     ),
     "recomputed with new draws": ({"inside": recomputed(dropping, preserve_rng_state=False)}, set()),
     "recomputed together": ({"around": lambda m, h: checkpoint_sequential(m.blocks, 2, h, use_reentrant=False)}, set()),
+    "recomputed otherwise": (
+        {"inside": lambda block, h: residual(block, h * block.scale), "around": scaling_for_a_while},
+        set(),
+    ),
+    "a buffer is assigned again": ({"inside": recomputed(assigning)}, set()),
+    "a buffer is assigned": ({"inside": assigning}, ALL),
+    "conjugated gradients": ({"inside": lambda block, z: z * residual(block, z.abs()), "around": rotating}, set()),
+    "an input gets no gradient": (
+        {"inside": lambda block, h, memory: residual(block, h + memory.detach()), "around": detaching},
+        set(),
+    ),
     "terms of the loss": ({"inside": leaving(lambda hidden: hidden.square().mean())}, set()),
     "a gradient hook": ({"around": with_a_hook}, set()),
     "a second derivative": ({"around": with_a_penalty}, set()),

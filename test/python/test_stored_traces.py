@@ -136,11 +136,38 @@ def test_a_step_with_a_backward_of_its_own_is_always_traced(monkeypatch):
     assert program_of(model, ROWS, store=store)[0] != before
 
 
-def test_a_patch_inside_a_function_of_pytorch_is_noticed(monkeypatch):
+class Tanh:
+    def __call__(self, h):
+        return h.tanh()
+
+
+@pytest.mark.parametrize("patch", [torch.tanh, Tanh(), functools.partial(torch.tanh), eval("lambda h: h.tanh()")])
+def test_a_patch_inside_a_function_of_pytorch_is_noticed(patch, monkeypatch):
     store, model = Store(), Stack(around=lambda _, h: F.relu(h))
     assert '"aten.relu"' in program_of(model, ROWS, store=store)[0]
-    monkeypatch.setattr(torch, "relu", lambda h: h.tanh())
+    monkeypatch.setattr(torch, "relu", patch)
     assert '"aten.relu"' not in program_of(model, ROWS, store=store)[0]
+
+
+def test_a_trial_that_fails_at_another_size_is_replayed_too(traces):
+    store, bounds = Store(), {"x": (8, WIDTH)}
+    texts = [program_of(Stack(), ROWS, store=store, max_shapes=bounds)[0] for _ in range(2)]
+    assert (texts[1], len(traces)) == (texts[0], 1)
+    assert any(each.effects.has_failed for each in traces[0].passes.values())
+
+
+def test_a_recomputation_that_differs_from_forward_is_not_stored():
+    def around(model, h):
+        model.scale = 0.5
+        h = checkpoint(lambda h: (h * model.scale).sin(), h, use_reentrant=False)
+        model.scale = model.afterwards
+        return h
+
+    store, model = Store(), Stack(around=around)
+    model.afterwards = 1.0
+    before = program_of(model, ROWS, store=store)[0]
+    model.afterwards = 0.5
+    assert program_of(model, ROWS, store=store)[0] != before
 
 
 def test_a_hook_of_a_parameter_is_noticed():

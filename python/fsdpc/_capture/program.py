@@ -28,7 +28,7 @@ from .python_state.flags import SetFlags
 from .python_state.leftovers import Leftovers
 from .python_state.tracing import PythonState
 from .replay.blocks import repeated_blocks
-from .replay.functions import has_foreign_parts
+from .replay.functions import pytorchs_parts
 from .replay.log import Mismatch
 from .replay.passes import Pass, Start
 from .replay.stored import Store, StoredTrace, key_of_trace
@@ -154,11 +154,11 @@ class Capture:
         Python numbers that are to be inputs. `store` keeps traces for later processes.
         """
         has_hooks = any(entry.hooks for entry in self.inventory.parameters)
-        if store is None or varying or has_hooks or has_foreign_parts():
+        if store is None or varying or has_hooks or (parts := pytorchs_parts()) is None:
             functions = Functions(self.inventory)
             _, summary, state = self._add(functions, variant, (), varying, ranks)
         else:
-            functions, summary, state = self._through(store, variant, ranks)
+            functions, summary, state = self._through(store, variant, ranks, parts)
         if functions.indivisible and ranks > 1:
             raise CaptureError(f"the batch cannot be divided among {ranks} ranks: {functions.indivisible}")
         training = self._training(self.update.current().settings(is_blank=True), Guard())
@@ -199,10 +199,12 @@ class Capture:
 
     # A full collection goes over all that PyTorch has imported, and a trace would cause several.
     @collector_paused()
-    def _through(self, store: Store, variant: Variant, ranks: int) -> tuple[Functions, Summary, PythonState]:
+    def _through(
+        self, store: Store, variant: Variant, ranks: int, parts: object
+    ) -> tuple[Functions, Summary, PythonState]:
         """Takes the stored trace if the model's code still makes its calls, and else stores a new one."""
         loss = getattr(self._loss_fn, "__qualname__", type(self._loss_fn).__name__)
-        asked = key_of_trace(self.inventory, (variant, ranks, loss, self._tracer.question()))
+        asked = key_of_trace(self.inventory, (variant, ranks, parts, loss, self._tracer.question()))
         # A question comes again after the Python state has changed, and then has another answer.
         self._asked[asked] += 1
         key = f"{self._asked[asked]}-{asked}"
@@ -225,7 +227,8 @@ class Capture:
             state = self._new_state(())
             try:
                 with state.tracing():
-                    step.replay(passes)
+                    for each in passes:
+                        step.replay(each)
                 return state
             except Retrace:
                 continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,7 @@ from .replay.copies import Tools
 from .replay.follower import Follower
 from .replay.log import LogReader, LogWriter, Mismatch
 from .replay.passes import Effects, Pass, Start, whole_numbering
+from .replay.recomputation import recomputes_otherwise
 from .stage import Sizes, Stage, Staged
 
 
@@ -66,6 +67,11 @@ class Step(Staged):
             loss.finish(probe, None if self.variant.evaluation else gradients, has_hooks, stage.lookups.frequencies)
             stage.lookups.mark_rows()
             self._record_buffer_updates(graph, recorder, before)
+        has_copied = blocks is not None and blocks.has_copied
+        if (has_copied or self.passes) and recomputes_otherwise(graph):
+            if has_copied:
+                raise NeedsFullTrace
+            self._note_pass(Start.of(shapes, recorder.sizes.env), None)
         stage.reads.finish([*graph.buffer_updates.values(), *graph.gradients.values(), *loss.values()])
         graph.set_flags = self._set_flags(stage)
         # Autograd gives no gradient to a parameter that is frozen by the time of backward.
@@ -101,46 +107,73 @@ class Step(Staged):
             stage.rewrites.follow = follower.call
         return follower
 
+    def _note_pass(self, start: Start, log: Pass | None) -> None:
+        if self.passes is not None:
+            self.passes[start] = log
+
     @contextlib.contextmanager
     def _logged_forward(self, stage: Stage, shapes: Sizes, blocks: Blocks | None) -> Iterator[object]:
         recorder, start, log = stage.recorder, Start.of(shapes, stage.recorder.sizes.env), None
         if self.passes is not None and self.findings.is_plain():
             log = LogWriter(whole_numbering(recorder, PythonState.current().watch.note_used), recorder, lambda _: None)
-        passes = {} if self.passes is None else self.passes
-        passes[start] = None
-        with self._followed_forward(stage, shapes, blocks, log) as result:
+
+        def note(has_failed: bool) -> None:
             if log is not None and log.lines is not None:
-                passes[start] = Pass(start, log.lines, Effects.of(recorder))
+                self._note_pass(start, Pass(start, log.lines, Effects.of(recorder, has_failed)))
+
+        self._note_pass(start, None)
+        with self._followed_forward(stage, shapes, blocks, log, note) as result:
             yield result
 
     @contextlib.contextmanager
     def _followed_forward(
-        self, stage: Stage, shapes: Sizes, blocks: Blocks | None, log: LogWriter | LogReader | None
+        self,
+        stage: Stage,
+        shapes: Sizes,
+        blocks: Blocks | None,
+        log: LogWriter | LogReader | None,
+        on_end: Callable[[bool], None],
     ) -> Iterator[object]:
-        """Yields what the loss function has returned, while the recording goes on."""
-        inventory, batch = self.inventory, self._fake_batch(stage, shapes)
+        """Yields what the loss function has returned, while the recording goes on. `on_end` hears if it has failed."""
+        batch = self._fake_batch(stage, shapes)
         follower = self._follow(stage, blocks, log)
         self._set_modes(stage)
         with PythonState.current().step(stage.graph, stage.recorder) as stage.rewrites.inputs, self._recording(stage):
-            result = with_tensors(self._forward(batch))
-            returned = dict(result) if isinstance(result, Mapping) else result
-            follower.finish([returned, *map(inventory.current_buffer, inventory.buffers)])
+            try:
+                result = with_tensors(self._forward(batch))
+            except Exception:
+                follower.catch_up()
+                on_end(True)
+                raise
+            follower.finish(dict(result) if isinstance(result, Mapping) else result, self._assigned_buffers(stage))
+            on_end(False)
             yield result
 
-    def replay(self, passes: Sequence[Pass]) -> None:
-        """Runs the model's code against the logs of a trace's passes. It raises `Mismatch` unless it does as it did."""
+    def _assigned_buffers(self, stage: Stage) -> dict[str, Tensor]:
+        buffers = ((entry, self.inventory.current_buffer(entry)) for entry in self.inventory.buffers)
+        return {entry.name: now for entry, now in buffers if now is not stage.fakes[id(entry.tensor)]}
+
+    def replay(self, logged: Pass) -> None:
+        """Runs the model's code against the log of a pass. It raises `Mismatch` unless that does as it did."""
         state = PythonState.current()
-        for each in passes:
-            with self._stage(each.start.new_env(), Course()) as stage:
-                shapes = {key: list(map(stage.blanks.size, shape)) for key, shape in each.start.shapes}
-                numbering = whole_numbering(stage.recorder, state.watch.note_used)
-                log = LogReader([each.lines], numbering, stage.recorder, stage.blanks)
-                with self._followed_forward(stage, shapes, None, log):
-                    if Effects.of(stage.recorder) != each.effects:
-                        raise Mismatch
-                stage.sandbox.check_parameters()
-            if each is passes[0]:
-                self._allow_rehearsal(state, shapes)
+        with self._stage(logged.start.new_env(), Course()) as stage:
+            shapes = {key: list(map(stage.blanks.size, shape)) for key, shape in logged.start.shapes}
+            numbering = whole_numbering(stage.recorder, state.watch.note_used)
+            log = LogReader([logged.lines], numbering, stage.recorder, stage.blanks)
+
+            def compare(has_failed: bool) -> None:
+                log.finished()
+                if Effects.of(stage.recorder, has_failed) != logged.effects:
+                    raise Mismatch
+
+            try:
+                with self._followed_forward(stage, shapes, None, log, compare):
+                    stage.sandbox.check_parameters()
+            except CaptureError:
+                if not logged.effects.has_failed:
+                    raise
+        if state.rehearse is None and not logged.effects.has_failed:
+            self._allow_rehearsal(state, shapes)
 
     def explore(self, shapes: Sizes, env: Env, course: Course) -> Run:
         """Traces forward alone, with some branches going the other way."""

@@ -17,12 +17,13 @@ from ...errors import CaptureError
 from ..backward import Gradients, gradient_dtype
 from ..blanks import Blanks
 from ..data.env import Env
-from ..data.findings import Course
+from ..data.findings import Course, NeedsFullTrace
 from ..graph import BackwardStart, Graph, Origin, Size, TensorType, Value, computed_in, to_size
 from ..python_state.holders import Place, Table
 from ..python_state.numbers import Number, fixed
 from ..python_state.tracing import PythonState
 from ..recorder import Recorder, storage_key
+from ..replay.recomputation import recomputes_otherwise
 from ..stage import Sizes, Stage
 from ..step import Step
 from ..step_writer import is_row_major
@@ -149,7 +150,7 @@ class CallStep(Step):
             before, follower = self._buffer_values(recorder), self._follow(stage, blocks, None)
             with state.step(graph, recorder) as stage.rewrites.inputs, self._recording(stage):
                 packed = self._call(batch)
-                follower.finish(results := self._leaves(packed))
+                follower.finish(results := self._leaves(packed), self._assigned_buffers(stage))
                 if is_whole and env is not None:
                     _refuse_fixed_sizes(env, recorder)
                 graph.outline = outline.of_forward(results, map(self.inventory.current_buffer, self.inventory.buffers))
@@ -162,6 +163,8 @@ class CallStep(Step):
                     after = self._buffer_values(recorder)
                     read = state.watch.places_read()
                     self._run_backward(call, stage, packed.tensors)
+                    if blocks is not None and blocks.has_copied and recomputes_otherwise(graph):
+                        raise NeedsFullTrace
                     call.read_in_backward = [place for place in state.watch.places_read() if place not in read]
                     for name in (
                         name for name, value in self._buffer_values(recorder).items() if value is not after[name]

@@ -88,7 +88,7 @@ class Blocks:
         self._log: LogWriter | LogReader | None = None
         # The block in which each region of activation checkpointing has made its calls.
         self._owners: weakref.WeakKeyDictionary[Any, _Open | None] = weakref.WeakKeyDictionary()
-        self._is_stopped = False
+        self._is_stopped = self._recomputes = False
         self.has_copied = False
 
     def enter(self, path: str) -> None:
@@ -115,6 +115,7 @@ class Blocks:
         """Backward runs all of a region's code again, and would find that a copy in it has saved nothing."""
         if region is None or self._is_stopped:
             return
+        self._recomputes = True
         try:
             is_shared = self._owners.setdefault(region, self._open) is not self._open
         except TypeError:
@@ -144,9 +145,9 @@ class Blocks:
         elif log is not None:
             self._learn(block, log)
 
-    def finish(self) -> None:
-        """After forward."""
-        if self._open is not None or not self._is_plain():
+    def finish(self, has_assigned_buffers: bool) -> None:
+        """After forward. A recomputation would assign the buffers again, and a copy's never runs."""
+        if self._open is not None or not self._is_plain() or (has_assigned_buffers and self._recomputes):
             self.stop()
 
     def _unlike(self) -> NeedsFullTrace:

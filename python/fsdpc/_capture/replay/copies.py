@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..backward import Gradients
-from ..blanks import Blanks, Layout
+from ..blanks import Blanks, Layout, is_ordinary
 from ..data.findings import NeedsFullTrace
 from ..graph import Call, Node, Origin, Read, Size, Value, View
 from ..python_state.watch import paused
@@ -30,6 +30,8 @@ class Held(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor, recorder: Recorder) -> Held:
+        if not is_ordinary(tensor):
+            raise NeedsFullTrace
         return Held(*recorder.held_by(tensor), Layout.of(tensor))
 
 
@@ -165,13 +167,13 @@ class Copy:
     def _backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
         with paused(), torch._C.DisableTorchFunction():
             seeds = {number: each for number, each in zip(self._outputs, incoming, strict=True) if each is not None}
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() or not seeds:
                 raise NeedsFullTrace
             held = [Held.of(each, self._tools.recorder) for each in seeds.values()]
         contents = [each.contents for each in held]
         key = tuple(seeds), tuple((contents.index(h.contents), h.contents.type, h.start, h.layout) for h in held)
         if key not in self._template.backwards:
-            nodes, gradients = self._differentiate_template(seeds) if seeds else ([], {})
+            nodes, gradients = self._differentiate_template(seeds)
             self._template.backwards[key] = _Backward(contents, nodes, gradients)
         backward = self._template.backwards[key]
         with paused(), torch._C.DisableTorchFunction():
@@ -180,6 +182,9 @@ class Copy:
             made = {number: self._tensor_like(each) for number, each in backward.gradients.items()}
         for number in list(filter(self._is_parameter, made)):
             self._tools.gradients.add(self._inputs[number].tensor, made.pop(number))
+        # Autograd goes on to an input without a gradient, where a custom function would take that for zeros.
+        if not all(number in made or self._is_parameter(number) for number in self._passed):
+            raise NeedsFullTrace
         return [made.get(number) for number in self._passed]
 
     def _differentiate_template(self, seeds: Mapping[int, Tensor]) -> tuple[list[Node], dict[int, Held]]:

@@ -39,7 +39,7 @@ class Follower:
     def _present_progress(self) -> object:
         return self._recorder.dispatched, len(self._graph.nodes), torch._C._autograd._get_sequence_nr()
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Code can reach the trace without a torch function, as a custom autograd function does."""
         if self._progress != self._present_progress():
             self._spoil()
@@ -53,7 +53,7 @@ class Follower:
         """What `trace` gives for this call."""
         if not self._is_following:
             return trace()
-        self._catch_up()
+        self.catch_up()
         self._is_following = False
         try:
             use = self._use_of(func, args, kwargs)
@@ -79,16 +79,16 @@ class Follower:
     def _at_boundary(self, blocks: Blocks, cross: Callable[[str], None], path: str) -> None:
         if self._is_following and path in blocks.kinds:
             with paused(), torch._C.DisableTorchFunction():
-                self._catch_up()
+                self.catch_up()
                 cross(path)
                 self._progress = self._present_progress()
 
-    def finish(self, outcome: Sequence[object]) -> None:
-        """`outcome` has what the pass has returned, and what it has left in the buffers."""
-        self._catch_up()
+    def finish(self, returned: object, assigned_buffers: Mapping[str, torch.Tensor]) -> None:
+        self.catch_up()
         self._is_following = False
         if self._blocks is not None:
-            self._blocks.finish()
+            self._blocks.finish(bool(assigned_buffers))
         if self._log is not None:
             with paused(), torch._C.DisableTorchFunction():
-                self._log.call(Use(Kind.PLAIN, "the end", outcome, {}, Origin(), False, (), None), lambda: None)
+                end = Use(Kind.PLAIN, "the end", [returned], assigned_buffers, Origin(), False, (), None)
+                self._log.call(end, lambda: None)

@@ -25,6 +25,7 @@ _WITHOUT_RESULT = frozenset({"__setitem__", "_assert_async"})
 _REACH_BACKWARD = frozenset({"grad_fn", "register_hook", "retain_grad", "backward", "grad"})
 # What these do outlasts their calls in more than the graph.
 _NOT_IN_COPIES = frozenset({"embedding", "embedding_bag", "requires_grad_", "detach_"})
+_ABOVE_RECORDER = ("Auto", "CompositeImplicit", "ADInplaceOrView")
 
 
 class Kind(enum.Enum):
@@ -77,16 +78,27 @@ def classify(func: Any) -> tuple[Kind, str]:
     return kind, f"{home} {getattr(func, '__qualname__', '')} {name}"
 
 
-def has_foreign_parts() -> bool:
-    """Whether other code has been put inside PyTorch's functions, where it would run without a call in any log."""
+def pytorchs_parts() -> list[tuple[str, str]] | None:
+    """What the names mean by which PyTorch's functions call each other, where no log would see it.
+
+    It is None if other code stands behind any, or has been put into the dispatcher above the recorder.
+    """
     namespaces = (vars(torch), vars(torch.nn.functional), vars(Tensor), vars(torch._C._nn))
-    functions = (each for names in namespaces for each in names.values() if type(each) is types.FunctionType)
-    is_patched = any(each.__code__.co_filename.rpartition("/")[0] and not _is_pytorchs(each) for each in functions)
+    items = (item for names in namespaces for item in names.items())
+    parts = [(name, each) for name, each in items if callable(each) and not isinstance(each, type)]
     keys = (key.split("/") for key in torch.library._impls)
-    above_recorder = ("Auto", "CompositeImplicit", "ADInplaceOrView")
-    return is_patched or any(key[0] == "aten" and key[-1].startswith(above_recorder) for key in keys)
+    is_overridden = any(key[0] == "aten" and key[-1].startswith(_ABOVE_RECORDER) for key in keys)
+    if is_overridden or not all(_is_pytorchs(each) for _, each in parts):
+        return None
+    return sorted((name, str(getattr(each, "__qualname__", ""))) for name, each in parts)
 
 
-def _is_pytorchs(function: types.FunctionType) -> bool:
-    home = str(function.__globals__.get("__name__")).partition(".")[0]
-    return home in ("torch", "typing", "typing_extensions", "contextlib", "warnings")
+def _is_pytorchs(function: Any) -> bool:
+    if isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType):
+        return True
+    if hasattr(function, "__wrapped__") and not _is_pytorchs(function.__wrapped__):
+        return False
+    is_function = type(function) is types.FunctionType
+    module = function.__globals__.get("__name__") if is_function else type(function).__module__
+    is_wrapper = module in ("contextlib", "functools", "warnings", "builtins") and hasattr(function, "__wrapped__")
+    return is_wrapper or str(module).partition(".")[0] in ("torch", "typing", "typing_extensions")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from .functions import Kind
 from .modes import Unlogged, settings_of
 
 _SPELLED = frozenset({bool, float, complex, str, type(...), torch.device, torch.memory_format, torch.layout})
+_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -42,9 +44,15 @@ class Use(NamedTuple):
     region: Any
 
 
+class Raised(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+
 class Line(NamedTuple):
     key: tuple[object, ...]
-    # A `Layout` for a new tensor, an int for a numbered one, a type and a list for a sequence, or a plain value.
+    # A `Layout` for a new tensor, an int for a numbered one, a type and a list for a sequence, `Raised`,
+    # or a plain value.
     result: Any
     random_keys: int
     # The conditions that PyTorch has placed on symbolic sizes in the call.
@@ -139,23 +147,29 @@ class LogWriter:
         lines, recorder = self.lines, self._recorder
         if lines is None:
             return trace()
-        # A call that fails leaves it so.
+        # A call that cannot be logged leaves it so.
         self.lines = None
         try:
             key = self.numbering.key_of(use)
         except Unlogged:
             return trace()
-        guards, computed = recorder.sizes.env.guards, recorder.sizes.env.var_to_range
-        keys_before, guards_before, symbols_before = len(recorder.random_keys), len(guards), len(computed)
-        result = trace()
+        guards, symbols = recorder.sizes.env.guards, recorder.sizes.env.var_to_range
+        keys_before, guards_before, symbols_before = len(recorder.random_keys), len(guards), len(symbols)
+
+        def add(described: Any) -> None:
+            if len(symbols) == symbols_before:
+                new_guards = tuple(guard.expr for guard in guards[guards_before:])
+                lines.append(Line(key, described, len(recorder.random_keys) - keys_before, new_guards))
+                self.lines = lines
+
         try:
-            described = result if use.kind is Kind.PLAIN else self._describe(result)
-        except Unlogged:
-            return result
-        if len(computed) == symbols_before:
-            new_guards = tuple(guard.expr for guard in guards[guards_before:])
-            lines.append(Line(key, described, len(recorder.random_keys) - keys_before, new_guards))
-            self.lines = lines
+            result = trace()
+        except Exception as error:
+            if type(error) in _ERRORS:
+                add(Raised(type(error), str(error)))
+            raise
+        with contextlib.suppress(Unlogged):
+            add(result if use.kind is Kind.PLAIN else self._describe(result))
         return result
 
     def _describe(self, result: Any, is_part: bool = False) -> Any:
@@ -202,6 +216,8 @@ class LogReader:
             self._recorder.draw_key(use.origin)
         for guard in line.guards:
             self._recorder.sizes.env.evaluate_expr(guard)
+        if type(line.result) is Raised:
+            raise line.result.kind(line.result.message)
         return line.result if use.kind is Kind.PLAIN else self._build(line.result)
 
     def _build(self, result: Any) -> Any:

@@ -38,15 +38,17 @@ class Start:
 
 @dataclass(frozen=True)
 class Effects:
-    """What a pass's Python does between its calls: it branches on sizes, and it may rewind the generator."""
+    """What a pass's Python does besides its calls. It may branch on sizes, and rewind the generator."""
 
     guards: list[tuple[Any, str]]
     random_keys: list[int]
+    # As a trial at other sizes may.
+    has_failed: bool
 
     @staticmethod
-    def of(recorder: Recorder) -> Effects:
+    def of(recorder: Recorder, has_failed: bool) -> Effects:
         guards = [(guard.expr, str(guard.sloc)) for guard in recorder.sizes.env.guards]
-        return Effects(guards, list(recorder.random_keys))
+        return Effects(guards, list(recorder.random_keys), has_failed)
 
 
 @dataclass(frozen=True)
