@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import statistics
 import tempfile
 import time
+from unittest import mock
 
 from torch import distributed, nn
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -37,23 +39,31 @@ def first_steps(rank: int, workload: Workload, system: str) -> tuple[float, floa
     return times[1] - times[0], times[3] - times[2]
 
 
+def cold_and_warm(workload: Workload, system: str) -> tuple[float, float, float]:
+    """The first loss of two jobs that start with empty caches, and the second job's third step."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"FSDPC_CACHE_DIR": f"{folder}/fsdpc", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+        with mock.patch.dict(os.environ, caches, TMPDIR=folder):
+            (cold, _), (warm, later) = (max(on_ranks(RANKS, first_steps, workload, system)) for _ in range(2))
+    return cold, warm, later
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="llama-256")
-    name = parser.parse_args().workload
+    parser.add_argument("--rounds", type=int, default=3, help="the rows take turns, and give their medians")
+    arguments = parser.parse_args()
+    name = arguments.workload
     rows = [(f"`{name}`", WORKLOADS[name], system) for system in ("fsdpc", "fsdp2-compiled")]
     rows += [
         (f"{depth} layers", Workload(functools.partial(narrow_llama, depth), 512, 256), "fsdpc") for depth in DEPTHS
     ]
     print(describe_machine())
     print("| Model | System | Cold cache (s) | Warm cache (s) | A later step (s) |\n|---|---|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(
-            FSDPC_CACHE_DIR=f"{folder}/fsdpc", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TMPDIR=folder
-        )
-        for title, workload, system in rows:
-            (cold, _), (warm, later) = (max(on_ranks(RANKS, first_steps, workload, system)) for _ in range(2))
-            print(f"| {title} | {system} | {cold:.2f} | {warm:.2f} | {later:.2f} |", flush=True)
+    rounds = [[cold_and_warm(workload, system) for _, workload, system in rows] for _ in range(arguments.rounds)]
+    for (title, _, system), times in zip(rows, zip(*rounds, strict=True), strict=True):
+        medians = " | ".join(f"{statistics.median(each):.2f}" for each in zip(*times, strict=True))
+        print(f"| {title} | {system} | {medians} |")
 
 
 if __name__ == "__main__":

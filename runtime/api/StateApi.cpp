@@ -11,15 +11,20 @@ namespace {
 
 /// The caller's memory for each parameter and buffer that it names, by the tensor's first name.
 std::map<std::string, std::byte *> matchWeights(const State &state, const fsdpc_tensors &weights) {
-  std::map<std::string, TensorInfo> known;
+  const Batch tensors = toBatch(weights);
+  std::map<std::string, std::optional<TensorInfo>> known;
+  for (const BatchTensor &tensor : tensors)
+    known[tensor.key];
   for (const ParameterInfo &parameter : state.parameters())
-    known[parameter.name()] = parameter.dequantized();
+    if (const auto wanted = known.find(parameter.name()); wanted != known.end())
+      wanted->second = parameter.dequantized();
   for (const State::Buffer &buffer : state.buffers())
-    known[buffer.info.name()] = buffer.info;
+    if (const auto wanted = known.find(buffer.info.name()); wanted != known.end())
+      wanted->second = buffer.info;
   std::map<std::string, std::byte *> matched;
-  for (const BatchTensor &tensor : toBatch(weights)) {
-    const auto found = known.find(tensor.key);
-    if (found == known.end() || nameOf(found->second.dtype) != tensor.dtype || found->second.shape != tensor.shape)
+  for (const BatchTensor &tensor : tensors) {
+    const std::optional<TensorInfo> &found = known[tensor.key];
+    if (!found || nameOf(found->dtype) != tensor.dtype || found->shape != tensor.shape)
       throw Error("the model has no ", tensor.dtype, " tensor '", tensor.key, "' of shape ", formatShape(tensor.shape));
     matched[tensor.key] = static_cast<std::byte *>(tensor.data);
   }

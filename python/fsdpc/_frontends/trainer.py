@@ -166,7 +166,7 @@ class Trainer:
             if compiling.offload_folder is not None:
                 self._native.call("offload_to", os.path.abspath(os.fsencode(compiling.offload_folder)))
             guard = Guard.checked(max_grad_norm, skip_nonfinite)
-            inventory = Inventory(model, frozen)
+            inventory = Inventory(model, frozen, loads_files=weights is not None)
             files, flat = files_by_model(weights, inventory), Flat.of(example_batch, "the example batch")
             nesting = flat.nesting()
             exemptions = Exemptions.checked(new_weights, unused_weights, inventory)

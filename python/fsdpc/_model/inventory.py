@@ -125,7 +125,11 @@ def _sharing_refusal(changing: str, other: str, is_buffer: bool) -> CaptureError
 
 
 class Inventory:
-    def __init__(self, model: nn.Module, frozen: Mapping[str, nn.Module] | None = None) -> None:
+    """Without `loads_files`, it does not ask transformers how files name the tensors, which is slow."""
+
+    def __init__(
+        self, model: nn.Module, frozen: Mapping[str, nn.Module] | None = None, loads_files: bool = True
+    ) -> None:
         frozen = {} if frozen is None else frozen
         _check_models(model, frozen)
         self.model = model
@@ -153,7 +157,7 @@ class Inventory:
         self.written_buffers: set[str] = set()
         self.adapters = adapter_starts(list(self.models.values()), {id(e.tensor): e.name for e in entries})
         self.attachments = configuration_files(model)
-        self.sources = self._sources()
+        self.sources = self._sources() if loads_files else {}
 
     def _list(self, named: Callable[..., Iterable[tuple[str, torch.Tensor]]]) -> list[Entry]:
         models = self.models.items()
