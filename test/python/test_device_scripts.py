@@ -83,7 +83,7 @@ def train(rank, size, place, offloads=False):
                 for optimizer in optimizers if step % 2 else ():
                     optimizer.step()
                     optimizer.zero_grad()
-        assert counts["forwards"] >= 4, counts
+        assert counts["forwards"] >= 4, (kind, counts.warnings)
         assert len(counts.warnings) == (kind is Skipping), counts.warnings
 
 

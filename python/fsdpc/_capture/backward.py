@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -46,9 +47,10 @@ class Gradients:
 
     def watch(self, name: str, leaf: Tensor, dtype: torch.dtype) -> None:
         self.names[id(leaf)], self.dtypes[id(leaf)] = name, dtype
-        # The accumulator's hooks run after all of the tensor's own.
-        with torch._C._DisableTorchDispatch():
+        # PyTorch finds the accumulator through a view, which needs the fake mode only for symbolic sizes.
+        with contextlib.nullcontext() if leaf._has_symbolic_sizes_strides else torch._C._DisableTorchDispatch():
             self._accumulators.append(get_gradient_edge(leaf).node)
+        # The accumulator's hooks run after all of the tensor's own.
         self._accumulators[-1].register_prehook(functools.partial(self._collect, leaf))
 
     def _collect(self, leaf: Tensor, incoming: tuple[Tensor | None]) -> None:

@@ -84,7 +84,8 @@ def pytorchs_parts() -> list[tuple[str, str]] | None:
     It is None if other code stands behind any, or has been put into the dispatcher above the recorder.
     """
     namespaces = (vars(torch), vars(torch.nn.functional), vars(Tensor), vars(torch._C._nn))
-    items = (item for names in namespaces for item in names.items())
+    # Lightning wraps `torch.compile`, which no other function calls.
+    items = (item for names in namespaces for item in names.items() if item[0] != "compile")
     parts = [(name, each) for name, each in items if callable(each) and not isinstance(each, type)]
     keys = (key.split("/") for key in torch.library._impls)
     is_overridden = any(key[0] == "aten" and key[-1].startswith(_ABOVE_RECORDER) for key in keys)
