@@ -30,7 +30,11 @@ int numberIn(const char *variable, int fallback) {
   return text != nullptr ? std::stoi(text) : fallback;
 }
 
-int gpuCount() { return numberIn("FSDPC_STANDIN_GPUS", 8); }
+/// It is read once, since a stream's thread asks for it while the main thread may be setting NCCL's variables.
+int gpuCount() {
+  static const int kCount = numberIn("FSDPC_STANDIN_GPUS", 8);
+  return kCount;
+}
 
 void startDriver() {
   pid_t first = 0;
