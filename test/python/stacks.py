@@ -25,6 +25,21 @@ def in_turn(model, h):
     return h
 
 
+class Scaled(torch.autograd.Function):
+    """It scales the gradient, and calls no torch function in forward."""
+
+    factor = -1.0
+
+    @staticmethod
+    def forward(ctx, h):
+        ctx.mark_dirty(h)
+        return h
+
+    @staticmethod
+    def backward(_ctx, gradient):
+        return gradient * Scaled.factor
+
+
 class Block(nn.Module):
     def __init__(self, number, function):
         super().__init__()

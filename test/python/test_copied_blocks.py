@@ -16,7 +16,7 @@ from models import BATCH, Case, assert_same_weights, dealt, gpt2, llama, oracle_
 from ranks import join_process_group, run_ranks
 from repeats import combinations
 from runs import assert_same_run, train
-from stacks import DEPTH, WIDTH, Stack, classify, in_turn, program_of, residual, samples
+from stacks import DEPTH, WIDTH, Scaled, Stack, classify, in_turn, program_of, residual, samples
 from zoo import lora, padded
 
 LAST = DEPTH - 1
@@ -53,19 +53,6 @@ def last_differs(usual, other, function):
 def under(context, h):
     with context():
         return F.linear(h, torch.ones(WIDTH, WIDTH)).float()
-
-
-class Reversed(torch.autograd.Function):
-    """It calls no torch function in forward."""
-
-    @staticmethod
-    def forward(ctx, h):
-        ctx.mark_dirty(h)
-        return h
-
-    @staticmethod
-    def backward(_ctx, gradient):
-        return -gradient
 
 
 def dropping(block, h):
@@ -199,7 +186,7 @@ IDIOMS = {
         ALL_BUT_LAST,
     ),
     "autocast": ({"inside": last_differs(torch.enable_grad, autocast, lambda h, c: under(c, h))}, ALL_BUT_LAST),
-    "a custom function": ({"inside": last_differs(lambda h: h, Reversed.apply, lambda h, f: f(h))}, ALL_BUT_LAST),
+    "a custom function": ({"inside": last_differs(lambda h: h, Scaled.apply, lambda h, f: f(h))}, ALL_BUT_LAST),
     "a caught error": ({"inside": catching}, ALL_BUT_LAST),
     "a parameter's hook": ({"prepare": lambda m: m.blocks[LAST].first.bias.register_hook(torch.neg)}, ALL_BUT_LAST),
     "a branch on a size": (

@@ -17,7 +17,7 @@ from models import BATCH, Case, assert_identical, dealt, llama, tokens
 from ranks import run_ranks
 from repeats import combinations
 from runs import train
-from stacks import WIDTH, Stack, classify, in_turn, program_of, samples
+from stacks import WIDTH, Scaled, Stack, classify, in_turn, program_of, samples
 from zoo import ZOO, padded
 
 ROWS = samples(4)
@@ -50,19 +50,6 @@ def test_nor_is_one_that_recomputes_and_whose_lengths_vary(variant, traces):
     store, bounds = Store(), dict.fromkeys(batch := padded(2), (2, 17))
     texts = [program_of(model, batch, None, store, variant, bounds)[0] for _ in range(2)]
     assert (texts[1], len(traces)) == (texts[0], 1)
-
-
-class Scaled(torch.autograd.Function):
-    factor = 1.0
-
-    @staticmethod
-    def forward(ctx, h):
-        ctx.mark_dirty(h)
-        return h
-
-    @staticmethod
-    def backward(_ctx, gradient):
-        return gradient * Scaled.factor
 
 
 def changeable():

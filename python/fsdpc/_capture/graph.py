@@ -58,6 +58,10 @@ class Origin:
     file: str = ""
     line: int = 0
 
+    def below(self, root: str) -> str | None:
+        """What follows the path of a submodule in that of this one's module. None if that is outside it."""
+        return self.module.removeprefix(root) if root and f"{self.module}.".startswith(f"{root}.") else None
+
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else "the model"
         return f"{place} (in {self.module})" if self.module else place

@@ -197,8 +197,6 @@ class Capture:
         training = dataclasses.replace(training, group_of=group_of, frozen=frozen, update=update)
         return ProgramWriter(self.inventory, functions, buffer_values).text(training, summary.ranges, roles)
 
-    # A full collection goes over all that PyTorch has imported, and a trace would cause several.
-    @collector_paused()
     def _through(
         self, store: Store, variant: Variant, ranks: int, parts: object
     ) -> tuple[Functions, Summary, PythonState]:
@@ -236,6 +234,7 @@ class Capture:
                 break
         return None
 
+    # A full collection goes over all that PyTorch has imported, and a trace would cause several.
     @collector_paused()
     def _add(
         self,

@@ -82,8 +82,6 @@ class Blocks:
         self.kinds, self._graph, self._tools, self._outline = kinds, graph, tools, outline
         self._findings, self._is_plain = findings, is_plain
         self._templates: dict[object, list[Template]] = defaultdict(list)
-        # By kind: the most blocks that have been traced alike. By a template's path: how many those are.
-        self._alike: Counter[object] = Counter()
         self._open: _Open | None = None
         self._log: LogWriter | LogReader | None = None
         # The block in which each region of activation checkpointing has made its calls.
@@ -97,7 +95,8 @@ class Blocks:
         recorder, kind = self._tools.recorder, self.kinds[path]
         self._open = _Open(path, len(self._graph.nodes), len(recorder.random_keys))
         numbering = Numbering(self._describe_input, path)
-        if self._alike[kind] < ALIKE_BEFORE_COPYING or path in self._findings.unlike_blocks:
+        repeats = any(each.count >= ALIKE_BEFORE_COPYING for each in self._templates[kind])
+        if not repeats or path in self._findings.unlike_blocks:
             self._log = LogWriter(numbering, recorder, self._open.kept.append)
             return
         self.has_copied = True
@@ -188,8 +187,7 @@ class Blocks:
             if template.has_dependent_inputs():
                 return
             self._templates[kind].append(template)
-        self._alike[template.path] += 1
-        self._alike[kind] = max(self._alike[kind], self._alike[template.path])
+        template.count += 1
 
     def _result(self, tensor: Any) -> Result:
         if tensor.requires_grad and tensor.grad_fn is None:

@@ -76,6 +76,8 @@ class Template:
     results: dict[int, Result]
     nodes: list[Node]
     random_keys: list[int]
+    # How many blocks have been traced with these calls.
+    count: int = 0
     # By the results that get gradients, and the layouts of those.
     backwards: dict[object, _Backward] = field(default_factory=dict)
 
@@ -255,8 +257,7 @@ class Copy:
 
     def _origin(self, origin: Origin) -> Origin:
         if (known := self._origins.get(origin)) is None:
-            root = self._template.path
-            is_inside = f"{origin.module}.".startswith(f"{root}.")
-            module = self._path + origin.module.removeprefix(root) if is_inside else origin.module
+            rest = origin.below(self._template.path)
+            module = origin.module if rest is None else self._path + rest
             known = self._origins[origin] = Origin(module, origin.file, origin.line)
         return known

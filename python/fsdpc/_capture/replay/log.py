@@ -104,9 +104,8 @@ class Numbering:
             self._region_count += 1
             settings = settings_of(use.region)
             self._regions[use.region] = self._region_count, settings
-        origin = use.origin
-        is_inside = self._root and f"{origin.module}.".startswith(f"{self._root}.")
-        module = (origin.module.removeprefix(self._root),) if is_inside else origin.module
+        origin, rest = use.origin, use.origin.below(self._root)
+        module = origin.module if rest is None else (rest,)
         place = module, portable_path(origin.file), origin.line, use.in_model
         region = None if use.region is None else self._regions[use.region]
         return use.name, place, use.modes, region, self._describe(use.args), self._describe(use.kwargs)
