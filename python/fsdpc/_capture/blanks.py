@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import sympy
 import torch
-from torch import SymInt, Tensor
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from .data.env import Env
@@ -43,15 +42,9 @@ def is_ordinary(tensor: object) -> bool:
 class Blanks:
     def __init__(self, mode: FakeTensorMode, env: Env) -> None:
         self._env = env
-        self._sizes: dict[sympy.Expr, SymInt] = {}
         self._shared: dict[Layout, Tensor] = {}
         with torch._C._DisableTorchDispatch():
             self._attributes = dict(vars(FakeTensor(mode, torch.empty((), device=META), CPU)))
-
-    def size(self, size: Size) -> int | SymInt:
-        if not isinstance(size, int) and size not in self._sizes:
-            self._sizes[size] = self._env.create_symintnode(size, hint=int(size.xreplace(self._env.hints)))  # type: ignore[assignment]
-        return size if isinstance(size, int) else self._sizes[size]
 
     def around(self, meta: Tensor) -> Tensor:
         """It has the storage and the layout of a meta tensor."""
@@ -74,11 +67,11 @@ class Blanks:
         return self.around(self._shared[layout])
 
     def _meta(self, layout: Layout) -> Tensor:
-        sizes, strides = list(map(self.size, layout.sizes)), list(map(self.size, layout.strides))
+        sizes, strides = list(map(self._env.symint, layout.sizes)), list(map(self._env.symint, layout.strides))
         with torch._C._DisableTorchDispatch(), self._env.suppress_guards():
             if layout.offset == 0:
                 return guarded(torch.empty_strided(sizes, strides, dtype=layout.dtype, device=META))
-            offset: Any = self.size(layout.offset)
+            offset = self._env.symint(layout.offset)
             extent = sum(((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)), offset + 1)
             storage = torch.empty(0 if 0 in layout.sizes else extent, dtype=layout.dtype, device=META)
             return guarded(storage.as_strided(sizes, strides, offset))

@@ -157,7 +157,7 @@ class Step(Staged):
         """Runs the model's code against the log of a pass. It raises `Mismatch` unless that does as it did."""
         state = PythonState.current()
         with self._stage(logged.start.new_env(), Course()) as stage:
-            shapes = {key: list(map(stage.blanks.size, shape)) for key, shape in logged.start.shapes}
+            shapes = {key: list(map(stage.recorder.sizes.env.symint, shape)) for key, shape in logged.start.shapes}
             numbering = whole_numbering(stage.recorder, state.watch.note_used)
             log = LogReader([logged.lines], numbering, stage.recorder, stage.blanks)
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import sympy
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
-from ..graph import computed_in
+from ..graph import Size, computed_in
 
 
 class Listener(Protocol):
@@ -49,6 +49,12 @@ class Env(ShapeEnv):
         if is_open and self.listener is not None and not self.listener.assume(orig_expr):
             return True
         return bool(super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node))
+
+    def symint(self, size: Size) -> Any:
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        hint = None if computed_in(size) else int(size.xreplace(self.hints))
+        return self.create_symintnode(size, hint=hint)
 
     def take_as_known(self, condition: sympy.Basic) -> None:
         """For what holds by construction, or by the check of a dimension's bounds."""

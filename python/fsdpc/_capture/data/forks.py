@@ -131,7 +131,9 @@ class Forks:
         if plan.others:
             regions.enter_opposite(branch.side)
             for event in plan.others:
-                args, kwargs = arguments_of(event, list(map(tensor_for, event.operands)), self._recorder.sizes.symint)
+                args, kwargs = arguments_of(
+                    event, list(map(tensor_for, event.operands)), self._recorder.sizes.env.symint
+                )
                 regions.note_arguments(leaves_of([args, kwargs]))
                 has_gradients, autocast = event.modes
                 with (

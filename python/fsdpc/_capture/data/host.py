@@ -147,7 +147,7 @@ class _Caller:
         )
         sizes = [each.value for each in packed.kept if isinstance(each, _Size)]
         # A result may have a row for each of some key that the function does not get, as for each patch of the images.
-        sizes += [self.recorder.sizes.symint(size) for size in self._first_sizes()]
+        sizes += [self.recorder.sizes.env.symint(size) for size in self._first_sizes()]
         kept = [SymInt if isinstance(each, _Size) else each for each in packed.kept]
         modules = [each for each in kept if isinstance(each, nn.Module)]
         modes = [(each, each.training) for module in modules for each in module.modules()]

@@ -52,7 +52,7 @@ def _extreme(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any], *
     if isinstance(extreme, int):
         return extreme
     with torch._C.DisableTorchFunction():
-        return recorder.sizes.symint(recorder.sizes.derived(extreme, None, recorder.origin()))
+        return recorder.sizes.env.symint(recorder.sizes.derived(extreme, None, recorder.origin()))
 
 
 STAND_INS = {

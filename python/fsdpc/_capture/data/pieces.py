@@ -101,7 +101,7 @@ class Pieces:
             for known in (symbol >= 0, symbol <= sizes.highest(bound or 0)):
                 sizes.env.take_as_known(known)
             self._splits[symbol] = _Split(lengths.site, lengths.tensor, whole)
-        return tuple(self._resized(tensor, dim, sizes.symint(symbol)) for _ in range(self._count_at(lengths.site)))
+        return tuple(self._resized(tensor, dim, sizes.env.symint(symbol)) for _ in range(self._count_at(lengths.site)))
 
     def _is_alike(self, split: _Split, lengths: Tensor, whole: Any) -> bool:
         origin = self._recorder.origin()
@@ -181,7 +181,7 @@ class Pieces:
             has_mask = [*args[3:4], kwargs.get("attn_mask")][0] is not None
             if has_mask or len(args) < 3 or any(axis_of(each) != 2 or each.dim() != 4 for each in args[:3]):
                 return None
-            length = self._recorder.sizes.symint(symbol)
+            length = self._recorder.sizes.env.symint(symbol)
             groups = torch.searchsorted(split.lengths.cumsum(0), torch.arange(length), right=True)
             return scaled_dot_product_attention(*args, **kwargs, groups=groups.expand(args[0].shape[0], length))
         axis = axis_of(args[0]) if args else None

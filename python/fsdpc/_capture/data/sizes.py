@@ -93,12 +93,6 @@ class ComputedSizes:
         finally:
             self._outer, self._derived = before, derived
 
-    def symint(self, size: Size) -> Any:
-        if isinstance(size, int) or size.is_Integer:
-            return int(size)
-        hint = None if computed_in(size) else int(size.xreplace(self.env.hints))
-        return self.env.create_symintnode(size, hint=hint)
-
     def _is_known(self, condition: sympy.Basic) -> bool:
         return self.env._maybe_evaluate_static(sympy.sympify(condition)) is sympy.true
 
@@ -289,8 +283,8 @@ class ComputedSizes:
             last = self._graph.at_bounds(to_size(end))
             if last is not None and (high is None or self.highest(last) < self.highest(high)):
                 shortest = Extremes(0, last)
-        length = self.symint(self.derived(span, shortest, origin))
-        return self.symint(self.derived(first, inside, origin)), (length + step - 1) // step
+        length = self.env.symint(self.derived(span, shortest, origin))
+        return self.env.symint(self.derived(first, inside, origin)), (length + step - 1) // step
 
     def index(self, size: Any, index: Any, origin: Origin) -> Any:
         """An index into an axis, counted from the front."""

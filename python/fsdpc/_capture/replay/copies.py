@@ -16,6 +16,7 @@ from ..backward import Gradients
 from ..blanks import Blanks, Layout, is_ordinary
 from ..data.findings import NeedsFullTrace
 from ..graph import Call, Node, Origin, Read, Size, Value, View
+from ..loss.builder import mapped
 from ..python_state.watch import paused
 from ..recorder import Recorder
 from .log import Line
@@ -230,7 +231,7 @@ class Copy:
                 )
             elif type(node) is Call and node.random_key in self._keys:
                 origin, key = self._origin(node.origin), self._keys[node.random_key]
-                arguments = [self._argument(each, origin) for each in node.arguments]
+                arguments = mapped(node.arguments, functools.partial(self._value, origin=origin))
                 results = [Value(each.type) for each in node.results]
                 values.update(zip(node.results, results, strict=True))
                 recorder.add(
@@ -241,11 +242,6 @@ class Copy:
                 recorder.add(Read(node.kind, node.name, values[node.result]), [values[node.result]])
             else:
                 raise NeedsFullTrace
-
-    def _argument(self, argument: object, origin: Origin) -> object:
-        if type(argument) is list:
-            return [self._argument(each, origin) for each in argument]
-        return self._value(argument, origin) if type(argument) is Value else argument
 
     def _value(self, value: Value, origin: Origin) -> Value:
         if (known := self._values.get(value)) is not None:
